@@ -1,0 +1,130 @@
+"""One streaming pass over the calibration data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+from threadpoolctl import threadpool_limits
+
+from calibration.graph import Array, Feed, name_of
+from calibration.histogram import Histogram
+from calibration.moments import Moments
+from calibration.probes import POSITIONS, Probes, Sampler
+from calibration.session import Session
+from calibration.statistics import Channels, Needs, Patches, Statistics
+
+# What follows these can be empty or change size with the values in a batch, and is not observed.
+_DATA_DEPENDENT = frozenset({"NonMaxSuppression", "NonZero", "Compress", "Unique"})
+
+
+def collect(model: ir.Model, needs: Needs, batches: Iterable[Feed], device: str = "cpu") -> Statistics:
+    """Run `batches` through `model`. Memory depends on the model and the batch size, not on the number of batches."""
+    collector = _Collector(model, _observable(model, needs), device)
+    pending: list[Future[None]] = []
+    # Tensors are counted side by side while the next batch runs. One thread each keeps the sums reproducible.
+    with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        for index, feed in enumerate(batches):
+            results, inside = collector.observe(feed, index)
+            for future in pending:
+                future.result()
+            collector.note_extremes(feed, results)
+            pending = [pool.submit(collector.count, s, results[s.output], inside[s]) for s in inside]
+        for future in pending:
+            future.result()
+        list(pool.map(Moments.flush, collector.moments.values()))
+    # Sorted, because threads fill them in any order and equal statistics must be equal files.
+    return replace(collector.statistics, moments=dict(sorted(collector.moments.items())))
+
+
+def _observable(model: ir.Model, needs: Needs) -> Needs:
+    hidden: set[str] = set()
+    for node in model.graph:
+        if node.op_type in _DATA_DEPENDENT or any(name_of(value) in hidden for value in node.inputs):
+            hidden.update(name_of(value) for value in node.outputs if value.name)
+    return Needs(
+        needs.ranges - hidden,
+        {name: axis for name, axis in needs.histograms.items() if name not in hidden},
+        frozenset(patches for patches in needs.moments if patches.tensor not in hidden),
+    )
+
+
+def _padding_mask(feed: Feed) -> Array | None:
+    return next((a != 0 for name, a in feed.items() if "mask" in name.lower() and a.ndim == 2), None)
+
+
+class _Collector:
+    def __init__(self, model: ir.Model, needs: Needs, device: str) -> None:
+        self.needs = needs
+        self.probes = Probes(model, needs)
+        self.session = Session(self.probes.model, device, lean=True)
+        self.statistics = Statistics()
+        self.moments: dict[str, Moments] = {}
+        self._readers: dict[Sampler, list[Patches]] = {}
+        for patches in needs.moments:
+            sampler = self.probes.samplers[patches.tensor, patches.axis, patches.window]
+            self._readers.setdefault(sampler, []).append(patches)
+        self._shapes: dict[str, dict[str, list[int]]] = {}
+
+    def _shapes_in(self, results: Feed) -> dict[str, list[int]]:
+        return {name: results[output].tolist() for name, output in self.probes.shapes.items()}
+
+    def observe(self, feed: Feed, index: int) -> tuple[Feed, dict[Sampler, Array | None]]:
+        """Choosing positions takes each tensor's shape, so inputs of a new shape run once just to learn those."""
+        samplers = self.probes.samplers.values()
+        # A small integer input may be a shape itself.
+        form = repr([(a.shape, a.tolist() if a.ndim <= 1 and a.dtype.kind == "i" else None) for a in feed.values()])
+        if form not in self._shapes:
+            if len(self._shapes) >= 256:
+                self._shapes.clear()
+            first = {sampler.indices: np.zeros(1, np.int64) for sampler in samplers}
+            self._shapes[form] = self._shapes_in(self.session.run(feed | first))
+        random, mask = np.random.default_rng(index), _padding_mask(feed)
+        chosen = {sampler: sampler.choose(self._shapes[form][sampler.tensor], mask, random) for sampler in samplers}
+        results = self.session.run(
+            feed | {s.indices: positions.astype(np.int64) for s, (positions, _) in chosen.items()}
+        )
+        return results, {sampler: inside for sampler, (_, inside) in chosen.items()}
+
+    def note_extremes(self, feed: Feed, results: Feed) -> None:
+        statistics, shapes = self.statistics, self._shapes_in(results)
+        statistics.samples += next((len(array) for array in feed.values() if array.ndim), 1)
+        statistics.shapes = statistics.shapes or shapes
+        for name, outputs in self.probes.extremes.items():
+            low, high = (results[output].reshape(-1) for output in outputs)
+            before = statistics.ranges.get(name, (np.inf, -np.inf))
+            statistics.ranges[name] = (
+                float(np.minimum(before[0], low.min())),
+                float(np.maximum(before[1], high.max())),
+            )
+            if name in self.needs.histograms:
+                if name not in statistics.channels:
+                    statistics.channels[name] = Channels(
+                        self.needs.histograms[name], low, high, Histogram.empty(len(low))
+                    )
+                channels = statistics.channels[name]
+                channels.low, channels.high = np.minimum(channels.low, low), np.maximum(channels.high, high)
+                channels.seen += prod(shapes[name]) // len(low)
+
+    def count(self, sampler: Sampler, sample: Array, inside: Array | None) -> None:
+        channels = self.statistics.channels.get(sampler.tensor)
+        if channels is not None and (channels.axis, None) == (sampler.axis, sampler.window):
+            channels.histogram.add(sample[:, None] if sampler.axis is None else sample, axis=1)
+        if sampler not in self._readers:
+            return
+        if inside is not None:
+            patches = sample.reshape(*sample.shape[:2], *inside.shape) * inside
+            rows = patches.transpose(0, 2, 1, 3).reshape(len(sample) * len(inside), -1)
+        elif sampler.axis == 1:
+            rows = sample[:, :, : 2 * POSITIONS].transpose(0, 2, 1).reshape(-1, sample.shape[1])
+        else:
+            rows = sample.copy()
+        for reader in self._readers[sampler]:
+            if reader.key not in self.moments:
+                self.moments[reader.key] = Moments.empty(rows.shape[1], reader.block)
+            self.moments[reader.key].add(rows)

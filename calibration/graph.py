@@ -1,0 +1,222 @@
+"""Reading, writing and small edits of ONNX graphs, on onnx-ir."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx_ir.passes import common
+
+from calibration import GraphError
+
+Array = NDArray[Any]
+Feed = dict[str, Array]
+
+# Protocol Buffers stop at 2 GiB; the rest is room for the graph itself.
+_SINGLE_FILE_LIMIT = 2**31 - 2**26
+# Shape inference reads small constants, and cannot when they are external.
+_INLINE_BYTES = 1024
+
+MOVEMENT = frozenset(
+    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split"}
+    | {"Concat", "Gather", "GatherElements", "GatherND", "Trilu"}
+)
+
+
+def load(path: Path) -> ir.Model:
+    return ir.load(path)
+
+
+def save(model: ir.Model, path: Path, *, single_file: bool = False) -> None:
+    """Write `model`. Weights go beside it, where the next reader can map them, unless one file is wanted and fits."""
+    weights = [v for graph in model.graphs() for v in graph.initializers.values() if v.const_value is not None]
+    sizes = [v.const_value.nbytes for v in weights if v.const_value is not None]
+    if max(sizes, default=0) <= _INLINE_BYTES or (single_file and sum(sizes) < _SINGLE_FILE_LIMIT):
+        for value in weights:
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
+        ir.save(model, path)
+    else:
+        ir.save(model, path, external_data=path.name + ".data", size_threshold_bytes=_INLINE_BYTES)
+
+
+def name_of(item: ir.Value | ir.Node | None) -> str:
+    return (item.name or "") if item is not None else ""
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def data_input(node: ir.Node, index: int = 0) -> ir.Value:
+    value = operand(node, index)
+    if value is None:
+        raise GraphError(f"node {node.name} ({node.op_type}) lacks input {index}")
+    return value
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and ir.convenience.get_const_tensor(value) is not None
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def activations(node: ir.Node) -> list[ir.Value]:
+    """The FP32 inputs of `node` that are computed at run time."""
+    return [v for v in node.inputs if v is not None and v.dtype == ir.DataType.FLOAT and not is_constant(v)]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    node = value.producer() if value is not None else None
+    return node if node is not None and node.op_type in op_types else None
+
+
+def sole_consumer(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The one node that reads the contents of `value`, if it is of one of these types."""
+    readers = [node for node in value.consumers() if node.op_type != "Shape"]
+    if len(readers) == 1 and not value.is_graph_output() and readers[0].op_type in op_types:
+        return readers[0]
+    return None
+
+
+def matches(node: ir.Node, patterns: Iterable[str]) -> bool:
+    """Whether a pattern is the node's operator, its name, or a wildcard that fits its name."""
+    return any(p in (node.op_type, node.name) or fnmatchcase(name_of(node), p) for p in patterns)
+
+
+def opset(model: ir.Model) -> int:
+    return model.opset_imports.get("", 0)
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attr in node.attributes.values():
+        if attr.type == ir.AttributeType.GRAPH:
+            yield attr.as_graph()
+        elif attr.type == ir.AttributeType.GRAPHS:
+            yield from attr.as_graphs()
+
+
+class Editor:
+    """Adds nodes and constants to a model under names that are not taken. `tidy` puts them in order afterwards."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self._taken = {name_of(v) for g in model.graphs() for v in (*g.inputs, *g.initializers.values())}
+        for node in model.graph.all_nodes():
+            self._taken.update(map(name_of, (node, *node.outputs)))
+
+    def fresh(self, name: str) -> str:
+        candidate, count = name, 1
+        while candidate in self._taken:
+            count += 1
+            candidate = f"{name}_{count}"
+        self._taken.add(candidate)
+        return candidate
+
+    def constant(self, name: str, array: Any) -> ir.Value:
+        tensor = ir.tensor(np.asarray(array, order="C"), name=self.fresh(name))
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        self.model.graph.register_initializer(value)
+        return value
+
+    def add(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        name: str,
+        dtype: ir.DataType | None = ir.DataType.FLOAT,
+        *,
+        graph: ir.Graph | None = None,
+        domain: str = "",
+        **attributes: Any,
+    ) -> ir.Value:
+        output = ir.val(self.fresh(name), dtype)
+        node = ir.node(
+            op_type, inputs, attributes, domain=domain, outputs=[output], name=self.fresh(f"{name}/{op_type}")
+        )
+        (self.model.graph if graph is None else graph).append(node)
+        return output
+
+    def set_input(self, node: ir.Node, index: int, array: Any, name: str) -> None:
+        """Give `node` a constant of its own, so that others who shared the old one keep it."""
+        if len(node.inputs) <= index:
+            node.resize_inputs(index + 1)
+        node.replace_input_with(index, self.constant(name, array))
+
+    def detach_output(self, value: ir.Value, replacement: ir.Value) -> None:
+        """Make `replacement` the graph output that `value` was, under the same name."""
+        graph, name = value.graph, name_of(value)
+        assert graph is not None
+        value.name = self.fresh(f"{name}/inner")
+        replacement.name, replacement.shape = name, value.shape
+        for index, output in enumerate(graph.outputs):
+            if output is value:
+                graph.outputs[index] = replacement
+
+
+def tidy(model: ir.Model) -> ir.Model:
+    """Put nodes in order, and drop what nothing reads."""
+    model.graph.sort()
+    common.RemoveUnusedNodesPass()(model)
+    return model
+
+
+def infer_types(model: ir.Model) -> ir.Model:
+    common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+    return model
+
+
+def normalize(model: ir.Model) -> ir.Model:
+    """The form that every algorithm here expects: no functions, constants as initializers, unique names, types."""
+    common.RemoveInitializersFromInputsPass()(model)
+    model.ir_version = max(model.ir_version, 7)
+    if model.functions:
+        common.InlinePass()(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for node in model.graph.all_nodes():
+        node.name = node.name or f"{name_of(node.outputs[0])}/{node.op_type}"
+    common.NameFixPass()(model)
+    return infer_types(tidy(model))
+
+
+def raise_opset(model: ir.Model, version: int) -> ir.Model:
+    """`model` at opset `version` or later. The converter sees the graph without its weights, so size is no limit."""
+    if opset(model) >= version:
+        return model
+    model = model.clone()
+    graph = model.graph
+    held = {n: v.const_value for n, v in graph.initializers.items() if v.const_value and v.const_value.nbytes > 1024}
+    for name, tensor in held.items():
+        value = graph.initializers.pop(name)
+        value.const_value, value.dtype, value.shape = None, tensor.dtype, ir.Shape(tensor.shape.numpy())
+        if not value.is_graph_input():
+            graph.inputs.append(value)
+    try:
+        converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), version))
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise GraphError(
+            f"the model cannot be converted from opset {opset(model)} to {version} ({error}). "
+            f"Export it again at opset {version}."
+        ) from error
+    for value in [v for v in converted.graph.inputs if v.name in held]:
+        converted.graph.inputs.remove(value)
+        value.const_value = held[name_of(value)]
+        converted.graph.register_initializer(value)
+    converted.ir_version = max(
+        converted.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
+    )
+    return normalize(converted)

@@ -1,0 +1,132 @@
+"""What calibration learned about a model's tensors, what algorithms ask it to learn, and the file that holds it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calibration import GraphError
+from calibration.graph import Array, name_of
+from calibration.histogram import Histogram
+from calibration.layers import Layer, Window
+from calibration.moments import Moments, block_size
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The rows that a layer reads. Layers that read a tensor alike share one set of moments."""
+
+    tensor: str
+    axis: int
+    window: Window | None
+    block: int
+
+    @classmethod
+    def of(cls, layer: Layer) -> Patches | None:
+        if layer.node.op_type == "ConvTranspose":
+            return None
+        return cls(name_of(layer.input), layer.channel_axis, layer.window, block_size(*layer.matrix().shape[2:]))
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.tensor, self.axis, self.window and vars(self.window), self.block])
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The statistics that an algorithm reads. They add up, so one pass over the data serves every algorithm."""
+
+    ranges: frozenset[str] = frozenset()
+    # Tensor to its channel axis: 1, -1, or None where it has no channels.
+    histograms: Mapping[str, int | None] = field(default_factory=dict)
+    moments: frozenset[Patches] = frozenset()
+
+    def __or__(self, other: Needs) -> Needs:
+        return Needs(self.ranges | other.ranges, {**other.histograms, **self.histograms}, self.moments | other.moments)
+
+
+@dataclass
+class Channels:
+    """One tensor, channel by channel: exact extremes, and a histogram of a sample of its positions."""
+
+    axis: int | None
+    low: Array
+    high: Array
+    histogram: Histogram
+    # How many values each channel had, sampled or not.
+    seen: int = 0
+
+    @property
+    def peak(self) -> Array:
+        return np.asarray(np.maximum(self.high, -self.low))
+
+
+@dataclass
+class Statistics:
+    samples: int = 0
+    # In the order of computation.
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    channels: dict[str, Channels] = field(default_factory=dict)
+    moments: Mapping[str, Moments] = field(default_factory=dict)
+
+    def peaks(self) -> dict[str, float]:
+        """Each tensor's largest magnitude; infinite where it held NaN."""
+        return {n: float("inf") if np.isnan(r).any() else max(-r[0], r[1]) for n, r in self.ranges.items()}
+
+    def save(self, path: Path) -> None:
+        arrays: dict[str, Any] = {}
+        for index, channels in enumerate(self.channels.values()):
+            counts = channels.histogram.counts
+            arrays[f"extremes{index}"] = np.stack([channels.low, channels.high])
+            arrays[f"counts{index}"] = counts.astype(np.min_scalar_type(int(counts.max())))
+        for index, moments in enumerate(self.moments.values()):
+            arrays[f"total{index}"] = moments.total
+            arrays[f"products{index}"] = moments.products
+        header = {
+            "version": FORMAT_VERSION,
+            "samples": self.samples,
+            "ranges": self.ranges,
+            "shapes": self.shapes,
+            "channels": {name: [c.axis, c.histogram.top, c.seen] for name, c in self.channels.items()},
+            "moments": {key: moments.rows for key, moments in self.moments.items()},
+        }
+        np.savez(path, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> Statistics:
+        file = np.load(path)
+        header = json.loads(file["header"].tobytes())
+        if header["version"] > FORMAT_VERSION:
+            raise GraphError(f"{path.name} has format {header['version']}, which needs a newer release of optimize")
+        channels = {}
+        for index, (name, (axis, top, seen)) in enumerate(header["channels"].items()):
+            low, high = file[f"extremes{index}"]
+            channels[name] = Channels(axis, low, high, Histogram(file[f"counts{index}"].astype(np.uint32), top), seen)
+        ranges = {name: (low, high) for name, (low, high) in header["ranges"].items()}
+        return cls(header["samples"], ranges, header["shapes"], channels, _StoredMoments(file, header["moments"]))
+
+
+class _StoredMoments(Mapping[str, Moments]):
+    """Reads one layer's moments at a time: together they can be larger than the model."""
+
+    def __init__(self, file: Any, rows: dict[str, int]) -> None:
+        self._file = file
+        self._entries = {key: (index, count) for index, (key, count) in enumerate(rows.items())}
+
+    def __getitem__(self, key: str) -> Moments:
+        index, rows = self._entries[key]
+        return Moments(self._file[f"total{index}"], self._file[f"products{index}"], rows)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
