@@ -1,0 +1,29 @@
+"""Turns a trained model into a validated serving engine.
+
+`run` runs a recipe, and `load` opens what a run published. Passes are written against `optimizer.api`.
+"""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from optimizer.errors import GateError, InputError, OptimizeError, SetupError, StepError
+
+if TYPE_CHECKING:
+    from optimizer.pipeline.driver import run
+    from optimizer.release.loading import load
+
+__all__ = ["GateError", "InputError", "OptimizeError", "SetupError", "StepError", "load", "run"]
+
+# ONNX Runtime reports home unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+_LAZY = {"run": "optimizer.pipeline.driver", "load": "optimizer.release.loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'optimizer' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,132 @@
+"""ONNX Runtime on CUDA. The build tries each setting that matters, and keeps those that are faster and still right."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+import onnxruntime as ort
+
+from optimizer import feeds, metrics, timing
+from optimizer.arrays import Feed
+from optimizer.backends import Built, Engine, Request, Survey
+from optimizer.backends.ort_cpu import FILE
+from optimizer.backends.ort_cuda_runner import Runner
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+# A setting must gain this much to be worth its risk.
+_GAIN = 1.02
+# The relative error that another kernel may bring, by whether the model is all FP32.
+_TOLERANCE = {True: 1e-3, False: 2e-2}
+_DATA_DEPENDENT = frozenset({"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Compress", "Unique"})
+
+
+@dataclass(frozen=True)
+class _Choice:
+    model: ir.Model
+    path: Path
+    provider: dict[str, Any]
+    graphs: list[dict[str, list[int]]] = field(default_factory=list)
+    merged: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"provider": self.provider, "graphs": self.graphs, "merged": self.merged}
+
+
+class _Tuner:
+    def __init__(self, request: Request, first: _Choice, index: int) -> None:
+        from calibration import precision
+
+        self._request, self._index = request, index
+        self._corners = [feed for _, feed in feeds.corners(request.samples[0], request.profiles)] or [
+            request.samples[0]
+        ]
+        self._feeds = [*request.samples, *self._corners]
+        exact = set(precision.asked(request.model).values()) <= {"fp32"} and not request.options.tf32
+        self._tolerance = _TOLERANCE[exact]
+        self._expected, self._seconds = self._measure(first)
+        self.best = first
+        self.trials: list[dict[str, Any]] = [{"setting": "plain", "ms": self._seconds * 1000, "kept": True}]
+
+    def _measure(self, choice: _Choice) -> tuple[list[Feed], float]:
+        with closing(Runner(choice.path, choice.settings, self._index)) as runner:
+            outputs = [runner.run(feed) for feed in self._feeds]
+            (seconds,) = timing.take_turns([runner.resident(self._feeds[0])], seconds=0.4, warmup=5)
+            return outputs, median(seconds)
+
+    def consider(self, name: str, choice: _Choice, gain: float = _GAIN) -> None:
+        try:
+            outputs, seconds = self._measure(choice)
+        except Exception as error:
+            self.trials.append({"setting": name, "kept": False, "refused": str(error).strip()[:300]})
+            return
+        distance = max(metrics.distance(*pair) for pair in zip(self._expected, outputs, strict=True))
+        kept = distance <= self._tolerance and seconds * gain < self._seconds
+        self.trials.append({"setting": name, "ms": seconds * 1000, "relative_error": min(distance, 1e9), "kept": kept})
+        if kept:
+            self.best, self._seconds = choice, seconds
+
+    def candidates(self, folder: Path) -> Iterator[tuple[str, _Choice, float]]:
+        """Each builds on the best so far. Graphs go first, or launch overhead would hide every other difference."""
+        from calibration import graph
+        from optimizer.backends import ort_fusion
+
+        operators = {node.op_type for node in self.best.model.graph.all_nodes()}
+        shaped = any(span.get("values") for profile in self._request.profiles for span in profile.values())
+        shapes = [{name: list(array.shape) for name, array in feed.items()} for feed in self._corners]
+        capturable = not (operators & _DATA_DEPENDENT or shaped)
+        # A graph gains most at the smallest shape, so at the typical one it need only not lose.
+        if capturable:
+            yield "CUDA graphs", replace(self.best, graphs=shapes), 1 / _GAIN
+        if fused := ort_fusion.fuse(self.best.model):
+            graph.save(fused[0], folder / "fused.onnx")
+            yield (
+                "fused attention and normalisation",
+                replace(self.best, model=fused[0], path=folder / "fused.onnx", merged=fused[1]),
+                _GAIN,
+            )
+            if capturable and not self.best.graphs:
+                yield "CUDA graphs after fusion", replace(self.best, graphs=shapes), 1 / _GAIN
+        if operators & {"Conv", "ConvTranspose"}:
+            for name, option in (
+                ("NHWC", {"prefer_nhwc": 1}),
+                ("fused convolution bias", {"fuse_conv_bias": 1}),
+                ("exhaustive convolution search", {"cudnn_conv_algo_search": "EXHAUSTIVE"}),
+            ):
+                yield name, replace(self.best, provider=self.best.provider | option), _GAIN
+
+
+def build(request: Request) -> Built:
+    from calibration import graph
+
+    provider = {"use_tf32": int(request.options.tf32), "cudnn_conv_algo_search": "HEURISTIC"}
+    notes = {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        best = _Choice(request.model, Path(folder, "plain.onnx"), provider)
+        if request.options.tune and not request.offline:
+            graph.save(best.model, best.path)
+            tuner = _Tuner(request, best, request.target.index or 0)
+            for name, choice, gain in tuner.candidates(Path(folder)):
+                tuner.consider(name, choice, gain)
+            best, notes = tuner.best, {"trials": tuner.trials}
+        graph.save(best.model, request.folder / FILE, single_file=True)
+    return Built(FILE, f"onnxruntime {ort.__version__}", best.settings, notes)
+
+
+def load(engine: Engine) -> Runner:
+    return Runner(engine.path, engine.settings, engine.target.index or 0)
+
+
+def survey(engine: Engine) -> Survey:
+    from optimizer.backends import ort_graph
+
+    provider = {**engine.settings["provider"], "device_id": engine.target.index or 0, "prefer_nhwc": 0}
+    return ort_graph.survey(engine.path, provider, engine.settings["merged"])

@@ -1,0 +1,147 @@
+"""Loads and runs a TensorRT plan, choosing the optimisation profile for each batch."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optimizer import cuda, profiles
+from optimizer.arrays import Feed
+from optimizer.backends import Engine
+from optimizer.backends.trt_versions import Flavour, flavour
+from optimizer.errors import InputError, SetupError, StepError
+
+_DTYPES = {"FLOAT": "float32", "HALF": "float16"}
+
+
+@cache
+def _runtime(found: Flavour) -> tuple[Any, Any]:
+    """Kept for good, since both must outlive every engine."""
+    logger = found.trt.Logger(found.trt.Logger.WARNING)
+    found.trt.init_libnvinfer_plugins(logger, "")
+    return found.trt.Runtime(logger), logger
+
+
+def load_plugins(paths: Sequence[Path]) -> None:
+    for path in paths:
+        try:
+            ctypes.CDLL(str(path.absolute()), ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise InputError(f"the plugin library {path.name} does not load: {error}") from error
+
+
+def deserialize(path: Path, found: Flavour, *, host_code: bool = False) -> Any:
+    runtime, _ = _runtime(found)
+    runtime.engine_host_code_allowed = host_code
+    plan = runtime.deserialize_cuda_engine(path.read_bytes())
+    if plan is None:
+        raise SetupError(
+            f"{found.name} cannot load {path.name} on this GPU. A plan needs the TensorRT and the GPU it was built for."
+        )
+    return plan
+
+
+def open_plan(engine: Engine) -> tuple[Flavour, Any]:
+    found = flavour(engine.target.backend)
+    cuda.use(engine.target.index or 0)
+    load_plugins([engine.folder / name for name in engine.settings["plugins"]])
+    return found, deserialize(engine.path, found, host_code=engine.settings["version_compatible"])
+
+
+def _allocator(trt: Any, buffers: dict[str, cuda.Buffer], shapes: dict[str, tuple[int, ...]]) -> Any:
+    """For outputs whose size depends on the data. TensorRT 8.6 calls the first method, and later ones the second."""
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            return buffers[name].reserve(size)
+
+        def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
+            return buffers[name].reserve(size)
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            shapes[name] = tuple(shape)
+
+    return Allocator()
+
+
+class Runner:
+    def __init__(self, engine: Engine) -> None:
+        found, self._plan = open_plan(engine)
+        self._trt, self._index, self._profiles = found.trt, engine.target.index or 0, engine.profiles
+        self._context, self._stream = self._plan.create_execution_context(), cuda.Stream()
+        if self._context is None:
+            raise SetupError(f"{found.name} cannot run this engine on {engine.target.hardware()}.")
+        self._outputs = {tensor["name"]: tensor["dtype"] for tensor in engine.meta["outputs"]}
+        names = [self._plan.get_tensor_name(index) for index in range(self._plan.num_io_tensors)]
+        self._buffers = {name: cuda.Buffer() for name in names}
+        # These may differ from the model's: TensorRT 8.6 has no int64.
+        stored = {name: self._plan.get_tensor_dtype(name).name for name in names}
+        self._dtypes = {name: np.dtype(_DTYPES.get(dtype, dtype.lower())) for name, dtype in stored.items()}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._allocator = _allocator(self._trt, self._buffers, self._shapes)
+        self._on_host: Feed = {}
+
+    def _select_profile(self, feed: Feed) -> None:
+        fitting = [n for n, p in enumerate(self._profiles) if profiles.contains(p, profiles.measured_for(p, feed))]
+        if not fitting:
+            if self._profiles:
+                raise InputError(f"{profiles.outside(profiles.measured_for(self._profiles[0], feed), self._profiles)}.")
+            return
+
+        def distance(number: int) -> int:
+            sizes = profiles.measured_for(self._profiles[number], feed)
+            return sum(
+                abs(a - b) for n, s in self._profiles[number].items() for a, b in zip(s["opt"], sizes[n], strict=True)
+            )
+
+        if (best := min(fitting, key=distance)) != self._context.active_optimization_profile:
+            self._context.set_optimization_profile_async(best, self._stream.address)
+
+    def _bind(self, feed: Feed) -> None:
+        cuda.use(self._index)
+        self._select_profile(feed)
+        for name in feed.keys() & self._buffers.keys():
+            array = np.asarray(feed[name], self._dtypes[name], order="C")
+            if not self._context.set_input_shape(name, array.shape):
+                raise InputError(f"TensorRT refuses the shape {list(array.shape)} for `{name}`.")
+            if self._plan.get_tensor_location(name) == self._trt.TensorLocation.HOST:
+                self._on_host[name] = array
+                self._context.set_tensor_address(name, array.ctypes.data)
+            else:
+                self._context.set_tensor_address(name, self._stream.upload(array, self._buffers[name]))
+        for name in self._outputs:
+            shape = self._shapes[name] = tuple(self._context.get_tensor_shape(name))
+            if any(size < 0 for size in shape):
+                self._context.set_output_allocator(name, self._allocator)
+            else:
+                size = int(np.prod(shape)) * self._dtypes[name].itemsize
+                self._context.set_tensor_address(name, self._buffers[name].reserve(size))
+
+    def _enqueue(self) -> None:
+        if not self._context.execute_async_v3(self._stream.address):
+            raise StepError("TensorRT could not run the engine. Its reason is in the log.")
+
+    def run(self, feed: Feed) -> Feed:
+        self._bind(feed)
+        self._enqueue()
+        self._stream.wait()
+        arrays = {name: np.empty(self._shapes[name], self._dtypes[name]) for name in self._outputs}
+        return {
+            n: self._stream.download(self._buffers[n], a).astype(self._outputs[n], copy=False)
+            for n, a in arrays.items()
+        }
+
+    def resident(self, feed: Feed) -> Callable[[int], list[float]]:
+        self._bind(feed)
+        return partial(self._stream.time, self._enqueue)
+
+    def close(self) -> None:
+        self._stream.wait()
+        self._context = self._plan = None
+        for buffer in self._buffers.values():
+            buffer.free()

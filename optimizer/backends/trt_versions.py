@@ -1,0 +1,135 @@
+"""All that differs between TensorRT 8.6, 10, 11 and TensorRT for RTX."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from optimizer.errors import SetupError
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+_MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+_WEAK_OPSET = 17
+
+
+@dataclass(frozen=True)
+class Flavour:
+    trt: Any
+    rtx: bool
+
+    @property
+    def strongly_typed(self) -> bool:
+        return self.rtx or int(self.trt.__version__.split(".")[0]) >= 10
+
+    @property
+    def name(self) -> str:
+        return f"{'tensorrt-rtx' if self.rtx else 'tensorrt'} {self.trt.__version__}"
+
+    @property
+    def command(self) -> str:
+        return "tensorrt_rtx" if self.rtx else "trtexec"
+
+
+def flavour(backend: str) -> Flavour:
+    try:
+        found = Flavour(import_module(_MODULES[backend]), backend == "tensorrt-rtx")
+    except (ImportError, OSError) as error:
+        raise SetupError(f"{backend} is installed and does not load ({error}). `optimize doctor` says more.") from error
+    if not found.rtx and tuple(map(int, found.trt.__version__.split(".")[:2])) < (8, 6):
+        raise SetupError(f"{found.name} is too old. Install 8.6 or later.")
+    return found
+
+
+def polygraphy(found: Flavour) -> Any:
+    """Polygraphy's TensorRT backend, which settles on one of the two libraries when it is first imported."""
+    wanted = "1" if found.rtx else "0"
+    if "polygraphy" in sys.modules and os.environ.get("POLYGRAPHY_USE_TENSORRT_RTX", "0") != wanted:
+        raise SetupError("one process cannot build with both TensorRT and TensorRT for RTX.")
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = wanted
+    return import_module("polygraphy.backend.trt")
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A model as one flavour parses it, with what its graph can no longer say."""
+
+    model: ir.Model
+    # Builder flags by Polygraphy's names, which are also trtexec's.
+    flags: tuple[str, ...] = ()
+    # Nodes that must stay FP32 although the builder is allowed FP16.
+    pinned: frozenset[str] = frozenset()
+
+
+def lower(model: ir.Model, found: Flavour) -> Lowered:
+    """A weakly typed TensorRT picks precisions itself, from flags, and parses only FP32 Q/DQ at opset 17."""
+    import onnx_ir as ir
+
+    from calibration import graph, precision, widen
+    from optimizer.errors import InputError
+
+    if found.strongly_typed:
+        return Lowered(model)
+    if "bf16" in precision.asked(model).values():
+        raise InputError(f"{found.name} has no BF16. Use `dtype: fp16`, or TensorRT 10 or later.")
+    narrow = widen.narrow_nodes(model)
+    wide = [n for n in model.graph.all_nodes() if n.name not in narrow and n.outputs[0].dtype == ir.DataType.FLOAT]
+    flags = ("fp16",) * bool(narrow) + ("int8",) * precision.is_quantized(model)
+    model = widen.widen(model, keep_rounding=False)
+    editor = graph.Editor(model)
+    for node in list(model.graph.all_nodes()):
+        _to_weak_form(node, editor)
+    model.opset_imports[""] = min(graph.opset(model), _WEAK_OPSET)
+    model.ir_version = min(model.ir_version, 8)
+    return Lowered(graph.tidy(model), flags, frozenset(map(graph.name_of, wide if narrow else ())))
+
+
+def _to_weak_form(node: ir.Node, editor: Any) -> None:
+    import numpy as np
+    import onnx_ir as ir
+
+    from calibration.graph import attribute, constant, operand
+
+    for name in ("saturate", "num_outputs", "block_size", "output_dtype", "noop_with_empty_axes"):
+        if name != "noop_with_empty_axes" or node.op_type != "ReduceSum":
+            node.attributes.pop(name, None)
+    if (
+        node.op_type.startswith("Reduce")
+        and node.op_type != "ReduceSum"
+        and (axes := constant(operand(node, 1))) is not None
+    ):
+        node.attributes["axes"] = ir.AttrInt64s("axes", axes.tolist())
+        node.resize_inputs(1)
+    elif (
+        node.op_type == "DequantizeLinear"
+        and (integers := constant(node.inputs[0])) is not None
+        and integers.dtype == np.int8
+    ):
+        # It takes weights only as floats that it quantises itself, and these round back to the same integers.
+        scales, axis = constant(node.inputs[1]), attribute(node, "axis", 1)
+        assert scales is not None
+        spread = scales.reshape([-1 if i == axis % integers.ndim else 1 for i in range(integers.ndim)])
+        weights = editor.constant(f"{node.outputs[0].name}/float", integers * spread)
+        inputs = [weights, *node.inputs[1:]]
+        node.replace_input_with(
+            0, editor.add("QuantizeLinear", inputs, f"{weights.name}/again", ir.DataType.INT8, axis=axis)
+        )
+
+
+def pin(network: Any, names: frozenset[str], trt: Any) -> list[str]:
+    """Hold these nodes' layers to FP32. Returns the layers' names."""
+    free = (trt.LayerType.CONSTANT, trt.LayerType.SHAPE, trt.LayerType.QUANTIZE, trt.LayerType.DEQUANTIZE)
+    held = []
+    for layer in network:
+        outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+        ours = layer.name in names or getattr(layer, "metadata", "").removeprefix("[ONNX Layer: ")[:-1] in names
+        if ours and layer.type not in free and all(output.dtype == trt.float32 for output in outputs):
+            layer.precision = trt.float32
+            for index in range(len(outputs)):
+                layer.set_output_type(index, trt.float32)
+            held.append(layer.name)
+    return held

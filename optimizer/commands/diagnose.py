@@ -1,0 +1,51 @@
+"""`optimize diagnose`"""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from contextlib import closing
+
+from calibration import GraphError
+from optimizer import host
+from optimizer.commands.terminal import progress
+from optimizer.errors import InputError, combined
+from optimizer.pipeline.cache import Cache
+from optimizer.pipeline.dag import plan_steps
+from optimizer.pipeline.executor import LocalExecutor
+from optimizer.pipeline.scheduler import Scheduler
+from optimizer.pipeline.store import Store
+from optimizer.recipe.model import read_recipe
+
+
+def main(arguments: Namespace) -> None:
+    recipe = read_recipe(arguments.recipe, dict(arguments.set), arguments.target)
+    data = next((name for name in ("tuning", "calibration") if name in recipe.data), next(iter(recipe.data)))
+    steps = plan_steps(recipe, diagnosis=data)
+    subjects = [step for step in steps.values() if step.definition.diagnose]
+    if not subjects:
+        raise InputError(
+            f"{arguments.recipe} lowers no precision, so there is nothing to diagnose. It has no `int8` or `fp16`."
+        )
+    if data not in ("tuning", "calibration"):
+        print(
+            f"warning: diagnosing on `{data}`. A fix tuned on the data that a gate reads flatters that gate.",
+            file=sys.stderr,
+        )
+    needed = [need for step in subjects for need in step.waits_for]
+    for name in needed:
+        needed += [need for need in steps[name].waits_for if need not in needed]
+    store, jobs = Store(recipe, Cache(arguments.cache_dir)), arguments.jobs or min(host.cores(), 4)
+    with store.cache.scratch() as scratch:
+        with closing(LocalExecutor(jobs)) as executor, progress() as listener:
+            scheduler = Scheduler(steps, store, executor, scratch, jobs, listener)
+            scheduler.run(needed, lambda: None)
+        if errors := [result.error for result in scheduler.results.values() if result.error]:
+            raise combined(errors)
+        for step in subjects:
+            assert step.definition.diagnose is not None
+            print(f"\n{step.id}, on the {data} data:", flush=True)
+            try:
+                print("\n".join(step.definition.diagnose(step.options, scheduler.job(step).context)))
+            except (GraphError, InputError) as error:
+                raise InputError(f"{step.where}: {error}") from error

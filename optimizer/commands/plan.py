@@ -1,0 +1,33 @@
+"""`optimize plan`"""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+from optimizer.commands.terminal import print_json, table
+from optimizer.errors import combined
+from optimizer.pipeline import preflight
+from optimizer.pipeline.cache import Cache
+from optimizer.pipeline.dag import plan_steps
+from optimizer.pipeline.explain import explain
+from optimizer.pipeline.store import Store
+from optimizer.recipe.model import read_recipe
+
+
+def main(arguments: Namespace) -> None:
+    recipe = read_recipe(arguments.recipe, dict(arguments.set), arguments.target)
+    steps = plan_steps(recipe)
+    rows = explain(steps, Store(recipe, Cache(arguments.cache_dir)))
+    if any(row["status"] == "run" for row in rows):
+        readable = {name: data for name, data in recipe.data.items() if not data.staging()}
+        if problems := preflight.input_problems(steps, preflight.source_outline(steps), readable):
+            raise combined(problems)
+    lacking = list(dict.fromkeys(map(str, preflight.setup_problems(steps))))
+    if arguments.json:
+        print_json({"steps": rows, "problems": lacking})
+        return
+    cells = [(row["id"], row["status"], ", ".join(row["needs"]) or "-", "; ".join(row["reasons"])) for row in rows]
+    print(table(("Step", "Status", "After", "Why"), cells))
+    for problem in lacking:
+        print(f"warning: {problem}", file=sys.stderr)

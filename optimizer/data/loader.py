@@ -1,0 +1,90 @@
+"""A Python function that yields batches. It runs once, in a step of its own, and every reader gets the same samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from optimizer import arrays, usercode
+from optimizer.api import Implied
+from optimizer.data.base import Batch, DataSet
+from optimizer.errors import InputError, suggest
+from optimizer.feeds import batch_size
+from optimizer.options import InputPath, Paths
+from optimizer.signature import Signature
+
+SAMPLES = "samples.arrays"
+
+
+class Loader(DataSet):
+    loader: InputPath
+    """`file.py:function`, which returns an iterable of name-to-array dicts. The function defaults to `load_data`."""
+    function: str = "load_data"
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the function."""
+    label: str | None = None
+    """The key that holds the labels."""
+    files: Paths = ()
+    """More files or folders that the samples depend on, where a native library opens them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(value.get("loader"), str):
+            path, function = usercode.split(value["loader"], value.get("function", "load_data"))
+            return value | {"loader": path, "function": function}
+        return value
+
+    @model_validator(mode="after")
+    def _defined(self) -> Loader:
+        try:
+            usercode.check(self.loader, self.function)
+        except InputError as error:
+            raise ValueError(str(error)) from error
+        return self
+
+    @property
+    def labelled(self) -> bool:
+        return self.label is not None
+
+    @property
+    def fixed_batches(self) -> bool:
+        return True
+
+    def staging(self) -> Implied:
+        return Implied("load", self)
+
+    def store(self, folder: Path, recipe_folder: Path) -> set[Path]:
+        """Run the function and write its batches in `folder`. Returns the paths that it read."""
+        where, count = f"{self.loader.name}:{self.function}", 0
+        with (
+            arrays.writing(folder / SAMPLES) as write,
+            usercode.calling(self.loader, self.function, recipe_folder, self.args) as (result, reads),
+        ):
+            if isinstance(result, Mapping) or not hasattr(result, "__iter__"):
+                raise self.error(f"{where} returned a {type(result).__name__}. Yield one name-to-array dict a batch.")
+            for item in result:
+                if not isinstance(item, Mapping):
+                    raise self.error(f"{where} gave a {type(item).__name__}. Yield one name-to-array dict a batch.")
+                batch = {str(name): np.asarray(value) for name, value in item.items()}
+                size = batch_size(batch)
+                keep = size if self.limit is None else min(size, self.limit - count)
+                write({name: array[:keep] if array.shape[:1] == (size,) else array for name, array in batch.items()})
+                if (count := count + keep) == self.limit:
+                    break
+        return reads.paths()
+
+    def read(self, inputs: Signature) -> Iterator[Batch]:
+        assert self._stored is not None
+        for feed in arrays.read(self._stored / SAMPLES):
+            if self.label is not None and self.label not in feed:
+                raise self.error(f"{self.loader.name} gave no `{self.label}` for labels. {suggest(self.label, feed)}")
+            size = batch_size({t.name: feed[t.name] for t in inputs if t.name in feed})
+            step = self.batch_size or size or 1
+            for start in range(0, size, step):
+                part = {n: a[start : start + step] if a.shape[:1] == (size,) else a for n, a in feed.items()}
+                yield Batch(part, None if self.label is None else np.atleast_1d(part[self.label]))

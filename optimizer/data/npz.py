@@ -1,0 +1,97 @@
+"""NumPy archives, streamed so that their size does not matter."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from optimizer.arrays import Array
+from optimizer.data.base import Batch, DataSet
+from optimizer.errors import suggest
+from optimizer.options import InputPath
+from optimizer.signature import Signature, Tensor
+
+
+class _Member:
+    """One array of an archive, read forwards along its first axis."""
+
+    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+        self._file = archive.open(name)
+        version = np.lib.format.read_magic(self._file)
+        header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+        self.shape, self._by_column, self.dtype = header(self._file)
+        self._start = self._file.tell()
+        self._whole: Array | None = None
+
+    def _values(self, offset: int, count: int) -> Array:
+        if self.dtype.hasobject:
+            raise ValueError("it holds Python objects, which are never unpickled")
+        self._file.seek(self._start + offset * self.dtype.itemsize)
+        return np.frombuffer(self._file.read(count * self.dtype.itemsize), self.dtype, count)
+
+    def rows(self, indices: Array) -> Array:
+        if self._by_column or not self.shape:
+            if self._whole is None:
+                self._whole = self._values(0, prod(self.shape)).reshape(self.shape, order="F")
+            return self._whole[indices] if self.shape else self._whole
+        width = prod(self.shape[1:])
+        return np.stack([self._values(int(index) * width, width).reshape(self.shape[1:]) for index in indices])
+
+
+class Npz(DataSet):
+    npz: InputPath
+    """An archive with an array for each model input, samples along axis 0."""
+    label: str | None = None
+    """The array that holds the labels."""
+
+    @property
+    def labelled(self) -> bool:
+        return self.label is not None
+
+    @contextmanager
+    def _members(self) -> Iterator[dict[str, _Member]]:
+        try:
+            with zipfile.ZipFile(self.npz) as archive:
+                yield {n.removesuffix(".npy"): _Member(archive, n) for n in archive.namelist() if n.endswith(".npy")}
+        except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError) as error:
+            raise self.error(
+                f"{self.npz} is not a readable .npz archive ({error}). Write it with `numpy.savez`."
+            ) from error
+
+    def outline(self) -> list[dict[str, Any]]:
+        with self._members() as members:
+            return [
+                Tensor(name, "float32" if m.dtype.kind == "f" else m.dtype.name, ("batch", *m.shape[1:])).to_json()
+                for name, m in members.items()
+                if name != self.label and m.shape
+            ]
+
+    def read(self, inputs: Signature) -> Iterator[Batch]:
+        with self._members() as members:
+            if self.label is not None and self.label not in members:
+                raise self.error(
+                    f"{self.npz.name} has no array `{self.label}` for labels. {suggest(self.label, members)}"
+                )
+            for tensor in inputs:
+                if tensor.name not in members:
+                    raise self.lacking(tensor, members)
+            names = [tensor.name for tensor in inputs] + [self.label] * self.labelled
+            counts = {name: members[name].shape[0] for name in names if name and members[name].shape}
+            if len(set(counts.values())) > 1:
+                lengths = ", ".join(f"{name} has {count}" for name, count in counts.items())
+                raise self.error(f"the arrays of {self.npz.name} differ in their number of samples: {lengths}.")
+            # An array with one axis more than its input holds a whole input for each sample.
+            whole = {t.name for t in inputs if t.shape is not None and len(members[t.name].shape) == len(t.shape) + 1}
+            size = 1 if whole else self.size_for(inputs)
+            chosen = self.chosen(next(iter(counts.values()), 1))
+            for start in range(0, len(chosen), size):
+                rows = chosen[start : start + size]
+                feed = {tensor.name: members[tensor.name].rows(rows) for tensor in inputs}
+                labels = None if self.label is None else members[self.label].rows(rows)
+                yield Batch({n: np.asarray(a[0]) if n in whole else a for n, a in feed.items()}, labels)

@@ -1,0 +1,53 @@
+"""Seeded random inputs, which show that an engine runs and stays close to the model, but not that it is accurate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from optimizer import feeds
+from optimizer.data.base import Batch, DataSet
+from optimizer.errors import suggest
+from optimizer.options import Options
+from optimizer.profiles import Sizes
+from optimizer.signature import Signature
+
+
+class RandomOptions(Options):
+    samples: int = Field(64, ge=1)
+    seed: int | None = Field(None, ge=0)
+    shapes: dict[str, Sizes] = Field(default_factory=dict)
+    """A batch's shape, for inputs whose dynamic axes should not be 64."""
+    ranges: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    """Uniform values from the first number up to the second, for inputs that the defaults do not suit."""
+
+
+def _spelt_out(value: Any) -> Any:
+    if value is True or value is None:
+        return {}
+    return {"samples": value} if isinstance(value, int | str) else value
+
+
+class Random(DataSet):
+    random: Annotated[
+        RandomOptions, BeforeValidator(_spelt_out, json_schema_input_type=RandomOptions | int | bool | None)
+    ]
+    """The number of samples, or a block of options."""
+
+    synthetic: ClassVar[bool] = True
+
+    def read(self, inputs: Signature) -> Iterator[Batch]:
+        options, names = self.random, [tensor.name for tensor in inputs]
+        for name in (options.shapes.keys() | options.ranges.keys()) - set(names):
+            raise self.error(f"the model has no input `{name}`. {suggest(name, names)}")
+        size = next((shape[0] for shape in options.shapes.values() if shape), self.size_for(inputs))
+        shapes = feeds.filled(inputs, size, 64) | options.shapes
+        generator = np.random.default_rng(self.seed if options.seed is None else options.seed)
+        for _ in range(0, min(options.samples, self.limit or options.samples), size):
+            feed = feeds.seeded(inputs, shapes, generator)
+            for name, (low, high) in options.ranges.items():
+                feed[name] = np.asarray(generator.uniform(low, high, shapes[name])).astype(feed[name].dtype)
+            yield Batch(feed)

@@ -1,0 +1,39 @@
+"""SHA-256 of files, folders and JSON values. Content is always read: sizes and times can lie."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+
+def of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def of_value(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Every file below `folder` in a fixed order, through links, without hidden files and Python's caches."""
+    found, visited = [], set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(root)
+        folders[:] = (
+            [] if real in visited else sorted(f for f in folders if not f.startswith(".") and f != "__pycache__")
+        )
+        found += [] if real in visited else [Path(root, name) for name in names if not name.startswith(".")]
+        visited.add(real)
+    return sorted(found, key=lambda path: path.relative_to(folder).parts)
+
+
+def listing(folder: Path) -> dict[str, str]:
+    return {path.relative_to(folder).as_posix(): of_file(path) for path in files_in(folder)}
+
+
+def of_path(path: Path) -> str:
+    return of_value(listing(path)) if path.is_dir() else of_file(path)

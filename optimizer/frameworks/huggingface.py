@@ -1,0 +1,75 @@
+"""`hf://org/name`, or a folder in the same layout: a Transformers model, with the head that its config names."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from optimizer.errors import InputError, suggest
+from optimizer.frameworks import Exported, InputSpec, Request, pytorch
+
+_TOKENS = InputSpec(shape=("batch", "sequence"), dtype="int64", example=(2, 16))
+
+
+class _Positional(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, wrapped: Any, inputs: list[str], outputs: tuple[str, ...]) -> None:
+        super().__init__()
+        self.wrapped, self.inputs, self.outputs = wrapped, inputs, outputs
+
+    def forward(self, *tensors: Any) -> dict[str, Any]:
+        result = self.wrapped(**dict(zip(self.inputs, tensors, strict=True)))
+        found = {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
+        for name in set(self.outputs) - found.keys():
+            raise InputError(f"there is no output `{name}`. {suggest(name, found)}")
+        return {name: found[name] for name in self.outputs or found}
+
+
+def _inputs(module: Any) -> dict[str, InputSpec]:
+    config, accepted = module.config, inspect.signature(module.forward).parameters
+    if module.main_input_name == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        sides = (size, size) if isinstance(size, int) else tuple(size)
+        return {"pixel_values": InputSpec(shape=("batch", getattr(config, "num_channels", 3), *sides))}
+    if module.main_input_name != "input_ids":
+        raise InputError(
+            f"the model takes `{module.main_input_name}`. Describe its inputs with `export: {{inputs: ...}}`."
+        )
+    specs = {"input_ids": _TOKENS, "attention_mask": _TOKENS}
+    if "token_type_ids" in accepted and getattr(config, "type_vocab_size", 0) > 1:
+        specs["token_type_ids"] = _TOKENS
+    if "decoder_input_ids" in accepted:
+        specs["decoder_input_ids"] = InputSpec(shape=("batch", "target"), dtype="int64", example=(2, 8))
+    return specs
+
+
+def export(request: Request) -> Exported:
+    pytorch.tolerate_torchvision()
+    import transformers
+
+    source, options = request.source, request.options
+    where = str(source.path or source.name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(where, revision=source.revision)
+        architecture = options.architecture or (config.architectures or ["AutoModel"])[0]
+        if not hasattr(transformers, architecture):
+            raise InputError(
+                f"Transformers has no class `{architecture}`. Name one with `export: {{architecture: ...}}`."
+            )
+        # Eager attention exports as the plain MatMul and Softmax that runtimes fuse.
+        settings = {"attn_implementation": "eager", "dtype": torch.float32, "revision": source.revision} | options.args
+        module = getattr(transformers, architecture).from_pretrained(where, **settings)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Transformers cannot load {where}: {error}") from error
+    module.config.use_cache = False
+    example, axes = pytorch.from_specs(options.inputs or _inputs(module))
+    generator = torch.Generator().manual_seed(0)
+    if "input_ids" in example:
+        example["input_ids"] = torch.randint(config.vocab_size, example["input_ids"].shape, generator=generator)
+    if "attention_mask" in example:
+        # With padding in the example, the check covers the mask as well.
+        example["attention_mask"][0, -3:] = 0
+    exported = pytorch.convert(_Positional(module, list(example), options.outputs), example, axes, options)
+    return replace(exported, notes=exported.notes | {"architecture": architecture, "revision": source.revision})

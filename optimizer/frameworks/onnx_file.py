@@ -1,0 +1,70 @@
+"""Models that are ONNX already."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from optimizer import signature
+from optimizer.errors import InputError
+from optimizer.frameworks import Exported, Request
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+# Per-channel Q/DQ starts here.
+_LEAST_OPSET = 13
+
+
+def read(path: Path) -> tuple[ir.Model, set[Path]]:
+    """The model, and the files that hold its external weights."""
+    import onnx_ir as ir
+    from google.protobuf.message import DecodeError
+
+    with path.open("rb") as file:
+        if file.read(30).startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    try:
+        model = ir.load(path, format="protobuf")
+    except (DecodeError, ir.serde.SerdeError, ValueError) as error:
+        raise InputError(f"{path} is not an ONNX model, or is cut short ({error}). Copy or export it again.") from error
+    if not model.graph.outputs or "" not in model.opset_imports:
+        raise InputError(
+            f"{path} is not an ONNX model, or is cut short: it has no outputs or no opset. Export it again."
+        )
+    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    tensors += [
+        a.value for n in model.graph.all_nodes() for a in n.attributes.values() if a.type == ir.AttributeType.TENSOR
+    ]
+    files = set()
+    for tensor in (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)):
+        location = Path(tensor.location)
+        if location.is_absolute() or ".." in location.parts:
+            raise InputError(
+                f"{path} keeps weights in {location}, outside its folder. Save the model with them beside it."
+            )
+        file_path = path.parent / location
+        if not file_path.is_file() or file_path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            raise InputError(
+                f"{file_path} holds the weights of {path.name}, and is missing or cut short. Copy it again."
+            )
+        tensor.base_dir = path.parent.absolute()
+        files.add(file_path)
+    return model, files
+
+
+def outline(path: Path) -> dict[str, Any]:
+    return signature.describe(read(path)[0])
+
+
+def export(request: Request) -> Exported:
+    from calibration import graph
+    from optimizer import trials
+
+    assert request.source.path is not None
+    model, files = read(request.source.path)
+    notes = {"framework": "onnx", "source_opset": graph.opset(model)}
+    if graph.opset(model) >= _LEAST_OPSET:
+        return Exported(model, discovered=files, notes=notes)
+    check = trials.find(request.source.path, signature.from_json(signature.describe(model)["inputs"]))
+    return Exported(graph.raise_opset(graph.normalize(model), _LEAST_OPSET), [check] if check else [], files, notes)

@@ -1,0 +1,56 @@
+"""The base of every block of options in a recipe, and the kinds of value that they share."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+
+class Options(BaseModel):
+    """Unknown keys are errors, and a field's docstring is its description in the schema."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True, allow_inf_nan=False
+    )
+
+
+def locate(path: Path | str, folder: Path) -> Path:
+    found = Path(os.path.normpath(folder / Path(path).expanduser()))
+    if not found.exists():
+        raise ValueError(f"{found} does not exist. Paths are relative to the recipe file.")
+    return found
+
+
+def _existing(path: Path, info: ValidationInfo) -> Path:
+    return locate(path, (info.context or {}).get("folder", Path.cwd()))
+
+
+def _percent(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().endswith("%"):
+        try:
+            return float(value.strip()[:-1]) / 100
+        except ValueError:
+            return value
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def lowered(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+# A file or folder, relative to the recipe. Its content, and not its name, is part of the step's key.
+InputPath = Annotated[Path, AfterValidator(_existing)]
+# `1%` is 0.01.
+Number = Annotated[float, BeforeValidator(_percent, json_schema_input_type=float | str)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent, json_schema_input_type=float | str)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+Paths = Annotated[tuple[InputPath, ...], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+Numbers = Annotated[tuple[float, ...], BeforeValidator(_listed, json_schema_input_type=float | list[float])]
+AnyCase = BeforeValidator(lowered)

@@ -1,0 +1,71 @@
+"""Says which steps a run would take from the cache, and why each of the others would run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from optimizer.pipeline.scheduler import available
+from optimizer.pipeline.steps import Result, Step
+from optimizer.pipeline.store import Store
+
+
+def explain(steps: dict[str, Step], store: Store) -> list[dict[str, Any]]:
+    cached: dict[str, Result] = {}
+    rows = []
+    for step in steps.values():
+        inputs = available(step, steps, cached)
+        pending = [need for need in step.waits_for if need not in cached]
+        status, reasons = "run", list[str]()
+        if step.deferred:
+            status, reasons = "deferred", ["`optimize verify --run` runs it on the host with the GPU"]
+        elif not pending and (result := store.find(step, inputs) or _selection(step, store)):
+            status, cached[step.id] = "cached", result
+        elif (last := store.last(step)) is None:
+            reasons = ["it has not run before"]
+        else:
+            reasons = list(_changes(step, last, store.shown(store.fingerprint(step, inputs)), complete=not pending))
+            reasons += [f"after {', '.join(pending)}, if its inputs change"] if pending else []
+            reasons = reasons or ["its result is no longer in the cache"]
+        rows.append({"id": step.id, "pass": step.name, "needs": step.waits_for, "status": status, "reasons": reasons})
+    return rows
+
+
+def _selection(step: Step, store: Store) -> Result | None:
+    """Gates are not judged here, so a pass that gathers engines is taken to get the same ones as last time."""
+    last = store.last(step) if step.definition.gathers else None
+    engines = {name: store.cache.artifact(digest) for name, digest in last["inputs"].items()} if last else {}
+    return store.find(step, {name: found for name, found in engines.items() if found}) if engines else None
+
+
+def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [name for name in {**before, **now} if before.get(name) != now.get(name)]
+
+
+def _brief(value: Any) -> str | None:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return text if len(text) <= 40 else None
+
+
+def _changes(step: Step, last: Mapping[str, Any], now: Mapping[str, Any], *, complete: bool) -> Iterator[str]:
+    if any(last[part] != now[part] for part in ("pass", "version", "code")):
+        yield "the pass changed"
+    for part in ("options", "facts"):
+        for name in _differing(last[part], now[part]):
+            before, after = _brief(last[part].get(name)), _brief(now[part].get(name))
+            yield f"{name} {before} to {after}" if before and after else f"{name} changed"
+    for role in _differing(last["data"], now["data"]):
+        yield f"{step.uses.data.get(role, role)} data changed"
+    for role in _differing(last["files"], now["files"]):
+        yield f"the {role} file changed"
+    for tool in _differing(last["tools"], now["tools"]):
+        yield f"{tool} {last['tools'].get(tool) or 'absent'} to {now['tools'].get(tool) or 'absent'}"
+    if last["device"] != now["device"]:
+        yield f"device {last['device']} to {now['device']}"
+    for name in _differing(last["inputs"], now["inputs"]):
+        if complete or name in now["inputs"]:
+            staged = step.uses.data.get(name.removeprefix("data:")) if name.startswith("data:") else None
+            yield f"{staged} data changed" if staged else f"its {'engines' if name.isdigit() else name} changed"
+    if complete and now["discovered"] and last["discovered"] != now["discovered"]:
+        yield "a file that it reads changed"

@@ -1,0 +1,78 @@
+"""Finds and saves the results of one recipe's steps in the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from optimizer import digests
+from optimizer.api import Artifact
+from optimizer.errors import StepError
+from optimizer.pipeline.cache import Cache
+from optimizer.pipeline.executor import Outcome
+from optimizer.pipeline.keys import Keys
+from optimizer.pipeline.steps import Result, Step
+from optimizer.recipe.model import Recipe
+
+
+class Store:
+    def __init__(self, recipe: Recipe, cache: Cache) -> None:
+        self.recipe, self.cache, self.keys = recipe, cache, Keys(recipe)
+
+    def fingerprint(self, step: Step, inputs: Mapping[str, Artifact], reads: list[str] | None = None) -> dict[str, Any]:
+        """With the files that the step reads of its own accord: `reads`, or those that it read last time."""
+        known = self.keys.fingerprint(step, {name: artifact.digest for name, artifact in inputs.items()})
+        name = self.keys.discovery_key(step, known)
+        if reads is None:
+            reads = self.cache.read("reads", name) or []
+        elif reads:
+            self.cache.write("reads", name, reads)
+        return known | {"discovered": self.keys.discovered(reads)}
+
+    def find(self, step: Step, inputs: Mapping[str, Artifact]) -> Result | None:
+        fingerprint = self.fingerprint(step, inputs)
+        key = digests.of_value(fingerprint)
+        if (found := self.cache.lookup(key)) is None:
+            return None
+        record, outputs = found
+        return Result("cached", key, 0.0, fingerprint, outputs, record["notes"], record["warnings"])
+
+    def save(self, step: Step, inputs: Mapping[str, Artifact], outcome: Outcome) -> Result:
+        context, redact = outcome.context, self.recipe.document.redact
+        outputs = {}
+        for kind in sorted(step.definition.gives, key=context.unchanged.__contains__):
+            if kind in context.unchanged:
+                outputs[kind] = {**outputs, **inputs}[context.unchanged[kind]]
+            elif (context.workspace / kind).is_dir():
+                outputs[kind] = self.cache.adopt(context.workspace / kind)
+            else:
+                raise StepError(f"the pass `{step.name}` says that it gives `{kind}`, and wrote none.")
+        fingerprint = self.fingerprint(step, inputs, self.keys.relative(context.discovered))
+        key, notes, warnings = digests.of_value(fingerprint), redact(context.notes), redact(context.warnings)
+        record = {
+            "fingerprint": self.shown(fingerprint),
+            "outputs": {kind: found.digest for kind, found in outputs.items()},
+        }
+        self.cache.write("records", key, record | {"notes": notes, "warnings": warnings, "seconds": outcome.seconds})
+        return Result("ran", key, outcome.seconds, fingerprint, outputs, notes, warnings)
+
+    def shown(self, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+        """A fingerprint that may be written down."""
+        return {
+            **fingerprint,
+            **{part: self.recipe.document.redact(fingerprint[part]) for part in ("options", "facts")},
+        }
+
+    def _history(self, step: Step) -> str:
+        return digests.of_value([self.recipe.name, step.id])
+
+    def remember(self, step: Step, result: Result) -> None:
+        assert result.key is not None
+        self.cache.touch(result.key)
+        if self.last(step) != (shown := self.shown(result.fingerprint)):
+            self.cache.write("last", self._history(step), shown)
+
+    def last(self, step: Step) -> dict[str, Any] | None:
+        """The step's fingerprint when it last finished in a recipe of this name."""
+        found: dict[str, Any] | None = self.cache.read("last", self._history(step))
+        return found

@@ -1,0 +1,1 @@
+"""Reading a recipe: YAML with line numbers, variables, validation and the default pipeline."""

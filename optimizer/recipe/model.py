@@ -1,0 +1,199 @@
+"""The recipe's top level and its entries, checked as far as they can be on their own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from optimizer import registry
+from optimizer.api import Pass
+from optimizer.data import SOURCES, DataSet
+from optimizer.errors import InputError, OptimizeError, combined, suggest
+from optimizer.options import Names, Options
+from optimizer.recipe import defaults
+from optimizer.recipe.document import Document, Place, read
+from optimizer.recipe.validation import validate
+from optimizer.targets import RUNTIMES, Target
+
+
+def _identifier(text: str) -> str:
+    if not re.fullmatch(r"\w[\w .+-]*", text):
+        raise ValueError(f"`{text}` becomes part of a file name. Use letters, digits, `-`, `_` and `.`.")
+    return text
+
+
+Identifier = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_identifier)]
+
+
+class TopLevel(Options):
+    version: Literal[1] = 1
+    """The recipe format. Default thresholds are fixed for a version."""
+    name: Identifier | None = None
+    """Names the output folder. The default is the recipe file's name."""
+    model: str
+    """An ONNX file, `model.pt2`, `net.py:build`, `hf://org/name`, a Hugging Face folder or `timm://name`."""
+    target: Any = "onnxruntime-cpu"
+    """A backend, a list of backends, or a map of names to targets."""
+    data: dict[str, Any] | None = None
+    """Data sets by name."""
+    passes: list[Any] | None = None
+    """Left out, the default pipeline for the target runs."""
+
+
+class TargetOptions(Options):
+    backend: str | None = None
+    """The default is the target's name."""
+    gpu: str | None = None
+    """Words that the GPU's name must have, such as `L4`."""
+    device: int | None = Field(None, ge=0)
+    """The GPU's index."""
+
+
+class Common(Options):
+    id: Identifier | None = None
+    """The default is the pass's name, then `NAME-2`."""
+    needs: Names | None = None
+    """The entries that this one follows. The default is the one above it."""
+    target: Names | None = None
+    """Run this entry, and those that follow it, only for these targets."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    name: str
+    options: Options
+    needs: tuple[str, ...]
+    only: tuple[str, ...] | None
+    place: Place
+
+    @property
+    def definition(self) -> Pass[Any]:
+        return registry.get(self.name)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    document: Document
+    name: str
+    model: str
+    targets: list[Target]
+    data: dict[str, DataSet]
+    entries: dict[str, Entry]
+
+    @property
+    def folder(self) -> Path:
+        return self.document.path.absolute().parent
+
+
+def read_recipe(path: Path, overrides: Mapping[str, Any] | None = None, only: Sequence[str] = ()) -> Recipe:
+    document = read(path, overrides or {})
+    top = validate(TopLevel, document.root, document, (), also=["vars"])
+    named = _targets(top.target, document)
+    targets = [named.get(name) or _target(name, None, document, None) for name in dict.fromkeys(only)] or list(
+        named.values()
+    )
+    errors: list[OptimizeError] = []
+    data = {}
+    for name, spec in (top.data or {}).items():
+        try:
+            data[name] = _data_set(name, spec, document)
+        except InputError as error:
+            errors.append(error)
+    if not top.data:
+        data["validation"] = _data_set("validation", {"random": True}, document)
+    if top.passes == []:
+        raise document.error(("passes",), " is empty. List some, or leave it out for the default pipeline.")
+    entries = _entries(top.passes or defaults.pipeline(targets, data), document, [*named, *RUNTIMES], errors)
+    if errors:
+        raise combined(errors)
+    return Recipe(document, top.name or path.stem, top.model, targets, data, entries)
+
+
+def _target(name: str, spec: Any, document: Document, place: Place | None) -> Target:
+    options = validate(TargetOptions, {"backend": spec} if isinstance(spec, str) else spec or {}, document, place or ())
+    backend = (options.backend or name).lower()
+    if backend not in RUNTIMES:
+        problem = f": `{backend}` is not a backend. {suggest(backend, RUNTIMES)}"
+        raise InputError(f"--target{problem}") if place is None else document.error(place, problem)
+    if not RUNTIMES[backend].gpu and (options.gpu or options.device is not None):
+        raise document.error(place or (), f": {backend} uses no GPU. Remove `gpu` and `device`.")
+    validate(Common, {"id": name}, document, place or ())
+    return Target(name if options.backend else backend, backend, options.gpu, options.device)
+
+
+def _targets(spec: Any, document: Document) -> dict[str, Target]:
+    if isinstance(spec, dict) and spec:
+        found = [_target(name, options, document, ("target", name)) for name, options in spec.items()]
+    else:
+        names = spec if isinstance(spec, list) else [spec]
+        if not names or not all(isinstance(name, str) for name in names):
+            raise document.error(("target",), " must be a backend, a list of backends, or a map of named targets.")
+        found = [_target(name, None, document, ("target",)) for name in names]
+    return {target.name: target for target in found}
+
+
+def _data_set(name: str, spec: Any, document: Document) -> DataSet:
+    place = ("data", name)
+    kinds = [kind for kind in SOURCES if isinstance(spec, dict) and kind in spec]
+    if len(kinds) != 1:
+        known = {field for source in SOURCES.values() for field in source.model_fields}
+        odd = [key for key in spec if key not in known] if isinstance(spec, dict) else []
+        if odd and not kinds:
+            raise document.error((*place, odd[0]), f" is not a data source. {suggest(odd[0], SOURCES)}")
+        raise document.error(place, f" needs exactly one source: {', '.join(f'`{kind}:`' for kind in SOURCES)}.")
+    return validate(SOURCES[kinds[0]], spec, document, place).named(name)
+
+
+def _split(item: Any, document: Document, place: Place) -> tuple[str, dict[str, Any]]:
+    if isinstance(item, dict) and len(item) > 1:
+        raise document.error(
+            place, f" has several keys ({', '.join(item)}). Indent a pass's options further than its name."
+        )
+    name, options = next(iter(item.items())) if isinstance(item, dict) and item else (item, None)
+    if name not in registry.names() or registry.get(name).internal:
+        public = [known for known in registry.names() if not registry.get(known).internal]
+        raise document.error(place, f": `{name}` is not a pass. {suggest(name, public)}")
+    if not isinstance(options, dict | None):
+        raise document.error((*place, name), f" must be a mapping of options, not `{options}`.")
+    return name, options or {}
+
+
+def _entries(items: list[Any], document: Document, targets: list[str], errors: list[OptimizeError]) -> dict[str, Entry]:
+    parsed: list[tuple[str, Common, Options, Place]] = []
+    for index, item in enumerate(items):
+        try:
+            name, given = _split(item, document, ("passes", index))
+            place = ("passes", index, name)
+            common = validate(Common, {k: v for k, v in given.items() if k in Common.model_fields}, document, place)
+            own = {key: value for key, value in given.items() if key not in Common.model_fields}
+            parsed.append(
+                (name, common, validate(registry.get(name).options, own, document, place, Common.model_fields), place)
+            )
+            for target in set(common.target or ()) - set(targets):
+                raise document.error((*place, "target"), f": `{target}` is not a target. {suggest(target, targets)}")
+        except InputError as error:
+            errors.append(error)
+    if not any(name == "export" for name, *_ in parsed):
+        parsed.insert(0, ("export", Common(), registry.get("export").options(), ("model",)))
+    entries: dict[str, Entry] = {}
+    written = {common.id for _, common, _, _ in parsed}
+    for name, common, options, where in parsed:
+        identifier = common.id or free_id(name, written | entries.keys())
+        if identifier in entries:
+            errors.append(
+                document.error((*where, "id"), f": `{identifier}` is already taken. Give each entry its own id.")
+            )
+        needs = tuple(entries)[-1:] if common.needs is None else common.needs or tuple(entries)[:1]
+        entries[identifier] = Entry(identifier, name, options, needs, common.target, where)
+    return entries
+
+
+def free_id(name: str, taken: set[Any]) -> str:
+    candidates = (name if count == 1 else f"{name}-{count}" for count in range(1, len(taken) + 2))
+    return next(candidate for candidate in candidates if candidate not in taken)

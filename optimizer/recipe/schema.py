@@ -1,0 +1,62 @@
+"""The recipe's JSON Schema, for editors, with every installed pass in it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from optimizer import registry
+from optimizer.data import SOURCES
+from optimizer.recipe.model import Common, TargetOptions, TopLevel
+from optimizer.targets import RUNTIMES
+
+_VARIABLE = {"type": "string", "pattern": r"\$\{.+\}"}
+_ANNOTATIONS = ("description", "default")
+
+
+def _allow_variables(definition: dict[str, Any]) -> None:
+    properties = definition.get("properties", {})
+    for name, spec in properties.items():
+        rule = {key: value for key, value in spec.items() if key not in (*_ANNOTATIONS, "title")}
+        properties[name] = {key: spec[key] for key in _ANNOTATIONS if key in spec} | {"anyOf": [rule, _VARIABLE]}
+
+
+def json_schema() -> dict[str, Any]:
+    passes = {name: registry.get(name).options for name in registry.names() if not registry.get(name).internal}
+    models = dict.fromkeys([TopLevel, TargetOptions, Common, *SOURCES.values(), *passes.values()])
+    found, shared = models_json_schema([(model, "validation") for model in models])
+    references, definitions = {model: found[model, "validation"] for model in models}, shared["$defs"]
+    for definition in definitions.values():
+        _allow_variables(definition)
+
+    def own(model: Any) -> dict[str, Any]:
+        return dict(definitions[references[model]["$ref"].rpartition("/")[2]])
+
+    def entry(name: str) -> dict[str, Any]:
+        options = own(passes[name])
+        options["properties"] = options["properties"] | own(Common)["properties"]
+        return {"anyOf": [options, {"type": "null"}]}
+
+    backend = {"anyOf": [{"enum": list(RUNTIMES)}, _VARIABLE]}
+    named = {
+        "type": "object",
+        "additionalProperties": {"anyOf": [references[TargetOptions], backend, {"type": "null"}]},
+    }
+    with_options = {"type": "object", "properties": {name: entry(name) for name in passes}}
+    with_options |= {"additionalProperties": False, "minProperties": 1, "maxProperties": 1}
+    top = own(TopLevel)
+    rules: dict[str, dict[str, Any]] = {
+        "vars": {"type": "object", "description": "Values for `${name}`, which `--set name=value` overrides."},
+        "target": {"anyOf": [backend, {"type": "array", "items": backend}, named]},
+        "data": {"type": "object", "additionalProperties": {"anyOf": [references[s] for s in SOURCES.values()]}},
+        "passes": {"type": "array", "items": {"anyOf": [{"enum": list(passes)}, with_options]}},
+    }
+    for name, rule in rules.items():
+        top["properties"][name] = {"description": top["properties"].get(name, {}).get("description")} | rule
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **top,
+        "title": "optimize recipe",
+        "$defs": definitions,
+    }

@@ -1,0 +1,69 @@
+"""Validates one block of a recipe, and words pydantic's complaints with a line and a suggestion."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from optimizer.errors import InputError, suggest
+from optimizer.recipe.document import Document, Place
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def validate(model: type[M], value: Any, document: Document, place: Place, also: Iterable[str] = ()) -> M:
+    """`also` names keys that are valid here and were taken out beforehand."""
+    try:
+        return model.model_validate(value, context={"folder": document.path.absolute().parent})
+    except ValidationError as error:
+        # A misspelt key is usually also a missing one, and only the first is worth saying.
+        details = [d for d in error.errors() if d["type"] == "extra_forbidden"] or error.errors()
+        problems: dict[Place, str] = {}
+        for detail in details:
+            where = _written(value, detail)
+            problems.setdefault(where, str(document.error((*place, *where), _wording(detail, model, also))))
+        raise InputError("\n".join(problems.values())) from None
+
+
+def _written(value: Any, detail: ErrorDetails) -> Place:
+    """The error's location, less the parts that pydantic adds for unions and for shorthand spelt out."""
+    place: list[str | int] = []
+    for part in detail["loc"]:
+        if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
+            value = value[part]
+            place.append(part)
+    return (*place, detail["loc"][-1]) if detail["type"] == "missing" else tuple(place)
+
+
+def _models(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models(argument)
+
+
+def _wording(detail: ErrorDetails, model: type[BaseModel], also: Iterable[str]) -> str:
+    given = detail["input"]
+    match detail["type"]:
+        case "extra_forbidden":
+            for part in detail["loc"][:-1]:
+                if isinstance(part, str) and part in model.model_fields:
+                    model, also = next(_models(model.model_fields[part].annotation), model), ()
+            return f" is not an option. {suggest(detail['loc'][-1], [*model.model_fields, *also])}"
+        case "missing":
+            return " is required."
+        case "literal_error":
+            choices = re.findall(r"[\w-]+", detail["ctx"]["expected"].replace(" or ", " "))
+            return f": `{given}` is not valid. {suggest(given, choices)}"
+        case "value_error":
+            return f": {detail['ctx']['error']}"
+        case "model_type" | "dict_type":
+            return f" must be a mapping of keys to values, not `{given}`."
+        case _:
+            return f" {detail['msg'].removeprefix('Input ')}, not `{given}`."

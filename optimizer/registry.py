@@ -1,0 +1,56 @@
+"""Finds passes, ours and anyone else's, through the entry-point group `optimizer.passes`."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from optimizer import digests, tools
+from optimizer.api import Pass
+from optimizer.errors import SetupError
+
+GROUP = "optimizer.passes"
+
+
+@cache
+def _entry_points() -> metadata.EntryPoints:
+    found = metadata.entry_points(group=GROUP)
+    if "build" not in found.names:
+        raise SetupError(f"no passes are registered, because {tools.DISTRIBUTION} is not installed. Run: pip install .")
+    return found
+
+
+def names() -> list[str]:
+    return sorted(_entry_points().names)
+
+
+@cache
+def get(name: str) -> Pass[Any]:
+    first, *others = _entry_points().select(name=name)
+    if rivals := [point.value for point in others if point.value != first.value]:
+        raise SetupError(f"two packages register the pass `{name}`: {first.value} and {rivals[0]}. Uninstall one.")
+    try:
+        found = first.load()
+    except Exception as error:
+        raise SetupError(
+            f"the pass `{name}` ({first.value}) cannot be loaded: {type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(found, Pass):
+        raise SetupError(f"the entry point `{name}` ({first.value}) is not an optimizer.api.Pass.")
+    return found
+
+
+@cache
+def provenance(name: str) -> tuple[dict[str, str], str]:
+    """The package that provides a pass with its version, and the digest of the pass's own file."""
+    point = _entry_points()[name]
+    source = getattr(sys.modules[get(name).run.__module__], "__file__", None)
+    return _package(point.dist), digests.of_file(Path(source)) if source else ""
+
+
+@cache
+def _package(distribution: metadata.Distribution | None) -> dict[str, str]:
+    return {distribution.name: distribution.version} if distribution else {}

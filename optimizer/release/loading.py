@@ -1,0 +1,112 @@
+"""Opens a published output folder."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from optimizer import backends, digests, profiles
+from optimizer.arrays import Feed
+from optimizer.errors import GateError, InputError, SetupError, suggest
+from optimizer.signature import spell
+
+_NEWEST_SCHEMA = 1
+
+
+def read_manifest(folder: Path, *, allow_failed: bool = False) -> dict[str, Any]:
+    path = folder / "manifest.json"
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        version = int(manifest["schema_version"])
+        if version <= _NEWEST_SCHEMA:
+            names = [
+                name for engine in manifest["engines"] if engine["path"] for name in (engine["path"], *engine["files"])
+            ]
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot be read ({error.strerror}). Name a folder that `optimize run` wrote."
+        ) from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is damaged or is not a manifest ({error!r}). Copy or build the release again."
+        ) from error
+    if version > _NEWEST_SCHEMA:
+        raise SetupError(f"{path} has schema version {version}. Upgrade optimize to read it.")
+    if manifest["status"] == "failed" and not allow_failed:
+        raise GateError(f"{folder} records a failed run, and holds no engine. Its report.html says what failed.")
+    if escaping := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
+        raise InputError(f"{path} names {escaping[0]}, which is outside its folder.")
+    return manifest
+
+
+def mismatches(folder: Path, engine: Mapping[str, Any]) -> list[str]:
+    problems = []
+    for name, digest in dict.fromkeys([*engine["files"].items(), (engine["path"], engine["sha256"])]):
+        if not (folder / name).is_file():
+            problems.append(f"{name} is missing")
+        elif digests.of_file(folder / name) != digest:
+            problems.append(f"{name} does not match its digest")
+    return problems
+
+
+def pick(manifest: Mapping[str, Any], name: str | None) -> dict[str, Any]:
+    """The engine with this id, with this id before its `@`, or for this target."""
+    engines: list[dict[str, Any]] = manifest["engines"]
+    found = [e for e in engines if name in (None, e["id"], e["id"].partition("@")[0], e["target"])]
+    if len(found) > 1:
+        raise InputError(f"there are several engines: {', '.join(e['id'] for e in found)}. Name one with `engine`.")
+    if not found:
+        raise InputError(f"there is no engine `{name}`. {suggest(name, [e['id'] for e in engines])}")
+    return found[0]
+
+
+class LoadedEngine:
+    """A published engine, with the settings that it was validated under. Use it from one thread at a time."""
+
+    def __init__(self, engine: backends.Engine) -> None:
+        self.inputs, self.description = engine.inputs, engine.meta
+        self._profiles = engine.profiles if engine.target.runtime.gpu else []
+        self._runner = engine.load()
+
+    def run(self, feed: Mapping[str, Any]) -> Feed:
+        names = [tensor.name for tensor in self.inputs]
+        for name in feed.keys() - set(names):
+            raise InputError(f"the engine has no input `{name}`. {suggest(name, names)}")
+        arrays = {}
+        for tensor in self.inputs:
+            if tensor.name not in feed:
+                raise InputError(f"the input {tensor} is missing.")
+            array = arrays[tensor.name] = np.asarray(feed[tensor.name], order="C")
+            if array.dtype.name != tensor.dtype or not tensor.admits(array.shape):
+                raise InputError(f"the engine takes {tensor}, and was given {array.dtype.name}, {spell(array.shape)}.")
+        if self._profiles and not any(profiles.contains(p, profiles.measured_for(p, arrays)) for p in self._profiles):
+            raise InputError(f"{profiles.outside(profiles.measured_for(self._profiles[0], arrays), self._profiles)}.")
+        return self._runner.run(arrays)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def load(folder: str | PathLike[str], engine: str | None = None, *, allow_unvalidated: bool = False) -> LoadedEngine:
+    """Open an engine of an output folder, after checking its files against their digests."""
+    root = Path(folder)
+    chosen = pick(read_manifest(root), engine)
+    if problems := mismatches(root, chosen):
+        raise GateError(f"{root}: {'; '.join(problems)}. Copy or build the release again.")
+    if chosen["status"] != "validated" and not allow_unvalidated:
+        raise GateError(
+            f"{chosen['id']} has not been validated. Run `optimize verify {root} --run --out DIR` on this host, "
+            "or pass `allow_unvalidated=True`."
+        )
+    return LoadedEngine(backends.Engine((root / chosen["path"]).parent, chosen))

@@ -1,0 +1,80 @@
+"""The runtimes that engines are built for. What each prefers is data here, so no pass asks which one it has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from optimizer import cuda, host, tools
+from optimizer.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Runtime:
+    module: str
+    tools: tuple[str, ...]
+    # A key of `calibration.schemes.SCHEMES`.
+    scheme: str
+    gpu: bool
+    # The passes that the default pipeline lowers precision with: the first that the recipe has the data for.
+    precisions: tuple[str, ...]
+    # What building needs on a host with no GPU, or None where that cannot be done.
+    offline_tools: tuple[str, ...] | None = None
+    # Whether the build tries settings out on samples.
+    tunes: bool = False
+
+
+_TENSORRT = "optimizer.backends.tensorrt"
+_RTX = ("tensorrt-rtx", "polygraphy")
+RUNTIMES = {
+    "onnxruntime-cpu": Runtime("optimizer.backends.ort_cpu", ("onnxruntime",), "cpu", False, ("int8",)),
+    "onnxruntime-cuda": Runtime(
+        "optimizer.backends.ort_cuda", ("onnxruntime-gpu",), "tensorrt", True, ("fp16",), ("onnxruntime",), tunes=True
+    ),
+    "tensorrt": Runtime(_TENSORRT, ("tensorrt", "polygraphy"), "tensorrt", True, ("fp16",)),
+    "tensorrt-rtx": Runtime(_TENSORRT, _RTX, "tensorrt", True, ("fp16",), _RTX),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    backend: str
+    # Part of the name that the GPU must have, such as "L4".
+    gpu: str | None = None
+    # The GPU's index. Left out, it is the first that fits.
+    device: int | None = None
+
+    @property
+    def runtime(self) -> Runtime:
+        return RUNTIMES[self.backend]
+
+    @property
+    def index(self) -> int | None:
+        """The GPU that this target runs on here."""
+        wanted = set((self.gpu or "").lower().replace("-", " ").split())
+        for index, gpu in enumerate(cuda.gpus()):
+            if self.device in (None, index) and wanted <= set(gpu.name.lower().replace("-", " ").split()):
+                return index
+        return None
+
+    def hardware(self) -> str:
+        if not self.runtime.gpu:
+            return host.cpu()
+        return "no GPU" if self.index is None else str(cuda.gpus()[self.index])
+
+    def require(self) -> None:
+        """Raise unless engines for this target can run here."""
+        problems = []
+        if self.runtime.gpu and self.index is None:
+            wanted = " ".join(
+                filter(None, ["an NVIDIA", self.gpu, "GPU", self.device is not None and f"at index {self.device}"])
+            )
+            found = ", ".join(gpu.name for gpu in cuda.gpus()) or "none"
+            defer = ", or build here with `build: {validate: deferred}`" if self.runtime.offline_tools else ""
+            problems.append(f"target {self.name} needs {wanted}, and this host has {found}. Run where one is{defer}.")
+        try:
+            tools.require(self.runtime.tools, f"target {self.name}")
+        except SetupError as error:
+            problems.append(str(error))
+        if problems:
+            raise SetupError("\n".join(problems))

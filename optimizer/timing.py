@@ -1,0 +1,45 @@
+"""Timing engines against each other, in short turns so that drift and noise fall on all alike."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+# Runs something so many times, and returns the seconds that each took.
+Timer = Callable[[int], list[float]]
+
+_TURN_SECONDS = 0.025
+_LEAST_TURNS = 4
+_DEFAULT_TURNS = 20
+
+
+def wall_clock(call: Callable[[], object]) -> Timer:
+    def timer(count: int) -> list[float]:
+        seconds = []
+        for _ in range(count):
+            start = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+    return timer
+
+
+def take_turns(timers: Sequence[Timer], *, seconds: float | None, warmup: int) -> list[list[float]]:
+    """Each timer's samples, from about `seconds` in all. The order is reversed every round."""
+    counts = [int(np.clip(_TURN_SECONDS / max(min(timer(warmup + 1)), 1e-7), 1, 200)) for timer in timers]
+    samples: list[list[float]] = [[] for _ in timers]
+    order, end, turns = list(range(len(timers))), time.perf_counter() + (seconds or 1), 0
+    while turns < (_LEAST_TURNS if seconds else _DEFAULT_TURNS) or time.perf_counter() < end:
+        for index in order:
+            samples[index] += timers[index](counts[index])
+        order.reverse()
+        turns += 1
+    return samples
+
+
+def summarize(seconds: Sequence[float], batch: int) -> dict[str, float]:
+    percentiles = {f"p{rank}_ms": float(np.percentile(seconds, rank)) * 1000 for rank in (50, 90, 99)}
+    return percentiles | {"throughput": batch / float(np.mean(seconds)), "runs": len(seconds)}

@@ -1,0 +1,50 @@
+"""Which packages are installed, read from their metadata so that none is imported, and how to get one that is not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from importlib import metadata
+
+from optimizer.errors import SetupError
+
+DISTRIBUTION = "recipe-optimizer"
+GPU_RUNTIME = 'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "onnxruntime-gpu[cuda,cudnn]"'
+
+# The distributions that can provide a tool, where they are not just its name.
+_PROVIDERS = {
+    "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
+    "tensorrt": ("tensorrt", "tensorrt-cu13", "tensorrt-cu12", "tensorrt-bindings"),
+    "tensorrt-rtx": ("tensorrt-rtx", "tensorrt-rtx-cu13-bindings", "tensorrt-rtx-cu12-bindings"),
+}
+_EXTRAS = {"torch": "torch", "onnxscript": "torch", "transformers": "hf", "huggingface-hub": "hf", "timm": "timm"}
+_EXTRAS |= {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt-rtx"}
+
+
+@cache
+def installed(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def version(tool: str) -> str | None:
+    return next(filter(None, map(installed, _PROVIDERS.get(tool, (tool,)))), None)
+
+
+def install_command(tool: str) -> str:
+    if tool == "onnxruntime-gpu":
+        return GPU_RUNTIME
+    return f'pip install "{DISTRIBUTION}[{_EXTRAS[tool]}]"' if tool in _EXTRAS else f"pip install {tool}"
+
+
+def require(names: Iterable[str], purpose: str) -> None:
+    names = list(names)
+    if missing := [name for name in names if version(name) is None]:
+        commands = " && ".join(dict.fromkeys(map(install_command, missing)))
+        raise SetupError(f"{purpose} needs {', '.join(missing)}, which is not installed. Run: {commands}")
+    if any(name.startswith("onnxruntime") for name in names) and all(map(installed, _PROVIDERS["onnxruntime"])):
+        raise SetupError(
+            f"onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files. Run: {GPU_RUNTIME}"
+        )

@@ -1,0 +1,66 @@
+"""Measurements held against thresholds."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+# 0.85 - 0.01 is not quite 0.84 in binary.
+_SLACK = 1e-12
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str
+    value: float
+    # "min" or "max": which side of the value the threshold is on.
+    bound: str
+    threshold: float
+    # What to tell the user if it fails, the threshold that would have passed included.
+    failure: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        """NaN compares false, so it fails."""
+        margin = self.value - self.threshold if self.bound == "min" else self.threshold - self.value
+        return bool(margin >= -_SLACK * abs(self.threshold))
+
+    @classmethod
+    def limit(cls, name: str, value: float, bound: str, threshold: float, key: str = "", **details: Any) -> Gate:
+        """A gate with the usual wording. `key` is how the recipe spells the threshold."""
+        side = "at least" if bound == "min" else "at most"
+        failure = f"{name} is {value:.6g}, and must be {side} {threshold:g}."
+        if math.isfinite(value):
+            failure += f" `{key or bound}: {passing(value, bound)}` would have passed."
+        return cls(name, value, bound, threshold, failure, details)
+
+    def to_json(self) -> dict[str, Any]:
+        record = {"name": self.name, "value": finite(self.value), "bound": self.bound, "threshold": self.threshold}
+        return record | {"passed": self.passed} | self.details | ({} if self.passed else {"message": self.failure})
+
+
+@dataclass(frozen=True)
+class Verdict:
+    gates: list[Gate]
+    # Laid over the engine's entry in the manifest.
+    measured: dict[str, Any] = field(default_factory=dict)
+    caveats: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return all(gate.passed for gate in self.gates)
+
+
+def finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def passing(value: float, bound: str) -> str:
+    """`value` to four digits, rounded to the side on which it passes, and spelt as YAML reads a number."""
+    if value == 0:
+        return "0"
+    places = 3 - math.floor(math.log10(abs(value)))
+    scaled = round(value * 10.0**places, 9)
+    return f"{(math.floor(scaled) if bound == 'min' else math.ceil(scaled)) / 10.0**places:.{max(places, 0)}f}"

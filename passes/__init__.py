@@ -1,0 +1,1 @@
+"""The built-in passes, one a file. Each imports heavy libraries inside `run`, so that planning stays fast."""

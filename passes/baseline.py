@@ -1,0 +1,23 @@
+"""`baseline`: the FP32 model, built as the engine was, for `benchmark` to time that engine against."""
+
+from __future__ import annotations
+
+from optimizer.api import Context, Pass
+from passes import build
+
+
+def run(options: build.BuildEntry, context: Context) -> None:
+    build.make(options, context, "original", "baseline")
+
+
+PASS = Pass(
+    build.BuildEntry,
+    run,
+    takes=("original",),
+    may_take=("profiles",),
+    gives=("baseline",),
+    tools=("onnx",),
+    per_target=True,
+    prepare=build.prepare,
+    internal=True,
+)

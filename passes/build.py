@@ -1,0 +1,122 @@
+"""`build`: the target's deployable file, with the run settings that it is validated under."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from optimizer import digests, feeds, signature, tools
+from optimizer.api import Context, Implied, Pass, Setting, Uses
+from optimizer.arrays import Feed
+from optimizer.backends import BuildOptions, Engine, Request, Survey, backend, layers
+from optimizer.data.random import Random, RandomOptions
+from optimizer.errors import SetupError
+from optimizer.options import AnyCase
+from optimizer.targets import Target
+
+_TUNING_BATCHES = 3
+
+
+class BuildEntry(BuildOptions):
+    validation: Annotated[Literal["now", "deferred"], AnyCase] = Field("now", alias="validate")
+    """`deferred` publishes a GPU engine unvalidated, with what `optimize verify --run` needs on the host that has one."""
+
+
+def _placed(target: Target | None, options: BuildOptions) -> Target:
+    assert target is not None
+    return target if options.device is None or not target.runtime.gpu else replace(target, device=options.device)
+
+
+def _require_builder(target: Target) -> None:
+    if target.runtime.offline_tools is None:
+        try:
+            target.require()
+        except SetupError as error:
+            raise SetupError(f"{error}\n  Only `tensorrt-rtx` builds plans without a GPU.") from error
+    tools.require(target.runtime.offline_tools or (), f"target {target.name}")
+
+
+def prepare(options: BuildEntry, setting: Setting) -> Uses:
+    target = _placed(setting.target, options)
+    runtime = target.runtime
+    deferred = options.validation == "deferred" and runtime.gpu
+    offline = deferred and runtime.offline_tools is not None
+    tuning = setting.tuning_data if runtime.tunes and options.tune and not offline else None
+    return Uses(
+        data={"tuning": tuning} if tuning else {},
+        tools=runtime.offline_tools or () if offline else runtime.tools,
+        device=None if offline else target.hardware(),
+        facts={"backend": target.backend, "gpu": target.gpu, "index": target.device, "offline": offline},
+        implied={"profiles": Implied("shapes")} if runtime.gpu and "profiles" not in setting.upstream else {},
+        # A GPU build picks kernels by timing them.
+        alone=runtime.gpu,
+        require=partial(_require_builder, target) if deferred else target.require,
+        deferred=deferred,
+    )
+
+
+def _samples(context: Context, inputs: signature.Signature) -> list[Feed]:
+    data = context.data.get("tuning") or Random(random=RandomOptions())
+    return [feeds.typical(b.feed, inputs, context.profiles) for b in islice(data.batches(inputs), _TUNING_BATCHES)]
+
+
+def make(options: BuildOptions, context: Context, source: str, kind: str) -> None:
+    """Build the input `source` into the output `kind`."""
+    from calibration import precision
+
+    target, offline, given = _placed(context.target, options), context.facts["offline"], context.inputs[source]
+    model, folder = context.load_model(source), context.output(kind)
+    described = signature.describe(model)
+    table = layers.asked_of(model, context.profiles, given.meta.get("reasons", {}))
+    asked = {
+        given.meta.get("precision"),
+        *(layer["asked"] for layer in table),
+        precision.is_quantized(model) and "int8",
+    }
+    samples = (
+        _samples(context, signature.from_json(described["inputs"])) if target.runtime.tunes and not offline else []
+    )
+    built = backend(target).build(
+        Request(model, folder, target, options, context.profiles, samples, context.hints, offline)
+    )
+    files = digests.files_in(folder)
+    meta: dict[str, Any] = described | {
+        "backend": target.backend,
+        "file": built.file,
+        "sha256": digests.of_file(folder / built.file),
+        "bytes": sum(path.stat().st_size for path in files),
+        "profiles": context.profiles,
+        "device": target.gpu or "a GPU elsewhere" if offline else target.hardware(),
+        "runtime": built.runtime,
+        "settings": built.settings | ({"gpu": target.gpu, "device": target.device} if target.runtime.gpu else {}),
+        "tf32": options.tf32 and target.runtime.gpu,
+        "asked": next((name for name in ("int8", "bf16", "fp16") if name in asked), "fp32"),
+    }
+    meta |= layers.surveyed(table, Survey() if offline else backend(target).survey(Engine(folder, meta)))
+    context.describe(kind, **meta, caveats=[] if offline else layers.caveats(meta))
+    context.notes |= built.notes
+    for path in digests.files_in(given.folder / "attachments"):
+        shutil.copyfile(path, folder / path.name)
+
+
+def run(options: BuildEntry, context: Context) -> None:
+    make(options, context, "model", "engine")
+    if options.validation == "deferred" and context.target and not context.target.runtime.gpu:
+        context.warnings.append("`validate: deferred` is for GPUs, so this engine is validated here")
+
+
+PASS = Pass(
+    BuildEntry,
+    run,
+    takes=("model",),
+    may_take=("profiles",),
+    gives=("engine",),
+    tools=("onnx",),
+    per_target=True,
+    prepare=prepare,
+)

@@ -1,0 +1,49 @@
+"""`export`: a model from any framework as ONNX, checked against that framework's own outputs."""
+
+from __future__ import annotations
+
+from optimizer import frameworks, metrics
+from optimizer.api import MODEL, Context, Pass, Setting, Uses
+from optimizer.errors import InputError
+from optimizer.frameworks import ExportOptions, Request, Source, hub
+
+
+def prepare(options: ExportOptions, setting: Setting) -> Uses:
+    source = hub.pinned(frameworks.identify(setting.model, setting.folder))
+    if source.framework == "onnx_file" and (ignored := sorted(options.model_fields_set - {"tolerance", "files"})):
+        raise InputError(f"`export.{ignored[0]}` has no effect on a model that is ONNX already. Remove it.")
+    facts: dict[str, object] = {
+        "framework": source.framework,
+        "name": source.name,
+        "revision": source.revision,
+        "path": source.path,
+    }
+    if source.framework == "pytorch" and source.name and not options.inputs:
+        # Only names, types and shapes, so that editing the data does not export the model again.
+        facts["outline"] = next(filter(None, (data.outline() for data in setting.data.values())), [])
+    return Uses(files={"model": source.path} if source.path else {}, tools=source.tools, facts=facts)
+
+
+def run(options: ExportOptions, context: Context) -> None:
+    from calibration.session import Session
+
+    facts = context.facts
+    source = Source(facts["framework"], path=facts["path"], name=facts["name"], revision=facts["revision"])
+    exported = frameworks.exporter(source)(Request(source, options, context.folder, facts.get("outline", ())))
+    example = {name: list(array.shape) for feed, _ in exported.checks[:1] for name, array in feed.items()}
+    context.give_model(exported.model, example=example)
+    context.unchanged["original"] = "model"
+    context.discovered |= exported.discovered
+    context.notes |= exported.notes
+    if exported.checks:
+        session = Session(context.output("model") / MODEL)
+        error = max(metrics.distance(wanted, session.run(feed)) for feed, wanted in exported.checks)
+        if error > options.tolerance:
+            raise InputError(
+                f"the ONNX model's outputs differ from the source's by a relative error of {error:.3g}, and `tolerance` is "
+                f"{options.tolerance:g}. Look for randomness, or for Python control flow that depends on the input."
+            )
+        context.notes["relative_error"] = error
+
+
+PASS = Pass(ExportOptions, run, gives=("model", "original"), tools=("onnx", "onnx-ir"), prepare=prepare, isolated=True)

@@ -1,0 +1,97 @@
+"""`fp16`: FP16 or BF16, with what would overflow or underflow kept in FP32."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
+
+from optimizer import feeds
+from optimizer.api import Context, Names, Options, Pass
+from optimizer.errors import InputError, suggest
+from optimizer.options import AnyCase
+from passes.calibrate import STATISTICS
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+_FP16_MAX = 65504.0
+
+
+class Fp16Options(Options):
+    dtype: Annotated[Literal["fp16", "bf16"], AnyCase] = "fp16"
+    exclude: Names = ()
+    """Operators, node names or wildcards to keep in FP32."""
+    headroom: float = Field(2.0, ge=1)
+    """Keep a tensor in FP32 if so many times its calibrated peak would overflow."""
+
+
+def check_patterns(model: ir.Model, option: str, patterns: Iterable[str]) -> None:
+    """A pattern that matches nothing is a mistake that would otherwise go unnoticed."""
+    from calibration.graph import matches, name_of
+
+    nodes = list(model.graph.all_nodes())
+    for pattern in patterns:
+        if not any(matches(node, [pattern]) for node in nodes):
+            names = {*map(name_of, nodes), *(node.op_type for node in nodes)}
+            raise InputError(f"{option}: `{pattern}` matches no node or operator. {suggest(pattern, names)}")
+
+
+def _convert(options: Fp16Options, context: Context) -> tuple[ir.Model, dict[str, str]]:
+    from calibration import half
+    from calibration.statistics import Statistics
+
+    model, measured = context.load_model(), context.inputs.get("statistics")
+    check_patterns(model, "exclude", options.exclude)
+    peaks = Statistics.load(measured.folder / STATISTICS).peaks() if measured else None
+    return half.convert(model, options.dtype, peaks=peaks, exclude=options.exclude, headroom=options.headroom)
+
+
+def run(options: Fp16Options, context: Context) -> None:
+    model, kept = _convert(options, context)
+    before = context.inputs["model"].meta
+    precision = "int8" if before.get("precision") == "int8" else options.dtype
+    context.give_model(model, precision=precision, reasons=before.get("reasons", {}) | kept)
+    context.notes |= {"kept_in_fp32": kept, "calibrated": "statistics" in context.inputs}
+
+
+def overflows(context: Context, kept: Iterable[str]) -> list[str]:
+    """Lines that name the first tensor beyond FP16's range on the data, and the nodes that must then stay FP32."""
+    from calibration import half
+    from calibration.collect import collect
+
+    model, inputs = context.load_model(), context.inputs["model"].inputs
+    batches = (
+        feed for batch in context.data["diagnosis"].batches(inputs) for feed, _ in feeds.rebatch(batch.feed, inputs)
+    )
+    peaks = collect(model, half.needs(model), batches).peaks()
+    large = [value for node in model.graph for value in node.outputs if peaks.get(value.name or "", 0) > _FP16_MAX]
+    if not large:
+        return [f"No tensor overflows FP16: the largest reaches {max(peaks.values(), default=0):.4g}."]
+    first, source = large[0], large[0].producer()
+    lines = [
+        f"The first tensor to overflow FP16 is {first.name} (from {source and source.name}), at {peaks[first.name or '']:.4g}."
+    ]
+    safe = set(kept)
+    exposed = [name for name in half.convert(model, peaks=peaks)[1] if name not in safe]
+    if not exposed:
+        return [*lines, "It is kept in FP32, as is every other that overflows."]
+    advice = "Put `calibrate` before this entry, with data like this, or keep these in FP32:"
+    return [*lines, advice, "", "  - fp16:", f"      exclude: {json.dumps(exposed, ensure_ascii=False)}"]
+
+
+def diagnose(options: Fp16Options, context: Context) -> list[str]:
+    return overflows(context, _convert(options, context)[1]) if options.dtype == "fp16" else ["BF16 has FP32's range."]
+
+
+PASS = Pass(
+    Fp16Options,
+    run,
+    takes=("model",),
+    may_take=("statistics",),
+    gives=("model",),
+    tools=("onnx", "onnx-ir"),
+    diagnose=diagnose,
+)

@@ -1,0 +1,82 @@
+"""`inspect`: each layer's precision in the built engine, against what was asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from optimizer.api import Artifact, Context, Gate, Options, Pass, Setting, Share, Uses, Verdict
+from optimizer.backends import Engine, backend, layers
+from optimizer.errors import InputError, suggest
+from optimizer.options import AnyCase
+
+Precision = Annotated[Literal["int8", "fp16", "bf16", "fp32"], AnyCase]
+_AS_ASKED = 0.9
+
+
+class InspectOptions(Options):
+    min_share: dict[Precision, Share] = Field(default_factory=dict)
+    """The least share of the compute in each precision."""
+    max_share: dict[Precision, Share] = Field(default_factory=dict)
+    """The largest share of the compute in each precision. Layers of unknown precision count against it."""
+    require: dict[str, Precision] = Field(default_factory=dict)
+    """The precision that layers must have, by operator, node name or wildcard."""
+    as_asked: Share | None = None
+    """The least share of the compute not known to differ from what was asked. With no other threshold, 0.9."""
+
+
+def prepare(options: InspectOptions, setting: Setting) -> Uses:
+    return setting.engine_uses()
+
+
+def run(options: InspectOptions, context: Context) -> None:
+    engine = Engine(context.inputs["engine"].folder, context.inputs["engine"].meta)
+    context.describe("gate", **layers.surveyed(engine.meta["layers"], backend(engine.target).survey(engine)))
+
+
+def _gates(options: InspectOptions, found: Mapping[str, Any]) -> Iterator[Gate]:
+    table, shares = found["layers"], found["precision"]
+    for name, least in options.min_share.items():
+        gate = Gate.limit(f"{name}_share", shares.get(name, 0.0), "min", least, f"min_share.{name}")
+        others = sorted((layer for layer in table if layer["built"] != name), key=lambda layer: -layer["share"])
+        yield replace(gate, failure=f"{gate.failure} Not in {name}: {layers.brief(others)}.")
+    for name, most in options.max_share.items():
+        yield Gate.limit(
+            f"{name}_share", shares.get(name, 0.0) + shares.get("unknown", 0.0), "max", most, f"max_share.{name}"
+        )
+    for pattern, wanted in options.require.items():
+        matched = [
+            layer for layer in table if pattern in (layer["op"], layer["name"]) or fnmatchcase(layer["name"], pattern)
+        ]
+        if not matched:
+            raise InputError(
+                f"require: `{pattern}` matches no layer. {suggest(pattern, [layer['name'] for layer in table])}"
+            )
+        wrong = [layer for layer in matched if layer["built"] != wanted]
+        yield Gate(f"require[{pattern}]", len(wrong), "max", 0, f"`{pattern}` must be {wanted}: {layers.brief(wrong)}.")
+    if options.as_asked is not None or not (options.min_share or options.max_share or options.require):
+        odd = layers.shortfalls(found)
+        least = _AS_ASKED if options.as_asked is None else options.as_asked
+        gate = Gate.limit("as_asked", max(1 - sum(layer["share"] for layer in odd), 0), "min", least, "as_asked")
+        yield replace(gate, failure=f"{gate.failure} Built otherwise: {layers.brief(odd)}.")
+
+
+def judge(options: InspectOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
+    found = artifacts["gate"].meta
+    return Verdict(list(_gates(options, found)), found, layers.caveats(found))
+
+
+PASS = Pass(
+    InspectOptions,
+    run,
+    takes=("engine",),
+    gives=("gate",),
+    prepare=prepare,
+    judge=judge,
+    unkeyed=tuple(InspectOptions.model_fields),
+    replayable=True,
+)

@@ -1,0 +1,218 @@
+"""`int8`: scales from the statistics and Q/DQ for the target, with an optional search to meet an accuracy budget."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
+
+from optimizer import devices
+from optimizer.api import MODEL, Context, InputPath, Names, Options, Pass, Setting, Share, Uses
+from optimizer.errors import InputError
+from optimizer.files import read_text
+from optimizer.limits import Metrics
+from optimizer.options import AnyCase
+from passes.calibrate import STATISTICS
+from passes.fp16 import check_patterns, overflows
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from calibration.int8 import Quantizer
+    from calibration.statistics import Statistics
+
+# Below this share of the quantised tensors, a calibration cache is for some other model.
+_LEAST_COVERAGE = 0.5
+
+
+class Int8Options(Options):
+    method: Annotated[Literal["mse", "minmax", "percentile", "entropy"], AnyCase] = "mse"
+    """How an activation's range is chosen."""
+    percentile: float = Field(99.99, gt=50, le=100)
+    """For `method: percentile`."""
+    equalize: bool = True
+    """Even out activation channels and move the difference into the weights."""
+    bias_correction: bool = True
+    """Cancel the mean error that rounding the weights causes."""
+    rounding: Annotated[Literal["compensated", "nearest"], AnyCase] = "compensated"
+    """`compensated` lets correlated inputs make up for each weight's rounding error."""
+    mode: Annotated[Literal["auto", "static", "dynamic"], AnyCase] = "auto"
+    """`dynamic` finds the range of each MatMul's input at run time. `auto` does so for transformers on the CPU."""
+    weight_bits: Literal[7, 8] | None = None
+    """The default is 7 on the CPU, where 8 saturates without VNNI, and 8 on GPUs."""
+    include: Names = ()
+    """Operators, node names or wildcards to quantise although the target's rules would not."""
+    exclude: Names = ()
+    """Operators, node names or wildcards to leave in float."""
+    budget: Metrics | None = None
+    """Parity metrics to meet, by leaving as little compute in float as will do."""
+    time_limit: float = Field(600, gt=0)
+    """Seconds for the search. It then takes the best that has met the budget."""
+    max_float: Share = 1.0
+    """The largest share of compute that the search may move to float."""
+    data: str | None = None
+    """The data set to search on. The default is `tuning`, or else `calibration`."""
+    scales: InputPath | None = None
+    """A TensorRT calibration cache whose scales replace the measured ones."""
+    write_cache: bool = False
+    """Publish a TensorRT calibration cache, and the FP32 model that it is for, beside the engine."""
+    allow_random: bool = False
+    """Accept statistics of random data, which say little about real data."""
+
+
+def prepare(options: Int8Options, setting: Setting) -> Uses:
+    assert setting.target is not None
+    calibration = setting.data.get(getattr(setting.upstream.get("statistics"), "data", ""))
+    if calibration is not None and calibration.synthetic and not options.allow_random:
+        raise InputError(
+            "scales from random data do not fit real data. Calibrate on real data, or set `allow_random: true`."
+        )
+    if options.mode == "dynamic" and setting.target.runtime.gpu:
+        raise InputError(f"{setting.target.backend} has no dynamic INT8. Use `mode: auto`.")
+    needs_statistics = options.write_cache or not options.scales
+    uses = Uses(takes=("statistics",) * needs_statistics, facts={"scheme": setting.target.runtime.scheme})
+    if options.budget is None:
+        return uses
+    name = setting.data_set(options.data or setting.tuning_data or "calibration")
+    if name in setting.gated_data:
+        raise InputError(f"the budget would be tuned on `{name}`, which a gate reads. Add a data set named `tuning`.")
+    options.budget.check(None, labelled=setting.data[name].labelled)
+    # The CPU scheme is tried on the very kernels that will run it.
+    device = devices.resolve("auto" if setting.target.runtime.gpu else "cpu", setting)
+    return replace(
+        uses,
+        data={"tuning": name},
+        tools=["onnxruntime"],
+        device=device.name,
+        facts={**uses.facts, "device": device.kind},
+    )
+
+
+def check(options: Int8Options, model: Mapping[str, Any], data: object) -> None:
+    if options.budget:
+        options.budget.check([output["name"] for output in model["outputs"]], labelled=True)
+
+
+def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context) -> Statistics:
+    from calibration import trt_cache
+    from calibration.statistics import Statistics
+    from optimizer.backends.layers import typical_shapes
+
+    if "statistics" in context.inputs:
+        return Statistics.load(context.inputs["statistics"].folder / STATISTICS)
+    return trt_cache.as_statistics(model, imported, typical_shapes(model, []))
+
+
+def _state_coverage(model: ir.Model, imported: Mapping[str, float], options: Int8Options, context: Context) -> None:
+    from calibration import layers, placement, schemes
+
+    wanted = placement.place(model, schemes.SCHEMES[context.facts["scheme"]], layers.find_layers(model)).axes
+    missing = [name for name in wanted if name not in imported]
+    context.notes["scales_coverage"] = coverage = 1 - len(missing) / max(len(wanted), 1)
+    if not missing:
+        return
+    found = f"{options.scales and options.scales.name} has scales for {len(wanted) - len(missing)} of {len(wanted)} tensors, and none for {missing[0]}"
+    if coverage < _LEAST_COVERAGE:
+        raise InputError(f"{found}. It is for another model or export; `simplify` can also rename tensors.")
+    if "statistics" not in context.inputs:
+        raise InputError(f"{found}. Put `calibrate` before this entry to measure the rest.")
+    context.warnings.append(f"{found}; the rest are measured")
+
+
+def _quantizer(options: Int8Options, context: Context) -> Quantizer:
+    from calibration import trt_cache
+    from calibration.int8 import Quantizer, Settings
+    from calibration.schemes import SCHEMES
+
+    model, scheme = context.load_model(), SCHEMES[context.facts["scheme"]]
+    check_patterns(model, "include", options.include)
+    check_patterns(model, "exclude", options.exclude)
+    imported = trt_cache.parse(read_text(options.scales), options.scales.name) if options.scales else {}
+    if options.scales:
+        _state_coverage(model, imported, options, context)
+    if options.weight_bits:
+        scheme = replace(scheme, weight_limit={7: 64, 8: 127}[options.weight_bits])
+    transformer = {"Softmax", "MatMul"} <= {node.op_type for node in model.graph} and not options.scales
+    settings = Settings(
+        method=options.method,
+        percentile=options.percentile,
+        # Imported scales are those of the tensors as they are.
+        equalize=options.equalize and not options.scales,
+        correct_bias=options.bias_correction,
+        compensate=options.rounding == "compensated",
+        dynamic=scheme.dynamic and (options.mode == "dynamic" or (options.mode == "auto" and transformer)),
+        include=options.include,
+        exclude=options.exclude,
+        ranges=imported,
+    )
+    return Quantizer(model, _statistics(model, imported, context), scheme, settings)
+
+
+def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context) -> None:
+    from calibration import graph, trt_cache
+
+    model, folder = context.load_model(), context.output("model") / "attachments"
+    folder.mkdir()
+    peaks = trt_cache.thresholds(model, quantizer.statistics, options.method, options.percentile)
+    (folder / "calibration.cache").write_text(trt_cache.render(peaks), encoding="utf-8", newline="\n")
+    graph.save(model, folder / f"calibration.{MODEL}", single_file=True)
+
+
+def run(options: Int8Options, context: Context) -> None:
+    from calibration import precision
+    from optimizer import search
+
+    if precision.is_quantized(context.load_model()):
+        context.warnings.append("the model is quantised already, and keeps its own scales")
+        context.unchanged["model"] = "model"
+        return
+    quantizer = _quantizer(options, context)
+    chosen, reasons = quantizer.chosen, dict(quantizer.floating)
+    if not chosen:
+        why = (
+            "; ".join(f"{name}: {reason}" for name, reason in list(reasons.items())[:5])
+            or "it has no Conv, Gemm or MatMul"
+        )
+        raise InputError(f"no layer of the model can be INT8 ({why}). Use `include`, or remove this entry.")
+    if options.budget:
+        spared = search.meet_budget(quantizer, options.budget, context, options.time_limit, options.max_float)
+        reasons |= dict.fromkeys(spared, "left in float to meet the budget")
+        chosen = [name for name in chosen if name not in spared]
+    model, kept = quantizer.finish(chosen)
+    context.give_model(model, precision="int8", reasons=kept | reasons)
+    context.notes |= {
+        "layers": len(chosen),
+        "dynamic": quantizer.settings.dynamic,
+        "kept_in_float": reasons,
+        "kept_in_fp32": kept,
+    }
+    if "statistics" in context.inputs and context.inputs["statistics"].meta["random"]:
+        context.warnings.append("calibrated on random data")
+    if options.write_cache:
+        _attach_cache(options, quantizer, context)
+
+
+def diagnose(options: Int8Options, context: Context) -> list[str]:
+    from optimizer import search
+
+    quantizer = _quantizer(options, context)
+    lines = search.blame(quantizer, context, options.exclude)
+    if quantizer.scheme.half:
+        lines += ["", overflows(context, ())[0]]
+    return lines
+
+
+PASS = Pass(
+    Int8Options,
+    run,
+    takes=("model",),
+    may_take=("statistics",),
+    gives=("model",),
+    tools=("onnx", "onnx-ir", "numpy"),
+    per_target=True,
+    prepare=prepare,
+    check=check,
+    diagnose=diagnose,
+)

@@ -1,0 +1,126 @@
+"""`reference`: the FP32 model's outputs on a data set and at each profile's corners, shared by every `parity`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from optimizer import arrays, devices, feeds
+from optimizer.api import MODEL, Context, InputPath, Options, Pass, Setting, Uses
+from optimizer.arrays import Feed
+from optimizer.errors import InputError
+
+OUTPUTS, INPUTS, LABELS = "outputs.arrays", "inputs.arrays", "labels.arrays"
+CORNER_OUTPUTS, CORNER_INPUTS = "corner-outputs.arrays", "corner-inputs.arrays"
+
+
+class ReferenceOptions(Options):
+    data: str
+    device: devices.DeviceOption
+    # Another ONNX model, or an .npz of stored outputs.
+    source: InputPath | None = None
+    # The samples too are kept, for a gate that runs on another host.
+    keep_inputs: bool = False
+
+
+def prepare(options: ReferenceOptions, setting: Setting) -> Uses:
+    device = devices.resolve(options.device, setting)
+    data = {"validation": setting.data_set(options.data)}
+    return Uses(data=data, device=device.name, facts={"device": device.kind}, require=device.require)
+
+
+@contextmanager
+def _stored(path: Path, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
+    try:
+        with np.load(path) as archive:
+            stored = {name: archive[name] for name in names if name in archive}
+    except Exception as error:
+        raise InputError(f"reference: {path} is not a readable .npz archive ({error}).") from error
+    if missing := [name for name in names if name not in stored or not stored[name].ndim]:
+        raise InputError(f"reference: {path.name} needs an array for the output `{missing[0]}`, samples along axis 0.")
+    used = 0
+
+    def take(feed: Feed) -> Feed:
+        nonlocal used
+        start, used = used, used + feeds.batch_size(feed)
+        return {name: array[start:used] for name, array in stored.items()}
+
+    yield take
+    for name in (name for name, array in stored.items() if len(array) != used):
+        raise InputError(
+            f"reference: `{name}` in {path.name} has {len(stored[name])} samples, and the data has {used}."
+        )
+
+
+@contextmanager
+def _computed(options: ReferenceOptions, context: Context, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
+    from calibration.session import Session
+    from optimizer.backends.ort_cpu import REFUSALS
+    from optimizer.frameworks import onnx_file
+
+    original = context.inputs["original"]
+    if options.source:
+        context.discovered |= onnx_file.read(options.source)[1]
+    try:
+        session = Session(options.source or original.folder / MODEL, context.facts["device"])
+    except REFUSALS as error:
+        way_out = "Give `parity` a `reference:` model or stored outputs"
+        raise InputError(f"ONNX Runtime cannot run the FP32 model: {error}\n  {way_out}.") from error
+    inputs = original.inputs
+    if set(names) - set(session.outputs) or set(session.inputs) - {tensor.name for tensor in inputs}:
+        raise InputError(f"reference: it maps {session.inputs} to {session.outputs}, and must have the model's names.")
+
+    def compute(feed: Feed) -> Feed:
+        try:
+            outputs = feeds.run_fitted(session.run, feed, inputs)
+        except REFUSALS as error:
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+            raise InputError(f"the FP32 model fails on {shapes}. Check the data and the profiles. {error}") from error
+        return {name: outputs[name] for name in names}
+
+    yield compute
+
+
+def run(options: ReferenceOptions, context: Context) -> None:
+    original, data, folder = context.inputs["original"], context.data["validation"], context.output("reference")
+    names = [output["name"] for output in original.meta["outputs"]]
+    stored = options.source if options.source and options.source.suffix.lower() == ".npz" else None
+    sizes, fingerprints, corners = [], [], list[str]()
+    with (
+        _stored(stored, names) if stored else _computed(options, context, names) as compute,
+        arrays.writing(folder / OUTPUTS) as write_outputs,
+        arrays.writing(folder / INPUTS) as write_inputs,
+        arrays.writing(folder / LABELS) as write_labels,
+        arrays.writing(folder / CORNER_INPUTS) as write_corner,
+        arrays.writing(folder / CORNER_OUTPUTS) as write_corner_outputs,
+    ):
+        for number, batch in enumerate(data.batches(original.inputs)):
+            write_outputs(compute(batch.feed))
+            sizes.append(feeds.batch_size(batch.feed))
+            fingerprints += batch.fingerprints()
+            if options.keep_inputs:
+                write_inputs(batch.feed)
+            if batch.labels is not None:
+                write_labels({"labels": batch.labels})
+            for label, feed in feeds.corners(batch.feed, context.profiles) if number == 0 else ():
+                corners.append(label)
+                write_corner(feed)
+                write_corner_outputs({} if stored else compute(feed))
+    context.describe("reference", sizes=sizes, corners=corners, random=data.synthetic, fingerprints=fingerprints)
+    context.notes["samples"] = sum(sizes)
+
+
+PASS = Pass(
+    ReferenceOptions,
+    run,
+    takes=("original",),
+    may_take=("profiles",),
+    gives=("reference",),
+    tools=("onnxruntime", "pillow"),
+    prepare=prepare,
+    unkeyed=("device",),
+    internal=True,
+)

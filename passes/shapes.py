@@ -1,0 +1,91 @@
+"""`shapes`: min/opt/max profiles, written or inferred from the data; or fixed shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, model_validator
+
+from optimizer import profiles, signature
+from optimizer.api import Context, Names, Options, Pass, Setting, Uses
+from optimizer.data import DataSet
+from optimizer.errors import InputError
+from optimizer.profiles import Profile, WrittenProfile
+
+
+class ShapesOptions(Options):
+    profiles: Annotated[
+        tuple[WrittenProfile, ...],
+        BeforeValidator(
+            lambda v: v if isinstance(v, list) else [v], json_schema_input_type=list[WrittenProfile] | WrittenProfile
+        ),
+    ] = ()
+    """Each maps inputs to `{min, opt, max}`. trtexec's `x:1x3x224x224` is understood. The default spans the data."""
+    fix: WrittenProfile | None = None
+    """One shape for each dynamic input, written into the model."""
+    data: Names = ()
+    """The data sets to infer from. The default is all of them."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> ShapesOptions:
+        if sum(map(bool, (self.profiles, self.fix, self.data))) > 1:
+            raise ValueError("give only one of `profiles`, `fix` and `data`.")
+        if any(span.min != span.max for span in (self.fix or {}).values()):
+            raise ValueError("`fix` takes one shape for each input. Put a range under `profiles`.")
+        return self
+
+    def written(self, inputs: signature.Signature) -> list[Profile]:
+        if self.fix:
+            return [profiles.resolve(self.fix, inputs, "fix")]
+        return [profiles.resolve(profile, inputs, f"profiles[{n}]") for n, profile in enumerate(self.profiles)]
+
+
+def prepare(options: ShapesOptions, setting: Setting) -> Uses:
+    names = () if options.profiles or options.fix else options.data or setting.data
+    return Uses(data={str(number): setting.data_set(name) for number, name in enumerate(names)})
+
+
+def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, DataSet]) -> None:
+    inputs = signature.from_json(model["inputs"])
+    if not (written := options.written(inputs)):
+        return
+    for name, data_set in data.items():
+        # Batches are padded as needed, and split unless the recipe chose their size and an engine will run them.
+        strict = data_set.fixed_batches and not options.fix and name not in ("calibration", "tuning")
+        for number, measured in enumerate(data_set.measures(inputs)):
+            fitting = [p for p in written if profiles.contains(p, measured, any_batch=True)]
+            if not any(not strict or all(measured[n][:1] <= s["max"][:1] for n, s in p.items()) for p in fitting):
+                problem = profiles.outside({n: measured[n] for n in written[0]}, written)
+                raise InputError(f"in batch {number} of data.{name}, {problem}. Widen a profile, or change the data.")
+
+
+def run(options: ShapesOptions, context: Context) -> None:
+    inputs = context.inputs["model"].inputs
+    found = options.written(inputs)
+    if not found and any(tensor.dynamic or profiles.may_be_shape_tensor(tensor) for tensor in inputs):
+        found = [profiles.infer((m for data in context.data.values() for m in data.measures(inputs)), inputs)]
+    context.describe("profiles", profiles=found)
+    context.notes["profiles"] = found
+    if not options.fix:
+        context.unchanged["model"] = "model"
+        return
+    import onnx_ir as ir
+
+    model = context.load_model()
+    shapes = {name: span["opt"] for name, span in found[0].items() if not span.get("values")}
+    sizes: dict[Any, int] = {}
+    for value in (value for value in model.graph.inputs if value.name in shapes):
+        shape = shapes[value.name or ""]
+        sizes |= {
+            d.value: size
+            for d, size in zip(value.shape or (), shape, strict=False)
+            if not isinstance(d, int) and d.value
+        }
+        value.shape = ir.Shape(shape)
+    for value in (value for node in model.graph for value in node.outputs if value.shape is not None):
+        value.shape = ir.Shape([d if isinstance(d, int) else sizes.get(d.value, d) for d in value.shape or ()])
+    context.give_model(model, example=shapes if len(shapes) == len(inputs) else {})
+
+
+PASS = Pass(ShapesOptions, run, takes=("model",), gives=("profiles", "model"), prepare=prepare, check=check)

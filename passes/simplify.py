@@ -1,0 +1,78 @@
+"""`simplify`: onnxsim and a few exact rewrites, checked on seeded inputs to compute the same outputs."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from pydantic import Field
+
+from optimizer import metrics, signature
+from optimizer.api import MODEL, Context, Names, Options, Pass
+
+# The first wraps every MatMul in two Reshapes, and the second joins weights that need scales of their own.
+_HARMFUL = ("fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv")
+# Folding must not blow a mask or a table up into a large constant.
+_LARGEST_FOLD = "64MB"
+
+
+class SimplifyOptions(Options):
+    skip: Names = ()
+    """onnxsim optimisers to leave out."""
+    tolerance: float = Field(1e-3, gt=0)
+    """The relative error allowed. Past it the model goes on unsimplified, with a warning."""
+
+
+def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | None:
+    """Gives the simplified model, or returns why not."""
+    import onnx
+    import onnx_ir as ir
+    import onnxsim
+
+    from calibration import graph, precision, rewrites
+    from calibration.session import Session
+    from optimizer import trials
+
+    source, original = context.inputs["model"], context.load_model()
+    check = trials.find(source.folder / MODEL, source.inputs, source.meta.get("example"))
+    if check is None:
+        return "ONNX Runtime cannot run it on seeded inputs, so the result could not be checked"
+    try:
+        simplified, _ = onnxsim.simplify(
+            onnx.load(source.folder / MODEL),
+            skipped_optimizers=[*_HARMFUL, *options.skip],
+            # It would fold integer weights and their DequantizeLinear back into floats.
+            skip_constant_folding=precision.is_quantized(original),
+            tensor_size_threshold=_LARGEST_FOLD,
+            certify=False,
+        )
+        model = rewrites.rewrite(graph.normalize(ir.from_proto(simplified)))
+        model.metadata_props.clear()
+        model.metadata_props.update(original.metadata_props)
+        for value, before in zip(model.graph.outputs, original.graph.outputs, strict=True):
+            value.shape = value.shape if before.shape is None else before.shape
+        graph.save(model, folder / MODEL)
+        error = metrics.distance(check[1], Session(folder / MODEL).run(check[0]))
+    except Exception as raised:
+        return f"onnxsim failed on it ({str(raised).strip()[:200]})"
+    if error > options.tolerance:
+        return f"simplifying changed its outputs by a relative error of {error:.3g}"
+    if signature.describe(model)["inputs"] != signature.describe(original)["inputs"]:
+        return "simplifying changed its inputs"
+    context.give_model(model)
+    context.notes |= {
+        "nodes_before": original.graph.num_nodes(),
+        "nodes": model.graph.num_nodes(),
+        "relative_error": error,
+    }
+    return None
+
+
+def run(options: SimplifyOptions, context: Context) -> None:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        if obstacle := _attempt(options, context, Path(folder)):
+            context.warnings.append(f"the model goes on unsimplified: {obstacle}")
+            context.unchanged["model"] = "model"
+
+
+PASS = Pass(SimplifyOptions, run, takes=("model",), gives=("model",), tools=("onnxsim", "onnx", "onnx-ir"))
