@@ -207,10 +207,9 @@ def equalize(
                 _fold(editor, reading, slots, divisors)
                 result.folded.update(dict.fromkeys(names, divisors))
                 result.folded.update({name_of(s.node.outputs[0]): divisors for s in slots if isinstance(s, Layer)})
-    for name in readers:
-        if name not in settled and statistics.channels[name].axis == -1:
-            if (divisors := divisors_for([name], _WORTH_A_MUL)) is not None:
-                result.explicit[name] = divisors
+    for name in (name for name in readers if name not in settled and statistics.channels[name].axis == -1):
+        if (divisors := divisors_for([name], _WORTH_A_MUL)) is not None:
+            result.explicit[name] = divisors
     return result
 
 

@@ -117,7 +117,7 @@ class Editor:
         self.model = model
         self._taken = {name_of(v) for g in model.graphs() for v in (*g.inputs, *g.initializers.values())}
         for node in model.graph.all_nodes():
-            self._taken.update(map(name_of, (node, *node.outputs)))
+            self._taken.update([name_of(node), *map(name_of, node.outputs)])
 
     def fresh(self, name: str) -> str:
         candidate, count = name, 1
@@ -129,7 +129,7 @@ class Editor:
 
     def constant(self, name: str, array: Any) -> ir.Value:
         tensor = ir.tensor(np.asarray(array, order="C"), name=self.fresh(name))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, np.shape(array), const_value=tensor)
         self.model.graph.register_initializer(value)
         return value
 

@@ -162,8 +162,9 @@ def shape_arithmetic(subject: Subject) -> Kept:
             derived.update(node.outputs)
         elif inputs and derived.issuperset(inputs) and node.op_type not in COMPUTE:
             # A table that is only cut or spread to a size holds values, not sizes.
-            if node.op_type not in MOVEMENT | {"ConstantOfShape", "Where"} or node.inputs[0] in derived:
-                derived.update(node.outputs if node.op_type != "ConstantOfShape" else ())
+            table = node.op_type == "ConstantOfShape" or (node.op_type in MOVEMENT and node.inputs[0] not in derived)
+            if not (table and _floats(node.outputs)):
+                derived.update(node.outputs)
                 yield node, "arithmetic on sizes"
 
 

@@ -148,5 +148,5 @@ def as_layer(node: ir.Node) -> Layer | None:
 
 
 def find_layers(model: ir.Model) -> dict[str, Layer]:
-    """The main graph's layers by node name, in order. Bodies of If and Loop cannot be observed, so they are left out."""
+    """The main graph's layers by node name, in order. Bodies of If and Loop cannot be observed."""
     return {layer.name: layer for node in model.graph if (layer := as_layer(node))}

@@ -73,7 +73,7 @@ def measure(
         for session in sessions:
             state |= session.run(state)
     wanted = [name_of(value) for value in quantizer.model.graph.outputs if not value.is_initializer()]
-    errors = {}
+    errors: dict[str, float] = {}
     for index, part in enumerate(parts):
         for name in (name_of(node) for node in part.graph if node.name in quantizer.chosen):
             if time.monotonic() > deadline:

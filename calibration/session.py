@@ -55,7 +55,7 @@ class Session:
     ) -> None:
         options = session_options()
         if simulate:
-            # Q/DQ is computed in float, as written. The CPU's integer kernels would saturate on another target's weights.
+            # Q/DQ is computed in float. The CPU's integer kernels would saturate on another target's weights.
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         if lean:
             # Run a tensor's readers as soon as it exists, so that it can be freed.

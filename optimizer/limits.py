@@ -49,10 +49,10 @@ class Closeness(Floor):
     needs_threshold: ClassVar[bool] = False
 
 
-def _several(kind: type[Limit]) -> BeforeValidator:
+def _several(kind: Any) -> BeforeValidator:
     return BeforeValidator(
         lambda v: v if isinstance(v, list | tuple) else [v or {}], json_schema_input_type=kind | list[kind] | None
-    )  # type: ignore[valid-type]
+    )
 
 
 Floors = Annotated[tuple[Floor, ...], _several(Floor)]
@@ -168,7 +168,8 @@ def gates_for(
         yield replace(Gate.limit(label, value, "min", limit.min), details=details)
     if limit.max_drop is not None:
         before = float(comparison.hits(int(name[3:]), of_reference=True).mean()) if name.startswith("top") else 1.0
-        failure = f"{label} fell {100 * (before - value):.3g} points, from {before:.2%} to {value:.2%}; the limit is {100 * limit.max_drop:g}."
+        failure = f"{label} fell {100 * (before - value):.3g} points, from {before:.2%} to {value:.2%}; "
+        failure += f"the limit is {100 * limit.max_drop:g}."
         failure += f" `max_drop: {passing(before - value, 'max')}` would have passed." if math.isfinite(value) else ""
         extra = {"reference": before, "drop": finite(before - value), "max_drop": limit.max_drop}
         yield Gate(label, value, "min", before - limit.max_drop, failure, details | extra)

@@ -65,7 +65,7 @@ class Comparison:
     def cosines(self) -> Array:
         def cosine(a: Array, b: Array) -> Array:
             norms = np.sqrt(np.einsum("ij,ij->i", a, a) * np.einsum("ij,ij->i", b, b))
-            return np.where(norms == 0, (a == b).all(axis=1), np.einsum("ij,ij->i", a, b) / norms)
+            return np.asarray(np.where(norms == 0, (a == b).all(axis=1), np.einsum("ij,ij->i", a, b) / norms))
 
         return self._each(cosine)
 

@@ -114,7 +114,7 @@ def infer(seen: Iterable[Mapping[str, Sequence[int]]], inputs: Signature) -> Pro
     for tensor in inputs:
         if tensor.dynamic or may_be_shape_tensor(tensor):
             axes = list(zip(*(batch[tensor.name] for batch in seen), strict=True))
-            span: dict[str, Any] = {c: list(map(f, axes)) for c, f in zip(CORNERS, (min, mode, max), strict=True)}
+            span: dict[str, Any] = {"min": [*map(min, axes)], "opt": [*map(mode, axes)], "max": [*map(max, axes)]}
             if not tensor.dynamic:
                 span["values"] = True
             elif tensor.shape and isinstance(tensor.shape[0], str):

@@ -66,9 +66,7 @@ class Target:
         """Raise unless engines for this target can run here."""
         problems = []
         if self.runtime.gpu and self.index is None:
-            wanted = " ".join(
-                filter(None, ["an NVIDIA", self.gpu, "GPU", self.device is not None and f"at index {self.device}"])
-            )
+            wanted = f"an NVIDIA {self.gpu or 'GPU'}" + ("" if self.device is None else f" at index {self.device}")
             found = ", ".join(gpu.name for gpu in cuda.gpus()) or "none"
             defer = ", or build here with `build: {validate: deferred}`" if self.runtime.offline_tools else ""
             problems.append(f"target {self.name} needs {wanted}, and this host has {found}. Run where one is{defer}.")

@@ -24,7 +24,7 @@ _TUNING_BATCHES = 3
 
 class BuildEntry(BuildOptions):
     validation: Annotated[Literal["now", "deferred"], AnyCase] = Field("now", alias="validate")
-    """`deferred` publishes a GPU engine unvalidated, with what `optimize verify --run` needs on the host that has one."""
+    """`deferred` publishes a GPU engine unvalidated, with what `optimize verify --run` needs to finish."""
 
 
 def _placed(target: Target | None, options: BuildOptions) -> Target:

@@ -40,8 +40,8 @@ def run(options: ExportOptions, context: Context) -> None:
         error = max(metrics.distance(wanted, session.run(feed)) for feed, wanted in exported.checks)
         if error > options.tolerance:
             raise InputError(
-                f"the ONNX model's outputs differ from the source's by a relative error of {error:.3g}, and `tolerance` is "
-                f"{options.tolerance:g}. Look for randomness, or for Python control flow that depends on the input."
+                f"the ONNX model's outputs differ from the source's by a relative error of {error:.3g}, and "
+                f"`tolerance` is {options.tolerance:g}. Look for randomness, or control flow that depends on the input."
             )
         context.notes["relative_error"] = error
 

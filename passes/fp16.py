@@ -61,6 +61,7 @@ def overflows(context: Context, kept: Iterable[str]) -> list[str]:
     """Lines that name the first tensor beyond FP16's range on the data, and the nodes that must then stay FP32."""
     from calibration import half
     from calibration.collect import collect
+    from calibration.graph import name_of
 
     model, inputs = context.load_model(), context.inputs["model"].inputs
     batches = (
@@ -70,10 +71,8 @@ def overflows(context: Context, kept: Iterable[str]) -> list[str]:
     large = [value for node in model.graph for value in node.outputs if peaks.get(value.name or "", 0) > _FP16_MAX]
     if not large:
         return [f"No tensor overflows FP16: the largest reaches {max(peaks.values(), default=0):.4g}."]
-    first, source = large[0], large[0].producer()
-    lines = [
-        f"The first tensor to overflow FP16 is {first.name} (from {source and source.name}), at {peaks[first.name or '']:.4g}."
-    ]
+    first, source = name_of(large[0]), name_of(large[0].producer())
+    lines = [f"The first tensor to overflow FP16 is {first} (from {source}), at {peaks[first]:.4g}."]
     safe = set(kept)
     exposed = [name for name in half.convert(model, peaks=peaks)[1] if name not in safe]
     if not exposed:

@@ -105,7 +105,7 @@ def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context
     return trt_cache.as_statistics(model, imported, typical_shapes(model, []))
 
 
-def _state_coverage(model: ir.Model, imported: Mapping[str, float], options: Int8Options, context: Context) -> None:
+def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Context) -> None:
     from calibration import layers, placement, schemes
 
     wanted = placement.place(model, schemes.SCHEMES[context.facts["scheme"]], layers.find_layers(model)).axes
@@ -113,7 +113,7 @@ def _state_coverage(model: ir.Model, imported: Mapping[str, float], options: Int
     context.notes["scales_coverage"] = coverage = 1 - len(missing) / max(len(wanted), 1)
     if not missing:
         return
-    found = f"{options.scales and options.scales.name} has scales for {len(wanted) - len(missing)} of {len(wanted)} tensors, and none for {missing[0]}"
+    found = f"`scales` covers {len(wanted) - len(missing)} of {len(wanted)} quantised tensors, and not {missing[0]}"
     if coverage < _LEAST_COVERAGE:
         raise InputError(f"{found}. It is for another model or export; `simplify` can also rename tensors.")
     if "statistics" not in context.inputs:
@@ -131,7 +131,7 @@ def _quantizer(options: Int8Options, context: Context) -> Quantizer:
     check_patterns(model, "exclude", options.exclude)
     imported = trt_cache.parse(read_text(options.scales), options.scales.name) if options.scales else {}
     if options.scales:
-        _state_coverage(model, imported, options, context)
+        _state_coverage(model, imported, context)
     if options.weight_bits:
         scheme = replace(scheme, weight_limit={7: 64, 8: 127}[options.weight_bits])
     transformer = {"Softmax", "MatMul"} <= {node.op_type for node in model.graph} and not options.scales

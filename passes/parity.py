@@ -152,9 +152,7 @@ def _caveats(artifacts: Mapping[str, Artifact], summary: Mapping[str, Any]) -> l
     caveats = ["judged on random data, which says little about accuracy on real data"] * reference["random"]
     calibrated = set(artifacts["statistics"].meta["fingerprints"]) if "statistics" in artifacts else set()
     if shared := sum(sample in calibrated for sample in reference["fingerprints"]):
-        caveats.append(
-            f"{shared} of the {len(reference['fingerprints'])} samples that parity reads are calibration samples, which flatters it"
-        )
+        caveats.append(f"{shared} of the samples that parity reads are calibration samples, which flatters it")
     if summary.get("reference_top1", 1) < 0.15:
         caveats.append(
             f"the FP32 model's own top-1 is {summary['reference_top1']:.1%}: check the labels and the preprocessing"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 Layer = dict[str, Any]
-EMULATED = "FP16 is emulated in FP32 on this CPU: the engine is smaller but not faster, and parity also applies real FP16 rounding"
+EMULATED = "FP16 emulated in FP32 on this CPU: smaller but not faster, and judged with real FP16 rounding too"
 
 
 def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, list[int]]:
@@ -41,7 +41,7 @@ def asked_of(model: ir.Model, profiles: Sequence[Profile], reasons: Mapping[str,
 
 
 def shares(layers: Sequence[Layer], column: str) -> dict[str, float]:
-    totals: dict[str, float] = Counter()
+    totals: dict[str, float] = defaultdict(float)
     for layer in layers:
         totals[layer[column]] += layer["share"]
     return {name: round(share, 6) for name, share in totals.items()}

@@ -43,7 +43,7 @@ class _Bound:
 
 
 class Runner:
-    """`settings["provider"]` holds provider options, and `settings["graphs"]` the input shapes to capture a graph for."""
+    """`settings` holds the `provider` options, and in `graphs` the input shapes to capture a graph for."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any], index: int) -> None:
         cuda.use(index)

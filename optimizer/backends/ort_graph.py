@@ -56,7 +56,8 @@ def survey(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequenc
         elif node.op_type in _CONVERSIONS and not graph.is_constant(node.inputs[0]):
             conversions.append({"name": graph.name_of(node), "kind": _CONVERSIONS[node.op_type]})
     original = graph.normalize(graph.load(path))
-    precisions, fallen = {}, []
+    precisions: dict[str, str] = {}
+    fallen: list[str] = []
     for node in (node for node in original.graph.all_nodes() if node.op_type in COMPUTE):
         built = next((found[mark] for mark in _marks(node) if len(found.get(mark, ())) == 1), {"unknown"})
         names = merged.get(graph.name_of(node), [graph.name_of(node)])

@@ -15,7 +15,7 @@ from optimizer.pipeline.dag import plan_steps
 from optimizer.pipeline.executor import LocalExecutor
 from optimizer.pipeline.scheduler import Scheduler
 from optimizer.pipeline.store import Store
-from optimizer.recipe.model import read_recipe
+from optimizer.recipe.parse import read_recipe
 
 
 def main(arguments: Namespace) -> None:

@@ -12,7 +12,7 @@ from optimizer.pipeline.cache import Cache
 from optimizer.pipeline.dag import plan_steps
 from optimizer.pipeline.explain import explain
 from optimizer.pipeline.store import Store
-from optimizer.recipe.model import read_recipe
+from optimizer.recipe.parse import read_recipe
 
 
 def main(arguments: Namespace) -> None:

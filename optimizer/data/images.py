@@ -39,7 +39,7 @@ class Images(DataSet):
     color: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
     """The order of the channels, and of `mean` and `std`. A one-channel input gets grey."""
     classes: InputPath | None = None
-    """A file with one sub-folder name a line, the first being label 0. Without it: the name if a number, else its rank."""
+    """A file with a sub-folder name on each line, from label 0. Without it: the name if a number, else its rank."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Images:

@@ -150,7 +150,7 @@ def _example(module: Any, given: Any, request: Request) -> tuple[dict[str, Any],
     outline = {entry["name"]: entry for entry in request.outline}
     if given is None and not outline:
         raise InputError(
-            f"the shapes of the model's inputs are not known. Return `model, example_inputs` from `{request.source.name}`, "
+            f"the model's input shapes are not known. Return `model, example_inputs` from `{request.source.name}`, "
             "or write `export: {inputs: {x: {shape: [batch, 3, 224, 224]}}}`."
         )
     if given is None:

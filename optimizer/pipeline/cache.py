@@ -2,6 +2,7 @@
 
 objects/DIGEST/   one output folder, named by its content
 records/KEY.json  a finished step: its fingerprint and the digests of its outputs
+verdicts/         what a gate made of its measurements, for one set of thresholds
 reads/, last/     which files a step was seen to read, and what each step of a recipe last was
 runs/, hints/     the scratch space of live runs, and what only saves time
 """
@@ -159,6 +160,7 @@ class Cache:
                     dropped += 1
             unused = [path for path in self.folder.glob("objects/" + "[0-9a-f]" * 64) if path.name not in kept]
             freed = sum(map(_size, unused))
+            shutil.rmtree(self.folder / "verdicts", ignore_errors=True)
             for folder in unused:
                 shutil.rmtree(folder)
         return dropped, freed

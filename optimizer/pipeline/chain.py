@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import networkx as nx
 
 from optimizer.errors import suggest
-from optimizer.recipe.model import Entry, Recipe
+from optimizer.recipe.parse import Entry, Recipe
 from optimizer.targets import Target
 
 

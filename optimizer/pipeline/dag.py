@@ -13,14 +13,14 @@ from optimizer.options import Options
 from optimizer.pipeline.chain import Chain
 from optimizer.pipeline.steps import Link, Step, gates_of
 from optimizer.recipe.document import dotted
-from optimizer.recipe.model import Entry, Recipe, free_id
+from optimizer.recipe.parse import Entry, Recipe, free_id
 from optimizer.targets import Target
 
 _GATE = "parity"
 
 
 def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
-    """Every step by id, each after those that it waits for. Steps that can be diagnosed get the data set `diagnosis`."""
+    """Every step by id, each after those that it waits for. Those to diagnose get the data set `diagnosis`."""
     planner = _Planner(_with_default_gates(recipe), diagnosis)
     for entry in planner.chain.order:
         planner.expand(entry)
@@ -119,7 +119,7 @@ class _Planner:
         step = Step("", name, options, uses, target, inputs, f"{document.line(place)}: {dotted(place)}")
         if deferred and "engine" in inputs:
             if not definition.replayable:
-                problem = " cannot be replayed on another host, and its engine has `validate: deferred`. Remove one of the two."
+                problem = " cannot be replayed on another host, and its engine has `validate: deferred`. Remove one."
                 raise document.error(entry.place, problem)
             step.deferred = True
         return step

@@ -17,7 +17,7 @@ from optimizer.pipeline.dag import plan_steps
 from optimizer.pipeline.executor import LocalExecutor
 from optimizer.pipeline.scheduler import Listener, Scheduler
 from optimizer.pipeline.store import Store
-from optimizer.recipe.model import read_recipe
+from optimizer.recipe.parse import read_recipe
 from optimizer.release import publish
 from optimizer.release.manifest import Release, assemble
 

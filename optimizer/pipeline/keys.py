@@ -11,7 +11,7 @@ from optimizer import digests, registry, tools
 from optimizer.data import DataSet
 from optimizer.errors import InputError
 from optimizer.pipeline.steps import Step
-from optimizer.recipe.model import Recipe
+from optimizer.recipe.parse import Recipe
 
 
 def plain(value: Any, path: Callable[[Path], Any]) -> Any:

@@ -128,9 +128,9 @@ class Scheduler:
     def _finish(self, step: Step, result: Result) -> None:
         if result.done:
             self.store.remember(step, result)
-            if judge := step.definition.judge:
+            if step.definition.judge:
                 try:
-                    result.verdict = judge(step.options, self._lineage(step) | result.outputs)
+                    result.verdict = self.store.judge(step, result.key, self._lineage(step) | result.outputs)
                 except Exception as error:
                     kind = type(error) if isinstance(error, OptimizeError) else StepError
                     result.status, result.error = "failed", kind(f"{step.where}: {error}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from optimizer import digests
@@ -10,9 +11,10 @@ from optimizer.api import Artifact
 from optimizer.errors import StepError
 from optimizer.pipeline.cache import Cache
 from optimizer.pipeline.executor import Outcome
-from optimizer.pipeline.keys import Keys
+from optimizer.pipeline.keys import Keys, plain
 from optimizer.pipeline.steps import Result, Step
-from optimizer.recipe.model import Recipe
+from optimizer.recipe.parse import Recipe
+from optimizer.verdicts import Gate, Verdict
 
 
 class Store:
@@ -39,7 +41,7 @@ class Store:
 
     def save(self, step: Step, inputs: Mapping[str, Artifact], outcome: Outcome) -> Result:
         context, redact = outcome.context, self.recipe.document.redact
-        outputs = {}
+        outputs: dict[str, Artifact] = {}
         for kind in sorted(step.definition.gives, key=context.unchanged.__contains__):
             if kind in context.unchanged:
                 outputs[kind] = {**outputs, **inputs}[context.unchanged[kind]]
@@ -55,6 +57,17 @@ class Store:
         }
         self.cache.write("records", key, record | {"notes": notes, "warnings": warnings, "seconds": outcome.seconds})
         return Result("ran", key, outcome.seconds, fingerprint, outputs, notes, warnings)
+
+    def judge(self, step: Step, key: str | None, artifacts: Mapping[str, Artifact]) -> Verdict:
+        """A gate's verdict on its measurements. It is kept too, under its thresholds, since outputs can be large."""
+        assert step.definition.judge is not None
+        thresholds = plain(step.options.model_dump(), self.keys.content)
+        name = digests.of_value([key, thresholds, {kind: artifact.digest for kind, artifact in artifacts.items()}])
+        if stored := self.cache.read("verdicts", name):
+            return Verdict([Gate(**gate) for gate in stored["gates"]], stored["measured"], stored["caveats"])
+        verdict = step.definition.judge(step.options, artifacts)
+        self.cache.write("verdicts", name, asdict(verdict))
+        return verdict
 
     def shown(self, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
         """A fingerprint that may be written down."""

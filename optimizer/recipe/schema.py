@@ -8,7 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from optimizer import registry
 from optimizer.data import SOURCES
-from optimizer.recipe.model import Common, TargetOptions, TopLevel
+from optimizer.recipe.parse import Common, TargetOptions, TopLevel
 from optimizer.targets import RUNTIMES
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{.+\}"}
@@ -24,7 +24,7 @@ def _allow_variables(definition: dict[str, Any]) -> None:
 
 def json_schema() -> dict[str, Any]:
     passes = {name: registry.get(name).options for name in registry.names() if not registry.get(name).internal}
-    models = dict.fromkeys([TopLevel, TargetOptions, Common, *SOURCES.values(), *passes.values()])
+    models: dict[Any, None] = dict.fromkeys([TopLevel, TargetOptions, Common, *SOURCES.values(), *passes.values()])
     found, shared = models_json_schema([(model, "validation") for model in models])
     references, definitions = {model: found[model, "validation"] for model in models}, shared["$defs"]
     for definition in definitions.values():
@@ -43,7 +43,7 @@ def json_schema() -> dict[str, Any]:
         "type": "object",
         "additionalProperties": {"anyOf": [references[TargetOptions], backend, {"type": "null"}]},
     }
-    with_options = {"type": "object", "properties": {name: entry(name) for name in passes}}
+    with_options: dict[str, Any] = {"type": "object", "properties": {name: entry(name) for name in passes}}
     with_options |= {"additionalProperties": False, "minProperties": 1, "maxProperties": 1}
     top = own(TopLevel)
     rules: dict[str, dict[str, Any]] = {

@@ -35,8 +35,9 @@ def _written(value: Any, detail: ErrorDetails) -> Place:
     """The error's location, less the parts that pydantic adds for unions and for shorthand spelt out."""
     place: list[str | int] = []
     for part in detail["loc"]:
-        if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
-            value = value[part]
+        children = dict(enumerate(value)) if isinstance(value, list) else value
+        if isinstance(children, dict) and part in children:
+            value = children[part]
             place.append(part)
     return (*place, detail["loc"][-1]) if detail["type"] == "missing" else tuple(place)
 

@@ -157,7 +157,7 @@ def _step(step: Step, result: Result, store: Store) -> dict[str, Any]:
         "device": step.uses.device,
         "notes": store.recipe.document.redact(result.notes),
     }
-    optional = {"passed": result.verdict and result.verdict.passed, "reason": result.reason}
+    optional: dict[str, Any] = {"passed": result.verdict and result.verdict.passed, "reason": result.reason}
     optional["error"] = result.error and _portable(str(result.error), store)
     return record | {key: value for key, value in optional.items() if value is not None}
 

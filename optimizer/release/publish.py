@@ -1,4 +1,4 @@
-"""Changes the output folder so that it is whole at every moment: new files first, then the manifest, then clearing up."""
+"""Keeps the output folder whole at every moment: new files first, then the manifest, then clearing up."""
 
 from __future__ import annotations
 
@@ -38,8 +38,8 @@ def failure_folder(folder: Path) -> Path:
 def _is_ours(folder: Path) -> bool:
     if (folder / MANIFEST).exists():
         try:
-            return {"schema_version", "engines", "steps"} <= json.loads((folder / MANIFEST).read_bytes()).keys()
-        except (ValueError, AttributeError, OSError):
+            return {"schema_version", "engines", "steps"} <= set(json.loads((folder / MANIFEST).read_bytes()))
+        except (ValueError, TypeError, OSError):
             return False
     # Empty, or left by a first run that was killed before its manifest was written.
     stored = [path for name in ("engines", "deferred") for path in folder.glob(f"{name}/*")]
