@@ -19,6 +19,8 @@ class Options(BaseModel):
 
 def locate(path: Path | str, folder: Path) -> Path:
     found = Path(os.path.normpath(folder / Path(path).expanduser()))
+    if not found.exists() and "\\" in str(path):
+        return locate(str(path).replace("\\", "/"), folder)
     if not found.exists():
         raise ValueError(f"{found} does not exist. Paths are relative to the recipe file.")
     return found

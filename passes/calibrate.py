@@ -50,7 +50,7 @@ PASS = Pass(
     run,
     takes=("model",),
     gives=("statistics",),
-    tools=("onnxruntime", "numpy", "pillow"),
+    tools=("onnxruntime", "numpy"),
     prepare=prepare,
     unkeyed=("device",),
 )

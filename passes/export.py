@@ -2,39 +2,49 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
+
 from optimizer import frameworks, metrics
 from optimizer.api import MODEL, Context, Pass, Setting, Uses
 from optimizer.errors import InputError
-from optimizer.frameworks import ExportOptions, Request, Source, hub
+from optimizer.frameworks import ExportOptions, Request, Source, sources
+from optimizer.frameworks.companions import Companions
+
+_FOR_ANY_SOURCE = {"tolerance", "files", "file", "pooling"}
 
 
 def prepare(options: ExportOptions, setting: Setting) -> Uses:
-    source = hub.pinned(frameworks.identify(setting.model, setting.folder))
-    if source.framework == "onnx_file" and (ignored := sorted(options.model_fields_set - {"tolerance", "files"})):
+    model = Companions(setting.model, setting.folder)
+    source = sources.identify(model, options)
+    if source.framework == "onnx_file" and (ignored := sorted(options.model_fields_set - _FOR_ANY_SOURCE)):
         raise InputError(f"`export.{ignored[0]}` has no effect on a model that is ONNX already. Remove it.")
-    facts: dict[str, object] = {
-        "framework": source.framework,
-        "name": source.name,
-        "revision": source.revision,
-        "path": source.path,
-    }
+    facts = asdict(source) | {"tools": ()}
     if source.framework == "pytorch" and source.name and not options.inputs:
         # Only names, types and shapes, so that editing the data does not export the model again.
         facts["outline"] = next(filter(None, (data.outline() for data in setting.data.values())), [])
+    if source.framework in ("huggingface", "onnx_file"):
+        method, normalize = model.pooling()
+        facts |= {"pooling": options.pooling or ("none" if options.outputs else method), "normalize": normalize}
+    if source.framework == "huggingface":
+        facts["preprocessing"] = {key: value for key, value in model.preprocessing().items() if key in ("resize", "crop")}
     return Uses(files={"model": source.path} if source.path else {}, tools=source.tools, facts=facts)
 
 
 def run(options: ExportOptions, context: Context) -> None:
     from calibration.session import Session
+    from optimizer.frameworks import pooling
 
     facts = context.facts
     source = Source(facts["framework"], path=facts["path"], name=facts["name"], revision=facts["revision"])
-    exported = frameworks.exporter(source)(Request(source, options, context.folder, facts.get("outline", ())))
+    exported = frameworks.exporter(source)(Request(source, options, context.folder, facts, context.hints))
+    if (method := facts.get("pooling", options.pooling or "none")) != "none":
+        exported = pooling.add(exported, method, normalize=facts.get("normalize", False))
     example = {name: list(array.shape) for feed, _ in exported.checks[:1] for name, array in feed.items()}
     context.give_model(exported.model, example=example)
     context.unchanged["original"] = "model"
-    context.discovered |= exported.discovered
-    context.notes |= exported.notes
+    context.discovered |= set() if source.revision else exported.discovered
+    context.warnings += exported.warnings
+    context.notes |= exported.notes | ({"repository": source.name, "revision": source.revision} if source.revision else {})
     if exported.checks:
         session = Session(context.output("model") / MODEL)
         error = max(metrics.distance(wanted, session.run(feed)) for feed, wanted in exported.checks)

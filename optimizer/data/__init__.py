@@ -5,8 +5,9 @@ from optimizer.data.images import Images
 from optimizer.data.loader import Loader
 from optimizer.data.npz import Npz
 from optimizer.data.random import Random
+from optimizer.data.text import Text
 
 __all__ = ["SOURCES", "Batch", "DataSet"]
 
 # By the key that selects each in a recipe.
-SOURCES: dict[str, type[DataSet]] = {"npz": Npz, "images": Images, "loader": Loader, "random": Random}
+SOURCES: dict[str, type[DataSet]] = {"npz": Npz, "images": Images, "text": Text, "loader": Loader, "random": Random}

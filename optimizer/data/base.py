@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -19,14 +19,19 @@ from optimizer.signature import Signature, Tensor, spell
 
 if TYPE_CHECKING:
     from optimizer.api import Implied
+    from optimizer.frameworks.companions import Companions
 
 DEFAULT_BATCH = 8
+# What a batch may say of each sample besides its label: a name to show, its group for slices, and for an image, its
+# height and width as the model sees it, and its true boxes there as JSON.
+NAMES, GROUPS, FRAMES, TRUTH = "names", "groups", "frames", "truth"
 
 
 @dataclass(frozen=True)
 class Batch:
     feed: Feed
     labels: Array | None = None
+    extras: Feed = field(default_factory=dict)
 
     def fingerprints(self) -> list[str]:
         """A short digest of each sample, to tell whether two data sets overlap."""
@@ -57,6 +62,24 @@ class DataSet(Options):
     def read(self, inputs: Signature) -> Iterator[Batch]:
         """The source's batches, unchecked."""
         raise NotImplementedError
+
+    def completed(self, model: Companions) -> Self:
+        """With what the recipe left out filled in from the files that come with the model."""
+        return self
+
+    def revised(self, options: Mapping[str, Any]) -> Self:
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return self.model_validate(given | dict(options)).named(self._name) if options else self
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        """The distributions whose versions the samples depend on."""
+        return ()
+
+    @property
+    def annotated(self) -> bool:
+        """Whether it has true boxes."""
+        return False
 
     def outline(self) -> list[dict[str, Any]]:
         """The inputs that the data implies, for exporting a model that gives no example. A name may be empty."""
@@ -91,7 +114,7 @@ class DataSet(Options):
             if missing := [tensor for tensor in inputs if tensor.name not in batch.feed]:
                 raise self.lacking(missing[0], batch.feed)
             feed = {tensor.name: self._conformed(batch.feed[tensor.name], tensor, start) for tensor in inputs}
-            yield Batch(feed, batch.labels)
+            yield Batch(feed, batch.labels, batch.extras)
             start += next((len(array) for array in feed.values() if array.ndim), 1)
         if not start:
             raise self.error("there are no samples in it.")
@@ -118,9 +141,10 @@ class DataSet(Options):
             raise self.error(f"the {array.dtype} values of `{tensor.name}` do not fit the model's input {tensor}.")
         return result
 
-    def chosen(self, count: int) -> Array:
-        """The indices that `limit` keeps: one from each of as many equal stretches, so sorted classes all appear."""
+    def chosen(self, count: int, labels: Array | None = None) -> Array:
+        """The indices that `limit` keeps: one from each of as many equal stretches of the samples, sorted by class."""
         if self.limit is None or self.limit >= count:
             return np.arange(count)
         edges = np.arange(self.limit + 1) * count // self.limit
-        return np.asarray(np.random.default_rng(self.seed).integers(edges[:-1], edges[1:]))
+        order = np.arange(count) if labels is None or labels.ndim != 1 else np.argsort(labels, kind="stable")
+        return np.sort(order[np.random.default_rng(self.seed).integers(edges[:-1], edges[1:])])

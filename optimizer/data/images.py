@@ -1,140 +1,197 @@
-"""A folder of images, with a sub-folder for each class where there are labels."""
+"""A folder of images, with labels from its sub-folders, a table or COCO annotations."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Self
 
 import numpy as np
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import NonNegativeInt, model_validator
 
 from optimizer import digests, host
 from optimizer.arrays import Array
-from optimizer.data.base import Batch, DataSet
+from optimizer.data import tables
+from optimizer.data.base import FRAMES, GROUPS, NAMES, TRUTH, Batch
+from optimizer.data.preprocessing import OPTION_GROUPS, Prepared, Preprocessing
 from optimizer.files import read_text
-from optimizer.options import AnyCase, InputPath, Numbers
+from optimizer.frameworks.companions import Companions
+from optimizer.options import InputPath
 from optimizer.signature import Signature, Tensor
 
-_EXTENSIONS = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
-Size = PositiveInt | tuple[PositiveInt, PositiveInt]
+EXTENSIONS = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
 
 
-class Images(DataSet):
+@dataclass(frozen=True)
+class _Listing:
+    files: list[Path]
+    labels: Array | None = None
+    groups: list[str] | None = None
+    # For each image, rows of x, y, width, height, class and whether it is a crowd.
+    boxes: list[list[list[float]]] | None = None
+
+
+class Images(Preprocessing):
     images: InputPath
     """The folder. Files that are not images by their extension are passed over."""
-    resize: Size | None = None
-    """The short side, or `[height, width]`. Without this and `crop`, a fixed input's own size."""
-    crop: Size | None = None
-    """A centre crop: one side, or `[height, width]`."""
-    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest", "lanczos"], AnyCase] = "bilinear"
-    scale: float = Field(1 / 255, gt=0)
-    """Multiplies the 0 to 255 pixels, before `mean` and `std`. An integer input gets the pixels as they are."""
-    mean: Numbers = (0.0,)
-    std: Numbers = (1.0,)
-    layout: Annotated[Literal["nchw", "nhwc"], AnyCase] | None = None
-    """The default is read from the model's input."""
-    color: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
-    """The order of the channels, and of `mean` and `std`. A one-channel input gets grey."""
-    classes: InputPath | None = None
-    """A file with a sub-folder name on each line, from label 0. Without it: the name if a number, else its rank."""
+    classes: InputPath | dict[str, NonNegativeInt] | None = None
+    """A file with a class on each line, from label 0, or a map of names to labels. Without it, a sub-folder's label is
+    its name if that is a number or one of the model's classes, and else its rank."""
+    labels: InputPath | None = None
+    """A table that lists the images with their labels, in place of sub-folders."""
+    column: str = "file"
+    """The table's column of file names."""
+    label: str = "label"
+    """The table's column of class numbers or names."""
+    group: str | None = None
+    """The table's column that `slices: group` divides the samples by."""
+    annotations: InputPath | None = None
+    """COCO JSON that lists the images with their boxes, for `map`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _classes_as_a_list(cls, value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(value.get("classes"), list):
+            return value | {"classes": {str(name): number for number, name in enumerate(value["classes"])}}
+        return value
 
     @model_validator(mode="after")
     def _consistent(self) -> Images:
         if not self.images.is_dir():
             raise ValueError(f"{self.images} is not a folder.")
-        if not all(self.std):
-            raise ValueError("`std` holds a zero, and pixels are divided by it.")
+        if self.labels and self.annotations:
+            raise ValueError("give only one of `labels` and `annotations`.")
+        if not self.labels and (stray := sorted(self.model_fields_set & {"column", "label", "group"})):
+            raise ValueError(f"`{stray[0]}` names a column of the table `labels`, which is not given.")
         return self
 
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("pillow",)
+
+    def completed(self, model: Companions) -> Self:
+        given = self.model_fields_set
+        unset = [group for group in OPTION_GROUPS if given.isdisjoint(set(group) - {"interpolation"})]
+        # The default colour order is no reason to look for files.
+        stated = model.preprocessing() if len(unset) > ("color" not in given) else {}
+        update = {key: stated[key] for group in unset for key in group if key in stated and key not in given}
+        if self.classes is None and not self.annotations:
+            named = self._table().columns[self.label] if self.labels else self._folders(self._files())
+            wanted = {name.strip() for name in named if not name.strip().isdecimal()}
+            known = {name.casefold(): n for n, name in enumerate(model.classes())} if wanted else {}
+            if wanted and all(name.casefold() in known for name in wanted):
+                update["classes"] = {name: known[name.casefold()] for name in sorted(wanted)}
+        return self.revised(update)
+
     def _files(self) -> list[Path]:
-        files = [path for path in digests.files_in(self.images) if path.suffix.lower() in _EXTENSIONS]
+        files = [path for path in digests.files_in(self.images) if path.suffix.lower() in EXTENSIONS]
+        files = [path for path in files if "__MACOSX" not in path.parts]
         if not files:
-            raise self.error(f"there are no images in {self.images} ({', '.join(sorted(_EXTENSIONS))}).")
+            raise self.error(f"there are no images in {self.images} ({', '.join(sorted(EXTENSIONS))}).")
         return files
+
+    def _folders(self, files: list[Path]) -> list[str]:
+        """Each file's class folder. Empty unless every file has one."""
+        nested = all(path.parent != self.images for path in files)
+        return [path.relative_to(self.images).parts[0] for path in files] if nested else []
 
     @property
     def labelled(self) -> bool:
-        return all(path.parent != self.images for path in self._files())
-
-    def _labels(self, files: list[Path]) -> Array | None:
-        if not self.labelled:
-            return None
-        folders = [path.relative_to(self.images).parts[0] for path in files]
-        if self.classes is not None:
-            lines = [line.strip() for line in read_text(self.classes).strip().split("\n")]
-            numbers = {name: n for n, line in enumerate(lines) for name in (*line.split()[:1], line)}
-        elif all(folder.isdecimal() for folder in folders):
-            numbers = {folder: int(folder) for folder in folders}
-        else:
-            numbers = {folder: rank for rank, folder in enumerate(sorted(set(folders)))}
-        if unknown := [folder for folder in folders if folder not in numbers]:
-            raise self.error(f"the folder `{unknown[0]}` is not listed in {self.classes}. Add it, or move it away.")
-        return np.array([numbers[folder] for folder in folders])
+        return bool(self.labels or (not self.annotations and self._folders(self._files())))
 
     @property
-    def _size(self) -> tuple[int, int] | None:
-        """The height and width of every image, where the options fix them."""
-        if isinstance(self.crop, int):
-            return self.crop, self.crop
-        return self.crop or (self.resize if isinstance(self.resize, tuple) else None)
+    def annotated(self) -> bool:
+        return self.annotations is not None
+
+    def _numbers(self) -> dict[str, int]:
+        if not isinstance(self.classes, Path):
+            return self.classes or {}
+        lines = tables.class_names(self.classes)
+        return {line.split()[0]: n for n, line in enumerate(lines)} | {line: n for n, line in enumerate(lines)}
+
+    def _table(self) -> tables.Table:
+        assert self.labels is not None
+        return tables.read(self.labels, [self.column, self.label, *filter(None, [self.group])])
+
+    def _located(self, name: str, place: str) -> Path:
+        path = self.images / name.strip().replace("\\", "/")
+        if not path.is_file() or not path.is_relative_to(self.images) or ".." in path.relative_to(self.images).parts:
+            raise self.error(f"{place}: `{name}` is not a file in {self.images}. Correct or remove that entry.")
+        return path
+
+    def _by_folder(self) -> _Listing:
+        files = self._files()
+        if not (folders := self._folders(files)):
+            return _Listing(files)
+        numbers = self._numbers() or {
+            folder: int(folder) if all(map(str.isdecimal, folders)) else rank
+            for rank, folder in enumerate(sorted(set(folders)))
+        }
+        if unknown := [folder for folder in folders if folder not in numbers]:
+            raise self.error(f"the folder `{unknown[0]}` is not listed in `classes`. Add it, or move it away.")
+        return _Listing(files, np.array([numbers[folder] for folder in folders]))
+
+    def _by_table(self) -> _Listing:
+        table = self._table()
+        rows = zip(table.lines, table.columns[self.column], strict=True)
+        files = [self._located(name, f"{self.labels}:{line}") for line, name in rows]
+        groups = [cell.strip() for cell in table.columns[self.group]] if self.group else None
+        return _Listing(files, table.labels(self.label, self._numbers()), groups)
+
+    def _by_annotations(self, path: Path) -> _Listing:
+        try:
+            document = json.loads(read_text(path))
+            named, numbers = {c["id"]: c["name"] for c in document.get("categories", ())}, self._numbers()
+            boxes: dict[Any, list[list[float]]] = {image["id"]: [] for image in document["images"]}
+            for box in document["annotations"]:
+                label = numbers[named[box["category_id"]]] if numbers else box["category_id"]
+                boxes[box["image_id"]].append([*map(float, box["bbox"]), int(label), int(box.get("iscrowd", 0))])
+            files = [self._located(image["file_name"], str(path)) for image in document["images"]]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise self.error(f"{path} is not COCO JSON with `images` and `annotations` that fit ({error!r}).") from error
+        return _Listing(files, boxes=list(boxes.values()))
 
     def outline(self) -> list[dict[str, Any]]:
-        if self._size is None:
+        if self.size is None:
             return []
-        shape = ("batch", *self._size, 3) if self.layout == "nhwc" else ("batch", 3, *self._size)
+        shape = ("batch", *self.size, 3) if self.layout == "nhwc" else ("batch", 3, *self.size)
         return [Tensor("", "float32", shape).to_json()]
 
-    def _decode(self, path: Path, tensor: Tensor) -> Array:
-        from PIL import Image, ImageOps
-
-        shape = tensor.shape or ("?", 3, "?", "?")
-        last = self.layout == "nhwc" or (self.layout is None and shape[1] not in (1, 3) and shape[3] in (1, 3))
-        channels, *sides = (shape[3], *shape[1:3]) if last else shape[1:]
-        try:
-            with Image.open(path) as opened:
-                image = ImageOps.exif_transpose(opened)
-                if image.mode.startswith("I;16"):
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                image = image.convert("L" if channels == 1 else "RGB")
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise self.error(f"{path} cannot be read as an image ({error}). Repair or remove it.") from error
-        size: Any = self.resize or (
-            tuple(sides) if self.crop is None and all(isinstance(s, int) for s in sides) else None
-        )
-        if isinstance(size, int):
-            size = tuple(size * side // min(image.size) for side in (image.height, image.width))
-        if size is not None:
-            image = image.resize(size[::-1], Image.Resampling[self.interpolation.upper()])
-        if self.crop is not None and self._size is not None:
-            height, width = self._size
-            top, left = round((image.height - height) / 2), round((image.width - width) / 2)
-            image = image.crop((left, top, left + width, top + height))
-        pixels = np.atleast_3d(np.asarray(image))[..., :: -1 if self.color == "bgr" else 1].transpose(2, 0, 1)
-        if not {len(self.mean), len(self.std)} <= {1, len(pixels)}:
-            raise self.error(f"`mean` and `std` need 1 or {len(pixels)} values for the model's input {tensor}.")
-        if tensor.dtype.startswith("float"):
-            mean, std = (np.array(values, np.float32)[:, None, None] for values in (self.mean, self.std))
-            pixels = (pixels.astype(np.float32, order="C") * np.float32(self.scale) - mean) / std
-        return pixels.transpose(1, 2, 0) if last else pixels
+    def _batch(self, name: str, listing: _Listing, rows: Sequence[int], prepared: Sequence[Prepared]) -> Batch:
+        extras = {
+            NAMES: np.array([listing.files[row].relative_to(self.images).as_posix() for row in rows]),
+            FRAMES: np.array([(image.height, image.width) for image in prepared]),
+        }
+        if listing.groups is not None:
+            extras[GROUPS] = np.array([listing.groups[row] for row in rows])
+        if listing.boxes is not None:
+            moved = (
+                np.reshape(listing.boxes[row], (-1, 6)) * (*image.zoom * 2, 1, 1) + (*image.shift, 0, 0, 0, 0)
+                for row, image in zip(rows, prepared, strict=True)
+            )
+            extras[TRUTH] = np.array([json.dumps(boxes.tolist()) for boxes in moved])
+        labels = None if listing.labels is None else listing.labels[list(rows)]
+        return Batch({name: np.stack([image.pixels for image in prepared])}, labels, extras)
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
         if len(inputs) != 1 or (inputs[0].shape is not None and len(inputs[0].shape) != 4):
             listed = ", ".join(map(str, inputs))
             raise self.error(f"images feed one input of four axes, and the model has {listed}. Use `npz` or `loader`.")
-        files, size = self._files(), self.size_for(inputs)
-        labels, chosen = self._labels(files), self.chosen(len(files))
+        listed_by = self._by_table if self.labels else self._by_folder
+        listing = self._by_annotations(self.annotations) if self.annotations else listed_by()
+        chosen, size = self.chosen(len(listing.files), listing.labels), self.size_for(inputs)
         with ThreadPoolExecutor(min(host.cores(), 8)) as pool:
             for start in range(0, len(chosen), size):
                 rows = chosen[start : start + size]
-                decoded = pool.map(lambda row: self._decode(files[row], inputs[0]), rows)
+                decoded = pool.map(lambda row: self.prepare(listing.files[row], inputs[0]), rows)
                 # Images of different sizes cannot share a batch.
-                for _, group in groupby(zip(rows, decoded, strict=True), key=lambda pair: pair[1].shape):
-                    members, pixels = zip(*group, strict=True)
-                    yield Batch({inputs[0].name: np.stack(pixels)}, None if labels is None else labels[list(members)])
+                for _, group in groupby(zip(rows, decoded, strict=True), key=lambda pair: pair[1].pixels.shape):
+                    yield self._batch(inputs[0].name, listing, *zip(*group, strict=True))
 
     def measures(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
         every = super().measures(inputs)
-        return every if self._size is None else iter([next(every)])
+        return every if self.size is None else iter([next(every)])

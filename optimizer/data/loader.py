@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from optimizer import arrays, usercode
 from optimizer.api import Implied
-from optimizer.data.base import Batch, DataSet
+from optimizer.data.base import GROUPS, Batch, DataSet
 from optimizer.errors import InputError, suggest
 from optimizer.feeds import batch_size
 from optimizer.options import InputPath, Paths
@@ -28,6 +28,8 @@ class Loader(DataSet):
     """Keyword arguments for the function."""
     label: str | None = None
     """The key that holds the labels."""
+    group: str | None = None
+    """The key that `slices: group` divides the samples by."""
     files: Paths = ()
     """More files or folders that the samples depend on, where a native library opens them."""
 
@@ -81,10 +83,12 @@ class Loader(DataSet):
     def read(self, inputs: Signature) -> Iterator[Batch]:
         assert self._stored is not None
         for feed in arrays.read(self._stored / SAMPLES):
-            if self.label is not None and self.label not in feed:
-                raise self.error(f"{self.loader.name} gave no `{self.label}` for labels. {suggest(self.label, feed)}")
+            for role, name in (("labels", self.label), ("groups", self.group)):
+                if name is not None and name not in feed:
+                    raise self.error(f"{self.loader.name} gave no `{name}` for {role}. {suggest(name, feed)}")
             size = batch_size({t.name: feed[t.name] for t in inputs if t.name in feed})
             step = self.batch_size or size or 1
             for start in range(0, size, step):
                 part = {n: a[start : start + step] if a.shape[:1] == (size,) else a for n, a in feed.items()}
-                yield Batch(part, None if self.label is None else np.atleast_1d(part[self.label]))
+                extras = {GROUPS: np.atleast_1d(part[self.group]).astype(str)} if self.group else {}
+                yield Batch(part, None if self.label is None else np.atleast_1d(part[self.label]), extras)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from optimizer.arrays import Array
-from optimizer.data.base import Batch, DataSet
+from optimizer.data.base import GROUPS, NAMES, Batch, DataSet
 from optimizer.errors import suggest
 from optimizer.options import InputPath
 from optimizer.signature import Signature, Tensor
@@ -49,6 +49,8 @@ class Npz(DataSet):
     """An archive with an array for each model input, samples along axis 0."""
     label: str | None = None
     """The array that holds the labels."""
+    group: str | None = None
+    """The array that `slices: group` divides the samples by."""
 
     @property
     def labelled(self) -> bool:
@@ -69,19 +71,18 @@ class Npz(DataSet):
             return [
                 Tensor(name, "float32" if m.dtype.kind == "f" else m.dtype.name, ("batch", *m.shape[1:])).to_json()
                 for name, m in members.items()
-                if name != self.label and m.shape
+                if name not in (self.label, self.group) and m.shape
             ]
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
         with self._members() as members:
-            if self.label is not None and self.label not in members:
-                raise self.error(
-                    f"{self.npz.name} has no array `{self.label}` for labels. {suggest(self.label, members)}"
-                )
+            for role, name in (("labels", self.label), ("groups", self.group)):
+                if name is not None and name not in members:
+                    raise self.error(f"{self.npz.name} has no array `{name}` for {role}. {suggest(name, members)}")
             for tensor in inputs:
                 if tensor.name not in members:
                     raise self.lacking(tensor, members)
-            names = [tensor.name for tensor in inputs] + [self.label] * self.labelled
+            names = [tensor.name for tensor in inputs] + [self.label, self.group]
             counts = {name: members[name].shape[0] for name in names if name and members[name].shape}
             if len(set(counts.values())) > 1:
                 lengths = ", ".join(f"{name} has {count}" for name, count in counts.items())
@@ -89,9 +90,13 @@ class Npz(DataSet):
             # An array with one axis more than its input holds a whole input for each sample.
             whole = {t.name for t in inputs if t.shape is not None and len(members[t.name].shape) == len(t.shape) + 1}
             size = 1 if whole else self.size_for(inputs)
-            chosen = self.chosen(next(iter(counts.values()), 1))
+            count = next(iter(counts.values()), 1)
+            classes = members[self.label] if self.label and self.limit and count else None
+            chosen = self.chosen(count, classes.rows(np.arange(count)) if classes and len(classes.shape) == 1 else None)
             for start in range(0, len(chosen), size):
                 rows = chosen[start : start + size]
                 feed = {tensor.name: members[tensor.name].rows(rows) for tensor in inputs}
                 labels = None if self.label is None else members[self.label].rows(rows)
-                yield Batch({n: np.asarray(a[0]) if n in whole else a for n, a in feed.items()}, labels)
+                extras = {NAMES: np.array([f"{self.npz.name}[{row}]" for row in rows])}
+                extras |= {GROUPS: members[self.group].rows(rows).astype(str)} if self.group else {}
+                yield Batch({n: np.asarray(a[0]) if n in whole else a for n, a in feed.items()}, labels, extras)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
@@ -35,11 +35,17 @@ class ExportOptions(Options):
     dynamic_axes: dict[str, dict[int, str]] | None = None
     """PyTorch: for each input, its dynamic axes and their names. The default is axis 0 of each, and a text's length."""
     opset: int = Field(18, ge=18, le=26)
-    """PyTorch: the ONNX opset."""
+    """The ONNX opset to export at."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `net.py:build`, `from_pretrained` or `timm.create_model`."""
     architecture: str | None = None
     """Hugging Face: the class to load, such as `T5EncoderModel`, in place of the one in the config."""
+    file: str | None = None
+    """Hugging Face: an ONNX file of the repository to take, in place of exporting its PyTorch weights."""
+    pooling: Literal["mean", "cls", "none"] | None = None
+    """Text encoders: give one `embedding` a text. The default is what a Sentence Transformers model states."""
+    python: str | None = None
+    """Paddle: an interpreter that has paddlepaddle and paddle2onnx. The default is one set up on first use."""
     files: Paths = ()
     """More files that the model depends on, where a native library opens them."""
     tolerance: float = Field(1e-3, gt=0)
@@ -63,8 +69,10 @@ class Request:
     source: Source
     options: ExportOptions
     folder: Path
-    # The inputs that the recipe's data implies.
-    outline: Sequence[Mapping[str, Any]] = ()
+    # `outline` holds the inputs that the recipe's data implies, and `preprocessing` the model's own image size.
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    # A folder that outlives the step.
+    hints: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -74,36 +82,7 @@ class Exported:
     checks: Sequence[tuple[Feed, Feed]] = ()
     discovered: set[Path] = field(default_factory=set)
     notes: dict[str, Any] = field(default_factory=dict)
-
-
-_TORCH = ("torch", "onnxscript")
-
-
-def identify(model: str, folder: Path) -> Source:
-    scheme, separator, name = model.partition("://")
-    if separator and scheme in ("hf", "timm"):
-        name, _, revision = name.partition("@")
-        tools = ("timm" if scheme == "timm" else "transformers", *_TORCH)
-        return Source("timm_hub" if scheme == "timm" else "huggingface", tools, name=name, revision=revision or None)
-    kinds = "an `.onnx` or `.pt2` file, `net.py:build`, a Hugging Face folder, `hf://org/name` or `timm://name`"
-    if separator:
-        raise InputError(f"`{scheme}://` is not a source of models. Give {kinds}.")
-    location, function = usercode.split(model, "build")
-    try:
-        path = locate(location, folder)
-    except ValueError as error:
-        raise InputError(str(error)) from error
-    if (path / "config.json").is_file():
-        return Source("huggingface", ("transformers", *_TORCH), path)
-    match path.suffix.lower() if path.is_file() else None:
-        case ".onnx":
-            return Source("onnx_file", ("onnx",), path)
-        case ".pt2":
-            return Source("pytorch", _TORCH, path)
-        case ".py":
-            usercode.check(path, function)
-            return Source("pytorch", _TORCH, path, function)
-    raise InputError(f"{path.name} is not a kind of model that can be read. Give {kinds}.")
+    warnings: Sequence[str] = ()
 
 
 def exporter(source: Source) -> Callable[[Request], Exported]:

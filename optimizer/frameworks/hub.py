@@ -3,39 +3,106 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from optimizer import tools
-from optimizer.errors import InputError, SetupError
-from optimizer.frameworks import Source
+from optimizer.errors import InputError, SetupError, suggest
+
+SCHEMES = ("hf", "timm")
 
 
-def repository(source: Source) -> str | None:
-    """None for a timm name without a weights tag, which only timm can complete."""
-    if source.path is not None or source.name is None:
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None = None
+
+    @property
+    def pinned(self) -> bool:
+        return bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
+
+    def _cached(self, file: str) -> Path | bool:
+        """The downloaded file, False if the Hub is known to lack it, and True if only the Hub can say."""
+        from huggingface_hub import try_to_load_from_cache
+
+        known = try_to_load_from_cache(self.name, file, revision=self.revision) if self.pinned else None
+        return Path(known) if isinstance(known, str) else known is None
+
+    def has(self, file: str) -> bool:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if (known := self._cached(file)) is not True:
+            return bool(known)
+        try:
+            get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.revision))
+        except Exception:
+            return False
+        return True
+
+    def download(self, file: str) -> Path | None:
+        """None if the repository has no such file."""
+        from huggingface_hub import errors, hf_hub_download
+
+        if (known := self._cached(file)) is not True:
+            return known or None
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.revision))
+        except (errors.HfHubHTTPError, errors.EntryNotFoundError, ValueError) as error:
+            answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+            status = next((answer.status_code for answer in answers if answer is not None), None)
+            # A mirror may refuse a file that it lacks. Offline, what was never downloaded is taken to be absent.
+            if isinstance(error, errors.RemoteEntryNotFoundError) or (self.pinned and status in (403, 404)):
+                return None
+            if isinstance(error, errors.LocalEntryNotFoundError) and status is None:
+                if self.pinned and _offline():
+                    return None
+                raise SetupError(
+                    f"the Hugging Face Hub cannot be reached for {self.name}, and {file} is not cached. "
+                    "Connect, name a local folder, or set HF_HUB_OFFLINE=1 to use only what is cached."
+                ) from error
+            cause = f"status {status}" if status else str(error).strip().split("\n")[0]
+            raise InputError(
+                f"the Hugging Face Hub does not give {self.name} ({cause}). Check the name, or set HF_TOKEN."
+            ) from error
+
+
+def _offline() -> bool:
+    from huggingface_hub import constants
+
+    return bool(constants.HF_HUB_OFFLINE)
+
+
+def _timm_repository(name: str) -> str:
+    """A name without a weights tag is one that only timm can complete."""
+    if "/" in name or "." in name:
+        return name if "/" in name else f"timm/{name}"
+    tools.require(["timm"], f"timm://{name}")
+    from optimizer.frameworks.pytorch import tolerate_torchvision
+
+    tolerate_torchvision()
+    import timm
+
+    if not timm.is_model(name) or not timm.get_pretrained_cfg(name).hf_hub_id:
+        raise InputError(f"timm has no pretrained `{name}`. {suggest(name, timm.list_models(pretrained=True))}")
+    return str(timm.get_pretrained_cfg(name).hf_hub_id)
+
+
+def repository(reference: str) -> Repository | None:
+    """`hf://org/name@revision` or `timm://name`, at a commit. None for anything else."""
+    scheme, separator, rest = reference.partition("://")
+    if not separator or scheme not in SCHEMES:
         return None
-    if source.framework == "timm_hub" and "/" not in source.name:
-        return f"timm/{source.name}" if "." in source.name else None
-    return source.name
+    name, _, revision = rest.partition("@")
+    tools.require(["timm" if scheme == "timm" else "huggingface-hub"], reference)
+    found = Repository(_timm_repository(name) if scheme == "timm" else name, revision or None)
+    if found.pinned:
+        return found
+    # Offline, this is the last download's commit.
+    if (config := found.download("config.json")) is None:
+        raise InputError(f"{found.name} has no config.json, so it is no Transformers or timm model. Download its ONNX.")
+    return Repository(found.name, config.parent.name)
 
 
-def pinned(source: Source) -> Source:
-    """Asks the hub, unless the recipe names a commit. Offline, the last download's commit is used."""
-    name = repository(source)
-    if name is None or re.fullmatch("[0-9a-f]{40}", source.revision or "") or not tools.version("huggingface-hub"):
-        return source
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        config = hf_hub_download(name, "config.json", revision=source.revision)
-    except errors.LocalEntryNotFoundError as error:
-        raise SetupError(
-            f"the Hugging Face Hub cannot be reached for {name}, and no copy is cached: {error}"
-        ) from error
-    except (errors.HfHubHTTPError, ValueError) as error:
-        cause = str(error).strip().split("\n")[0]
-        raise InputError(
-            f"the Hugging Face Hub does not give {name} ({cause}). Check the name, or set HF_TOKEN."
-        ) from error
-    return replace(source, revision=Path(config).parent.name)
+def pinned(reference: str) -> str:
+    found = repository(reference)
+    return reference if found is None else f"{reference.partition('://')[0]}://{found.name}@{found.revision}"

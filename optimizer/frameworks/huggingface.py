@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -24,15 +25,19 @@ class _Positional(torch.nn.Module):  # type: ignore[misc]
         found = {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
         for name in set(self.outputs) - found.keys():
             raise InputError(f"there is no output `{name}`. {suggest(name, found)}")
-        return {name: found[name] for name in self.outputs or found}
+        # Beside a task's head, hidden states are a by-product that an engine should not have to write.
+        kept = [name for name in found if "hidden_state" not in name] if "logits" in found else found
+        return {name: found[name] for name in self.outputs or kept}
 
 
-def _inputs(module: Any) -> dict[str, InputSpec]:
+def _inputs(module: Any, preprocessing: Mapping[str, Any]) -> dict[str, InputSpec]:
     config, accepted = module.config, inspect.signature(module.forward).parameters
     if module.main_input_name == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        sides = (size, size) if isinstance(size, int) else tuple(size)
-        return {"pixel_values": InputSpec(shape=("batch", getattr(config, "num_channels", 3), *sides))}
+        channels, resize = getattr(config, "num_channels", 3), preprocessing.get("resize")
+        if isinstance(resize, int) and "crop" not in preprocessing:
+            return {"pixel_values": InputSpec(shape=("batch", channels, "height", "width"), example=(2, channels, 256, 320))}
+        size = preprocessing.get("crop") or resize or getattr(config, "image_size", 224)
+        return {"pixel_values": InputSpec(shape=("batch", channels, *((size, size) if isinstance(size, int) else size)))}
     if module.main_input_name != "input_ids":
         raise InputError(
             f"the model takes `{module.main_input_name}`. Describe its inputs with `export: {{inputs: ...}}`."
@@ -64,7 +69,7 @@ def export(request: Request) -> Exported:
     except (OSError, ValueError) as error:
         raise InputError(f"Transformers cannot load {where}: {error}") from error
     module.config.use_cache = False
-    example, axes = pytorch.from_specs(options.inputs or _inputs(module))
+    example, axes = pytorch.from_specs(options.inputs or _inputs(module, request.facts.get("preprocessing", {})))
     generator = torch.Generator().manual_seed(0)
     if "input_ids" in example:
         example["input_ids"] = torch.randint(config.vocab_size, example["input_ids"].shape, generator=generator)
@@ -72,4 +77,4 @@ def export(request: Request) -> Exported:
         # With padding in the example, the check covers the mask as well.
         example["attention_mask"][0, -3:] = 0
     exported = pytorch.convert(_Positional(module, list(example), options.outputs), example, axes, options)
-    return replace(exported, notes=exported.notes | {"architecture": architecture, "revision": source.revision})
+    return replace(exported, notes=exported.notes | {"architecture": architecture})

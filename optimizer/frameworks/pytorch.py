@@ -147,7 +147,7 @@ def _example(module: Any, given: Any, request: Request) -> tuple[dict[str, Any],
     parameters = [
         p.name for p in inspect.signature(module.forward).parameters.values() if p.kind is not p.VAR_POSITIONAL
     ]
-    outline = {entry["name"]: entry for entry in request.outline}
+    outline = {entry["name"]: entry for entry in request.facts.get("outline", ())}
     if given is None and not outline:
         raise InputError(
             f"the model's input shapes are not known. Return `model, example_inputs` from `{request.source.name}`, "

@@ -97,6 +97,8 @@ class _Planner:
             raise document.error(place, f": {error}") from error
         if self._diagnosis and definition.diagnose:
             uses = replace(uses, data={"diagnosis": self._diagnosis})
+        readers = [tool for data in uses.data.values() for tool in self.recipe.data[data].packages]
+        uses = replace(uses, tools=[*uses.tools, *readers])
         inputs = self._gathered(entry) if definition.gathers else {}
         for kind in (*definition.takes, *uses.takes, *definition.may_take):
             if kind in known:

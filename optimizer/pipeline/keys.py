@@ -46,7 +46,7 @@ class Keys:
     def _data_key(self, data: DataSet) -> str:
         # Staged samples are an input of their own, so a change to the loader that keeps them changes nothing.
         if data.staging():
-            return digests.of_value(plain(data.model_dump(include={"label", "batch_size"}), self.content))
+            return digests.of_value(plain(data.model_dump(include={"label", "group", "batch_size"}), self.content))
         return self.data(data)
 
     def fingerprint(self, step: Step, inputs: Mapping[str, str]) -> dict[str, Any]:

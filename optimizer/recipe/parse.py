@@ -14,6 +14,8 @@ from optimizer import registry
 from optimizer.api import Pass
 from optimizer.data import SOURCES, DataSet
 from optimizer.errors import InputError, OptimizeError, combined, suggest
+from optimizer.frameworks import hub
+from optimizer.frameworks.companions import Companions
 from optimizer.options import Names, Options
 from optimizer.recipe import defaults
 from optimizer.recipe.document import Document, Place, read
@@ -36,7 +38,8 @@ class TopLevel(Options):
     name: Identifier | None = None
     """Names the output folder. The default is the recipe file's name."""
     model: str
-    """An ONNX file, `model.pt2`, `net.py:build`, `hf://org/name`, a Hugging Face folder or `timm://name`."""
+    """An `.onnx`, `.pt2` or `.keras` file, `net.py:build`, `hf://org/name`, `timm://name`, or a Paddle, SavedModel or
+    Hugging Face folder."""
     target: Any = "onnxruntime-cpu"
     """A backend, a list of backends, or a map of names to targets."""
     data: dict[str, Any] | None = None
@@ -112,7 +115,15 @@ def read_recipe(path: Path, overrides: Mapping[str, Any] | None = None, only: Se
     entries = _entries(top.passes or defaults.pipeline(targets, data), document, [*named, *RUNTIMES], errors)
     if errors:
         raise combined(errors)
-    return Recipe(document, top.name or path.stem, top.model, targets, data, entries)
+    try:
+        model = Companions(hub.pinned(top.model), path.absolute().parent)
+    except InputError as error:
+        raise document.error(("model",), f": {error}") from error
+    try:
+        data = {name: data_set.completed(model) for name, data_set in data.items()}
+    except InputError as error:
+        raise InputError(f"{document.line(('data',))}: {error}") from error
+    return Recipe(document, top.name or path.stem, model.reference, targets, data, entries)
 
 
 def _target(name: str, spec: Any, document: Document, place: Place | None) -> Target:

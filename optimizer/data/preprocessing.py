@@ -1,0 +1,138 @@
+"""From an image file to a model's input: decoding, resizing and normalising."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, PositiveInt, model_validator
+
+from optimizer.arrays import Array
+from optimizer.data.base import DataSet
+from optimizer.options import AnyCase, Numbers
+from optimizer.signature import Tensor
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Size = PositiveInt | tuple[PositiveInt, PositiveInt]
+MAX_PIXELS = 150_000_000
+# The model's own preprocessing fills in each of these groups, unless the recipe gives any option of it.
+OPTION_GROUPS = (
+    ("resize", "crop", "letterbox", "max_side", "multiple_of", "interpolation"),
+    ("scale", "mean", "std"),
+    ("color",),
+)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    pixels: Array
+    height: int
+    width: int
+    # A point (x, y) of the file's image lies at (x, y) * zoom + shift.
+    zoom: tuple[float, float]
+    shift: tuple[float, float]
+
+
+def _pair(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+class Preprocessing(DataSet):
+    resize: Size | None = None
+    """The short side, or `[height, width]`. The default is the model's own, or else a fixed input's size."""
+    crop: Size | None = None
+    """A centre crop: one side, or `[height, width]`."""
+    letterbox: Size | None = None
+    """Fit the whole image into this size, centred, and fill the rest with `fill`."""
+    fill: int = Field(114, ge=0, le=255)
+    """The grey of the letterbox's margins."""
+    max_side: PositiveInt | None = None
+    """Shrink the image further if its long side would be above this."""
+    multiple_of: PositiveInt | None = None
+    """Round the resized height and width to a multiple of this."""
+    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest", "lanczos"], AnyCase] = "bilinear"
+    """The filter for resizing."""
+    scale: float = Field(1 / 255, gt=0)
+    """Multiplies the 0 to 255 pixels, before `mean` and `std`. An integer input gets the pixels as they are."""
+    mean: Numbers = (0.0,)
+    """Subtracted from each channel."""
+    std: Numbers = (1.0,)
+    """Divides each channel."""
+    layout: Annotated[Literal["nchw", "nhwc"], AnyCase] | None = None
+    """The default is read from the model's input."""
+    color: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
+    """The order of the channels, and of `mean` and `std`. A one-channel input gets grey."""
+
+    @model_validator(mode="after")
+    def _usable(self) -> Preprocessing:
+        if not all(self.std):
+            raise ValueError("`std` holds a zero, and pixels are divided by it.")
+        if self.letterbox and (self.resize or self.crop or self.max_side or self.multiple_of):
+            raise ValueError("`letterbox` sets the size by itself. Remove `resize`, `crop`, `max_side`, `multiple_of`.")
+        return self
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """The height and width of every image, where the options fix them."""
+        if fixed := self.letterbox or self.crop:
+            return _pair(fixed)
+        return self._resized(1, 1, ()) if isinstance(self.resize, tuple) else None
+
+    def channels_last(self, tensor: Tensor) -> bool:
+        shape = tensor.shape or ("?", 3, "?", "?")
+        return self.layout == "nhwc" or (self.layout is None and shape[1] not in (1, 3) and shape[3] in (1, 3))
+
+    def _open(self, path: Path, mode: str) -> Image:
+        from PIL import Image, ImageOps
+
+        try:
+            with warnings.catch_warnings(action="ignore"), Image.open(path) as opened:
+                if opened.width * opened.height > MAX_PIXELS:
+                    raise ValueError(f"it is {opened.width} x {opened.height}, and the limit is {MAX_PIXELS:,} pixels")
+                image = ImageOps.exif_transpose(opened)
+                if image.mode.startswith("I;16"):
+                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                return image.convert(mode)
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise self.error(f"{path} cannot be read as an image ({error}). Repair or remove it.") from error
+
+    def _resized(self, height: int, width: int, sides: Any) -> tuple[int, int]:
+        if self.letterbox:
+            zoom = min(side / own for side, own in zip(_pair(self.letterbox), (height, width), strict=True))
+            return max(round(height * zoom), 1), max(round(width * zoom), 1)
+        if isinstance(self.resize, tuple):
+            height, width = self.resize
+        elif self.resize:
+            height, width = (self.resize * side // min(height, width) for side in (height, width))
+        elif not self.crop and sides and all(isinstance(side, int) for side in sides):
+            return sides[0], sides[1]
+        zoom, step = min((self.max_side or np.inf) / max(height, width), 1), self.multiple_of or 1
+        return max(round(height * zoom / step), 1) * step, max(round(width * zoom / step), 1) * step
+
+    def prepare(self, path: Path, tensor: Tensor) -> Prepared:
+        from PIL import Image
+
+        shape, last = tensor.shape or ("?", 3, "?", "?"), self.channels_last(tensor)
+        channels, *sides = (shape[3], *shape[1:3]) if last else shape[1:]
+        original = self._open(path, "L" if channels == 1 else "RGB")
+        height, width = self._resized(original.height, original.width, sides)
+        image = original.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        zoom, shift = (width / original.width, height / original.height), (0, 0)
+        if frame := self.letterbox or self.crop:
+            height, width = _pair(frame)
+            shift = (-round((image.width - width) / 2), -round((image.height - height) / 2))
+            canvas = Image.new(image.mode, (width, height), (self.fill if self.letterbox else 0,) * len(image.mode))
+            canvas.paste(image, shift)
+            image = canvas
+        pixels = np.atleast_3d(np.asarray(image))[..., :: -1 if self.color == "bgr" else 1].transpose(2, 0, 1)
+        if not {len(self.mean), len(self.std)} <= {1, len(pixels)}:
+            raise self.error(f"`mean` and `std` need 1 or {len(pixels)} values for the model's input {tensor}.")
+        if tensor.dtype.startswith("float"):
+            mean, std = (np.array(values, np.float32)[:, None, None] for values in (self.mean, self.std))
+            pixels = (pixels.astype(np.float32, order="C") * np.float32(self.scale) - mean) / std
+        return Prepared(pixels.transpose(1, 2, 0) if last else pixels, height, width, zoom, shift)

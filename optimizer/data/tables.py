@@ -1,0 +1,138 @@
+"""Tables as people save them: CSV with any usual separator, TSV, JSON Lines, or one value a line."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from optimizer.arrays import Array
+from optimizer.errors import InputError, suggest
+from optimizer.files import read_text
+
+_SEPARATORS = "\t,;|"
+# Titles and notes above the header are passed over, up to this many rows.
+_HEADER_WITHIN = 20
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    # The line on which each row starts.
+    lines: list[int]
+    columns: dict[str, list[str]]
+
+    def labels(self, name: str, classes: Mapping[str, int]) -> Array:
+        """Class numbers or scores. A name is looked up in `classes`."""
+        numbers = {_key(label): number for label, number in classes.items()}
+        values: list[float] = []
+        for line, cell in zip(self.lines, self.columns[name], strict=True):
+            text = cell.strip()
+            if _key(text) in numbers:
+                values.append(numbers[_key(text)])
+            elif re.fullmatch(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?", text):
+                values.append(float(text.replace(",", ".")))
+            else:
+                way_out = suggest(text, classes) if classes else "List the class names with `classes`."
+                raise InputError(f"{self.path}:{line}: the label `{text}` is not a number or a known class. {way_out}")
+        array = np.array(values, np.float64)
+        return array.astype(np.int64) if (array == np.rint(array)).all() else array
+
+
+def _key(name: str) -> str:
+    return name.strip().casefold()
+
+
+def class_names(path: Path) -> list[str]:
+    """One a line, from label 0. A blank line within the list would shift every later label, so it is refused."""
+    lines = [line.strip() for line in read_text(path).strip().split("\n")]
+    if "" in lines:
+        raise InputError(f"{path}: there is a blank line after `{lines[lines.index('') - 1]}`. Remove it, or name that class.")
+    return lines
+
+
+def read(path: Path, wanted: Sequence[str]) -> Table:
+    """The `wanted` columns, found by their headers in any case."""
+    text = read_text(path)
+    rows = _json_rows(path, text, wanted) if text.lstrip().startswith("{") else _delimited_rows(path, text, wanted)
+    return Table(path, [line for line, _ in rows], {name: [row[i] for _, row in rows] for i, name in enumerate(wanted)})
+
+
+def read_lines(path: Path, name: str) -> Table:
+    rows = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    return Table(path, [number for number, _ in rows], {name: [line for _, line in rows]})
+
+
+def _json_rows(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[int, list[str]]]:
+    rows = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            record = {_key(key): value for key, value in json.loads(line).items()}
+        except (ValueError, AttributeError) as error:
+            raise InputError(f"{path}:{number}: this is not a JSON object on one line ({error}).") from error
+        for name in (name for name in wanted if record.get(_key(name)) is None):
+            raise InputError(f"{path}:{number}: there is no `{name}`. {suggest(name, record)}")
+        rows.append((number, [str(record[_key(name)]) for name in wanted]))
+    return rows
+
+
+def _split(text: str, separator: str, *, quoted: bool) -> list[tuple[int, list[str]]]:
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=quoted)
+    rows, line = [], 1
+    try:
+        for row in reader:
+            if any(cell.strip() for cell in row):
+                rows.append((line, row))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(f"{line}: {error}") from error
+    return rows
+
+
+def _header(path: Path, text: str, wanted: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The header's line, its separator and its names."""
+    top = [(number, line) for number, line in enumerate(text.split("\n", 1000)[:1000], 1) if line.strip()]
+    seen: list[str] = []
+    for number, line in top[:_HEADER_WITHIN]:
+        preferred = "\t" if path.suffix.lower() == ".tsv" else ","
+        for separator in sorted(_SEPARATORS, key=lambda s: (-line.count(s), s != preferred)):
+            names = [_key(cell) for cell in next(csv.reader([line[:10000]], delimiter=separator, skipinitialspace=True))]
+            if set(map(_key, wanted)) <= set(names):
+                return number, separator, names
+            seen = seen or names
+    missing = next((name for name in wanted if _key(name) not in seen), wanted[0])
+    raise InputError(f"{path}: there is no column `{missing}`. {suggest(missing, [name[:40] for name in seen])}")
+
+
+def _delimited_rows(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[int, list[str]]]:
+    start, separator, names = _header(path, text, wanted)
+    for name in (name for name in wanted if names.count(_key(name)) > 1):
+        raise InputError(f"{path}:{start}: two columns are named `{name}`. Rename one.")
+    body = "\n" * start + "".join(text.split("\n", start)[start:])
+    try:
+        rows = _split(body, separator, quoted=True)
+    except csv.Error as error:
+        # Tab-separated text is usually written with no quoting, so that a quote is just a character.
+        if separator != "\t":
+            raise InputError(f"{path}:{error}. Close the quote, or double one that is part of the text.") from error
+        rows = _split(body, separator, quoted=False)
+    if separator == "\t" and any("\t" in cell for _, row in rows for cell in row):
+        rows = _split(body, separator, quoted=False)
+    places = [names.index(_key(name)) for name in wanted]
+    for line, row in rows:
+        if len(row) <= max(places) or any(cell.strip() for cell in row[len(names) :]):
+            raise InputError(
+                f"{path}:{line}: this row has {len(row)} fields, and the header has {len(names)}. "
+                "Complete or remove it, or quote a text that holds the separator."
+            )
+    # Files that were joined repeat their header.
+    return [(line, [row[i] for i in places]) for line, row in rows if list(map(_key, row)) != names]

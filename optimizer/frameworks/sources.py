@@ -1,0 +1,83 @@
+"""Tells what a recipe's `model` is, without importing any framework."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from optimizer import tools, usercode
+from optimizer.errors import InputError
+from optimizer.frameworks import ExportOptions, Source, hub
+from optimizer.frameworks.companions import Companions
+from optimizer.options import locate
+
+_TORCH = ("torch", "onnxscript")
+_TRANSFORMERS = ("transformers", *_TORCH)
+_TENSORFLOW = ("tensorflow", "tf2onnx")
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_ONNX = ("onnx/model.onnx", "model.onnx")
+_KINDS = (
+    "an `.onnx`, `.pt2` or `.keras` file, `net.py:build`, a Paddle, SavedModel or Hugging Face folder, "
+    "`hf://org/name` or `timm://name`"
+)
+
+
+def paddle_program(folder: Path) -> Path | None:
+    """The graph of a Paddle inference model. Paddle 3 writes JSON, which only the weights beside it tell apart."""
+    programs = [p for p in sorted(folder.glob("*.json")) if p.with_suffix(".pdiparams").is_file()]
+    return next(iter(programs + sorted(folder.glob("*.pdmodel"))), None)
+
+
+def _transformers(model: Companions, options: ExportOptions, path: Path | None) -> Source:
+    """From its PyTorch weights, which the export can be checked against, or else from the ONNX file that it holds."""
+    name, revision = (model.repository.name, model.repository.revision) if model.repository else (None, None)
+    if options.file is None and all(map(tools.version, _TRANSFORMERS)) and any(map(model.has, _WEIGHTS)):
+        return Source("huggingface", _TRANSFORMERS, path, name, revision)
+    file = next((file for file in ([options.file] if options.file else _ONNX) if model.has(file)), None)
+    if file is None and options.file:
+        raise InputError(f"{model.reference} has no file {options.file}. Correct `export.file`.")
+    if file is None:
+        return Source("huggingface", _TRANSFORMERS, path, name, revision)
+    # Large exports keep their weights in a second file.
+    model.file(f"{file}_data")
+    return Source("onnx_file", ("onnx",), model.file(file), name, revision)
+
+
+def _folder(model: Companions, options: ExportOptions, path: Path) -> Source:
+    if paddle_program(path):
+        return Source("paddle", (), path)
+    if (path / "saved_model.pb").is_file():
+        return Source("tensorflow", _TENSORFLOW, path)
+    if "pretrained_cfg" in model.settings("config.json"):
+        return Source("timm_hub", ("timm", *_TORCH), path)
+    if (path / "config.json").is_file():
+        return _transformers(model, options, path)
+    raise InputError(f"{path} holds no kind of model that can be read. Give {_KINDS}.")
+
+
+def identify(model: Companions, options: ExportOptions) -> Source:
+    scheme, separator, _ = model.reference.partition("://")
+    if separator and scheme not in hub.SCHEMES:
+        raise InputError(f"`{scheme}://` is not a source of models. Give {_KINDS}.")
+    if found := model.repository:
+        timm = scheme == "timm" or "pretrained_cfg" in model.settings("config.json")
+        return Source("timm_hub", ("timm", *_TORCH), None, found.name, found.revision) if timm else _transformers(model, options, None)
+    location, function = usercode.split(model.reference, "build")
+    try:
+        path = locate(location, model.folder)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    if path.is_dir():
+        return _folder(model, options, path)
+    match path.suffix.lower():
+        case ".onnx":
+            return Source("onnx_file", ("onnx",), path)
+        case ".pt2":
+            return Source("pytorch", _TORCH, path)
+        case ".py":
+            usercode.check(path, function)
+            return Source("pytorch", _TORCH, path, function)
+        case ".keras" | ".h5":
+            return Source("tensorflow", _TENSORFLOW, path)
+        case ".pdmodel" | ".pdiparams" | ".json" if paddle_program(path.parent):
+            return Source("paddle", (), path.parent)
+    raise InputError(f"{path.name} is not a kind of model that can be read. Give {_KINDS}.")
