@@ -3,14 +3,12 @@
     python benchmarks/peers.py PEER MODEL.onnx CALIBRATION.npz OUT.onnx
 
 It imports nothing from this project, because ModelOpt needs an environment of its own.
-The last line printed is JSON: the seconds taken and the peak memory.
+The last line printed is the seconds taken.
 """
 
 from __future__ import annotations
 
-import json
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -108,8 +106,7 @@ def main() -> None:
     os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1")
     start = time.perf_counter()
     PEERS[peer](source, dict(np.load(calibration)), out)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps({"seconds": time.perf_counter() - start, "peak_bytes": peak}))
+    print(time.perf_counter() - start)
 
 
 if __name__ == "__main__":

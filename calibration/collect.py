@@ -33,7 +33,7 @@ def collect(model: ir.Model, needs: Needs, batches: Iterable[Feed], device: str 
             results, inside = collector.observe(feed, index)
             for future in pending:
                 future.result()
-            collector.note_extremes(feed, results)
+            collector.note_extremes(feed, results, index)
             pending = [pool.submit(collector.count, s, results[s.output], inside[s]) for s in inside]
         for future in pending:
             future.result()
@@ -91,9 +91,10 @@ class _Collector:
         )
         return results, {sampler: inside for sampler, (_, inside) in chosen.items()}
 
-    def note_extremes(self, feed: Feed, results: Feed) -> None:
+    def note_extremes(self, feed: Feed, results: Feed, index: int) -> None:
         statistics, shapes = self.statistics, self._shapes_in(results)
         statistics.samples += next((len(array) for array in feed.values() if array.ndim), 1)
+        statistics.batches += 1
         statistics.shapes = statistics.shapes or shapes
         for name, outputs in self.probes.extremes.items():
             low, high = (results[output].reshape(-1) for output in outputs)
@@ -105,10 +106,13 @@ class _Collector:
             if name in self.needs.histograms:
                 if name not in statistics.channels:
                     statistics.channels[name] = Channels(
-                        self.needs.histograms[name], low, high, Histogram.empty(len(low))
+                        self.needs.histograms[name], low, high, Histogram.empty(len(low)), fold=np.zeros_like(low)
                     )
                 channels = statistics.channels[name]
                 channels.low, channels.high = np.minimum(channels.low, low), np.maximum(channels.high, high)
+                if index % 2 == 0:
+                    channels.fold = np.maximum(channels.fitting_peak, np.maximum(high, -low))
+                channels.spans += (max(float(high.max()), 0) - min(float(low.min()), 0)) ** 2
                 channels.seen += prod(shapes[name]) // len(low)
 
     def count(self, sampler: Sampler, sample: Array, inside: Array | None) -> None:

@@ -21,7 +21,10 @@ from calibration.statistics import Channels, Statistics
 # f(x / s) = f(x) / s for a positive s in each channel.
 _POINTWISE = frozenset({"Relu", "LeakyRelu", "Identity"})
 _SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"})
-_STRENGTHS = (0.3, 0.5, 0.65, 0.8, 0.9)
+# A channel is divided by its peak to the first power, over the weights that read it to the second.
+_POWERS = ((0.15, 0.15), (0.3, 0.3), (0.3, 0.7), (0.5, 0.2), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2), (0.9, 0.1))
+# The weights' noise is estimated from this many of a layer's outputs.
+_OUTPUTS = 64
 # Scaling that cannot be folded away costs a Mul at run time, so it must cut the noise by this factor.
 _WORTH_A_MUL = 1.5
 
@@ -124,13 +127,15 @@ class _Reader:
     channels: Channels
     power: Array  # (inputs,) the input's mean square
     gain: Array  # (inputs,) the sum of the squared weights that read each
-    largest: Array  # (groups, outputs, inputs) the largest weight over the taps
-    taps: int
+    largest: Array  # (groups, some outputs, inputs) the largest weight over the taps
+    weights: float  # how many weights each of those stands for
 
     @classmethod
     def of(cls, layer: Layer, channels: Channels) -> _Reader:
         matrix = layer.matrix()
-        return cls(channels, mean_squares(channels), input_gain(matrix), _largest(matrix), matrix.shape[3])
+        some = matrix[:, :: max(matrix.shape[1] // _OUTPUTS, 1)]
+        weight = matrix.shape[3] * matrix.shape[1] / some.shape[1]
+        return cls(channels, mean_squares(channels), input_gain(matrix), _largest(some), weight)
 
     def noise(self, divisors: Array, scheme: Scheme) -> float:
         """The output's noise over its power, from rounding the input and the weights."""
@@ -141,7 +146,7 @@ class _Reader:
         steps = (self.largest * grouped).max(axis=2).astype(np.float64) / scheme.weight_limit
         power = (self.power / divisors**2).reshape(len(self.largest), -1).sum(axis=1)
         # Error-compensating rounding takes out most of the weights' share.
-        from_weights = 0.3 * self.taps * ((steps**2).sum(axis=1) * power).sum() / 12
+        from_weights = 0.3 * self.weights * ((steps**2).sum(axis=1) * power).sum() / 12
         return float((from_input + from_weights) / ((self.gain * self.power).sum() or 1))
 
 
@@ -163,9 +168,10 @@ def _floored(values: Array) -> Array:
 
 
 def _best_divisors(readers: list[_Reader], scheme: Scheme, worth: float) -> Array | None:
-    peaks = _floored(np.max([r.channels.peak / (r.channels.peak.max() or 1) for r in readers], axis=0))
+    """Fitted to half of the data and judged on all of it: a rarely active channel's peak is mostly chance."""
+    peaks = _floored(np.max([r.channels.fitting_peak / (r.channels.fitting_peak.max() or 1) for r in readers], axis=0))
     weights = _floored(np.sqrt(sum(r.gain / (r.gain.sum() or 1) for r in readers)))
-    candidates = [peaks**alpha / weights ** (1 - alpha) for alpha in _STRENGTHS]
+    candidates = [peaks**first / weights**second for first, second in _POWERS]
     candidates = [(c / np.exp(np.log(c).mean())).astype(np.float32) for c in candidates]
     noise = [sum(r.noise(c, scheme) for r in readers) for c in (np.ones_like(peaks), *candidates)]
     best = int(np.argmin(noise[1:]))

@@ -27,6 +27,8 @@ from calibration.weights import QuantizedWeights, quantize_weights
 
 # Below this, each of these activations is flat to within a fraction of one step.
 _FLAT_BELOW = {"Relu": 0.0, "HardSwish": -3.0, "Gelu": -4.0, "Sigmoid": -8.0}
+# Dynamic quantisation is slower and makes a sample's result depend on its batch, so it must halve the noise power.
+_WORTH_DYNAMIC = 1.41
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ class Settings:
     equalize: bool = True
     correct_bias: bool = True
     compensate: bool = True
-    # MatMul and Gemm find their input's range at run time.
-    dynamic: bool = False
+    # Whether MatMul and Gemm find their input's range at run time: "static", "dynamic", or "auto" for each input.
+    mode: str = "auto"
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     # Largest magnitudes from elsewhere, by tensor, which replace the measured ranges.
@@ -69,6 +71,8 @@ class Quantizer:
         self.floating = self._choose()
         self.chosen = [name for name in self.costs if name not in self.floating]
         self.equalization = Equalization()
+        products = [name for name in self.chosen if name in self.layers and not self.layers[name].convolves]
+        self.dynamic = set(products) if scheme.dynamic and settings.mode == "dynamic" else set()
         if settings.equalize:
             self.equalization = equalize(self.model, self.layers, self.chosen, statistics, scheme)
             # A tensor that is written as integers, or that attention reads, has its one scale for every reader.
@@ -82,6 +86,8 @@ class Quantizer:
         self._reading = Lock()
         # Dynamic layers too have a grid here, which says how coarse their input is.
         grids = self.grids(place(self.model, scheme, self.chosen, self._excluded))
+        if scheme.dynamic and settings.mode == "auto" and not settings.ranges:
+            self.dynamic = {name for name in products if self._varies(name_of(self.layers[name].input), grids)}
         layers = [self.layers[name] for name in self.chosen if name in self.layers]
         # One BLAS thread for each layer makes the result the same on any number of cores.
         with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
@@ -119,11 +125,15 @@ class Quantizer:
                 return f"{value.name} was not finite during calibration"
         return None
 
-    def _is_dynamic(self, name: str) -> bool:
-        return self.settings.dynamic and name in self.layers and not self.layers[name].convolves
+    def _varies(self, tensor: str, grids: Mapping[str, Grid]) -> bool:
+        """Whether a typical batch spans so much less than the fixed range that finding its own is worth the time."""
+        channels, divisors = self.statistics.channels[tensor], self._divisors(tensor)
+        before, after = (max((channels.high / d).max(), 0) - min((channels.low / d).min(), 0) for d in (1, divisors))
+        typical = np.sqrt(channels.spans / max(self.statistics.batches, 1)) * after / (before or 1)
+        return bool(0 < typical * _WORTH_DYNAMIC < 255 * grids[tensor].scale)
 
     def _place(self, chosen: Collection[str]) -> Placement:
-        return place(self.model, self.scheme, {n for n in chosen if not self._is_dynamic(n)}, self._excluded)
+        return place(self.model, self.scheme, {n for n in chosen if n not in self.dynamic}, self._excluded)
 
     def _divisors(self, name: str) -> Array:
         """What the tensor's channels have been divided by when it reaches its Q node."""
@@ -221,7 +231,7 @@ class Quantizer:
         inputs = {layer.name: name_of(layer.input) for layer in layers}
         writer.activations(placement, grids)
         for layer in layers:
-            if self._is_dynamic(layer.name):
+            if layer.name in self.dynamic:
                 writer.dynamic(layer, self._weights[layer.name])
             else:
                 scale = grids[inputs[layer.name]].scale if self.scheme.integer_outputs else None

@@ -13,7 +13,7 @@ from calibration.statistics import Channels
 
 _BINS = 2048
 # Clipping errs one way at the positions that matter most, where rounding errors cancel.
-_CLIPPING_WEIGHT = 2.0
+_CLIPPING_WEIGHT = 3.0
 _SMALLEST_SCALE = 1e-12
 
 

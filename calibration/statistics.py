@@ -62,15 +62,24 @@ class Channels:
     histogram: Histogram
     # How many values each channel had, sampled or not.
     seen: int = 0
+    # The largest magnitudes in every other batch. What is fitted to these is tested by the batches between.
+    fold: Array | None = None
+    # The sum over batches of each one's squared span, which is what dynamic quantisation would cover.
+    spans: float = 0.0
 
     @property
     def peak(self) -> Array:
         return np.asarray(np.maximum(self.high, -self.low))
 
+    @property
+    def fitting_peak(self) -> Array:
+        return self.peak if self.fold is None else self.fold
+
 
 @dataclass
 class Statistics:
     samples: int = 0
+    batches: int = 0
     # In the order of computation.
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     shapes: dict[str, list[int]] = field(default_factory=dict)
@@ -85,7 +94,7 @@ class Statistics:
         arrays: dict[str, Any] = {}
         for index, channels in enumerate(self.channels.values()):
             counts = channels.histogram.counts
-            arrays[f"extremes{index}"] = np.stack([channels.low, channels.high])
+            arrays[f"extremes{index}"] = np.stack([channels.low, channels.high, channels.fitting_peak])
             arrays[f"counts{index}"] = counts.astype(np.min_scalar_type(int(counts.max())))
         for index, moments in enumerate(self.moments.values()):
             arrays[f"total{index}"] = moments.total
@@ -93,9 +102,10 @@ class Statistics:
         header = {
             "version": FORMAT_VERSION,
             "samples": self.samples,
+            "batches": self.batches,
             "ranges": self.ranges,
             "shapes": self.shapes,
-            "channels": {name: [c.axis, c.histogram.top, c.seen] for name, c in self.channels.items()},
+            "channels": {name: [c.axis, c.histogram.top, c.seen, c.spans] for name, c in self.channels.items()},
             "moments": {key: moments.rows for key, moments in self.moments.items()},
         }
         np.savez(path, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
@@ -107,11 +117,13 @@ class Statistics:
         if header["version"] > FORMAT_VERSION:
             raise GraphError(f"{path.name} has format {header['version']}, which needs a newer release of optimize")
         channels = {}
-        for index, (name, (axis, top, seen)) in enumerate(header["channels"].items()):
-            low, high = file[f"extremes{index}"]
-            channels[name] = Channels(axis, low, high, Histogram(file[f"counts{index}"].astype(np.uint32), top), seen)
+        for index, (name, (axis, top, seen, spans)) in enumerate(header["channels"].items()):
+            low, high, fold = file[f"extremes{index}"]
+            histogram = Histogram(file[f"counts{index}"].astype(np.uint32), top)
+            channels[name] = Channels(axis, low, high, histogram, seen, fold, spans)
         ranges = {name: (low, high) for name, (low, high) in header["ranges"].items()}
-        return cls(header["samples"], ranges, header["shapes"], channels, _StoredMoments(file, header["moments"]))
+        moments = _StoredMoments(file, header["moments"])
+        return cls(header["samples"], header["batches"], ranges, header["shapes"], channels, moments)
 
 
 class _StoredMoments(Mapping[str, Moments]):

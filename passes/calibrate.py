@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from optimizer import devices, feeds
 from optimizer.api import Context, Options, Pass, Setting, Uses
 from optimizer.arrays import Feed
+from optimizer.data import Batch
+from optimizer.signature import Signature
 
 STATISTICS = "statistics.npz"
 # Enough to notice a gate that reads the same samples, and few enough that memory stays flat.
@@ -26,6 +29,14 @@ def prepare(options: CalibrateOptions, setting: Setting) -> Uses:
     return Uses(data=data, device=device.name, facts={"device": device.kind}, require=device.require)
 
 
+def _halves(batch: Batch, inputs: Signature) -> list[Batch]:
+    """Equalisation is fitted to some batches and tested on others, so one batch alone will not do."""
+    size = feeds.batch_size(batch.feed)
+    free = all(t.shape and isinstance(t.shape[0], str) and len(batch.feed[t.name]) == size for t in inputs)
+    parts = (0, 1) if free and size > 1 else ()
+    return [Batch({name: array[part::2].copy() for name, array in batch.feed.items()}) for part in parts] or [batch]
+
+
 def run(options: CalibrateOptions, context: Context) -> None:
     from calibration import half, int8
     from calibration.collect import collect
@@ -34,7 +45,9 @@ def run(options: CalibrateOptions, context: Context) -> None:
     fingerprints: list[str] = []
 
     def batches() -> Iterator[Feed]:
-        for batch in data.batches(inputs):
+        stream = data.batches(inputs)
+        first = list(islice(stream, 2))
+        for batch in chain(first if len(first) > 1 else _halves(first[0], inputs), stream):
             if len(fingerprints) < _REMEMBERED:
                 fingerprints.extend(batch.fingerprints())
             yield from (feed for feed, _ in feeds.rebatch(batch.feed, inputs))

@@ -39,7 +39,7 @@ class Int8Options(Options):
     rounding: Annotated[Literal["compensated", "nearest"], AnyCase] = "compensated"
     """`compensated` lets correlated inputs make up for each weight's rounding error."""
     mode: Annotated[Literal["auto", "static", "dynamic"], AnyCase] = "auto"
-    """`dynamic` finds the range of each MatMul's input at run time. `auto` does so for transformers on the CPU."""
+    """`dynamic` finds the range of each MatMul's input at run time. `auto` does so on the CPU where that range varies."""
     weight_bits: Literal[7, 8] | None = None
     """The default is 7 on the CPU, where 8 saturates without VNNI, and 8 on GPUs."""
     include: Names = ()
@@ -134,7 +134,6 @@ def _quantizer(options: Int8Options, context: Context) -> Quantizer:
         _state_coverage(model, imported, context)
     if options.weight_bits:
         scheme = replace(scheme, weight_limit={7: 64, 8: 127}[options.weight_bits])
-    transformer = {"Softmax", "MatMul"} <= {node.op_type for node in model.graph} and not options.scales
     settings = Settings(
         method=options.method,
         percentile=options.percentile,
@@ -142,7 +141,7 @@ def _quantizer(options: Int8Options, context: Context) -> Quantizer:
         equalize=options.equalize and not options.scales,
         correct_bias=options.bias_correction,
         compensate=options.rounding == "compensated",
-        dynamic=scheme.dynamic and (options.mode == "dynamic" or (options.mode == "auto" and transformer)),
+        mode=options.mode,
         include=options.include,
         exclude=options.exclude,
         ranges=imported,
@@ -184,7 +183,7 @@ def run(options: Int8Options, context: Context) -> None:
     context.give_model(model, precision="int8", reasons=kept | reasons)
     context.notes |= {
         "layers": len(chosen),
-        "dynamic": quantizer.settings.dynamic,
+        "dynamic": [name for name in chosen if name in quantizer.dynamic],
         "kept_in_float": reasons,
         "kept_in_fp32": kept,
     }

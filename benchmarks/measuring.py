@@ -1,0 +1,89 @@
+"""What the benchmarks share: running a recipe in a process of its own, and scoring an ONNX file."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calibration import graph, precision, widen
+from calibration.session import Session
+from optimizer.backends import layers
+from optimizer.metrics import Comparison
+
+BATCH = 8
+# The benchmarks score each engine themselves, on all of the data, so the recipe's own gate is kept small and open.
+OPEN_GATE = {"parity": {"metrics": {"cosine": {"min": -1}}}}
+
+
+def arguments(description: str | None, models: list[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=models)
+    parser.add_argument("--data", type=Path, required=True, help="holds imagenet/, sst2/ and stsb/")
+    parser.add_argument("--work", type=Path, required=True, help="exported models and results are kept here")
+    return parser
+
+
+def measured(*command: Any) -> tuple[str, int]:
+    """A command's output, and the peak memory of the largest process under it."""
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{command[:4]} ended with status {status}")
+    return output, usage.ru_maxrss * 1024
+
+
+def optimize(recipe: Path, *options: Any) -> tuple[dict[str, Any], int]:
+    folder = recipe.with_suffix("")
+    run = [sys.executable, "-m", "optimizer", "run", recipe, "--json", "--jobs", 1, "--out", folder]
+    output, peak = measured(*run, "--cache-dir", recipe.parent / "cache", *options)
+    return json.loads(output), peak
+
+
+def seconds(manifest: dict[str, Any], *passes: str) -> float:
+    return sum(step["seconds"] for step in manifest["steps"] if step["pass"] in passes)
+
+
+def batches(folder: Path) -> Iterator[dict[str, Any]]:
+    arrays = dict(np.load(folder / "validation.npz"))
+    for start in range(0, len(next(iter(arrays.values()))), BATCH):
+        yield {name: array[start : start + BATCH] for name, array in arrays.items()}
+
+
+def outputs(model: Path, folder: Path, *, simulate: bool = False) -> Any:
+    """`simulate` computes a GPU's graph in float, rounding wherever the GPU would."""
+    source = widen.widen(graph.normalize(graph.load(model)), keep_rounding=True) if simulate else model
+    session = Session(source, simulate=simulate, optimize=not simulate)
+    return np.concatenate([session.run(feed)[session.outputs[0]] for feed in batches(folder)])
+
+
+def scores(got: Any, folder: Path) -> dict[str, float]:
+    if not (folder / "reference.npy").exists():
+        np.save(folder / "reference.npy", outputs(folder / "model.onnx", folder))
+    labels = np.load(folder / "validation.npz").get("label")
+    found = Comparison([np.load(folder / "reference.npy")], [got], [len(got)], None if labels is None else [labels])
+    result = {"relative_error": found.relative_error, "cosine": float(found.cosines.mean())}
+    if found.fits_labels():
+        result |= {"top1": found.hits(1).mean(), "agreement": found.agreements.mean(), "kl": found.divergences.mean()}
+    return result | {"non_finite": found.non_finite}
+
+
+def share(model: Path, wanted: str) -> float:
+    """Of the compute, as the graph asks for it."""
+    loaded = graph.normalize(graph.load(model))
+    assert wanted != "int8" or precision.is_quantized(loaded)
+    return layers.shares(layers.asked_of(loaded, [], {}), "asked").get(wanted, 0.0)
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [[f"{v:.5g}" if isinstance(v := row.get(name, ""), float) else str(v) for name in columns] for row in rows]
+    for line in (columns, ["---"] * len(columns), *cells):
+        print(f"| {' | '.join(line)} |", flush=True)
