@@ -14,12 +14,20 @@ def main() -> None:
     rows = []
     for name in given.models:
         folder = prepare(name, given.data, given.work)
-        data = {"calibration": {"npz": "calibration.npz", "limit": 64}, "validation": {"npz": "validation.npz", "limit": 2}}
+        data = {
+            "calibration": {"npz": "calibration.npz", "limit": 64},
+            "validation": {"npz": "validation.npz", "limit": 2},
+        }
         passes = ["calibrate", "fp16", "build", measuring.OPEN_GATE]
-        manifest, _ = measuring.optimize(write_recipe(folder / "half.yaml", model="model.onnx", data=data, passes=passes))
+        manifest, _ = measuring.optimize(
+            write_recipe(folder / "half.yaml", model="model.onnx", data=data, passes=passes)
+        )
         cast = convert_float_to_float16(onnx.load(folder / "model.onnx"), keep_io_types=True, op_block_list=[])
         onnx.save(cast, folder / "cast.onnx")
-        for tool, model in (("optimize", folder / "half" / manifest["engines"][0]["path"]), ("cast", folder / "cast.onnx")):
+        for tool, model in (
+            ("optimize", folder / "half" / manifest["engines"][0]["path"]),
+            ("cast", folder / "cast.onnx"),
+        ):
             found = measuring.scores(measuring.outputs(model, folder, simulate=True), folder)
             rows.append({"model": name, "tool": tool, "fp16_share": measuring.share(model, "fp16")} | found)
     measuring.print_table(rows)

@@ -33,7 +33,9 @@ def peer(name: str, folder: Path, python: str) -> dict[str, Any]:
     result, model = folder / f"{name}.json", folder / f"{name}.onnx"
     if not result.exists():
         script = Path(__file__).with_name("peers.py")
-        output, peak = measuring.measured(python, script, name, folder / "model.onnx", folder / "calibration.npz", model)
+        output, peak = measuring.measured(
+            python, script, name, folder / "model.onnx", folder / "calibration.npz", model
+        )
         row = {"tool": name, "seconds": float(output.split()[-1]), "peak_gib": peak / 2**30}
         result.write_text(json.dumps(_scored(row, model, folder, gpu=name == "modelopt")))
     return dict(json.loads(result.read_text()))
@@ -57,7 +59,9 @@ def ours(folder: Path, *, tensorrt: bool, budget: bool) -> list[dict[str, Any]]:
     row = {"tool": "optimize", "seconds": cold, "peak_gib": peak / 2**30, "cold_over_again": cold / again}
     rows = [_scored(row, model, folder, gpu=False)]
     more = {"optimize-tensorrt": ("onnxruntime-cuda", {})} if tensorrt else {}
-    for name, (target, options) in (more | ({"optimize-budget": ("onnxruntime-cpu", BUDGET)} if budget else {})).items():
+    for name, (target, options) in (
+        more | ({"optimize-budget": ("onnxruntime-cpu", BUDGET)} if budget else {})
+    ).items():
         manifest, peak, model = _quantise(name, folder, target, options)
         row = {"tool": name, "seconds": calibrating + measuring.seconds(manifest, "int8")}
         rows.append(_scored(row, model, folder, gpu=target != "onnxruntime-cpu"))

@@ -9,6 +9,7 @@ import numpy as np
 
 import optimizer
 from optimizer import signature
+from optimizer.frameworks import onnx_file
 from optimizer.recipe.parse import read_recipe
 
 _IMAGENET = {"classes": "${data}/imagenet/classes.txt"}
@@ -49,19 +50,32 @@ def write_recipe(path: Path, **recipe: Any) -> Path:
 def prepare(name: str, data: Path, work: Path) -> Path:
     """Every tool starts from the same exported and simplified file, and the same arrays."""
     folder, workload = work.absolute() / name, WORKLOADS[name]
-    if (folder / "model.onnx").exists():
-        return folder
+    if not (folder / "model.onnx").exists():
+        _export(workload, folder)
+    if not (folder / "validation.npz").exists():
+        _write_arrays(workload, data, folder)
+    return folder
+
+
+def _export(workload: dict[str, Any], folder: Path) -> None:
     passes = [{"export": workload.get("export")}, "simplify", "build"]
-    recipe = write_recipe(folder / "export.yaml", model=workload["model"], data={"validation": {"random": 2}}, passes=passes)
+    recipe = write_recipe(
+        folder / "export.yaml", model=workload["model"], data={"validation": {"random": 2}}, passes=passes
+    )
     engine = optimizer.run(recipe, folder / "export", cache_dir=folder / "cache")["engines"][0]
-    recipe = write_recipe(folder / "data.yaml", vars={"data": data.absolute()}, model=workload["model"], data=workload["data"])
+    shutil.move(folder / "export" / engine["path"], folder / "model.onnx")
+    for scratch in ("export", "cache"):
+        shutil.rmtree(folder / scratch)
+
+
+def _write_arrays(workload: dict[str, Any], data: Path, folder: Path) -> None:
+    inputs = signature.from_json(onnx_file.outline(folder / "model.onnx")["inputs"])
+    # Only a tokenizer has to come from the hub.
+    model = workload["model"] if "text" in workload["data"]["validation"] else "model.onnx"
+    recipe = write_recipe(folder / "data.yaml", vars={"data": data.absolute()}, model=model, data=workload["data"])
     for role, data_set in read_recipe(recipe).data.items():
-        batches = list(data_set.batches(signature.from_json(engine["inputs"])))
+        batches = list(data_set.batches(inputs))
         arrays = {key: np.concatenate([batch.feed[key] for batch in batches]) for key in batches[0].feed}
         if role == "validation" and data_set.labelled:
             arrays["label"] = np.concatenate([batch.labels for batch in batches])
         np.savez(folder / f"{role}.npz", **arrays)
-    shutil.move(folder / "export" / engine["path"], folder / "model.onnx")
-    for scratch in ("export", "cache"):
-        shutil.rmtree(folder / scratch)
-    return folder

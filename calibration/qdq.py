@@ -14,6 +14,12 @@ from calibration.scales import Grid
 from calibration.weights import QuantizedWeights
 
 
+def _becomes_gemm(layer: Layer) -> bool:
+    """ONNX Runtime joins such a MatMul with its Add, and a float bias would then bar the integer kernel."""
+    shape = layer.input.shape
+    return shape is not None and (len(shape) == 2 or shape.is_static())
+
+
 class Writer:
     def __init__(self, model: ir.Model, explicit: Mapping[str, Array]) -> None:
         self.editor = Editor(model)
@@ -61,10 +67,11 @@ class Writer:
 
     def weights(self, layer: Layer, weights: QuantizedWeights, integer_bias_scale: float | None) -> None:
         layer.set_bias(self.editor, weights.bias)
-        if integer_bias_scale is not None and layer.node.op_type != "MatMul":
+        slot = layer.bias_slot
+        if slot and integer_bias_scale is not None and (layer.node.op_type != "MatMul" or _becomes_gemm(layer)):
             scales = weights.scales * np.float32(integer_bias_scale)
             bias = np.rint(weights.bias.astype(np.float64) / scales).clip(-(2**30), 2**30).astype(np.int32)
-            layer.node.replace_input_with(2, self._dequantized(f"{layer.name}/bias", bias, scales, 0))
+            slot[0].replace_input_with(slot[1], self._dequantized(f"{layer.name}/bias", bias, scales, 0))
         integers = layer.stored(weights.integers)
         layer.node.replace_input_with(
             1, self._dequantized(f"{layer.name}/weight", integers, weights.scales, layer.output_axis)

@@ -100,6 +100,20 @@ def resolve(written: Mapping[str, Span], inputs: Signature, where: str) -> Profi
     return profile
 
 
+def narrowed(inputs: Signature, profiles: Sequence[Profile]) -> list[Tensor]:
+    """The inputs with each axis but the batch fixed where the profiles allow one size, so that data is made to fit."""
+
+    def sizes(name: str, axis: int) -> set[int]:
+        spans = (profile[name] for profile in profiles if name in profile and not profile[name].get("values"))
+        return {span[corner][axis] for span in spans for corner in CORNERS}
+
+    def shape(tensor: Tensor) -> tuple[int | str, ...] | None:
+        found = [sizes(tensor.name, axis) if axis else set() for axis in range(len(tensor.shape or ()))]
+        return tensor.shape and tuple(s.pop() if len(s) == 1 else d for s, d in zip(found, tensor.shape, strict=True))
+
+    return [Tensor(tensor.name, tensor.dtype, shape(tensor)) for tensor in inputs]
+
+
 def measure(feed: Feed, inputs: Signature) -> dict[str, list[int]]:
     """What a profile bounds, for each input: its shape, or its values if it may be a shape tensor."""
     return {

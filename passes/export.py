@@ -26,7 +26,9 @@ def prepare(options: ExportOptions, setting: Setting) -> Uses:
         method, normalize = model.pooling()
         facts |= {"pooling": options.pooling or ("none" if options.outputs else method), "normalize": normalize}
     if source.framework == "huggingface":
-        facts["preprocessing"] = {key: value for key, value in model.preprocessing().items() if key in ("resize", "crop")}
+        facts["preprocessing"] = {
+            key: value for key, value in model.preprocessing().items() if key in ("resize", "crop")
+        }
     return Uses(files={"model": source.path} if source.path else {}, tools=source.tools, facts=facts)
 
 
@@ -44,7 +46,9 @@ def run(options: ExportOptions, context: Context) -> None:
     context.unchanged["original"] = "model"
     context.discovered |= set() if source.revision else exported.discovered
     context.warnings += exported.warnings
-    context.notes |= exported.notes | ({"repository": source.name, "revision": source.revision} if source.revision else {})
+    context.notes |= exported.notes | (
+        {"repository": source.name, "revision": source.revision} if source.revision else {}
+    )
     if exported.checks:
         session = Session(context.output("model") / MODEL)
         error = max(metrics.distance(wanted, session.run(feed)) for feed, wanted in exported.checks)

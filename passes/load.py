@@ -10,4 +10,6 @@ def run(options: Loader, context: Context) -> None:
     context.discovered |= options.store(context.output("samples"), context.folder)
 
 
-PASS = Pass(Loader, run, gives=("samples",), unkeyed=("label", "group", "batch_size", "seed"), isolated=True, internal=True)
+PASS = Pass(
+    Loader, run, gives=("samples",), unkeyed=("label", "group", "batch_size", "seed"), isolated=True, internal=True
+)

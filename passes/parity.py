@@ -73,7 +73,11 @@ def run(options: ParityOptions, context: Context) -> None:
 
     def record(variant: str, compute: Callable[[Feed], Feed]) -> None:
         data = context.data.get("validation")
-        batches = (batch.feed for batch in data.batches(engine.inputs)) if data else arrays.read(source / stored.INPUTS)
+        batches = (
+            (batch.feed for batch in data.batches(context.inputs["reference"].inputs))
+            if data
+            else arrays.read(source / stored.INPUTS)
+        )
         _record(compute, batches, context.output("gate") / f"{variant}-{stored.OUTPUTS}")
         _record(
             compute,

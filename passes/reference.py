@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from optimizer import arrays, devices, feeds
+from optimizer import arrays, devices, feeds, profiles
 from optimizer.api import MODEL, Context, InputPath, Options, Pass, Setting, Uses
 from optimizer.arrays import Feed
 from optimizer.errors import InputError
@@ -88,6 +88,7 @@ def run(options: ReferenceOptions, context: Context) -> None:
     original, data, folder = context.inputs["original"], context.data["validation"], context.output("reference")
     names = [output["name"] for output in original.meta["outputs"]]
     stored = options.source if options.source and options.source.suffix.lower() == ".npz" else None
+    inputs = profiles.narrowed(original.inputs, context.profiles) if data.adapts else original.inputs
     sizes, fingerprints, corners = [], [], list[str]()
     with (
         _stored(stored, names) if stored else _computed(options, context, names) as compute,
@@ -97,7 +98,7 @@ def run(options: ReferenceOptions, context: Context) -> None:
         arrays.writing(folder / CORNER_INPUTS) as write_corner,
         arrays.writing(folder / CORNER_OUTPUTS) as write_corner_outputs,
     ):
-        for number, batch in enumerate(data.batches(original.inputs)):
+        for number, batch in enumerate(data.batches(inputs)):
             write_outputs(compute(batch.feed))
             sizes.append(feeds.batch_size(batch.feed))
             fingerprints += batch.fingerprints()
@@ -109,7 +110,8 @@ def run(options: ReferenceOptions, context: Context) -> None:
                 corners.append(label)
                 write_corner(feed)
                 write_corner_outputs({} if stored else compute(feed))
-    context.describe("reference", sizes=sizes, corners=corners, random=data.synthetic, fingerprints=fingerprints)
+    described = {"inputs": [tensor.to_json() for tensor in inputs], "sizes": sizes, "corners": corners}
+    context.describe("reference", **described, random=data.synthetic, fingerprints=fingerprints)
     context.notes["samples"] = sum(sizes)
 
 

@@ -53,7 +53,9 @@ def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, D
     for name, data_set in data.items():
         # Batches are padded as needed, and split unless the recipe chose their size and an engine will run them.
         strict = data_set.fixed_batches and not options.fix and name not in ("calibration", "tuning")
-        for number, measured in enumerate(data_set.measures(inputs)):
+        for number, measured in enumerate(
+            data_set.measures(profiles.narrowed(inputs, written) if data_set.adapts else inputs)
+        ):
             fitting = [p for p in written if profiles.contains(p, measured, any_batch=True)]
             if not any(not strict or all(measured[n][:1] <= s["max"][:1] for n, s in p.items()) for p in fitting):
                 problem = profiles.outside({n: measured[n] for n in written[0]}, written)

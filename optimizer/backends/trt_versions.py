@@ -66,16 +66,18 @@ class Lowered:
 
 
 def lower(model: ir.Model, found: Flavour) -> Lowered:
+    return Lowered(model) if found.strongly_typed else lower_weakly(model)
+
+
+def lower_weakly(model: ir.Model) -> Lowered:
     """A weakly typed TensorRT picks precisions itself, from flags, and parses only FP32 Q/DQ at opset 17."""
     import onnx_ir as ir
 
     from calibration import graph, precision, widen
     from optimizer.errors import InputError
 
-    if found.strongly_typed:
-        return Lowered(model)
     if "bf16" in precision.asked(model).values():
-        raise InputError(f"{found.name} has no BF16. Use `dtype: fp16`, or TensorRT 10 or later.")
+        raise InputError("TensorRT 8 has no BF16. Use `dtype: fp16`, or TensorRT 10 or later.")
     narrow = widen.narrow_nodes(model)
     wide = [n for n in model.graph.all_nodes() if n.name not in narrow and n.outputs[0].dtype == ir.DataType.FLOAT]
     flags = ("fp16",) * bool(narrow) + ("int8",) * precision.is_quantized(model)

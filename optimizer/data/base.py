@@ -49,6 +49,8 @@ class DataSet(Options):
     """Seeds the choice that `limit` makes, and random data."""
 
     synthetic: ClassVar[bool] = False
+    # Whether it makes its samples in the shape that the model's input states.
+    adapts: ClassVar[bool] = False
     _name: str = PrivateAttr("data")
     _stored: Path | None = PrivateAttr(None)
 

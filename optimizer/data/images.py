@@ -152,7 +152,9 @@ class Images(Preprocessing):
                 boxes[box["image_id"]].append([*map(float, box["bbox"]), int(label), int(box.get("iscrowd", 0))])
             files = [self._located(image["file_name"], str(path)) for image in document["images"]]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise self.error(f"{path} is not COCO JSON with `images` and `annotations` that fit ({error!r}).") from error
+            raise self.error(
+                f"{path} is not COCO JSON with `images` and `annotations` that fit ({error!r})."
+            ) from error
         return _Listing(files, boxes=list(boxes.values()))
 
     def outline(self) -> list[dict[str, Any]]:

@@ -68,6 +68,10 @@ class Preprocessing(DataSet):
     color: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
     """The order of the channels, and of `mean` and `std`. A one-channel input gets grey."""
 
+    @property
+    def adapts(self) -> bool:  # type: ignore[override]
+        return not (self.resize or self.crop or self.letterbox or self.max_side)
+
     @model_validator(mode="after")
     def _usable(self) -> Preprocessing:
         if not all(self.std):

@@ -38,6 +38,7 @@ class Random(DataSet):
     """The number of samples, or a block of options."""
 
     synthetic: ClassVar[bool] = True
+    adapts: ClassVar[bool] = True
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
         options, names = self.random, [tensor.name for tensor in inputs]

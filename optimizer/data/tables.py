@@ -53,7 +53,9 @@ def class_names(path: Path) -> list[str]:
     """One a line, from label 0. A blank line within the list would shift every later label, so it is refused."""
     lines = [line.strip() for line in read_text(path).strip().split("\n")]
     if "" in lines:
-        raise InputError(f"{path}: there is a blank line after `{lines[lines.index('') - 1]}`. Remove it, or name that class.")
+        raise InputError(
+            f"{path}: there is a blank line after `{lines[lines.index('') - 1]}`. Remove it, or name that class."
+        )
     return lines
 
 
@@ -105,7 +107,9 @@ def _header(path: Path, text: str, wanted: Sequence[str]) -> tuple[int, str, lis
     for number, line in top[:_HEADER_WITHIN]:
         preferred = "\t" if path.suffix.lower() == ".tsv" else ","
         for separator in sorted(_SEPARATORS, key=lambda s: (-line.count(s), s != preferred)):
-            names = [_key(cell) for cell in next(csv.reader([line[:10000]], delimiter=separator, skipinitialspace=True))]
+            names = [
+                _key(cell) for cell in next(csv.reader([line[:10000]], delimiter=separator, skipinitialspace=True))
+            ]
             if set(map(_key, wanted)) <= set(names):
                 return number, separator, names
             seen = seen or names

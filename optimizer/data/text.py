@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -47,6 +47,8 @@ class Text(DataSet):
     vocabulary: Paths = ()
     """The tokenizer's files, which `tokenizer` fills in."""
 
+    adapts: ClassVar[bool] = True
+
     @model_validator(mode="after")
     def _consistent(self) -> Text:
         if not self.column and (self.label or self.group or self.text.suffix.lower() in (".csv", ".tsv", ".jsonl")):
@@ -68,7 +70,9 @@ class Text(DataSet):
         forms = ([home.file(name) for name in form] for form in _FORMS)
         files = list(self.vocabulary) or next((form for form in forms if all(form)), None)
         if files is None:
-            raise self.error(f"{home.reference} comes with no tokenizer. Name one: `tokenizer: hf://org/name`, or a folder.")
+            raise self.error(
+                f"{home.reference} comes with no tokenizer. Name one: `tokenizer: hf://org/name`, or a folder."
+            )
         vocabulary = tuple(path for path in (*files, home.file(_SETTINGS)) if path)
         classes = self.classes or (model.classes() if self.label else ())
         # A local tokenizer counts by its files' content, and not by where they lie.

@@ -138,7 +138,10 @@ def _paddle(config: Mapping[str, Any]) -> dict[str, Any]:
             case "CropImage":
                 found["crop"] = options["size"] if isinstance(options["size"], int) else options["size"][::-1]
             case "DetResizeForTest":
-                found |= {"max_side": options.get("resize_long") or options.get("limit_side_len", 960), "multiple_of": 32}
+                found |= {
+                    "max_side": options.get("resize_long") or options.get("limit_side_len", 960),
+                    "multiple_of": 32,
+                }
             case "DecodeImage":
                 found["color"] = options.get("img_mode", "rgb").lower()
             case "NormalizeImage":

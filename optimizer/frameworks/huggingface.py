@@ -35,9 +35,13 @@ def _inputs(module: Any, preprocessing: Mapping[str, Any]) -> dict[str, InputSpe
     if module.main_input_name == "pixel_values":
         channels, resize = getattr(config, "num_channels", 3), preprocessing.get("resize")
         if isinstance(resize, int) and "crop" not in preprocessing:
-            return {"pixel_values": InputSpec(shape=("batch", channels, "height", "width"), example=(2, channels, 256, 320))}
+            return {
+                "pixel_values": InputSpec(shape=("batch", channels, "height", "width"), example=(2, channels, 256, 320))
+            }
         size = preprocessing.get("crop") or resize or getattr(config, "image_size", 224)
-        return {"pixel_values": InputSpec(shape=("batch", channels, *((size, size) if isinstance(size, int) else size)))}
+        return {
+            "pixel_values": InputSpec(shape=("batch", channels, *((size, size) if isinstance(size, int) else size)))
+        }
     if module.main_input_name != "input_ids":
         raise InputError(
             f"the model takes `{module.main_input_name}`. Describe its inputs with `export: {{inputs: ...}}`."

@@ -42,5 +42,7 @@ def add(exported: Exported, method: str, *, normalize: bool) -> Exported:
     pooled.name, pooled.shape = OUTPUT, ir.Shape([tokens.shape[0], tokens.shape[2]])
     model.graph.outputs.clear()
     model.graph.outputs.append(pooled)
-    checks = [(feed, _expected(feed, wanted[graph.name_of(tokens)], method, normalize)) for feed, wanted in exported.checks]
+    checks = [
+        (feed, _expected(feed, wanted[graph.name_of(tokens)], method, normalize)) for feed, wanted in exported.checks
+    ]
     return replace(exported, model=model, checks=checks, notes=exported.notes | {"pooling": method})

@@ -60,7 +60,11 @@ def identify(model: Companions, options: ExportOptions) -> Source:
         raise InputError(f"`{scheme}://` is not a source of models. Give {_KINDS}.")
     if found := model.repository:
         timm = scheme == "timm" or "pretrained_cfg" in model.settings("config.json")
-        return Source("timm_hub", ("timm", *_TORCH), None, found.name, found.revision) if timm else _transformers(model, options, None)
+        return (
+            Source("timm_hub", ("timm", *_TORCH), None, found.name, found.revision)
+            if timm
+            else _transformers(model, options, None)
+        )
     location, function = usercode.split(model.reference, "build")
     try:
         path = locate(location, model.folder)

@@ -105,7 +105,7 @@ class _Planner:
                 inputs[kind] = known[kind]
             elif giver := self.chain.giver(entry, kind):
                 inputs[kind] = self._link(giver, kind, target)
-            elif kind not in definition.may_take:
+            elif kind in (*definition.takes, *uses.takes):
                 sources = [n for n in registry.names() if kind in registry.get(n).gives and not registry.get(n).gathers]
                 raise document.error(
                     entry.place, f" takes the {kind} of an earlier entry. Put `{sources[0]}` before it."

@@ -1,0 +1,194 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import graphs
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from conftest import ROOT
+
+import optimizer
+from optimizer import GateError, InputError, SetupError, cuda, digests
+
+no_gpu = pytest.mark.skipif(bool(cuda.gpus()), reason="this host has a GPU")
+
+
+def test_the_demo_validates_both_branches_and_a_cached_run_imports_no_runtime(isolated):
+    isolated.path = ROOT / "recipes" / "digits.yaml"
+    done = isolated.spawn("--json")
+    manifest = json.loads(done.stdout)
+    assert (done.returncode, manifest["status"]) == (0, "validated")
+    int8, fp16 = manifest["engines"]
+    assert int8["precision"]["int8"] > 0.9
+    assert int8["metrics"]["top1"] > 0.98 < fp16["metrics"]["top1"]
+    for engine in (int8, fp16):
+        assert digests.of_file(isolated.out / engine["path"]) == engine["sha256"]
+        assert onnxruntime.InferenceSession(isolated.out / engine["path"]).get_inputs()[0].name == "image"
+    again = subprocess.run(
+        [sys.executable, "-X", "importtime", *isolated.command()[1:]], capture_output=True, text=True, check=True
+    )
+    assert "int8-engine@onnxruntime-cpu" in again.stdout
+    assert not {"onnx", "onnxruntime", "onnx_ir"} & {
+        line.rpartition("|")[2].strip() for line in again.stderr.split("\n")
+    }
+
+
+def test_the_folder_can_be_moved_and_names_no_path(project, tmp_path_factory):
+    project.run("[build]")
+    moved = shutil.move(project.out, tmp_path_factory.mktemp("moved") / "release")
+    assert str(project.folder) not in (moved / "manifest.json").read_text() + (moved / "report.html").read_text()
+    with optimizer.load(moved) as engine:
+        np.testing.assert_allclose(engine.run(project.samples)["y"], project.expected["y"], atol=1e-4)
+
+
+def test_a_failed_run_leaves_the_release_alone_and_the_next_success_clears_up(project):
+    project.run("[build]")
+    before = digests.listing(project.out)
+    project.write("[fp16, build, parity: {metrics: {max_abs_error: {max: 0}}}]")
+    assert project.main("run", project.path, "--out", project.out)[0] == 1
+    assert digests.listing(project.out) == before
+    assert json.loads((project.failed / "manifest.json").read_text())["status"] == "failed"
+    manifest = project.run("[fp16, build]")
+    assert not project.failed.exists()
+    assert set(digests.listing(project.out)) >= {manifest["engines"][0]["path"]}
+    assert len(list(project.out.glob("engines/*"))) == 1
+
+
+def test_one_failed_branch_does_not_stop_the_other(project):
+    error = project.fails(InputError, "nothing", "[fp16: {exclude: nothing}, build, build: {id: plain, needs: export}]")
+    assert project.step(error.manifest, "build")["status"] == "skipped"
+    assert [(e["id"], e["status"]) for e in error.manifest["engines"]] == [("plain@onnxruntime-cpu", "validated")]
+
+
+def test_a_folder_of_other_files_is_never_replaced(project):
+    project.file("out/notes.txt", "mine")
+    project.fails(InputError, "did not write", "[build]")
+    assert [path.name for path in project.out.iterdir()] == ["notes.txt"]
+
+
+@no_gpu
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime-cuda", "tensorrt-rtx"])
+def test_a_missing_gpu_is_exit_3_before_any_step(project, target):
+    code, output, errors = project.main("run", project.write().path, "--out", project.out, "--target", target, "--json")
+    assert code == 3
+    assert "needs an NVIDIA GPU" in errors
+    assert not project.ran(json.loads(output))
+
+
+@no_gpu
+def test_wrong_input_comes_before_a_missing_gpu(project):
+    np.savez(project.folder / "validation.npz", image=np.zeros((2, 3, 16, 16)), label=[0, 1])
+    project.fails(InputError, "nothing is named like", "[build]", target="tensorrt")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS pointer"),
+        (graphs.cnn().SerializeToString()[:5000], "cut short"),
+        (b"", "not an ONNX model"),
+    ],
+    ids=["pointer", "truncated", "empty"],
+)
+def test_a_file_that_is_no_model_is_named(project, content, message):
+    project.file("model.onnx", content)
+    code, _, errors = project.main("run", project.write().path, "--out", project.out)
+    assert code == 2
+    assert message in errors
+    assert "model.onnx" in errors
+    assert "Traceback" not in errors
+
+
+def test_external_weights_cannot_leave_the_models_folder(project):
+    onnx.save(graphs.cnn(), project.folder / "model.onnx", save_as_external_data=True, location="w.bin")
+    model = onnx.load(project.folder / "model.onnx", load_external_data=False)
+    for tensor in model.graph.initializer:
+        for entry in tensor.external_data:
+            entry.value = "../w.bin" if entry.key == "location" else entry.value
+    project.file("inner/model.onnx", model.SerializeToString())
+    project.fails(InputError, "outside its folder", "[build]", model="inner/model.onnx")
+
+
+def test_environment_values_are_written_nowhere(project, monkeypatch):
+    monkeypatch.setenv("HIDDEN", "s3cr3t-value")
+    project.file(
+        "load.py", "import numpy as np\ndef load_data(token):\n    print(token)\n    raise ValueError(token)\n"
+    )
+    project.write("[build]", data={"validation": {"loader": "load.py", "args": {"token": "${env:HIDDEN}"}}})
+    done = project.spawn()
+    written = [path.read_bytes() for path in (*project.failed.rglob("*"), *project.cache.rglob("*")) if path.is_file()]
+    assert done.returncode == 2
+    assert "${env:HIDDEN}" in done.stderr
+    assert not any(b"s3cr3t" in content for content in (*written, done.stderr.encode()))
+
+
+def test_profiles_are_inferred_written_or_fixed(project):
+    inferred = project.run("[shapes, build]")["engines"][0]
+    assert inferred["profiles"] == [{"x": {"min": [1, 3, 16, 16], "opt": [8, 3, 16, 16], "max": [8, 3, 16, 16]}}]
+    written = project.run(
+        "[shapes: {profiles: [{min: 'x:1x3x16x16', opt: 'x:2x3x16x16', max: 'x:4x3x16x16'}, 'x:16x3x16x16']}, build]"
+    )
+    assert sum(name.startswith("corner") for name in project.gates(written)) == 4
+    fixed = project.run("[shapes: {fix: 'x:3x3x16x16'}, build]")["engines"][0]
+    assert (fixed["inputs"][0]["shape"], fixed["metrics"]["samples"]) == ([3, 3, 16, 16], 64)
+
+
+def test_a_sample_outside_every_profile_is_refused_before_any_build(project):
+    project.use(graphs.cnn(("batch", 3, "height", "width")), graphs.images)
+    error = project.fails(
+        InputError,
+        r"\[8, 3, 16, 16\] is outside every profile .*\[8, 3, 32, 32\]",
+        "[shapes: {profiles: 'x:8x3x32x32'}, build]",
+    )
+    assert "build" not in project.ran(error.manifest)
+
+
+def test_benchmark_reports_percentiles_and_gates(project):
+    error = project.fails(
+        GateError,
+        "`min_speedup: .*` would have passed",
+        "[build, benchmark: {seconds: 0.1, min_speedup: 50, batch_sizes: [2]}]",
+    )
+    found = error.manifest["engines"][0]["benchmark"]
+    times = found["end_to_end"]
+    assert 0 < times["p50_ms"] <= times["p90_ms"] <= times["p99_ms"]
+    assert times["fp32"]["runs"] > 0
+    assert [entry["batch"] for entry in (found, *found["sweep"])] == [8, 2]
+
+
+def test_select_publishes_one_engine_and_a_losers_failure_does_not_fail_the_run(project):
+    passes = """[fp16, build: {id: half}, parity: {metrics: {max_abs_error: {max: 0}}},
+                 build: {id: full, needs: export}, select: {needs: [half, full], seconds: 0.1}]"""
+    manifest = project.run(passes)
+    assert [engine["id"] for engine in manifest["engines"]] == ["full@onnxruntime-cpu"]
+    assert manifest["rejected"][0]["selection"] == "it failed its gates"
+    assert len(list(project.out.glob("engines/*"))) == 1
+
+
+def test_inspect_gates_on_what_was_built(project):
+    head = "[calibrate, int8: {exclude: reduce}, build, parity: {metrics: {cosine: {min: 0.9}}}, "
+    project.fails(GateError, r"Not in int8: reduce \(fp32", head + "inspect: {min_share: {int8: 0.9}}]")
+    project.fails(GateError, "`red\\*` must be int8", head + "inspect: {require: {'red*': int8}}]")
+    project.run(head + "inspect: {require: {expand: int8}}]")
+    output = project.main("inspect", project.out)[1]
+    assert "excluded by the recipe" in next(line for line in output.split("\n") if line.startswith("reduce"))
+    assert json.loads(project.main("inspect", project.folder / "model.onnx", "--json")[1])[0]["precision"] == {
+        "fp32": 1
+    }
+
+
+def test_doctor_proves_the_cpu_target(project):
+    code, output, _ = project.main("doctor", "--json", "--target", "onnxruntime-cpu")
+    assert code == 0
+    assert json.loads(output)["targets"]["onnxruntime-cpu"]["works"]
+
+
+def test_both_onnxruntime_packages_at_once_are_caught(project, monkeypatch):
+    real = optimizer.tools.installed
+    monkeypatch.setattr(
+        optimizer.tools, "installed", lambda name: "1.0" if name.startswith("onnxruntime") else real(name)
+    )
+    project.fails(SetupError, "both installed.*pip uninstall", "[build]")

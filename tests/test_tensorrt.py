@@ -1,0 +1,156 @@
+"""What can be shown of the GPU targets with no GPU. TensorRT for RTX builds real plans here."""
+
+import json
+
+import graphs
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from conftest import ROOT
+from test_int8 import MODELS, OPEN, Bench
+
+import optimizer
+from calibration import half, trt_cache
+from calibration.session import Session
+from optimizer import GateError, InputError, SetupError, cuda, libraries, metrics, tools
+from optimizer.backends import ort_fusion, trt_layers, trt_versions
+
+DATA = ROOT / "tests" / "data" / "tensorrt"
+DEFERRED = "build: {validate: deferred}"
+rtx = pytest.mark.skipif(not tools.version("tensorrt-rtx"), reason="needs tensorrt-rtx")
+
+
+@rtx
+@pytest.mark.parametrize("lowering", ["fp16", "int8"])
+@pytest.mark.parametrize("name", MODELS)
+def test_rtx_builds_a_plan_of_every_graph_that_we_emit(project, name, lowering):
+    make, samples = MODELS[name]
+    manifest = project.use(make(), samples).run(
+        f"[simplify, calibrate, {lowering}, {DEFERRED}, inspect]", target="tensorrt-rtx"
+    )
+    engine = manifest["engines"][0]
+    assert (manifest["status"], engine["asked"]) == ("unvalidated", lowering)
+    assert (project.out / engine["path"]).stat().st_size > 10_000
+    assert "--maxShapes=" in project.step(manifest, "build")["notes"]["trtexec"]
+
+
+@rtx
+def test_builder_options_and_several_profiles_reach_the_builder(project):
+    options = "{validate: deferred, workspace: 256M, optimization_level: 1, sparsity: true}"
+    manifest = project.run(
+        f"[shapes: {{profiles: ['x:1x3x16x16', 'x:8x3x16x16']}}, build: {options}]", target="tensorrt-rtx"
+    )
+    command = project.step(manifest, "build")["notes"]["trtexec"]
+    assert all(
+        word in command
+        for word in ("--profile=1", "workspace:256", "--builderOptimizationLevel=1", "--sparsity=enable")
+    )
+
+
+@rtx
+def test_unsupported_operators_are_listed_all_at_once(project):
+    net = graphs.Net()
+    x = net.op("Reshape", net.input("x", [1, 3, 16, 16]), [3, 16, 16])
+    y = net.op(
+        "Hardmax",
+        net.op(
+            "Inverse", net.op("Inverse", x, name="first", domain="com.microsoft"), name="second", domain="com.microsoft"
+        ),
+    )
+    model = net.model(y=y)
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [3, 16, 16]))
+    onnx.save(model, project.folder / "model.onnx")
+    project.fails(
+        InputError, "Inverse at first, second", f"[{DEFERRED}]", target="tensorrt-rtx", data="{validation: {random: 1}}"
+    )
+
+
+def test_a_deferred_release_is_whole_and_is_not_loaded_unasked(project):
+    manifest = project.run(f"[fp16, {DEFERRED}, parity: {{device: cpu}}]", target="onnxruntime-cuda")
+    assert manifest["status"] == "unvalidated"
+    assert project.main("verify", project.out)[0] == 0
+    with pytest.raises(GateError, match="has not been validated"):
+        optimizer.load(project.out)
+    if not cuda.gpus():
+        assert project.main("verify", project.out, "--run")[0] == 3
+    project.fails(InputError, "cannot be replayed", f"[{DEFERRED}, benchmark]", target="onnxruntime-cuda")
+
+
+@pytest.mark.skipif(bool(cuda.gpus()), reason="this host has a GPU")
+def test_full_tensorrt_cannot_build_without_a_gpu(project):
+    project.fails(SetupError, "Only `tensorrt-rtx` builds plans without a GPU", f"[{DEFERRED}]", target="tensorrt")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_form_for_tensorrt_8_is_opset_17_and_computes_the_same(name):
+    make, samples = MODELS[name]
+    bench = Bench(make(), samples)
+    quantizer = bench.quantizer("tensorrt")
+    lowered = trt_versions.lower_weakly(quantizer.finish(quantizer.chosen)[0])
+    onnx.checker.check_model(ir.to_proto(lowered.model), full_check=True)
+    assert (lowered.model.opset_imports[""], lowered.flags) == (17, ("fp16", "int8"))
+    assert metrics.distance(bench.expected, Session(lowered.model, simulate=True).run(bench.unseen)) < 0.08
+
+
+def test_nodes_kept_in_fp32_are_pinned_for_tensorrt_8():
+    model, _ = half.convert(graphs.loaded(graphs.cnn()), exclude=["reduce"])
+    pinned = trt_versions.lower_weakly(model).pinned
+    assert "reduce" in pinned
+    assert "expand" not in pinned
+
+
+def test_fused_attention_computes_the_same():
+    model, feed = graphs.loaded(graphs.transformer()), graphs.tokens(4, 0)
+    fused, merged = ort_fusion.fuse(model)
+    operators = [node.op_type for node in fused.graph]
+    assert (operators.count("Attention"), operators.count("SkipLayerNormalization")) == (2, 3)
+    assert ["query0", "key0", "value0", "scores0", "mix0"] in merged.values()
+    assert metrics.distance(Session(model).run(feed), Session(fused).run(feed)) < 1e-5
+
+
+def test_inspector_output_of_real_engines(project):
+    found = {
+        path.stem: trt_layers.survey(trt_layers.parse(path.read_text())).precisions for path in DATA.glob("*.json")
+    }
+    convolutions = {name: {p for node, p in nodes.items() if node.endswith("Conv")} for name, nodes in found.items()}
+    assert convolutions == {"resnet50_fp16": {"fp16"}, "resnet50_qdq": {"int8"}, "vit_fp16": {"fp16"}}
+    opaque = [line for line in project.main("inspect", DATA / "vit_fp16.json")[1].split("\n") if "Myelin" in line]
+    assert opaque
+    assert all("unknown" in line for line in opaque)
+
+
+def test_a_calibration_cache_goes_out_and_comes_back(project):
+    manifest = project.run(f"[calibrate, int8: {{write_cache: true, equalize: false}}, build, {OPEN}]")
+    written = next(name for name in manifest["engines"][0]["files"] if name.endswith(".cache"))
+    project.file("scales.cache", (project.out / written).read_text().replace("\n", "\r\n").encode("utf-16"))
+    again = project.run(f"[int8: {{scales: scales.cache}}, build, {OPEN}]")
+    assert project.step(again, "int8")["notes"]["scales_coverage"] == 1
+
+
+def test_a_calibration_cache_for_another_model_is_refused(project):
+    real = next(DATA.glob("*.cache"))
+    assert len(trt_cache.parse(real.read_text(), real.name)) > 100
+    project.fails(InputError, "for another model", f"[int8: {{scales: {real}}}, build]")
+    project.file("scales.cache", "x 0.5\n")
+    project.fails(
+        InputError, "scales.cache:1: this is not a TensorRT calibration cache", "[int8: {scales: scales.cache}, build]"
+    )
+
+
+def test_other_peoples_caches_and_layer_files(project, shared):
+    texts = {path.name: path.read_text(errors="replace") for path in (shared / "tensorrt" / "calibration").iterdir()}
+    parsed = [trt_cache.parse(text, name) for name, text in texts.items() if text.startswith("TRT-")]
+    assert len(parsed) >= 3
+    assert all(np.isfinite(list(peaks.values())).all() for peaks in parsed)
+    for path in (shared / "tensorrt" / "layers").glob("*.json"):
+        assert json.loads(project.main("inspect", path, "--json")[1])[0]["layers"]
+
+
+def test_library_names_of_linux_and_windows_are_read():
+    found = libraries.identify(
+        ["cudart64_12.dll", "cudnn64_8.dll", "libnvinfer.so.10", "libnvinfer.so.10.3.0", "x.dll"]
+    )
+    assert found == {"CUDA": ["12"], "cuDNN": ["8"], "TensorRT": ["10.3.0"]}
+    assert ["cuDNN 9" in problem for problem in libraries.conflicts(found, "12.4", "12")] == [True]
+    assert "Update the driver" in libraries.conflicts({"CUDA": ["13"], "cuDNN": ["9"]}, "12.4", "13")[0]
