@@ -58,7 +58,8 @@ def test_mistakes_name_their_place_and_the_way_out(project, text, message):
 
 
 def test_the_dag_fans_out_at_the_first_pass_that_depends_on_the_target(project):
-    text = "target: [onnxruntime-cpu, tensorrt]\npasses: [simplify, calibrate, int8, build, {fp16: {needs: calibrate, target: tensorrt}}, build]"
+    text = "target: [onnxruntime-cpu, tensorrt]\n"
+    text += "passes: [simplify, calibrate, int8, build, {fp16: {needs: calibrate, target: tensorrt}}, build]"
     found = steps(project, text)
     assert {
         "simplify",
@@ -78,7 +79,8 @@ def test_gates_do_not_wait_for_each_other(project):
 
 
 def test_set_and_target_override_the_recipe(project):
-    text = "vars: {how: mse}\ntarget: {l4: {backend: tensorrt, gpu: L4}, cpu: onnxruntime-cpu}\npasses:\n  - calibrate\n  - int8:\n      method: ${how}\n  - build\n"
+    text = "vars: {how: mse}\ntarget: {l4: {backend: tensorrt, gpu: L4}, cpu: onnxruntime-cpu}\n"
+    text += "passes:\n  - calibrate\n  - int8:\n      method: ${how}\n  - build\n"
     found = steps(project, text, overrides={"how": "ENTROPY"}, only=["l4"])
     assert (found["int8@l4"].options.method, found["int8@l4"].target.gpu) == ("entropy", "L4")
     assert "int8@cpu" not in found
@@ -96,7 +98,8 @@ def test_the_default_pipeline_suits_the_target(project, target, lowered):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_recipe_saved_on_windows_means_the_same(project, encoding):
     project.file("数据 1/v.npz", (project.folder / "validation.npz").read_bytes())
-    text = "model: .\\model.onnx\ndata: {validation: {npz: 数据 1\\v.npz, label: label}}\npasses:\n  - fp16: {dtype: FP16}\n  - build\n"
+    text = "model: .\\model.onnx\ndata: {validation: {npz: 数据 1\\v.npz, label: label}}\n"
+    text += "passes:\n  - fp16: {dtype: FP16}\n  - build\n"
     text += "  - parity: {metrics: {top1: {max_drop: 1%}, max_abs_error: {max: 1e-3}}}\n"
     recipe = read_recipe(project.file("recipe.yaml", text.replace("\n", "\r\n").encode(encoding)))
     found = recipe.entries["parity"].options.metrics

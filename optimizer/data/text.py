@@ -68,7 +68,7 @@ class Text(DataSet):
     def completed(self, model: Companions) -> Self:
         home = Companions(self.tokenizer, model.folder) if self.tokenizer else model
         forms = ([home.file(name) for name in form] for form in _FORMS)
-        files = list(self.vocabulary) or next((form for form in forms if all(form)), None)
+        files = self.vocabulary or next((tuple(filter(None, form)) for form in forms if all(form)), None)
         if files is None:
             raise self.error(
                 f"{home.reference} comes with no tokenizer. Name one: `tokenizer: hf://org/name`, or a folder."
@@ -86,7 +86,7 @@ class Text(DataSet):
         tools.require(self.packages, "text data")
         first = self.vocabulary[0]
         try:
-            settings = next((json.loads(p.read_bytes()) for p in self.vocabulary if p.name == _SETTINGS), {})
+            settings: Any = next((json.loads(p.read_bytes()) for p in self.vocabulary if p.name == _SETTINGS), {})
             tokenizer = _load(first, settings)
         except Exception as error:
             raise self.error(f"the tokenizer in {first.parent} does not load: {error}") from error

@@ -10,10 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
-from optimizer import usercode
 from optimizer.arrays import Feed
-from optimizer.errors import InputError
-from optimizer.options import Names, Options, Paths, locate
+from optimizer.options import Names, Options, Paths
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -133,7 +133,7 @@ def _paddle(config: Mapping[str, Any]) -> dict[str, Any]:
         options = given or {}
         match name:
             case "ResizeImage":
-                size = options.get("size")
+                size = options.get("size", ())
                 found["resize"] = options.get("resize_short") or ([size] * 2 if isinstance(size, int) else size[::-1])
             case "CropImage":
                 found["crop"] = options["size"] if isinstance(options["size"], int) else options["size"][::-1]
