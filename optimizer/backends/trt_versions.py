@@ -99,6 +99,19 @@ def _to_weak_form(node: ir.Node, editor: Any) -> None:
     for name in ("saturate", "num_outputs", "block_size", "output_dtype", "noop_with_empty_axes"):
         if name != "noop_with_empty_axes" or node.op_type != "ReduceSum":
             node.attributes.pop(name, None)
+    if node.op_type == "Shape" and node.attributes:
+        # It ignores `start` and `end`.
+        ends = (attribute(node, "start", 0), attribute(node, "end", 2**31 - 1), 0)
+        bounds = [editor.constant(f"{node.name}/bound", np.array([end], np.int64)) for end in ends]
+        whole = editor.add("Shape", node.inputs, f"{node.name}/whole", ir.DataType.INT64, graph=node.graph)
+        node.op_type = "Slice"
+        node.attributes.clear()
+        node.resize_inputs(4)
+        for index, value in enumerate((whole, *bounds)):
+            node.replace_input_with(index, value)
+    if node.op_type in ("Conv", "ConvTranspose") and (weight := node.inputs[1]) and weight.shape:
+        # It cannot tell the size of a dequantised kernel.
+        node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", weight.shape.numpy()[2:])
     if (
         node.op_type.startswith("Reduce")
         and node.op_type != "ReduceSum"
