@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from threading import Lock
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -221,6 +222,12 @@ class Quantizer:
     def placed(self, chosen: Collection[str]) -> dict[str, Grid]:
         """The grid of each tensor that is quantised when the `chosen` nodes are."""
         return self.grids(self._place(chosen))
+
+    def portraits(self, chosen: Collection[str]) -> Iterator[dict[str, Any]]:
+        """Each quantised tensor as its Q node sees it."""
+        placement = self._place(chosen)
+        for name, grid in self.grids(placement).items():
+            yield {"tensor": name} | self._distribution(name, self._floor(name, placement)).portrait(grid)
 
     def emit(self, chosen: Collection[str], part: ir.Model | None = None) -> ir.Model:
         """The model, or a `part` cut from `self.model`, with the `chosen` nodes in INT8 and the rest in FP32."""

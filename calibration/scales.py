@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from calibration.schemes import Scheme
 from calibration.statistics import Channels
 
 _BINS = 2048
+_PORTRAIT_BINS = 48
 # Clipping errs one way at the positions that matter most, where rounding errors cancel.
 _CLIPPING_WEIGHT = 3.0
 _SMALLEST_SCALE = 1e-12
@@ -56,6 +58,17 @@ class Distribution:
         index = np.minimum((np.abs(self.values) * (_BINS / peak)).astype(np.intp), _BINS - 1)
         both = np.bincount(index + _BINS * (self.values > 0), weights, 2 * _BINS)
         return (np.arange(_BINS) + 0.5) * (peak / _BINS), both[:_BINS], both[_BINS:]
+
+    def portrait(self, grid: Grid) -> dict[str, Any]:
+        """A coarse histogram, the range that `grid` covers, and the share of the power that is lost to it."""
+        error = np.minimum(self.values**2, grid.scale**2 / 12) + (self.values - self.values.clip(*grid.limits)) ** 2
+        counts, edges = np.histogram(self.values, _PORTRAIT_BINS, self.extremes, weights=self.counts)
+        return {
+            "extent": [float(edges[0]), float(edges[-1])],
+            "range": list(grid.limits),
+            "noise": float(error @ self.weights / (self.values**2 @ self.weights or 1)),
+            "counts": [float(f"{count:.2g}") for count in counts],
+        }
 
 
 def _percentile(data: Distribution, percentile: float) -> tuple[float, float]:

@@ -27,6 +27,8 @@ __all__ += ["Share", "Uses", "Verdict"]
 T = TypeVar("T", bound=Options)
 META = "artifact.json"
 MODEL = "model.onnx"
+# In a gate's output: a batch, and then the engine's outputs for it, which `optimize verify --run` replays.
+SAMPLES = "samples.arrays"
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,8 @@ class Uses:
     implied: Mapping[str, Implied] = field(default_factory=dict)
     # The step measures time, so nothing runs beside it.
     alone: bool = False
+    # The step reads files that no list names, so it runs where the recipe is.
+    local: bool = False
     # Raises SetupError if this host cannot run the step.
     require: Callable[[], None] | None = None
     # The engine that the step gives cannot run here, so its gates are packed for `optimize verify --run`.

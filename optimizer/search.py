@@ -11,14 +11,16 @@ from calibration import sensitivity
 from calibration.budget import Search
 from calibration.int8 import Quantizer
 from calibration.session import Session
-from optimizer import feeds, limits, margins
+from optimizer import feeds
 from optimizer.api import Context
 from optimizer.arrays import Feed
 from optimizer.data import Batch
 from optimizer.errors import GateError
-from optimizer.limits import Metrics
-from optimizer.metrics import Comparison
+from optimizer.metrics import margins
+from optimizer.metrics.evaluation import Evaluation, joined
+from optimizer.metrics.limits import Metrics
 from optimizer.signature import Signature
+from optimizer.usercode import Function
 from optimizer.verdicts import Gate
 
 _SEARCH_BYTES = 2**29
@@ -42,12 +44,20 @@ def _ranking_feeds(batches: Sequence[Batch], inputs: Signature) -> list[Feed]:
     return [next(feeds.rebatch(batch.feed, inputs))[0] for batch in spread]
 
 
-def meet_budget(quantizer: Quantizer, budget: Metrics, context: Context, seconds: float, max_float: float) -> list[str]:
+def meet_budget(
+    quantizer: Quantizer,
+    budget: Metrics,
+    context: Context,
+    seconds: float,
+    max_float: float,
+    postprocess: Function | None,
+) -> list[str]:
     """The layers to leave in float."""
     start, device, inputs = time.monotonic(), context.facts["device"], context.inputs["model"].inputs
     batches = _read(context, "tuning")
     sizes = [feeds.batch_size(batch.feed) for batch in batches]
     labels = [batch.labels for batch in batches if batch.labels is not None] or None
+    extras = joined([batch.extras for batch in batches])
 
     def outputs(session: Session) -> list[Feed]:
         return [feeds.run_fitted(session.run, batch.feed, inputs) for batch in batches]
@@ -57,17 +67,7 @@ def meet_budget(quantizer: Quantizer, budget: Metrics, context: Context, seconds
 
     def meets(spared: Sequence[str]) -> bool:
         results = outputs(quantizer.session([name for name in quantizer.chosen if name not in spared], device))
-        pairs = {name: ([r[name] for r in reference], [r[name] for r in results]) for name in reference[0]}
-        alike = {
-            n: Comparison(a, b, sizes, labels)
-            for n, (a, b) in pairs.items()
-            if [x.shape for x in a] == [x.shape for x in b]
-        }
-        gates = (
-            margins.judge(budget, alike)
-            if len(alike) == len(pairs)
-            else [limits.shape_gate([n for n in pairs if n not in alike])]
-        )
+        gates = margins.judge(budget, Evaluation(reference, results, sizes, labels, extras).processed(postprocess))
         trials.append((search.cost(spared) / total, gates))
         return all(gate.passed for gate in gates)
 

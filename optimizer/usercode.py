@@ -10,12 +10,15 @@ import site
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from pydantic import PrivateAttr, ValidationInfo, model_validator
+
 from optimizer.errors import InputError, OptimizeError, SetupError, suggest
 from optimizer.files import read_text
+from optimizer.options import InputPath, Options
 
 
 def split(reference: str, default: str) -> tuple[str, str]:
@@ -98,21 +101,14 @@ class Reads:
 
 
 @contextmanager
-def calling(path: Path, function: str, folder: Path, arguments: Mapping[str, Any]) -> Iterator[tuple[Any, Reads]]:
-    """The function's result. The block runs in the recipe's folder too, since a generator's work happens there."""
-    reads = Reads()
-    reads.named = _named_files(path, folder, arguments)
-    sys.path.append(str(path.parent))
-    sys.path_importer_cache[str(path.parent)] = importlib.machinery.FileFinder(
-        str(path.parent), (_SourceLoader, [".py"])
-    )
+def _guarded(path: Path, function: str, folder: Path) -> Iterator[None]:
+    """Runs in the recipe's folder, prints to standard error, and names the user's own line in any error."""
     try:
-        with chdir(folder):
-            yield _function(path, function)(**arguments), reads
+        with chdir(folder), redirect_stdout(sys.stderr):
+            yield
     except OptimizeError:
         raise
     except (Exception, SystemExit) as error:
-        traceback.print_exc()
         frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(path.parent)]
         if isinstance(error, OSError) and not frames:
             raise
@@ -120,8 +116,69 @@ def calling(path: Path, function: str, folder: Path, arguments: Mapping[str, Any
         if isinstance(error, ModuleNotFoundError):
             raise SetupError(f"{place}: imports `{error.name}`, which is not installed. Install it.") from error
         raise InputError(f"{place}: {type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def calling(path: Path, function: str, folder: Path, arguments: Mapping[str, Any]) -> Iterator[tuple[Any, Reads]]:
+    """The function's result. The block is guarded too, since a generator's work happens there."""
+    reads = Reads()
+    reads.named = _named_files(path, folder, arguments)
+    try:
+        with _guarded(path, function, folder):
+            yield _function(path, function)(**arguments), reads
     finally:
         reads.active = False
+
+
+class Function(Options):
+    """`file.py:function`"""
+
+    path: InputPath
+    name: str
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spelt_out(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        path, name = split(value, "")
+        if not name:
+            raise ValueError(f"`{value}` names no function. Write it like `scoring.py:score`.")
+        return {"path": path, "name": name}
+
+    @model_validator(mode="after")
+    def _defined(self, info: ValidationInfo) -> Function:
+        try:
+            check(self.path, self.name)
+        except InputError as error:
+            raise ValueError(str(error)) from error
+        self._folder = (info.context or {}).get("folder", self._folder)
+        return self
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, *_: Any) -> dict[str, Any]:
+        return {"type": "string", "pattern": r"\.py:\w+$"}
+
+    def __str__(self) -> str:
+        return f"{self.path.name}:{self.name}"
+
+    def load(self) -> Callable[..., Any]:
+        with _guarded(self.path, self.name, self._folder):
+            function = _function(self.path, self.name)
+
+        def call(*arguments: Any) -> Any:
+            with _guarded(self.path, self.name, self._folder):
+                return function(*arguments)
+
+        return call
+
+
+def named_in(value: Any) -> bool:
+    """Whether these options name a function, whose result may depend on anything that it imports or reads."""
+    if isinstance(value, Options):
+        return isinstance(value, Function) or any(map(named_in, vars(value).values()))
+    return isinstance(value, tuple) and any(map(named_in, value))
 
 
 class _SourceLoader(importlib.machinery.SourceFileLoader):
@@ -132,7 +189,9 @@ class _SourceLoader(importlib.machinery.SourceFileLoader):
 
 
 def _function(path: Path, function: str) -> Callable[..., Any]:
-    name = f"recipe_code_{path.stem}"
+    name, home = f"recipe_code_{path.stem}", str(path.parent)
+    sys.path += [home] * (home not in sys.path)
+    sys.path_importer_cache[home] = importlib.machinery.FileFinder(home, (_SourceLoader, [".py"]))
     spec = importlib.util.spec_from_file_location(name, path, loader=_SourceLoader(name, str(path)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

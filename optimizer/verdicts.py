@@ -20,12 +20,18 @@ class Gate:
     # What to tell the user if it fails, the threshold that would have passed included.
     failure: str = ""
     details: dict[str, Any] = field(default_factory=dict)
+    # What is held against the threshold in place of the value, such as a confidence bound.
+    judged: float | None = None
+
+    @property
+    def margin(self) -> float:
+        judged = self.value if self.judged is None else self.judged
+        return judged - self.threshold if self.bound == "min" else self.threshold - judged
 
     @property
     def passed(self) -> bool:
         """NaN compares false, so it fails."""
-        margin = self.value - self.threshold if self.bound == "min" else self.threshold - self.value
-        return bool(margin >= -_SLACK * abs(self.threshold))
+        return bool(self.margin >= -_SLACK * max(abs(self.threshold), self.details.get("max_drop", 0)))
 
     @classmethod
     def limit(cls, name: str, value: float, bound: str, threshold: float, key: str = "", **details: Any) -> Gate:
@@ -37,8 +43,9 @@ class Gate:
         return cls(name, value, bound, threshold, failure, details)
 
     def to_json(self) -> dict[str, Any]:
-        record = {"name": self.name, "value": finite(self.value), "bound": self.bound, "threshold": self.threshold}
-        return record | {"passed": self.passed} | self.details | ({} if self.passed else {"message": self.failure})
+        record = {"name": self.name, "value": finite(self.value), "bound": self.bound}
+        record |= {"threshold": finite(self.threshold), "passed": self.passed}
+        return record | self.details | ({} if self.passed else {"message": self.failure})
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from optimizer import devices
 from optimizer.api import MODEL, Context, InputPath, Names, Options, Pass, Setting, Share, Uses
 from optimizer.errors import InputError
 from optimizer.files import read_text
-from optimizer.limits import Metrics
+from optimizer.metrics.limits import Metrics
 from optimizer.options import AnyCase
+from optimizer.usercode import Function, named_in
 from passes.calibrate import STATISTICS
 from passes.fp16 import check_patterns, overflows
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 # Below this share of the quantised tensors, a calibration cache is for some other model.
 _LEAST_COVERAGE = 0.5
+_PORTRAITS = 12
 
 
 class Int8Options(Options):
@@ -48,6 +50,8 @@ class Int8Options(Options):
     """Operators, node names or wildcards to leave in float."""
     budget: Metrics | None = None
     """Parity metrics to meet, by leaving as little compute in float as will do."""
+    postprocess: Function | None = None
+    """`file.py:function`, applied to the outputs before the budget is judged, as in `parity`."""
     time_limit: float = Field(600, gt=0)
     """Seconds for the search. It then takes the best that has met the budget."""
     max_float: Share = 1.0
@@ -78,7 +82,7 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
     name = setting.data_set(options.data or setting.tuning_data or "calibration")
     if name in setting.gated_data:
         raise InputError(f"the budget would be tuned on `{name}`, which a gate reads. Add a data set named `tuning`.")
-    options.budget.check(None, labelled=setting.data[name].labelled)
+    options.budget.check_data(setting.data[name])
     # The CPU scheme is tried on the very kernels that will run it.
     device = devices.resolve("auto" if setting.target.runtime.gpu else "cpu", setting)
     return replace(
@@ -87,12 +91,13 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
         tools=["onnxruntime"],
         device=device.name,
         facts={**uses.facts, "device": device.kind},
+        local=named_in(options),
     )
 
 
 def check(options: Int8Options, model: Mapping[str, Any], data: object) -> None:
-    if options.budget:
-        options.budget.check([output["name"] for output in model["outputs"]], labelled=True)
+    if options.budget and not options.postprocess:
+        options.budget.check_outputs([output["name"] for output in model["outputs"]])
 
 
 def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context) -> Statistics:
@@ -159,6 +164,11 @@ def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context) 
     graph.save(model, folder / f"calibration.{MODEL}", single_file=True)
 
 
+def _histograms(quantizer: Quantizer, chosen: list[str]) -> list[dict[str, Any]]:
+    """For the report: the tensors that lose most to their grids."""
+    return sorted(quantizer.portraits(chosen), key=lambda portrait: -portrait["noise"])[:_PORTRAITS]
+
+
 def run(options: Int8Options, context: Context) -> None:
     from calibration import precision
     from optimizer import search
@@ -176,12 +186,15 @@ def run(options: Int8Options, context: Context) -> None:
         )
         raise InputError(f"no layer of the model can be INT8 ({why}). Use `include`, or remove this entry.")
     if options.budget:
-        spared = search.meet_budget(quantizer, options.budget, context, options.time_limit, options.max_float)
+        spared = search.meet_budget(
+            quantizer, options.budget, context, options.time_limit, options.max_float, options.postprocess
+        )
         reasons |= dict.fromkeys(spared, "left in float to meet the budget")
         chosen = [name for name in chosen if name not in spared]
     model, kept = quantizer.finish(chosen)
     context.give_model(model, precision="int8", reasons=kept | reasons)
     context.notes |= {
+        "ranges": _histograms(quantizer, chosen),
         "layers": len(chosen),
         "dynamic": [name for name in chosen if name in quantizer.dynamic],
         "kept_in_float": reasons,

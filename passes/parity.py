@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from optimizer import arrays, devices, feeds, limits, metrics
-from optimizer.api import Artifact, Context, Gate, Implied, InputPath, Options, Pass, Setting, Uses, Verdict
+from optimizer import arrays, devices, feeds, metrics
+from optimizer.api import SAMPLES, Artifact, Context, Gate, Implied, InputPath, Options, Pass, Setting, Uses, Verdict
 from optimizer.arrays import Feed
 from optimizer.backends import Engine
 from optimizer.errors import InputError
-from optimizer.limits import Metrics
-from optimizer.metrics import Comparison
-from optimizer.verdicts import finite
+from optimizer.metrics import gates, limits, summary
+from optimizer.metrics.evaluation import Evaluation
+from optimizer.metrics.limits import Confidence, Metrics
+from optimizer.usercode import Function
 from passes import reference as stored
 
 # The engine as it runs here, and on a CPU that emulates FP16, the same graph with real FP16 rounding.
@@ -33,6 +34,10 @@ _CORNER_FACTOR = 3
 class ParityOptions(Options):
     metrics: Metrics | None = None
     """These replace the defaults for the engine's precision."""
+    confidence: Confidence | None = None
+    """Judge every metric on the unfavourable end of its interval at this confidence."""
+    postprocess: Function | None = None
+    """`file.py:function`, from a batch's name-to-array outputs to the ones that the metrics judge."""
     data: str = "validation"
     """The data set to read."""
     reference: InputPath | None = None
@@ -46,7 +51,7 @@ def prepare(options: ParityOptions, setting: Setting) -> Uses:
     if options.reference and options.reference.suffix.lower() not in (".onnx", ".npz"):
         raise InputError("`reference` must be an `.onnx` model or an `.npz` of stored outputs.")
     if options.metrics:
-        options.metrics.check(None, labelled=setting.data[name].labelled)
+        options.metrics.check_data(setting.data[name])
     wanted = stored.ReferenceOptions(
         data=name, device=options.device, source=options.reference, keep_inputs=setting.deferred
     )
@@ -55,39 +60,30 @@ def prepare(options: ParityOptions, setting: Setting) -> Uses:
 
 
 def check(options: ParityOptions, model: Mapping[str, Any], data: object) -> None:
-    if options.metrics:
-        options.metrics.check([output["name"] for output in model["outputs"]], labelled=True)
-
-
-def _record(compute: Callable[[Feed], Feed], batches: Iterable[Feed], path: Path) -> None:
-    with arrays.writing(path) as write:
-        for feed in batches:
-            write(compute(feed))
+    if options.metrics and not options.postprocess:
+        options.metrics.check_outputs([output["name"] for output in model["outputs"]])
 
 
 def run(options: ParityOptions, context: Context) -> None:
-    engine, source = (
-        Engine(context.inputs["engine"].folder, context.inputs["engine"].meta),
-        context.inputs["reference"].folder,
-    )
+    engine = Engine(context.inputs["engine"].folder, context.inputs["engine"].meta)
+    reference, folder = context.inputs["reference"], context.output("gate")
+
+    def batches() -> Iterator[Feed]:
+        if data := context.data.get("validation"):
+            return (batch.feed for batch in data.batches(reference.inputs))
+        return arrays.read(reference.folder / stored.INPUTS)
 
     def record(variant: str, compute: Callable[[Feed], Feed]) -> None:
-        data = context.data.get("validation")
-        batches = (
-            (batch.feed for batch in data.batches(context.inputs["reference"].inputs))
-            if data
-            else arrays.read(source / stored.INPUTS)
-        )
-        _record(compute, batches, context.output("gate") / f"{variant}-{stored.OUTPUTS}")
-        _record(
-            compute,
-            arrays.read(source / stored.CORNER_INPUTS),
-            context.output("gate") / f"{variant}-{stored.CORNER_OUTPUTS}",
-        )
+        corners = arrays.read(reference.folder / stored.CORNER_INPUTS)
+        stored.record(compute, batches(), folder / f"{variant}-{stored.OUTPUTS}")
+        stored.record(compute, corners, folder / f"{variant}-{stored.CORNER_OUTPUTS}")
 
     with closing(engine.load()) as runner:
         record(_EXACT, engine.fitted(runner))
-    if engine.meta["emulated"]:
+    with arrays.writing(folder / SAMPLES) as write:
+        write(next(batches()))
+        write(next(arrays.read(folder / f"{_EXACT}-{stored.OUTPUTS}")))
+    if engine.meta["emulated"] and engine.path.suffix == ".onnx":
         from calibration import graph, widen
         from calibration.session import Session
 
@@ -95,82 +91,68 @@ def run(options: ParityOptions, context: Context) -> None:
         record(_ROUNDED, lambda feed: feeds.run_fitted(session.run, feed, engine.inputs, engine.profiles))
 
 
-def _compare(reference: Artifact, outputs: Path) -> tuple[dict[str, Comparison], list[str]]:
-    """A comparison for each output whose shapes agree throughout, and the names of the others."""
-    wanted, got = list(arrays.read(reference.folder / stored.OUTPUTS)), list(arrays.read(outputs))
-    labels = [batch["labels"] for batch in arrays.read(reference.folder / stored.LABELS)] or None
-    pairs = list(zip(wanted, got, strict=True))
-    odd = [name for name in wanted[0] if any(name not in b or a[name].shape != b[name].shape for a, b in pairs)]
-    sizes = reference.meta["sizes"]
-    return {
-        n: Comparison([a[n] for a in wanted], [b[n] for b in got], sizes, labels) for n in wanted[0] if n not in odd
-    }, odd
-
-
-def _corner_gates(
-    reference: Artifact, outputs: Path, precision: str, comparisons: Mapping[str, Comparison]
-) -> list[Gate]:
+def _corner_gates(reference: Artifact, outputs: Path, precision: str, raw: Evaluation, ragged: bool) -> Iterator[Gate]:
+    """With `ragged`, the metrics allow outputs of another shape than the reference's, and so do the corners."""
     with np.errstate(all="ignore"):
-        seen = [np.sqrt(c.powers[:, 0].max() / (c.powers[:, 1].mean() or 1)) for c in comparisons.values()]
+        seen = [np.sqrt(c.powers[:, 0].max() / (c.powers[:, 1].mean() or 1)) for c in raw.comparisons.values()]
     limit = max([limits.DEFAULTS[precision][1], *(_CORNER_FACTOR * float(e) for e in seen if math.isfinite(e))])
-    gates = []
     expected = arrays.read(reference.folder / stored.CORNER_OUTPUTS)
     for label, wanted, got in zip(reference.meta["corners"], expected, arrays.read(outputs), strict=True):
-        # Stored outputs have no corners, and there the engine need only be finite.
-        error = metrics.distance(wanted or got, got)
+        alike = {n: a for n, a in wanted.items() if not ragged or (n not in raw.odd and a.shape == got[n].shape)}
+        # Where there is nothing to compare with, as for stored outputs, the engine need only be finite.
+        error = metrics.distance(got | alike, got)
         failure = f"at {label} the relative error is {error:.3g}, and the limit is {limit:.3g}. Narrow the profile."
-        gates.append(Gate(f"corner[{label}]", error, "max", limit, failure))
-    return gates
+        yield Gate(f"corner[{label}]", error, "max", limit, failure)
 
 
-def _summary(comparisons: Mapping[str, Comparison]) -> dict[str, Any]:
-    main = comparisons[limits.class_output(comparisons)]
-    values = {"cosine": min(c.cosines.mean() for c in comparisons.values())}
-    values |= {"relative_error": max(c.relative_error for c in comparisons.values())}
-    if main.fits_labels() and not main.non_finite:
-        values |= {"top1": main.hits(1).mean(), "reference_top1": main.hits(1, of_reference=True).mean()}
-        values |= {"agreement": main.agreements.mean()} | ({} if main.discrete else {"kl": main.divergences.mean()})
-    return {name: finite(value) for name, value in values.items()} | {"samples": sum(main.sizes)}
+def _judge_variant(options: ParityOptions, artifacts: Mapping[str, Artifact], variant: str) -> Verdict:
+    reference, folder, engine = artifacts["reference"], artifacts["gate"].folder, artifacts["engine"].meta
+    raw = evaluation = stored.evaluation(reference, folder / f"{variant}-{stored.OUTPUTS}")
+    precision, found = limits.precision_of(engine), [gates.finite_gate(raw)]
+    if not raw.non_finite:
+        evaluation = raw.processed(options.postprocess)
+        found = [gates.finite_gate(evaluation)]
+    if not evaluation.non_finite:
+        found += gates.judge(
+            options.metrics or limits.default_metrics(precision, evaluation), evaluation, options.confidence
+        )
+    ragged = evaluation is not raw or not any(gate.details.get("output") for gate in found)
+    found += _corner_gates(reference, folder / f"{variant}-{stored.CORNER_OUTPUTS}", precision, raw, ragged)
+    measured = {"metrics": summary.figures(evaluation, found), "changed": summary.most_changed(evaluation)}
+    return Verdict(found, measured, gates.caveats(found) + _caveats(artifacts, evaluation, measured["metrics"]))
 
 
-def _judge_variant(
-    options: ParityOptions, artifacts: Mapping[str, Artifact], variant: str
-) -> tuple[list[Gate], dict[str, Any]]:
-    reference, folder, precision = artifacts["reference"], artifacts["gate"].folder, artifacts["engine"].meta["asked"]
-    comparisons, odd = _compare(reference, folder / f"{variant}-{stored.OUTPUTS}")
-    broken = {name: found.non_finite for name, found in comparisons.items() if found.non_finite}
-    failure = f"{', '.join(broken)} holds NaN or infinity, in the engine or the reference. No threshold passes that."
-    gates = [Gate("finite", sum(broken.values()), "max", 0, failure), *[limits.shape_gate(odd)] * bool(odd)]
-    if not comparisons:
-        return gates, {}
-    # FP32 layers that may multiply in TF32 have FP16's precision.
-    precision = "fp16" if precision == "fp32" and artifacts["engine"].meta["tf32"] else precision
-    if not broken:
-        gates += limits.judge(options.metrics or limits.default_metrics(precision, comparisons), comparisons)
-    gates += _corner_gates(reference, folder / f"{variant}-{stored.CORNER_OUTPUTS}", precision, comparisons)
-    return gates, _summary(comparisons)
-
-
-def _caveats(artifacts: Mapping[str, Artifact], summary: Mapping[str, Any]) -> list[str]:
+def _caveats(artifacts: Mapping[str, Artifact], evaluation: Evaluation, figures: Any) -> list[str]:
     reference = artifacts["reference"].meta
     caveats = ["judged on random data, which says little about accuracy on real data"] * reference["random"]
     calibrated = set(artifacts["statistics"].meta["fingerprints"]) if "statistics" in artifacts else set()
     if shared := sum(sample in calibrated for sample in reference["fingerprints"]):
         caveats.append(f"{shared} of the samples that parity reads are calibration samples, which flatters it")
-    if summary.get("reference_top1", 1) < 0.15:
-        caveats.append(
-            f"the FP32 model's own top-1 is {summary['reference_top1']:.1%}: check the labels and the preprocessing"
+    if (top1 := figures.get("reference_top1")) is not None and top1 <= summary.chance(evaluation):
+        spans = ", ".join(
+            f"`{name}` runs from {low:.3g} to {high:.3g}" for name, (low, high) in reference["spans"].items()
         )
+        pixels = any(low >= 0 and 50 < high <= 255 for low, high in reference["spans"].values())
+        advice = (
+            "Pixels from 0 to 255 may need `scale`, `mean` and `std`" if pixels else "Check labels and preprocessing"
+        )
+        caveats.append(f"the FP32 model's own top-1 is {top1:.1%}, near chance{'; ' * bool(spans)}{spans}. {advice}")
     return caveats
 
 
+def _worse(first: Gate, second: Gate) -> Gate:
+    return min(first, second, key=lambda g: (g.passed, -(g.details.get("needed_atol") or 0), g.margin))
+
+
 def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
-    gates, summary = _judge_variant(options, artifacts, _EXACT)
-    if artifacts["engine"].meta["emulated"]:
-        rounded, summary = _judge_variant(options, artifacts, _ROUNDED)
-        rounded = [replace(gate, failure=f"with real FP16 rounding, {gate.failure}") for gate in rounded]
-        gates = rounded if all(gate.passed for gate in gates) else gates
-    return Verdict(gates, {"metrics": summary}, _caveats(artifacts, summary))
+    exact = _judge_variant(options, artifacts, _EXACT)
+    if not (artifacts["gate"].folder / f"{_ROUNDED}-{stored.OUTPUTS}").exists():
+        return exact
+    rounded = _judge_variant(options, artifacts, _ROUNDED)
+    found = [replace(gate, failure=f"with real FP16 rounding, {gate.failure}") for gate in rounded.gates]
+    if [gate.name for gate in found] == [gate.name for gate in exact.gates]:
+        return replace(rounded, gates=list(map(_worse, found, exact.gates)))
+    return replace(rounded, gates=found) if exact.passed else exact
 
 
 PASS = Pass(
@@ -182,6 +164,6 @@ PASS = Pass(
     check=check,
     judge=judge,
     # The reference and its device reach the key through the reference's outputs.
-    unkeyed=("metrics", "reference", "device"),
+    unkeyed=("metrics", "confidence", "postprocess", "reference", "device"),
     replayable=True,
 )

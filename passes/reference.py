@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from optimizer import arrays, devices, feeds, profiles
-from optimizer.api import MODEL, Context, InputPath, Options, Pass, Setting, Uses
-from optimizer.arrays import Feed
+from optimizer.api import MODEL, Artifact, Context, InputPath, Options, Pass, Setting, Uses
+from optimizer.arrays import Array, Feed
 from optimizer.errors import InputError
+from optimizer.metrics.evaluation import Evaluation, joined
 
 OUTPUTS, INPUTS, LABELS = "outputs.arrays", "inputs.arrays", "labels.arrays"
-CORNER_OUTPUTS, CORNER_INPUTS = "corner-outputs.arrays", "corner-inputs.arrays"
+EXTRAS, CORNER_OUTPUTS, CORNER_INPUTS = "extras.arrays", "corner-outputs.arrays", "corner-inputs.arrays"
 
 
 class ReferenceOptions(Options):
@@ -29,7 +30,8 @@ class ReferenceOptions(Options):
 def prepare(options: ReferenceOptions, setting: Setting) -> Uses:
     device = devices.resolve(options.device, setting)
     data = {"validation": setting.data_set(options.data)}
-    return Uses(data=data, device=device.name, facts={"device": device.kind}, require=device.require)
+    local = options.source is not None and options.source.suffix.lower() == ".onnx"
+    return Uses(data=data, device=device.name, facts={"device": device.kind}, require=device.require, local=local)
 
 
 @contextmanager
@@ -84,22 +86,30 @@ def _computed(options: ReferenceOptions, context: Context, names: list[str]) -> 
     yield compute
 
 
+def _real(array: Array) -> bool:
+    return array.dtype.kind == "f" and array.size > 0
+
+
 def run(options: ReferenceOptions, context: Context) -> None:
     original, data, folder = context.inputs["original"], context.data["validation"], context.output("reference")
     names = [output["name"] for output in original.meta["outputs"]]
     stored = options.source if options.source and options.source.suffix.lower() == ".npz" else None
     inputs = profiles.narrowed(original.inputs, context.profiles) if data.adapts else original.inputs
     sizes, fingerprints, corners = [], [], list[str]()
+    spans: dict[str, list[float]] = {}
     with (
         _stored(stored, names) if stored else _computed(options, context, names) as compute,
         arrays.writing(folder / OUTPUTS) as write_outputs,
         arrays.writing(folder / INPUTS) as write_inputs,
         arrays.writing(folder / LABELS) as write_labels,
+        arrays.writing(folder / EXTRAS) as write_extras,
         arrays.writing(folder / CORNER_INPUTS) as write_corner,
         arrays.writing(folder / CORNER_OUTPUTS) as write_corner_outputs,
     ):
         for number, batch in enumerate(data.batches(inputs)):
             write_outputs(compute(batch.feed))
+            write_extras(batch.extras)
+            spans = spans or {n: [float(a.min()), float(a.max())] for n, a in batch.feed.items() if _real(a)}
             sizes.append(feeds.batch_size(batch.feed))
             fingerprints += batch.fingerprints()
             if options.keep_inputs:
@@ -111,8 +121,21 @@ def run(options: ReferenceOptions, context: Context) -> None:
                 write_corner(feed)
                 write_corner_outputs({} if stored else compute(feed))
     described = {"inputs": [tensor.to_json() for tensor in inputs], "sizes": sizes, "corners": corners}
-    context.describe("reference", **described, random=data.synthetic, fingerprints=fingerprints)
+    context.describe("reference", **described, spans=spans, random=data.synthetic, fingerprints=fingerprints)
     context.notes["samples"] = sum(sizes)
+
+
+def evaluation(reference: Artifact, outputs: Path) -> Evaluation:
+    """The stored reference beside an engine's `outputs`."""
+    wanted, labels, extras = (list(arrays.read(reference.folder / name)) for name in (OUTPUTS, LABELS, EXTRAS))
+    known = [batch["labels"] for batch in labels] or None
+    return Evaluation(wanted, list(arrays.read(outputs)), reference.meta["sizes"], known, joined(extras))
+
+
+def record(compute: Callable[[Feed], Feed], batches: Iterable[Feed], path: Path) -> None:
+    with arrays.writing(path) as write:
+        for feed in batches:
+            write(compute(feed))
 
 
 PASS = Pass(

@@ -21,8 +21,8 @@ def only(*targets):
     return pytest.mark.skipif(TARGET not in targets, reason=f"for {targets}")
 
 
-def test_doctor_proves_the_target(project):
-    code, output, errors = project.main("doctor", "--json", "--target", TARGET)
+def test_doctor_proves_the_target(isolated):
+    code, output, errors = isolated.main("doctor", "--json", "--target", TARGET)
     assert code == 0, errors
     assert json.loads(output)["host"]["GPU"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
@@ -83,9 +83,9 @@ class _Tuner:
         shaped = any(span.get("values") for profile in self._request.profiles for span in profile.values())
         shapes = [{name: list(array.shape) for name, array in feed.items()} for feed in self._corners]
         capturable = not (operators & _DATA_DEPENDENT or shaped)
-        # A graph gains most at the smallest shape, so at the typical one it need only not lose.
+        # Graphs need only be right here. `prune_graphs` then decides on each shape by itself.
         if capturable:
-            yield "CUDA graphs", replace(self.best, graphs=shapes), 1 / _GAIN
+            yield "CUDA graphs", replace(self.best, graphs=shapes), 0
         if fused := ort_fusion.fuse(self.best.model):
             graph.save(fused[0], folder / "fused.onnx")
             yield (
@@ -94,7 +94,7 @@ class _Tuner:
                 _GAIN,
             )
             if capturable and not self.best.graphs:
-                yield "CUDA graphs after fusion", replace(self.best, graphs=shapes), 1 / _GAIN
+                yield "CUDA graphs after fusion", replace(self.best, graphs=shapes), 0
         if operators & {"Conv", "ConvTranspose"}:
             for name, option in (
                 ("NHWC", {"prefer_nhwc": 1}),
@@ -102,6 +102,21 @@ class _Tuner:
                 ("exhaustive convolution search", {"cudnn_conv_algo_search": "EXHAUSTIVE"}),
             ):
                 yield name, replace(self.best, provider=self.best.provider | option), _GAIN
+
+    def prune_graphs(self) -> None:
+        if not self.best.graphs:
+            return
+        kept = []
+        with ExitStack() as stack:
+            choices = (self.best, replace(self.best, graphs=[]))
+            runners = [stack.enter_context(closing(Runner(c.path, c.settings, self._index))) for c in choices]
+            for shapes, feed in zip(self.best.graphs, self._corners, strict=True):
+                timers = [runner.resident(feed) for runner in runners]
+                captured, plain = map(median, timing.take_turns(timers, seconds=0.3, warmup=5))
+                kept += [shapes] * (captured < plain * _GAIN)
+                trial = {"setting": f"a CUDA graph at {shapes}", "ms": captured * 1000, "ms_without": plain * 1000}
+                self.trials.append(trial | {"kept": shapes in kept})
+        self.best = replace(self.best, graphs=kept)
 
 
 def build(request: Request) -> Built:
@@ -116,6 +131,7 @@ def build(request: Request) -> Built:
             tuner = _Tuner(request, best, request.target.index or 0)
             for name, choice, gain in tuner.candidates(Path(folder)):
                 tuner.consider(name, choice, gain)
+            tuner.prune_graphs()
             best, notes = tuner.best, {"trials": tuner.trials}
         graph.save(best.model, request.folder / FILE, single_file=True)
     return Built(FILE, f"onnxruntime {ort.__version__}", best.settings, notes)

@@ -23,6 +23,9 @@ class _Bound:
         self._session, self._stream, self._binding = started, stream, started.io_binding()
         self._outputs = {name: (array.shape, array.dtype) for name, array in outputs.items()}
         self.buffers = {name: cuda.Buffer() for name in (*feed, *outputs)}
+        # An input that a node on the CPU reads is copied there as it is bound.
+        self.upload(feed)
+        stream.wait()
         for bind, arrays in ((self._binding.bind_input, feed), (self._binding.bind_output, outputs)):
             for name, array in arrays.items():
                 bind(name, "cuda", index, array.dtype.type, list(array.shape), self.buffers[name].reserve(array.nbytes))
@@ -57,6 +60,8 @@ class Runner:
     def _specialized(self, shapes: Mapping[str, list[int]]) -> Any:
         """With its dynamic axes fixed, the shape arithmetic that would run on the CPU, and bar capture, folds away."""
         options = session.session_options(1)
+        # With fixed shapes this would turn each MatMul into a Gemm, which first copies its bias over the whole result.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "MatMulAddFusion")
         for tensor in self._session.get_inputs():
             for axis, size in zip(tensor.shape, shapes[tensor.name], strict=True):
                 if isinstance(axis, str):

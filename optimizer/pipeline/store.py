@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from optimizer import digests
+from optimizer import digests, usercode
 from optimizer.api import Artifact
 from optimizer.errors import StepError
 from optimizer.pipeline.cache import Cache
@@ -61,6 +61,8 @@ class Store:
     def judge(self, step: Step, key: str | None, artifacts: Mapping[str, Artifact]) -> Verdict:
         """A gate's verdict on its measurements. It is kept too, under its thresholds, since outputs can be large."""
         assert step.definition.judge is not None
+        if usercode.named_in(step.options):
+            return step.definition.judge(step.options, artifacts)
         thresholds = plain(step.options.model_dump(), self.keys.content)
         name = digests.of_value([key, thresholds, {kind: artifact.digest for kind, artifact in artifacts.items()}])
         if stored := self.cache.read("verdicts", name):

@@ -101,7 +101,7 @@ class Comparison:
         with np.errstate(all="ignore"):
             return _log_softmax(np.log(np.maximum(scores, 1e-12)) if self._probabilities else scores)
 
-    def _predictions(self, array: Array) -> Array:
+    def predictions(self, array: Array) -> Array:
         return array if self.discrete else np.asarray(self.scores(array).argmax(axis=-1))
 
     def _by_sample(self, values: Sequence[Array]) -> Array:
@@ -111,7 +111,7 @@ class Comparison:
     @cached_property
     def agreements(self) -> Array:
         pairs = zip(self.reference, self.engine, strict=True)
-        return self._by_sample([self._predictions(a) == self._predictions(b) for a, b in pairs])
+        return self._by_sample([self.predictions(a) == self.predictions(b) for a, b in pairs])
 
     @cached_property
     def divergences(self) -> Array:
@@ -123,7 +123,7 @@ class Comparison:
         if self.labels is None or self.labels[0].dtype.kind not in "fiub":
             return False
         return all(
-            self._predictions(a).size == labels.size and (labels == np.rint(labels.astype(float))).all()
+            self.predictions(a).size == labels.size and (labels == np.rint(labels.astype(float))).all()
             for a, labels in zip(self.reference, self.labels, strict=True)
         )
 

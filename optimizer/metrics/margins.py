@@ -1,0 +1,71 @@
+"""Judges metrics as they may turn out on unseen data, for searches that must not merely fit their own samples."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from optimizer.metrics import gates
+from optimizer.metrics.comparison import Comparison
+from optimizer.metrics.evaluation import Evaluation
+from optimizer.metrics.limits import Closeness, Metrics
+from optimizer.verdicts import Gate
+
+# The gate's own sampling error is allowed for as if it read this many samples.
+_GATE_SAMPLES = 1000
+# The largest error over unseen samples is taken to be this much larger.
+_EXTREME_MARGIN = 1.25
+
+
+def flip_rate(comparison: Comparison) -> float:
+    """A cautious share of predictions that will change, one standard error above the estimate.
+
+    Counting flips is too coarse: 1.5% of 256 samples is four. So the closest fifth of the decisions is taken to be
+    spread evenly, and each is paired with every observed change in a lead.
+    """
+    wanted, got = (
+        np.concatenate([s.reshape(-1, s.shape[-1]) for s in map(comparison.scores, arrays)])
+        for arrays in (comparison.reference, comparison.engine)
+    )
+    top = np.arange(wanted.shape[1]) == wanted.argmax(axis=1)[:, None]
+    before, after = (scores[top] - np.where(top, -np.inf, scores).max(axis=1) for scores in (wanted, got))
+    order, close = np.argsort(before), max(len(before) // 5, 1)
+    losses = np.sort((before - after)[order[: max(len(order) // 2, 1)]])
+    reach = before[order[close - 1]]
+    among_close = np.clip(losses / reach, 0, 1).mean() if reach > 0 else 1.0
+    among_rest = 1 - np.searchsorted(losses, before[order[close:]]) / len(losses)
+    rate = float(among_close * close + among_rest.sum()) / len(before)
+    return rate + math.sqrt(rate**2 / close + rate / max(len(before), _GATE_SAMPLES))
+
+
+def cautious(check: gates.Check) -> float:
+    measure, limit = check.measure, check.limit
+    value, found = measure.value(measure.rows), check.evaluation.comparisons.get(check.output)
+    if not math.isfinite(value) or check.metric == "max_abs_error":
+        return value * _EXTREME_MARGIN
+    if found and isinstance(limit, Closeness):
+        return float((found.needed_atol(limit.rtol / _EXTREME_MARGIN) <= limit.atol / _EXTREME_MARGIN).mean())
+    if found and not found.discrete and check.metric in ("agreement", "top1"):
+        flips = flip_rate(found)
+        if check.metric == "agreement":
+            return min(value, 1 - flips)
+        # Each flip is a point gained or lost, so the drop is no larger than the flips, and varies as their root.
+        return min(value, max(check.earlier.value(measure.rows) - flips, value - math.sqrt(flips / measure.count)))
+    spread = measure.spread(measure.rows) - check.earlier.spread(measure.rows)
+    error = float(np.std(spread)) * math.sqrt(1 / len(spread)) * math.sqrt(1 + min(measure.count / _GATE_SAMPLES, 1))
+    return value + 2 * error if "max" in limit.thresholds() else value - 2 * error
+
+
+def judge(metrics: Metrics, evaluation: Evaluation) -> list[Gate]:
+    if evaluation.non_finite:
+        return [gates.finite_gate(evaluation)]
+    checks, found = gates.checks(metrics, evaluation)
+    for check in checks:
+        shift = cautious(check) - check.measure.value(check.measure.rows)
+        for gate in check.gates():
+            # A gate on a confidence bound has its margin already.
+            exact = gate.details["judged_on"] == "bound"
+            found.append(gate if exact else replace(gate, value=gate.value + shift, judged=None))
+    return found
