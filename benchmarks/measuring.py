@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -17,6 +16,11 @@ from optimizer.backends import layers
 from optimizer.metrics import Comparison
 
 BATCH = 8
+# A child starts with its parent's peak memory as its own, so a small process stands between.
+_LAUNCHER = """import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)"""
 # The benchmarks score each engine themselves, on all of the data, so the recipe's own gate is kept small and open.
 OPEN_GATE = {"parity": {"metrics": {"cosine": {"min": -1}}}}
 
@@ -31,13 +35,9 @@ def arguments(description: str | None, models: list[str]) -> argparse.ArgumentPa
 
 def measured(*command: Any) -> tuple[str, int]:
     """A command's output, and the peak memory of the largest process under it."""
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout is not None
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"{command[:4]} ended with status {status}")
-    return output, usage.ru_maxrss * 1024
+    done = subprocess.run([sys.executable, "-c", _LAUNCHER, *map(str, command)], stdout=subprocess.PIPE, text=True, check=True)
+    output, _, peak = done.stdout.rstrip().rpartition("\n")
+    return output, int(peak) * 1024
 
 
 def optimize(recipe: Path, *options: Any) -> tuple[dict[str, Any], int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -43,3 +43,5 @@ SCHEMES = {
         half=True,
     ),
 }
+SCHEMES["openvino"] = replace(SCHEMES["cpu"], dynamic=False)
+SCHEMES["litert"] = replace(SCHEMES["cpu"], dynamic=False, weight_limit=127)

@@ -32,7 +32,26 @@ RUNTIMES = {
     ),
     "tensorrt": Runtime(_TENSORRT, ("tensorrt", "polygraphy"), "tensorrt", True, ("fp16",)),
     "tensorrt-rtx": Runtime(_TENSORRT, _RTX, "tensorrt", True, ("fp16",), _RTX),
+    "openvino": Runtime("optimizer.backends.openvino", ("openvino",), "openvino", False, ("int8",)),
+    "litert": Runtime("optimizer.backends.litert", ("ai-edge-litert",), "litert", False, ("int8",)),
 }
+AUTO = "auto"
+
+
+def automatic() -> tuple[str, str]:
+    """The backend that suits this host and is installed, and why."""
+    if gpus := cuda.gpus():
+        order = ["tensorrt", *["tensorrt-rtx"] * ("RTX" in gpus[0].name), "onnxruntime-cuda"]
+        if usable := [name for name in order if all(map(tools.version, RUNTIMES[name].tools))]:
+            return usable[0], f"this host has an {gpus[0].name}, and that is the fastest runtime installed for it"
+        why = f"no runtime is installed for this host's {gpus[0].name} (`optimize doctor` names them)"
+    else:
+        why = "this host has no NVIDIA GPU"
+    if "intel" not in host.cpu().lower():
+        return "onnxruntime-cpu", f"{why}, and its CPU is not Intel's"
+    if tools.version("openvino"):
+        return "openvino", f"{why}, and its CPU is Intel's"
+    return "onnxruntime-cpu", f"{why}, and openvino is not installed"
 
 
 @dataclass(frozen=True)
@@ -43,6 +62,8 @@ class Target:
     gpu: str | None = None
     # The GPU's index. Left out, it is the first that fits.
     device: int | None = None
+    # Why `auto` chose it.
+    reason: str | None = None
 
     @property
     def runtime(self) -> Runtime:

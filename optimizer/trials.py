@@ -29,5 +29,23 @@ def find(model: Path, inputs: Signature, shapes: Mapping[str, Sequence[int]] | N
             print(f"The model refuses {[array.shape for array in feed.values()]}: {error}")
             continue
         if not any(array.dtype.kind == "f" and np.isnan(array).any() for array in outputs.values()):
-            return feed, outputs
+            return _lively(session, feed, outputs)
     return None
+
+
+def _peak(outputs: Feed) -> float:
+    return min((float(np.abs(a).max()) for a in outputs.values() if a.dtype.kind == "f" and a.size), default=1.0)
+
+
+def _lively(session: Session, feed: Feed, outputs: Feed) -> tuple[Feed, Feed]:
+    """A detector finds nothing in noise, and outputs of nothing prove nothing. Bands of coarse marks often wake it."""
+    for coarseness in (2, 3, 4, 6) if _peak(outputs) < 0.01 else ():
+        marked = dict(feed)
+        for name, array in feed.items():
+            if array.dtype.kind == "f" and array.ndim == 4:
+                rows, columns = (np.arange(size) // coarseness for size in array.shape[2:])
+                ink = (array[:, :1, rows][..., columns] > 0.2) & (rows % 12 > 5)[:, None]
+                marked[name] = np.broadcast_to(np.where(ink, -2, 2), array.shape).astype(array.dtype)
+        if _peak(found := session.run(marked)) >= 0.01:
+            return marked, found
+    return feed, outputs

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from optimizer import frameworks, metrics
 from optimizer.api import MODEL, Context, Pass, Setting, Uses
 from optimizer.errors import InputError
-from optimizer.frameworks import ExportOptions, Request, Source, sources
+from optimizer.frameworks import ExportOptions, Request, Source, paddle_setup, sources
 from optimizer.frameworks.companions import Companions
 
 _FOR_ANY_SOURCE = {"tolerance", "files", "file", "pooling"}
@@ -25,11 +25,14 @@ def prepare(options: ExportOptions, setting: Setting) -> Uses:
     if source.framework in ("huggingface", "onnx_file"):
         method, normalize = model.pooling()
         facts |= {"pooling": options.pooling or ("none" if options.outputs else method), "normalize": normalize}
+    if source.framework == "paddle":
+        named = paddle_setup.named(options.python, setting.folder)
+        facts["packages"] = named.packages() if named else [*paddle_setup.PACKAGES, paddle_setup.LEGACY]
     if source.framework == "huggingface":
         facts["preprocessing"] = {
             key: value for key, value in model.preprocessing().items() if key in ("resize", "crop")
         }
-    return Uses(files={"model": source.path} if source.path else {}, tools=source.tools, facts=facts)
+    return Uses(files={"model": source.path} if source.path else {}, tools=source.tools, facts=facts, local=True)
 
 
 def run(options: ExportOptions, context: Context) -> None:
@@ -60,4 +63,12 @@ def run(options: ExportOptions, context: Context) -> None:
         context.notes["relative_error"] = error
 
 
-PASS = Pass(ExportOptions, run, gives=("model", "original"), tools=("onnx", "onnx-ir"), prepare=prepare, isolated=True)
+PASS = Pass(
+    ExportOptions,
+    run,
+    gives=("model", "original"),
+    tools=("onnx", "onnx-ir"),
+    prepare=prepare,
+    isolated=True,
+    unkeyed=("python",),
+)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
+from calibration.schemes import SCHEMES
 from optimizer import devices
 from optimizer.api import MODEL, Context, InputPath, Names, Options, Pass, Setting, Share, Uses
 from optimizer.errors import InputError
@@ -73,7 +74,7 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
         raise InputError(
             "scales from random data do not fit real data. Calibrate on real data, or set `allow_random: true`."
         )
-    if options.mode == "dynamic" and setting.target.runtime.gpu:
+    if options.mode == "dynamic" and not SCHEMES[setting.target.runtime.scheme].dynamic:
         raise InputError(f"{setting.target.backend} has no dynamic INT8. Use `mode: auto`.")
     needs_statistics = options.write_cache or not options.scales
     uses = Uses(takes=("statistics",) * needs_statistics, facts={"scheme": setting.target.runtime.scheme})
@@ -129,7 +130,6 @@ def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Con
 def _quantizer(options: Int8Options, context: Context) -> Quantizer:
     from calibration import trt_cache
     from calibration.int8 import Quantizer, Settings
-    from calibration.schemes import SCHEMES
 
     model, scheme = context.load_model(), SCHEMES[context.facts["scheme"]]
     check_patterns(model, "include", options.include)

@@ -147,7 +147,8 @@ def _worse(first: Gate, second: Gate) -> Gate:
 def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     exact = _judge_variant(options, artifacts, _EXACT)
     if not (artifacts["gate"].folder / f"{_ROUNDED}-{stored.OUTPUTS}").exists():
-        return exact
+        unrounded = "judged with FP16 weights and FP32 arithmetic: run `optimize verify --run` on a device with FP16"
+        return replace(exact, caveats=exact.caveats + [unrounded] * artifacts["engine"].meta["emulated"])
     rounded = _judge_variant(options, artifacts, _ROUNDED)
     found = [replace(gate, failure=f"with real FP16 rounding, {gate.failure}") for gate in rounded.gates]
     if [gate.name for gate in found] == [gate.name for gate in exact.gates]:

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Protocol, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, cast
 
 from pydantic import BeforeValidator, Field
 
 from optimizer import signature
 from optimizer.arrays import Feed
 from optimizer.feeds import run_fitted
-from optimizer.options import Options, Paths
+from optimizer.options import AnyCase, Options, Paths
 from optimizer.profiles import Profile
 from optimizer.targets import Target
 
@@ -35,7 +35,9 @@ Bytes = Annotated[int, BeforeValidator(byte_count, json_schema_input_type=str | 
 
 class BuildOptions(Options):
     threads: int | None = Field(None, ge=1)
-    """onnxruntime-cpu: threads for one inference. The default is one a core."""
+    """CPUs: threads for one inference. The default is one a core."""
+    hint: Annotated[Literal["latency", "throughput"], AnyCase] = "latency"
+    """openvino: give all cores to one request, or divide them between several."""
     tune: bool = True
     """onnxruntime-cuda: try layouts, fusions and CUDA graphs, and keep the fastest whose outputs still match."""
     tf32: bool = False

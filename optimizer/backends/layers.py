@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 Layer = dict[str, Any]
-EMULATED = "FP16 emulated in FP32 on this CPU: smaller but not faster, and judged with real FP16 rounding too"
+EMULATED = "FP16 emulated in FP32 on this CPU: smaller but not faster"
 
 
 def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, list[int]]:

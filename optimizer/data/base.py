@@ -14,7 +14,7 @@ from pydantic import Field, PrivateAttr
 from optimizer import profiles
 from optimizer.arrays import Array, Feed
 from optimizer.errors import InputError
-from optimizer.options import Options
+from optimizer.options import Options, Share
 from optimizer.signature import Signature, Tensor, spell
 
 if TYPE_CHECKING:
@@ -45,8 +45,10 @@ class DataSet(Options):
     """Samples in a batch. The default is the model's fixed batch, or else 8."""
     limit: int | None = Field(None, ge=1)
     """Use only this many samples."""
+    part: tuple[Share, Share] | None = None
+    """Use this stretch of a seeded shuffle. `[0, 25%]` and `[25%, 1]` divide one source into two sets."""
     seed: int = Field(0, ge=0)
-    """Seeds the choice that `limit` makes, and random data."""
+    """Seeds the choices that `part` and `limit` make, and random data."""
 
     synthetic: ClassVar[bool] = False
     # Whether it makes its samples in the shape that the model's input states.
@@ -144,9 +146,13 @@ class DataSet(Options):
         return result
 
     def chosen(self, count: int, labels: Array | None = None) -> Array:
-        """The indices that `limit` keeps: one from each of as many equal stretches of the samples, sorted by class."""
-        if self.limit is None or self.limit >= count:
-            return np.arange(count)
-        edges = np.arange(self.limit + 1) * count // self.limit
-        order = np.arange(count) if labels is None or labels.ndim != 1 else np.argsort(labels, kind="stable")
+        """The indices kept. `limit` takes one from each of as many equal stretches of the samples, sorted by class."""
+        rows = np.arange(count)
+        if self.part is not None:
+            start, end = (round(share * count) for share in self.part)
+            rows = np.sort(np.random.default_rng(self.seed).permutation(count)[start:end])
+        if self.limit is None or self.limit >= len(rows):
+            return rows
+        edges = np.arange(self.limit + 1) * len(rows) // self.limit
+        order = rows if labels is None or labels.ndim != 1 else rows[np.argsort(labels[rows], kind="stable")]
         return np.sort(order[np.random.default_rng(self.seed).integers(edges[:-1], edges[1:])])

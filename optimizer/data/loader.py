@@ -43,6 +43,8 @@ class Loader(DataSet):
 
     @model_validator(mode="after")
     def _defined(self) -> Loader:
+        if self.part is not None:
+            raise ValueError("`part` cannot divide a loader's samples. Pass the function `args` that do.")
         try:
             usercode.check(self.loader, self.function)
         except InputError as error:

@@ -67,6 +67,19 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
     return Table(path, [line for line, _ in rows], {name: [row[i] for _, row in rows] for i, name in enumerate(wanted)})
 
 
+def header(path: Path) -> list[str]:
+    """The columns of the first row that has as many as any near the top."""
+    lines = [line for line in read_text(path).split("\n", 1000)[:1000] if line.strip()][:_HEADER_WITHIN]
+    try:
+        if lines[0].lstrip().startswith("{"):
+            return list(json.loads(lines[0]))
+        separator = "\t" if "\t" in "".join(lines) else max(_SEPARATORS, key=lambda s: sum(s in x for x in lines))
+        rows = [[cell.strip() for cell in next(csv.reader([x], delimiter=separator)) if cell.strip()] for x in lines]
+    except (ValueError, IndexError, csv.Error) as error:
+        raise InputError(f"{path} is empty, or is not a table with a header.") from error
+    return next((row for row in rows if len(row) > 1 and len(rows[-1]) > 1), rows[0])
+
+
 def read_lines(path: Path, name: str) -> Table:
     rows = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
     return Table(path, [number for number, _ in rows], {name: [line for _, line in rows]})

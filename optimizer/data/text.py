@@ -68,8 +68,8 @@ class Text(DataSet):
     def completed(self, model: Companions) -> Self:
         home = Companions(self.tokenizer, model.folder) if self.tokenizer else model
         forms = ([home.file(name) for name in form] for form in _FORMS)
-        files = self.vocabulary or next((tuple(filter(None, form)) for form in forms if all(form)), None)
-        if files is None:
+        files = self.vocabulary or next((tuple(filter(None, form)) for form in forms if all(form)), ())
+        if not files:
             raise self.error(
                 f"{home.reference} comes with no tokenizer. Name one: `tokenizer: hf://org/name`, or a folder."
             )

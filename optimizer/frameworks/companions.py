@@ -57,7 +57,9 @@ class Companions:
         return found if isinstance(found, dict) else {}
 
     def classes(self) -> tuple[str, ...]:
-        names = self.settings("config.json").get("id2label") or {}
+        if not (names := self.settings("config.json").get("id2label")):
+            ranking = (self.settings("inference.yml").get("PostProcess") or {}).get("Topk") or {}
+            return tuple(map(str, ranking.get("label_list") or ()))
         return tuple(str(names.get(str(number), number)) for number in range(len(names)))
 
     def pooling(self) -> tuple[str, bool]:

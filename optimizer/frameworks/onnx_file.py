@@ -16,14 +16,18 @@ if TYPE_CHECKING:
 _LEAST_OPSET = 13
 
 
+def refuse_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(30).startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+
+
 def read(path: Path) -> tuple[ir.Model, set[Path]]:
     """The model, and the files that hold its external weights."""
     import onnx_ir as ir
     from google.protobuf.message import DecodeError
 
-    with path.open("rb") as file:
-        if file.read(30).startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    refuse_pointer(path)
     try:
         model = ir.load(path, format="protobuf")
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:

@@ -12,6 +12,9 @@ import numpy as np
 from optimizer.arrays import Array, Feed
 from optimizer.errors import InputError
 
+# Runtimes approximate a sigmoid to an absolute error. In a sample where it is off everywhere, that is all there is.
+_FAINT, _SIGMOID_ERROR = 1e-3, 2.5e-7
+
 
 def _rows(array: Array, samples: int) -> Array:
     """One row a sample, or a single row where the first axis is not the batch."""
@@ -49,6 +52,8 @@ class Comparison:
                 a, b = _rows(wanted, size), _rows(got, size)
                 same = np.isinf(a) & (a == b)
                 a[same] = b[same] = 0
+                faint = ((a >= 0) & (a < _FAINT)).all(axis=1)
+                b[faint] = np.where(np.abs(a[faint] - b[faint]) <= _SIGMOID_ERROR, a[faint], b[faint])
                 scores.append(score(a, b))
         return np.concatenate(scores)
 

@@ -1,4 +1,4 @@
-"""Everything known of one engine on one data set: its outputs, the reference's, and what the data says of each sample."""
+"""Everything known of one engine on one data set: its outputs, the reference's, and what the data says of samples."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class Estimate:
         if not decides(_MOST_SAMPLES):
             return None
         needed = math.ceil(_bisect(decides, _MOST_SAMPLES, self.samples))
-        step = 10 ** max(len(str(needed)) - 2, 0)
+        step: int = 10 ** max(len(str(needed)) - 2, 0)
         return -(-needed // step) * step
 
 

@@ -72,7 +72,7 @@ class Matching(Floor):
 
 class Custom(Limit):
     function: Function
-    """`file.py:function`. It takes the outputs, the reference's and the labels, and returns a number, or one a sample."""
+    """`file.py:function`. From the outputs, the reference's and the labels to a number, or one a sample."""
     min: Number | None = None
     max: Number | None = None
     max_drop: NonNegative | None = None
@@ -160,7 +160,7 @@ def precision_of(engine: Mapping[str, Any]) -> str:
 
 def task_scores(evaluation: Evaluation, drop: float) -> dict[str, tuple[Floor, ...]]:
     """Limits on the scores that the data's own labels allow."""
-    found = {}
+    found: dict[str, tuple[Floor, ...]] = {}
     if (main := evaluation.comparisons.get(evaluation.class_output)) and main.fits_labels():
         found["top1"] = (Floor(output=evaluation.class_output, max_drop=drop),)
     if "truth" in evaluation.extras and detection.readable(evaluation.reference[0]):

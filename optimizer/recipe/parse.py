@@ -20,7 +20,7 @@ from optimizer.options import Names, Options
 from optimizer.recipe import defaults
 from optimizer.recipe.document import Document, Place, read
 from optimizer.recipe.validation import validate
-from optimizer.targets import RUNTIMES, Target
+from optimizer.targets import AUTO, RUNTIMES, Target, automatic
 
 
 def _identifier(text: str) -> str:
@@ -98,9 +98,8 @@ def read_recipe(path: Path, overrides: Mapping[str, Any] | None = None, only: Se
     document = read(path, overrides or {})
     top = validate(TopLevel, document.root, document, (), also=["vars"])
     named = _targets(top.target, document)
-    targets = [named.get(name) or _target(name, None, document, None) for name in dict.fromkeys(only)] or list(
-        named.values()
-    )
+    given = (named.get(name) or _target(name, None, document, None) for name in only)
+    targets = list(({target.name: target for target in given} or named).values())
     errors: list[OptimizeError] = []
     data = {}
     for name, spec in (top.data or {}).items():
@@ -129,13 +128,14 @@ def read_recipe(path: Path, overrides: Mapping[str, Any] | None = None, only: Se
 def _target(name: str, spec: Any, document: Document, place: Place | None) -> Target:
     options = validate(TargetOptions, {"backend": spec} if isinstance(spec, str) else spec or {}, document, place or ())
     backend = (options.backend or name).lower()
+    backend, reason = automatic() if backend == AUTO else (backend, None)
     if backend not in RUNTIMES:
-        problem = f": `{backend}` is not a backend. {suggest(backend, RUNTIMES)}"
+        problem = f": `{backend}` is not a backend. {suggest(backend, [*RUNTIMES, AUTO])}"
         raise InputError(f"--target{problem}") if place is None else document.error(place, problem)
     if not RUNTIMES[backend].gpu and (options.gpu or options.device is not None):
         raise document.error(place or (), f": {backend} uses no GPU. Remove `gpu` and `device`.")
     validate(Common, {"id": name}, document, place or ())
-    return Target(name if options.backend else backend, backend, options.gpu, options.device)
+    return Target(name if options.backend else backend, backend, options.gpu, options.device, reason)
 
 
 def _targets(spec: Any, document: Document) -> dict[str, Target]:

@@ -9,7 +9,7 @@ from pydantic.json_schema import models_json_schema
 from optimizer import registry
 from optimizer.data import SOURCES
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
-from optimizer.targets import RUNTIMES
+from optimizer.targets import AUTO, RUNTIMES
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{.+\}"}
 _ANNOTATIONS = ("description", "default")
@@ -38,7 +38,7 @@ def json_schema() -> dict[str, Any]:
         options["properties"] = options["properties"] | own(Common)["properties"]
         return {"anyOf": [options, {"type": "null"}]}
 
-    backend = {"anyOf": [{"enum": list(RUNTIMES)}, _VARIABLE]}
+    backend = {"anyOf": [{"enum": [*RUNTIMES, AUTO]}, _VARIABLE]}
     named = {
         "type": "object",
         "additionalProperties": {"anyOf": [references[TargetOptions], backend, {"type": "null"}]},

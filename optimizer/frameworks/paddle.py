@@ -1,0 +1,107 @@
+"""Paddle inference models, through paddle2onnx, with Paddle Inference as the reference."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from calibration import graph
+from optimizer import metrics, signature, trials
+from optimizer.errors import InputError, SetupError
+from optimizer.frameworks import Exported, Request, onnx_file, paddle_setup
+from optimizer.frameworks.paddle_setup import Interpreter
+from optimizer.frameworks.sources import paddle_program
+
+_SCRIPT = Path(__file__).with_name("paddle_script.py")
+# The newest that both converters write.
+_OPSET = 17
+
+
+def _complaint(done: subprocess.CompletedProcess[str]) -> str:
+    text = re.sub(r"\x1b\[[\d;]*m", "", f"{done.stdout}\n{done.stderr}")
+    if missing := re.search(r"No module named '([\w.]+)'", text):
+        raise SetupError(f"{done.args[0]} lacks {missing[1]}. Install {' '.join(paddle_setup.PACKAGES)} there.")
+    if operators := re.search(r"not supported yet, including(.*?)(?:\[ERROR|$)", text, re.DOTALL):
+        return f"it does not support {' '.join(operators[1].split()).strip(', ')}"
+    lines = [line.strip() for line in text.split("\n") if re.search(r"Error:|ERROR|what\(\)", line)]
+    return lines[-1][:300] if lines else f"it ended with code {done.returncode}"
+
+
+def _attempt(
+    python: Interpreter, files: tuple[Path, Path], folder: Path, request: Request, legacy: bool
+) -> Exported | str:
+    """The checked model, or what went wrong. The converter's own silence proves nothing."""
+    path = folder / "model.onnx"
+    path.unlink(missing_ok=True)
+    converted = python.run(_SCRIPT, "convert", *files, path, _OPSET, legacy=legacy)
+    if converted.returncode or not path.exists():
+        return _complaint(converted)
+    try:
+        model = onnx_file.read(path)[0]
+    except InputError:
+        return _complaint(converted)
+    trial = trials.find(path, signature.from_json(signature.describe(model)["inputs"]))
+    if trial is None:
+        return "it wrote a model that ONNX Runtime cannot run"
+    np.savez(folder / "inputs.npz", allow_pickle=False, **trial[0])
+    inferred = python.run(_SCRIPT, "infer", *files, folder / "outputs.npz", folder / "inputs.npz")
+    if inferred.returncode:
+        raise InputError(
+            f"Paddle Inference cannot run {files[0].name} with {files[1].name}: {_complaint(inferred)}\n"
+            "  If the weights were cut short, copy them again."
+        )
+    with np.load(folder / "outputs.npz") as stored:
+        wanted = dict(zip(trial[1], stored.values(), strict=True))
+    if (error := metrics.distance(wanted, trial[1])) > request.options.tolerance:
+        return f"its outputs differ from Paddle's by a relative error of {error:.3g}"
+    versions = {"framework": inferred.stdout, "converter": converted.stdout}
+    notes = {role: re.findall(r"^paddle\w+ [\w.]+$", text, re.MULTILINE)[-1] for role, text in versions.items()}
+    return Exported(_batch_named(graph.normalize(model)), [(trial[0], wanted)], notes=notes)
+
+
+def _batch_named(model: ir.Model) -> ir.Model:
+    """The converter numbers dynamic axes, and gives the batch another number in every tensor."""
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        names = ["batch", *(f"{value.name}_{axis}" for axis in range(1, len(value.shape or ())))]
+        if value.shape and value.is_graph_input():
+            value.shape = ir.Shape(
+                [d if isinstance(d, int) and d >= 0 else n for d, n in zip(value.shape, names, strict=True)]
+            )
+        elif value.shape:
+            value.shape = ir.Shape([d if isinstance(d, int) and d >= 0 else None for d in value.shape])
+    for value in (v for node in model.graph for v in node.outputs if not v.is_graph_output()):
+        value.shape = None
+    return graph.infer_types(model)
+
+
+def export(request: Request) -> Exported:
+    assert request.source.path is not None and request.hints is not None
+    program = paddle_program(request.source.path)
+    assert program is not None
+    weights = next(
+        (p for p in (program.with_suffix(".pdiparams"), *program.parent.glob("*.pdiparams")) if p.is_file()), None
+    )
+    if weights is None:
+        raise InputError(f"{program} has no `.pdiparams` beside it. Copy the whole folder.")
+    for path in (program, weights):
+        onnx_file.refuse_pointer(path)
+    python, fresh = paddle_setup.named(request.options.python, request.folder), False
+    if python is None:
+        python, fresh = paddle_setup.managed(request.hints)
+    problems = []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        for legacy in (False, True) if program.suffix == ".pdmodel" and python.legacy.is_dir() else (False,):
+            result = _attempt(python, (program, weights), Path(folder), request, legacy)
+            if isinstance(result, Exported):
+                said = f"installed {' and '.join(paddle_setup.PACKAGES[:2])} in the cache, for later runs too"
+                return Exported(result.model, result.checks, notes=result.notes, warnings=[said] * fresh)
+            problems.append(f"{paddle_setup.LEGACY.replace('==', ' ') if legacy else 'paddle2onnx'}: {result}")
+    way_out = "Check that the files are whole, or replace what is not supported"
+    if program.suffix == ".pdmodel" and not python.legacy.is_dir():
+        way_out += f". An old model may need: pip install --no-deps --target {python.legacy} {paddle_setup.LEGACY}"
+    raise InputError("\n  ".join([f"{program.name} cannot be converted.", *problems, f"{way_out}."]))

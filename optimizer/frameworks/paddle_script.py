@@ -1,0 +1,42 @@
+"""Runs in the interpreter that has Paddle, so it imports nothing from this project. Either action may abort it.
+
+python paddle_script.py convert PROGRAM WEIGHTS OUT.onnx OPSET
+python paddle_script.py infer PROGRAM WEIGHTS OUT.npz IN.npz
+"""
+
+from __future__ import annotations
+
+import sys
+
+
+def convert(program: str, weights: str, out: str, opset: str) -> None:
+    import paddle2onnx
+
+    # Left to its default, this option makes paddle2onnx 2 install packages.
+    options = {} if paddle2onnx.__version__.startswith("1.") else {"optimize_tool": None}
+    paddle2onnx.export(program, weights, out, opset_version=int(opset), verbose=False, **options)
+    print(f"\npaddle2onnx {paddle2onnx.__version__}")
+
+
+def infer(program: str, weights: str, out: str, given: str) -> None:
+    import numpy as np
+    import paddle
+    from paddle import inference
+
+    config = inference.Config(program, weights)
+    config.disable_gpu()
+    config.disable_mkldnn()
+    config.disable_glog_info()
+    config.switch_ir_optim(False)
+    predictor, feed = inference.create_predictor(config), np.load(given)
+    for name in predictor.get_input_names():
+        handle = predictor.get_input_handle(name)
+        handle.reshape(feed[name].shape)
+        handle.copy_from_cpu(feed[name])
+    predictor.run()
+    np.savez(out, *(predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()))
+    print(f"\npaddlepaddle {paddle.__version__}")
+
+
+if __name__ == "__main__":
+    {"convert": convert, "infer": infer}[sys.argv[1]](*sys.argv[2:])

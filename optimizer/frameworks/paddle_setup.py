@@ -1,0 +1,79 @@
+"""The interpreter that Paddle runs in. paddle2onnx pins an old onnx, which must not hold back everything else."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from optimizer import digests
+from optimizer.errors import SetupError
+
+# Paddle 3.3 breaks paddle2onnx 2.1, which also needs the last two without saying so.
+PACKAGES = ("paddlepaddle==3.2.2", "paddle2onnx==2.1.0", "packaging", "setuptools")
+# It converts old `.pdmodel` programs that the current one gets wrong, and lies in a folder of this name.
+LEGACY, LEGACY_FOLDER = "paddle2onnx==1.3.1", "legacy"
+VARIABLE = "OPTIMIZE_PADDLE_PYTHON"
+_PYTHON = "Scripts/python.exe" if sys.platform == "win32" else "bin/python"
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    python: Path
+
+    @property
+    def legacy(self) -> Path:
+        return self.python.parent.parent / LEGACY_FOLDER
+
+    def packages(self) -> list[str]:
+        """Paddle's distributions with their versions, for the key, without the seconds that starting it takes."""
+        home = self.python.parent.parent
+        folders = [*home.glob("[lL]ib/python*/*-packages"), *home.glob("Lib/site-packages"), self.legacy]
+        return sorted(path.stem for folder in folders for path in folder.glob("paddle*.dist-info"))
+
+    def run(self, *words: object, legacy: bool = False) -> subprocess.CompletedProcess[str]:
+        environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
+        environment |= {"PYTHONSAFEPATH": "1"} | ({"PYTHONPATH": str(self.legacy)} if legacy else {})
+        command = [str(word) for word in (self.python, *words)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
+        print(done.stdout, done.stderr, sep="\n")
+        return done
+
+
+def named(option: str | None, folder: Path) -> Interpreter | None:
+    if not (name := option or os.environ.get(VARIABLE)):
+        return None
+    # Not resolved: an environment's interpreter is a link to the system's.
+    path = folder / Path(name).expanduser()
+    if not (found := str(path) if path.is_file() else shutil.which(name)):
+        raise SetupError(f"the Paddle interpreter {name} does not exist. Correct `export.python` or {VARIABLE}.")
+    return Interpreter(Path(found).absolute())
+
+
+def managed(hints: Path) -> tuple[Interpreter, bool]:
+    """Our own, and whether it had to be set up now."""
+    home = hints / f"paddle-{digests.of_value([PACKAGES, LEGACY, sys.version_info[:2], sys.platform])[:12]}"
+    found = Interpreter(home / _PYTHON)
+    hints.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{home}.lock"):
+        if (home / "ready").exists() and found.python.exists():
+            return found, False
+        install = ("-m", "pip", "install", "--disable-pip-version-check")
+        for interpreter, words in (
+            (Interpreter(Path(sys.executable)), ("-m", "venv", "--clear", home)),
+            (found, (*install, *PACKAGES)),
+            (found, (*install, "--no-deps", "--target", found.legacy, LEGACY)),
+        ):
+            if (done := interpreter.run(*words)).returncode:
+                cause = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
+                raise SetupError(
+                    f"an environment for Paddle could not be set up ({cause}). Without a network, install "
+                    f"{' '.join(PACKAGES)} in one, and name its interpreter in {VARIABLE} or `export.python`."
+                )
+        (home / "ready").touch()
+    return found, True

@@ -1,0 +1,105 @@
+"""TensorFlow SavedModels and Keras files, through tf2onnx."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from calibration import graph
+from optimizer import feeds, signature
+from optimizer.arrays import Feed
+from optimizer.errors import InputError
+from optimizer.frameworks import Exported, Request, onnx_file
+
+_NEWEST_OPSET = 18
+Loaded = tuple[Callable[..., dict[str, Any]], list[Any]]
+
+
+def _saved_model(tf: Any, path: Path) -> Loaded:
+    loaded = tf.saved_model.load(str(path))
+    if not loaded.signatures:
+        raise ValueError("it has no signature. Save it with `signatures=`, or with `model.export`")
+    name = "serving_default" if "serving_default" in loaded.signatures else next(iter(loaded.signatures))
+    specs = loaded.signatures[name].structured_input_signature[1]
+
+    def call(*tensors: Any) -> dict[str, Any]:
+        return dict(loaded.signatures[name](**dict(zip(specs, tensors, strict=True))))
+
+    return call, [tf.TensorSpec(spec.shape, spec.dtype, key) for key, spec in specs.items()]
+
+
+def _keras(tf: Any, path: Path) -> Loaded:
+    model = tf.keras.models.load_model(path, compile=False)
+
+    def call(*tensors: Any) -> dict[str, Any]:
+        given = tf.nest.pack_sequence_as(model.input, tensors) if len(tensors) > 1 else tensors[0]
+        result = model(given, training=False)
+        flat = tf.nest.flatten(result)
+        names = getattr(model, "output_names", None) if len(flat) > 1 else ["output"]
+        return result if isinstance(result, dict) else dict(zip(names or [], flat, strict=True))
+
+    return call, [tf.TensorSpec(tensor.shape, tensor.dtype, tensor.name) for tensor in model.inputs]
+
+
+def _named(model: ir.Model, inputs: list[str], outputs: list[str]) -> ir.Model:
+    """With the signature's own names, which tf2onnx alters, and a name for each dynamic axis of an input."""
+    editor = graph.Editor(model)
+    ports = [*model.graph.inputs, *model.graph.outputs]
+    for value in ir.convenience.create_value_mapping(model.graph).values():
+        if value.name in inputs + outputs and value not in ports:
+            value.name = editor.fresh(graph.name_of(value))
+    for value, name in zip(ports, inputs + outputs, strict=True):
+        value.name = name
+        if value.shape:
+            free = ["batch", *(f"{name}_{axis}" for axis in range(1, len(value.shape)))]
+            sizes = zip(value.shape, free if name in inputs else [None] * len(free), strict=True)
+            value.shape = ir.Shape([size if isinstance(size, int) else other for size, other in sizes])
+    return graph.infer_types(model)
+
+
+def export(request: Request) -> Exported:
+    os.environ.update(KERAS_BACKEND="tensorflow", CUDA_VISIBLE_DEVICES="")
+    import tensorflow as tf
+    import tf2onnx
+
+    path = request.source.path
+    assert path is not None
+    onnx_file.refuse_pointer(path / "saved_model.pb" if path.is_dir() else path)
+    try:
+        call, specs = (_saved_model if path.is_dir() else _keras)(tf, path)
+    except Exception as error:
+        raise InputError(f"TensorFlow cannot load {path}: {str(error).strip()[:500]}") from error
+    function = tf.function(call, input_signature=specs)
+    names = sorted(function.get_concrete_function().structured_outputs)
+    try:
+        proto, _ = tf2onnx.convert.from_function(function, specs, opset=min(request.options.opset, _NEWEST_OPSET))
+    except Exception as error:
+        raise InputError(f"tf2onnx cannot convert {path.name}: {str(error).strip()[:500]}") from error
+    model = graph.normalize(ir.from_proto(proto))
+    if odd := sorted({n.op_type for n in model.graph.all_nodes() if not n.domain and not _is_standard(n.op_type)}):
+        raise InputError(f"tf2onnx cannot convert these operators of {path.name}: {', '.join(odd)}. Replace them.")
+    model = _named(model, [spec.name for spec in specs], names)
+    checks: list[tuple[Feed, Feed]] = []
+    for feed in feeds.trial_feeds(signature.from_json(signature.describe(model)["inputs"])):
+        try:
+            checks.append((feed, {name: value.numpy() for name, value in function(*feed.values()).items()}))
+        except tf.errors.OpError:
+            continue
+        if len(checks) == 2:
+            break
+    if not checks:
+        raise InputError(
+            f"{path.name} runs on none of the seeded inputs tried. Save it with fixed sizes but the batch."
+        )
+    notes = {"framework": f"tensorflow {tf.__version__}", "converter": f"tf2onnx {tf2onnx.__version__}"}
+    return Exported(model, checks, notes=notes)
+
+
+def _is_standard(op_type: str) -> bool:
+    import onnx
+
+    return bool(onnx.defs.has(op_type))
