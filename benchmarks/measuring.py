@@ -35,7 +35,9 @@ def arguments(description: str | None, models: list[str]) -> argparse.ArgumentPa
 
 def measured(*command: Any) -> tuple[str, int]:
     """A command's output, and the peak memory of the largest process under it."""
-    done = subprocess.run([sys.executable, "-c", _LAUNCHER, *map(str, command)], stdout=subprocess.PIPE, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", _LAUNCHER, *map(str, command)], stdout=subprocess.PIPE, text=True, check=True
+    )
     output, _, peak = done.stdout.rstrip().rpartition("\n")
     return output, int(peak) * 1024
 

@@ -12,27 +12,39 @@ import numpy as np
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
-from calibration.graph import Array, Feed, name_of
+from calibration.graph import DATA_DEPENDENT, Array, Feed, name_of
 from calibration.histogram import Histogram
 from calibration.moments import Moments
 from calibration.probes import POSITIONS, Probes, Sampler
 from calibration.session import Session
 from calibration.statistics import Channels, Needs, Patches, Statistics
 
-# What follows these can be empty or change size with the values in a batch, and is not observed.
-_DATA_DEPENDENT = frozenset({"NonMaxSuppression", "NonZero", "Compress", "Unique"})
+# Samples are summed, and dealt to shards, in stretches of about this many.
+_STRETCH = 32
 
 
-def collect(model: ir.Model, needs: Needs, batches: Iterable[Feed], device: str = "cpu") -> Statistics:
-    """Run `batches` through `model`. Memory depends on the model and the batch size, not on the number of batches."""
+def collect(
+    model: ir.Model, needs: Needs, batches: Iterable[Feed], device: str = "cpu", shard: tuple[int, int] = (0, 1)
+) -> Statistics:
+    """Run `batches` through `model`. Memory depends on the model and the batch size, not on the number of batches.
+
+    The statistics of all shards, given as (index, count), merge to those of the whole.
+    """
     collector = _Collector(model, _observable(model, needs), device)
     pending: list[Future[None]] = []
     # Tensors are counted side by side while the next batch runs. One thread each keeps the sums reproducible.
     with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        seen, current = 0, 0
         for index, feed in enumerate(batches):
+            stretch, seen = seen // _STRETCH, seen + _size(feed)
+            if stretch % shard[1] != shard[0]:
+                continue
             results, inside = collector.observe(feed, index)
             for future in pending:
                 future.result()
+            if stretch != current:
+                current = stretch
+                list(pool.map(Moments.flush, collector.moments.values()))
             collector.note_extremes(feed, results, index)
             pending = [pool.submit(collector.count, s, results[s.output], inside[s]) for s in inside]
         for future in pending:
@@ -42,10 +54,15 @@ def collect(model: ir.Model, needs: Needs, batches: Iterable[Feed], device: str 
     return replace(collector.statistics, moments=dict(sorted(collector.moments.items())))
 
 
+def _size(feed: Feed) -> int:
+    return next((len(array) for array in feed.values() if array.ndim), 1)
+
+
 def _observable(model: ir.Model, needs: Needs) -> Needs:
+    """What follows an operator whose size depends on the data can be empty, and is not observed."""
     hidden: set[str] = set()
     for node in model.graph:
-        if node.op_type in _DATA_DEPENDENT or any(name_of(value) in hidden for value in node.inputs):
+        if node.op_type in DATA_DEPENDENT or any(name_of(value) in hidden for value in node.inputs):
             hidden.update(name_of(value) for value in node.outputs if value.name)
     return Needs(
         needs.ranges - hidden,
@@ -93,7 +110,7 @@ class _Collector:
 
     def note_extremes(self, feed: Feed, results: Feed, index: int) -> None:
         statistics, shapes = self.statistics, self._shapes_in(results)
-        statistics.samples += next((len(array) for array in feed.values() if array.ndim), 1)
+        statistics.samples += _size(feed)
         statistics.batches += 1
         statistics.shapes = statistics.shapes or shapes
         for name, outputs in self.probes.extremes.items():
@@ -112,7 +129,9 @@ class _Collector:
                 channels.low, channels.high = np.minimum(channels.low, low), np.maximum(channels.high, high)
                 if index % 2 == 0:
                     channels.fold = np.maximum(channels.fitting_peak, np.maximum(high, -low))
-                channels.spans += (max(float(high.max()), 0) - min(float(low.min()), 0)) ** 2
+                channels.spans += float(
+                    np.float32(min((max(float(high.max()), 0) - min(float(low.min()), 0)) ** 2, 1e38))
+                )
                 channels.seen += prod(shapes[name]) // len(low)
 
     def count(self, sampler: Sampler, sample: Array, inside: Array | None) -> None:

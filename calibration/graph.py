@@ -27,6 +27,8 @@ MOVEMENT = frozenset(
     {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split"}
     | {"Concat", "Gather", "GatherElements", "GatherND", "Trilu"}
 )
+# The size of their output depends on the values of their input.
+DATA_DEPENDENT = frozenset({"NonMaxSuppression", "NonZero", "Compress", "Unique"})
 
 
 def load(path: Path) -> ir.Model:

@@ -22,7 +22,10 @@ def block_size(inputs: int, taps: int) -> int:
 
 @dataclass
 class Moments:
-    """Sums over rows, a row being what one output position reads: every channel's taps, channel by channel."""
+    """Sums over rows, a row being what one output position reads: every channel's taps, channel by channel.
+
+    Each term is rounded to 32 bits and added in 64, so that the order of adding does not show in what is stored.
+    """
 
     total: Array  # (blocks, size)
     products: Array  # (blocks, size, size)
@@ -31,7 +34,7 @@ class Moments:
 
     @classmethod
     def empty(cls, width: int, size: int) -> Moments:
-        return cls(np.zeros((width // size, size)), np.zeros((width // size, size, size), np.float32))
+        return cls(np.zeros((width // size, size)), np.zeros((width // size, size, size)))
 
     def add(self, rows: Array) -> None:
         self._pending.append(rows)
@@ -45,15 +48,18 @@ class Moments:
         self._pending.clear()
         blocks = rows.reshape(len(rows), *self.total.shape).transpose(1, 0, 2)
         self.products += blocks.transpose(0, 2, 1) @ blocks
-        self.total += rows.sum(axis=0, dtype=np.float64).reshape(self.total.shape)
+        self.total += rows.sum(axis=0, dtype=np.float64).astype(np.float32).reshape(self.total.shape)
         self.rows += len(rows)
+
+    def merged(self, other: Moments) -> Moments:
+        return Moments(self.total + other.total, self.products + other.products, self.rows + other.rows)
 
     @property
     def mean(self) -> Array:
         return (self.total / max(self.rows, 1)).astype(np.float32)
 
     def second(self, *, centred: bool) -> Array:
-        result: Array = self.products / np.float32(max(self.rows, 1))
+        result: Array = self.products.astype(np.float32, copy=False) / np.float32(max(self.rows, 1))
         if centred:
             result -= self.mean[:, :, None] * self.mean[:, None, :]
         return result

@@ -75,6 +75,12 @@ class Channels:
     def fitting_peak(self) -> Array:
         return self.peak if self.fold is None else self.fold
 
+    def merge(self, other: Channels) -> None:
+        self.fold = np.maximum(self.fitting_peak, other.fitting_peak)
+        self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        self.histogram.merge(other.histogram)
+        self.seen, self.spans = self.seen + other.seen, self.spans + other.spans
+
 
 @dataclass
 class Statistics:
@@ -90,15 +96,34 @@ class Statistics:
         """Each tensor's largest magnitude; infinite where it held NaN."""
         return {n: float("inf") if np.isnan(r).any() else max(-r[0], r[1]) for n, r in self.ranges.items()}
 
-    def save(self, path: Path) -> None:
+    def merge(self, other: Statistics) -> None:
+        """Add what was learned from other batches of the same data."""
+        self.samples, self.batches = self.samples + other.samples, self.batches + other.batches
+        self.shapes = self.shapes or other.shapes
+        for name, (low, high) in other.ranges.items():
+            before = self.ranges.get(name, (low, high))
+            self.ranges[name] = (float(np.minimum(before[0], low)), float(np.maximum(before[1], high)))
+        for name, channels in other.channels.items():
+            if self.channels.setdefault(name, channels) is not channels:
+                self.channels[name].merge(channels)
+        mine = self.moments
+        self.moments = (
+            {**mine}
+            if not other.moments
+            else {k: mine[k].merged(m) if k in mine else m for k, m in other.moments.items()}
+        )
+
+    def save(self, path: Path, *, partial: bool = False) -> None:
+        """`partial` statistics keep every bit, to be merged with others."""
+        precision = np.float64 if partial else np.float32
         arrays: dict[str, Any] = {}
         for index, channels in enumerate(self.channels.values()):
             counts = channels.histogram.counts
             arrays[f"extremes{index}"] = np.stack([channels.low, channels.high, channels.fitting_peak])
             arrays[f"counts{index}"] = counts.astype(np.min_scalar_type(int(counts.max())))
         for index, moments in enumerate(self.moments.values()):
-            arrays[f"total{index}"] = moments.total
-            arrays[f"products{index}"] = moments.products
+            arrays[f"total{index}"] = moments.total.astype(precision)
+            arrays[f"products{index}"] = moments.products.astype(precision)
         header = {
             "version": FORMAT_VERSION,
             "samples": self.samples,

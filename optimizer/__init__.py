@@ -1,6 +1,6 @@
 """Turns a trained model into a validated serving engine.
 
-`run` runs a recipe, and `load` opens what a run published. Passes are written against `optimizer.api`.
+`run` runs a recipe, and `verify` and `load` open what it published. Passes are written against `optimizer.api`.
 """
 
 from __future__ import annotations
@@ -12,15 +12,17 @@ from typing import TYPE_CHECKING, Any
 from optimizer.errors import GateError, InputError, OptimizeError, SetupError, StepError
 
 if TYPE_CHECKING:
-    from optimizer.pipeline.driver import run
+    from optimizer.pipeline.driver import run, run_all
     from optimizer.release.loading import load
+    from optimizer.release.verification import verify
 
-__all__ = ["GateError", "InputError", "OptimizeError", "SetupError", "StepError", "load", "run"]
+__all__ = ["GateError", "InputError", "OptimizeError", "SetupError", "StepError", "load", "run", "run_all", "verify"]
 
 # ONNX Runtime reports home unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-_LAZY = {"run": "optimizer.pipeline.driver", "load": "optimizer.release.loading"}
+_LAZY = {"run": "optimizer.pipeline.driver", "run_all": "optimizer.pipeline.driver"}
+_LAZY |= {"load": "optimizer.release.loading", "verify": "optimizer.release.verification"}
 
 
 def __getattr__(name: str) -> Any:

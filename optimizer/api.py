@@ -62,6 +62,9 @@ class Context:
     folder: Path = Path()
     # Outlives the step, for what only saves time, such as a timing cache. It is not part of the key.
     hints: Path | None = None
+    # For a pass that can merge: which of how many shards this is, and when merging, each shard's workspace.
+    shard: tuple[int, int] = (0, 1)
+    parts: Sequence[Path] = ()
 
     # Set by the pass: JSON values for the manifest, and what the user should be told.
     notes: dict[str, Any] = field(default_factory=dict)
@@ -144,6 +147,11 @@ class Setting:
     deferred: bool = False
     # The data sets that gates read.
     gated_data: frozenset[str] = frozenset()
+    name: str = ""
+    # The release in production.
+    baseline: Path | None = None
+    # The id of the step that gives the engine.
+    engine: str = ""
 
     def engine_uses(self) -> Uses:
         """The tools and the device of a step that runs an engine: its target's, or after `select`, every target's."""
@@ -180,6 +188,12 @@ class Pass(Generic[T]):
     per_target: bool = False
     # Takes every engine among its `needs` that passed its gates, across targets.
     gathers: bool = False
+    # Runs only once its engine has passed its gates.
+    awaits_gates: bool = False
+    # Joins what `run` gave for each `Context.shard`, into just what one run would have given.
+    merge: Callable[[T, Context], None] | None = None
+    # Completes the options from those of the engine's `parity` entry.
+    inherit: Callable[[T, Any], T] | None = None
     prepare: Callable[[T, Setting], Uses] | None = None
     # Raises InputError, before any long step, given the source model's description and the data sets.
     check: Callable[[T, Mapping[str, Any], Mapping[str, DataSet]], None] | None = None

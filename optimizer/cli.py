@@ -33,16 +33,19 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    as_json, cached, recipe, working = (argparse.ArgumentParser(add_help=False) for _ in range(4))
+    parents = (argparse.ArgumentParser(add_help=False) for _ in range(7))
+    as_json, cached, recipe, adjusted, working, release, compared = parents
     as_json.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
     cached.add_argument(
-        "--cache-dir", type=Path, metavar="DIR", help="default: $OPTIMIZE_CACHE_DIR, or the user's cache"
+        "--cache-dir", metavar="DIR", help="a folder or URL. Default: $OPTIMIZE_CACHE_DIR, or the user's cache"
     )
     recipe.add_argument("recipe", type=Path, metavar="RECIPE")
-    recipe.add_argument(
+    release.add_argument("folder", metavar="DIR", help="an output folder, or its URL")
+    compared.add_argument("--baseline", metavar="DIR", help="also gate against this release, which is measured again")
+    adjusted.add_argument(
         "--set", type=_assignment, action="append", default=[], metavar="KEY=VALUE", help="override a variable"
     )
-    recipe.add_argument(
+    adjusted.add_argument(
         "--target",
         type=lambda text: text.split(","),
         action="extend",
@@ -66,28 +69,65 @@ def _parser() -> argparse.ArgumentParser:
     def add(name: str, summary: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, parents=parents)
 
-    run = add("run", "run a recipe and publish its engines", recipe, cached, working, as_json)
-    run.add_argument("--out", type=Path, metavar="DIR", help="default: out/NAME")
+    init = add("init", "write a recipe for a model", cached)
+    init.add_argument("model", metavar="MODEL", help="a file, a folder, net.py:build, hf://org/name or timm://name")
+    init.add_argument("--data", type=Path, metavar="DIR", help="images, .npz files, text tables or a loader")
+    init.add_argument("--target", default="onnxruntime-cpu", metavar="T", help="default: %(default)s")
+    init.add_argument(
+        "--output", "-o", type=Path, default=Path("recipe.yaml"), metavar="FILE", help="default: %(default)s"
+    )
+    init.add_argument("--force", action="store_true", help="replace the file if it exists")
+    run = add("run", "run recipes and publish their engines", adjusted, cached, working, compared, as_json)
+    run.add_argument("recipes", nargs="+", type=Path, metavar="RECIPE")
+    run.add_argument("--out", metavar="DIR", help="a folder or URL (default: out/NAME). Several recipes go to DIR/NAME")
+    run.add_argument("--sign", metavar="KEY", help="sign the release with this private key")
+    run.add_argument("--junit", type=Path, metavar="FILE", help="write the gates as JUnit XML")
+    run.add_argument("--summary", type=Path, metavar="FILE", help="write a Markdown summary")
+    run.add_argument("--mlflow", metavar="URI", help="log the run to this MLflow tracking store")
+    run.add_argument("--ray", metavar="ADDRESS", help="run the steps on this Ray cluster")
     run.add_argument(
         "--rerun", action="append", default=[], metavar="STEP", help="ignore this step's or pass's cached result"
     )
-    add("plan", "show the steps, what is cached, and why the rest would run", recipe, cached, as_json)
-    add("diagnose", "rank the layers that lose accuracy, and print recipe lines that fix it", recipe, cached, working)
+    add(
+        "plan",
+        "show the steps, what is cached, and why the rest would run",
+        recipe,
+        adjusted,
+        compared,
+        cached,
+        as_json,
+    )
+    add(
+        "diagnose",
+        "rank the layers that lose accuracy, and print recipe lines that fix it",
+        recipe,
+        adjusted,
+        cached,
+        working,
+    )
     inspect = add("inspect", "show each layer's precision, as asked and as built", as_json)
     inspect.add_argument("path", type=Path, metavar="PATH", help="an ONNX file, a plan, an output folder or layer JSON")
     inspect.add_argument("--engine", metavar="ID", help="one engine of an output folder")
     inspect.add_argument(
         "--model", type=Path, metavar="ONNX", help="the model that a plan or layer JSON was built from"
     )
-    verify = add("verify", "check an output folder against its manifest", as_json)
-    verify.add_argument("folder", type=Path, metavar="DIR")
-    verify.add_argument("--run", action="store_true", help="also run its deferred gates on this host")
-    verify.add_argument("--out", type=Path, metavar="DIR", help="with --run, write the validated release here")
+    verify = add("verify", "check an output folder against its manifest", release, as_json)
+    verify.add_argument("--key", metavar="KEY", help="also check that this public key signed it")
+    verify.add_argument("--run", action="store_true", help="also run its samples, or its deferred gates, on this host")
+    verify.add_argument("--out", metavar="DIR", help="with --run, write the validated release here")
+    verify.add_argument("--trust-code", action="store_true", help="with --run and no --key, load its TensorRT plugins")
+    sign = add("sign", "sign an output folder's provenance, in a DSSE envelope", release)
+    sign.add_argument("--key", required=True, metavar="KEY", help="an Ed25519 or ECDSA private key in PEM")
+    add("attest", "print an output folder's in-toto statement with SLSA provenance", release)
+    diff = add("diff", "say what changed between two output folders", as_json)
+    diff.add_argument("first", metavar="A")
+    diff.add_argument("second", metavar="B")
     doctor = add("doctor", "report this host's GPU and runtimes, and prove each target on a tiny model", as_json)
     doctor.add_argument(
         "--target", action="append", default=[], metavar="T", help="exit with 3 unless this target works"
     )
-    add("schema", "print the recipe's JSON Schema")
+    schema = add("schema", "print the JSON Schema of recipes or of manifests")
+    schema.add_argument("document", nargs="?", choices=("recipe", "manifest"), default="recipe")
     cache = add("cache", "list or prune the cache", cached, as_json)
     cache.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
     cache.add_argument("--max-size", metavar="SIZE", help="prune the least recently used down to this, such as 20G")

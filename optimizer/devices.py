@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from optimizer import cuda, tools
+from optimizer import tools
 from optimizer.api import Setting
 from optimizer.options import AnyCase
 from optimizer.targets import Target
@@ -24,8 +24,9 @@ class Device:
 
 def resolve(option: str, setting: Setting) -> Device:
     """`auto` is the GPU when a target needs one and ONNX Runtime can use it. The manifest says which it was."""
-    wanted = any(target.runtime.gpu for target in setting.targets)
-    if option == "cpu" or (option == "auto" and not (wanted and tools.installed("onnxruntime-gpu") and cuda.gpus())):
+    hosts = [Target("`device: cuda`", "onnxruntime-cuda", node=t.node) for t in setting.targets if t.runtime.gpu]
+    able = [t for t in hosts if tools.version("onnxruntime-gpu", t.node.packages if t.node else None) and t.gpus]
+    if option == "cpu" or (option == "auto" and not able):
         return Device("cpu", "cpu")
-    target = Target("`device: cuda`", "onnxruntime-cuda")
+    target = next(iter(able), Target("`device: cuda`", "onnxruntime-cuda", node=setting.targets[0].node))
     return Device("cuda", target.hardware(), target.require)

@@ -14,8 +14,12 @@ def of_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def of_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
 def of_value(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    return of_bytes(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 
 def files_in(folder: Path) -> list[Path]:

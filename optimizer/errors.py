@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -10,6 +10,8 @@ class OptimizeError(Exception):
     exit_code = 3
     # The failed run's manifest, once the recipe has been understood.
     manifest: dict[str, Any] | None = None
+    # Of every recipe of the run, those that succeeded too.
+    manifests: Sequence[dict[str, Any]] = ()
 
 
 class GateError(OptimizeError):

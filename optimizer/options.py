@@ -8,6 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
+from optimizer import remote
+from optimizer.errors import InputError
+
 
 class Options(BaseModel):
     """Unknown keys are errors, and a field's docstring is its description in the schema."""
@@ -24,6 +27,15 @@ def locate(path: Path | str, folder: Path) -> Path:
     if not found.exists():
         raise ValueError(f"{found} does not exist. Paths are relative to the recipe file.")
     return found
+
+
+def _fetched(value: Any, info: ValidationInfo) -> Any:
+    if (info.context or {}).get("inert"):
+        raise ValueError("options that come from a release may name no file, since that could be code.")
+    try:
+        return remote.localize(value) if remote.is_url(value) else value
+    except InputError as error:
+        raise ValueError(str(error)) from error
 
 
 def _existing(path: Path, info: ValidationInfo) -> Path:
@@ -47,8 +59,8 @@ def lowered(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-# A file or folder, relative to the recipe. Its content, and not its name, is part of the step's key.
-InputPath = Annotated[Path, AfterValidator(_existing)]
+# A file or folder, relative to the recipe or at a URL. Its content, and not its name, is part of the step's key.
+InputPath = Annotated[Path, BeforeValidator(_fetched), AfterValidator(_existing)]
 # `1%` is 0.01.
 Number = Annotated[float, BeforeValidator(_percent, json_schema_input_type=float | str)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent, json_schema_input_type=float | str)]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from optimizer import cuda, host, tools
 from optimizer.errors import SetupError
@@ -55,6 +56,17 @@ def automatic() -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
+class Node:
+    """A machine of a cluster."""
+
+    id: str
+    cpus: int
+    cpu: str
+    gpus: tuple[cuda.Gpu, ...]
+    packages: Mapping[str, str] = field(compare=False)
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     backend: str
@@ -64,6 +76,12 @@ class Target:
     device: int | None = None
     # Why `auto` chose it.
     reason: str | None = None
+    # Where it runs, if not on this host.
+    node: Node | None = None
+
+    @property
+    def gpus(self) -> tuple[cuda.Gpu, ...]:
+        return self.node.gpus if self.node else cuda.gpus()
 
     @property
     def runtime(self) -> Runtime:
@@ -73,15 +91,15 @@ class Target:
     def index(self) -> int | None:
         """The GPU that this target runs on here."""
         wanted = set((self.gpu or "").lower().replace("-", " ").split())
-        for index, gpu in enumerate(cuda.gpus()):
+        for index, gpu in enumerate(self.gpus):
             if self.device in (None, index) and wanted <= set(gpu.name.lower().replace("-", " ").split()):
                 return index
         return None
 
     def hardware(self) -> str:
         if not self.runtime.gpu:
-            return host.cpu()
-        return "no GPU" if self.index is None else str(cuda.gpus()[self.index])
+            return self.node.cpu if self.node else host.cpu()
+        return "no GPU" if self.index is None else str(self.gpus[self.index])
 
     def require(self) -> None:
         """Raise unless engines for this target can run here."""

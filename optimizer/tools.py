@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import metadata
 
@@ -34,8 +35,14 @@ def installed(distribution: str) -> str | None:
         return None
 
 
-def version(tool: str) -> str | None:
-    return next(filter(None, map(installed, _PROVIDERS.get(tool, (tool,)))), None)
+def inventory() -> dict[str, str]:
+    found = ((distribution.name, distribution.version) for distribution in metadata.distributions())
+    return {re.sub("[-_.]+", "-", name.lower()): number for name, number in reversed(list(found)) if name}
+
+
+def version(tool: str, packages: Mapping[str, str] | None = None) -> str | None:
+    """On this host, or on the one with this `inventory`."""
+    return next(filter(None, map(installed if packages is None else packages.get, _PROVIDERS.get(tool, (tool,)))), None)
 
 
 def install_command(tool: str) -> str:

@@ -106,7 +106,7 @@ def _guarded(path: Path, function: str, folder: Path) -> Iterator[None]:
     try:
         with chdir(folder), redirect_stdout(sys.stderr):
             yield
-    except OptimizeError:
+    except (OptimizeError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(path.parent)]

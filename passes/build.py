@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -18,6 +19,9 @@ from optimizer.data.random import Random, RandomOptions
 from optimizer.errors import SetupError
 from optimizer.options import AnyCase
 from optimizer.targets import Target
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 _TUNING_BATCHES = 3
 
@@ -65,6 +69,17 @@ def _samples(context: Context, inputs: signature.Signature) -> list[Feed]:
     return [feeds.typical(b.feed, inputs, context.profiles) for b in islice(data.batches(inputs), _TUNING_BATCHES)]
 
 
+def _batched(model: ir.Model, described: Mapping[str, Any]) -> bool:
+    """Whether axis 0 of every input and output is a batch that can vary."""
+    from calibration.graph import DATA_DEPENDENT
+
+    firsts = [(tensor["shape"] or [0])[0] for tensor in (*described["inputs"], *described["outputs"])]
+    named = len(set(firsts)) == 1 and firsts[0] != "?"
+    return all(isinstance(size, str) for size in firsts) and (
+        named or not any(n.op_type in DATA_DEPENDENT for n in model.graph.all_nodes())
+    )
+
+
 def make(options: BuildOptions, context: Context, source: str, kind: str) -> None:
     """Build the input `source` into the output `kind`."""
     from calibration import precision
@@ -94,6 +109,8 @@ def make(options: BuildOptions, context: Context, source: str, kind: str) -> Non
         "device": target.gpu or "a GPU elsewhere" if offline else target.hardware(),
         "runtime": built.runtime,
         "settings": built.settings | ({"gpu": target.gpu, "device": target.device} if target.runtime.gpu else {}),
+        "batched": _batched(model, described),
+        "dynamic_int8": any(node.op_type == "DynamicQuantizeLinear" for node in model.graph),
         "tf32": options.tf32 and target.runtime.gpu,
         "asked": next((name for name in ("int8", "bf16", "fp16") if name in asked), "fp32"),
     }

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
 
 from optimizer import devices, feeds
-from optimizer.api import Context, Options, Pass, Setting, Uses
+from optimizer.api import Artifact, Context, Options, Pass, Setting, Uses
 from optimizer.arrays import Feed
 from optimizer.data import Batch
 from optimizer.signature import Signature
+
+if TYPE_CHECKING:
+    from calibration.statistics import Statistics
 
 STATISTICS = "statistics.npz"
 # Enough to notice a gate that reads the same samples, and few enough that memory stays flat.
@@ -52,9 +56,25 @@ def run(options: CalibrateOptions, context: Context) -> None:
                 fingerprints.extend(batch.fingerprints())
             yield from (feed for feed, _ in feeds.rebatch(batch.feed, inputs))
 
-    statistics = collect(model, int8.needs(model) | half.needs(model), batches(), context.facts["device"])
-    statistics.save(context.output("statistics") / STATISTICS)
-    context.describe("statistics", random=data.synthetic, fingerprints=fingerprints)
+    statistics = collect(
+        model, int8.needs(model) | half.needs(model), batches(), context.facts["device"], context.shard
+    )
+    _give(statistics, context, random=data.synthetic, fingerprints=fingerprints)
+
+
+def merge(options: CalibrateOptions, context: Context) -> None:
+    from calibration.statistics import Statistics
+
+    statistics = Statistics()
+    for part in context.parts:
+        statistics.merge(Statistics.load(part / "statistics" / STATISTICS))
+    _give(statistics, context, **Artifact(context.parts[0] / "statistics", "").meta)
+    context.notes["shards"] = len(context.parts)
+
+
+def _give(statistics: Statistics, context: Context, **meta: Any) -> None:
+    statistics.save(context.output("statistics") / STATISTICS, partial=context.shard[1] > 1)
+    context.describe("statistics", **meta)
     context.notes |= {"samples": statistics.samples, "tensors": len(statistics.ranges)}
 
 
@@ -65,5 +85,6 @@ PASS = Pass(
     gives=("statistics",),
     tools=("onnxruntime", "numpy"),
     prepare=prepare,
+    merge=merge,
     unkeyed=("device",),
 )

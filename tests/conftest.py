@@ -1,9 +1,13 @@
 import json
 import os
 import pickle
+import shutil
+import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import graphs
@@ -18,6 +22,7 @@ from optimizer import cli
 from optimizer.pipeline import executor, worker
 
 ROOT = Path(__file__).parents[1]
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def pytest_collection_modifyitems(items):
@@ -99,6 +104,9 @@ class Project:
         assert code == 0, errors
         return {row["id"].partition("@")[0]: row for row in json.loads(output)["steps"]}
 
+    def manifest(self):
+        return json.loads((self.out / "manifest.json").read_text())
+
     @staticmethod
     def ran(manifest):
         return {step["id"].partition("@")[0] for step in manifest["steps"] if step["status"] == "ran"}
@@ -125,12 +133,47 @@ def project(isolated, monkeypatch):
     """A project whose steps run in the test's own process, which spares each of them a second of imports."""
 
     def submit(self, job):
+        job.log.touch()
         future = Future()
         future.set_result(worker.perform(pickle.loads(pickle.dumps(job))))
         return future
 
     monkeypatch.setattr(executor.LocalExecutor, "submit", submit)
     return isolated
+
+
+def tool(name, *places):
+    """A program that some tests need. `.ci/run` installs them all, and there a missing one fails."""
+    folders = [str(Path(sys.prefix, place)) for place in places] + [os.environ["PATH"]]
+    if found := shutil.which(name, path=os.pathsep.join(folders)):
+        return Path(found)
+    (pytest.fail if os.environ.get("OPTIMIZE_TEST_EVERYTHING") else pytest.skip)(f"{name} is not installed")
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+@contextmanager
+def serving(command, log, **options):
+    with log.open("ab") as file:
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=file, stderr=file, stdin=subprocess.DEVNULL, **options
+        )
+    try:
+        yield process
+    finally:
+        executor.kill_tree(process.pid)
+        process.wait()
 
 
 @pytest.fixture(scope="session")

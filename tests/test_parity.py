@@ -77,6 +77,8 @@ def test_gating_on_calibration_samples_and_on_random_data_is_said(project):
 
 def test_an_fp32_model_at_chance_draws_a_warning(project):
     np.savez(
-        project.folder / "validation.npz", x=project.samples["x"] * 255, label=project.expected["y"].argmin(axis=1)
+        project.folder / "validation.npz",
+        x=project.samples["x"].clip(0, 1) * 255,
+        label=project.expected["y"].argmin(axis=1),
     )
-    assert any("own top-1" in caveat for caveat in project.run("[build]")["engines"][0]["caveats"])
+    assert any("0 to 255" in caveat for caveat in project.run("[build]")["engines"][0]["caveats"])

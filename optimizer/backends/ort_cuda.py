@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 _GAIN = 1.02
 # The relative error that another kernel may bring, by whether the model is all FP32.
 _TOLERANCE = {True: 1e-3, False: 2e-2}
-_DATA_DEPENDENT = frozenset({"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Compress", "Unique"})
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class _Tuner:
         operators = {node.op_type for node in self.best.model.graph.all_nodes()}
         shaped = any(span.get("values") for profile in self._request.profiles for span in profile.values())
         shapes = [{name: list(array.shape) for name, array in feed.items()} for feed in self._corners]
-        capturable = not (operators & _DATA_DEPENDENT or shaped)
+        capturable = not (operators & (graph.DATA_DEPENDENT | {"If", "Loop", "Scan"}) or shaped)
         # Graphs need only be right here. `prune_graphs` then decides on each shape by itself.
         if capturable:
             yield "CUDA graphs", replace(self.best, graphs=shapes), 0

@@ -153,6 +153,7 @@ def build(request: Request) -> Built:
     settings = {
         "plugins": [p.name for p in request.options.plugins],
         "version_compatible": request.options.version_compatible,
+        "int64": found.strongly_typed,
     }
     notes = {"trtexec": command(request, lowered, found, profiles, pinned)}
     return Built(

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
-from contextlib import closing
+from contextlib import ExitStack
 
 from calibration import GraphError
-from optimizer import host
 from optimizer.commands.terminal import progress
-from optimizer.errors import InputError, combined
-from optimizer.pipeline.cache import Cache
+from optimizer.errors import InputError
 from optimizer.pipeline.dag import plan_steps
-from optimizer.pipeline.executor import LocalExecutor
-from optimizer.pipeline.scheduler import Scheduler
-from optimizer.pipeline.store import Store
+from optimizer.pipeline.driver import settled
 from optimizer.recipe.parse import read_recipe
 
 
@@ -33,19 +29,13 @@ def main(arguments: Namespace) -> None:
             file=sys.stderr,
         )
     needed = [need for step in subjects for need in step.waits_for]
-    for name in needed:
-        needed += [need for need in steps[name].waits_for if need not in needed]
-    store, jobs = Store(recipe, Cache(arguments.cache_dir)), arguments.jobs or min(host.cores(), 4)
-    with store.cache.scratch() as scratch:
-        with closing(LocalExecutor(jobs)) as executor, progress() as listener:
-            scheduler = Scheduler(steps, store, executor, scratch, jobs, listener)
-            scheduler.run(needed, lambda: None)
-        if errors := [result.error for result in scheduler.results.values() if result.error]:
-            raise combined(errors)
+    with ExitStack() as stack:
+        with progress() as listener:
+            plan = stack.enter_context(settled(recipe, steps, needed, arguments.cache_dir, arguments.jobs, listener))
         for step in subjects:
             assert step.definition.diagnose is not None
             print(f"\n{step.id}, on the {data} data:", flush=True)
             try:
-                print("\n".join(step.definition.diagnose(step.options, scheduler.job(step).context)))
+                print("\n".join(step.definition.diagnose(step.options, plan.job(step).context)))
             except (GraphError, InputError) as error:
                 raise InputError(f"{step.where}: {error}") from error

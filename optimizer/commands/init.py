@@ -17,7 +17,9 @@ def main(arguments: Namespace) -> None:
     if path.exists() and not arguments.force:
         raise InputError(f"{path} exists. Pass --force to replace it, or name another file with --output.")
     with progress() as listener:
-        text, remarks = starter.compose(arguments.model, arguments.data, path, arguments.target, arguments.cache_dir, listener)
+        text, remarks = starter.compose(
+            arguments.model, arguments.data, path, arguments.target, arguments.cache_dir, listener
+        )
     write_text(path, text)
     for remark in remarks:
         print(f"note: {remark}", file=sys.stderr)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
+from dataclasses import replace
 
+from optimizer import remote
 from optimizer.commands.terminal import print_json, table
 from optimizer.errors import combined
 from optimizer.pipeline import preflight
@@ -17,8 +19,10 @@ from optimizer.recipe.parse import read_recipe
 
 def main(arguments: Namespace) -> None:
     recipe = read_recipe(arguments.recipe, dict(arguments.set), arguments.target)
-    steps = plan_steps(recipe)
-    rows = explain(steps, Store(recipe, Cache(arguments.cache_dir)))
+    steps = plan_steps(replace(recipe, baseline=arguments.baseline and remote.local_path(arguments.baseline)))
+    cache = Cache(arguments.cache_dir)
+    with cache.scratch():
+        rows = explain(steps, Store(recipe, cache))
     if any(row["status"] == "run" for row in rows):
         readable = {name: data for name, data in recipe.data.items() if not data.staging()}
         if problems := preflight.input_problems(steps, preflight.source_outline(steps), readable):

@@ -4,44 +4,80 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from optimizer import remote
 from optimizer.commands.terminal import print_json, progress, table
-from optimizer.errors import OptimizeError
-from optimizer.pipeline.driver import output_folder, run
+from optimizer.errors import OptimizeError, SetupError, combined
+from optimizer.files import write_text
+from optimizer.pipeline.driver import output_folder, run_all
 from optimizer.release import summary
 
+Manifest = Mapping[str, Any]
 
-def show(manifest: Mapping[str, Any], *, as_json: bool) -> None:
-    for line in summary.remarks(manifest):
-        print(line, file=sys.stderr)
-    if as_json:
-        print_json(manifest)
-    elif rows := summary.rows(manifest):
-        print(f"\n{table(summary.COLUMNS, rows)}\n", flush=True)
+
+def show(manifests: Sequence[Manifest], *, as_json: bool) -> None:
+    for manifest in manifests:
+        prefix = f"{manifest['recipe']['name']}: " * (len(manifests) > 1)
+        for line in summary.remarks(manifest):
+            print(prefix + line, file=sys.stderr)
+        if not as_json and (rows := summary.rows(manifest)):
+            print("", *[prefix] * bool(prefix), table(summary.COLUMNS, rows), "", sep="\n", flush=True)
+    if as_json and manifests:
+        print_json(manifests if len(manifests) > 1 else manifests[0])
+
+
+def _tell_ci(arguments: Namespace, manifests: Sequence[Manifest], error: OptimizeError | None) -> None:
+    if arguments.junit or arguments.summary:
+        from optimizer.release import ci
+
+        for path, render in ((arguments.junit, ci.junit), (arguments.summary, ci.markdown)):
+            try:
+                if path:
+                    write_text(path, render(manifests, str(error)))
+            except OSError as raised:
+                raise SetupError(f"{path} cannot be written ({raised.strerror}).") from raised
+
+
+def _point_to(manifest: Manifest, folder: str) -> None:
+    print(f"{manifest['status']}: {folder}")
+    for package in manifest["packages"]:
+        print(f"{package['format']} package of {package['engine']}: {folder}/{package['path']}")
+    if manifest["status"] == "unvalidated":
+        print(f"On the host with the GPU, run: optimize verify {folder} --run --out DIR")
 
 
 def main(arguments: Namespace) -> None:
+    tracker, errors = None, list[OptimizeError]()
+    manifests: Sequence[Manifest]
     try:
+        if arguments.mlflow:
+            from optimizer.release.tracking import Tracker
+
+            tracker = Tracker(arguments.mlflow)
+        passed = {
+            name: getattr(arguments, name)
+            for name in ("cache_dir", "target", "jobs", "rerun", "baseline", "sign", "ray")
+        }
         with progress() as listener:
-            manifest = run(
-                arguments.recipe,
-                arguments.out,
-                cache_dir=arguments.cache_dir,
-                variables=dict(arguments.set),
-                target=arguments.target,
-                jobs=arguments.jobs,
-                rerun=arguments.rerun,
-                listener=listener,
+            manifests = run_all(
+                arguments.recipes, arguments.out, variables=dict(arguments.set), listener=listener, **passed
             )
     except OptimizeError as error:
-        if error.manifest:
-            show(error.manifest, as_json=arguments.json)
-        raise
-    show(manifest, as_json=arguments.json)
-    if not arguments.json:
-        folder = output_folder(manifest["recipe"]["name"], arguments.out)
-        print(f"{manifest['status']}: {folder}")
-        if manifest["status"] == "unvalidated":
-            print(f"On the host with the GPU, run: optimize verify {folder} --run --out DIR")
+        manifests, errors = error.manifests, [error]
+    show(manifests, as_json=arguments.json)
+    for manifest in manifests:
+        if not arguments.json and manifest["status"] != "failed":
+            _point_to(
+                manifest, remote.shown(output_folder(manifest["recipe"]["name"], arguments.out, len(manifests) > 1))
+            )
+    try:
+        _tell_ci(arguments, manifests, next(iter(errors), None))
+        if tracker:
+            for manifest in manifests:
+                tracker.log(manifest)
+    except OptimizeError as error:
+        errors.append(error)
+    if errors:
+        raise combined(errors)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from argparse import Namespace
 
 from optimizer.commands.terminal import print_json
-from optimizer.recipe.schema import json_schema
+from optimizer.recipe import schema as recipe
+from optimizer.release import schema as manifest
 
 
 def main(arguments: Namespace) -> None:
-    print_json(json_schema())
+    print_json(recipe.json_schema() if arguments.document == "recipe" else manifest.json_schema())

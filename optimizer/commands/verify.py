@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from optimizer import remote
 from optimizer.commands.run import show
 from optimizer.errors import InputError, OptimizeError
 from optimizer.release.verification import verify
@@ -13,11 +14,17 @@ def main(arguments: Namespace) -> None:
     if arguments.out and not arguments.run:
         raise InputError("--out writes the release that --run has validated. Add --run.")
     try:
-        manifest = verify(arguments.folder, run=arguments.run, out=arguments.out)
+        manifest = verify(
+            arguments.folder, key=arguments.key, run=arguments.run, out=arguments.out, trust_code=arguments.trust_code
+        )
     except OptimizeError as error:
-        if error.manifest:
-            show(error.manifest, as_json=arguments.json)
+        show([error.manifest] if error.manifest else [], as_json=arguments.json)
         raise
-    show(manifest, as_json=arguments.json)
+    show([manifest], as_json=arguments.json)
     if not arguments.json:
-        print(f"{manifest['status']}: every file matches the manifest in {arguments.out or arguments.folder}")
+        checks = [
+            "every file matches the manifest",
+            "the signature is good" if arguments.key else "no signature was checked",
+        ]
+        checks += ["every engine runs here"] * arguments.run
+        print(f"{manifest['status']}: {remote.shown(arguments.out or arguments.folder)}: {', '.join(checks)}")

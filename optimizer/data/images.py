@@ -113,6 +113,16 @@ class Images(Preprocessing):
         lines = tables.class_names(self.classes)
         return {line.split()[0]: n for n, line in enumerate(lines)} | {line: n for n, line in enumerate(lines)}
 
+    def class_names(self) -> list[str]:
+        """From label 0, where the data names them all."""
+        if isinstance(self.classes, Path):
+            return tables.class_names(self.classes)
+        folders = [] if self.classes or self.labels or self.annotations else sorted(set(self._folders(self._files())))
+        names = {number: name for name, number in (self.classes or {}).items()}
+        if names:
+            return [names.get(number, str(number)) for number in range(max(names) + 1)]
+        return [] if all(map(str.isdecimal, folders)) else folders
+
     def _table(self) -> tables.Table:
         assert self.labels is not None
         return tables.read(self.labels, [self.column, self.label, *filter(None, [self.group])])

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from optimizer import tools
+from optimizer import remote, tools
 from optimizer.data import tables
 from optimizer.data.base import GROUPS, NAMES, Batch, DataSet
 from optimizer.frameworks.companions import Companions
@@ -66,7 +66,7 @@ class Text(DataSet):
         return ("tokenizers",)
 
     def completed(self, model: Companions) -> Self:
-        home = Companions(self.tokenizer, model.folder) if self.tokenizer else model
+        home = Companions(_fetched(self.tokenizer), model.folder) if self.tokenizer else model
         forms = ([home.file(name) for name in form] for form in _FORMS)
         files = self.vocabulary or next((tuple(filter(None, form)) for form in forms if all(form)), ())
         if not files:
@@ -127,6 +127,10 @@ class Text(DataSet):
             if self.group:
                 extras[GROUPS] = np.array([table.columns[self.group][row].strip() for row in rows])
             yield Batch(feed, None if labels is None else labels[rows], extras)
+
+
+def _fetched(reference: str) -> str:
+    return str(remote.localize(reference)) if remote.is_url(reference) else reference
 
 
 def _load(first: Path, settings: dict[str, Any]) -> Any:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from optimizer import signature
+from optimizer import remote, signature
 from optimizer.errors import InputError
 from optimizer.frameworks import Exported, Request
 
@@ -22,8 +23,7 @@ def refuse_pointer(path: Path) -> None:
             raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
 
 
-def read(path: Path) -> tuple[ir.Model, set[Path]]:
-    """The model, and the files that hold its external weights."""
+def _parsed(path: Path) -> ir.Model:
     import onnx_ir as ir
     from google.protobuf.message import DecodeError
 
@@ -36,24 +36,39 @@ def read(path: Path) -> tuple[ir.Model, set[Path]]:
         raise InputError(
             f"{path} is not an ONNX model, or is cut short: it has no outputs or no opset. Export it again."
         )
+    return model
+
+
+def _external(model: ir.Model, path: Path) -> Iterator[ir.ExternalTensor]:
+    import onnx_ir as ir
+
     tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
     tensors += [
         a.value for n in model.graph.all_nodes() for a in n.attributes.values() if a.type == ir.AttributeType.TENSOR
     ]
-    files = set()
     for tensor in (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)):
-        location = Path(tensor.location)
-        if location.is_absolute() or ".." in location.parts:
+        # A link may lead anywhere that the model's own file does, as in a hub's cache, and nowhere else.
+        real, homes = (path.parent / tensor.location).resolve(), (path.parent.resolve(), path.resolve().parent)
+        if not remote.is_inside(str(tensor.location)) or not any(map(real.is_relative_to, homes)):
             raise InputError(
-                f"{path} keeps weights in {location}, outside its folder. Save the model with them beside it."
+                f"{path} keeps weights in {tensor.location}, outside its folder. Save the model with them beside it."
             )
-        file_path = path.parent / location
-        if not file_path.is_file() or file_path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-            raise InputError(
-                f"{file_path} holds the weights of {path.name}, and is missing or cut short. Copy it again."
-            )
+        yield tensor
+
+
+def external_names(path: Path) -> set[str]:
+    return {str(tensor.location) for tensor in _external(_parsed(path), path)}
+
+
+def read(path: Path) -> tuple[ir.Model, set[Path]]:
+    """The model, and the files that hold its external weights."""
+    model, files = _parsed(path), set()
+    for tensor in _external(model, path):
+        file = path.parent / tensor.location
+        if not file.is_file() or file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            raise InputError(f"{file} holds the weights of {path.name}, and is missing or cut short. Copy it again.")
         tensor.base_dir = path.parent.absolute()
-        files.add(file_path)
+        files.add(file)
     return model, files
 
 

@@ -129,6 +129,19 @@ class Metrics(Options):
     def each(self) -> Iterator[tuple[str, Limit]]:
         return ((name, limit) for name in type(self).model_fields for limit in getattr(self, name))
 
+    def as_drops(self, drop: float) -> Metrics | None:
+        """The scores among these, each allowed to fall by `drop`, or by its own `max_drop`. None if there are none."""
+        scores: dict[str, Any] = {}
+        for name, limit in self.each():
+            # A function of the user's own has no known scale.
+            own = limit.thresholds().get("max_drop", drop if isinstance(limit, Floor) and name != "allclose" else None)
+            if own is not None:
+                scores[name] = (
+                    *scores.get(name, ()),
+                    limit.model_copy(update={"min": None, "max": None, "max_drop": own}),
+                )
+        return Metrics.model_construct(None, **scores) if scores else None
+
     def check_outputs(self, outputs: list[str]) -> None:
         for name, limit in self.each():
             if limit.output is not None and limit.output not in outputs:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import product
 
 import networkx as nx
 
-from optimizer import registry
+from optimizer import registry, usercode
 from optimizer.api import Implied, Setting, Uses
 from optimizer.errors import InputError
 from optimizer.options import Options
@@ -16,7 +17,7 @@ from optimizer.recipe.document import dotted
 from optimizer.recipe.parse import Entry, Recipe, free_id
 from optimizer.targets import Target
 
-_GATE = "parity"
+_GATE, _BASELINE_GATE = "parity", "regression"
 
 
 def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
@@ -31,7 +32,7 @@ def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
             ("passes",), f" builds no engine for {names}. Add `build`, or check the `target` filters."
         )
     for step in steps.values():
-        if step.definition.gathers:
+        if step.definition.gathers or step.definition.awaits_gates:
             step.after = [gate.id for link in step.inputs.values() for gate in gates_of(link.step, steps)]
     graph = nx.DiGraph([(need, step.id) for step in steps.values() for need in step.waits_for])
     position = {name: index for index, name in enumerate(steps)}
@@ -39,14 +40,16 @@ def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
 
 
 def _with_default_gates(recipe: Recipe) -> Recipe:
-    """Nothing unproven ships: an engine gets the default parity gate for each target that has none."""
+    """Nothing unproven ships: an engine gets the default gates for each target that has none."""
     chain, entries = Chain(recipe), dict(recipe.entries)
-    for entry in chain.order:
-        if "engine" in entry.definition.gives and not entry.definition.gathers:
-            gates = [other for other in chain.order if other.name == _GATE and chain.giver(other, "engine") is entry]
-            if bare := [t.name for t in chain.targets[entry.id] if not any(t in chain.targets[g.id] for g in gates)]:
-                name = free_id(_GATE, set(entries))
-                entries[name] = Entry(name, _GATE, registry.get(_GATE).options(), (entry.id,), tuple(bare), entry.place)
+    builds = [entry for entry in chain.order if "engine" in entry.definition.gives and not entry.definition.gathers]
+    for entry, gate in product(builds, [_GATE, *[_BASELINE_GATE] * bool(recipe.baseline)]):
+        written = [(other, chain.giver(other, "engine")) for other in chain.order if other.name == gate]
+        # What is selected is what goes to production, so a comparison after `select` stands for all.
+        own = [g for g, giver in written if giver is entry or (gate != _GATE and giver and giver.definition.gathers)]
+        if bare := [t.name for t in chain.targets[entry.id] if not any(t in chain.targets[g.id] for g in own)]:
+            name = free_id(gate, set(entries))
+            entries[name] = Entry(name, gate, registry.get(gate).options(), (entry.id,), tuple(bare), entry.place)
     return replace(recipe, entries=entries)
 
 
@@ -69,9 +72,18 @@ class _Planner:
         givers = [self.chain.giver(entry, kind) for kind in (*definition.takes, *definition.may_take)]
         fans_out = definition.per_target or any(giver and giver.id not in self.steps for giver in givers)
         for target in targets if fans_out and not definition.gathers else [None]:
-            step = self._step(entry, entry.name, entry.options, target, {})
+            step = self._step(entry, entry.name, self._options(entry), target, {})
+            step.timeout, step.cpus = entry.timeout, entry.cpus
             step.id = entry.id if target is None else f"{entry.id}@{target.name}"
             self.steps[step.id] = step
+
+    def _options(self, entry: Entry) -> Options:
+        if entry.definition.inherit is None:
+            return entry.options
+        gates = [other for other in self.chain.order if other.name == _GATE]
+        own = [gate for gate in gates if self.chain.giver(gate, "engine") is self.chain.giver(entry, "engine")]
+        inherited: Options = entry.definition.inherit(entry.options, (own or gates)[0].options)
+        return inherited
 
     def _step(self, entry: Entry, name: str, options: Options, target: Target | None, known: dict[str, Link]) -> Step:
         """A step at `entry`'s place in the chain. `known` holds inputs that are already settled."""
@@ -89,6 +101,9 @@ class _Planner:
             upstream,
             deferred,
             self._gated,
+            self.recipe.name,
+            self.recipe.baseline,
+            next(iter(engines), ""),
         )
         place = ("model",) if name == "export" else entry.place
         try:
@@ -119,8 +134,10 @@ class _Planner:
             if staging := self.recipe.data[data].staging():
                 inputs[f"data:{role}"] = Link(self._imply(entry, staging, None, {}, data), "samples")
         step = Step("", name, options, uses, target, inputs, f"{document.line(place)}: {dotted(place)}")
-        if deferred and "engine" in inputs:
-            if not definition.replayable:
+        if deferred and "engine" in inputs and not definition.awaits_gates:
+            if not self.recipe.store_samples:
+                raise document.error(("store_samples",), ": `validate: deferred` has to publish samples. Remove one.")
+            if not definition.replayable or usercode.named_in(options):
                 problem = " cannot be replayed on another host, and its engine has `validate: deferred`. Remove one."
                 raise document.error(entry.place, problem)
             step.deferred = True
@@ -149,6 +166,7 @@ class _Planner:
         suffix = "" if step.target is None else f"@{step.target.name}"
         taken = {name.removesuffix(suffix) for name in self.steps} | self.recipe.entries.keys()
         step.id = free_id(f"{implied.name}-{label}" if label else implied.name, taken) + suffix
+        step.timeout = entry.timeout
         self._implied.append(step)
         self.steps[step.id] = step
         return step.id

@@ -13,11 +13,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from optimizer.api import Context
 from optimizer.errors import OptimizeError, StepError
 from optimizer.options import Options
+from optimizer.pipeline.steps import Demand, Step
+
+if TYPE_CHECKING:
+    from optimizer.recipe.parse import Recipe
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Job:
     log: Path
     # It needs a process that no other job has used or will.
     isolated: bool
+    timeout: float | None = None
+    demand: Demand | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,12 @@ class Outcome:
 
 
 class Executor(Protocol):
+    # How many steps may run on this host at once.
+    jobs: int
+
+    def place(self, recipe: Recipe) -> dict[str, Step]:
+        """The recipe's steps, each with where it is to run."""
+
     def submit(self, job: Job) -> Future[Outcome]: ...
 
     def close(self) -> None:
@@ -50,11 +62,16 @@ class LocalExecutor:
     """Workers are kept between jobs where that is safe, since importing the runtimes takes longer than most steps."""
 
     def __init__(self, jobs: int) -> None:
-        self._threads = ThreadPoolExecutor(jobs)
+        self.jobs, self._threads = jobs, ThreadPoolExecutor(jobs)
         self._lock = threading.Lock()
         self._idle: list[subprocess.Popen[bytes]] = []
         self._alive: set[subprocess.Popen[bytes]] = set()
         self._closed = False
+
+    def place(self, recipe: Recipe) -> dict[str, Step]:
+        from optimizer.pipeline.dag import plan_steps
+
+        return plan_steps(recipe)
 
     def submit(self, job: Job) -> Future[Outcome]:
         return self._threads.submit(self._run, job)
@@ -77,13 +94,21 @@ class LocalExecutor:
     def _run(self, job: Job) -> Outcome:
         worker, start = self._worker(job), time.perf_counter()
         assert worker.stdin is not None and worker.stdout is not None
+        alarm = threading.Timer(job.timeout or 0, kill_tree, [worker.pid])
+        if job.timeout:
+            alarm.start()
         try:
             worker.stdin.write(pickle.dumps(pickle.dumps(job)))
             worker.stdin.flush()
             outcome: Outcome = pickle.load(worker.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            outcome = Outcome(job.context, time.perf_counter() - start, StepError(_death(worker.wait())), spent=True)
-        if outcome.spent or job.isolated:
+            seconds, cause = time.perf_counter() - start, _death(worker.wait())
+            if job.timeout and seconds >= job.timeout:
+                cause = f"it passed its `timeout` of {job.timeout:g} s. Raise that, or give it less to do."
+            outcome = Outcome(job.context, seconds, StepError(cause), spent=True)
+        finally:
+            alarm.cancel()
+        if outcome.spent or job.isolated or job.timeout:
             self._end(worker)
         else:
             with self._lock:
@@ -91,7 +116,8 @@ class LocalExecutor:
         return outcome
 
     def _end(self, worker: subprocess.Popen[bytes]) -> None:
-        worker.kill()
+        if worker.poll() is None:
+            kill_tree(worker.pid)
         worker.wait()
         for pipe in filter(None, (worker.stdin, worker.stdout)):
             with suppress(OSError):
@@ -103,10 +129,22 @@ class LocalExecutor:
         with self._lock:
             self._closed = True
             for worker in self._alive:
-                worker.kill()
+                if worker.poll() is None:
+                    kill_tree(worker.pid)
         self._threads.shutdown(cancel_futures=True)
         for worker in list(self._alive):
             self._end(worker)
+
+
+def kill_tree(pid: int) -> None:
+    """A worker, and whatever it has started."""
+    import psutil
+
+    with suppress(psutil.Error):
+        worker = psutil.Process(pid)
+        for process in (*worker.children(recursive=True), worker):
+            with suppress(psutil.Error):
+                process.kill()
 
 
 def _death(code: int) -> str:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from optimizer.pipeline.scheduler import available
+from optimizer.pipeline.plan import available
 from optimizer.pipeline.steps import Result, Step
 from optimizer.pipeline.store import Store
 

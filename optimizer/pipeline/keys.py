@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from optimizer import digests, registry, tools
+from optimizer import digests, registry
 from optimizer.data import DataSet
 from optimizer.errors import InputError
 from optimizer.pipeline.steps import Step
@@ -62,7 +62,7 @@ class Keys:
             "inputs": {str(n): d for n, d in enumerate(inputs.values())} if definition.gathers else dict(inputs),
             "data": {role: self._data_key(self._recipe.data[name]) for role, name in uses.data.items()},
             "files": {role: self.content(path) for role, path in uses.files.items()},
-            "tools": package | {name: tools.version(name) for name in step.tools},
+            "tools": package | step.versions,
             "device": uses.device,
             "facts": plain(uses.facts, self.content),
         }

@@ -25,7 +25,7 @@ def _attempt(checks: Iterable[Callable[[], object]]) -> list[OptimizeError]:
 
 def setup_problems(steps: Mapping[str, Step]) -> list[OptimizeError]:
     """Missing packages and devices."""
-    running = [step for step in steps.values() if not step.deferred]
+    running = [step for step in steps.values() if not (step.deferred or step.demand)]
     problems = _attempt(step.uses.require for step in running if step.uses.require)
     return problems or _attempt(partial(tools.require, step.tools, step.id) for step in running)[:1]
 

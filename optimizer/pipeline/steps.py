@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from optimizer import registry
+from optimizer import registry, tools
 from optimizer.api import Artifact, Pass, Uses
 from optimizer.errors import OptimizeError
 from optimizer.options import Options
@@ -20,6 +20,17 @@ class Link:
 
     step: str
     kind: str
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a step asks of a cluster."""
+
+    nodes: tuple[str, ...]
+    cpus: int
+    gpu: bool
+    # Of the step's tools, on those nodes.
+    versions: dict[str, str | None]
 
 
 @dataclass
@@ -37,6 +48,18 @@ class Step:
     after: list[str] = field(default_factory=list)
     # A gate that is packed into the release instead of being run.
     deferred: bool = False
+    timeout: float | None = None
+    cpus: int | None = None
+    # None for a step that runs on this host.
+    demand: Demand | None = None
+
+    @property
+    def aliases(self) -> set[str]:
+        return {self.id, self.id.partition("@")[0], self.name}
+
+    @property
+    def versions(self) -> dict[str, str | None]:
+        return self.demand.versions if self.demand else {name: tools.version(name) for name in self.tools}
 
     @property
     def definition(self) -> Pass[Any]:

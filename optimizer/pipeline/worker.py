@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import queue
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from typing import IO
 
 import psutil
@@ -17,7 +19,7 @@ import psutil
 from calibration import GraphError
 from optimizer import registry
 from optimizer.errors import InputError, OptimizeError, SetupError, StepError
-from optimizer.pipeline.executor import Job, Outcome
+from optimizer.pipeline.executor import Job, Outcome, kill_tree
 
 _REUSABLE_BYTES = 400 * 2**20
 
@@ -32,15 +34,23 @@ def _translated(error: BaseException) -> OptimizeError:
         return InputError(str(error))
     if type(error).__name__ == "DeviceError":
         return SetupError(f"{error}. `optimize doctor` says what is missing.")
+    if isinstance(error, MemoryError):
+        return StepError("it ran out of memory. Try `--jobs 1` or a smaller `batch_size`.")
+    if isinstance(error, OSError) and (error.errno == errno.ENOSPC or str(error).endswith(" written")):
+        return SetupError(
+            f"the disk is full ({error}). Make room with `optimize cache prune`, or use another `--cache-dir`."
+        )
     return StepError(f"{type(error).__name__}: {str(error).strip()[:2000]}")
 
 
 def perform(job: Job) -> Outcome:
     start, error = time.perf_counter(), None
     try:
-        registry.get(job.name).run(job.options, job.context)
+        definition = registry.get(job.name)
+        (definition.merge if definition.merge and job.context.parts else definition.run)(job.options, job.context)
     except BaseException as raised:
-        traceback.print_exc()
+        with suppress(OSError):
+            traceback.print_exc()
         error = _translated(raised)
     spent = error is not None or psutil.Process().memory_info().rss > _REUSABLE_BYTES
     return Outcome(job.context, time.perf_counter() - start, error, spent)
@@ -52,6 +62,7 @@ def _listen(source: IO[bytes], jobs: queue.Queue[bytes]) -> None:
         while True:
             jobs.put(pickle.load(source))
     finally:
+        kill_tree(os.getpid())
         os._exit(1)
 
 
@@ -68,7 +79,8 @@ def main() -> None:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         outcome = perform(job)
-        sys.stdout.flush()
+        with suppress(OSError):
+            sys.stdout.flush()
         replies.write(pickle.dumps(outcome))
         replies.flush()
 

@@ -50,7 +50,9 @@ def _text(path: Path) -> Spec:
         return {"text": path}
     names = tables.header(path)
     label = next((name for name in names if name.lower() in _LABELS), None)
-    wordy = [name for name in names if re.search("text|sentence|question|premise|hypothesis|query|review", name.lower())]
+    wordy = [
+        name for name in names if re.search("text|sentence|question|premise|hypothesis|query|review", name.lower())
+    ]
     if not wordy:
         cells = tables.read(path, names).columns
         wordy = [max((name for name in names if name != label), key=lambda name: sum(map(len, cells[name])))]
@@ -78,7 +80,12 @@ def discover(path: Path) -> Found:
     children = sorted(p for p in path.iterdir() if not p.name.startswith(".")) if path.is_dir() else []
     sets = {}
     for role, prefixes in _ROLES.items():
-        named = (child for prefix in prefixes for child in children if re.match(rf"{prefix}(?:ration|ing|id|idation)?(?![a-z])", child.name.lower()))
+        named = (
+            child
+            for prefix in prefixes
+            for child in children
+            if re.match(rf"{prefix}(?:ration|ing|id|idation)?(?![a-z])", child.name.lower())
+        )
         if spec := next(filter(None, (_source(child, path) for child in named)), None):
             sets[role] = spec
     if len(sets) == 2:

@@ -33,6 +33,7 @@ class Document:
     lines: dict[Place, int] = field(default_factory=dict)
     # Each value taken from the environment, by variable. None of them may be written anywhere.
     secrets: dict[str, str] = field(default_factory=dict)
+    variables: set[str] = field(default_factory=set)
 
     def line(self, place: Place) -> str:
         """`file:line` of `place`, or of the nearest thing around it that was written."""
@@ -143,5 +144,4 @@ def _substitute(document: Document, overrides: Mapping[str, Any]) -> None:
         return _VARIABLE.sub(lambda m: m[0][1:] if m[1] else str(lookup(m[2], place, active)), value)
 
     document.root = expand(document.root, (), ())
-    for name in overrides.keys() - declared - used:
-        raise InputError(f"--set {name}: {document.path} has no such variable. {suggest(name, declared | used)}")
+    document.variables = declared | used

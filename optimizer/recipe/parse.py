@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
-from optimizer import registry
+from optimizer import registry, remote
 from optimizer.api import Pass
 from optimizer.data import SOURCES, DataSet
 from optimizer.errors import InputError, OptimizeError, combined, suggest
@@ -46,6 +46,8 @@ class TopLevel(Options):
     """Data sets by name."""
     passes: list[Any] | None = None
     """Left out, the default pipeline for the target runs."""
+    store_samples: bool = True
+    """Publish one batch of validation data for `optimize verify --run`, and name samples in the report."""
 
 
 class TargetOptions(Options):
@@ -64,6 +66,10 @@ class Common(Options):
     """The entries that this one follows. The default is the one above it."""
     target: Names | None = None
     """Run this entry, and those that follow it, only for these targets."""
+    timeout: PositiveFloat | None = None
+    """Seconds after which the step is ended and fails."""
+    cpus: PositiveInt | None = None
+    """On Ray: the CPUs to reserve. The default is 4, or the whole node for a step that measures time."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,8 @@ class Entry:
     needs: tuple[str, ...]
     only: tuple[str, ...] | None
     place: Place
+    timeout: float | None = None
+    cpus: int | None = None
 
     @property
     def definition(self) -> Pass[Any]:
@@ -88,6 +96,11 @@ class Recipe:
     targets: list[Target]
     data: dict[str, DataSet]
     entries: dict[str, Entry]
+    store_samples: bool = True
+    # The release in production, to gate against.
+    baseline: Path | None = None
+    # Where the model was fetched from.
+    url: str | None = None
 
     @property
     def folder(self) -> Path:
@@ -95,7 +108,28 @@ class Recipe:
 
 
 def read_recipe(path: Path, overrides: Mapping[str, Any] | None = None, only: Sequence[str] = ()) -> Recipe:
-    document = read(path, overrides or {})
+    return read_recipes([path], overrides or {}, only)[0]
+
+
+def read_recipes(paths: Sequence[Path], overrides: Mapping[str, Any], only: Sequence[str]) -> list[Recipe]:
+    """An override need only mean something to one of them."""
+    documents = [read(path, overrides) for path in paths]
+    known = {name for document in documents for name in document.variables}
+    for name in overrides.keys() - known:
+        raise InputError(f"--set {name}: {' or '.join(map(str, paths))} has no such variable. {suggest(name, known)}")
+    recipes: dict[str, Recipe] = {}
+    for document in documents:
+        try:
+            recipe = _recipe(document, only)
+        except OptimizeError as error:
+            raise type(error)(document.redact(str(error))) from None
+        if (other := recipes.setdefault(recipe.name, recipe)) is not recipe:
+            raise document.error(("name",), f": {other.document.path} is also named `{recipe.name}`. Rename one.")
+    return list(recipes.values())
+
+
+def _recipe(document: Document, only: Sequence[str]) -> Recipe:
+    path = document.path
     top = validate(TopLevel, document.root, document, (), also=["vars"])
     named = _targets(top.target, document)
     given = (named.get(name) or _target(name, None, document, None) for name in only)
@@ -115,14 +149,15 @@ def read_recipe(path: Path, overrides: Mapping[str, Any] | None = None, only: Se
     if errors:
         raise combined(errors)
     try:
-        model = Companions(hub.pinned(top.model), path.absolute().parent)
+        url = remote.shown(top.model) if remote.is_url(top.model) else None
+        model = Companions(str(remote.localize(top.model)) if url else hub.pinned(top.model), path.absolute().parent)
     except InputError as error:
         raise document.error(("model",), f": {error}") from error
     try:
         data = {name: data_set.completed(model) for name, data_set in data.items()}
     except InputError as error:
         raise InputError(f"{document.line(('data',))}: {error}") from error
-    return Recipe(document, top.name or path.stem, model.reference, targets, data, entries)
+    return Recipe(document, top.name or path.stem, model.reference, targets, data, entries, top.store_samples, url=url)
 
 
 def _target(name: str, spec: Any, document: Document, place: Place | None) -> Target:
@@ -201,7 +236,7 @@ def _entries(items: list[Any], document: Document, targets: list[str], errors: l
                 document.error((*where, "id"), f": `{identifier}` is already taken. Give each entry its own id.")
             )
         needs = tuple(entries)[-1:] if common.needs is None else common.needs or tuple(entries)[:1]
-        entries[identifier] = Entry(identifier, name, options, needs, common.target, where)
+        entries[identifier] = Entry(identifier, name, options, needs, common.target, where, common.timeout, common.cpus)
     return entries
 
 

@@ -16,7 +16,8 @@ from optimizer.errors import InputError
 from optimizer.files import write_text
 from optimizer.frameworks.companions import Companions
 from optimizer.metrics import detection
-from optimizer.pipeline.driver import run_until
+from optimizer.pipeline.dag import plan_steps
+from optimizer.pipeline.driver import settled
 from optimizer.pipeline.scheduler import Listener
 from optimizer.recipe.discovery import Found, Spec, discover
 from optimizer.recipe.parse import read_recipe
@@ -36,7 +37,9 @@ def _written(value: Any, home: Path) -> str:
     value = _relative(value, home) if isinstance(value, Path) else value
     if isinstance(value, str):
         value = value.replace("${", "$${")
-        if re.fullmatch(r"(\.\./|[A-Za-z_])[\w./@:-]*\w", value) and not re.fullmatch("(?i)yes|no|on|off|true|false|null", value):
+        if re.fullmatch(r"(\.\./|[A-Za-z_])[\w./@:-]*\w", value) and not re.fullmatch(
+            "(?i)yes|no|on|off|true|false|null", value
+        ):
             return str(value)
     return json.dumps(value, ensure_ascii=False)
 
@@ -105,7 +108,10 @@ def compose(
     if "://" not in model and not Path(file).exists():
         raise InputError(f"{file} does not exist.")
     reference = model if "://" in model else _relative(Path(file), home) + f":{function}" * bool(function)
-    name = re.sub(r"[^\w.-]+", "-", Path(file.partition("@")[0]).absolute().name.removesuffix(".onnx")).strip("-.") or "model"
+    name = (
+        re.sub(r"[^\w.-]+", "-", Path(file.partition("@")[0]).absolute().name.removesuffix(".onnx")).strip("-.")
+        or "model"
+    )
     head = ["version: 1", f"name: {_written(name, home)}", f"model: {_written(reference, home)}"]
     head += [f"target: {target}      # or onnxruntime-cuda, tensorrt, openvino, litert, auto, or a list"]
     found = discover(data) if data else None
@@ -113,13 +119,15 @@ def compose(
     try:
         write_text(draft, "\n".join([*head, *(_data_lines(found.sets, home) if found else ())]))
         recipe = read_recipe(draft)
-        exported = run_until(recipe, "export", cache_dir, listener)["model"]
+        with settled(recipe, plan_steps(recipe), ["export"], cache_dir, None, listener) as plan:
+            exported = plan.results["export"].outputs["model"]
+            found = _fitted(found, exported, Companions(recipe.model, home)) if found else _random(exported)
+            sides = {side: signature.from_json(exported.meta[f"{side}s"]) for side in ("input", "output")}
     except InputError as error:
         raise InputError(re.sub(rf"{re.escape(str(draft))}:\d+: ", "", str(error))) from error
     finally:
         draft.unlink(missing_ok=True)
-    found = _fitted(found, exported, Companions(recipe.model, home)) if found else _random(exported)
-    ports = [f"# {side[:-1]:<6} {t}" for side in ("inputs", "outputs") for t in signature.from_json(exported.meta[side])]
+    ports = [f"# {side:<6} {' '.join(str(tensor).split())}" for side, tensors in sides.items() for tensor in tensors]
     passes = _passes(recipe.targets, found, exported)
     notes = [f"# {line}" for remark in found.remarks for line in textwrap.wrap(f"Note: {remark}.", 110)]
     return "\n".join([*ports, *head, *notes, *_data_lines(found.sets, home), *passes, ""]), found.remarks

@@ -10,23 +10,24 @@ from typing import Any, Self
 
 import numpy as np
 
-from optimizer import backends, digests, profiles
+from optimizer import backends, digests, profiles, remote
 from optimizer.arrays import Feed
 from optimizer.errors import GateError, InputError, SetupError, suggest
 from optimizer.signature import spell
 
+MANIFEST = "manifest.json"
 _NEWEST_SCHEMA = 1
 
 
 def read_manifest(folder: Path, *, allow_failed: bool = False) -> dict[str, Any]:
-    path = folder / "manifest.json"
+    path = folder / MANIFEST
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
         version = int(manifest["schema_version"])
         if version <= _NEWEST_SCHEMA:
-            names = [
-                name for engine in manifest["engines"] if engine["path"] for name in (engine["path"], *engine["files"])
-            ]
+            published = [engine for engine in manifest["engines"] if engine["path"]]
+            names = [*manifest["files"], *(name for e in published for name in (e["path"], e["file"], *e["files"]))]
+            escaping, failed = [name for name in names if not remote.is_inside(name)], manifest["status"] == "failed"
     except OSError as error:
         raise InputError(
             f"{path}: cannot be read ({error.strerror}). Name a folder that `optimize run` wrote."
@@ -37,21 +38,30 @@ def read_manifest(folder: Path, *, allow_failed: bool = False) -> dict[str, Any]
         ) from error
     if version > _NEWEST_SCHEMA:
         raise SetupError(f"{path} has schema version {version}. Upgrade optimize to read it.")
-    if manifest["status"] == "failed" and not allow_failed:
+    if failed and not allow_failed:
         raise GateError(f"{folder} records a failed run, and holds no engine. Its report.html says what failed.")
-    if escaping := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
+    if escaping:
         raise InputError(f"{path} names {escaping[0]}, which is outside its folder.")
     return manifest
 
 
-def mismatches(folder: Path, engine: Mapping[str, Any]) -> list[str]:
+def mismatches(folder: Path, files: Mapping[str, str]) -> list[str]:
     problems = []
-    for name, digest in dict.fromkeys([*engine["files"].items(), (engine["path"], engine["sha256"])]):
+    for name, digest in files.items():
         if not (folder / name).is_file():
             problems.append(f"{name} is missing")
         elif digests.of_file(folder / name) != digest:
             problems.append(f"{name} does not match its digest")
     return problems
+
+
+def engine_problems(folder: Path, engine: Mapping[str, Any], checked: Mapping[str, str] | None = None) -> list[str]:
+    """Every file that loading the engine reads must have a digest. Those in `checked` are not read again."""
+    home = engine["path"].rpartition("/")[0]
+    read = [f"{home}/{name}" for name in (engine["file"], *engine["settings"].get("plugins", ()))]
+    problems = [f"{name} has no digest" for name in read if name not in engine["files"]]
+    pairs = dict.fromkeys([*engine["files"].items(), (engine["path"], engine["sha256"])])
+    return problems + [p for n, d in pairs if (checked or {}).get(n) != d for p in mismatches(folder, {n: d})]
 
 
 def pick(manifest: Mapping[str, Any], name: str | None) -> dict[str, Any]:
@@ -100,9 +110,9 @@ class LoadedEngine:
 
 def load(folder: str | PathLike[str], engine: str | None = None, *, allow_unvalidated: bool = False) -> LoadedEngine:
     """Open an engine of an output folder, after checking its files against their digests."""
-    root = Path(folder)
+    root = remote.local_path(folder)
     chosen = pick(read_manifest(root), engine)
-    if problems := mismatches(root, chosen):
+    if problems := engine_problems(root, chosen):
         raise GateError(f"{root}: {'; '.join(problems)}. Copy or build the release again.")
     if chosen["status"] != "validated" and not allow_unvalidated:
         raise GateError(

@@ -3,35 +3,20 @@
 from __future__ import annotations
 
 import platform
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from optimizer import cuda, digests, host, tools
-from optimizer.api import META, Artifact
 from optimizer.errors import GateError, OptimizeError, combined
 from optimizer.pipeline.keys import plain
+from optimizer.pipeline.plan import Plan
 from optimizer.pipeline.steps import Result, Step, gates_of
 from optimizer.pipeline.store import Store
+from optimizer.release.contents import Release, attach_engine, attach_packages
 from optimizer.verdicts import Verdict
 
 SCHEMA_VERSION = 1
-
-
-@dataclass
-class Release:
-    manifest: dict[str, Any]
-    # The files to publish: path in the output folder, to the source and its digest.
-    files: dict[str, tuple[Path, str]] = field(default_factory=dict)
-    logs: dict[str, str] = field(default_factory=dict)
-    error: OptimizeError | None = None
-
-    def add(self, artifact: Artifact, folder: str, *, meta: bool) -> dict[str, str]:
-        """Publish an artifact in `folder`. Returns each file's digest by its path."""
-        listing = {name: digest for name, digest in digests.listing(artifact.folder).items() if meta or name != META}
-        self.files |= {f"{folder}/{name}": (artifact.folder / name, digest) for name, digest in listing.items()}
-        return {f"{folder}/{name}": digest for name, digest in listing.items()}
 
 
 def apply_verdict(engine: dict[str, Any], step: str, verdict: Verdict) -> None:
@@ -62,9 +47,8 @@ def environment(packages: dict[str, Any], *, gpu: bool) -> dict[str, Any]:
     }
 
 
-def assemble(
-    store: Store, steps: dict[str, Step], results: dict[str, Result], problems: list[OptimizeError]
-) -> Release:
+def assemble(plan: Plan) -> Release:
+    store, steps, results, problems = plan.store, plan.steps, plan.results, plan.problems
     recipe, redact = store.recipe, store.recipe.document.redact
     results = {name: results.get(name) or Result("skipped", reason="the run stopped first") for name in steps}
     release = Release({})
@@ -88,28 +72,38 @@ def assemble(
         release.logs = {name: redact(path.read_text("utf-8", "replace")) for name, path in logs.items()}
     else:
         for name in engines.keys() - losers:
-            _attach_files(release, engines[name], steps, results)
+            attach_engine(release, engines[name], steps, results, samples=recipe.store_samples)
+    for engine in engines.values():
+        engine |= redact({key: engine[key] for key in ("gates", "caveats", "changed") if key in engine})
+        for sample in () if recipe.store_samples else engine.get("changed", ()):
+            sample.pop("name", None)
     published = [engine for name, engine in engines.items() if name not in losers]
-    packages = {name: tools.version(name) for step in steps.values() for name in (tools.DISTRIBUTION, *step.tools)}
+    packages = {name: version for step in steps.values() for name, version in step.versions.items()}
+    packages[tools.DISTRIBUTION] = tools.version(tools.DISTRIBUTION)
     export = next(results[step.id] for step in steps.values() if step.name == "export")
     used = {name for step in steps.values() for name in step.uses.data.values()}
     release.manifest = {
         "schema_version": SCHEMA_VERSION,
         "status": "failed" if errors else overall(published),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "recipe": {"name": recipe.name, "version": 1, "sha256": digests.of_file(recipe.document.path)},
+        "recipe": {"name": redact(recipe.name), "version": 1, "sha256": digests.of_file(recipe.document.path)},
         "source": {
-            "model": redact(recipe.model if "://" in recipe.model else Path(recipe.model).name),
+            "model": redact(recipe.url or (recipe.model if "://" in recipe.model else Path(recipe.model).name)),
             "sha256": export.fingerprint.get("files", {}).get("model"),
             **export.notes,
         },
+        "targets": [
+            {"name": t.name, "backend": t.backend} | ({"reason": t.reason} if t.reason else {}) for t in recipe.targets
+        ],
         "data": {name: _data_set(name, store, steps, results) for name in recipe.data if name in used},
         "environment": environment(packages, gpu=any(target.runtime.gpu for target in recipe.targets))
         | {"git_commit": host.git_commit(recipe.folder)},
         "steps": [_step(step, results[step.id], store) for step in steps.values()],
         "engines": published,
         "rejected": [engine for name, engine in engines.items() if name in losers],
-        "warnings": [f"{name}: {warning}" for name, result in results.items() for warning in result.warnings],
+        "packages": [] if errors else attach_packages(release, published, steps, results),
+        "warnings": [f"{name}: {warning}" for name, result in results.items() for warning in result.warnings]
+        + redact(store.cache.mirror.warnings() if store.cache.mirror else []),
         "errors": _portable(str(release.error), store).split("\n") if release.error else [],
     }
     return release
@@ -206,22 +200,3 @@ def _apply_selections(
     losers = {name for step, names in candidates.items() for name in names if name != winners[step]}
     final = {winner for step, winner in winners.items() if not any(step in steps[s].waits_for for s in winners)}
     return losers - final
-
-
-def _attach_files(release: Release, engine: dict[str, Any], steps: dict[str, Step], results: dict[str, Result]) -> None:
-    artifact = results[engine["id"]].outputs["engine"]
-    others = [path for path in digests.files_in(artifact.folder) if path.name not in (META, engine["file"])]
-    folder = f"engines/{engine['id']}-{(artifact.digest if others else engine['sha256'])[:12]}"
-    engine["files"] = release.add(artifact, folder, meta=False)
-    engine["path"] = f"{folder}/{engine['file']}"
-    for gate in (gate for gate in gates_of(engine["id"], steps) if gate.deferred):
-        inputs = {}
-        for name, link in gate.inputs.items():
-            if name != "engine":
-                needed = results[link.step].outputs[link.kind]
-                inputs[name] = f"deferred/{link.kind}-{needed.digest[:12]}"
-                engine["files"] |= release.add(needed, inputs[name], meta=True)
-        options = gate.options.model_dump(mode="json", include=set(gate.definition.unkeyed), exclude_none=True)
-        engine.setdefault("deferred", []).append(
-            {"step": gate.id, "pass": gate.name, "options": options, "inputs": inputs}
-        )

@@ -3,106 +3,88 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock
-
-from optimizer import digests
-from optimizer.errors import InputError, SetupError
-from optimizer.files import replacing, write_text
-from optimizer.release import report
+from optimizer import digests, remote
+from optimizer.errors import InputError
+from optimizer.release import attestation, report
+from optimizer.release.folders import Folder
+from optimizer.release.loading import MANIFEST
 
 if TYPE_CHECKING:
-    from optimizer.release.manifest import Release
+    from optimizer.release.contents import Release
+    from optimizer.release.signing import Signer
 
-MANIFEST = "manifest.json"
 REPORT = "report.html"
-_OUR_FOLDER = re.compile(r".+-[0-9a-f]{12}")
+# While the folder is being changed, this lists the files that come and go. They are ours to remove after a kill.
+JOURNAL = ".publishing.json"
+_PARTIAL = re.compile(r".*\.[0-9a-f]{12}\.partial")
+_FAILED = ".failed"
 
 
-def _beside(folder: Path, pattern: str) -> Path:
-    folder = Path(os.path.normpath(folder.absolute())) if folder.name in ("", "..") else folder
-    return folder.with_name(pattern.format(folder.name))
+def in_transit(folder: Folder) -> set[str]:
+    with suppress(ValueError, TypeError):
+        listed = {*json.loads(folder.read(JOURNAL) or b""), JOURNAL, *filter(_PARTIAL.fullmatch, folder.names())}
+        return set(filter(remote.is_inside, listed))
+    return set()
 
 
-def failure_folder(folder: Path) -> Path:
-    return _beside(folder, "{}.failed")
+def _ours(folder: Folder) -> set[str]:
+    """The files that earlier runs wrote. Raises if there are others, and no manifest of ours beside them."""
+    names = in_transit(folder) | set(filter(_PARTIAL.fullmatch, present := folder.names()))
+    if MANIFEST in present:
+        with suppress(ValueError, TypeError, KeyError):
+            manifest = json.loads(content := folder.read(MANIFEST) or b"")
+            if manifest["schema_version"] and manifest["steps"]:
+                return names | {
+                    MANIFEST,
+                    attestation.envelope_name(content),
+                    *filter(remote.is_inside, manifest["files"]),
+                }
+    elif all(name in names or re.match(r"\.[^/]+$|lost\+found/", name) for name in present):
+        return names
+    raise InputError(f"{folder} holds something that optimize did not write. Pass a new or empty folder as `--out`.")
 
 
-def _is_ours(folder: Path) -> bool:
-    if (folder / MANIFEST).exists():
-        try:
-            return {"schema_version", "engines", "steps"} <= set(json.loads((folder / MANIFEST).read_bytes()))
-        except (ValueError, TypeError, OSError):
-            return False
-    # Empty, or left by a first run that was killed before its manifest was written.
-    stored = [path for name in ("engines", "deferred") for path in folder.glob(f"{name}/*")]
-    top = {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {
-        "engines",
-        "deferred",
-        "lost+found",
-    }
-    return all(_OUR_FOLDER.fullmatch(path.name) for path in stored) and top <= ({REPORT} if stored else set())
+def check_destination(folder: Folder) -> None:
+    with folder.reaching():
+        for each in (folder, folder.beside(_FAILED)):
+            _ours(each)
 
 
-def check_destination(folder: Path) -> None:
-    for path in (folder, failure_folder(folder)):
-        if path.exists() and not (path.is_dir() and _is_ours(path)):
-            raise InputError(
-                f"{path} holds something that optimize did not write. Pass a new or empty folder as `--out`."
-            )
+def _replace(folder: Folder, release: Release, extra: Mapping[str, bytes], signer: Signer | None) -> None:
+    before, manifest = _ours(folder), release.manifest
+    page = report.render(manifest).encode()
+    manifest["files"] = {name: digest for name, (_, digest) in sorted(release.files.items())}
+    manifest["files"] |= {name: digests.of_bytes(content) for name, content in {**extra, REPORT: page}.items()}
+    text = (json.dumps(manifest, indent=2, allow_nan=False) + "\n").encode()
+    files: dict[str, bytes | Path] = {n: path for n, (path, d) in release.files.items() if not folder.holds(n, d)}
+    files |= extra
+    if signer is not None:
+        files[attestation.envelope_name(text)] = signer.envelope(attestation.statement(text))
+    current = {*manifest["files"], *files, MANIFEST}
+    # What stays the same is in no transit, and is held to its digest all along.
+    folder.write(JOURNAL, json.dumps(sorted((before ^ current) | {REPORT})).encode())
+    for name, content in {**files, MANIFEST: text, REPORT: page}.items():
+        folder.write(name, content)
+    for name in (*sorted(before - current - {JOURNAL}), JOURNAL):
+        folder.remove(name)
 
 
-@contextmanager
-def _changing(folder: Path) -> Iterator[None]:
-    try:
-        lock = _beside(folder, ".{}.lock")
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock):
-            check_destination(folder)
-            yield
-    except OSError as error:
-        raise SetupError(
-            f"{error.filename or folder} cannot be written ({error.strerror}). Pass another `--out`."
-        ) from error
+def publish(release: Release, folder: Folder, signer: Signer | None = None) -> None:
+    with folder.reaching(), folder.locked():
+        _replace(folder, release, {}, signer)
+        failed = folder.beside(_FAILED)
+        for name in sorted(_ours(failed), key=lambda name: name == MANIFEST):
+            failed.remove(name)
 
 
-def _commit(release: Release, folder: Path) -> None:
-    write_text(folder / MANIFEST, json.dumps(release.manifest, indent=2, allow_nan=False) + "\n")
-    write_text(folder / REPORT, report.render(release.manifest))
-
-
-def publish(release: Release, folder: Path) -> None:
-    with _changing(folder):
-        for name, (source, digest) in release.files.items():
-            if not (folder / name).is_file() or digests.of_file(folder / name) != digest:
-                with replacing(folder / name) as partial:
-                    shutil.copyfile(source, partial)
-                    with partial.open("r+b") as file:
-                        os.fsync(file.fileno())
-        _commit(release, folder)
-        current = {(folder / name).parent for name in release.files}
-        for path in [*folder.glob("engines/*"), *folder.glob("deferred/*")]:
-            if path not in current and _OUR_FOLDER.fullmatch(path.name):
-                shutil.rmtree(path, ignore_errors=True)
-        for path in folder.rglob(".*.partial"):
-            path.unlink()
-        if (folder / "deferred").is_dir() and not any((folder / "deferred").iterdir()):
-            (folder / "deferred").rmdir()
-        shutil.rmtree(failure_folder(folder), ignore_errors=True)
-
-
-def record_failure(release: Release, folder: Path) -> Path:
-    failed = failure_folder(folder)
-    with _changing(folder):
-        _commit(release, failed)
-        shutil.rmtree(failed / "logs", ignore_errors=True)
-        for step, text in release.logs.items():
-            write_text(failed / "logs" / f"{step}.log", text)
+def record_failure(release: Release, folder: Folder) -> Folder:
+    failed = folder.beside(_FAILED)
+    with folder.reaching(), folder.locked():
+        _replace(failed, release, {f"logs/{step}.log": text.encode() for step, text in release.logs.items()}, None)
     return failed

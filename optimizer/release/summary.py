@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 COLUMNS = ("Engine", "Size", "Precision", "Accuracy", "Latency", "Verdict")
+GATE_COLUMNS = ("Step", "Gate", "Value", "Interval", "Threshold", "Result")
+# The one that says most of a model comes first.
+SCORES = ("top1", "map", "spearman", "box_agreement", "mask_iou", "cosine")
 
 
 def size(count: float) -> str:
@@ -23,8 +26,11 @@ def _accuracy(metrics: Mapping[str, Any]) -> str:
     if metrics.get("top1") is not None:
         parts.append(f"top-1 {metrics['top1']:.1%} ({100 * (metrics['top1'] - metrics['reference_top1']):+.1f})")
         parts.append(f"agreement {metrics['agreement']:.1%}")
-    elif metrics.get("cosine") is not None:
-        parts.append(f"cosine {metrics['cosine']:.5f}")
+    else:
+        for name in [name for name in SCORES if metrics.get(name) is not None][:2]:
+            before = metrics.get(f"reference_{name}")
+            parts.append(f"{name} {metrics[name]:.{5 if name == 'cosine' else 4}f}")
+            parts[-1] += f" ({metrics[name] - before:+.4f})" if before else ""
     return ", ".join(parts) or "-"
 
 
@@ -53,8 +59,32 @@ def rows(manifest: Mapping[str, Any]) -> list[tuple[str, ...]]:
     ]
 
 
+def gate_row(gate: Mapping[str, Any]) -> tuple[str, ...]:
+    value, threshold, *ends = (
+        "-" if n is None else f"{n:.6g}" for n in (gate["value"], gate["threshold"], *gate.get("interval", ()))
+    )
+    interval = f"{' to '.join(ends)} ({100 * gate['confidence']:g}%)" if ends else ""
+    limit = f"{'at least' if gate['bound'] == 'min' else 'at most'} {threshold}"
+    limit += " for the interval" * (gate.get("judged_on") == "bound")
+    name = gate["name"] + (f" (worst: {gate['slice']})" if "slice" in gate else "")
+    return gate["step"].partition("@")[0], name, value, interval, limit, "passed" if gate["passed"] else "failed"
+
+
+def figures(engine: Mapping[str, Any]) -> dict[str, float]:
+    """Every number of an engine that is worth following from release to release."""
+    found = {"bytes": engine["bytes"], **engine.get("metrics", {})}
+    found |= {f"{name}_share": share for name, share in engine["precision"].items()}
+    found |= {gate["name"]: gate["value"] for gate in engine["gates"] if "metric" in gate}
+    if timed := engine.get("benchmark"):
+        times = timed.get("device") or timed["end_to_end"]
+        found |= {"latency_ms": times["p50_ms"], "p99_ms": times["p99_ms"], "throughput": times["throughput"]}
+        found |= {key: timed[key] for key in ("batch", "speedup", "memory_mb")}
+    return {name: value for name, value in found.items() if value is not None}
+
+
 def remarks(manifest: Mapping[str, Any]) -> list[str]:
-    lines = [f"warning: {warning}" for warning in manifest["warnings"]]
+    lines = [f"auto chose {t['backend']}: {t['reason']}" for t in manifest["targets"] if "reason" in t]
+    lines += [f"warning: {warning}" for warning in manifest["warnings"]]
     for engine in manifest["engines"] + manifest["rejected"]:
         lines += [f"warning: {engine['id']}: {caveat}" for caveat in engine["caveats"]]
         lines += [f"{engine['id']}: {engine['selection']}"] if "selection" in engine else []

@@ -1,79 +1,78 @@
-"""Checks a release against its manifest, and runs the gates that were deferred to a host with the GPU."""
+"""Checks a release against its manifest and its signature. It needs only the folder, and runs no code from it."""
 
 from __future__ import annotations
 
-import json
-import shutil
-import tempfile
-from contextlib import closing
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from optimizer import digests, registry, tools
-from optimizer.api import META, Artifact, Context
-from optimizer.backends import Engine
-from optimizer.errors import GateError, InputError, OptimizeError, combined
-from optimizer.pipeline.executor import Executor, Job, LocalExecutor
-from optimizer.release import publish
-from optimizer.release.loading import mismatches, read_manifest
-from optimizer.release.manifest import Release, apply_verdict, environment, gate_failures, overall
+from optimizer import digests, remote
+from optimizer.errors import GateError, InputError, combined
+from optimizer.release import attestation, folders, publish, signing
+from optimizer.release.loading import MANIFEST, engine_problems, mismatches, read_manifest
+
+Location = str | PathLike[str]
 
 
-def verify(folder: Path, *, run: bool = False, out: Path | None = None) -> dict[str, Any]:
-    """The manifest, with the results of its deferred gates if `run`. Only `out` is ever written to."""
-    manifest = read_manifest(folder)
-    listed = {name for engine in manifest["engines"] for name in engine["files"]} | {publish.MANIFEST, publish.REPORT}
-    problems = [problem for engine in manifest["engines"] for problem in mismatches(folder, engine)]
-    present = (path.relative_to(folder).as_posix() for path in digests.files_in(folder))
-    problems += [f"{name} is not in the manifest" for name in present if name not in listed]
-    if problems:
-        raise GateError("\n".join(f"{folder}: {problem}." for problem in dict.fromkeys(problems)))
+def _problems(root: Path, manifest: dict[str, Any], key: Path | None) -> list[str]:
+    folder, content = folders.Local(root), (root / MANIFEST).read_bytes()
+    envelope = attestation.envelope_name(content)
+    # Anyone could write a journal, so it excuses nothing where a signature is asked for.
+    moving = set() if key else publish.in_transit(folder)
+    files = {name: digest for name, digest in manifest["files"].items() if name != publish.REPORT or name not in moving}
+    problems = mismatches(root, files) + [
+        p for engine in manifest["engines"] for p in engine_problems(root, engine, files)
+    ]
+    added = set(folder.names()) - {*manifest["files"], MANIFEST, envelope, ".lock"}
+    problems += [f"{name} is not in the manifest" for name in sorted(added - moving)]
+    if added & moving:
+        manifest["warnings"].append("a run was changing this folder, and the next one will clear up after it")
+    if key and signing.signed_subjects(folder.read(envelope), key).get(MANIFEST) != digests.of_bytes(content):
+        signed = any(name.endswith(".dsse.json") for name in folder.names())
+        problems.append(f"{MANIFEST} is not what this key signed" if signed else "there is no signature")
+    return problems
+
+
+def verify(
+    folder: Location,
+    *,
+    key: Location | None = None,
+    run: bool = False,
+    out: Location | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """The manifest, with what `run` found on this host. Only `out` is ever written to."""
+    root = remote.local_path(folder)
+    manifest = read_manifest(root)
+    if problems := _problems(root, manifest, Path(key) if key else None):
+        raise GateError("\n".join(f"{remote.shown(str(folder))}: {problem}." for problem in dict.fromkeys(problems)))
     if not run:
         return manifest
-    if out is not None:
-        publish.check_destination(out)
-    errors: list[OptimizeError] = []
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, closing(LocalExecutor(1)) as executor:
-        for number, engine in enumerate(manifest["engines"]):
-            if engine.get("deferred"):
-                _replay(engine, folder, Path(scratch, str(number)), executor, manifest)
-                errors += gate_failures(engine)
-    manifest["status"] = "failed" if errors else overall(manifest["engines"])
-    if errors:
+    from optimizer.release import replay
+    from optimizer.release.contents import Release
+
+    for engine in manifest["engines"]:
+        if any(map(engine["settings"].get, ("plugins", "version_compatible"))) and not (key or trust_code):
+            raise InputError(f"{engine['id']} holds native code. Check who signed it with --key, or pass --trust-code.")
+    destination = None if out is None else folders.at(str(out))
+    if destination:
+        publish.check_destination(destination)
+    if errors := replay.settle(manifest, root):
         error = combined(errors)
         error.manifest = manifest
         raise error
-    if out is not None:
-        files = {name: (folder / name, digest) for e in manifest["engines"] for name, digest in e["files"].items()}
-        publish.publish(Release(manifest, files), out)
+    if destination:
+        kept = (n for n in manifest["files"] if n != publish.REPORT and not n.startswith("deferred/"))
+        publish.publish(Release(manifest, {name: (root / name, manifest["files"][name]) for name in kept}), destination)
     return manifest
 
 
-def _replay(engine: dict[str, Any], folder: Path, scratch: Path, executor: Executor, manifest: dict[str, Any]) -> None:
-    target = Engine(folder, engine).target
-    target.require()
-    shutil.copytree((folder / engine["path"]).parent, scratch / "engine")
-    (scratch / "engine" / META).write_text(json.dumps(engine), encoding="utf-8")
-    for number, gate in enumerate(engine.pop("deferred")):
-        if gate["pass"] not in registry.names() or not registry.get(gate["pass"]).replayable:
-            raise InputError(f"{folder}: the gate `{gate['pass']}` is not one that this installation can replay.")
-        definition = registry.get(gate["pass"])
-        assert definition.judge is not None
-        options = definition.options.model_validate(gate["options"])
-        inputs = {kind: Artifact(folder.absolute() / path, "") for kind, path in gate["inputs"].items()}
-        inputs["engine"] = Artifact(scratch / "engine", "")
-        context = Context(inputs, scratch / str(number), target=target)
-        outcome = executor.submit(Job(gate["pass"], options, context, scratch / f"{number}.log", True)).result()
-        if outcome.error:
-            raise type(outcome.error)(f"{gate['step']} failed: {outcome.error}")
-        verdict = definition.judge(options, inputs | {"gate": Artifact(context.workspace / "gate", "")})
-        apply_verdict(engine, gate["step"], verdict)
-        for step in (step for step in manifest["steps"] if step["id"] == gate["step"]):
-            step.pop("reason", None)
-            step.update(
-                status="ran", seconds=round(outcome.seconds, 3), passed=verdict.passed, device=target.hardware()
-            )
-    engine["status"] = "failed" if gate_failures(engine) else "validated"
-    engine["device"] = target.hardware()
-    engine["validated_on"] = environment({name: tools.version(name) for name in target.runtime.tools}, gpu=True)
-    engine["files"] = {name: digest for name, digest in engine["files"].items() if not name.startswith("deferred/")}
+def sign(folder: Location, key: Location) -> str:
+    """Sign a release that matches its manifest. Returns the envelope's name."""
+    signer, destination = signing.read_signer(Path(key)), folders.at(str(folder))
+    read_manifest(remote.local_path(folder))
+    with destination.reaching(), destination.locked():
+        verify(folder)
+        content = destination.read(MANIFEST) or b""
+        destination.write(attestation.envelope_name(content), signer.envelope(attestation.statement(content)))
+    return attestation.envelope_name(content)

@@ -1,0 +1,56 @@
+"""The manifest as an in-toto statement with SLSA provenance."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from optimizer import digests, tools
+from optimizer.release.loading import MANIFEST
+
+_BUILD_TYPE = "urn:recipe-optimizer:build:v1"
+
+
+def envelope_name(manifest: bytes) -> str:
+    """It carries the manifest's digest, so that a signature can be in place before its manifest is."""
+    return f"provenance-{digests.of_bytes(manifest)[:12]}.dsse.json"
+
+
+def _resource(name: str, digest: str) -> dict[str, Any]:
+    return {"name": name, "digest": {"sha256": digest}}
+
+
+def statement(content: bytes) -> dict[str, Any]:
+    """Its subjects are the manifest's own bytes and every file that the manifest lists."""
+    manifest = json.loads(content)
+    source, environment = manifest["source"], manifest["environment"]
+    model = {"sha256": source.get("sha256"), "gitCommit": source.get("revision")}
+    dependencies = [
+        _resource("recipe", manifest["recipe"]["sha256"]),
+        {"name": source["model"], "digest": {kind: digest for kind, digest in model.items() if digest}},
+        *(_resource(f"data:{name}", data["sha256"]) for name, data in manifest["data"].items()),
+        *[{"name": "checkout", "digest": {"gitCommit": environment["git_commit"]}}] * bool(environment["git_commit"]),
+        *({"name": name, "uri": f"pkg:pypi/{name}@{number}"} for name, number in environment["packages"].items()),
+    ]
+    parameters = {"recipe": manifest["recipe"]["name"], "model": source["model"], "targets": manifest["targets"]}
+    return {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": [_resource(*pair) for pair in {MANIFEST: digests.of_bytes(content), **manifest["files"]}.items()],
+        "predicateType": "https://slsa.dev/provenance/v1",
+        "predicate": {
+            "buildDefinition": {
+                "buildType": _BUILD_TYPE,
+                "externalParameters": parameters
+                | {"steps": {step["id"]: step["options"] for step in manifest["steps"]}},
+                "internalParameters": {key: environment[key] for key in ("python", "platform", "device", "driver")},
+                "resolvedDependencies": dependencies,
+            },
+            "runDetails": {
+                "builder": {
+                    "id": f"urn:{tools.DISTRIBUTION}",
+                    "version": {tools.DISTRIBUTION: environment["packages"][tools.DISTRIBUTION]},
+                },
+                "metadata": {"finishedOn": manifest["created"].replace("+00:00", "Z")},
+            },
+        },
+    }

@@ -1,0 +1,174 @@
+"""Where a release is written: a folder on this host, or one at an fsspec URL. Each file appears whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+
+from filelock import FileLock
+
+from optimizer import digests, remote
+from optimizer.errors import SetupError
+from optimizer.files import replacing
+
+# A lock at a URL is renewed while it is held, and is free once it has not been for this long.
+_LEASE_SECONDS = 30
+
+
+class Folder(Protocol):
+    def names(self) -> list[str]:
+        """Of every file, hidden ones too. A file that stands in the folder's place is named "."."""
+
+    def read(self, name: str) -> bytes | None: ...
+
+    def holds(self, name: str, digest: str) -> bool: ...
+
+    def write(self, name: str, content: bytes | Path) -> None: ...
+
+    def remove(self, name: str) -> None: ...
+
+    def locked(self) -> AbstractContextManager[None]: ...
+
+    def reaching(self) -> AbstractContextManager[None]:
+        """Words whatever goes wrong inside."""
+
+    def beside(self, suffix: str) -> Folder: ...
+
+
+def at(location: str) -> Folder:
+    return Remote(location) if remote.is_url(location) else Local(Path(location))
+
+
+class Local:
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.normpath(path.absolute())) if path.name in ("", "..") else path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def names(self) -> list[str]:
+        found = (path for path in self.path.rglob("*") if path.is_symlink() or not path.is_dir())
+        return ["."] if self.path.is_file() else sorted(path.relative_to(self.path).as_posix() for path in found)
+
+    def read(self, name: str) -> bytes | None:
+        return (self.path / name).read_bytes() if (self.path / name).is_file() else None
+
+    def holds(self, name: str, digest: str) -> bool:
+        return (self.path / name).is_file() and digests.of_file(self.path / name) == digest
+
+    def write(self, name: str, content: bytes | Path) -> None:
+        with replacing(self.path / name) as partial:
+            shutil.copyfile(content, partial) if isinstance(content, Path) else partial.write_bytes(content)
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+
+    def remove(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            for parent in Path(name).parents:
+                (self.path / parent).rmdir()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = self.path.with_name(f".{self.path.name}.lock")
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        # A mounted volume may be writable where its parent is not.
+        with FileLock(lock if os.access(lock.parent, os.W_OK) else self.path / ".lock"):
+            yield
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SetupError(
+                f"{self} cannot be written ({error.strerror}). Make room, or pass another `--out`."
+            ) from error
+
+    def beside(self, suffix: str) -> Folder:
+        return Local(self.path.with_name(self.path.name + suffix))
+
+
+class Remote:
+    def __init__(self, url: str) -> None:
+        self._url, (self._system, self._root) = url.rstrip("/"), remote.open_url(url)
+
+    def __str__(self) -> str:
+        return remote.shown(self._url)
+
+    def names(self) -> list[str]:
+        found = (name for name in self._system.find(self._root) if not name.endswith("/"))
+        return sorted(name.removeprefix(self._root).lstrip("/") or "." for name in found)
+
+    def _content(self, path: str) -> bytes | None:
+        try:
+            return bytes(self._system.cat_file(path))
+        except FileNotFoundError:
+            return None
+
+    def read(self, name: str) -> bytes | None:
+        return self._content(f"{self._root}/{name}")
+
+    def holds(self, name: str, digest: str) -> bool:
+        """Finding out would cost as much as sending it again."""
+        return False
+
+    def write(self, name: str, content: bytes | Path) -> None:
+        path = f"{self._root}/{name}"
+        # An object store shows a file only once it is whole, and other systems need a rename for that.
+        staged = path if {"s3", "gs", "abfs"} & set(self._system.protocol) else f"{path}.{os.urandom(6).hex()}.partial"
+        if staged != path:
+            self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        self._system.put_file(str(content), staged) if isinstance(content, Path) else self._system.pipe_file(
+            staged, content
+        )
+        if staged != path:
+            self._system.mv(staged, path)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._system.rm_file(f"{self._root}/{name}")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Made by a write that fails if it exists. No clocks are compared: a lock that stops changing is dead."""
+        lock, seen, since = f"{self._root}.lock", None, time.monotonic()
+        if "file" in self._system.protocol:
+            self._system.makedirs(self._root, exist_ok=True)
+        while True:
+            try:
+                self._system.pipe_file(lock, os.urandom(8), mode="create")
+                break
+            except FileExistsError:
+                if (now := self._content(lock)) != seen:
+                    seen, since = now, time.monotonic()
+                elif time.monotonic() - since > _LEASE_SECONDS:
+                    with suppress(FileNotFoundError):
+                        self._system.rm_file(lock)
+                time.sleep(0.5)
+        done = threading.Event()
+
+        def renew() -> None:
+            while not done.wait(_LEASE_SECONDS / 6):
+                with suppress(Exception):
+                    self._system.pipe_file(lock, os.urandom(8))
+
+        (renewal := threading.Thread(target=renew, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            renewal.join()
+            self._system.rm_file(lock)
+
+    def reaching(self) -> AbstractContextManager[None]:
+        return remote.reaching(self._url)
+
+    def beside(self, suffix: str) -> Folder:
+        return Remote(self._url + suffix)

@@ -1,0 +1,66 @@
+"""Logs a run to MLflow: an experiment for each recipe, with the figures of each engine, the manifest and the report."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from optimizer import remote, tools
+from optimizer.errors import SetupError
+from optimizer.release import report, summary
+
+
+@contextmanager
+def _reaching(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise SetupError(f"--mlflow: {remote.shown(uri)} cannot be used ({remote.cause(error)}).") from None
+
+
+class Tracker:
+    """Made before the run, so that a store that cannot be used is found out before the work is done."""
+
+    def __init__(self, uri: str) -> None:
+        tools.require(["mlflow"], "--mlflow")
+        for name, value in {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2"}.items():
+            os.environ.setdefault(name, value)
+        if uri.startswith("file:") or "://" not in uri:
+            os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+        with _reaching(uri):
+            from mlflow import MlflowClient
+
+            self._uri, self._client = uri, MlflowClient(uri)
+            self._client.search_experiments(max_results=1)
+
+    def log(self, manifest: Mapping[str, Any]) -> None:
+        from mlflow.entities import Metric, Param
+
+        client, name, now = self._client, manifest["recipe"]["name"], int(time.time() * 1000)
+        parameters = {"model": manifest["source"]["model"], "recipe_sha256": manifest["recipe"]["sha256"]}
+        parameters |= {f"data/{data}": entry["sha256"] for data, entry in manifest["data"].items()}
+        parameters |= {f"{engine['id']}/sha256": engine["sha256"] for engine in manifest["engines"]}
+        figures = {f"{e['id']}/{key}": value for e in manifest["engines"] for key, value in summary.figures(e).items()}
+        tags = {"optimize.status": manifest["status"]}
+        tags |= {"mlflow.source.git.commit": commit} if (commit := manifest["environment"]["git_commit"]) else {}
+        with _reaching(self._uri):
+            known = client.get_experiment_by_name(name)
+            run = client.create_run(
+                known.experiment_id if known else client.create_experiment(name), tags=tags
+            ).info.run_id
+            client.log_batch(
+                run,
+                [Metric(_key(key), value, now, 0) for key, value in figures.items()],
+                [Param(_key(key), str(value)) for key, value in parameters.items()],
+            )
+            client.log_dict(run, manifest, "manifest.json")
+            client.log_text(run, report.render(manifest), "report.html")
+            client.set_terminated(run, "FAILED" if manifest["status"] == "failed" else "FINISHED")
+
+
+def _key(text: str) -> str:
+    return re.sub(r"[^\w ./-]", "_", text.replace("@", "/"))

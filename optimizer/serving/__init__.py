@@ -1,0 +1,1 @@
+"""Configurations that serve a validated engine as it was validated."""

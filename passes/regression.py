@@ -1,0 +1,158 @@
+"""`regression`: the engine against the release in production, in accuracy, latency and size.
+
+The baseline's stored figures are never used. Its engine runs again, here and on the same samples, taking turns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+from pydantic import PositiveFloat
+
+from optimizer import feeds, timing
+from optimizer.api import Artifact, Context, Gate, Pass, Setting, Uses, Verdict
+from optimizer.backends import Engine
+from optimizer.errors import InputError
+from optimizer.metrics import gates, limits, summary
+from optimizer.metrics.limits import Floor, Metrics, NonNegative
+from optimizer.release.loading import engine_problems, pick, read_manifest
+from passes import parity
+from passes import reference as stored
+from passes.parity import ParityOptions
+
+_DROP = 0.01
+_SIDES = ("engine", "baseline")
+# What `run` needs of the baseline's entry in its manifest, which leaves out what varies from run to run.
+_DESCRIPTION = ("id", "backend", "file", "settings", "inputs", "outputs", "profiles", "asked", "sha256", "bytes")
+
+
+class RegressionOptions(ParityOptions):
+    metrics: Metrics | None = None
+    """`max_drop` is from the baseline's score. The default is one point, on the scores that `parity` gates."""
+    max_slowdown: NonNegative | None = 0.1
+    """The most that median latency may grow, as a share of the baseline's. `null` turns this gate off."""
+    max_growth: NonNegative | None = 0.1
+    """The same for the size of the engine's files."""
+    engine: str | None = None
+    """The baseline's engine. The default has the same id, or else the same backend."""
+    seconds: PositiveFloat | None = None
+    """For timing both. The default is 1 s, or as long as 20 runs of each take."""
+
+
+def inherit(options: RegressionOptions, gate: ParityOptions) -> RegressionOptions:
+    given = {name: getattr(gate, name) for name in gate.model_fields_set - options.model_fields_set}
+    if "metrics" in given:
+        given["metrics"] = gate.metrics and gate.metrics.as_drops(_DROP)
+    return options.model_copy(update=given)
+
+
+def _counterpart(engines: Sequence[Mapping[str, Any]], wanted: str, backend: str) -> Mapping[str, Any] | None:
+    tests = (
+        lambda e: e["id"] == wanted,
+        lambda e: (e["id"].partition("@")[0], e["backend"]) == (wanted.partition("@")[0], backend),
+        lambda e: e["backend"] == backend,
+        lambda e: len(engines) == 1,
+    )
+    return next((engine for test in tests for engine in engines if test(engine)), None)
+
+
+def prepare(options: RegressionOptions, setting: Setting) -> Uses:
+    uses = parity.prepare(options, setting)
+    if setting.baseline is None:
+        return replace(uses, facts={"baseline": None})
+    manifest = read_manifest(setting.baseline)
+    backends = [target.backend for target in ([setting.target] if setting.target else setting.targets)]
+    found = (_counterpart(manifest["engines"], setting.engine, backend) for backend in backends)
+    engine = pick(manifest, options.engine) if options.engine else next(filter(None, found), None)
+    if engine is None:
+        listed = ", ".join(engine["id"] for engine in manifest["engines"])
+        raise InputError(
+            f"the baseline has no engine for {backends[0]}. Name one with `regression: {{engine: ID}}`: {listed}."
+        )
+    if problems := engine_problems(setting.baseline, engine):
+        raise InputError(f"the baseline is damaged: {'; '.join(problems)}. Copy it again.")
+    folder, described = (
+        (setting.baseline / engine["path"]).parent.absolute(),
+        {key: engine[key] for key in _DESCRIPTION},
+    )
+    target = replace(Engine(folder, described).target, node=setting.targets[0].node)
+    tools = [*uses.tools, *target.runtime.tools]
+    return replace(
+        uses, facts={"baseline": described, "folder": folder}, tools=tools, alone=True, require=target.require
+    )
+
+
+def run(options: RegressionOptions, context: Context) -> None:
+    if context.facts["baseline"] is None:
+        context.describe("gate", baseline=None)
+        return
+    own, data, folder = context.inputs["engine"], context.data["validation"], context.output("gate")
+    engines = [Engine(own.folder, own.meta), Engine(context.facts["folder"], context.facts["baseline"])]
+    for side in ("inputs", "outputs"):
+        new, old = ({(t["name"], t["dtype"]) for t in engine.meta[side]} for engine in engines)
+        if new != old:
+            raise InputError(
+                f"the baseline's {side} are {sorted(old)}, and these are {sorted(new)}, so they do not compare."
+            )
+    inputs = context.inputs["reference"].inputs
+    with ExitStack() as stack:
+        runners = [stack.enter_context(closing(engine.load())) for engine in engines]
+        for side, engine, runner in zip(_SIDES, engines, runners, strict=True):
+            try:
+                stored.record(engine.fitted(runner), (batch.feed for batch in data.batches(inputs)), folder / side)
+            except Exception as error:
+                if side == _SIDES[0]:
+                    raise
+                raise InputError(f"the baseline cannot run on this data, so the two do not compare: {error}") from error
+        # A batch that both engines take whole.
+        feed = feeds.typical(next(data.batches(inputs)).feed, engines[0].inputs, engines[0].profiles)
+        feed = next(feeds.rebatch(feed, engines[1].inputs, engines[1].profiles))[0]
+        whole = next(feeds.rebatch(feed, engines[0].inputs, engines[0].profiles))[0] is feed
+        resident = [timer for runner in runners if whole and (timer := runner.resident(feed))]
+        calls = (partial(r.run if whole else e.fitted(r), feed) for e, r in zip(engines, runners, strict=True))
+        timers = resident if len(resident) == 2 else list(map(timing.wall_clock, calls))
+        latencies = [1000 * median(seconds) for seconds in timing.take_turns(timers, seconds=options.seconds, warmup=3)]
+    same = all(own.meta[key] == engines[1].meta[key] for key in ("sha256", "bytes", "settings"))
+    facts = {key: engines[1].meta[key] for key in ("id", "sha256", "bytes")}
+    context.describe("gate", baseline=facts | {"latency_ms": latencies[1]}, latency_ms=latencies[0], same=same)
+
+
+def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
+    found = artifacts["gate"].meta
+    if found["baseline"] is None:
+        return Verdict([], caveats=["not compared with a release in production, since there is no `--baseline`"])
+    new, old = (
+        stored.evaluation(artifacts["reference"], artifacts["gate"].folder / side).processed(options.postprocess)
+        for side in _SIDES
+    )
+    scores: dict[str, Any] = limits.task_scores(new, _DROP) or {"cosine": (Floor(max_drop=_DROP),)}
+    judged = gates.judge(options.metrics or Metrics(**scores), new, options.confidence, before=old)
+    judged = [replace(g, name=f"baseline_{g.name}", failure=f"against the baseline, {g.failure}") for g in judged]
+    growth = {
+        # The same bytes with the same settings differ only by noise.
+        "slowdown": 0 if found["same"] else found["latency_ms"] / found["baseline"]["latency_ms"] - 1,
+        "growth": artifacts["engine"].meta["bytes"] / found["baseline"]["bytes"] - 1,
+    }
+    for name, value in growth.items():
+        if (limit := getattr(options, f"max_{name}")) is not None:
+            judged.append(Gate.limit(f"baseline_{name}", value, "max", limit, f"regression.max_{name}"))
+    measured = found["baseline"] | {"metrics": summary.figures(old, []), "engine_latency_ms": found["latency_ms"]}
+    return Verdict(judged, {"baseline": measured}, gates.caveats(judged))
+
+
+PASS = Pass(
+    RegressionOptions,
+    run,
+    takes=("engine",),
+    gives=("gate",),
+    prepare=prepare,
+    check=parity.check,
+    inherit=inherit,
+    judge=judge,
+    unkeyed=(*parity.PASS.unkeyed, "max_slowdown", "max_growth", "engine"),
+)

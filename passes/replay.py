@@ -1,0 +1,22 @@
+"""`replay`: a published engine's outputs on this host, for `optimize verify --run`."""
+
+from __future__ import annotations
+
+from contextlib import closing
+
+from optimizer import arrays, feeds
+from optimizer.api import Context, Options, Pass
+from optimizer.backends import Engine
+
+
+def run(options: Options, context: Context) -> None:
+    engine, samples = Engine(context.inputs["engine"].folder, context.inputs["engine"].meta), context.facts["samples"]
+    if samples:
+        feed = next(arrays.read(samples))
+    else:
+        feed = feeds.typical(next(feeds.trial_feeds(engine.inputs)), engine.inputs, engine.profiles)
+    with closing(engine.load()) as runner, arrays.writing(context.output("outputs") / "outputs") as write:
+        write(engine.fitted(runner)(feed))
+
+
+PASS = Pass(Options, run, takes=("engine",), gives=("outputs",), internal=True)
