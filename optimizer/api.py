@@ -45,7 +45,7 @@ class Artifact:
 
     @property
     def inputs(self) -> list[signature.Tensor]:
-        return signature.from_json(self.meta["inputs"])
+        return signature.from_json(self.meta["inputs"], self.meta.get("accepted"))
 
 
 @dataclass
@@ -95,6 +95,10 @@ class Context:
         graph.save(graph.normalize(model), self.output("model") / MODEL)
         inherited = self.inputs["model"].meta if "model" in self.inputs else {}
         self.describe("model", **(inherited | meta | signature.describe(model)))
+
+    def give_fp32(self) -> None:
+        """For a pass that keeps precision: its model is the one to time against, unless that was lowered before."""
+        self.unchanged["fp32"] = "fp32" if "precision" in self.inputs["model"].meta else "model"
 
     @property
     def profiles(self) -> list[Profile]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import prod
 
 import numpy as np
 
 from optimizer.arrays import Array, Feed
 from optimizer.errors import InputError
 from optimizer.profiles import CORNERS, Profile, contains, measured_for, outside
-from optimizer.signature import Signature
+from optimizer.signature import Signature, batch_axis
 
 _TRIAL_SIZES = (64, 32, 224, 256, 512, 16, 3, 1)
+# A short vector of fixed length beside other inputs holds thresholds and the like.
+_SETTINGS = 8
 
 
 def batch_size(feed: Mapping[str, Array]) -> int:
@@ -101,11 +105,14 @@ def typical(feed: Feed, inputs: Signature, profiles: Sequence[Profile], batch: i
 
 
 def seeded(inputs: Signature, shapes: Mapping[str, Sequence[int]], random: np.random.Generator) -> Feed:
-    """Random inputs that most models accept: normal floats, masks of ones, and other integers of 0 or 1."""
+    """Random inputs that most models accept: normal floats, ones for masks and settings, and integers of 0 or 1."""
     feed = {}
     for tensor in inputs:
         shape, dtype = tuple(shapes[tensor.name]), np.dtype(tensor.dtype)
-        if "mask" in tensor.name.lower():
+        setting = len(inputs) > 1 and not tensor.dynamic and len(shape) <= 1 and prod(shape) <= _SETTINGS
+        if not shape and re.fullmatch(r"sr|sampl\w+_rate", tensor.name.lower()):
+            feed[tensor.name] = np.array(16000, dtype)
+        elif "mask" in tensor.name.lower() or setting:
             feed[tensor.name] = np.ones(shape, dtype)
         elif dtype.kind in "iub":
             feed[tensor.name] = np.asarray(random.integers(0, 256 if dtype == np.uint8 else 2, shape), dtype)
@@ -115,9 +122,12 @@ def seeded(inputs: Signature, shapes: Mapping[str, Sequence[int]], random: np.ra
 
 
 def filled(inputs: Signature, batch: int, size: int) -> dict[str, list[int]]:
-    """A shape for each input, with `batch` on a dynamic first axis and `size` on every other dynamic one."""
+    """A shape for each input, with `batch` on a dynamic batch axis and `size` on every other dynamic one."""
     return {
-        t.name: [d if isinstance(d, int) else size if axis else batch for axis, d in enumerate(t.shape or ())]
+        t.name: [
+            d if isinstance(d, int) else batch if axis == batch_axis(t, inputs) else size
+            for axis, d in enumerate(t.shape or ())
+        ]
         for t in inputs
     }
 

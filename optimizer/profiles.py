@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from statistics import mode
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +12,7 @@ from pydantic import BeforeValidator, model_validator
 
 from optimizer.errors import InputError, suggest
 from optimizer.options import Options
-from optimizer.signature import Signature, Tensor, spell
+from optimizer.signature import Signature, Tensor, batch_axis, spell
 
 if TYPE_CHECKING:
     from optimizer.arrays import Feed
@@ -111,7 +112,7 @@ def narrowed(inputs: Signature, profiles: Sequence[Profile]) -> list[Tensor]:
         found = [sizes(tensor.name, axis) if axis else set() for axis in range(len(tensor.shape or ()))]
         return tensor.shape and tuple(s.pop() if len(s) == 1 else d for s, d in zip(found, tensor.shape, strict=True))
 
-    return [Tensor(tensor.name, tensor.dtype, shape(tensor)) for tensor in inputs]
+    return [replace(tensor, shape=shape(tensor)) for tensor in inputs]
 
 
 def measure(feed: Feed, inputs: Signature) -> dict[str, list[int]]:
@@ -125,6 +126,8 @@ def measure(feed: Feed, inputs: Signature) -> dict[str, list[int]]:
 def infer(seen: Iterable[Mapping[str, Sequence[int]]], inputs: Signature) -> Profile:
     """The span of the measured batches, with the commonest size as `opt` and a batch of one as `min`."""
     seen, profile = list(seen), {}
+    # Where an input has its batch on another axis, as a recurrent state does, only what was seen is known to fit.
+    batched = not any(batch_axis(tensor, inputs) for tensor in inputs)
     for tensor in inputs:
         if tensor.dynamic or may_be_shape_tensor(tensor):
             axes = list(zip(*(batch[tensor.name] for batch in seen), strict=True))
@@ -132,7 +135,7 @@ def infer(seen: Iterable[Mapping[str, Sequence[int]]], inputs: Signature) -> Pro
             if not tensor.dynamic:
                 span["values"] = True
             elif tensor.shape and isinstance(tensor.shape[0], str):
-                span["min"][0] = 1
+                span["min"][0] = 1 if batched else span["min"][0]
             elif tensor.shape:
                 span["min"][0] = span["opt"][0] = span["max"][0] = tensor.shape[0]
             profile[tensor.name] = span

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from optimizer.errors import InputError
@@ -18,6 +18,8 @@ class Tensor:
     dtype: str
     # A dynamic axis is its name, or "?". None stands for an unknown rank.
     shape: tuple[int | str, ...] | None
+    # A shape that the model is known to accept, if it refuses the usual guess.
+    accepted: Sequence[int] | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype}, {'any shape' if self.shape is None else spell(self.shape)})"
@@ -43,8 +45,23 @@ def spell(shape: Iterable[int | str]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def from_json(entries: Iterable[dict[str, Any]]) -> list[Tensor]:
-    return [Tensor(e["name"], e["dtype"], None if e["shape"] is None else tuple(e["shape"])) for e in entries]
+def batch_axis(tensor: Tensor, inputs: Signature) -> int:
+    """0, but for an input of fixed first size beside one with a free batch: then its one dynamic axis."""
+    free = [axis for axis, size in enumerate(tensor.shape or ()) if isinstance(size, str)]
+    firsts = [other.shape[0] for other in inputs if other.shape and isinstance(other.shape[0], str)]
+    return (
+        free[0]
+        if len(free) == 1
+        and tensor.shape
+        and firsts
+        and (tensor.shape[free[0]] in ("?", *firsts) or tensor.shape[0] != 1)
+        else 0
+    )
+
+
+def from_json(entries: Iterable[dict[str, Any]], accepted: Mapping[str, Sequence[int]] | None = None) -> list[Tensor]:
+    shapes = ((e, None if e["shape"] is None else tuple(e["shape"])) for e in entries)
+    return [Tensor(e["name"], e["dtype"], shape, (accepted or {}).get(e["name"])) for e, shape in shapes]
 
 
 def describe(model: ir.Model) -> dict[str, list[dict[str, Any]]]:

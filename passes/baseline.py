@@ -7,13 +7,13 @@ from passes import build
 
 
 def run(options: build.BuildEntry, context: Context) -> None:
-    build.make(options, context, "original", "baseline")
+    build.make(options, context, "fp32", "baseline")
 
 
 PASS = Pass(
     build.BuildEntry,
     run,
-    takes=("original",),
+    takes=("fp32",),
     may_take=("profiles",),
     gives=("baseline",),
     tools=("onnx",),

@@ -94,7 +94,9 @@ def make(options: BuildOptions, context: Context, source: str, kind: str) -> Non
         precision.is_quantized(model) and "int8",
     }
     samples = (
-        _samples(context, signature.from_json(described["inputs"])) if target.runtime.tunes and not offline else []
+        _samples(context, signature.from_json(described["inputs"], given.meta.get("accepted")))
+        if target.runtime.tunes and not offline
+        else []
     )
     built = backend(target).build(
         Request(model, folder, target, options, context.profiles, samples, context.hints, offline)
@@ -109,6 +111,7 @@ def make(options: BuildOptions, context: Context, source: str, kind: str) -> Non
         "device": target.gpu or "a GPU elsewhere" if offline else target.hardware(),
         "runtime": built.runtime,
         "settings": built.settings | ({"gpu": target.gpu, "device": target.device} if target.runtime.gpu else {}),
+        "accepted": given.meta.get("accepted", {}),
         "batched": _batched(model, described),
         "dynamic_int8": any(node.op_type == "DynamicQuantizeLinear" for node in model.graph),
         "tf32": options.tf32 and target.runtime.gpu,

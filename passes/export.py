@@ -45,8 +45,8 @@ def run(options: ExportOptions, context: Context) -> None:
     if (method := facts.get("pooling", options.pooling or "none")) != "none":
         exported = pooling.add(exported, method, normalize=facts.get("normalize", False))
     example = {name: list(array.shape) for feed, _ in exported.checks[:1] for name, array in feed.items()}
-    context.give_model(exported.model, example=example)
-    context.unchanged["original"] = "model"
+    context.give_model(exported.model, example=example, accepted=exported.accepted)
+    context.unchanged |= {"original": "model", "fp32": "model"}
     context.discovered |= set() if source.revision else exported.discovered
     context.warnings += exported.warnings
     context.notes |= exported.notes | (
@@ -66,7 +66,7 @@ def run(options: ExportOptions, context: Context) -> None:
 PASS = Pass(
     ExportOptions,
     run,
-    gives=("model", "original"),
+    gives=("model", "original", "fp32"),
     tools=("onnx", "onnx-ir"),
     prepare=prepare,
     isolated=True,

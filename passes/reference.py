@@ -120,7 +120,12 @@ def run(options: ReferenceOptions, context: Context) -> None:
                 corners.append(label)
                 write_corner(feed)
                 write_corner_outputs({} if stored else compute(feed))
-    described = {"inputs": [tensor.to_json() for tensor in inputs], "sizes": sizes, "corners": corners}
+    described = {
+        "inputs": [tensor.to_json() for tensor in inputs],
+        "accepted": original.meta["accepted"],
+        "sizes": sizes,
+        "corners": corners,
+    }
     context.describe("reference", **described, spans=spans, random=data.synthetic, fingerprints=fingerprints)
     context.notes["samples"] = sum(sizes)
 

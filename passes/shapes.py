@@ -69,6 +69,7 @@ def run(options: ShapesOptions, context: Context) -> None:
         found = [profiles.infer((m for data in context.data.values() for m in data.measures(inputs)), inputs)]
     context.describe("profiles", profiles=found)
     context.notes["profiles"] = found
+    context.give_fp32()
     if not options.fix:
         context.unchanged["model"] = "model"
         return
@@ -87,7 +88,9 @@ def run(options: ShapesOptions, context: Context) -> None:
         value.shape = ir.Shape(shape)
     for value in (value for node in model.graph for value in node.outputs if value.shape is not None):
         value.shape = ir.Shape([d if isinstance(d, int) else sizes.get(d.value, d) for d in value.shape or ()])
-    context.give_model(model, example=shapes if len(shapes) == len(inputs) else {})
+    context.give_model(model, example=shapes if len(shapes) == len(inputs) else {}, accepted={})
 
 
-PASS = Pass(ShapesOptions, run, takes=("model",), gives=("profiles", "model"), prepare=prepare, check=check)
+PASS = Pass(
+    ShapesOptions, run, takes=("model", "fp32"), gives=("profiles", "model", "fp32"), prepare=prepare, check=check
+)

@@ -73,6 +73,9 @@ def run(options: SimplifyOptions, context: Context) -> None:
         if obstacle := _attempt(options, context, Path(folder)):
             context.warnings.append(f"the model goes on unsimplified: {obstacle}")
             context.unchanged["model"] = "model"
+    context.give_fp32()
 
 
-PASS = Pass(SimplifyOptions, run, takes=("model",), gives=("model",), tools=("onnxsim", "onnx", "onnx-ir"))
+PASS = Pass(
+    SimplifyOptions, run, takes=("model", "fp32"), gives=("model", "fp32"), tools=("onnxsim", "onnx", "onnx-ir")
+)

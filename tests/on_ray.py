@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,18 @@ PASSES = (
     "[simplify, calibrate, int8, build, inspect, parity: {metrics: {cosine: {min: 0.9}}}, benchmark: {seconds: 0.1}]"
 )
 
+# The setting that keeps Ray on 127.0.0.1 leaves `ray start` only a head, so this starts as `ray.cluster_utils` does.
+SECOND_NODE = f"""
+import time
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict(node_manager_port=0, min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=None)
+place = dict(gcs_address="{ADDRESS}", node_ip_address="127.0.0.1", include_log_monitor=False)
+node = Node(RayParams(num_cpus=1, num_gpus=0, object_store_memory=200_000_000, **place, **ports), head=False)
+print("Ray runtime started")
+time.sleep(3600)
+"""
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
@@ -30,28 +41,18 @@ def cluster(tmp_path_factory):
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         environment = os.environ | {"HOME": str(home), "RAY_TMPDIR": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
-        environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
         ray = Path(sys.executable).with_name("ray")
         subprocess.run([ray, "get-auth-token", "--generate"], env=environment, check=True, capture_output=True)
         hidden = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', tmp_path_factory.getbasetemp()]
-        common = [
-            ray,
-            "start",
-            "--block",
-            "--num-cpus=1",
-            "--object-store-memory=200000000",
-            "--node-ip-address=127.0.0.1",
-        ]
+        head = [ray, "start", "--head", "--block", "--include-dashboard=false", "--node-ip-address=127.0.0.1"]
+        head += ["--port=6379", "--num-cpus=1", "--object-store-memory=200000000"]
         nodes = []
-        for name, role in (
-            ("head", ["--head", "--port=6379", "--include-dashboard=false"]),
-            ("worker", [f"--address={ADDRESS}"]),
-        ):
+        for name, command in (("head", head), ("second", [sys.executable, "-u", "-c", SECOND_NODE])):
             log = home / f"{name}.log"
-            nodes.append(stack.enter_context(serving([*hidden, *common, *role], log, env=environment, cwd=home)))
+            nodes.append(stack.enter_context(serving([*hidden, *command], log, env=environment, cwd=home)))
             wait_for(lambda log=log: nodes[-1].poll() is not None or "Ray runtime started" in log.read_text())
             assert nodes[-1].poll() is None, log.read_text()
-        socket.create_connection(("127.0.0.1", 6379)).close()
         yield nodes, environment
 
 

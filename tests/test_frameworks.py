@@ -27,16 +27,18 @@ import paddle, sys
 class Odd(paddle.nn.Layer):
     def forward(self, x):
         return paddle.digamma(x) * self.gain
-plain = paddle.nn.Sequential(paddle.nn.Conv2D(3, 8, 3), paddle.nn.ReLU(), paddle.nn.AdaptiveAvgPool2D(1), paddle.nn.Flatten())
+plain = paddle.nn.Sequential(paddle.nn.Conv2D(3, 8, 3), paddle.nn.AdaptiveAvgPool2D(1), paddle.nn.Flatten())
 odd = Odd()
 odd.gain = odd.create_parameter([1])
 for name, layer in (("plain", plain), ("odd", odd)):
-    paddle.jit.save(layer, f"{sys.argv[1]}/{name}/inference", [paddle.static.InputSpec([None, 3, None, None], name="x")])
+    spec = paddle.static.InputSpec([None, 3, None, None], name="x")
+    paddle.jit.save(layer, f"{sys.argv[1]}/{name}/inference", [spec])
 """
 KERAS = """
 import keras
 image = keras.Input((None, None, 3), name="image")
-model = keras.Model(image, keras.layers.Dense(4)(keras.layers.GlobalAveragePooling2D()(keras.layers.Conv2D(8, 3)(image))))
+pooled = keras.layers.GlobalAveragePooling2D()(keras.layers.Conv2D(8, 3)(image))
+model = keras.Model(image, keras.layers.Dense(4)(pooled))
 model.save("model.keras")
 model.export("saved")
 """

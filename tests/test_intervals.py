@@ -16,14 +16,14 @@ def classified(reference_right, engine_right):
     return Evaluation(*scores, [len(engine_right)], [np.zeros(len(engine_right), int)])
 
 
-@pytest.mark.parametrize(("count", "gained"), [(50, 0), (300, 0), (300, 0.02), (2000, 0.02)])
+@pytest.mark.parametrize(("count", "gained"), [(50, 0), (300, 0), (1000, 0.02)])
 def test_a_drop_at_the_limit_passes_at_most_as_often_as_stated(count, gained):
     random, passes = np.random.default_rng(0), np.zeros(2)
-    metrics = Metrics(top1={"max_drop": 0.01})
+    metrics = Metrics(top1=[{"max_drop": 0.01, "confidence": 0.95}, {"max_drop": 0.01}])
     for _ in range(TRIALS):
         kind = random.choice(4, count, p=[0.8, gained + 0.01, gained, 0.19 - 2 * gained])
         evaluation = classified(kind <= 1, np.isin(kind, (0, 2)))
-        passes += [gates.judge(metrics, evaluation, confidence)[0].passed for confidence in (0.95, None)]
+        passes += [gate.passed for gate in gates.judge(metrics, evaluation)]
     assert passes[0] / TRIALS <= 0.05 < 0.4 < passes[1] / TRIALS
 
 

@@ -30,8 +30,8 @@ def rewrite(project, change):
 
 def test_manifests_fit_the_published_schema(project):
     schema = json.loads(project.main("schema", "manifest")[1])
-    passes = "[calibrate, int8, build, inspect, benchmark: {seconds: 0.1}, parity: {metrics: {top1: {max_drop: %s}}}, package]"
-    assert project.run(passes % 1) == project.manifest()
+    passes = "[calibrate, int8, build, benchmark: {seconds: 0.1}, parity: {metrics: {top1: {max_drop: 1}}}, package]"
+    assert project.run(passes) == project.manifest()
     jsonschema.validate(project.manifest(), schema)
     jsonschema.validate(project.fails(InputError, "nothing", "[fp16: {exclude: nothing}, build]").manifest, schema)
     assert not jsonschema.Draft202012Validator(schema).is_valid(project.manifest() | {"status": "fine"})

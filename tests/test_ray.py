@@ -7,9 +7,9 @@ from optimizer import SetupError
 
 
 def test_a_real_cluster_of_two_nodes():
-    """A Ray head asks cloud metadata addresses who it is, so it only ever starts where there is nothing but loopback."""
+    """A Ray head asks cloud metadata addresses who it is, so it only starts where there is nothing but loopback."""
     script = f'{tool("ip")} link set lo up && exec "$@"'
-    inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests" / "on_ray.py"]
+    inner = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", ROOT / "tests" / "on_ray.py"]
     done = subprocess.run(
         [tool("unshare"), "-rn", "sh", "-c", script, "sh", *inner],
         capture_output=True,

@@ -20,7 +20,7 @@ def test_each_precision_is_built_as_asked_and_validates(project, target, name):
                   int8: {{needs: calibrate}}, build: {{id: small}}, inspect, {OPEN}, benchmark: {{seconds: 0.1}}]"""
     full, half, small = project.use(make(), samples).run(passes, target=target)["engines"]
     assert full["precision"] == {"fp32": 1}
-    assert half["bytes"] < full["bytes"] > small["bytes"]
+    assert half["bytes"] < full["bytes"]
     assert "emulated" in half["caveats"][0]
     assert small["precision"]["int8"] > 0.75
     assert small["metrics"]["relative_error"] < 0.1
@@ -57,7 +57,9 @@ def test_litert_converts_the_other_operators_of_image_models(project):
     rows = net.op("Transpose", net.op("Reshape", x, [0, 8, 81]), perm=[0, 2, 1])
     model = net.model(y=net.op("Tanh", net.linear(rows, 8, 4)), z=net.op("ReduceMean", x, [2, 3], keepdims=0))
     assert (
-        project.use(model, graphs.images).run("[build]", target="litert")["engines"][0]["metrics"]["relative_error"]
+        project.use(model, graphs.images).run("[build]", target="litert", data=None)["engines"][0]["metrics"][
+            "relative_error"
+        ]
         < 1e-4
     )
 

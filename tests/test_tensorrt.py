@@ -1,13 +1,15 @@
 """What can be shown of the GPU targets with no GPU. TensorRT for RTX builds real plans here."""
 
 import json
+import subprocess
+import sys
 
 import graphs
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from conftest import ROOT
+from conftest import ROOT, tool
 from test_int8 import MODELS, OPEN, Bench
 
 import optimizer
@@ -154,3 +156,18 @@ def test_library_names_of_linux_and_windows_are_read():
     assert found == {"CUDA": ["12"], "cuDNN": ["8"], "TensorRT": ["10.3.0"]}
     assert ["cuDNN 9" in problem for problem in libraries.conflicts(found, "12.4", "12")] == [True]
     assert "Update the driver" in libraries.conflicts({"CUDA": ["13"], "cuDNN": ["9"]}, "12.4", "13")[0]
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("version", ["10.16.1.11", "11.4.0.106"])
+def test_every_call_exists_in_the_bindings_of_tensorrt_10_and_11(tmp_path, version):
+    install = ["-m", "pip", "install", "--no-deps", "--target", tmp_path, f"tensorrt-cu13-bindings=={version}"]
+    subprocess.run([sys.executable, *install], check=True, capture_output=True)
+    tool("gcc")
+    done = subprocess.run(
+        [sys.executable, ROOT / "tests" / "trt_bindings.py", tmp_path, version[:2]],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr

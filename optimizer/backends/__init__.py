@@ -129,7 +129,7 @@ class Engine:
 
     @property
     def inputs(self) -> list[signature.Tensor]:
-        return signature.from_json(self.meta["inputs"])
+        return signature.from_json(self.meta["inputs"], self.meta.get("accepted"))
 
     @property
     def profiles(self) -> list[Profile]:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optimizer.arrays import Feed
 from optimizer.backends import Built, Engine, Request, Survey
 from optimizer.errors import InputError
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 # It reports home unless this is set before it is imported.
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
@@ -17,7 +21,36 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 FILE = "model.xml"
 _TYPES = {"u8": "int8", "i8": "int8", "f32": "fp32", "f16": "fp16", "bf16": "bf16"}
 _COMPUTES = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell"})
+_FUSED = frozenset({"Subgraph", "ScaledDotProductAttention"})
 _CONVERSIONS = {"FakeQuantize": "quantize", "Reorder": "reformat", "Convert": "reformat"}
+
+
+def _renumber(path: Path, model: ir.Model) -> None:
+    """OpenVINO numbers what it makes by a counter of the whole process, and equal models must be equal files."""
+    given = {item.name for node in model.graph.all_nodes() for item in (node, *node.inputs, *node.outputs) if item}
+    numbers: dict[str, int] = {}
+
+    def renamed(found: re.Match[str]) -> str:
+        return found[0] if found[0] in given else f"{found[1]}.{numbers.setdefault(found[0], len(numbers))}"
+
+    text = re.sub(r'(?<=[",])([A-Z]\w*)_\d+(?=[",])', renamed, path.read_text(encoding="utf-8"))
+    path.write_text(text, encoding="utf-8", newline="\n")
+
+
+def _names(model: ir.Model) -> dict[str, list[str]]:
+    """A fused layer takes the name of the last node in it: for each compute node, those that it may go by."""
+    from calibration.cost import COMPUTE
+    from calibration.graph import name_of, sole_consumer
+
+    names = {}
+    for node in (node for node in model.graph.all_nodes() if node.op_type in COMPUTE):
+        chain = [node]
+        while len(chain) < 4 and (
+            following := sole_consumer(chain[-1].outputs[0], "Add", "Mul", "Div", "Relu", "Softmax")
+        ):
+            chain.append(following)
+        names[name_of(node)] = [name_of(n.outputs[0] if n.outputs[0].is_graph_output() else n) for n in chain]
+    return names
 
 
 def build(request: Request) -> Built:
@@ -35,6 +68,7 @@ def build(request: Request) -> Built:
         for port, value in zip(model.outputs, request.model.graph.outputs, strict=True):
             port.get_tensor().set_names({value.name})
         ov.save_model(model, request.folder / FILE, compress_to_fp16=False)
+    _renumber(request.folder / FILE, request.model)
     config = {
         "PERFORMANCE_HINT": request.options.hint.upper(),
         # Left alone, it computes FP32 layers in BF16 wherever the CPU can, and quantises others as it runs.
@@ -42,7 +76,9 @@ def build(request: Request) -> Built:
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
     }
     config |= {"INFERENCE_NUM_THREADS": str(request.options.threads)} if request.options.threads else {}
-    return Built(FILE, f"openvino {ov.__version__.partition('-')[0]}", {"config": config})
+    return Built(
+        FILE, f"openvino {ov.__version__.partition('-')[0]}", {"config": config, "names": _names(request.model)}
+    )
 
 
 def _compiled(engine: Engine) -> Any:
@@ -73,8 +109,8 @@ def load(engine: Engine) -> Runner:
 
 
 def survey(engine: Engine) -> Survey:
-    """A compiled layer lists the IR's layers that it stands for, which are named after the ONNX nodes."""
-    precisions: dict[str, str] = {}
+    """A compiled layer lists the IR's layers that it stands for, which are named after ONNX nodes or outputs."""
+    found: dict[str, str] = {}
     conversions = []
     for layer in _compiled(engine).get_runtime_model().get_ordered_ops():
         kind, built, names = (
@@ -82,12 +118,11 @@ def survey(engine: Engine) -> Survey:
         )
         if kind in _CONVERSIONS:
             conversions.append({"name": layer.get_friendly_name(), "kind": _CONVERSIONS[kind]})
-        elif kind in _COMPUTES or kind in ("ScaledDotProductAttention", "Subgraph"):
-            # The inputs of a fused subgraph say nothing of what is inside it, unless all is float.
-            known = _TYPES.get(built, "unknown") if kind != "Subgraph" or engine.meta["asked"] != "int8" else "unknown"
-            for name in names.split(","):
-                stems = [name[:end] for end, letter in enumerate(f"{name}/") if letter == "/"]
-                precisions.update(
-                    dict.fromkeys(stems, known) if kind in _COMPUTES else dict.fromkeys(stems, known) | precisions
-                )
+        # What enters a fused subgraph as integers may be multiplied as either.
+        elif kind in _COMPUTES or (kind in _FUSED and _TYPES.get(built) != "int8"):
+            stems = (name.removesuffix("/WithoutBiases") for name in names.split(","))
+            found.update(dict.fromkeys(stems, _TYPES.get(built, "unknown")))
+    precisions = {
+        node: found[name] for node, names in engine.settings["names"].items() for name in names[::-1] if name in found
+    }
     return Survey(precisions, conversions, [], engine.meta["asked"] == "fp16" and "fp16" not in precisions.values())

@@ -44,8 +44,9 @@ class Random(DataSet):
         options, names = self.random, [tensor.name for tensor in inputs]
         for name in (options.shapes.keys() | options.ranges.keys()) - set(names):
             raise self.error(f"the model has no input `{name}`. {suggest(name, names)}")
-        size = next((shape[0] for shape in options.shapes.values() if shape), self.size_for(inputs))
-        shapes = feeds.filled(inputs, size, 64) | options.shapes
+        given = {t.name: t.accepted for t in inputs if t.accepted is not None and t.admits(t.accepted)} | options.shapes
+        size = next((shape[0] for shape in given.values() if shape), self.size_for(inputs))
+        shapes = feeds.filled(inputs, size, 64) | given
         generator = np.random.default_rng(self.seed if options.seed is None else options.seed)
         for _ in range(0, min(options.samples, self.limit or options.samples), size):
             feed = feeds.seeded(inputs, shapes, generator)

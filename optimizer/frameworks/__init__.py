@@ -81,6 +81,8 @@ class Exported:
     discovered: set[Path] = field(default_factory=set)
     notes: dict[str, Any] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    # Input shapes for random data, if the model refuses the usual ones.
+    accepted: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
 
 def exporter(source: Source) -> Callable[[Request], Exported]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -76,14 +77,29 @@ def outline(path: Path) -> dict[str, Any]:
     return signature.describe(read(path)[0])
 
 
+def _untie_axes(model: ir.Model) -> None:
+    """Exporters give one name to output axes that differ in size, and a runtime then shares their memory."""
+    import onnx_ir as ir
+
+    known = {size for value in model.graph.inputs for size in value.shape or ()}
+    uses = Counter(size for value in model.graph.outputs for size in value.shape or () if not isinstance(size, int))
+    tied = {size for size, count in uses.items() if count > 1 and size.value and size not in known}
+    for value in (value for node in model.graph for value in node.outputs if tied.intersection(value.shape or ())):
+        value.shape = ir.Shape([f"{size}_{value.name}" if size in tied else size for size in value.shape or ()])
+
+
 def export(request: Request) -> Exported:
     from calibration import graph
-    from optimizer import trials
+    from optimizer import feeds, trials
 
     assert request.source.path is not None
     model, files = read(request.source.path)
     notes = {"framework": "onnx", "source_opset": graph.opset(model)}
-    if graph.opset(model) >= _LEAST_OPSET:
-        return Exported(model, discovered=files, notes=notes)
-    check = trials.find(request.source.path, signature.from_json(signature.describe(model)["inputs"]))
-    return Exported(graph.raise_opset(graph.normalize(model), _LEAST_OPSET), [check] if check else [], files, notes)
+    inputs = signature.from_json(signature.describe(model)["inputs"])
+    old, free = graph.opset(model) < _LEAST_OPSET, any(isinstance(d, str) for t in inputs for d in (t.shape or ())[1:])
+    check = trials.find(request.source.path, inputs) if old or free else None
+    shapes = {name: list(array.shape) for name, array in check[0].items()} if check else {}
+    _untie_axes(model)
+    model = graph.raise_opset(graph.normalize(model), _LEAST_OPSET) if old else model
+    accepted = {} if shapes == feeds.filled(inputs, 2, 64) or not free else shapes
+    return Exported(model, [check] if check and old else [], files, notes, accepted=accepted)

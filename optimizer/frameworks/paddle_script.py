@@ -7,6 +7,7 @@ python paddle_script.py infer PROGRAM WEIGHTS OUT.npz IN.npz
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 
 
 def convert(program: str, weights: str, out: str, opset: str) -> None:
@@ -14,7 +15,7 @@ def convert(program: str, weights: str, out: str, opset: str) -> None:
 
     # Left to its default, this option makes paddle2onnx 2 install packages.
     options = {} if paddle2onnx.__version__.startswith("1.") else {"optimize_tool": None}
-    paddle2onnx.export(program, weights, out, opset_version=int(opset), verbose=False, **options)
+    paddle2onnx.export(program, weights, out, opset_version=int(opset), verbose=True, **options)
     print(f"\npaddle2onnx {paddle2onnx.__version__}")
 
 
@@ -39,4 +40,6 @@ def infer(program: str, weights: str, out: str, given: str) -> None:
 
 
 if __name__ == "__main__":
+    # This file's own folder holds a `paddle.py`.
+    sys.path[:] = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
     {"convert": convert, "infer": infer}[sys.argv[1]](*sys.argv[2:])

@@ -38,7 +38,7 @@ class Interpreter:
 
     def run(self, *words: object, legacy: bool = False) -> subprocess.CompletedProcess[str]:
         environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
-        environment |= {"PYTHONSAFEPATH": "1"} | ({"PYTHONPATH": str(self.legacy)} if legacy else {})
+        environment |= {"PYTHONPATH": str(self.legacy)} if legacy else {}
         command = [str(word) for word in (self.python, *words)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
         print(done.stdout, done.stderr, sep="\n")

@@ -44,7 +44,7 @@ class Store:
         outputs: dict[str, Artifact] = {}
         for kind in sorted(step.definition.gives, key=context.unchanged.__contains__):
             if kind in context.unchanged:
-                outputs[kind] = {**outputs, **inputs}[context.unchanged[kind]]
+                outputs[kind] = {**inputs, **outputs}[context.unchanged[kind]]
             elif (context.workspace / kind).is_dir():
                 outputs[kind] = self.cache.adopt(context.workspace / kind)
             else:

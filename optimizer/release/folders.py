@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import threading
 import time
@@ -145,7 +146,10 @@ class Remote:
             try:
                 self._system.pipe_file(lock, os.urandom(8), mode="create")
                 break
-            except FileExistsError:
+            except OSError as error:
+                # Stores other than Amazon's word the refusal in their own ways.
+                if not isinstance(error, FileExistsError) and not re.search("pre-?condition", str(error), re.I):
+                    raise
                 if (now := self._content(lock)) != seen:
                     seen, since = now, time.monotonic()
                 elif time.monotonic() - since > _LEASE_SECONDS:

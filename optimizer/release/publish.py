@@ -23,6 +23,7 @@ REPORT = "report.html"
 # While the folder is being changed, this lists the files that come and go. They are ours to remove after a kill.
 JOURNAL = ".publishing.json"
 _PARTIAL = re.compile(r".*\.[0-9a-f]{12}\.partial")
+_ENVELOPE = re.compile(r"provenance-[0-9a-f]{12}\.dsse\.json")
 _FAILED = ".failed"
 
 
@@ -38,11 +39,11 @@ def _ours(folder: Folder) -> set[str]:
     names = in_transit(folder) | set(filter(_PARTIAL.fullmatch, present := folder.names()))
     if MANIFEST in present:
         with suppress(ValueError, TypeError, KeyError):
-            manifest = json.loads(content := folder.read(MANIFEST) or b"")
+            manifest = json.loads(folder.read(MANIFEST) or b"")
             if manifest["schema_version"] and manifest["steps"]:
                 return names | {
                     MANIFEST,
-                    attestation.envelope_name(content),
+                    *filter(_ENVELOPE.fullmatch, present),
                     *filter(remote.is_inside, manifest["files"]),
                 }
     elif all(name in names or re.match(r"\.[^/]+$|lost\+found/", name) for name in present):
