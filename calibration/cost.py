@@ -12,7 +12,7 @@ from calibration.graph import attribute, infer_types, name_of
 Shapes = Mapping[str, Sequence[int]]
 COMPUTE = frozenset(
     {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN", "Attention", "MultiHeadAttention"}
-    | {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
+    | {"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "QLinearConv", "QLinearMatMul"}
 )
 
 

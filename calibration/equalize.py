@@ -23,6 +23,8 @@ _POINTWISE = frozenset({"Relu", "LeakyRelu", "Identity"})
 _SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"})
 # A channel is divided by its peak to the first power, over the weights that read it to the second.
 _POWERS = ((0.15, 0.15), (0.3, 0.3), (0.3, 0.7), (0.5, 0.2), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2), (0.9, 0.1))
+# And the channels above this quantile of the peaks may be brought down to it.
+_CAP = 0.99
 # The weights' noise is estimated from this many of a layer's outputs.
 _OUTPUTS = 64
 # Scaling that cannot be folded away costs a Mul at run time, so it must cut the noise by this factor.
@@ -167,15 +169,31 @@ def _floored(values: Array) -> Array:
     return np.maximum(values, np.median(live) / 8) if len(live) else np.ones_like(values)
 
 
+def _joined(peaks: list[Array]) -> Array:
+    return _floored(np.max([peak / (peak.max() or 1) for peak in peaks], axis=0))
+
+
 def _best_divisors(readers: list[_Reader], scheme: Scheme, worth: float) -> Array | None:
     """Fitted to half of the data and judged on all of it: a rarely active channel's peak is mostly chance."""
-    peaks = _floored(np.max([r.channels.fitting_peak / (r.channels.fitting_peak.max() or 1) for r in readers], axis=0))
-    weights = _floored(np.sqrt(sum(r.gain / (r.gain.sum() or 1) for r in readers)))
-    candidates = [peaks**first / weights**second for first, second in _POWERS]
-    candidates = [(c / np.exp(np.log(c).mean())).astype(np.float32) for c in candidates]
-    noise = [sum(r.noise(c, scheme) for r in readers) for c in (np.ones_like(peaks), *candidates)]
-    best = int(np.argmin(noise[1:]))
-    return candidates[best] if noise[1 + best] * worth < noise[0] else None
+    half, whole = [r.channels.fitting_peak for r in readers], [r.channels.peak for r in readers]
+    peaks, weights = _joined(half), _floored(np.sqrt(sum(r.gain / (r.gain.sum() or 1) for r in readers)))
+
+    def noise(divisors: Array) -> float:
+        return sum(reader.noise(divisors, scheme) for reader in readers)
+
+    def capped(start: Array, seen: list[Array]) -> Array:
+        left = _joined([peak / start for peak in seen])
+        return np.asarray(start * np.maximum(left / np.quantile(left, _CAP), 1), np.float32)
+
+    powers = (peaks**first / weights**second for first, second in _POWERS)
+    ones, evened = (
+        np.ones_like(peaks),
+        min(((c / np.exp(np.log(c).mean())).astype(np.float32) for c in powers), key=noise),
+    )
+    # A cap only ever shrinks a channel, so one that has proved itself is then set from all of the data.
+    scored = [(noise(capped(start, half)), capped(start, whole)) for start in (ones, evened)]
+    least, best = min([(noise(evened), evened), *scored], key=lambda pair: pair[0])
+    return best if least * worth < noise(ones) else None
 
 
 def scale_inputs(matrix: Array, divisors: Array) -> Array:

@@ -8,11 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graph import (
-    Editor,
     attribute,
     constant,
     data_input,
-    is_constant,
     operand,
     producer_of,
     sole_consumer,
@@ -92,23 +90,3 @@ def rewrite(model: ir.Model) -> ir.Model:
     for node in list(model.graph):
         any(rule(node) for rule in RULES)
     return tidy(model)
-
-
-def unsigned_activations(model: ir.Model) -> ir.Model:
-    """The same grids in uint8, which x86 has integer kernels for. Models quantised elsewhere often use int8."""
-    editor, changed = Editor(model), False
-    for node in [node for node in model.graph if node.op_type == "QuantizeLinear" and not is_constant(node.inputs[0])]:
-        pair, value = [node, *node.successors()], node.outputs[0]
-        zeros = [
-            zero for member in pair if (zero := constant(operand(member, 2))) is not None and zero.dtype == np.int8
-        ]
-        if (
-            len(zeros) == len(pair)
-            and all(n.op_type == "DequantizeLinear" for n in pair[1:])
-            and not value.is_graph_output()
-        ):
-            for member, zero in zip(pair, zeros, strict=True):
-                editor.set_input(member, 2, (zero.astype(np.int16) + 128).astype(np.uint8), f"{value.name}/unsigned")
-                member.attributes.pop("output_dtype", None)
-            value.type, changed = ir.TensorType(ir.DataType.UINT8), True
-    return tidy(model) if changed else model

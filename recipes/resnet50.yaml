@@ -9,6 +9,7 @@ name: resnet50
 vars:
   images: ../data/imagenet
   model: timm://resnet50.a1_in1k
+  batch: 8
 model: ${model}
 target: onnxruntime-cpu
 data:
@@ -27,7 +28,7 @@ passes:
   - simplify
   - shapes:
       profiles:
-        - x: {min: [1, 3, 224, 224], opt: [8, 3, 224, 224], max: [32, 3, 224, 224]}
+        - x: {min: [1, 3, 224, 224], opt: ["${batch}", 3, 224, 224], max: [32, 3, 224, 224]}
   - calibrate: {id: stats}
 
   - int8: {target: [onnxruntime-cpu, tensorrt]}

@@ -42,11 +42,12 @@ class Runner:
 
 
 def build(request: Request) -> Built:
-    from calibration import graph, precision, rewrites
+    from calibration import graph, precision
+    from optimizer.backends import ort_cpu_kernels
 
     if "bf16" in precision.asked(request.model).values():
         raise InputError("ONNX Runtime has no BF16 kernels for the CPU. Use `dtype: fp16`, or a GPU target.")
-    graph.save(rewrites.unsigned_activations(request.model), request.folder / FILE, single_file=True)
+    graph.save(ort_cpu_kernels.rewrite(request.model), request.folder / FILE, single_file=True)
     start(request.folder / FILE, session.session_options())
     return Built(FILE, f"onnxruntime {ort.__version__}", {"threads": request.options.threads})
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 from optimizer import remote
@@ -60,7 +61,8 @@ def main(arguments: Namespace) -> None:
             name: getattr(arguments, name)
             for name in ("cache_dir", "target", "jobs", "rerun", "baseline", "sign", "ray")
         }
-        with progress() as listener:
+        # Ray reports a lost worker on standard output, which is for results.
+        with redirect_stdout(sys.stderr), progress() as listener:
             manifests = run_all(
                 arguments.recipes, arguments.out, variables=dict(arguments.set), listener=listener, **passed
             )

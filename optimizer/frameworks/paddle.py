@@ -28,6 +28,10 @@ def _complaint(done: subprocess.CompletedProcess[str]) -> str:
         raise SetupError(f"{done.args[0]} lacks {missing[1]}. Install {' '.join(paddle_setup.PACKAGES)} there.")
     if operators := re.search(r"not supported yet, including(.*?)(?:\[ERROR|$)", text, re.DOTALL):
         return f"it does not support {' '.join(operators[1].split()).strip(', ')}"
+    if "unsupported operators" in text and (supported := re.search("^supported: (.+)", text, re.MULTILINE)):
+        # It does not say which, but it has printed the program.
+        used = set(re.findall(r'= "pd_op\.(\w+?)_?"', text)) - {"data", "feed", "fetch", "full_int_array"}
+        return f"it does not support {', '.join(sorted(used - set(supported[1].split()))) or 'some of the operators'}"
     lines = [line.strip() for line in text.split("\n") if re.search(r"Error:|ERROR|what\(\)", line)]
     return lines[-1][:300] if lines else f"it ended with code {done.returncode}"
 

@@ -15,6 +15,8 @@ def convert(program: str, weights: str, out: str, opset: str) -> None:
 
     # Left to its default, this option makes paddle2onnx 2 install packages.
     options = {} if paddle2onnx.__version__.startswith("1.") else {"optimize_tool": None}
+    native = paddle2onnx.paddle2onnx_cpp2py_export
+    print("supported:", *getattr(native, "get_all_supported_operators_pir", list)(), flush=True)
     paddle2onnx.export(program, weights, out, opset_version=int(opset), verbose=True, **options)
     print(f"\npaddle2onnx {paddle2onnx.__version__}")
 
