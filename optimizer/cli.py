@@ -17,6 +17,7 @@ _EXITS = """exit codes:
   1  a gate failed, or verify found a mismatch
   2  the recipe, the model or the data is wrong
   3  the environment lacks something, or a step crashed"""
+_STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -138,6 +139,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _stop(*_: object) -> None:
+    """A second signal would break into the clearing up, which ends the workers and releases the locks."""
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
@@ -149,7 +157,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command is None:
         parser.print_help(sys.stderr)
         return 2
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in _STOPS:
+        signal.signal(number, _stop)
     try:
         import_module(f"optimizer.commands.{arguments.command}").main(arguments)
         sys.stdout.flush()

@@ -43,8 +43,11 @@ Sizes = Annotated[tuple[int, ...], BeforeValidator(_sizes, json_schema_input_typ
 
 class Span(Options):
     min: Sizes
+    """The smallest shape."""
     opt: Sizes
+    """The shape to optimise for, and to time."""
     max: Sizes
+    """The largest shape."""
     values: bool = False
     """These bound the values of a shape tensor, not its shape."""
 

@@ -25,6 +25,7 @@ class BenchmarkOptions(Options):
     max_latency_ms: PositiveFloat | None = None
     """The median for one batch. On a GPU, this and the other times are on the device, without copies."""
     max_p99_ms: PositiveFloat | None = None
+    """The 99th percentile for one batch."""
     min_throughput: PositiveFloat | None = None
     """Samples a second."""
     max_memory_mb: PositiveFloat | None = None

@@ -22,6 +22,7 @@ _FP16_MAX = 65504.0
 
 class Fp16Options(Options):
     dtype: Annotated[Literal["fp16", "bf16"], AnyCase] = "fp16"
+    """BF16 has FP32's range and fewer digits. It needs a GPU, and not TensorRT 8."""
     exclude: Names = ()
     """Operators, node names or wildcards to keep in FP32."""
     headroom: float = Field(2.0, ge=1)

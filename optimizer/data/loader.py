@@ -24,6 +24,7 @@ class Loader(DataSet):
     loader: InputPath
     """`file.py:function`, which returns an iterable of name-to-array dicts. The function defaults to `load_data`."""
     function: str = "load_data"
+    """Its name, if `loader` is only the file."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the function."""
     label: str | None = None

@@ -18,7 +18,9 @@ from optimizer.signature import Signature
 
 class RandomOptions(Options):
     samples: int = Field(64, ge=1)
+    """How many, rounded up to whole batches."""
     seed: int | None = Field(None, ge=0)
+    """In place of the data set's."""
     shapes: dict[str, Sizes] = Field(default_factory=dict)
     """A batch's shape, for inputs whose dynamic axes should not be 64."""
     ranges: dict[str, tuple[float, float]] = Field(default_factory=dict)

@@ -21,6 +21,7 @@ class InputSpec(Options):
     shape: tuple[int | str, ...]
     """Sizes, and a name for each dynamic axis."""
     dtype: str = Field("float32", pattern=r"^(float(16|32|64)|u?int8|int(16|32|64)|bool)$")
+    """NumPy's name for the type."""
     example: tuple[int, ...] | None = None
     """The shape to trace with, where the model is particular about a dynamic axis."""
 

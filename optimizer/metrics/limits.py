@@ -46,19 +46,23 @@ class Limit(Options):
 
 class Floor(Limit):
     min: Annotated[Number, Field(ge=-1, le=1)] | None = None
+    """The least that passes."""
     max_drop: Share | None = None
     """The most that it may fall below the reference's own score. `0.01` and `1%` are one point."""
 
 
 class Ceiling(Limit):
     max: NonNegative | None = None
+    """The most that passes."""
 
 
 class Closeness(Floor):
     """`min` is the share of samples that must be close, and defaults to all."""
 
     rtol: NonNegative = 1e-3
+    """The error allowed as a share of the reference's value."""
     atol: NonNegative = 1e-5
+    """The error allowed on top of that."""
 
     needs_threshold: ClassVar[bool] = False
 
@@ -74,8 +78,11 @@ class Custom(Limit):
     function: Function
     """`file.py:function`. From the outputs, the reference's and the labels to a number, or one a sample."""
     min: Number | None = None
+    """The least that passes."""
     max: Number | None = None
+    """The most that passes."""
     max_drop: NonNegative | None = None
+    """The most that it may fall below its value for the reference."""
 
 
 def _several(kind: Any) -> BeforeValidator:

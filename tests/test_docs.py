@@ -1,0 +1,35 @@
+import re
+import runpy
+
+import jsonschema
+import pytest
+import yaml
+from conftest import ROOT
+
+from optimizer.recipe.schema import json_schema
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_generated_pages_are_current():
+    for name, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["pages"]().items():
+        assert (ROOT / "docs" / name).read_text(encoding="utf-8") == text, "run: python docs/generate.py"
+        assert "|  |\n" not in text, "an option has no description"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_recipe_lines_fit_the_schema(page):
+    text = page.read_text(encoding="utf-8")
+    for file, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", text):
+        assert (page.parent / file).exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.+)", (page.parent / file).read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [title.lower().replace(" ", "-") for title in titles]
+    for block in map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)):
+        jsonschema.validate({"model": "m"} | ({"passes": block} if isinstance(block, list) else block), json_schema())
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_ready_recipes_fit_the_schema(recipe):
+    written = yaml.safe_load(recipe.read_text(encoding="utf-8").replace('"${batch}"', "8"))
+    assert not list(jsonschema.Draft202012Validator(json_schema()).iter_errors(written))
