@@ -31,6 +31,7 @@ from calibration.statistics import Needs
 
 FLOAT = ir.DataType.FLOAT
 TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+_QDQ = frozenset({"QuantizeLinear", "DequantizeLinear"})
 # Their output type is set by something other than their inputs.
 _UNCONVERTED = frozenset(
     {"RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "EyeLike", "Bernoulli", "Multinomial"}
@@ -91,7 +92,7 @@ class _Conversion:
             (n, m) for n in narrow for i in self.slots(n, 1) for m in n.outputs[i].consumers() if m in narrow
         )
         for island in nx.connected_components(links):
-            if not any(node.op_type in COMPUTE | {"QuantizeLinear", "DequantizeLinear"} for node in island):
+            if not any(node.op_type in COMPUTE | _QDQ for node in island):
                 yield from island
 
     def as_type(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
@@ -100,6 +101,9 @@ class _Conversion:
         if (value, dtype) not in self._casts:
             name = f"{value.name}/{'fp32' if dtype == FLOAT else 'half'}"
             if (array := constant(value)) is not None:
+                if any(index == 1 and node.op_type in _QDQ for node, index in value.uses()):
+                    # A dead channel's scale would round to zero, which runtimes refuse.
+                    array = np.maximum(array, float(ml_dtypes.finfo(dtype.numpy()).smallest_subnormal))
                 result = self.editor.constant(name, array.astype(dtype.numpy()))
             else:
                 result = self.editor.add("Cast", [value], name, dtype, graph=value.graph, to=dtype)

@@ -10,7 +10,17 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.cost import COMPUTE
-from calibration.graph import MOVEMENT, activations, attribute, constant, is_constant, name_of, operand, producer_of
+from calibration.graph import (
+    MOVEMENT,
+    activations,
+    attribute,
+    constant,
+    data_input,
+    is_constant,
+    name_of,
+    operand,
+    producer_of,
+)
 
 Kept = Iterator[tuple[ir.Node, str]]
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Where", "Sum", "Min", "Max", "Cast", "Pad"})
@@ -80,6 +90,15 @@ def extreme_constants(subject: Subject) -> Kept:
         elif node.op_type in _ARITHMETIC | {"Clip"} and min(peaks, default=1) < subject.smallest:
             for kept in (node, *_downstream(node, {"Sqrt", "Log", "Reciprocal", "Div", "Pow", "Expand"})):
                 yield kept, f"a constant of magnitude {min(peaks):.3g}"
+
+
+def fine_scales(subject: Subject) -> Kept:
+    """An int32 bias is large integers times a tiny scale, so it needs all of that scale's digits."""
+    for node in subject.nodes:
+        if node.op_type == "DequantizeLinear" and data_input(node).dtype == ir.DataType.INT32:
+            scales = constant(node.inputs[1])
+            if scales is not None and scales.min() < subject.smallest:
+                yield node, f"a bias with a scale of {scales.min():.3g}"
 
 
 def _downstream(node: ir.Node, through: Iterable[str]) -> list[ir.Node]:
@@ -170,6 +189,7 @@ def shape_arithmetic(subject: Subject) -> Kept:
 
 RULES: tuple[Callable[[Subject], Kept], ...] = (
     extreme_constants,
+    fine_scales,
     decomposed_normalisation,
     out_of_range,
     long_reductions,

@@ -90,3 +90,20 @@ def test_a_cpu_that_computes_in_fp32_does_not_hide_an_overflow(project):
     output = project.main("diagnose", project.path)[1]
     assert "The first tensor to overflow FP16 is large_out" in output
     assert project.run("[calibrate, fp16, build]")["status"] == "validated"
+
+
+@pytest.mark.parametrize("bias_scale", [0.25, 1e-8])
+def test_the_tiny_scales_of_a_model_quantised_elsewhere_survive(bias_scale):
+    proto = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 19]>
+    quantised (float[8, 2] x) => (float[8, 2] y)
+    <float[2, 2] w = {{1.0, 0.5, 1e-9, 0.0}}, float[2] s = {{0.01, 1e-11}}, int8[2] z = {{0, 0}},
+     int32[2] b = {{{round(2 / bias_scale)}, 0}}, float t = {{{bias_scale:.1e}}}> {{
+        q = QuantizeLinear <axis = 0> (w, s, z)
+        [weights] d = DequantizeLinear <axis = 0> (q, s, z)
+        [bias] c = DequantizeLinear(b, t)
+        y = Gemm <transB = 1> (x, d, c)
+    }}""")
+    result, kept, error = converted(proto, {"x": vectors()["x"][:, :2]}, calibrated=False)
+    assert next(node for node in result.graph if node.name == "weights").inputs[1].const_value.numpy().min() > 0
+    assert ("bias" in kept) == (bias_scale < 1e-4)
+    assert error < 0.003
