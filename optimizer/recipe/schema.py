@@ -15,11 +15,21 @@ _VARIABLE = {"type": "string", "pattern": r"\$\{.+\}"}
 _ANNOTATIONS = ("description", "default")
 
 
-def _allow_variables(definition: dict[str, Any]) -> None:
-    properties = definition.get("properties", {})
-    for name, spec in properties.items():
-        rule = {key: value for key, value in spec.items() if key not in (*_ANNOTATIONS, "title")}
-        properties[name] = {key: spec[key] for key in _ANNOTATIONS if key in spec} | {"anyOf": [rule, _VARIABLE]}
+def _or_variable(spec: dict[str, Any]) -> dict[str, Any]:
+    rule = {key: value for key, value in spec.items() if key not in (*_ANNOTATIONS, "title")}
+    _allow_variables(rule)
+    return {key: spec[key] for key in _ANNOTATIONS if key in spec} | {"anyOf": [rule, _VARIABLE]}
+
+
+def _allow_variables(rule: dict[str, Any]) -> None:
+    """`${name}` may stand for any value inside, down to one axis of a shape."""
+    if "properties" in rule:
+        rule["properties"] = {name: _or_variable(spec) for name, spec in rule["properties"].items()}
+    for key in ("items", "additionalProperties"):
+        if isinstance(rule.get(key), dict):
+            rule[key] = _or_variable(rule[key])
+    for choice in rule.get("anyOf", ()):
+        _allow_variables(choice)
 
 
 def json_schema() -> dict[str, Any]:
