@@ -120,13 +120,15 @@ class Editor:
         self._taken = {name_of(v) for g in model.graphs() for v in (*g.inputs, *g.initializers.values())}
         for node in model.graph.all_nodes():
             self._taken.update([name_of(node), *map(name_of, node.outputs)])
+        self._counts: dict[str, int] = {}
 
     def fresh(self, name: str) -> str:
-        candidate, count = name, 1
+        candidate, count = name, self._counts.get(name, 1)
         while candidate in self._taken:
             count += 1
             candidate = f"{name}_{count}"
         self._taken.add(candidate)
+        self._counts[name] = count
         return candidate
 
     def constant(self, name: str, array: Any) -> ir.Value:

@@ -67,6 +67,7 @@ class Probes:
         self.shapes: dict[str, str] = {}
         self.samplers: dict[tuple[str, int | None, Window | None], Sampler] = {}
         self._editor = Editor(self.model)
+        self._lists: dict[tuple[int, ...], ir.Value] = {}
         windows: dict[str, list[tuple[int | None, Window | None]]] = {}
         for patches in sorted(needs.moments, key=lambda p: p.key):
             windows.setdefault(patches.tensor, []).append((patches.axis, patches.window))
@@ -86,18 +87,22 @@ class Probes:
         self.model.graph.outputs.append(value)
         return name_of(value)
 
+    def _listed(self, *numbers: int) -> ir.Value:
+        if numbers not in self._lists:
+            self._lists[numbers] = self._editor.constant("probe/list", np.array(numbers, np.int64))
+        return self._lists[numbers]
+
     def _flatten(self, value: ir.Value, axis: int | None) -> ir.Value:
         if axis == -1:
             return self._editor.add("Flatten", [value], f"{value.name}/rows", axis=-1)
-        shape = self._editor.constant("probe/shape", np.array([0, 0, -1] if axis == 1 else [-1], np.int64))
+        shape = self._listed(0, 0, -1) if axis == 1 else self._listed(-1)
         return self._editor.add("Reshape", [value, shape], f"{value.name}/flat")
 
     def _reduce(self, op_type: str, value: ir.Value, axes: list[int]) -> ir.Value:
         name = f"{value.name}/{op_type}"
         if opset(self.model) < 18:
             return self._editor.add(op_type, [value], name, axes=axes, keepdims=0)
-        listed = self._editor.constant("probe/axes", np.array(axes, np.int64))
-        return self._editor.add(op_type, [value, listed], name, keepdims=0)
+        return self._editor.add(op_type, [value, self._listed(*axes)], name, keepdims=0)
 
     def _probe(self, value: ir.Value, needs: Needs, windows: list[tuple[int | None, Window | None]]) -> None:
         name, axis = name_of(value), needs.histograms.get(name_of(value))
