@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -159,6 +161,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     for number in _STOPS:
         signal.signal(number, _stop)
+    # Most of a cached run is imports, which leave no garbage to look for, on the way or at the end.
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
     try:
         import_module(f"optimizer.commands.{arguments.command}").main(arguments)
         sys.stdout.flush()

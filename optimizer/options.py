@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
 import os
+import textwrap
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,9 +20,29 @@ from optimizer.errors import InputError
 class Options(BaseModel):
     """Unknown keys are errors, and a field's docstring is its description in the schema."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True, allow_inf_nan=False
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        """Pydantic's `use_attribute_docstrings` would parse the source on every import, and not only for a schema."""
+        schema = handler(core_schema)
+        properties = handler.resolve_ref_schema(schema).get("properties", {})
+        described = {n: text for base in cls.__mro__[::-1] if issubclass(base, Options) for n, text in _docs(base)}
+        for name, field in cls.model_fields.items():
+            if name in described and (field.alias or name) in properties:
+                properties[field.alias or name].setdefault("description", described[name])
+        return schema
+
+
+def _docs(model: type) -> Iterator[tuple[str, str]]:
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(model))).body[0]
+    except (OSError, TypeError):
+        return
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                yield name, inspect.cleandoc(text)
 
 
 def locate(path: Path | str, folder: Path) -> Path:

@@ -5,13 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import product
 
-import networkx as nx
-
 from optimizer import registry, usercode
 from optimizer.api import Implied, Setting, Uses
 from optimizer.errors import InputError
 from optimizer.options import Options
-from optimizer.pipeline.chain import Chain
+from optimizer.pipeline.chain import Chain, in_order
 from optimizer.pipeline.steps import Link, Step, gates_of
 from optimizer.recipe.document import dotted
 from optimizer.recipe.parse import Entry, Recipe, free_id
@@ -34,9 +32,7 @@ def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
     for step in steps.values():
         if step.definition.gathers or step.definition.awaits_gates:
             step.after = [gate.id for link in step.inputs.values() for gate in gates_of(link.step, steps)]
-    graph = nx.DiGraph([(need, step.id) for step in steps.values() for need in step.waits_for])
-    position = {name: index for index, name in enumerate(steps)}
-    return {name: steps[name] for name in nx.lexicographical_topological_sort(graph, position.get)}
+    return {name: steps[name] for name in in_order({name: list(step.waits_for) for name, step in steps.items()})}
 
 
 def _with_default_gates(recipe: Recipe) -> Recipe:
