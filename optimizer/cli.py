@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import atexit
 import gc
+import io
 import os
 import signal
 import sys
@@ -161,6 +162,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     for number in _STOPS:
         signal.signal(number, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows is not UTF-8, and a name may hold any character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Most of a cached run is imports, which leave no garbage to look for, on the way or at the end.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)

@@ -89,3 +89,10 @@ def test_bad_data_is_named(project, monkeypatch):
     project.fails(InputError, "data.calibration: sample 11 of `x` holds NaN", "[calibrate, fp16, build]")
     np.savez(project.folder / "calibration.npz", x=samples["x"][:0])
     project.fails(InputError, "data.calibration: there are no samples")
+
+
+def test_a_row_of_totals_is_not_taken_for_a_sentence(tmp_path):
+    (words := tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\ngood\n")
+    (path := tmp_path / "rows.csv").write_text("text,score\ngood,2\ngood,3\n,5\n")
+    with pytest.raises(InputError, match=r"rows\.csv:4: this row has no text"):
+        read(Tensor("input_ids", "int64", ("batch", "n")), text=path, column="text", label="score", vocabulary=[words])

@@ -42,6 +42,7 @@ def steps(project, text, **options):
         ("passes:\n\t- build\n", "recipe.yaml:6: this is not valid YAML"),
         ("passes:\n  - build\n  - parity: {metrics: {top1: {min: 0.5}}}\n", "top1 needs labels"),
         ("version: 2\n", "version"),
+        ("version: '1'\n", "Remove its quotes"),
         (
             "vars:\n  a: &a [x, x, x, x]\n"
             + "".join(f"  {b}: &{b} [{f'*{a}, ' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True)),

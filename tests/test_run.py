@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -192,3 +193,10 @@ def test_both_onnxruntime_packages_at_once_are_caught(project, monkeypatch):
         optimizer.tools, "installed", lambda name: "1.0" if name.startswith("onnxruntime") else real(name)
     )
     project.fails(SetupError, "both installed.*pip uninstall", "[build]")
+
+
+def test_a_name_that_the_console_cannot_encode_is_escaped(project):
+    project.write("[{build: {id: engine}}]")
+    command = project.command("--out", project.folder / "模型")
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, check=True)
+    assert done.stdout.rstrip().endswith(rb"\u6a21\u578b")

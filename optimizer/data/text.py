@@ -111,6 +111,9 @@ class Text(DataSet):
         wanted = [*self.column, *filter(None, (self.label, self.group))]
         table = tables.read(self.text, wanted) if self.column else tables.read_lines(self.text, _LINE)
         texts = [table.columns[name] for name in self.column or [_LINE]]
+        for line, *cells in zip(table.lines, *texts, strict=True):
+            if not "".join(cells).strip():
+                raise self.error(f"{self.text}:{line}: this row has no text. Remove it, as well as any row of totals.")
         labels = table.labels(self.label, {name: n for n, name in enumerate(self.classes)}) if self.label else None
         chosen = self.chosen(len(table.lines), labels)
         samples: list[Any] = [texts[0][row] if len(texts) == 1 else (texts[0][row], texts[1][row]) for row in chosen]

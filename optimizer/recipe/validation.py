@@ -61,6 +61,8 @@ def _wording(detail: ErrorDetails, model: type[BaseModel], also: Iterable[str]) 
             return " is required."
         case "literal_error":
             choices = re.findall(r"[\w-]+", detail["ctx"]["expected"].replace(" or ", " "))
+            if given in choices:
+                return f" is the number {given}, and not text. Remove its quotes."
             return f": `{given}` is not valid. {suggest(given, choices)}"
         case "value_error":
             return f": {detail['ctx']['error']}"
