@@ -6,6 +6,8 @@ import graphs
 from conftest import tool
 from PIL import Image
 
+from optimizer.release import summary
+
 HOSTILE = "<script>document.title='run'</script><img src=x>"
 
 
@@ -53,3 +55,7 @@ def test_the_report_renders_in_a_browser_with_its_pictures_and_users_text_as_tex
         colour: count for count, colour in Image.open(project.folder / "page.png").convert("RGB").getcolors(2**20)
     }
     assert colours[0x25, 0x63, 0xB0] > 10_000
+
+
+def test_a_slow_engines_latency_is_written_without_an_exponent():
+    assert [summary.figure(value) for value in (1504.2, 999.7, 53.24, 0.01234)] == ["1500", "1000", "53.2", "0.0123"]

@@ -83,7 +83,7 @@ def trade_off(engines: Sequence[Record]) -> str:
             _line(60, y, 720, y, "grid"),
             _text(54, y + 4, f"{low + (high - low) * tick / 4:.5g}", "faint", "end"),
         ]
-        parts.append(_text(x, 221, f"{right * tick / 4:.2g}", "faint", "middle"))
+        parts.append(_text(x, 221, summary.figure(right * tick / 4), "faint", "middle"))
     for number, (name, (latency, score, kind)) in enumerate(sorted(points.items(), key=lambda item: item[1][0])):
         across, up = 60 + 660 * latency / right, 205 - 184 * (score - low) / (high - low)
         parts += [f'<circle cx="{across:.1f}" cy="{up:.1f}" r="5" class="{kind}"/>']

@@ -14,6 +14,7 @@ from optimizer.pipeline.plan import Plan
 from optimizer.pipeline.steps import Result, Step, gates_of
 from optimizer.pipeline.store import Store
 from optimizer.release.contents import Release, attach_engine, attach_packages
+from optimizer.release.summary import figure
 from optimizer.verdicts import Verdict
 
 SCHEMA_VERSION = 1
@@ -190,7 +191,7 @@ def _apply_selections(
             for name in candidates[step.id]:
                 time = timings.get(results[name].outputs["engine"].digest)
                 verdict = "the fastest that passed its gates" if name == winner else f"slower than {winner}"
-                reason = f"{verdict}: {time:.3g} ms a sample" if time else verdict
+                reason = f"{verdict}: {figure(time)} ms a sample" if time else verdict
                 engines[name]["selection"] = reason if engines[name]["status"] == "validated" else "it failed its gates"
             for gate in gates_of(step.id, steps):
                 if judged := results[gate.id].verdict:

@@ -11,9 +11,14 @@ GATE_COLUMNS = ("Step", "Gate", "Value", "Interval", "Threshold", "Result")
 SCORES = ("top1", "map", "spearman", "box_agreement", "mask_iou", "cosine")
 
 
+def figure(value: float, digits: int = 3) -> str:
+    """Rounded, with no exponent for the thousands."""
+    return f"{float(f'{value:.{digits}g}'):g}"
+
+
 def size(count: float) -> str:
     unit = next((u for u in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= u[1]), ("B", 1))
-    return f"{count / unit[1]:.3g} {unit[0]}"
+    return f"{figure(count / unit[1])} {unit[0]}"
 
 
 def mix(shares: Mapping[str, float]) -> str:
@@ -37,7 +42,7 @@ def _accuracy(metrics: Mapping[str, Any]) -> str:
 def _latency(benchmark: Mapping[str, Any] | None) -> str:
     if not benchmark:
         return "-"
-    text = f"{(benchmark.get('device') or benchmark['end_to_end'])['p50_ms']:.3g} ms / {benchmark['batch']}"
+    text = f"{figure((benchmark.get('device') or benchmark['end_to_end'])['p50_ms'])} ms / {benchmark['batch']}"
     return text + (f", {benchmark['speedup']:.2f}x FP32" if benchmark.get("speedup") else "")
 
 
