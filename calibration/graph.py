@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -197,29 +197,42 @@ def normalize(model: ir.Model) -> ir.Model:
     return infer_types(tidy(model))
 
 
-def raise_opset(model: ir.Model, version: int) -> ir.Model:
-    """`model` at opset `version` or later. The converter sees the graph without its weights, so size is no limit."""
-    if opset(model) >= version:
-        return model
-    model = model.clone()
-    graph = model.graph
-    held = {n: v.const_value for n, v in graph.initializers.items() if v.const_value and v.const_value.nbytes > 1024}
-    for name, tensor in held.items():
-        value = graph.initializers.pop(name)
+def without_weights(
+    model: ir.Model, weights: Iterable[str], convert: Callable[[onnx.ModelProto], onnx.ModelProto]
+) -> ir.Model:
+    """What `convert` makes of `model`. It sees `weights` as inputs, so that they are never read or copied."""
+    model, held = model.clone(), {}
+    for name in weights:
+        value = model.graph.initializers.pop(name)
+        held[name] = tensor = value.const_value
+        assert tensor is not None
         value.const_value, value.dtype, value.shape = None, tensor.dtype, ir.Shape(tensor.shape.numpy())
         if not value.is_graph_input():
-            graph.inputs.append(value)
+            model.graph.inputs.append(value)
+    converted = ir.from_proto(convert(ir.to_proto(model)))
+    for value in [v for v in converted.graph.inputs if v.name in held]:
+        converted.graph.inputs.remove(value)
+        value.const_value = held[name_of(value)]
+        converted.graph.register_initializer(value)
+    return converted
+
+
+def weight_sizes(model: ir.Model) -> dict[str, int]:
+    return {name: v.const_value.nbytes for name, v in model.graph.initializers.items() if v.const_value is not None}
+
+
+def raise_opset(model: ir.Model, version: int) -> ir.Model:
+    """`model` at opset `version` or later, whatever its size."""
+    if opset(model) >= version:
+        return model
+    large = [name for name, size in weight_sizes(model).items() if size > _INLINE_BYTES]
     try:
-        converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), version))
+        converted = without_weights(model, large, lambda proto: onnx.version_converter.convert_version(proto, version))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise GraphError(
             f"the model cannot be converted from opset {opset(model)} to {version} ({error}). "
             f"Export it again at opset {version}."
         ) from error
-    for value in [v for v in converted.graph.inputs if v.name in held]:
-        converted.graph.inputs.remove(value)
-        value.const_value = held[name_of(value)]
-        converted.graph.register_initializer(value)
     converted.ir_version = max(
         converted.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     )

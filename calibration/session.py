@@ -18,12 +18,14 @@ class DeviceError(RuntimeError):
     """The CUDA provider was asked for and did not start."""
 
 
-def session_options(threads: int | None = None) -> Any:
+def session_options(threads: int | None = None, *, runs: bool = True) -> Any:
+    """A session that never `runs` is spared a packed copy of its weights."""
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = threads or 0
     # Idle threads that spin would take the cores from NumPy, or from the session whose turn it is.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.disable_prepacking", str(int(not runs)))
     return options
 
 

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
 from optimizer import metrics, signature
 from optimizer.api import MODEL, Context, Names, Options, Pass
 
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
 # The first wraps every MatMul in two Reshapes, and the second joins weights that need scales of their own.
 _HARMFUL = ("fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv")
 # Folding must not blow a mask or a table up into a large constant.
 _LARGEST_FOLD = "64MB"
+# onnxsim holds about six copies of what it is given. Past this size, it gets only the weights that it may fold.
+_WHOLE_BYTES = 2**29
+_LAYERS = ("MatMul", "Gemm", "Gather", "Conv")
 
 
 class SimplifyOptions(Options):
@@ -23,13 +30,43 @@ class SimplifyOptions(Options):
     """The relative error allowed. Past it the model goes on unsimplified, with a warning."""
 
 
-def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | None:
-    """Gives the simplified model, or returns why not."""
-    import onnx
+def _is_final(weight: ir.Value) -> bool:
+    """Whether only layers read `weight`, with no normalisation to fold into it."""
+    return not weight.is_graph_output() and all(
+        node.op_type in _LAYERS and all(after.op_type != "BatchNormalization" for after in node.successors())
+        for node in weight.consumers()
+    )
+
+
+def _simplified(model: ir.Model, options: SimplifyOptions) -> ir.Model:
     import onnx_ir as ir
     import onnxsim
 
-    from calibration import graph, precision, rewrites
+    from calibration import graph, precision
+
+    def simplify(proto: Any) -> Any:
+        return onnxsim.simplify(
+            proto,
+            skipped_optimizers=[*_HARMFUL, *options.skip],
+            # It would fold integer weights and their DequantizeLinear back into floats.
+            skip_constant_folding=precision.is_quantized(model),
+            tensor_size_threshold=_LARGEST_FOLD,
+            certify=False,
+        )[0]
+
+    sizes = graph.weight_sizes(model)
+    large = [name for name, size in sizes.items() if size > 1024 and sum(sizes.values()) > _WHOLE_BYTES]
+    held = {name for name in large if _is_final(model.graph.initializers[name])}
+    model = model.clone()
+    for value in (v for g in model.graphs() for v in g.initializers.values() if v.name not in held):
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
+    return graph.without_weights(model, sorted(held), simplify)
+
+
+def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | None:
+    """Gives the simplified model, or returns why not."""
+    from calibration import graph, rewrites
     from calibration.session import Session
     from optimizer import trials
 
@@ -38,15 +75,7 @@ def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | 
     if check is None:
         return "ONNX Runtime cannot run it on seeded inputs, so the result could not be checked"
     try:
-        simplified, _ = onnxsim.simplify(
-            onnx.load(source.folder / MODEL),
-            skipped_optimizers=[*_HARMFUL, *options.skip],
-            # It would fold integer weights and their DequantizeLinear back into floats.
-            skip_constant_folding=precision.is_quantized(original),
-            tensor_size_threshold=_LARGEST_FOLD,
-            certify=False,
-        )
-        model = rewrites.rewrite(graph.normalize(ir.from_proto(simplified)))
+        model = rewrites.rewrite(graph.normalize(_simplified(original, options)))
         model.metadata_props.clear()
         model.metadata_props.update(original.metadata_props)
         for value, before in zip(model.graph.outputs, original.graph.outputs, strict=True):

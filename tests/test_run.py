@@ -8,6 +8,7 @@ import graphs
 import numpy as np
 import onnx
 import onnxruntime
+import onnxsim
 import pytest
 from conftest import ROOT
 
@@ -200,3 +201,15 @@ def test_a_name_that_the_console_cannot_encode_is_escaped(project):
     command = project.command("--out", project.folder / "模型")
     done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, check=True)
     assert done.stdout.rstrip().endswith(rb"\u6a21\u578b")
+
+
+def test_a_large_model_is_simplified_without_the_weights_that_would_not_change(project, monkeypatch):
+    net = graphs.Net()
+    hidden = net.linear(net.op("Identity", net.input("x", ("batch", 3, 16, 16))), 16, 64)
+    model = net.model(y=net.op("MatMul", hidden, net.op("Transpose", net.normal(32, 64))))
+    seen, real = [], onnxsim.simplify
+    monkeypatch.setattr("passes.simplify._WHOLE_BYTES", 0)
+    monkeypatch.setattr(onnxsim, "simplify", lambda m, **k: seen.extend(m.graph.initializer) or real(m, **k))
+    manifest = project.use(model, graphs.images).run("[simplify, build]")
+    assert sorted(list(weight.dims) for weight in seen) == [[32, 64], [64]]
+    assert project.step(manifest, "simplify")["notes"]["nodes"] == 3
