@@ -19,7 +19,7 @@ from calibration.equalize import Equalization, equalize, input_gain, scale_input
 from calibration.graph import Array, activations, matches, name_of, raise_opset, sole_consumer, tidy
 from calibration.layers import Layer, find_layers
 from calibration.placement import Placement, activated, multiplies_activations, place, unprofitable, unsupported
-from calibration.qdq import Writer
+from calibration.qdq import Writer, shield_float_layers
 from calibration.scales import Distribution, Grid, choose_range
 from calibration.schemes import SCHEMES, Scheme
 from calibration.session import Session
@@ -247,7 +247,8 @@ class Quantizer:
 
     def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
         """Runs `emit`'s model: with real integer kernels where they are the target's, and else in simulation."""
-        return Session(self.emit(chosen, part), device, simulate=not self.scheme.integer_outputs)
+        model = shield_float_layers(self.emit(chosen, part))
+        return Session(model, device, simulate=not self.scheme.integer_outputs)
 
     def finish(self, chosen: Collection[str]) -> tuple[ir.Model, dict[str, str]]:
         """`emit`, with the remainder in FP16 where the scheme says so; and why each node kept in FP32 is."""

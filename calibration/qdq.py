@@ -7,11 +7,27 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graph import Array, Editor, data_input, name_of
+from calibration.graph import Array, Editor, data_input, is_constant, name_of, operand, producer_of, tidy
 from calibration.layers import Layer
 from calibration.placement import Placement
 from calibration.scales import Grid
 from calibration.weights import QuantizedWeights
+
+
+def shield_float_layers(model: ir.Model) -> ir.Model:
+    """ONNX Runtime would quantise a float layer between DQ and Q by itself, with one scale. A copy hides the DQ."""
+    exposed = [
+        node
+        for node in model.graph
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")
+        and producer_of(node.inputs[0], "DequantizeLinear")
+        and is_constant(operand(node, 1))
+    ]
+    editor = Editor(model)
+    for node in exposed:
+        source = data_input(node)
+        node.replace_input_with(0, editor.add("Sum", [source], f"{node.name}/float", source.dtype))
+    return tidy(model) if exposed else model
 
 
 def _becomes_gemm(layer: Layer) -> bool:

@@ -18,14 +18,14 @@ class DeviceError(RuntimeError):
     """The CUDA provider was asked for and did not start."""
 
 
-def session_options(threads: int | None = None, *, runs: bool = True) -> Any:
-    """A session that never `runs` is spared a packed copy of its weights."""
+def session_options(threads: int | None = None, *, packed: bool = True) -> Any:
+    """Unless `packed`, the session keeps no second copy of its weights, which only pays over many runs."""
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = threads or 0
     # Idle threads that spin would take the cores from NumPy, or from the session whose turn it is.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.disable_prepacking", str(int(not runs)))
+    options.add_session_config_entry("session.disable_prepacking", str(int(not packed)))
     return options
 
 
@@ -54,8 +54,9 @@ class Session:
         lean: bool = False,
         optimize: bool = True,
         simulate: bool = False,
+        packed: bool = True,
     ) -> None:
-        options = session_options()
+        options = session_options(packed=packed)
         if simulate:
             # Q/DQ is computed in float. The CPU's integer kernels would saturate on another target's weights.
             options.add_session_config_entry("session.disable_quant_qdq", "1")

@@ -81,7 +81,7 @@ def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | 
         for value, before in zip(model.graph.outputs, original.graph.outputs, strict=True):
             value.shape = value.shape if before.shape is None else before.shape
         graph.save(model, folder / MODEL)
-        error = metrics.distance(check[1], Session(folder / MODEL).run(check[0]))
+        error = metrics.distance(check[1], Session(folder / MODEL, packed=False).run(check[0]))
     except Exception as raised:
         return f"onnxsim failed on it ({str(raised).strip()[:200]})"
     if error > options.tolerance:

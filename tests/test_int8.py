@@ -223,6 +223,13 @@ def test_diagnose_names_the_layer_and_its_advice_works(project):
     )
 
 
+@pytest.mark.parametrize("target", ["onnxruntime-cpu", "openvino"])
+def test_an_excluded_layer_between_quantised_ones_runs_in_float(project, target):
+    engine = project.run(f"[calibrate, int8: {{exclude: expand}}, build, {OPEN}]", target=target)["engines"][0]
+    built = {layer["name"]: layer["built"] for layer in engine["layers"]}
+    assert (built["expand"], built["reduce"]) == ("fp32", "int8")
+
+
 def test_a_quantised_model_keeps_its_scales(project):
     first = project.run(f"[calibrate, int8, build, {OPEN}]")
     project.file("quantised.onnx", (project.out / first["engines"][0]["path"]).read_bytes())

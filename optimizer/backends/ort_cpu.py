@@ -48,7 +48,7 @@ def build(request: Request) -> Built:
     if "bf16" in precision.asked(request.model).values():
         raise InputError("ONNX Runtime has no BF16 kernels for the CPU. Use `dtype: fp16`, or a GPU target.")
     graph.save(ort_cpu_kernels.rewrite(request.model), request.folder / FILE, single_file=True)
-    start(request.folder / FILE, session.session_options(runs=False))
+    start(request.folder / FILE, session.session_options(packed=False))
     return Built(FILE, f"onnxruntime {ort.__version__}", {"threads": request.options.threads})
 
 

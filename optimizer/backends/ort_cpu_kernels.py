@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graph import Editor, attribute, constant, is_constant, operand, producer_of, sole_consumer, tidy
+from calibration.qdq import shield_float_layers
 
 DOMAIN = "com.microsoft"
 
@@ -62,4 +63,4 @@ _RULES = {"QuantizeLinear": _unsigned, "MatMul": _biased_product, "LayerNormaliz
 def rewrite(model: ir.Model) -> ir.Model:
     editor = Editor(model)
     changed = [_RULES[node.op_type](editor, node) for node in list(model.graph) if node.op_type in _RULES]
-    return tidy(model) if any(changed) else model
+    return shield_float_layers(tidy(model) if any(changed) else model)

@@ -19,7 +19,7 @@ _CONVERSIONS = {"QuantizeLinear": "quantize", "DequantizeLinear": "quantize", "C
 
 
 def _optimized(path: Path, folder: Path, cuda: dict[str, Any] | None) -> tuple[ir.Model, set[str]]:
-    options = session.session_options(runs=False)
+    options = session.session_options(packed=False)
     # The last level only changes layouts, and renames nearly every node in doing so.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(folder / "optimized.onnx")
