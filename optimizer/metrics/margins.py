@@ -20,7 +20,7 @@ _EXTREME_MARGIN = 1.25
 
 
 def flip_rate(comparison: Comparison) -> float:
-    """A cautious share of predictions that will change, one standard error above the estimate.
+    """A cautious share of predictions that will change, two standard errors above the estimate.
 
     Counting flips is too coarse: 1.5% of 256 samples is four. So the closest fifth of the decisions is taken to be
     spread evenly, and each is paired with every observed change in a lead.
@@ -37,7 +37,7 @@ def flip_rate(comparison: Comparison) -> float:
     among_close = np.clip(losses / reach, 0, 1).mean() if reach > 0 else 1.0
     among_rest = 1 - np.searchsorted(losses, before[order[close:]]) / len(losses)
     rate = float(among_close * close + among_rest.sum()) / len(before)
-    return rate + math.sqrt(rate**2 / close + rate / max(len(before), _GATE_SAMPLES))
+    return rate + 2 * math.sqrt(rate**2 / close + rate / max(len(before), _GATE_SAMPLES))
 
 
 def cautious(check: gates.Check) -> float:
