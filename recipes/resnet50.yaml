@@ -1,4 +1,4 @@
-# ResNet-50 on ImageNet: INT8 on the CPU targets, FP16 on onnxruntime-cuda, and both on TensorRT.
+# ResNet-50 on ImageNet: INT8 on onnxruntime-cpu and openvino, FP16 on onnxruntime-cuda, and both on TensorRT.
 #
 #   optimize run recipes/resnet50.yaml --set images=/data/imagenet [--target tensorrt]
 #
@@ -31,7 +31,7 @@ passes:
         - x: {min: [1, 3, 224, 224], opt: ["${batch}", 3, 224, 224], max: [32, 3, 224, 224]}
   - calibrate: {id: stats}
 
-  - int8: {target: [onnxruntime-cpu, openvino, litert, tensorrt]}
+  - int8: {target: [onnxruntime-cpu, openvino, tensorrt]}
   - build: {id: int8-engine}
   - inspect: {min_share: {int8: 0.95}}
   - parity:
