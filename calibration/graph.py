@@ -35,14 +35,19 @@ def load(path: Path) -> ir.Model:
     return ir.load(path)
 
 
+def inline(weights: Iterable[ir.Value]) -> None:
+    """Have these weights serialised with the graph, and not as a reference to their file."""
+    for value in weights:
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
+
+
 def save(model: ir.Model, path: Path, *, single_file: bool = False) -> None:
     """Write `model`. Weights go beside it, where the next reader can map them, unless one file is wanted and fits."""
     weights = [v for graph in model.graphs() for v in graph.initializers.values() if v.const_value is not None]
     sizes = [v.const_value.nbytes for v in weights if v.const_value is not None]
     if max(sizes, default=0) <= _INLINE_BYTES or (single_file and sum(sizes) < _SINGLE_FILE_LIMIT):
-        for value in weights:
-            if isinstance(value.const_value, ir.ExternalTensor):
-                value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
+        inline(weights)
         ir.save(model, path)
     else:
         ir.save(model, path, external_data=path.name + ".data", size_threshold_bytes=_INLINE_BYTES)

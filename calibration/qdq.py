@@ -23,11 +23,13 @@ def shield_float_layers(model: ir.Model) -> ir.Model:
         and producer_of(node.inputs[0], "DequantizeLinear")
         and is_constant(operand(node, 1))
     ]
+    if not exposed:
+        return model
     editor = Editor(model)
     for node in exposed:
         source = data_input(node)
         node.replace_input_with(0, editor.add("Sum", [source], f"{node.name}/float", source.dtype))
-    return tidy(model) if exposed else model
+    return tidy(model)
 
 
 def _becomes_gemm(layer: Layer) -> bool:

@@ -39,7 +39,6 @@ def _is_final(weight: ir.Value) -> bool:
 
 
 def _simplified(model: ir.Model, options: SimplifyOptions) -> ir.Model:
-    import onnx_ir as ir
     import onnxsim
 
     from calibration import graph, precision
@@ -55,12 +54,10 @@ def _simplified(model: ir.Model, options: SimplifyOptions) -> ir.Model:
         )[0]
 
     sizes = graph.weight_sizes(model)
-    large = [name for name, size in sizes.items() if size > 1024 and sum(sizes.values()) > _WHOLE_BYTES]
+    large = [name for name, size in sizes.items() if size > 1024] if sum(sizes.values()) > _WHOLE_BYTES else []
     held = {name for name in large if _is_final(model.graph.initializers[name])}
     model = model.clone()
-    for value in (v for g in model.graphs() for v in g.initializers.values() if v.name not in held):
-        if isinstance(value.const_value, ir.ExternalTensor):
-            value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
+    graph.inline(v for g in model.graphs() for v in g.initializers.values() if v.name not in held)
     return graph.without_weights(model, sorted(held), simplify)
 
 

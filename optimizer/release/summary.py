@@ -11,9 +11,9 @@ GATE_COLUMNS = ("Step", "Gate", "Value", "Interval", "Threshold", "Result")
 SCORES = ("top1", "map", "spearman", "box_agreement", "mask_iou", "cosine")
 
 
-def figure(value: float, digits: int = 3) -> str:
-    """Rounded, with no exponent for the thousands."""
-    return f"{float(f'{value:.{digits}g}'):g}"
+def figure(value: float) -> str:
+    """Three significant digits, with no exponent for the thousands."""
+    return f"{float(f'{value:.3g}'):g}"
 
 
 def size(count: float) -> str:
