@@ -152,9 +152,12 @@ def test_paddles_traps_are_clear_errors(project, paddle):
     passes = f"[export: {{python: {json.dumps(str(paddle[1]))}}}, build]"
     project.fails(InputError, "does not support .*digamma", passes, model=str(paddle[0] / "odd"))
     weights = shutil.copytree(paddle[0] / "plain", project.folder / "cut") / "inference.pdiparams"
-    weights.write_bytes(weights.read_bytes()[:-100])
-    project.fails(InputError, "cut short|files are whole", passes, model="cut")
-    project.fails(SetupError, "lacks paddle", f"[export: {{python: {json.dumps(sys.executable)}}}, build]", model="cut")
+    whole = weights.read_bytes()
+    for length in (10, 22, len(whole) - 100, len(whole) - 1):
+        weights.write_bytes(whole[:length])
+        project.fails(InputError, "ends inside a tensor", passes, model="cut")
+    passes = f"[export: {{python: {json.dumps(sys.executable)}}}, build]"
+    project.fails(SetupError, "lacks paddle", passes, model=str(paddle[0] / "plain"))
 
 
 @pytest.mark.network

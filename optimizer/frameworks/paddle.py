@@ -13,7 +13,7 @@ import onnx_ir as ir
 from calibration import graph
 from optimizer import metrics, signature, trials
 from optimizer.errors import InputError, SetupError
-from optimizer.frameworks import Exported, Request, onnx_file, paddle_setup
+from optimizer.frameworks import Exported, Request, onnx_file, paddle_setup, paddle_weights
 from optimizer.frameworks.paddle_setup import Interpreter
 from optimizer.frameworks.sources import paddle_program
 
@@ -94,6 +94,7 @@ def export(request: Request) -> Exported:
         raise InputError(f"{program} has no `.pdiparams` beside it. Copy the whole folder.")
     for path in (program, weights):
         onnx_file.refuse_pointer(path)
+    paddle_weights.refuse_truncated(weights)
     python, fresh = paddle_setup.named(request.options.python, request.folder), False
     if python is None:
         python, fresh = paddle_setup.managed(request.hints)
