@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 # The first wraps every MatMul in two Reshapes, and the second joins weights that need scales of their own.
-_HARMFUL = ("fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv")
+# The rest make fused operators that `fp16` and `int8` cannot see into, and that only ONNX Runtime loads.
+_HARMFUL = ("fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv", "fuse_attention", "fuse_gqa", "fuse_rope")
 # Folding must not blow a mask or a table up into a large constant.
 _LARGEST_FOLD = "64MB"
 # onnxsim holds about six copies of what it is given. Past this size, it gets only the weights that it may fold.
@@ -81,6 +82,9 @@ def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | 
         error = metrics.distance(check[1], Session(folder / MODEL, packed=False).run(check[0]))
     except Exception as raised:
         return f"onnxsim failed on it ({str(raised).strip()[:200]})"
+    domains = {node.domain for node in original.graph.all_nodes()} | {""}
+    if foreign := sorted({node.op_type for node in model.graph.all_nodes() if node.domain not in domains}):
+        return f"onnxsim made {', '.join(foreign)}, which not every runtime has. `skip` the optimiser that does"
     if error > options.tolerance:
         return f"simplifying changed its outputs by a relative error of {error:.3g}"
     if signature.describe(model)["inputs"] != signature.describe(original)["inputs"]:

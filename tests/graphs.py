@@ -83,7 +83,7 @@ def mobile():
     return net.model(y=net.conv(net.op("Relu", up), 16, 16, 1, name="last"))
 
 
-def transformer(width=64, heads=2, blocks=2):
+def transformer(width=64, heads=2, blocks=2, masked=True):
     """An encoder with a mask of the lowest float, and outlier channels after each normalisation."""
     net = Net()
     ids, mask = (net.input(name, ["batch", "sequence"], np.int64) for name in ("input_ids", "attention_mask"))
@@ -107,7 +107,8 @@ def transformer(width=64, heads=2, blocks=2):
             for part, order in (("query", [0, 2, 1, 3]), ("key", [0, 2, 3, 1]), ("value", [0, 2, 1, 3]))
         )
         scores = net.op("Mul", net.op("MatMul", query, key, name=f"scores{block}"), (width // heads) ** -0.5)
-        mixed = net.op("MatMul", net.op("Softmax", net.op("Add", scores, bias), axis=-1), value, name=f"mix{block}")
+        scores = net.op("Add", scores, bias) if masked else scores
+        mixed = net.op("MatMul", net.op("Softmax", scores, axis=-1), value, name=f"mix{block}")
         merged = net.op("Reshape", net.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, width])
         x = net.op("Add", net.linear(merged, width, width, f"out{block}"), x)
         up = projection(net.op("LayerNormalization", x, outliers, np.zeros(width)), 4 * width, f"up{block}")
