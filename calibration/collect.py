@@ -12,25 +12,35 @@ import numpy as np
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
-from calibration.graph import DATA_DEPENDENT, Array, Feed, name_of
+from calibration.graph import DATA_DEPENDENT, Array, Feed, name_of, opset
 from calibration.histogram import Histogram
 from calibration.moments import Moments
 from calibration.probes import POSITIONS, Probes, Sampler
 from calibration.session import Session
 from calibration.statistics import Channels, Needs, Patches, Statistics
+from calibration.tallies import LEAST_OPSET, Tallies
 
 # Samples are summed, and dealt to shards, in stretches of about this many.
 _STRETCH = 32
+_Choices = dict[Sampler, tuple[Array, Array | None]]
 
 
 def collect(
-    model: ir.Model, needs: Needs, batches: Iterable[Feed], device: str = "cpu", shard: tuple[int, int] = (0, 1)
+    model: ir.Model,
+    needs: Needs,
+    batches: Iterable[Feed],
+    device: str = "cpu",
+    shard: tuple[int, int] = (0, 1),
+    *,
+    in_graph: bool | None = None,
 ) -> Statistics:
     """Run `batches` through `model`. Memory depends on the model and the batch size, not on the number of batches.
 
-    The statistics of all shards, given as (index, count), merge to those of the whole.
+    The statistics of all shards, given as (index, count), merge to those of the whole. `in_graph` has the device
+    do the counting too, which is the default for a GPU.
     """
-    collector = _Collector(model, _observable(model, needs), device)
+    in_graph = device != "cpu" and opset(model) >= LEAST_OPSET if in_graph is None else in_graph
+    collector = (_GraphCollector if in_graph else _Collector)(model, _observable(model, needs), device)
     pending: list[Future[None]] = []
     # Tensors are counted side by side while the next batch runs. One thread each keeps the sums reproducible.
     with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
@@ -46,12 +56,12 @@ def collect(
                 current = stretch
                 list(pool.map(Moments.flush, collector.moments.values()))
             collector.note_extremes(feed, results, index)
-            pending = [pool.submit(collector.count, s, results[s.output], inside[s]) for s in inside]
+            pending = [pool.submit(collector.count, s, results, inside[s]) for s in inside]
         for future in pending:
             future.result()
         list(pool.map(Moments.flush, collector.moments.values()))
     # Sorted, because threads fill them in any order and equal statistics must be equal files.
-    return replace(collector.statistics, moments=dict(sorted(collector.moments.items())))
+    return replace(collector.statistics, moments=dict(sorted(collector.finish().items())))
 
 
 def _size(feed: Feed) -> int:
@@ -75,11 +85,15 @@ def _padding_mask(feed: Feed) -> Array | None:
     return next((a != 0 for name, a in feed.items() if "mask" in name.lower() and a.ndim == 2), None)
 
 
+def _indices(chosen: _Choices) -> Feed:
+    return {sampler.indices: positions.astype(np.int64) for sampler, (positions, _) in chosen.items()}
+
+
 class _Collector:
     def __init__(self, model: ir.Model, needs: Needs, device: str) -> None:
         self.needs = needs
         self.probes = Probes(model, needs)
-        self.session = Session(self.probes.model, device, lean=True)
+        self.session = Session(self._model(), device, lean=True)
         self.statistics = Statistics()
         self.moments: dict[str, Moments] = {}
         self._readers: dict[Sampler, list[Patches]] = {}
@@ -87,6 +101,12 @@ class _Collector:
             sampler = self.probes.samplers[patches.tensor, patches.axis, patches.window]
             self._readers.setdefault(sampler, []).append(patches)
         self._shapes: dict[str, dict[str, list[int]]] = {}
+
+    def _model(self) -> ir.Model:
+        return self.probes.model
+
+    def _run(self, feed: Feed, chosen: _Choices, *, trial: bool) -> Feed:
+        return self.session.run(feed | _indices(chosen))
 
     def _shapes_in(self, results: Feed) -> dict[str, list[int]]:
         return {name: results[output].tolist() for name, output in self.probes.shapes.items()}
@@ -99,14 +119,10 @@ class _Collector:
         if form not in self._shapes:
             if len(self._shapes) >= 256:
                 self._shapes.clear()
-            first = {sampler.indices: np.zeros(1, np.int64) for sampler in samplers}
-            self._shapes[form] = self._shapes_in(self.session.run(feed | first))
+            self._shapes[form] = self._shapes_in(self._run(feed, {s: s.first() for s in samplers}, trial=True))
         random, mask = np.random.default_rng(index), _padding_mask(feed)
         chosen = {sampler: sampler.choose(self._shapes[form][sampler.tensor], mask, random) for sampler in samplers}
-        results = self.session.run(
-            feed | {s.indices: positions.astype(np.int64) for s, (positions, _) in chosen.items()}
-        )
-        return results, {sampler: inside for sampler, (_, inside) in chosen.items()}
+        return self._run(feed, chosen, trial=False), {sampler: inside for sampler, (_, inside) in chosen.items()}
 
     def note_extremes(self, feed: Feed, results: Feed, index: int) -> None:
         statistics, shapes = self.statistics, self._shapes_in(results)
@@ -134,10 +150,14 @@ class _Collector:
                 )
                 channels.seen += prod(shapes[name]) // len(low)
 
-    def count(self, sampler: Sampler, sample: Array, inside: Array | None) -> None:
+    def _histogram(self, sampler: Sampler) -> Histogram | None:
         channels = self.statistics.channels.get(sampler.tensor)
-        if channels is not None and (channels.axis, None) == (sampler.axis, sampler.window):
-            channels.histogram.add(sample[:, None] if sampler.axis is None else sample, axis=1)
+        return channels.histogram if channels and (channels.axis, None) == (sampler.axis, sampler.window) else None
+
+    def count(self, sampler: Sampler, results: Feed, inside: Array | None) -> None:
+        sample = results[sampler.output]
+        if histogram := self._histogram(sampler):
+            histogram.add(sample[:, None] if sampler.axis is None else sample, axis=1)
         if sampler not in self._readers:
             return
         if inside is not None:
@@ -151,3 +171,26 @@ class _Collector:
             if reader.key not in self.moments:
                 self.moments[reader.key] = Moments.empty(rows.shape[1], reader.block)
             self.moments[reader.key].add(rows)
+
+    def finish(self) -> dict[str, Moments]:
+        return self.moments
+
+
+class _GraphCollector(_Collector):
+    def _model(self) -> ir.Model:
+        self._tallies = Tallies(self.probes, self.needs)
+        return self.probes.model
+
+    def _run(self, feed: Feed, chosen: _Choices, *, trial: bool) -> Feed:
+        feed = feed | _indices(chosen) | self._tallies.feed({s: inside for s, (_, inside) in chosen.items()})
+        results = self.session.run_carrying(feed, self._tallies.carried, keep=not trial)
+        if not trial:
+            self._tallies.note(results)
+        return results
+
+    def count(self, sampler: Sampler, results: Feed, inside: Array | None) -> None:
+        if histogram := self._histogram(sampler):
+            histogram.merge(self._tallies.histogram(sampler.tensor, results))
+
+    def finish(self) -> dict[str, Moments]:
+        return self._tallies.moments(self.session.kept())

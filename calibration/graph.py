@@ -109,6 +109,11 @@ def opset(model: ir.Model) -> int:
     return model.opset_imports.get("", 0)
 
 
+def is_straight(model: ir.Model) -> bool:
+    """Whether the inputs' shapes alone decide what runs, as a CUDA graph needs."""
+    return not any(node.op_type in DATA_DEPENDENT | {"If", "Loop", "Scan"} for node in model.graph)
+
+
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
     for attr in node.attributes.values():
         if attr.type == ir.AttributeType.GRAPH:

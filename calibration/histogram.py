@@ -10,6 +10,7 @@ from calibration.graph import Array
 
 # A float32's exponent and top three mantissa bits are its bin: eight bins an octave, with no logarithm to take.
 _SHIFT = 20
+STEPS = 1 << (23 - _SHIFT)
 _CODES = 1 << (31 - _SHIFT)
 BINS = 128
 

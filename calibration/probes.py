@@ -45,6 +45,13 @@ class Sampler:
                 return random.permutation(keep)[:count], None
         return random.choice(total, min(count, total), replace=False), None
 
+    def first(self) -> tuple[Array, Array | None]:
+        """A choice that suits any shape."""
+        if self.window is None:
+            return np.zeros(1, np.int64), None
+        taps = prod(self.window.kernel)
+        return np.zeros(taps, np.int64), np.ones((1, taps), bool)
+
 
 def _window_positions(window: Window, size: list[int], random: np.random.Generator) -> tuple[Array, Array]:
     kernel, strides, dilations, pads, extent = map(np.array, (*vars(window).values(), size))
@@ -66,7 +73,7 @@ class Probes:
         self.extremes: dict[str, tuple[str, str]] = {}
         self.shapes: dict[str, str] = {}
         self.samplers: dict[tuple[str, int | None, Window | None], Sampler] = {}
-        self._editor = Editor(self.model)
+        self.editor = Editor(self.model)
         self._lists: dict[tuple[int, ...], ir.Value] = {}
         windows: dict[str, list[tuple[int | None, Window | None]]] = {}
         for patches in sorted(needs.moments, key=lambda p: p.key):
@@ -83,40 +90,40 @@ class Probes:
                 if name in needs.ranges or name in needs.histograms or name in windows:
                     self._probe(value, needs, windows.get(name, []))
 
-    def _emit(self, value: ir.Value) -> str:
+    def emit(self, value: ir.Value) -> str:
         self.model.graph.outputs.append(value)
         return name_of(value)
 
-    def _listed(self, *numbers: int) -> ir.Value:
+    def listed(self, *numbers: int) -> ir.Value:
         if numbers not in self._lists:
-            self._lists[numbers] = self._editor.constant("probe/list", np.array(numbers, np.int64))
+            self._lists[numbers] = self.editor.constant("probe/list", np.array(numbers, np.int64))
         return self._lists[numbers]
 
     def _flatten(self, value: ir.Value, axis: int | None) -> ir.Value:
         if axis == -1:
-            return self._editor.add("Flatten", [value], f"{value.name}/rows", axis=-1)
-        shape = self._listed(0, 0, -1) if axis == 1 else self._listed(-1)
-        return self._editor.add("Reshape", [value, shape], f"{value.name}/flat")
+            return self.editor.add("Flatten", [value], f"{value.name}/rows", axis=-1)
+        shape = self.listed(0, 0, -1) if axis == 1 else self.listed(-1)
+        return self.editor.add("Reshape", [value, shape], f"{value.name}/flat")
 
-    def _reduce(self, op_type: str, value: ir.Value, axes: list[int]) -> ir.Value:
+    def reduce(self, op_type: str, value: ir.Value, axes: list[int]) -> ir.Value:
         name = f"{value.name}/{op_type}"
         if opset(self.model) < 18:
-            return self._editor.add(op_type, [value], name, axes=axes, keepdims=0)
-        return self._editor.add(op_type, [value, self._listed(*axes)], name, keepdims=0)
+            return self.editor.add(op_type, [value], name, axes=axes, keepdims=0)
+        return self.editor.add(op_type, [value, self.listed(*axes)], name, keepdims=0)
 
     def _probe(self, value: ir.Value, needs: Needs, windows: list[tuple[int | None, Window | None]]) -> None:
         name, axis = name_of(value), needs.histograms.get(name_of(value))
-        self.shapes[name] = self._emit(self._editor.add("Shape", [value], f"{name}/shape", ir.DataType.INT64))
+        self.shapes[name] = self.emit(self.editor.add("Shape", [value], f"{name}/shape", ir.DataType.INT64))
         flat = self._flatten(value, axis)
         # One axis at a time: ONNX Runtime's fast reductions are those over the first or the last.
         low, high = (
-            self._emit(self._reduce(op, self._reduce(op, flat, [2]) if axis == 1 else flat, [0]))
+            self.emit(self.reduce(op, self.reduce(op, flat, [2]) if axis == 1 else flat, [0]))
             for op in ("ReduceMin", "ReduceMax")
         )
         self.extremes[name] = (low, high)
         for along, window in dict.fromkeys([(axis, None)] * (name in needs.histograms) + windows):
-            indices = ir.val(self._editor.fresh(f"{name}/positions"), ir.DataType.INT64, [None])
+            indices = ir.val(self.editor.fresh(f"{name}/positions"), ir.DataType.INT64, [None])
             self.model.graph.inputs.append(indices)
             source = flat if along == axis else self._flatten(value, along)
-            sample = self._editor.add("Gather", [source, indices], f"{name}/sample", axis=2 if along == 1 else 0)
-            self.samplers[name, along, window] = Sampler(name, along, window, name_of(indices), self._emit(sample))
+            sample = self.editor.add("Gather", [source, indices], f"{name}/sample", axis=2 if along == 1 else 0)
+            self.samplers[name, along, window] = Sampler(name, along, window, name_of(indices), self.emit(sample))

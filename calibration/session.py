@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -75,10 +76,30 @@ class Session:
             self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             path = Path(self._folder.name, "model.onnx")
             save(model, path)
-        self._session = start(path, options, cuda)
+        self._session, self._device = start(path, options, cuda), device
+        self._kept: dict[str, Any] = {}
         self.inputs: list[str] = [item.name for item in self._session.get_inputs()]
         self.outputs: list[str] = [item.name for item in self._session.get_outputs()]
 
     def run(self, feed: Feed) -> Feed:
         results = self._session.run(None, {name: feed[name] for name in self.inputs})
         return dict(zip(self.outputs, results, strict=True))
+
+    def run_carrying(self, feed: Feed, carried: Mapping[str, str], *, keep: bool = True) -> Feed:
+        """The outputs named in `carried` stay on the device. If kept, each feeds its input in the next run."""
+        binding, staying = self._session.io_binding(), set(carried.values())
+        for name in self.inputs:
+            if carried.get(name) in self._kept:
+                binding.bind_ortvalue_input(name, self._kept[carried[name]])
+            else:
+                binding.bind_cpu_input(name, feed[name])
+        for name in self.outputs:
+            binding.bind_output(name, self._device if name in staying else "cpu")
+        self._session.run_with_iobinding(binding)
+        values = dict(zip(self.outputs, binding.get_outputs(), strict=True))
+        if keep:
+            self._kept = {name: values[name] for name in staying}
+        return {name: value.numpy() for name, value in values.items() if name not in staying}
+
+    def kept(self) -> Feed:
+        return {name: value.numpy() for name, value in self._kept.items()}
