@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -83,7 +84,37 @@ def _global_pool(node: ir.Node) -> bool:
     return True
 
 
-RULES: tuple[Callable[[ir.Node], bool], ...] = (_empty_mask, _gelu_order, _global_pool)
+def _counter_shape(index: ir.Value | None) -> list[Any] | None:
+    """If `index` is 0, 1, 2 and so on, broadcast along new axes: its shape before the broadcast."""
+    column = producer_of(index, "Unsqueeze")
+    spread = column and producer_of(column.inputs[0], "Expand")
+    placed = spread and producer_of(spread.inputs[0], "Unsqueeze")
+    count = placed and producer_of(placed.inputs[0], "Range")
+    if placed is None or count is None or constant(count.inputs[0]) != 0 or constant(count.inputs[2]) != 1:
+        return None
+    return list(placed.outputs[0].shape or ())
+
+
+def _whole_mask(node: ir.Node) -> bool:
+    """Transformers reads a padding mask by indexing every place of it in order, which no CUDA graph can hold."""
+    pairs = producer_of(node.inputs[1], "Concat") if node.op_type == "GatherND" else None
+    shape = data_input(node).shape if pairs else None
+    if pairs is None or shape is None or len(shape) != 2 or attribute(node, "batch_dims", 0):
+        return False
+    rows, columns = shape
+    in_order = list(map(_counter_shape, pairs.inputs)) == [[rows, 1, 1, 1], [1, 1, 1, columns]]
+    if not in_order or shape.has_unknown_dim() or list(node.outputs[0].shape or ()) != [rows, 1, 1, columns]:
+        return False
+    axes = ir.tensor(np.array([1, 2], np.int64), name=f"{node.outputs[0].name}/axes")
+    node.op_type = "Unsqueeze"
+    node.attributes.clear()
+    node.replace_input_with(1, ir.val(axes.name, axes.dtype, [2], const_value=axes))
+    assert node.graph is not None
+    node.graph.register_initializer(data_input(node, 1))
+    return True
+
+
+RULES: tuple[Callable[[ir.Node], bool], ...] = (_empty_mask, _gelu_order, _global_pool, _whole_mask)
 
 
 def rewrite(model: ir.Model) -> ir.Model:
