@@ -39,7 +39,7 @@ class BuildOptions(Options):
     hint: Annotated[Literal["latency", "throughput"], AnyCase] = "latency"
     """openvino: give all cores to one request, or divide them between several."""
     tune: bool = True
-    """onnxruntime-cuda: try layouts, fusions and CUDA graphs, and keep the fastest whose outputs still match."""
+    """GPUs: use CUDA graphs and faster forms of the layers. onnxruntime-cuda times each, and checks its outputs."""
     tf32: bool = False
     """GPUs: let FP32 layers multiply in TF32."""
     device: int | None = Field(None, ge=0)

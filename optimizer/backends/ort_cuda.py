@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 _GAIN = 1.02
 # The relative error that another kernel may bring, by whether the model is all FP32.
 _TOLERANCE = {True: 1e-3, False: 2e-2}
+# Carried biases round more coarsely, which is only worth it while it stays near FP16's own error.
+_CARRIED_TOLERANCE = 5e-3
+# The bits for flash attention, memory-efficient attention and the plain kernel.
+_OWN_ATTENTION = {"sdpa_kernel": 1 | 2 | 16}
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,16 @@ class _Choice:
     provider: dict[str, Any]
     graphs: list[dict[str, list[int]]] = field(default_factory=list)
     merged: dict[str, list[str]] = field(default_factory=dict)
+    # A tighter limit on the error than the tuner's own.
+    tolerance: float = 1.0
 
     @property
     def settings(self) -> dict[str, Any]:
         return {"provider": self.provider, "graphs": self.graphs, "merged": self.merged}
+
+
+# A setting's name, the choice with it, and the gain that it must bring.
+_Candidate = tuple[str, _Choice, float]
 
 
 class _Tuner:
@@ -68,39 +78,49 @@ class _Tuner:
             self.trials.append({"setting": name, "kept": False, "refused": str(error).strip()[:300]})
             return
         distance = max(metrics.distance(*pair) for pair in zip(self._expected, outputs, strict=True))
-        kept = distance <= self._tolerance and seconds * gain < self._seconds
+        kept = distance <= min(self._tolerance, choice.tolerance) and seconds * gain < self._seconds
         self.trials.append({"setting": name, "ms": seconds * 1000, "relative_error": min(distance, 1e9), "kept": kept})
         if kept:
             self.best, self._seconds = choice, seconds
 
-    def candidates(self, folder: Path) -> Iterator[tuple[str, _Choice, float]]:
+    def candidates(self, folder: Path) -> Iterator[_Candidate]:
         """Each builds on the best so far. Graphs go first, or launch overhead would hide every other difference."""
-        from calibration import graph
-        from optimizer.backends import ort_fusion
+        from calibration import graph, one_token
+        from optimizer.backends import ort_cuda_biases, ort_cuda_kernels, ort_fusion
 
-        operators = {node.op_type for node in self.best.model.graph.all_nodes()}
+        def rewritten(name: str, base: _Choice, result: ort_fusion.Rewritten | None) -> Iterator[_Candidate]:
+            if result:
+                path = folder / f"{len(self.trials)}.onnx"
+                graph.save(result[0], path)
+                yield name, replace(base, model=result[0], path=path, merged=base.merged | result[1]), _GAIN
+
         shaped = any(span.get("values") for profile in self._request.profiles for span in profile.values())
         shapes = [{name: list(array.shape) for name, array in feed.items()} for feed in self._corners]
-        capturable = not (operators & (graph.DATA_DEPENDENT | {"If", "Loop", "Scan"}) or shaped)
+        capturable = graph.is_straight(self.best.model) and not shaped
         # Graphs need only be right here. `prune_graphs` then decides on each shape by itself.
         if capturable:
             yield "CUDA graphs", replace(self.best, graphs=shapes), 0
-        if fused := ort_fusion.fuse(self.best.model):
-            graph.save(fused[0], folder / "fused.onnx")
-            yield (
-                "fused attention and normalisation",
-                replace(self.best, model=fused[0], path=folder / "fused.onnx", merged=fused[1]),
-                _GAIN,
-            )
-            if capturable and not self.best.graphs:
-                yield "CUDA graphs after fusion", replace(self.best, graphs=shapes), 0
-        if operators & {"Conv", "ConvTranspose"}:
+        narrow = one_token.narrow(self.best.model)
+        yield from rewritten("one token in the last layers", self.best, None if narrow is None else (narrow, {}))
+        yield from rewritten("patches as a MatMul", self.best, ort_cuda_kernels.patches_as_product(self.best.model))
+        unfused = self.best
+        for name, packed in (("fused attention", True), ("fused attention, with projections apart", False)):
+            yield from rewritten(name, unfused, ort_fusion.fuse(unfused.model, packed=packed))
+        if self.best is not unfused:
+            yield "attention without cuDNN", replace(self.best, provider=self.best.provider | _OWN_ATTENTION), _GAIN
+        if capturable and not self.best.graphs and self.best is not unfused:
+            yield "CUDA graphs after fusion", replace(self.best, graphs=shapes), 0
+        if any(node.op_type in ("Conv", "ConvTranspose") for node in self.best.model.graph.all_nodes()):
             for name, option in (
                 ("NHWC", {"prefer_nhwc": 1}),
                 ("fused convolution bias", {"fuse_conv_bias": 1}),
                 ("exhaustive convolution search", {"cudnn_conv_algo_search": "EXHAUSTIVE"}),
             ):
                 yield name, replace(self.best, provider=self.best.provider | option), _GAIN
+            biased = self.best
+            yield from rewritten("convolution biases apart", biased, ort_cuda_biases.apart(biased.model, carry=False))
+            carried = ort_cuda_biases.apart(biased.model, carry=True)
+            yield from rewritten("convolution biases carried", replace(biased, tolerance=_CARRIED_TOLERANCE), carried)
 
     def prune_graphs(self) -> None:
         if not self.best.graphs:

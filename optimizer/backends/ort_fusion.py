@@ -23,6 +23,8 @@ from calibration.graph import (
 DOMAIN = "com.microsoft"
 # Far enough below any score to vanish in a softmax, and far enough from FP16's limit to be added to one.
 _MASKED = -30000.0
+# A changed copy of a model, with the compute nodes that each new node stands for.
+Rewritten = tuple[ir.Model, dict[str, list[str]]]
 
 
 def _uncast(value: ir.Value | None) -> ir.Value | None:
@@ -99,8 +101,8 @@ def _after(value: ir.Value, op_type: str) -> ir.Node | None:
 
 
 class _Fuser:
-    def __init__(self, model: ir.Model) -> None:
-        self.editor = Editor(model)
+    def __init__(self, model: ir.Model, packed: bool) -> None:
+        self.editor, self._packed = Editor(model), packed
         self.merged: dict[str, list[str]] = {}
         self._biases: dict[ir.Value, ir.Value] = {}
 
@@ -157,19 +159,45 @@ class _Fuser:
         if len({(p.node.inputs[0], p.weight.shape, p.head_size) for p in parts}) > 1 or result.dtype != source.dtype:
             return
         name = name_of(softmax)
-        weight = self.editor.constant(f"{name}/weight", np.concatenate([p.weight for p in parts], axis=1))
-        inputs: list[ir.Value | None] = [
-            source,
-            weight,
-            self.editor.constant(f"{name}/bias", np.concatenate([p.bias for p in parts])),
-        ]
+        if self._packed:
+            op_type, replaced = "Attention", [*(p.node for p in parts), product, mixing]
+            weight = self.editor.constant(f"{name}/weight", np.concatenate([p.weight for p in parts], axis=1))
+            bias = self.editor.constant(f"{name}/bias", np.concatenate([p.bias for p in parts]))
+            inputs: list[ir.Value | None] = [source, weight, bias]
+        else:
+            op_type, replaced = "MultiHeadAttention", [product, mixing]
+            # The keys' bias adds one number to all of a query's scores, which a softmax does not notice.
+            values = value.node.outputs[0] if self._defer(value.bias, result) else self._with_bias(value)
+            inputs = [self._with_bias(query), key.node.outputs[0], values]
         inputs += [None, None, self._bias(data_input(masking, 1), source)] if masking else []
         heads, scale = query.weight.shape[1] // query.head_size, factor * query.factor * key.factor
         fused = self.editor.add(
-            "Attention", inputs, f"{name}/fused", source.dtype, domain=DOMAIN, num_heads=heads, scale=scale
+            op_type, inputs, f"{name}/fused", source.dtype, domain=DOMAIN, num_heads=heads, scale=scale
         )
-        self.merged[name_of(fused.producer())] = [name_of(n) for n in (*(p.node for p in parts), product, mixing)]
-        _substitute(result, fused)
+        self.merged[name_of(fused.producer())] = list(map(name_of, replaced))
+        substitute(result, fused)
+
+    def _with_bias(self, part: _Projection) -> ir.Value:
+        product, name = part.node.outputs[0], name_of(part.node)
+        bias = self.editor.constant(f"{name}/bias", part.bias)
+        return self.editor.add("Add", [product, bias], f"{name}/biased", product.dtype) if part.bias.any() else product
+
+    def _defer(self, bias: Array, mixed: ir.Value) -> bool:
+        """Attention's weights sum to one, so the values' bias passes through it and can join the next layer's."""
+        while token := sole_consumer(mixed, "Gather"):
+            if attribute(token, "axis", 0) != 1:
+                return False
+            mixed = token.outputs[0]
+        layer = sole_consumer(mixed, "MatMul")
+        add = layer and sole_consumer(layer.outputs[0], "Add")
+        if layer is None or add is None:
+            return False
+        weight, (_, own) = constant(layer.inputs[1]), _biased(add.outputs[0])
+        if weight is None or own is None or weight.ndim != 2:
+            return False
+        joined = own + bias.astype(np.float32) @ weight.astype(np.float32)
+        self.editor.set_input(add, 1 - add.inputs.index(layer.outputs[0]), joined.astype(own.dtype), f"{add.name}/bias")
+        return True
 
     def residual_norm(self, norm: ir.Node) -> None:
         add, source = producer_of(norm.inputs[0], "Add"), data_input(norm)
@@ -195,25 +223,28 @@ class _Fuser:
         # Before-norm blocks go on reading the sum, which the fused operator can give as well.
         if len(source.uses()) > 1:
             outputs += [ir.val(""), ir.val(""), ir.val(editor.fresh(f"{name}/sum"), source.dtype)]
-            _substitute(source, outputs[3])
+            substitute(source, outputs[3])
         epsilon = {"epsilon": attribute(norm, "epsilon", 1e-5)}
         label = editor.fresh(f"{name}/SkipLayerNormalization")
         editor.model.graph.append(
             ir.node("SkipLayerNormalization", inputs, epsilon, domain=DOMAIN, outputs=outputs, name=label)
         )
-        _substitute(norm.outputs[0], outputs[0])
+        substitute(norm.outputs[0], outputs[0])
 
 
-def _substitute(old: ir.Value, new: ir.Value) -> None:
+def substitute(old: ir.Value, new: ir.Value) -> None:
     new.shape = old.shape
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     old.name, new.name = new.name, old.name
 
 
-def fuse(model: ir.Model) -> tuple[ir.Model, dict[str, list[str]]] | None:
-    """A fused copy, with the compute nodes that each new node stands for. None if there is nothing to fuse."""
+def fuse(model: ir.Model, *, packed: bool = True) -> Rewritten | None:
+    """None if there is nothing to fuse.
+
+    `packed` attention has one projection for queries, keys and values. Apart, they can go straight to cuDNN's kernel.
+    """
     model = model.clone()
-    fuser = _Fuser(model)
+    fuser = _Fuser(model, packed)
     for node in list(model.graph):
         if node.op_type == "Softmax":
             fuser.attention(node)
