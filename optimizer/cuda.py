@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from optimizer.arrays import Array
 
 _COMPUTE_CAPABILITY = (75, 76)
+_CAPTURE_THREAD_LOCAL = 1
 
 
 @cache
@@ -108,6 +109,20 @@ class Buffer:
             self.address, self._size = 0, 0
 
 
+@dataclass(frozen=True)
+class Graph:
+    """Kernels that start with one call, on the addresses that they were recorded with."""
+
+    handle: c_void_p
+    stream: c_void_p
+
+    def launch(self) -> None:
+        _call("cuGraphLaunch", self.handle, self.stream)
+
+    def free(self) -> None:
+        _call("cuGraphExecDestroy", self.handle)
+
+
 class Stream:
     def __init__(self) -> None:
         self._handle = _handle("cuStreamCreate", 1)
@@ -130,6 +145,19 @@ class Stream:
 
     def wait(self) -> None:
         _call("cuStreamSynchronize", self._handle)
+
+    def capture(self, enqueue: Callable[[], object]) -> Graph:
+        """Record what `enqueue` launches, without running it."""
+        recorded = c_void_p()
+        _call("cuStreamBeginCapture_v2", self._handle, _CAPTURE_THREAD_LOCAL)
+        try:
+            enqueue()
+        finally:
+            _call("cuStreamEndCapture", self._handle, byref(recorded))
+        try:
+            return Graph(_handle("cuGraphInstantiateWithFlags", recorded, c_size_t(0)), self._handle)
+        finally:
+            _call("cuGraphDestroy", recorded)
 
     def time(self, enqueue: Callable[[], object], count: int) -> list[float]:
         """The seconds that each of `count` calls takes on the device, queued back to back with no wait between."""

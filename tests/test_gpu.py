@@ -5,6 +5,7 @@ import graphs
 import numpy as np
 import onnx
 import pytest
+from test_gpu_forms import assert_same_statistics
 from test_half import overflowing, vectors
 from test_int8 import MODELS, OPEN
 
@@ -48,7 +49,8 @@ def test_int8_engines_are_built_as_asked(project, name):
         "engines"
     ][0]
     assert engine["metrics"]["relative_error"] < 0.1
-    assert engine["precision"].get("int8", 0) + engine["precision"].get("unknown", 0) > 0.85
+    opaque = engine["precision"].get("unknown", 0) if name == "transformer" else 0
+    assert engine["precision"].get("int8", 0) + opaque > 0.85
 
 
 def test_layers_kept_in_fp32_stay_so(project):
@@ -56,7 +58,8 @@ def test_layers_kept_in_fp32_stay_so(project):
     layers = project.use(graphs.cnn(), graphs.images).run("[fp16: {exclude: reduce}, build]", target=TARGET)["engines"][
         0
     ]["layers"]
-    assert next(layer["built"] for layer in layers if layer["name"] == "reduce") in ("fp32", "unknown")
+    built = next(layer["built"] for layer in layers if layer["name"] == "reduce")
+    assert built == "fp32" or (built, TARGET) == ("unknown", "tensorrt-rtx")
 
 
 def test_several_profiles_are_each_validated_and_bound_the_inputs(project):
@@ -115,6 +118,16 @@ def test_a_plan_is_inspected_and_its_timing_cache_recorded(project):
     assert "fp16" in project.main("inspect", project.out / manifest["engines"][0]["path"])[1]
 
 
+@only("tensorrt")
+def test_a_captured_graph_follows_its_inputs_and_their_shapes(project):
+    project.run("[fp16, build]", target=TARGET)
+    with optimizer.load(project.out) as engine:
+        for start, size in enumerate([8] * 6 + [3] * 6 + [8]):
+            part = slice(start, start + size)
+            got = engine.run({"x": project.samples["x"][part]})
+            assert metrics.distance({"y": project.expected["y"][part]}, got) < 0.03
+
+
 @only("onnxruntime-cuda")
 def test_tuning_captures_a_graph(project):
     assert project.run("[simplify, fp16, build]", target=TARGET)["engines"][0]["settings"]["graphs"]
@@ -129,9 +142,4 @@ def test_statistics_are_the_same_on_the_gpu(name):
         collect(model, int8.needs(model) | half.needs(model), graphs.batched(samples(32, 0)), d)
         for d in ("cpu", "cuda")
     )
-    for tensor, channels in cpu.channels.items():
-        np.testing.assert_allclose(gpu.channels[tensor].high, channels.high, rtol=1e-3, atol=1e-3)
-    for key, moments in cpu.moments.items():
-        np.testing.assert_allclose(
-            gpu.moments[key].products, moments.products, atol=1e-3 * np.abs(moments.products).max()
-        )
+    assert_same_statistics(cpu, gpu)

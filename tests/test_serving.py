@@ -59,7 +59,11 @@ def test_gpu_settings_reach_the_configuration(project):
     assert "CUDA graphs" in warnings[0]
     large = {"x": dict.fromkeys(("min", "opt", "max"), (64, 3, 16, 16))}
     plan = {"backend": "tensorrt", "file": "model.plan", "profiles": [*described["profiles"], large]}
-    found = parsed(configure(Engine(project.out, described | plan), "m", TritonOptions())[0])
+    text, warnings = configure(
+        Engine(project.out, described | plan | {"settings": {"capture": True}}), "m", TritonOptions()
+    )
+    found = parsed(text)
+    assert "CUDA graphs" in warnings[0]
     assert (found.backend, found.max_batch_size, list(found.instance_group[0].profile)) == ("tensorrt", 16, ["0", "1"])
 
 

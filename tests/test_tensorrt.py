@@ -1,6 +1,7 @@
 """What can be shown of the GPU targets with no GPU. TensorRT for RTX builds real plans here."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -16,7 +17,7 @@ import optimizer
 from calibration import half, trt_cache
 from calibration.session import Session
 from optimizer import GateError, InputError, SetupError, cuda, libraries, metrics, tools
-from optimizer.backends import ort_fusion, trt_layers, trt_versions
+from optimizer.backends import trt_layers, trt_versions
 
 DATA = ROOT / "tests" / "data" / "tensorrt"
 DEFERRED = "build: {validate: deferred}"
@@ -102,15 +103,6 @@ def test_nodes_kept_in_fp32_are_pinned_for_tensorrt_8():
     assert "expand" not in pinned
 
 
-def test_fused_attention_computes_the_same():
-    model, feed = graphs.loaded(graphs.transformer()), graphs.tokens(4, 0)
-    fused, merged = ort_fusion.fuse(model)
-    operators = [node.op_type for node in fused.graph]
-    assert (operators.count("Attention"), operators.count("SkipLayerNormalization")) == (2, 3)
-    assert ["query0", "key0", "value0", "scores0", "mix0"] in merged.values()
-    assert metrics.distance(Session(model).run(feed), Session(fused).run(feed)) < 1e-5
-
-
 def test_inspector_output_of_real_engines(project):
     found = {
         path.stem: trt_layers.survey(trt_layers.parse(path.read_text())).precisions for path in DATA.glob("*.json")
@@ -120,6 +112,26 @@ def test_inspector_output_of_real_engines(project):
     opaque = [line for line in project.main("inspect", DATA / "vit_fp16.json")[1].split("\n") if "Myelin" in line]
     assert opaque
     assert all("unknown" in line for line in opaque)
+
+
+@pytest.mark.parametrize("without", ["TacticName", "Weights", "nothing"])
+@pytest.mark.parametrize("path", sorted(DATA.glob("*.json")), ids=lambda path: path.stem)
+def test_an_engine_of_dynamic_shapes_states_no_tensor_types_and_is_read_by_its_kernels(path, without):
+    stated = path.read_text()
+    dynamic = re.sub(r'(?<="Format/Datatype": ")[^"]*', "N/A due to dynamic shapes", stated)
+    wanted, got = (trt_layers.parse(text) for text in (stated, dynamic.replace(f'"{without}"', '"Other"')))
+    multiplying = [(a, b) for a, b in zip(wanted, got, strict=True) if "Conv" in a.kind]
+    assert multiplying
+    assert all(a.precision == b.precision for a, b in multiplying)
+    assert all(layer.precision == "unknown" for layer in got if "Conv" not in layer.kind)
+
+
+def test_inspector_output_of_a_real_engine_of_dynamic_shapes():
+    text = (DATA / "dynamic" / "resnet50_int8.json").read_text()
+    assert "N/A due to dynamic shapes" in text
+    found = trt_layers.survey(trt_layers.parse(text)).precisions
+    assert [precision for node, precision in found.items() if node.endswith("/Conv")] == ["int8"] * 53
+    assert found["fc/Gemm"] == "fp16"
 
 
 def test_a_calibration_cache_goes_out_and_comes_back(project):

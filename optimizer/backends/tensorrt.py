@@ -130,10 +130,13 @@ def build(request: Request) -> Built:
     tools = trt_versions.polygraphy(found)
     from polygraphy.exception import PolygraphyException
 
+    from calibration import graph, one_token
+
     if not request.offline:
         cuda.use(request.target.index or 0)
     load_plugins(request.options.plugins)
-    lowered, cache = trt_versions.lower(request.model, found), _timing_cache(request, found)
+    model = (request.options.tune and one_token.narrow(request.model)) or request.model
+    lowered, cache = trt_versions.lower(model, found), _timing_cache(request, found)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         builder, network, parser = _parse(lowered, Path(folder, "model.onnx"), found, request)
         pinned = trt_versions.pin(network, lowered.pinned, found.trt) if lowered.pinned else []
@@ -154,6 +157,8 @@ def build(request: Request) -> Built:
         "plugins": [p.name for p in request.options.plugins],
         "version_compatible": request.options.version_compatible,
         "int64": found.strongly_typed,
+        # TensorRT for RTX goes on specialising its kernels as it runs, which a graph would undo.
+        "capture": request.options.tune and graph.is_straight(model) and not (found.rtx or request.options.plugins),
     }
     notes = {"trtexec": command(request, lowered, found, profiles, pinned)}
     return Built(

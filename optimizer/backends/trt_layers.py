@@ -10,6 +10,7 @@ from typing import Any
 from optimizer.backends import Survey
 
 _TYPES = {"int8": "int8", "bf16|bfloat16": "bf16", "fp16|half": "fp16", "fp8": "fp8", "fp32|float": "fp32"}
+_OPERANDS = {"i8": "int8", "f16": "fp16", "bf16": "bf16", "f32": "fp32", "e4m3": "fp8"}
 _COMPUTES = re.compile("conv|gemm|matrix|fullyconnected|correlation", re.IGNORECASE)
 
 
@@ -27,10 +28,19 @@ def _type_of(text: str) -> str | None:
     return next((name for pattern, name in _TYPES.items() if re.search(rf"\b({pattern})\b", text, re.IGNORECASE)), None)
 
 
+def _kernel_type(layer: dict[str, Any]) -> str | None:
+    """With dynamic shapes no tensor's type is given. A kernel's name starts with its input's, and weights have one."""
+    named = re.search(rf"_({'|'.join(_OPERANDS)})(?:i8|i32|b?f16|f32|e4m3)_", layer.get("TacticName", ""))
+    weights = layer.get("Weights") or layer.get("ConvWeights") or {}
+    return _OPERANDS[named[1]] if named else _type_of(weights.get("Type", "") if weights.get("Count") else "")
+
+
 def _precision(layer: dict[str, Any]) -> str:
     kind = layer.get("LayerType", "")
     types = [_type_of(f"{t.get('Format/Datatype', '')} {t.get('Datatype', '')}") for t in layer.get("Inputs", ())]
     known = [name for name in types if name]
+    if not known and _COMPUTES.search(kind):
+        return _kernel_type(layer) or "unknown"
     # A Myelin layer is a whole subgraph, and the types at its edge say nothing of those inside.
     if kind == "Myelin" or not known:
         return "unknown"

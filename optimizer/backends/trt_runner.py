@@ -17,6 +17,8 @@ from optimizer.backends.trt_versions import Flavour, flavour
 from optimizer.errors import InputError, SetupError, StepError
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16"}
+# Capturing costs a few runs, so it waits for shapes that repeat. TensorRT also needs one plain run after a change.
+_RUNS_BEFORE_CAPTURE = 3
 
 
 @cache
@@ -85,6 +87,10 @@ class Runner:
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._allocator = _allocator(self._trt, self._buffers, self._shapes)
         self._on_host: Feed = {}
+        self._captures: bool = engine.settings.get("capture", False)
+        self._graph: cuda.Graph | None = None
+        self._bound: dict[str, tuple[int, ...]] | None = None
+        self._runs = 0
 
     def _select_profile(self, feed: Feed) -> None:
         fitting = [n for n, p in enumerate(self._profiles) if profiles.contains(p, profiles.measured_for(p, feed))]
@@ -104,9 +110,15 @@ class Runner:
 
     def _bind(self, feed: Feed) -> None:
         cuda.use(self._index)
+        arrays = {n: np.asarray(feed[n], self._dtypes[n], order="C") for n in feed.keys() & self._buffers.keys()}
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if self._captures and not self._on_host and shapes == self._bound:
+            for name, array in arrays.items():
+                self._stream.upload(array, self._buffers[name])
+            return
+        self._unbind()
         self._select_profile(feed)
-        for name in feed.keys() & self._buffers.keys():
-            array = np.asarray(feed[name], self._dtypes[name], order="C")
+        for name, array in arrays.items():
             if not self._context.set_input_shape(name, array.shape):
                 raise InputError(f"TensorRT refuses the shape {list(array.shape)} for `{name}`.")
             if self._plan.get_tensor_location(name) == self._trt.TensorLocation.HOST:
@@ -121,8 +133,24 @@ class Runner:
             else:
                 size = int(np.prod(shape)) * self._dtypes[name].itemsize
                 self._context.set_tensor_address(name, self._buffers[name].reserve(size))
+        self._bound = shapes
+
+    def _unbind(self) -> None:
+        if self._graph:
+            self._graph.free()
+        self._graph, self._bound, self._runs = None, None, 0
 
     def _enqueue(self) -> None:
+        if self._captures and not self._on_host and self._runs == _RUNS_BEFORE_CAPTURE:
+            try:
+                self._graph = self._stream.capture(self._execute)
+            except (SetupError, StepError):
+                # Some layers wait for the device midway. The same kernels then start one by one.
+                self._captures = False
+        self._runs += 1
+        (self._graph.launch if self._graph else self._execute)()
+
+    def _execute(self) -> None:
         if not self._context.execute_async_v3(self._stream.address):
             raise StepError("TensorRT could not run the engine. Its reason is in the log.")
 
@@ -142,6 +170,7 @@ class Runner:
 
     def close(self) -> None:
         self._stream.wait()
+        self._unbind()
         self._context = self._plan = None
         for buffer in self._buffers.values():
             buffer.free()

@@ -39,7 +39,8 @@ def flavour(backend: str) -> Flavour:
     try:
         found = Flavour(import_module(_MODULES[backend]), backend == "tensorrt-rtx")
     except (ImportError, OSError) as error:
-        raise SetupError(f"{backend} is installed and does not load ({error}). `optimize doctor` says more.") from error
+        way_out = f"Put its libraries on LD_LIBRARY_PATH (PATH on Windows), or run: pip install -U {backend}"
+        raise SetupError(f"{backend} is installed and does not load ({error}). {way_out}") from error
     if not found.rtx and tuple(map(int, found.trt.__version__.split(".")[:2])) < (8, 6):
         raise SetupError(f"{found.name} is too old. Install 8.6 or later.")
     return found

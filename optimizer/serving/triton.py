@@ -113,15 +113,14 @@ def _settings(engine: Engine) -> tuple[Message, list[str]]:
     elif backend == "onnxruntime-cuda":
         provider = {"name": "cuda", "parameters": _entries({k: str(v) for k, v in settings["provider"].items()})}
         message["optimization"] = {"execution_accelerators": {"gpu_execution_accelerator": [provider]}}
-        lost += ["Triton's backend captures no CUDA graphs, so it may be slower than measured"] * bool(
-            settings["graphs"]
-        )
     elif backend == "openvino":
         parameters = {k: v for k, v in settings["config"].items() if k in ("PERFORMANCE_HINT", "INFERENCE_NUM_THREADS")}
         lost.append("Triton cannot hold OpenVINO to FP32, so a CPU that has BF16 may compute float layers in that")
     elif backend == "litert":
         parameters = {"tflite_num_threads": settings["threads"]} if settings["threads"] else {}
         lost.append("Triton ships no LiteRT backend. This is for Arm's `armnn_tflite`")
+    if settings.get("graphs") or settings.get("capture"):
+        lost.append("the engine was timed with CUDA graphs, which this configuration leaves off, so it may be slower")
     lost += [f"start Triton with the plugin {name} in LD_PRELOAD" for name in settings.get("plugins", ())]
     lost += ["start Triton with --backend-config=tensorrt,version-compatible=true"] * settings.get(
         "version_compatible", 0
