@@ -18,9 +18,11 @@ import measuring
 import numpy as np
 from workloads import prepare, write_recipe
 
-from optimizer import timing
+from optimizer import cuda, timing
 
 SIZES = (1, 32)
+TORCH_WAYS = ("eager", "compile", "compile+graphs")
+DEFAULT, INT8, MODELOPT, BEST = "default FP16 session", "tensorrt INT8", "ModelOpt on tensorrt", "our fastest"
 DATA = {
     "calibration": {"npz": "calibration.npz"},
     "validation": {"npz": "validation.npz", "label": "label", "batch_size": 32},
@@ -30,32 +32,40 @@ Server = subprocess.Popen[str]
 Contender = tuple[dict[str, Any], Server, str]
 
 
-def _recipes(folder: Path, targets: list[str]) -> list[Path]:
+def _recipes(folder: Path, targets: list[str]) -> dict[str, Path]:
+    """One for each engine, so that one that fails takes no other with it. They share a cache."""
     arrays = np.load(folder / "calibration.npz")
     spans = {n: {c: [size, *arrays[n].shape[1:]] for c, size in (("min", 1), ("opt", 32), ("max", 32))} for n in arrays}
     shapes = {"shapes": {"profiles": [spans]}}
-    passes: list[Any] = ["simplify", shapes, "calibrate", "fp16", {"build": {"id": "half"}}]
-    quantised = folder.name.startswith("resnet") and "tensorrt" in targets
-    passes += [{"int8": {"needs": "calibrate", "target": "tensorrt"}}, {"build": {"id": "qdq"}}] * quantised
-    recipes = [write_recipe(folder / "gpu.yaml", model="model.onnx", target=targets, data=DATA, passes=passes)]
-    if quantised and (folder / "modelopt.onnx").exists():
-        # Its float remainder goes to FP16 as ours does, and its reference is the same FP32 model.
-        gate = {"parity": measuring.OPEN_GATE["parity"] | {"reference": "model.onnx"}}
-        passes = [shapes, "fp16", {"build": {"id": "modelopt"}}, gate]
-        recipes.append(
-            write_recipe(folder / "peer.yaml", model="modelopt.onnx", target="tensorrt", data=DATA, passes=passes)
-        )
+
+    def recipe(name: str, target: str, *passes: Any, model: str = "model.onnx") -> Path:
+        return write_recipe(folder / f"{name}.yaml", model=model, target=target, data=DATA, passes=[shapes, *passes])
+
+    recipes = {f"{target} FP16": recipe(f"{target}-fp16", target, "calibrate", "fp16", "build") for target in targets}
+    if "tensorrt" in targets:
+        recipes[INT8] = recipe("tensorrt-int8", "tensorrt", "calibrate", "int8", "build")
+        if (folder / "modelopt.onnx").exists():
+            # Its float remainder goes to FP16 as ours does, and its reference is the same FP32 model.
+            gate = {"parity": measuring.OPEN_GATE["parity"] | {"reference": "model.onnx"}}
+            recipes[MODELOPT] = recipe("tensorrt-modelopt", "tensorrt", "fp16", "build", gate, model="modelopt.onnx")
     return recipes
 
 
 def _calibration(folder: Path) -> None:
-    seconds = {}
-    for device in ("cpu", "cuda"):
-        data = {"calibration": {"npz": "calibration.npz", "batch_size": 32}, "validation": {"random": 1}}
-        passes = [{"calibrate": {"device": device}}, "build"]
-        recipe = write_recipe(folder / "stats.yaml", model="model.onnx", data=data, passes=passes)
-        seconds[device] = measuring.seconds(measuring.optimize(recipe, "--rerun", "calibrate")[0], "calibrate")
-    measuring.print_table([{"calibrate": folder.name} | seconds | {"speed": seconds["cpu"] / seconds["cuda"]}])
+    """The whole step. The larger set, which is only timed, tells the cost of starting from that of the samples."""
+    rows = []
+    for arrays in ("calibration.npz", "validation.npz"):
+        row: dict[str, Any] = {}
+        for device in ("cpu", "cuda"):
+            label = {"label": "label"} if arrays == "validation.npz" else {}
+            data = {"calibration": {"npz": arrays, "batch_size": 32} | label, "validation": {"random": 1}}
+            passes = [{"calibrate": {"device": device}}, "build"]
+            recipe = write_recipe(folder / "stats.yaml", model="model.onnx", data=data, passes=passes)
+            manifest = measuring.optimize(recipe, "--rerun", "calibrate")[0]
+            (step,) = (step for step in manifest["steps"] if step["pass"] == "calibrate")
+            row |= {"calibrate, samples": step["notes"]["samples"], f"{device} seconds": step["seconds"]}
+        rows.append(row | {"speed": row["cpu seconds"] / row["cuda seconds"]})
+    measuring.print_table([rows[0] | {"target": 5}, rows[1]])
 
 
 def _serve(python: str, script: str, *words: Any) -> Server:
@@ -78,17 +88,36 @@ def _contenders(folder: Path, targets: list[str], torch: str | None) -> list[Con
         return _serve(sys.executable, "engine_timer.py", folder / "calibration.npz", *words)
 
     compiling = _serve(torch, "torch_baseline.py", folder.name) if torch else None
-    found = [({"engine": "default FP16 session"}, timed(folder / "model.onnx"), "-")]
-    for recipe in _recipes(folder, targets):
+    found = [({"engine": DEFAULT}, timed(folder / "model.onnx"), "-")]
+    for name, recipe in _recipes(folder, targets).items():
         with suppress(subprocess.CalledProcessError):
-            for engine in measuring.optimize(recipe)[0]["engines"]:
-                row = {"engine": engine["id"], "int8_share": engine["precision"].get("int8", 0.0)}
-                row |= {key: engine["metrics"][key] for key in ("top1", "agreement", "kl")}
-                found.append((row, timed(recipe.with_suffix(""), engine["id"]), "-"))
-    return found + [({"engine": f"PyTorch {way}"}, compiling, way) for way in ("eager", "compile") if compiling]
+            (engine,) = measuring.optimize(recipe)[0]["engines"]
+            row = {"engine": name, "int8_share": engine["precision"].get("int8", 0.0)}
+            row |= {key: engine["metrics"][key] for key in ("top1", "agreement", "kl")}
+            found.append((row, timed(recipe.with_suffix(""), engine["id"]), "-"))
+    return found + [({"engine": f"PyTorch {way}"}, compiling, way) for way in TORCH_WAYS if compiling]
 
 
-def _compare(contenders: list[Contender]) -> None:
+def _ratios(name: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each speed-up that has a target, and the target."""
+    times = {row["engine"]: {size: row[f"ms at {size}"] for size in SIZES} for row in rows}
+    if ours := [own for engine, own in times.items() if engine.endswith(("FP16", "INT8"))]:
+        times[BEST] = {size: min(own[size] for own in ours) for size in SIZES}
+    wanted = [
+        ("onnxruntime-cuda FP16", DEFAULT, {1: 3 if name.startswith("resnet") else 2, 32: 1.4}),
+        (INT8, "tensorrt FP16", {32: 1.4} if name.startswith("resnet") else {}),
+        (INT8, MODELOPT, {32: 1}),
+        *((BEST, f"PyTorch {way}", dict.fromkeys(SIZES, 1)) for way in TORCH_WAYS),
+    ]
+    return [
+        {"engine": own, "over": peer, "batch": size, "speed": times[peer][size] / times[own][size], "target": least}
+        for own, peer, targets in wanted
+        for size, least in targets.items()
+        if own in times and peer in times
+    ]
+
+
+def _compare(name: str, contenders: list[Contender]) -> None:
     servers = {server for _, server, _ in contenders}
     # Nothing is timed until all have loaded or compiled.
     for server in servers:
@@ -98,7 +127,10 @@ def _compare(contenders: list[Contender]) -> None:
         timers = [_asking(server, way, size) for _, server, way in contenders]
         for (row, _, _), seconds in zip(contenders, timing.take_turns(timers, seconds=2, warmup=10), strict=True):
             row[f"ms at {size}"] = 1000 * median(seconds)
-    measuring.print_table([row for row, _, _ in contenders])
+    rows = [row for row, _, _ in contenders]
+    for table in (rows, _ratios(name, rows)):
+        measuring.print_table(table)
+        print()
     for server in servers:
         server.kill()
         server.wait()
@@ -112,8 +144,8 @@ def main() -> None:
     for name in given.models:
         folder = prepare(name, given.data, given.work)
         contenders = _contenders(folder, given.target or ["onnxruntime-cuda", "tensorrt"], given.torch)
-        print(f"\n{name}\n")
-        _compare(contenders)
+        print(f"\n{name} on {cuda.gpus()[0]}\n")
+        _compare(name, contenders)
         if name == "resnet50":
             _calibration(folder)
 

@@ -28,7 +28,12 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     model, inputs = build(sys.argv[1])
     model = model.eval().half().cuda()
-    ways = {"eager": model, "compile": torch.compile(model, dynamic=False)}
+    ways = {"eager": model} | {
+        way: torch.compile(model, dynamic=False, mode=mode)
+        for way, mode in (("compile", "default"), ("compile+graphs", "reduce-overhead"))
+    }
+    for tensor in itertools.chain(*inputs.values()):
+        torch._dynamo.mark_static_address(tensor)
     for run, batch, _ in itertools.product(ways.values(), inputs.values(), range(3)):
         run(*batch)
     print("ready", flush=True)

@@ -58,9 +58,14 @@ def prepare(name: str, data: Path, work: Path) -> Path:
 
 
 def _export(workload: dict[str, Any], folder: Path) -> None:
-    passes = [{"export": workload.get("export")}, "simplify", "build"]
+    # A deferred build publishes the graph as it stands. One for the CPU would be rewritten for ONNX Runtime's kernels.
+    passes = [{"export": workload.get("export")}, "simplify", {"build": {"validate": "deferred"}}]
     recipe = write_recipe(
-        folder / "export.yaml", model=workload["model"], data={"validation": {"random": 2}}, passes=passes
+        folder / "export.yaml",
+        model=workload["model"],
+        target="onnxruntime-cuda",
+        data={"validation": {"random": 2}},
+        passes=passes,
     )
     engine = optimizer.run(recipe, folder / "export", cache_dir=folder / "cache")["engines"][0]
     shutil.move(folder / "export" / engine["path"], folder / "model.onnx")
