@@ -213,3 +213,5 @@ class Pass(Generic[T]):
     isolated: bool = False
     # Only other passes add it.
     internal: bool = False
+    # Its results outlive upgrades: `version` alone stands for its code in the key.
+    lasting: bool = False

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +45,20 @@ def get(name: str) -> Pass[Any]:
 
 @cache
 def provenance(name: str) -> tuple[dict[str, str], str]:
-    """The package that provides a pass with its version, and the digest of the pass's own file."""
-    point = _entry_points()[name]
-    source = getattr(sys.modules[get(name).run.__module__], "__file__", None)
-    return _package(point.dist), digests.of_file(Path(source)) if source else ""
+    """The package that provides a pass with its version, and the digest of that package's code and of ours.
+
+    A version alone would not do: installs from a git URL or a checkout share one.
+    """
+    packages = ("optimizer", "calibration", get(name).run.__module__.partition(".")[0])
+    return _package(_entry_points()[name].dist), digests.of_value(list(map(_source, packages)))
+
+
+@cache
+def _source(package: str) -> list[str]:
+    module = import_module(package)
+    files = [path for top in getattr(module, "__path__", ()) for path in digests.files_in(Path(top))]
+    files = [path for path in files if path.suffix == ".py"] or [Path(inspect.getfile(module))]
+    return [digests.of_bytes(path.read_bytes()) for path in files]
 
 
 @cache

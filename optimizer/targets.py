@@ -64,6 +64,8 @@ class Node:
     cpu: str
     gpus: tuple[cuda.Gpu, ...]
     packages: Mapping[str, str] = field(compare=False)
+    # The digest of optimize's own code there.
+    code: str | None = None
 
 
 @dataclass(frozen=True)

@@ -87,4 +87,5 @@ PASS = Pass(
     prepare=prepare,
     merge=merge,
     unkeyed=("device",),
+    lasting=True,
 )

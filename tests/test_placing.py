@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from optimizer import SetupError, tools
@@ -38,3 +40,10 @@ def test_each_target_goes_to_its_own_kind_of_gpu_with_that_nodes_versions(projec
     assert (len(steps["fp16"].demand.nodes), steps["fp16"].demand.gpu, steps["export"].demand) == (4, False, None)
     with pytest.raises(SetupError, match="needs tensorrt on its node"):
         placing.place(recipe, [nodes[1], node("bare", "H100")])
+
+
+def test_a_node_with_other_code_is_refused(project):
+    recipe, here = read_recipe(project.write("[build]").path), placing.probe("here", {"CPU": 2})
+    assert placing.place(recipe, [here])["build@onnxruntime-cpu"].demand.nodes == ("here",)
+    with pytest.raises(SetupError, match="Install the same commit"):
+        placing.place(recipe, [here, replace(here, id="old", code="0" * 64)])

@@ -52,7 +52,7 @@ class Keys:
     def fingerprint(self, step: Step, inputs: Mapping[str, str]) -> dict[str, Any]:
         """`inputs` are the digests of the artifacts that the step takes."""
         definition, uses = step.definition, step.uses
-        package, code = registry.provenance(step.name)
+        package, code = ({}, "") if definition.lasting else registry.provenance(step.name)
         options = step.options.model_dump(exclude={"data", *definition.unkeyed})
         return {
             "pass": step.name,

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from optimizer import cuda, host, tools
+from optimizer import cuda, host, registry, tools
 from optimizer.errors import SetupError
 from optimizer.pipeline.dag import plan_steps
 from optimizer.pipeline.steps import Demand, Step
@@ -17,12 +17,16 @@ from optimizer.targets import Node, Target
 _USUAL_CPUS = 4
 
 
+def _code() -> str:
+    return registry.provenance("build")[1]
+
+
 def probe(identifier: str, resources: Mapping[str, float]) -> Node:
     """Runs on the node. Ray hides the GPUs from a task that asked for none."""
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     gpus = cuda.gpus() if resources.get("GPU") else ()
-    return Node(identifier, int(resources["CPU"]), host.cpu(), gpus, tools.inventory())
+    return Node(identifier, int(resources["CPU"]), host.cpu(), gpus, tools.inventory(), _code())
 
 
 def _listed(nodes: Sequence[Node]) -> str:
@@ -64,6 +68,11 @@ def place(recipe: Recipe, nodes: Sequence[Node]) -> dict[str, Step]:
     ours = tools.version(tools.DISTRIBUTION)
     if not nodes or any(tools.version(tools.DISTRIBUTION, node.packages) != ours for node in nodes):
         raise SetupError(f"--ray: the cluster needs a node with a CPU, and {tools.DISTRIBUTION} {ours} on each.")
+    if others := [node for node in nodes if node.code not in (None, _code())]:
+        raise SetupError(
+            f"--ray: {tools.DISTRIBUTION} differs from this host's on the nodes with {_listed(others)}, "
+            "although its version is the same. Install the same commit on each."
+        )
     steps = plan_steps(replace(recipe, targets=[_hosted(target, nodes) for target in recipe.targets]))
     for step in steps.values():
         if not (step.uses.local or step.definition.isolated or step.deferred):
