@@ -14,7 +14,7 @@ from pydantic import Field
 from optimizer import digests, feeds, signature, tools
 from optimizer.api import Context, Implied, Pass, Setting, Uses
 from optimizer.arrays import Feed
-from optimizer.backends import BuildOptions, Engine, Request, Survey, backend, layers
+from optimizer.backends import BuildOptions, Engine, Request, Survey, backend, layers, runtime_files
 from optimizer.data.random import Random, RandomOptions
 from optimizer.errors import SetupError
 from optimizer.options import AnyCase
@@ -101,12 +101,11 @@ def make(options: BuildOptions, context: Context, source: str, kind: str) -> Non
     built = backend(target).build(
         Request(model, folder, target, options, context.profiles, samples, context.hints, offline)
     )
-    files = digests.files_in(folder)
     meta: dict[str, Any] = described | {
         "backend": target.backend,
         "file": built.file,
         "sha256": digests.of_file(folder / built.file),
-        "bytes": sum(path.stat().st_size for path in files),
+        "bytes": sum(path.stat().st_size for path in runtime_files(folder)),
         "profiles": context.profiles,
         "device": target.gpu or "a GPU elsewhere" if offline else target.hardware(),
         "runtime": built.runtime,

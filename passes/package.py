@@ -8,9 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import model_validator
 
-from optimizer import digests
 from optimizer.api import META, Context, Pass, Setting, Uses
-from optimizer.backends import Engine
+from optimizer.backends import Engine, runtime_files
 from optimizer.data import tables
 from optimizer.data.images import Images
 from optimizer.errors import InputError
@@ -58,8 +57,8 @@ def prepare(options: PackageOptions, setting: Setting) -> Uses:
 
 def _copy(engine: Engine, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for path in digests.files_in(engine.folder):
-        if path.name != META and not path.name.startswith("calibration."):
+    for path in runtime_files(engine.folder):
+        if path.name != META:
             shutil.copyfile(path, folder / path.name)
 
 

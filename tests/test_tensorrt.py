@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from conftest import ROOT, tool
+from test_gpu_forms import on_one_token
 from test_int8 import MODELS, OPEN, Bench
 
 import optimizer
@@ -49,6 +50,21 @@ def test_builder_options_and_several_profiles_reach_the_builder(project):
         word in command
         for word in ("--profile=1", "workspace:256", "--builderOptimizationLevel=1", "--sparsity=enable")
     )
+
+
+@rtx
+def test_the_graph_that_the_trtexec_command_names_can_be_published(project):
+    passes = "[fp16, build: {validate: deferred, keep_onnx: true}]"
+    manifest = project.use(graphs.transformer(), graphs.tokens).run(passes, target="tensorrt-rtx")
+    engine, command = manifest["engines"][0], project.step(manifest, "build")["notes"]["trtexec"]
+    plan = project.out / engine["path"]
+    parsed = plan.with_name(re.search(r"--onnx=(\S+)", command)[1])
+    assert on_one_token(ir.load(parsed)) == ["out1", "up1", "down1"]
+    assert metrics.distance(project.expected, Session(parsed).run(project.samples)) < 0.03
+    assert engine["bytes"] == plan.stat().st_size
+    assert project.main("verify", project.out)[0] == 0
+    project.run(passes.replace("true", "false"), target="tensorrt-rtx")
+    assert not list(project.out.rglob(parsed.name))
 
 
 @rtx

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, cast
 
 from pydantic import BeforeValidator, Field
 
-from optimizer import signature
+from optimizer import digests, signature
 from optimizer.arrays import Feed
 from optimizer.feeds import run_fitted
 from optimizer.options import AnyCase, Options, Paths
@@ -56,6 +56,16 @@ class BuildOptions(Options):
     """TensorRT: let any Ampere or later GPU load the engine."""
     plugins: Paths = ()
     """TensorRT: plugin libraries. They are published with the engine, and loaded with it."""
+    keep_onnx: bool = False
+    """TensorRT: publish `parsed.onnx`, the graph that the builder was given, for the manifest's `trtexec` command."""
+
+
+PARSED = "parsed.onnx"
+
+
+def runtime_files(folder: Path) -> list[Path]:
+    """What serving an engine needs: not the graphs and scales that lie beside it for other tools."""
+    return [path for path in digests.files_in(folder) if not path.name.startswith(("calibration.", PARSED))]
 
 
 @dataclass(frozen=True)

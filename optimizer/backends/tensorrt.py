@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optimizer import cuda, digests
-from optimizer.backends import Built, Engine, Request, Survey, trt_layers, trt_versions
+from optimizer.backends import PARSED, Built, Engine, Request, Survey, trt_layers, trt_versions
 from optimizer.backends.trt_runner import Runner, load_plugins, open_plan
 from optimizer.backends.trt_versions import Flavour, Lowered
 from optimizer.errors import InputError, StepError
@@ -93,7 +93,7 @@ def _config(request: Request, lowered: Lowered, found: Flavour, profiles: list[P
 def command(request: Request, lowered: Lowered, found: Flavour, profiles: list[Profile], pinned: list[str]) -> str:
     """The same build with NVIDIA's own tool."""
     options = request.options
-    words = [found.command, "--onnx=model.onnx", f"--saveEngine={FILE}", "--profilingVerbosity=detailed"]
+    words = [found.command, f"--onnx={PARSED}", f"--saveEngine={FILE}", "--profilingVerbosity=detailed"]
     for number, profile in enumerate(profiles):
         words += [f"--profile={number}"] * (len(profiles) > 1)
         for corner in CORNERS if profile else ():
@@ -138,7 +138,8 @@ def build(request: Request) -> Built:
     model = (request.options.tune and one_token.narrow(request.model)) or request.model
     lowered, cache = trt_versions.lower(model, found), _timing_cache(request, found)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        builder, network, parser = _parse(lowered, Path(folder, "model.onnx"), found, request)
+        path = Path(request.folder if request.options.keep_onnx else folder, PARSED)
+        builder, network, parser = _parse(lowered, path, found, request)
         pinned = trt_versions.pin(network, lowered.pinned, found.trt) if lowered.pinned else []
         profiles = _bounded(network, request.profiles)
         try:
