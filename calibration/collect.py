@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from math import prod
@@ -36,6 +36,7 @@ def collect(
 ) -> Statistics:
     """Run `batches` through `model`. Memory depends on the model and the batch size, not on the number of batches.
 
+    A batch's arrays must stay as they are while the next one is read.
     The statistics of all shards, given as (index, count), merge to those of the whole. `in_graph` has the device
     do the counting too, which is the default for a GPU.
     """
@@ -45,7 +46,7 @@ def collect(
     # Tensors are counted side by side while the next batch runs. One thread each keeps the sums reproducible.
     with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         seen, current = 0, 0
-        for index, feed in enumerate(batches):
+        for index, feed in enumerate(_read_ahead(batches)):
             stretch, seen = seen // _STRETCH, seen + _size(feed)
             if stretch % shard[1] != shard[0]:
                 continue
@@ -62,6 +63,16 @@ def collect(
         list(pool.map(Moments.flush, collector.moments.values()))
     # Sorted, because threads fill them in any order and equal statistics must be equal files.
     return replace(collector.statistics, moments=dict(sorted(collector.finish().items())))
+
+
+def _read_ahead(batches: Iterable[Feed]) -> Iterator[Feed]:
+    """Reading a batch takes about as long as a GPU takes to run one, so the two overlap."""
+    stream = iter(batches)
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, stream, None)
+        while (feed := coming.result()) is not None:
+            coming = reader.submit(next, stream, None)
+            yield feed
 
 
 def _size(feed: Feed) -> int:
@@ -93,7 +104,8 @@ class _Collector:
     def __init__(self, model: ir.Model, needs: Needs, device: str) -> None:
         self.needs = needs
         self.probes = Probes(model, needs)
-        self.session = Session(self._model(), device, lean=True)
+        # On a GPU, optimising thousands of probe nodes takes longer than it saves.
+        self.session = Session(self._model(), device, lean=True, optimize=device == "cpu")
         self.statistics = Statistics()
         self.moments: dict[str, Moments] = {}
         self._readers: dict[Sampler, list[Patches]] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -18,6 +19,24 @@ def block_size(inputs: int, taps: int) -> int:
     if taps > BLOCK:
         return max(size for size in range(1, BLOCK + 1) if taps % size == 0)
     return taps * max(count for count in range(1, BLOCK // taps + 1) if inputs % count == 0)
+
+
+def triangles(products: Array, dtype: type[np.floating]) -> Array:
+    """The lower half of each symmetric block, row by row."""
+    blocks, size, _ = products.shape
+    return products.astype(dtype).reshape(blocks, -1).compress(np.tri(size, dtype=bool).reshape(-1), axis=1)
+
+
+def squares(halves: Array, size: int) -> Array:
+    """The blocks that `triangles` took `halves` from."""
+    return halves.take(_places(size), axis=1)
+
+
+@lru_cache(8)
+def _places(size: int) -> Array:
+    steps = np.arange(size)
+    row, column = np.maximum.outer(steps, steps), np.minimum.outer(steps, steps)
+    return np.asarray(row * (row + 1) // 2 + column)
 
 
 @dataclass

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,10 @@ from calibration import GraphError
 from calibration.graph import Array, name_of
 from calibration.histogram import Histogram
 from calibration.layers import Layer, Window
-from calibration.moments import Moments, block_size
+from calibration.moments import Moments, block_size, squares, triangles
 
-FORMAT_VERSION = 1
+# 1 stored whole blocks of products, and 2 stores their triangles.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -121,9 +124,10 @@ class Statistics:
             counts = channels.histogram.counts
             arrays[f"extremes{index}"] = np.stack([channels.low, channels.high, channels.fitting_peak])
             arrays[f"counts{index}"] = counts.astype(np.min_scalar_type(int(counts.max())))
-        for index, moments in enumerate(self.moments.values()):
-            arrays[f"total{index}"] = moments.total.astype(precision)
-            arrays[f"products{index}"] = moments.products.astype(precision)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            stored = pool.map(lambda m: (m.total, triangles(m.products, precision)), self.moments.values())
+            for index, (total, halves) in enumerate(stored):
+                arrays[f"total{index}"], arrays[f"triangles{index}"] = total.astype(precision), halves
         header = {
             "version": FORMAT_VERSION,
             "samples": self.samples,
@@ -160,7 +164,10 @@ class _StoredMoments(Mapping[str, Moments]):
 
     def __getitem__(self, key: str) -> Moments:
         index, rows = self._entries[key]
-        return Moments(self._file[f"total{index}"], self._file[f"products{index}"], rows)
+        total = self._file[f"total{index}"]
+        if f"products{index}" in self._file:
+            return Moments(total, self._file[f"products{index}"], rows)
+        return Moments(total, squares(self._file[f"triangles{index}"], total.shape[1]), rows)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)

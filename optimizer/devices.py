@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from threading import Thread
 from typing import Annotated, Literal
 
-from optimizer import tools
+from optimizer import cuda, tools
 from optimizer.api import Setting
+from optimizer.errors import SetupError
 from optimizer.options import AnyCase
 from optimizer.targets import Target
 
@@ -30,3 +33,15 @@ def resolve(option: str, setting: Setting) -> Device:
         return Device("cpu", "cpu")
     target = next(iter(able), Target("`device: cuda`", "onnxruntime-cuda", node=setting.targets[0].node))
     return Device("cuda", target.hardware(), target.require)
+
+
+def wake(kind: str) -> None:
+    """Start the GPU in the background, since that takes as long as the imports that a step begins with."""
+
+    def start() -> None:
+        # The session that needs the GPU reports what is wrong with it.
+        with suppress(SetupError):
+            cuda.use(0)
+
+    if kind == "cuda":
+        Thread(target=start, daemon=True).start()

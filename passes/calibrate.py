@@ -42,6 +42,7 @@ def _halves(batch: Batch, inputs: Signature) -> list[Batch]:
 
 
 def run(options: CalibrateOptions, context: Context) -> None:
+    devices.wake(context.facts["device"])
     from calibration import half, int8
     from calibration.collect import collect
 

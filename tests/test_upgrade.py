@@ -5,6 +5,7 @@ import os
 import shutil
 
 import graphs
+import numpy as np
 import pytest
 from conftest import ROOT
 from test_gpu_forms import assert_same_statistics
@@ -54,3 +55,14 @@ def test_stored_statistics_are_what_calibrate_still_gives(project, name):
     project.use(make(), samples).run("[calibrate, build]")
     (path,) = project.cache.glob(f"objects/*/{calibrate.STATISTICS}")
     assert_same_statistics(Statistics.load(STORED / f"{name}-{calibrate.PASS.version}.npz"), Statistics.load(path))
+
+
+def test_whole_blocks_of_format_1_are_saved_as_triangles_and_lose_nothing(tmp_path):
+    path = STORED / "convolutions-1.npz"
+    before = Statistics.load(path)
+    before.save(tmp_path / "again.npz")
+    after = Statistics.load(tmp_path / "again.npz")
+    assert "products0" in np.load(path)
+    assert "products0" not in np.load(tmp_path / "again.npz")
+    for key, moments in before.moments.items():
+        np.testing.assert_array_equal(after.moments[key].products, moments.products)
