@@ -36,9 +36,12 @@ def _recipes(folder: Path, targets: list[str]) -> dict[str, Path]:
     """One for each engine, so that one that fails takes no other with it. They share a cache."""
     arrays = np.load(folder / "calibration.npz")
     spans = {n: {c: [size, *arrays[n].shape[1:]] for c, size in (("min", 1), ("opt", 32), ("max", 32))} for n in arrays}
-    shapes = {"shapes": {"profiles": [spans]}}
+    full = {name: dict.fromkeys(span, span["max"]) for name, span in spans.items()}
 
     def recipe(name: str, target: str, *passes: Any, model: str = "model.onnx") -> Path:
+        # As docs/targets.md advises, a transformer on TensorRT also gets a profile of one shape.
+        fixed = target == "tensorrt" and not folder.name.startswith("resnet")
+        shapes = {"shapes": {"profiles": [spans, full] if fixed else [spans]}}
         return write_recipe(folder / f"{name}.yaml", model=model, target=target, data=DATA, passes=[shapes, *passes])
 
     recipes = {f"{target} FP16": recipe(f"{target}-fp16", target, "calibrate", "fp16", "build") for target in targets}

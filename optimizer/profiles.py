@@ -160,6 +160,17 @@ def measured_for(profile: Profile, feed: Feed) -> dict[str, list[int]]:
     }
 
 
+def nearest(profiles: Sequence[Profile], feed: Feed) -> int | None:
+    """Of those that contain `feed`, the one tuned closest to it. Of two, the narrower has the faster kernels."""
+
+    def rank(number: int) -> tuple[int, int]:
+        sizes = measured_for(profiles[number], feed)
+        axes = [a for n, s in profiles[number].items() for a in zip(sizes[n], *(s[c] for c in CORNERS), strict=True)]
+        return sum(abs(size - opt) for size, _, opt, _ in axes), sum(high - low for _, low, _, high in axes)
+
+    return min((n for n, p in enumerate(profiles) if contains(p, measured_for(p, feed))), key=rank, default=None)
+
+
 def outside(measured: Mapping[str, Sequence[int]], profiles: Sequence[Profile]) -> str:
     """The sentence for inputs that no profile contains."""
     given = ", ".join(f"{name} {spell(sizes)}" for name, sizes in measured.items())

@@ -17,7 +17,7 @@ from test_int8 import MODELS, OPEN, Bench
 import optimizer
 from calibration import half, trt_cache
 from calibration.session import Session
-from optimizer import GateError, InputError, SetupError, cuda, libraries, metrics, tools
+from optimizer import GateError, InputError, SetupError, cuda, libraries, metrics, profiles, tools
 from optimizer.backends import trt_layers, trt_versions
 
 DATA = ROOT / "tests" / "data" / "tensorrt"
@@ -199,3 +199,10 @@ def test_every_call_exists_in_the_bindings_of_tensorrt_10_and_11(tmp_path, versi
         check=False,
     )
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
+
+
+@pytest.mark.parametrize(("size", "wanted"), [(1, 2), (4, 2), (20, 0), (32, 1), (33, None)])
+def test_a_batch_runs_on_the_profile_that_fits_it_most_closely(size, wanted):
+    spans = [(1, 32, 32), (32, 32, 32), (1, 2, 8)]
+    given = [{"x": {corner: [n, 3] for corner, n in zip(profiles.CORNERS, span, strict=True)}} for span in spans]
+    assert profiles.nearest(given, {"x": np.zeros((size, 3))}) == wanted

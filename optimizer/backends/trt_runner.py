@@ -93,19 +93,12 @@ class Runner:
         self._runs = 0
 
     def _select_profile(self, feed: Feed) -> None:
-        fitting = [n for n, p in enumerate(self._profiles) if profiles.contains(p, profiles.measured_for(p, feed))]
-        if not fitting:
-            if self._profiles:
-                raise InputError(f"{profiles.outside(profiles.measured_for(self._profiles[0], feed), self._profiles)}.")
+        if not self._profiles:
             return
-
-        def distance(number: int) -> int:
-            sizes = profiles.measured_for(self._profiles[number], feed)
-            return sum(
-                abs(a - b) for n, s in self._profiles[number].items() for a, b in zip(s["opt"], sizes[n], strict=True)
-            )
-
-        if (best := min(fitting, key=distance)) != self._context.active_optimization_profile:
+        best = profiles.nearest(self._profiles, feed)
+        if best is None:
+            raise InputError(f"{profiles.outside(profiles.measured_for(self._profiles[0], feed), self._profiles)}.")
+        if best != self._context.active_optimization_profile:
             self._context.set_optimization_profile_async(best, self._stream.address)
 
     def _bind(self, feed: Feed) -> None:
