@@ -32,13 +32,13 @@ def test_doctor_proves_the_target(isolated):
 def test_fp16_engines_validate_and_load(project, name):
     make, samples = MODELS[name]
     manifest = project.use(make(), samples).run("[simplify, calibrate, fp16, build, inspect]", target=TARGET)
-    assert manifest["engines"][0]["precision"].keys() <= {"fp16", "unknown"}
     with optimizer.load(project.out) as engine:
         for size in (8, 1, 3, 8):
             feed, wanted = (
                 {n: a[size : 2 * size] for n, a in arrays.items()} for arrays in (project.samples, project.expected)
             )
             assert metrics.distance(wanted, engine.run(feed)) < 0.03
+    assert manifest["engines"][0]["precision"].keys() <= {"fp16", "unknown"}
 
 
 @only("tensorrt")

@@ -115,8 +115,19 @@ def test_the_form_for_tensorrt_8_is_opset_17_and_computes_the_same(name):
 def test_nodes_kept_in_fp32_are_pinned_for_tensorrt_8():
     model, _ = half.convert(graphs.loaded(graphs.cnn()), exclude=["reduce"])
     pinned = trt_versions.lower_weakly(model).pinned
-    assert "reduce" in pinned
+    assert pinned["reduce"] == "fp32"
     assert "expand" not in pinned
+
+
+@pytest.mark.parametrize(("masked", "softmax"), [(False, "fp16"), (True, "fp32")])
+def test_attention_beside_int8_is_pinned_to_fp16_for_tensorrt_8_where_that_is_safe(masked, softmax):
+    model = graphs.transformer(masked=masked)
+    quantizer = Bench(model, graphs.tokens).quantizer("tensorrt")
+    pinned = trt_versions.lower_weakly(quantizer.finish(quantizer.chosen)[0]).pinned
+    assert {pinned[name] for name in ("scores0", "mix0", "scores1", "mix1")} == {"fp16"}
+    assert {pinned[node.name] for node in model.graph.node if node.op_type == "Softmax"} == {softmax}
+    assert "up0" not in pinned
+    assert "fp16" not in trt_versions.lower_weakly(half.convert(graphs.loaded(model))[0]).pinned.values()
 
 
 def test_inspector_output_of_real_engines(project):

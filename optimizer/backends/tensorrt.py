@@ -90,7 +90,7 @@ def _config(request: Request, lowered: Lowered, found: Flavour, profiles: list[P
     )
 
 
-def command(request: Request, lowered: Lowered, found: Flavour, profiles: list[Profile], pinned: list[str]) -> str:
+def command(request: Request, lowered: Lowered, found: Flavour, profiles: list[Profile], pinned: dict[str, str]) -> str:
     """The same build with NVIDIA's own tool."""
     options = request.options
     words = [found.command, f"--onnx={PARSED}", f"--saveEngine={FILE}", "--profilingVerbosity=detailed"]
@@ -99,7 +99,7 @@ def command(request: Request, lowered: Lowered, found: Flavour, profiles: list[P
         for corner in CORNERS if profile else ():
             shapes = (f"{repr(n) if ':' in n else n}:{'x'.join(map(str, span[corner]))}" for n, span in profile.items())
             words.append(f"--{corner}Shapes={','.join(shapes)}")
-    layers = ",".join(f"{name}:fp32" for name in pinned)
+    layers = ",".join(f"{name}:{precision}" for name, precision in pinned.items())
     switches = {
         "--stronglyTyped": found.strongly_typed and not found.rtx,
         "--noTF32": not options.tf32 and not found.rtx,
@@ -140,7 +140,7 @@ def build(request: Request) -> Built:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(request.folder if request.options.keep_onnx else folder, PARSED)
         builder, network, parser = _parse(lowered, path, found, request)
-        pinned = trt_versions.pin(network, lowered.pinned, found.trt) if lowered.pinned else []
+        pinned = trt_versions.pin(network, lowered.pinned, found.trt) if lowered.pinned else {}
         profiles = _bounded(network, request.profiles)
         try:
             config = _config(request, lowered, found, profiles, cache)(builder, network)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -62,8 +63,8 @@ class Lowered:
     model: ir.Model
     # Builder flags by Polygraphy's names, which are also trtexec's.
     flags: tuple[str, ...] = ()
-    # Nodes that must stay FP32 although the builder is allowed FP16.
-    pinned: frozenset[str] = frozenset()
+    # Nodes whose precision, fp32 or fp16, the builder may not choose.
+    pinned: Mapping[str, str] = field(default_factory=dict)
 
 
 def lower(model: ir.Model, found: Flavour) -> Lowered:
@@ -83,12 +84,26 @@ def lower_weakly(model: ir.Model) -> Lowered:
     wide = [n for n in model.graph.all_nodes() if n.name not in narrow and n.outputs[0].dtype == ir.DataType.FLOAT]
     flags = ("fp16",) * bool(narrow) + ("int8",) * precision.is_quantized(model)
     model = widen.widen(model, keep_rounding=False)
+    pinned = dict.fromkeys(map(graph.name_of, wide if narrow else ()), "fp32")
+    if "int8" in flags:
+        # Beside Q/DQ, it computes attention in FP32 although it is allowed FP16.
+        pinned |= dict.fromkeys(narrow & _float_attention(model), "fp16")
     editor = graph.Editor(model)
     for node in list(model.graph.all_nodes()):
         _to_weak_form(node, editor)
     model.opset_imports[""] = min(graph.opset(model), _WEAK_OPSET)
     model.ir_version = min(model.ir_version, 8)
-    return Lowered(graph.tidy(model), flags, frozenset(map(graph.name_of, wide if narrow else ())))
+    return Lowered(graph.tidy(model), flags, pinned)
+
+
+def _float_attention(model: ir.Model) -> set[str]:
+    """The products of two activations that are not in INT8, and the model's inner Softmax nodes if it has any such."""
+    from calibration.graph import name_of, producer_of
+    from calibration.placement import multiplies_activations
+
+    inner = [node for node in model.graph.all_nodes() if not node.outputs[0].is_graph_output()]
+    products = [n for n in inner if multiplies_activations(n) and not producer_of(n.inputs[0], "DequantizeLinear")]
+    return set(map(name_of, products + [n for n in inner if products and n.op_type == "Softmax"]))
 
 
 def _to_weak_form(node: ir.Node, editor: Any) -> None:
@@ -136,16 +151,19 @@ def _to_weak_form(node: ir.Node, editor: Any) -> None:
         )
 
 
-def pin(network: Any, names: frozenset[str], trt: Any) -> list[str]:
-    """Hold these nodes' layers to FP32. Returns the layers' names."""
+def pin(network: Any, pinned: Mapping[str, str], trt: Any) -> dict[str, str]:
+    """Hold these nodes' layers to their precisions. Returns the same by the layers' names."""
     free = (trt.LayerType.CONSTANT, trt.LayerType.SHAPE, trt.LayerType.QUANTIZE, trt.LayerType.DEQUANTIZE)
-    held = []
+    types = {"fp32": trt.float32, "fp16": trt.float16}
+    # Chosen before any is set, in case a type that is set spreads to the layers after it.
+    chosen = []
     for layer in network:
-        outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
-        ours = layer.name in names or getattr(layer, "metadata", "").removeprefix("[ONNX Layer: ")[:-1] in names
-        if ours and layer.type not in free and all(output.dtype == trt.float32 for output in outputs):
-            layer.precision = trt.float32
-            for index in range(len(outputs)):
-                layer.set_output_type(index, trt.float32)
-            held.append(layer.name)
-    return held
+        wanted = pinned.get(layer.name) or pinned.get(getattr(layer, "metadata", "").removeprefix("[ONNX Layer: ")[:-1])
+        floats = all(layer.get_output(index).dtype == trt.float32 for index in range(layer.num_outputs))
+        if wanted and floats and layer.type not in free:
+            chosen.append((layer, wanted))
+    for layer, wanted in chosen:
+        layer.precision = types[wanted]
+        for index in range(layer.num_outputs):
+            layer.set_output_type(index, types[wanted])
+    return {layer.name: wanted for layer, wanted in chosen}
