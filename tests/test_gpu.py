@@ -38,7 +38,8 @@ def test_fp16_engines_validate_and_load(project, name):
                 {n: a[size : 2 * size] for n, a in arrays.items()} for arrays in (project.samples, project.expected)
             )
             assert metrics.distance(wanted, engine.run(feed)) < 0.03
-    assert manifest["engines"][0]["precision"].keys() <= {"fp16", "unknown"}
+    (built,) = manifest["engines"]
+    assert built["precision"].keys() <= {"fp16", "unknown"}, built["layers"]
 
 
 @only("tensorrt")
