@@ -4,9 +4,9 @@ import runpy
 import jsonschema
 import pytest
 import yaml
-from conftest import ROOT
 
 from optimizer.recipe.schema import json_schema
+from tests.support.project import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
 
 from optimizer.tools import GPU_RUNTIME
+from tests.support.project import ROOT
 
 pytestmark = [pytest.mark.network, pytest.mark.xdist_group("install")]
 

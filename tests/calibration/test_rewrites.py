@@ -1,0 +1,48 @@
+import pytest
+
+from calibration import half, one_token, rewrites
+from tests.support import graphs
+from tests.support.checks import count, distance, on_one_token
+from tests.support.models import Bench
+
+
+@pytest.mark.parametrize("lowering", ["fp32", "fp16", "int8"])
+def test_the_layers_after_the_last_attention_compute_one_token(lowering):
+    model = graphs.loaded(graphs.transformer())
+    if lowering == "int8":
+        quantizer = Bench(graphs.transformer(), graphs.tokens).quantizer("tensorrt")
+        model = quantizer.finish(quantizer.chosen)[0]
+    model = half.convert(model)[0] if lowering == "fp16" else model
+    narrow = one_token.narrow(model)
+    assert on_one_token(narrow) == ["out1", "up1", "down1"]
+    assert distance(model, narrow) < 1e-4
+
+
+@pytest.mark.parametrize("token", [0, 3, -1])
+def test_a_token_is_picked_no_earlier_than_where_others_are_read(token):
+    net = graphs.Net()
+    shared = net.linear(net.input("x", ["batch", 5, 8]), 8, 8, "shared")
+    placed = net.op("Add", net.linear(shared, 8, 8, "own"), net.normal(1, 5, 8))
+    model = graphs.loaded(net.model(y=net.op("Gather", placed, token, axis=1), z=net.op("Relu", shared)))
+    narrow = one_token.narrow(model)
+    assert on_one_token(narrow) == ["own"]
+    assert distance(model, narrow, {"x": net.normal(3, 5, 8).astype("f")}) < 1e-6
+
+
+def test_no_token_is_picked_before_a_layer_that_mixes_them():
+    net = graphs.Net()
+    mixed = net.op("Softmax", net.linear(net.input("x", ["batch", 5, 8]), 8, 8), axis=1)
+    assert one_token.narrow(graphs.loaded(net.model(y=net.op("Gather", mixed, 0, axis=1)))) is None
+
+
+@pytest.mark.parametrize(("start", "left"), [(0, 0), (-4, 1)])
+def test_a_mask_that_is_indexed_in_order_is_read_whole(start, left):
+    net = graphs.Net()
+    places = [
+        net.op("Unsqueeze", net.op("Expand", net.op("Unsqueeze", net.op("Range", *span, 1), axes), [4, 1, 1, 6]), [-1])
+        for span, axes in (((start, start + 4), [1, 2, 3]), ((0, 6), [0, 1, 2]))
+    ]
+    proto = net.model(y=net.op("GatherND", net.input("x", [4, 6]), net.op("Concat", *places, axis=-1)))
+    rewritten = rewrites.rewrite(graphs.loaded(proto))
+    assert count(rewritten, "GatherND") == left
+    assert distance(graphs.loaded(proto), rewritten, {"x": net.normal(4, 6).astype("f")}) == 0

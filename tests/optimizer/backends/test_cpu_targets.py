@@ -1,0 +1,75 @@
+import numpy as np
+import onnx
+import pytest
+
+import optimizer
+from optimizer import InputError, metrics
+from tests.support import graphs
+from tests.support.models import MODELS, OPEN
+
+CASES = [("openvino", name) for name in MODELS] + [("litert", "cnn"), ("litert", "mobile")]
+
+
+@pytest.mark.parametrize(("target", "name"), CASES)
+def test_each_precision_is_built_as_asked_and_validates(project, target, name):
+    make, samples = MODELS[name]
+    fixed = "shapes: {fix: 'x:8x3x16x16'}" if (target, name) == ("litert", "mobile") else "shapes"
+    passes = f"""[simplify, {fixed}, calibrate, build: {{id: fp32}}, inspect, fp16, build: {{id: half}}, inspect,
+                  int8: {{needs: calibrate}}, build: {{id: small}}, inspect, {OPEN}, benchmark: {{seconds: 0.1}}]"""
+    full, half, small = project.use(make(), samples).run(passes, target=target)["engines"]
+    assert full["precision"] == {"fp32": 1}
+    assert half["bytes"] < full["bytes"]
+    assert "emulated" in half["caveats"][0]
+    assert small["precision"]["int8"] > 0.75
+    assert small["metrics"]["relative_error"] < 0.1
+    with optimizer.load(project.out, "fp32") as engine:
+        feed, wanted = ({n: a[:8] for n, a in arrays.items()} for arrays in (project.samples, project.expected))
+        assert metrics.distance(wanted, engine.run(feed)) < 1e-4
+
+
+def test_the_runtimes_load_the_engines_by_themselves_and_another_cache_gives_the_same_bytes(project):
+    import openvino
+    from ai_edge_litert.interpreter import Interpreter
+
+    project.write(f"[calibrate, int8, build: {{hint: throughput}}, {OPEN}]", target="[openvino, litert]")
+    again, manifest = project.run(options={"cache_dir": project.folder / "other"}), project.run()
+    assert [engine["files"] for engine in again["engines"]] == [engine["files"] for engine in manifest["engines"]]
+    ir, flat = (project.out / engine["path"] for engine in manifest["engines"])
+    assert manifest["engines"][0]["settings"]["config"]["PERFORMANCE_HINT"] == "THROUGHPUT"
+    for run in (
+        lambda feed: openvino.compile_model(ir, "CPU")(feed),
+        lambda feed: Interpreter(str(flat)).get_signature_runner()(**feed),
+    ):
+        assert metrics.distance(project.expected, {"y": run(project.samples)["y"]}) < 0.1
+
+
+def test_litert_converts_the_other_operators_of_image_models(project):
+    net = graphs.Net()
+    x = net.op("Pad", net.conv(net.input("x", ["batch", 3, 16, 16]), 3, 8), [0, 0, 1, 0, 0, 0, 1, 2])
+    x = net.op("BatchNormalization", x, *(np.abs(net.normal(8)) + 0.5 for _ in range(4)))
+    x = net.op("MaxPool", net.op("PRelu", x, net.normal(8, 1, 1)), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    x = net.op("Mul", net.conv(x, 8, 8, group=2), net.op("HardSigmoid", net.op("GlobalAveragePool", x)))
+    x = net.op("Resize", net.op("Clip", net.op("LeakyRelu", x), -1.0, 2.0), "", [1.0, 1, 2, 2], mode="linear")
+    x = net.op("Resize", x, "", [1.0, 1, 2, 2], coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    x = net.op("Softmax", net.op("AveragePool", net.op("Sub", 1.0, x), kernel_shape=[4, 4], strides=[4, 4]), axis=1)
+    rows = net.op("Transpose", net.op("Reshape", x, [0, 8, 81]), perm=[0, 2, 1])
+    model = net.model(y=net.op("Tanh", net.linear(rows, 8, 4)), z=net.op("ReduceMean", x, [2, 3], keepdims=0))
+    assert (
+        project.use(model, graphs.images).run("[build]", target="litert", data=None)["engines"][0]["metrics"][
+            "relative_error"
+        ]
+        < 1e-4
+    )
+
+
+def test_what_a_converter_lacks_is_refused_by_name(project):
+    project.use(graphs.transformer(), graphs.tokens).fails(
+        InputError, "(?s)Gather, at .*LayerNormalization, at", "[build]", target="litert"
+    )
+    project.use(graphs.mobile(), graphs.images).fails(
+        InputError, "ConvTranspose with a dynamic size.*at up", "[build]", target="litert"
+    )
+    net = graphs.Net()
+    model = net.model(y=net.op("Det", net.input("x", ["batch", 3, 16, 16])))
+    onnx.save(model, project.folder / "model.onnx")
+    project.fails(InputError, "Det", "[build]", target="openvino", data=None)

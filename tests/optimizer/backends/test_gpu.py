@@ -1,0 +1,145 @@
+import json
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+import optimizer
+from calibration import half, int8
+from calibration.collect import collect
+from optimizer import InputError, SetupError, metrics
+from tests.support import graphs
+from tests.support.checks import assert_same_statistics
+from tests.support.models import MODELS, OPEN, overflowing, vectors
+
+TARGET = os.environ.get("OPTIMIZE_GPU_TARGET")
+pytestmark = pytest.mark.gpu
+
+
+def only(*targets):
+    return pytest.mark.skipif(TARGET not in targets, reason=f"for {targets}")
+
+
+def test_doctor_proves_the_target(isolated):
+    code, output, errors = isolated.main("doctor", "--json", "--target", TARGET)
+    assert code == 0, errors
+    assert json.loads(output)["host"]["GPU"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_fp16_engines_validate_and_load(project, name):
+    make, samples = MODELS[name]
+    manifest = project.use(make(), samples).run("[simplify, calibrate, fp16, build, inspect]", target=TARGET)
+    with optimizer.load(project.out) as engine:
+        for size in (8, 1, 3, 8):
+            feed, wanted = (
+                {n: a[size : 2 * size] for n, a in arrays.items()} for arrays in (project.samples, project.expected)
+            )
+            assert metrics.distance(wanted, engine.run(feed)) < 0.03
+    (built,) = manifest["engines"]
+    assert built["precision"].keys() <= {"fp16", "unknown"}, built["layers"]
+
+
+@only("tensorrt")
+@pytest.mark.parametrize("name", MODELS)
+def test_int8_engines_are_built_as_asked(project, name):
+    make, samples = MODELS[name]
+    engine = project.use(make(), samples).run(f"[simplify, calibrate, int8, build, inspect, {OPEN}]", target=TARGET)[
+        "engines"
+    ][0]
+    assert engine["metrics"]["relative_error"] < 0.1
+    opaque = engine["precision"].get("unknown", 0) if name == "transformer" else 0
+    assert engine["precision"].get("int8", 0) + opaque > 0.85
+
+
+def test_layers_kept_in_fp32_stay_so(project):
+    assert project.use(overflowing(), vectors).run("[calibrate, fp16, build]", target=TARGET)["status"] == "validated"
+    layers = project.use(graphs.cnn(), graphs.images).run("[fp16: {exclude: reduce}, build]", target=TARGET)["engines"][
+        0
+    ]["layers"]
+    built = next(layer["built"] for layer in layers if layer["name"] == "reduce")
+    assert built == "fp32" or (built, TARGET) == ("unknown", "tensorrt-rtx")
+
+
+def test_several_profiles_are_each_validated_and_bound_the_inputs(project):
+    profiles = "['x:1x3x16x16', {x: {min: 4x3x8x8, opt: 8x3x16x16, max: 16x3x32x32}}]"
+    project.use(graphs.cnn(("batch", 3, "height", "width")), graphs.images)
+    manifest = project.run(f"[shapes: {{profiles: {profiles}}}, fp16, build]", target=TARGET)
+    assert sum(name.startswith("corner") for name in project.gates(manifest)) == 4
+    with optimizer.load(project.out) as engine, pytest.raises(InputError, match="outside every profile"):
+        engine.run(graphs.images(2, 0))
+
+
+@only("tensorrt", "onnxruntime-cuda")
+def test_a_shape_tensor_is_an_input_like_any_other(project):
+    net = graphs.Net()
+    model = net.model(y=net.op("Reshape", net.op("Relu", net.input("x", [4, 6])), net.input("size", [2], np.int64)))
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["a", "b"]))
+    onnx.save(model, project.folder / "model.onnx")
+    project.file(
+        "load.py",
+        "import numpy as np\ndef load_data():\n    yield {'x': np.ones((4, 6), 'f'), 'size': np.array([3, 8])}\n",
+    )
+    assert (
+        project.run(
+            "[shapes, build]", target=TARGET, data="{validation: {loader: load.py}, tuning: {loader: load.py}}"
+        )["status"]
+        == "validated"
+    )
+
+
+def test_timing_on_the_device_and_select(project):
+    passes = """[fp16, build: {id: half}, benchmark: {seconds: 0.1, batch_sizes: [1]},
+                 build: {id: full, needs: export}, select: {needs: [half, full], seconds: 0.1}]"""
+    manifest = project.run(passes, target=TARGET)
+    timed = next(engine["benchmark"] for engine in manifest["engines"] + manifest["rejected"] if "benchmark" in engine)
+    assert 0 < timed["device"]["p50_ms"] < 1.5 * timed["end_to_end"]["p50_ms"]
+    assert "the fastest" in manifest["engines"][0]["selection"]
+
+
+@only("tensorrt", "onnxruntime-cuda")
+def test_deferred_validation_is_settled_by_verify(project):
+    assert project.run("[fp16, build: {validate: deferred}, inspect]", target=TARGET)["status"] == "unvalidated"
+    code, _, errors = project.main("verify", project.out, "--run", "--out", project.folder / "promoted")
+    assert code == 0, errors
+    with optimizer.load(project.folder / "promoted") as engine:
+        assert engine.run(graphs.images(8, 0))["y"].shape == (8, 10)
+
+
+def test_another_gpu_model_is_refused(project):
+    project.fails(SetupError, "needs an NVIDIA Z9000", "[build]", target={"other": {"backend": TARGET, "gpu": "Z9000"}})
+
+
+@only("tensorrt")
+def test_a_plan_is_inspected_and_its_timing_cache_recorded(project):
+    manifest = project.run("[fp16, build: {workspace: 256M, optimization_level: 2}]", target=TARGET)
+    assert len(project.step(manifest, "build")["notes"]["timing_cache"]) == 64
+    assert "fp16" in project.main("inspect", project.out / manifest["engines"][0]["path"])[1]
+
+
+@only("tensorrt")
+def test_a_captured_graph_follows_its_inputs_and_their_shapes(project):
+    project.run("[fp16, build]", target=TARGET)
+    with optimizer.load(project.out) as engine:
+        for start, size in enumerate([8] * 6 + [3] * 6 + [8]):
+            part = slice(start, start + size)
+            got = engine.run({"x": project.samples["x"][part]})
+            assert metrics.distance({"y": project.expected["y"][part]}, got) < 0.03
+
+
+@only("onnxruntime-cuda")
+def test_tuning_captures_a_graph(project):
+    assert project.run("[simplify, fp16, build]", target=TARGET)["engines"][0]["settings"]["graphs"]
+
+
+@only("onnxruntime-cuda")
+@pytest.mark.parametrize("name", MODELS)
+def test_statistics_are_the_same_on_the_gpu(name):
+    make, samples = MODELS[name]
+    model = graphs.loaded(make())
+    cpu, gpu = (
+        collect(model, int8.needs(model) | half.needs(model), graphs.batched(samples(32, 0)), d)
+        for d in ("cpu", "cuda")
+    )
+    assert_same_statistics(cpu, gpu)

@@ -1,0 +1,66 @@
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from tests.support import graphs
+from tests.support.project import ROOT
+
+WILD = ["silero_vad", "mnist", "yunet_n_dynamic", "nms-yolov8", "cinecla_qdq", "tinymobilenet_external_data/model"]
+
+
+def init_and_run(project, model, *more):
+    code, _, errors = project.main("init", model, "--output", project.path, *more)
+    assert code == 0, errors
+    return project.run()
+
+
+def test_without_data_the_recipe_runs_on_random_inputs_and_says_what_data_would_add(project):
+    manifest = init_and_run(project, project.folder / "model.onnx")
+    assert "export" not in project.ran(manifest)
+    assert (manifest["data"]["validation"]["random"], manifest["engines"][0]["asked"]) == (True, "fp32")
+    assert all(words in project.path.read_text() for words in ("x (float32, [batch, 3, 16, 16])", "would add INT8"))
+    assert "--force" in project.main("init", project.folder / "model.onnx", "--output", project.path)[2]
+
+
+def test_named_archives_become_the_two_data_sets(project):
+    engine = init_and_run(project, ROOT / "examples/digits/digits.onnx", "--data", ROOT / "examples/digits")["engines"][
+        0
+    ]
+    assert (engine["asked"], engine["metrics"]["top1"] > 0.97) == ("int8", True)
+
+
+def test_one_folder_of_images_is_divided_without_overlap(project):
+    (folder := project.folder / "my 图片").mkdir()
+    for number, colour in enumerate(np.random.default_rng(0).integers(0, 256, (128, 3))):
+        Image.new("RGB", (20, 24), tuple(colour)).save(folder / f"{number}.png")
+    manifest = init_and_run(project, project.folder / "model.onnx", "--data", folder)
+    assert (project.step(manifest, "calibrate")["notes"]["samples"], manifest["engines"][0]["metrics"]["samples"]) == (
+        32,
+        96,
+    )
+    assert not manifest["engines"][0]["caveats"]
+
+
+def test_an_old_model_with_a_fixed_batch_unnamed_nodes_and_weights_among_its_inputs(project):
+    model = graphs.cnn((1, 3, 16, 16))
+    model.opset_import[0].version, model.ir_version = 9, 3
+    for node in model.graph.node:
+        node.name = ""
+    model.graph.input.extend(
+        onnx.helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in model.graph.initializer
+    )
+    onnx.save(model, project.folder / "model.onnx")
+    engine = project.run("[simplify, calibrate, int8, build, inspect, parity: {metrics: {cosine: {min: 0.99}}}]")[
+        "engines"
+    ][0]
+    assert ([tensor["name"] for tensor in engine["inputs"]], engine["precision"]) == (["x"], {"int8": 1})
+
+
+@pytest.mark.parametrize("name", WILD)
+def test_models_from_the_wild(shared, project, name):
+    manifest = init_and_run(project, shared / "onnx" / f"{name}.onnx")
+    assert manifest["status"] == "validated"
+    text = project.path.read_text().replace("  - build", "  - calibrate: {data: validation}\n  - fp16\n  - build")
+    project.path.write_text(text.replace("  - parity ", "  - parity: {metrics: {cosine: {min: 0.99}}} "))
+    assert project.run()["status"] == "validated"

@@ -1,0 +1,66 @@
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+from optimizer import GateError, InputError
+from tests.support import graphs
+
+INT8 = "[calibrate, int8, build, parity: {metrics: {cosine: {min: 0.9}}}]"
+
+
+@pytest.fixture
+def production(project):
+    project.run("[build]")
+    return {"baseline": shutil.move(project.out, project.folder / "production")}
+
+
+def test_the_same_engine_passes_against_itself(project, production):
+    found = project.gates(project.run("[build]", production))
+    assert [found[f"baseline_{name}"]["value"] for name in ("top1", "slowdown", "growth")] == [1, 0, 0]
+
+
+def test_a_worse_model_fails_against_the_baseline_though_it_matches_its_own_reference(project, production):
+    worse = graphs.cnn()
+    head = worse.graph.initializer[-2]
+    head.raw_data = (-onnx.numpy_helper.to_array(head)).tobytes()
+    onnx.save(worse, project.folder / "model.onnx")
+    error = project.fails(GateError, "against the baseline, top1 fell .* interval", "[build]", production)
+    assert project.gates(error.manifest)["top1"]["passed"]
+
+
+def test_the_baseline_is_measured_again_on_other_data(project, production):
+    np.savez(project.folder / "validation.npz", **graphs.images(24, 5), label=np.zeros(24, int))
+    engine = project.run("[build]", production)["engines"][0]
+    assert engine["baseline"]["metrics"]["samples"] == 24
+    assert engine["baseline"]["metrics"]["top1"] == engine["metrics"]["top1"] < 1
+
+
+def test_size_and_latency_are_gated_and_their_limits_can_be_written(project):
+    project.run(INT8)
+    options = {"baseline": shutil.move(project.out, project.folder / "production")}
+    project.fails(GateError, "baseline_growth is .*`regression.max_growth: ", "[build]", options)
+    manifest = project.run("[build, regression: {max_growth: 400%, max_slowdown: 100}]", options)
+    assert "regression" not in project.ran(manifest)
+    assert "no `--baseline`" in project.run()["engines"][0]["caveats"][0]
+
+
+def test_a_baseline_that_does_not_compare_or_is_damaged_is_refused(project, production):
+    project.use(graphs.transformer(), graphs.tokens)
+    project.fails(InputError, "do not compare", "[build]", production)
+    next(production["baseline"].rglob("*.onnx")).write_bytes(b"")
+    project.fails(InputError, "baseline is damaged", "[build]", production)
+
+
+def test_diff_says_what_changed(project, production):
+    np.savez(project.folder / "validation.npz", **graphs.images(24, 5), label=np.zeros(24, int))
+    project.run("[fp16, build: {threads: 1}]")
+    found = json.loads(project.main("diff", production["baseline"], project.out, "--json")[1])
+    names = {aspect: [change["name"] for change in changes] for aspect, changes in found["changes"].items()}
+    assert (names["model"], names["tools"], names["data"]) == ([], [], ["validation.sha256"])
+    assert (names["steps"], names["options"]) == (["fp16"], ["build@onnxruntime-cpu.threads"])
+    assert "build@onnxruntime-cpu.bytes" in names["metrics"]
+    assert "do not compare" in found["warnings"][0]
+    assert "The same: model, data" in project.main("diff", project.out, project.out)[1]
