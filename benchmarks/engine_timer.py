@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from optimizer import backends, timing
+from optimizer import backends
+from optimizer.backends import timing
 from optimizer.release.loading import pick, read_manifest
 
 
@@ -23,11 +24,11 @@ def _default_session(path: Path) -> backends.Runner:
     import onnx
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    from optimizer.backends import ort_cuda_runner
+    from optimizer.backends.onnxruntime import cuda_runner
 
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), Path(folder, "cast.onnx"))
-        return ort_cuda_runner.Runner(Path(folder, "cast.onnx"), {"provider": {}}, 0)
+        return cuda_runner.Runner(Path(folder, "cast.onnx"), {"provider": {}}, 0)
 
 
 def _published(release: Path, name: str) -> backends.Runner:

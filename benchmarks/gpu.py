@@ -18,7 +18,8 @@ import measuring
 import numpy as np
 from workloads import prepare, write_recipe
 
-from optimizer import cuda, timing
+from optimizer.backends import timing
+from optimizer.system import cuda
 
 SIZES = (1, 32)
 TORCH_WAYS = ("eager", "compile", "compile+graphs")

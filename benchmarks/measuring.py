@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from calibration import graph, precision, widen
-from calibration.session import Session
+from calibration.graphs import graph, precision
+from calibration.graphs.session import Session
+from calibration.rewrites import widen
 from optimizer.backends import layers
-from optimizer.metrics import Comparison
+from optimizer.tensors.comparison import Comparison
 
 BATCH = 8
 # A child starts with its parent's peak memory as its own, so a small process stands between.

@@ -13,7 +13,7 @@ import numpy as np
 import peers
 from workloads import prepare, write_recipe
 
-from optimizer import timing
+from optimizer.backends import timing
 
 
 def main() -> None:

@@ -17,8 +17,8 @@ from typing import Any
 import measuring
 from workloads import prepare, write_recipe
 
-from calibration.session import Session
-from optimizer import timing
+from calibration.graphs.session import Session
+from optimizer.backends import timing
 
 MODELS = ["resnet50", "distilbert", "resnet18", "minilm", "vit"]
 BUDGET = {"budget": {"agreement": {"min": 0.985}}}

@@ -14,7 +14,7 @@ from typing import Any
 
 import measuring
 
-from optimizer import timing
+from optimizer.backends import timing
 
 
 def _timer(*words: Any) -> timing.Timer:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import optimizer
-from optimizer import signature
 from optimizer.frameworks import onnx_file
 from optimizer.recipe.parse import read_recipe
+from optimizer.tensors import signature
 
 _IMAGENET = {"classes": "${data}/imagenet/classes.txt"}
 _RESNET = _IMAGENET | {"resize": 256, "crop": 224, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}

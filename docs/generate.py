@@ -8,14 +8,15 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from optimizer import registry, tools
 from optimizer.data import SOURCES, DataSet
 from optimizer.data.random import RandomOptions
 from optimizer.frameworks import InputSpec
 from optimizer.metrics import limits
-from optimizer.profiles import Span
+from optimizer.recipe import registry
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
 from optimizer.release import schema
+from optimizer.system import tools
+from optimizer.tensors.profiles import Span
 
 HEAD = """# Reference
 

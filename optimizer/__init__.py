@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 from optimizer.errors import GateError, InputError, OptimizeError, SetupError, StepError
 
 if TYPE_CHECKING:
-    from optimizer.pipeline.driver import run, run_all
     from optimizer.release.loading import load
     from optimizer.release.verification import verify
+    from optimizer.runs import run, run_all
 
 __all__ = ["GateError", "InputError", "OptimizeError", "SetupError", "StepError", "load", "run", "run_all", "verify"]
 
 # ONNX Runtime reports home unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-_LAZY = {"run": "optimizer.pipeline.driver", "run_all": "optimizer.pipeline.driver"}
+_LAZY = {"run": "optimizer.runs", "run_all": "optimizer.runs"}
 _LAZY |= {"load": "optimizer.release.loading", "verify": "optimizer.release.verification"}
 
 

@@ -9,17 +9,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from optimizer import signature
 from optimizer.errors import InputError, suggest
+from optimizer.metrics.verdicts import Gate, Verdict
 from optimizer.options import InputPath, Names, Number, Options, Share
-from optimizer.verdicts import Gate, Verdict
+from optimizer.options.implied import Implied
+from optimizer.tensors import signature
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
     from optimizer.data import DataSet
-    from optimizer.profiles import Profile
-    from optimizer.targets import Target
+    from optimizer.system.targets import Target
+    from optimizer.tensors.profiles import Profile
 
 __all__ = ["Artifact", "Context", "Gate", "Implied", "InputPath", "Names", "Number", "Options", "Pass", "Setting"]
 __all__ += ["Share", "Uses", "Verdict"]
@@ -84,13 +85,13 @@ class Context:
         (self.output(kind) / META).write_text(json.dumps(meta, sort_keys=True, allow_nan=False), encoding="utf-8")
 
     def load_model(self, kind: str = "model") -> ir.Model:
-        from calibration import graph
+        from calibration.graphs import graph
 
         return graph.load(self.inputs[kind].folder / MODEL)
 
     def give_model(self, model: ir.Model, **meta: Any) -> None:
         """Save `model` as this step's model. `meta` is laid over the input model's."""
-        from calibration import graph
+        from calibration.graphs import graph
 
         graph.save(graph.normalize(model), self.output("model") / MODEL)
         inherited = self.inputs["model"].meta if "model" in self.inputs else {}
@@ -103,14 +104,6 @@ class Context:
     @property
     def profiles(self) -> list[Profile]:
         return list(self.inputs["profiles"].meta["profiles"]) if "profiles" in self.inputs else []
-
-
-@dataclass(frozen=True)
-class Implied:
-    """A step that the recipe need not spell out. Those that would do the same work are merged."""
-
-    name: str
-    options: Options | None = None
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from optimizer import cuda, feeds, timing
 from optimizer.api import Artifact, Context, Gate, Implied, Options, Pass, Setting, Uses, Verdict
-from optimizer.arrays import Feed
-from optimizer.backends import Engine, Runner
+from optimizer.backends import Engine, Runner, timing
 from optimizer.errors import InputError
+from optimizer.system import cuda
+from optimizer.tensors import feeds
+from optimizer.tensors.arrays import Feed
 
 _THRESHOLDS = ("min_speedup", "max_latency_ms", "max_p99_ms", "min_throughput", "max_memory_mb")
 

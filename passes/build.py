@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
-from optimizer import digests, feeds, signature, tools
 from optimizer.api import Context, Implied, Pass, Setting, Uses
-from optimizer.arrays import Feed
 from optimizer.backends import BuildOptions, Engine, Request, Survey, backend, layers, runtime_files
 from optimizer.data.random import Random, RandomOptions
 from optimizer.errors import SetupError
 from optimizer.options import AnyCase
-from optimizer.targets import Target
+from optimizer.storage import digests
+from optimizer.system import tools
+from optimizer.system.targets import Target
+from optimizer.tensors import feeds, signature
+from optimizer.tensors.arrays import Feed
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -71,7 +73,7 @@ def _samples(context: Context, inputs: signature.Signature) -> list[Feed]:
 
 def _batched(model: ir.Model, described: Mapping[str, Any]) -> bool:
     """Whether axis 0 of every input and output is a batch that can vary."""
-    from calibration.graph import DATA_DEPENDENT
+    from calibration.graphs.graph import DATA_DEPENDENT
 
     firsts = [(tensor["shape"] or [0])[0] for tensor in (*described["inputs"], *described["outputs"])]
     named = len(set(firsts)) == 1 and firsts[0] != "?"
@@ -82,7 +84,7 @@ def _batched(model: ir.Model, described: Mapping[str, Any]) -> bool:
 
 def make(options: BuildOptions, context: Context, source: str, kind: str) -> None:
     """Build the input `source` into the output `kind`."""
-    from calibration import precision
+    from calibration.graphs import precision
 
     target, offline, given = _placed(context.target, options), context.facts["offline"], context.inputs[source]
     model, folder = context.load_model(source), context.output(kind)

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from optimizer import devices, feeds
 from optimizer.api import Artifact, Context, Options, Pass, Setting, Uses
-from optimizer.arrays import Feed
 from optimizer.data import Batch
-from optimizer.signature import Signature
+from optimizer.tensors import feeds
+from optimizer.tensors.arrays import Feed
+from optimizer.tensors.signature import Signature
+from optimizer.tuning import devices
 
 if TYPE_CHECKING:
     from calibration.statistics import Statistics
@@ -43,8 +44,9 @@ def _halves(batch: Batch, inputs: Signature) -> list[Batch]:
 
 def run(options: CalibrateOptions, context: Context) -> None:
     devices.wake(context.facts["device"])
-    from calibration import half, int8
-    from calibration.collect import collect
+    from calibration import half
+    from calibration.quantize import int8
+    from calibration.statistics.collect import collect
 
     model, inputs, data = context.load_model(), context.inputs["model"].inputs, context.data["calibration"]
     fingerprints: list[str] = []

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import asdict
 
-from optimizer import frameworks, metrics
+from optimizer import frameworks
 from optimizer.api import MODEL, Context, Pass, Setting, Uses
 from optimizer.errors import InputError
 from optimizer.frameworks import ExportOptions, Request, Source, paddle_setup, sources
 from optimizer.frameworks.companions import Companions
+from optimizer.tensors.comparison import distance
 
 _FOR_ANY_SOURCE = {"tolerance", "files", "file", "pooling"}
 
@@ -36,7 +37,7 @@ def prepare(options: ExportOptions, setting: Setting) -> Uses:
 
 
 def run(options: ExportOptions, context: Context) -> None:
-    from calibration.session import Session
+    from calibration.graphs.session import Session
     from optimizer.frameworks import pooling
 
     facts = context.facts
@@ -54,7 +55,7 @@ def run(options: ExportOptions, context: Context) -> None:
     )
     if exported.checks:
         session = Session(context.output("model") / MODEL)
-        error = max(metrics.distance(wanted, session.run(feed)) for feed, wanted in exported.checks)
+        error = max(distance(wanted, session.run(feed)) for feed, wanted in exported.checks)
         if error > options.tolerance:
             raise InputError(
                 f"the ONNX model's outputs differ from the source's by a relative error of {error:.3g}, and "

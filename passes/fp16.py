@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
-from optimizer import feeds
 from optimizer.api import Context, Names, Options, Pass
 from optimizer.errors import InputError, suggest
 from optimizer.options import AnyCase
+from optimizer.tensors import feeds
 from passes.calibrate import STATISTICS
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Fp16Options(Options):
 
 def check_patterns(model: ir.Model, option: str, patterns: Iterable[str]) -> None:
     """A pattern that matches nothing is a mistake that would otherwise go unnoticed."""
-    from calibration.graph import matches, name_of
+    from calibration.graphs.graph import matches, name_of
 
     nodes = list(model.graph.all_nodes())
     for pattern in patterns:
@@ -61,8 +61,8 @@ def run(options: Fp16Options, context: Context) -> None:
 def overflows(context: Context, kept: Iterable[str]) -> list[str]:
     """Lines that name the first tensor beyond FP16's range on the data, and the nodes that must then stay FP32."""
     from calibration import half
-    from calibration.collect import collect
-    from calibration.graph import name_of
+    from calibration.graphs.graph import name_of
+    from calibration.statistics.collect import collect
 
     model, inputs = context.load_model(), context.inputs["model"].inputs
     batches = (

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
-from calibration.schemes import SCHEMES
-from optimizer import devices
+from calibration.quantize.schemes import SCHEMES
 from optimizer.api import MODEL, Context, InputPath, Names, Options, Pass, Setting, Share, Uses
 from optimizer.errors import InputError
-from optimizer.files import read_text
 from optimizer.metrics.limits import Metrics
 from optimizer.options import AnyCase
-from optimizer.usercode import Function, named_in
+from optimizer.options.usercode import Function, named_in
+from optimizer.storage.files import read_text
+from optimizer.tuning import devices
 from passes.calibrate import STATISTICS
 from passes.fp16 import check_patterns, overflows
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from calibration.int8 import Quantizer
+    from calibration.quantize.int8 import Quantizer
     from calibration.statistics import Statistics
 
 # Below this share of the quantised tensors, a calibration cache is for some other model.
@@ -102,7 +102,7 @@ def check(options: Int8Options, model: Mapping[str, Any], data: object) -> None:
 
 
 def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context) -> Statistics:
-    from calibration import trt_cache
+    from calibration.quantize import trt_cache
     from calibration.statistics import Statistics
     from optimizer.backends.layers import typical_shapes
 
@@ -112,7 +112,8 @@ def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context
 
 
 def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Context) -> None:
-    from calibration import layers, placement, schemes
+    from calibration.graphs import layers
+    from calibration.quantize import placement, schemes
 
     wanted = placement.place(model, schemes.SCHEMES[context.facts["scheme"]], layers.find_layers(model)).axes
     missing = [name for name in wanted if name not in imported]
@@ -128,8 +129,8 @@ def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Con
 
 
 def _quantizer(options: Int8Options, context: Context) -> Quantizer:
-    from calibration import trt_cache
-    from calibration.int8 import Quantizer, Settings
+    from calibration.quantize import trt_cache
+    from calibration.quantize.int8 import Quantizer, Settings
 
     model, scheme = context.load_model(), SCHEMES[context.facts["scheme"]]
     check_patterns(model, "include", options.include)
@@ -155,7 +156,8 @@ def _quantizer(options: Int8Options, context: Context) -> Quantizer:
 
 
 def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context) -> None:
-    from calibration import graph, trt_cache
+    from calibration.graphs import graph
+    from calibration.quantize import trt_cache
 
     model, folder = context.load_model(), context.output("model") / "attachments"
     folder.mkdir()
@@ -170,8 +172,8 @@ def _histograms(quantizer: Quantizer, chosen: list[str]) -> list[dict[str, Any]]
 
 
 def run(options: Int8Options, context: Context) -> None:
-    from calibration import precision
-    from optimizer import search
+    from calibration.graphs import precision
+    from optimizer.tuning import search
 
     if precision.is_quantized(context.load_model()):
         context.warnings.append("the model is quantised already, and keeps its own scales")
@@ -207,7 +209,7 @@ def run(options: Int8Options, context: Context) -> None:
 
 
 def diagnose(options: Int8Options, context: Context) -> list[str]:
-    from optimizer import search
+    from optimizer.tuning import search
 
     quantizer = _quantizer(options, context)
     lines = search.blame(quantizer, context, options.exclude)

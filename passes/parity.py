@@ -14,15 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from optimizer import arrays, devices, feeds, metrics
 from optimizer.api import SAMPLES, Artifact, Context, Gate, Implied, InputPath, Options, Pass, Setting, Uses, Verdict
-from optimizer.arrays import Feed
 from optimizer.backends import Engine
 from optimizer.errors import InputError
 from optimizer.metrics import gates, limits, summary
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.limits import Confidence, Metrics
-from optimizer.usercode import Function
+from optimizer.options.usercode import Function
+from optimizer.tensors import arrays, feeds
+from optimizer.tensors.arrays import Feed
+from optimizer.tensors.comparison import distance
+from optimizer.tuning import devices
 from passes import reference as stored
 
 # The engine as it runs here, and on a CPU that emulates FP16, the same graph with real FP16 rounding.
@@ -84,8 +86,9 @@ def run(options: ParityOptions, context: Context) -> None:
         write(next(batches()))
         write(next(arrays.read(folder / f"{_EXACT}-{stored.OUTPUTS}")))
     if engine.meta["emulated"] and engine.path.suffix == ".onnx":
-        from calibration import graph, widen
-        from calibration.session import Session
+        from calibration.graphs import graph
+        from calibration.graphs.session import Session
+        from calibration.rewrites import widen
 
         session = Session(widen.widen(graph.normalize(graph.load(engine.path)), keep_rounding=True), optimize=False)
         record(_ROUNDED, lambda feed: feeds.run_fitted(session.run, feed, engine.inputs, engine.profiles))
@@ -100,7 +103,7 @@ def _corner_gates(reference: Artifact, outputs: Path, precision: str, raw: Evalu
     for label, wanted, got in zip(reference.meta["corners"], expected, arrays.read(outputs), strict=True):
         alike = {n: a for n, a in wanted.items() if not ragged or (n not in raw.odd and a.shape == got[n].shape)}
         # Where there is nothing to compare with, as for stored outputs, the engine need only be finite.
-        error = metrics.distance(got | alike, got)
+        error = distance(got | alike, got)
         failure = f"at {label} the relative error is {error:.3g}, and the limit is {limit:.3g}. Narrow the profile."
         yield Gate(f"corner[{label}]", error, "max", limit, failure)
 

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from optimizer import arrays, devices, feeds, profiles
 from optimizer.api import MODEL, Artifact, Context, InputPath, Options, Pass, Setting, Uses
-from optimizer.arrays import Array, Feed
 from optimizer.errors import InputError
 from optimizer.metrics.evaluation import Evaluation, joined
+from optimizer.storage import onnx_files
+from optimizer.tensors import arrays, feeds, profiles
+from optimizer.tensors.arrays import Array, Feed
+from optimizer.tuning import devices
 
 OUTPUTS, INPUTS, LABELS = "outputs.arrays", "inputs.arrays", "labels.arrays"
 EXTRAS, CORNER_OUTPUTS, CORNER_INPUTS = "extras.arrays", "corner-outputs.arrays", "corner-inputs.arrays"
@@ -59,13 +61,12 @@ def _stored(path: Path, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
 
 @contextmanager
 def _computed(options: ReferenceOptions, context: Context, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
-    from calibration.session import Session
-    from optimizer.backends.ort_cpu import REFUSALS
-    from optimizer.frameworks import onnx_file
+    from calibration.graphs.session import Session
+    from optimizer.backends.onnxruntime.cpu_backend import REFUSALS
 
     original = context.inputs["original"]
     if options.source:
-        context.discovered |= onnx_file.read(options.source)[1]
+        context.discovered |= onnx_files.read(options.source)[1]
     try:
         session = Session(options.source or original.folder / MODEL, context.facts["device"])
     except REFUSALS as error:

@@ -14,13 +14,13 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from optimizer import feeds, timing
 from optimizer.api import Artifact, Context, Gate, Pass, Setting, Uses, Verdict
-from optimizer.backends import Engine
+from optimizer.backends import Engine, timing
 from optimizer.errors import InputError
 from optimizer.metrics import gates, limits, summary
 from optimizer.metrics.limits import Floor, Metrics, NonNegative
 from optimizer.release.loading import engine_problems, pick, read_manifest
+from optimizer.tensors import feeds
 from passes import parity
 from passes import reference as stored
 from passes.parity import ParityOptions

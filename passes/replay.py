@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from contextlib import closing
 
-from optimizer import arrays, feeds
 from optimizer.api import Context, Options, Pass
 from optimizer.backends import Engine
+from optimizer.tensors import arrays, feeds
 
 
 def run(options: Options, context: Context) -> None:

@@ -9,9 +9,9 @@ from statistics import median
 
 from pydantic import PositiveFloat, PositiveInt
 
-from optimizer import feeds, timing
 from optimizer.api import Context, Options, Pass, Setting, Uses
-from optimizer.backends import Engine
+from optimizer.backends import Engine, timing
+from optimizer.tensors import feeds
 
 
 class SelectOptions(Options):

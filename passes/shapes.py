@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, model_validator
 
-from optimizer import profiles, signature
 from optimizer.api import Context, Names, Options, Pass, Setting, Uses
 from optimizer.data import DataSet
 from optimizer.errors import InputError
-from optimizer.profiles import Profile, WrittenProfile
+from optimizer.tensors import profiles, signature
+from optimizer.tensors.profiles import Profile, WrittenProfile
 
 
 class ShapesOptions(Options):

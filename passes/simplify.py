@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from optimizer import metrics, signature
 from optimizer.api import MODEL, Context, Names, Options, Pass
+from optimizer.tensors import signature
+from optimizer.tensors.comparison import distance
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -42,7 +43,7 @@ def _is_final(weight: ir.Value) -> bool:
 def _simplified(model: ir.Model, options: SimplifyOptions) -> ir.Model:
     import onnxsim
 
-    from calibration import graph, precision
+    from calibration.graphs import graph, precision
 
     def simplify(proto: Any) -> Any:
         return onnxsim.simplify(
@@ -64,22 +65,23 @@ def _simplified(model: ir.Model, options: SimplifyOptions) -> ir.Model:
 
 def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | None:
     """Gives the simplified model, or returns why not."""
-    from calibration import graph, rewrites
-    from calibration.session import Session
-    from optimizer import trials
+    from calibration.graphs import graph
+    from calibration.graphs.session import Session
+    from calibration.rewrites import fusable
+    from optimizer.tensors import trials
 
     source, original = context.inputs["model"], context.load_model()
     check = trials.find(source.folder / MODEL, source.inputs, source.meta.get("example"))
     if check is None:
         return "ONNX Runtime cannot run it on seeded inputs, so the result could not be checked"
     try:
-        model = rewrites.rewrite(graph.normalize(_simplified(original, options)))
+        model = fusable.rewrite(graph.normalize(_simplified(original, options)))
         model.metadata_props.clear()
         model.metadata_props.update(original.metadata_props)
         for value, before in zip(model.graph.outputs, original.graph.outputs, strict=True):
             value.shape = value.shape if before.shape is None else before.shape
         graph.save(model, folder / MODEL)
-        error = metrics.distance(check[1], Session(folder / MODEL, packed=False).run(check[0]))
+        error = distance(check[1], Session(folder / MODEL, packed=False).run(check[0]))
     except Exception as raised:
         return f"onnxsim failed on it ({str(raised).strip()[:200]})"
     domains = {node.domain for node in original.graph.all_nodes()} | {""}

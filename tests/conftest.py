@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from optimizer.pipeline import executor, worker
+from optimizer.pipeline.execution import executor, worker
 from tests.support.project import Project
 
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}

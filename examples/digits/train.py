@@ -11,7 +11,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from calibration import graph
+from calibration.graphs import graph
 from optimizer.frameworks import ExportOptions, pytorch
 
 HERE = Path(__file__).parent

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, cast
 
 from pydantic import BeforeValidator, Field
 
-from optimizer import digests, signature
-from optimizer.arrays import Feed
-from optimizer.feeds import run_fitted
 from optimizer.options import AnyCase, Options, Paths
-from optimizer.profiles import Profile
-from optimizer.targets import Target
+from optimizer.storage import digests
+from optimizer.system.targets import Target
+from optimizer.tensors import signature
+from optimizer.tensors.arrays import Feed
+from optimizer.tensors.feeds import run_fitted
+from optimizer.tensors.profiles import Profile
 
 if TYPE_CHECKING:
     import onnx_ir as ir

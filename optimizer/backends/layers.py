@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from optimizer import feeds, signature
 from optimizer.backends import Survey
-from optimizer.profiles import Profile
+from optimizer.tensors import feeds, signature
+from optimizer.tensors.profiles import Profile
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -18,7 +18,7 @@ EMULATED = "FP16 emulated in FP32 on this CPU: smaller but not faster"
 
 
 def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, list[int]]:
-    from calibration import cost
+    from calibration.graphs import cost
 
     shapes = feeds.filled(signature.from_json(signature.describe(model)["inputs"]), 1, 64)
     shapes |= {
@@ -28,7 +28,7 @@ def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, li
 
 
 def asked_of(model: ir.Model, profiles: Sequence[Profile], reasons: Mapping[str, str]) -> list[Layer]:
-    from calibration import cost, precision
+    from calibration.graphs import cost, precision
 
     costs, asked = cost.macs(model, typical_shapes(model, profiles)), precision.asked(model)
     total = sum(costs.values())

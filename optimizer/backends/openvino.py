@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from optimizer.arrays import Feed
 from optimizer.backends import Built, Engine, Request, Survey
 from optimizer.errors import InputError
+from optimizer.tensors.arrays import Feed
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -39,8 +39,8 @@ def _renumber(path: Path, model: ir.Model) -> None:
 
 def _names(model: ir.Model) -> dict[str, list[str]]:
     """A fused layer takes the name of the last node in it: for each compute node, those that it may go by."""
-    from calibration.cost import COMPUTE
-    from calibration.graph import name_of, sole_consumer
+    from calibration.graphs.cost import COMPUTE
+    from calibration.graphs.graph import name_of, sole_consumer
 
     names = {}
     for node in (node for node in model.graph.all_nodes() if node.op_type in COMPUTE):
@@ -56,7 +56,7 @@ def _names(model: ir.Model) -> dict[str, list[str]]:
 def build(request: Request) -> Built:
     import openvino as ov
 
-    from calibration import graph, precision
+    from calibration.graphs import graph, precision
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         graph.save(request.model, Path(folder, "model.onnx"))

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from pydantic import Field, PrivateAttr
 
-from optimizer import profiles
-from optimizer.arrays import Array, Feed
 from optimizer.errors import InputError
 from optimizer.options import Options, Share
-from optimizer.signature import Signature, Tensor, spell
+from optimizer.tensors import profiles
+from optimizer.tensors.arrays import Array, Feed
+from optimizer.tensors.signature import Signature, Tensor, spell
 
 if TYPE_CHECKING:
-    from optimizer.api import Implied
     from optimizer.frameworks.companions import Companions
+    from optimizer.options.implied import Implied
 
 DEFAULT_BATCH = 8
 # What a batch may say of each sample besides its label: a name to show, its group for slices, and for an image, its

@@ -13,15 +13,16 @@ from typing import Any, Self
 import numpy as np
 from pydantic import NonNegativeInt, model_validator
 
-from optimizer import digests, host
-from optimizer.arrays import Array
 from optimizer.data import tables
 from optimizer.data.base import FRAMES, GROUPS, NAMES, TRUTH, Batch
 from optimizer.data.preprocessing import OPTION_GROUPS, Prepared, Preprocessing
-from optimizer.files import read_text
 from optimizer.frameworks.companions import Companions
 from optimizer.options import InputPath
-from optimizer.signature import Signature, Tensor
+from optimizer.storage import digests
+from optimizer.storage.files import read_text
+from optimizer.system import host
+from optimizer.tensors.arrays import Array
+from optimizer.tensors.signature import Signature, Tensor
 
 EXTENSIONS = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
 

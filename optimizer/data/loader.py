@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from pydantic import Field, model_validator
 
-from optimizer import arrays, usercode
-from optimizer.api import Implied
 from optimizer.data.base import GROUPS, Batch, DataSet
 from optimizer.errors import InputError, suggest
-from optimizer.feeds import batch_size
-from optimizer.options import InputPath, Paths
-from optimizer.signature import Signature
+from optimizer.options import InputPath, Paths, usercode
+from optimizer.options.implied import Implied
+from optimizer.tensors import arrays
+from optimizer.tensors.feeds import batch_size
+from optimizer.tensors.signature import Signature
 
 SAMPLES = "samples.arrays"
 

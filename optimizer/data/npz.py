@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from optimizer.arrays import Array
 from optimizer.data.base import GROUPS, NAMES, Batch, DataSet
 from optimizer.errors import suggest
 from optimizer.options import InputPath
-from optimizer.signature import Signature, Tensor
+from optimizer.tensors.arrays import Array
+from optimizer.tensors.signature import Signature, Tensor
 
 
 class _Member:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
-from optimizer.arrays import Array
 from optimizer.data.base import DataSet
 from optimizer.options import AnyCase, Numbers
-from optimizer.signature import Tensor
+from optimizer.tensors.arrays import Array
+from optimizer.tensors.signature import Tensor
 
 if TYPE_CHECKING:
     from PIL.Image import Image

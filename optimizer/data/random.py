@@ -8,12 +8,12 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from optimizer import feeds
 from optimizer.data.base import Batch, DataSet
 from optimizer.errors import suggest
 from optimizer.options import Options
-from optimizer.profiles import Sizes
-from optimizer.signature import Signature
+from optimizer.tensors import feeds
+from optimizer.tensors.profiles import Sizes
+from optimizer.tensors.signature import Signature
 
 
 class RandomOptions(Options):

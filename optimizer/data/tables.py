@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from optimizer.arrays import Array
 from optimizer.errors import InputError, suggest
-from optimizer.files import read_text
+from optimizer.storage.files import read_text
+from optimizer.tensors.arrays import Array
 
 _SEPARATORS = "\t,;|"
 # Titles and notes above the header are passed over, up to this many rows.

@@ -10,12 +10,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from optimizer import remote, tools
 from optimizer.data import tables
 from optimizer.data.base import GROUPS, NAMES, Batch, DataSet
 from optimizer.frameworks.companions import Companions
 from optimizer.options import AnyCase, InputPath, Names, Paths
-from optimizer.signature import Signature, Tensor
+from optimizer.storage import remote
+from optimizer.system import tools
+from optimizer.tensors.signature import Signature, Tensor
 
 # Each tokenizer is one of these sets of files. The first needs no more than the `tokenizers` package.
 _FORMS = (("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt"), ("spiece.model",))

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
-from optimizer.arrays import Feed
 from optimizer.options import Names, Options, Paths
+from optimizer.tensors.arrays import Feed
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -12,10 +12,10 @@ from typing import Any
 
 import yaml
 
-from optimizer import usercode
 from optimizer.errors import InputError
-from optimizer.files import read_text
 from optimizer.frameworks import hub
+from optimizer.options import usercode
+from optimizer.storage.files import read_text
 
 # Pillow's numbers for its filters, which Hugging Face configs hold.
 _RESAMPLE = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}

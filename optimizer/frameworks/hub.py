@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from optimizer import tools
 from optimizer.errors import InputError, SetupError, suggest
+from optimizer.system import tools
 
 SCHEMES = ("hf", "timm")
 

@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from calibration import graph
-from optimizer import metrics, signature, trials
+from calibration.graphs import graph
 from optimizer.errors import InputError, SetupError
-from optimizer.frameworks import Exported, Request, onnx_file, paddle_setup, paddle_weights
+from optimizer.frameworks import Exported, Request, paddle_setup, paddle_weights
 from optimizer.frameworks.paddle_setup import Interpreter
 from optimizer.frameworks.sources import paddle_program
+from optimizer.storage import onnx_files
+from optimizer.tensors import signature, trials
+from optimizer.tensors.comparison import distance
 
 _SCRIPT = Path(__file__).with_name("paddle_script.py")
 # The newest that both converters write.
@@ -46,7 +48,7 @@ def _attempt(
     if converted.returncode or not path.exists():
         return _complaint(converted)
     try:
-        model = onnx_file.read(path)[0]
+        model = onnx_files.read(path)[0]
     except InputError:
         return _complaint(converted)
     trial = trials.find(path, signature.from_json(signature.describe(model)["inputs"]))
@@ -61,7 +63,7 @@ def _attempt(
         )
     with np.load(folder / "outputs.npz") as stored:
         wanted = dict(zip(trial[1], stored.values(), strict=True))
-    if (error := metrics.distance(wanted, trial[1])) > request.options.tolerance:
+    if (error := distance(wanted, trial[1])) > request.options.tolerance:
         return f"its outputs differ from Paddle's by a relative error of {error:.3g}"
     versions = {"framework": inferred.stdout, "converter": converted.stdout}
     notes = {role: re.findall(r"^paddle\w+ [\w.]+$", text, re.MULTILINE)[-1] for role, text in versions.items()}
@@ -93,7 +95,7 @@ def export(request: Request) -> Exported:
     if weights is None:
         raise InputError(f"{program} has no `.pdiparams` beside it. Copy the whole folder.")
     for path in (program, weights):
-        onnx_file.refuse_pointer(path)
+        onnx_files.refuse_pointer(path)
     paddle_weights.refuse_truncated(weights)
     python, fresh = paddle_setup.named(request.options.python, request.folder), False
     if python is None:

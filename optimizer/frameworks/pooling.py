@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from calibration import graph
-from optimizer.arrays import Array, Feed
+from calibration.graphs import graph
 from optimizer.errors import InputError
 from optimizer.frameworks import Exported
+from optimizer.tensors.arrays import Array, Feed
 
 OUTPUT = "embedding"
 _MASK = "attention_mask"

@@ -14,12 +14,13 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
 
-from calibration.graph import Editor
-from optimizer import feeds, usercode
-from optimizer.arrays import Feed
+from calibration.graphs.graph import Editor
 from optimizer.errors import InputError, suggest
 from optimizer.frameworks import Exported, ExportOptions, InputSpec, Request
-from optimizer.signature import Tensor
+from optimizer.options import usercode
+from optimizer.tensors import feeds
+from optimizer.tensors.arrays import Feed
+from optimizer.tensors.signature import Tensor
 
 Axes = Mapping[str, Mapping[int, str]]
 

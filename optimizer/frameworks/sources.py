@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from optimizer import tools, usercode
 from optimizer.errors import InputError
 from optimizer.frameworks import ExportOptions, Source, hub
 from optimizer.frameworks.companions import Companions
-from optimizer.options import locate
+from optimizer.options import locate, usercode
+from optimizer.system import tools
 
 _TORCH = ("torch", "onnxscript")
 _TRANSFORMERS = ("transformers", *_TORCH)

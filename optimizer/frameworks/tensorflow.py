@@ -9,11 +9,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from calibration import graph
-from optimizer import feeds, signature
-from optimizer.arrays import Feed
+from calibration.graphs import graph
 from optimizer.errors import InputError
-from optimizer.frameworks import Exported, Request, onnx_file
+from optimizer.frameworks import Exported, Request
+from optimizer.storage import onnx_files
+from optimizer.tensors import feeds, signature
+from optimizer.tensors.arrays import Feed
 
 _NEWEST_OPSET = 18
 Loaded = tuple[Callable[..., dict[str, Any]], list[Any]]
@@ -68,7 +69,7 @@ def export(request: Request) -> Exported:
 
     path = request.source.path
     assert path is not None
-    onnx_file.refuse_pointer(path / "saved_model.pb" if path.is_dir() else path)
+    onnx_files.refuse_pointer(path / "saved_model.pb" if path.is_dir() else path)
     try:
         call, specs = (_saved_model if path.is_dir() else _keras)(tf, path)
     except Exception as error:

@@ -1,5 +1,1 @@
 """How an engine's outputs are scored: against the reference's and the labels, with intervals, and against limits."""
-
-from optimizer.metrics.comparison import Comparison, distance
-
-__all__ = ["Comparison", "distance"]

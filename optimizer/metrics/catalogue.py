@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from optimizer.arrays import Array
 from optimizer.data.base import FRAMES, TRUTH
 from optimizer.errors import InputError
 from optimizer.metrics import detection
-from optimizer.metrics.comparison import Comparison
 from optimizer.metrics.evaluation import Evaluation, stacked
 from optimizer.metrics.limits import Closeness, Custom, Limit, Matching
 from optimizer.metrics.measures import Averaged, Maximum, Measure, Pooled, Ratio
+from optimizer.tensors.arrays import Array
+from optimizer.tensors.comparison import Comparison
 
 # These judge one output unless told otherwise, and the other comparisons judge each.
 FOR_ONE_OUTPUT = frozenset({"top1", "top5", "agreement", "kl", "mask_iou", "spearman"})

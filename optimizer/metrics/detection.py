@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from optimizer import tools
-from optimizer.arrays import Array
 from optimizer.errors import InputError
 from optimizer.metrics.measures import Measure, Pooled, Ratio
+from optimizer.system import tools
+from optimizer.tensors.arrays import Array
 
 _PLAIN, _DETR = ("boxes", "scores", "labels"), ("logits", "pred_boxes")
 

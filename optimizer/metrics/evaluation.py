@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from optimizer.arrays import Array, Feed
 from optimizer.errors import InputError
-from optimizer.metrics.comparison import Comparison
-from optimizer.usercode import Function
+from optimizer.options.usercode import Function
+from optimizer.tensors.arrays import Array, Feed
+from optimizer.tensors.comparison import Comparison
 
 # A batch's outputs. After post-processing, a value may be a list with an array of its own size for each sample.
 Outputs = Mapping[str, Any]

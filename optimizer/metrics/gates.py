@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from optimizer.arrays import Array
 from optimizer.data.base import GROUPS
 from optimizer.errors import InputError
 from optimizer.metrics import catalogue
@@ -18,7 +17,8 @@ from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.intervals import Estimate
 from optimizer.metrics.limits import Closeness, Custom, Limit, Metrics
 from optimizer.metrics.measures import Measure
-from optimizer.verdicts import Gate, finite, passing
+from optimizer.metrics.verdicts import Gate, finite, passing
+from optimizer.tensors.arrays import Array
 
 _USUAL_CONFIDENCE = 0.95
 _SLICES_LISTED = 20

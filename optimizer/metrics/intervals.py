@@ -9,7 +9,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from optimizer.arrays import Array
+from optimizer.tensors.arrays import Array
 
 _MOST_SAMPLES = 10**8
 

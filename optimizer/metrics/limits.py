@@ -11,7 +11,7 @@ from optimizer.errors import InputError, suggest
 from optimizer.metrics import detection
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.options import AnyCase, Number, Options, Share
-from optimizer.usercode import Function
+from optimizer.options.usercode import Function
 
 if TYPE_CHECKING:
     from optimizer.data import DataSet

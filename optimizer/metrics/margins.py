@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from optimizer.metrics import gates
-from optimizer.metrics.comparison import Comparison
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.limits import Closeness, Metrics
-from optimizer.verdicts import Gate
+from optimizer.metrics.verdicts import Gate
+from optimizer.tensors.comparison import Comparison
 
 # The gate's own sampling error is allowed for as if it read this many samples.
 _GATE_SAMPLES = 1000

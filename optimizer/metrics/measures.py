@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optimizer.arrays import Array
 from optimizer.metrics.intervals import Estimate, Flips, Largest, Mean, Proportion
+from optimizer.tensors.arrays import Array
 
 _JACKKNIFE_GROUPS = 20
 

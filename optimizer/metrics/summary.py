@@ -8,7 +8,7 @@ import numpy as np
 
 from optimizer.data.base import NAMES
 from optimizer.metrics.evaluation import Evaluation
-from optimizer.verdicts import Gate, finite
+from optimizer.metrics.verdicts import Gate, finite
 
 _CHANGED = 10
 _TASK_METRICS = ("map", "box_agreement", "mask_iou", "spearman")

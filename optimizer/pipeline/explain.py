@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.plan import available
-from optimizer.pipeline.steps import Result, Step
-from optimizer.pipeline.store import Store
+from optimizer.pipeline.planning.steps import Result, Step
 
 
 def explain(steps: dict[str, Step], store: Store) -> list[dict[str, Any]]:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from optimizer import digests
 from optimizer.api import Artifact, Context
 from optimizer.data import DataSet
 from optimizer.errors import GateError, OptimizeError, StepError
-from optimizer.pipeline import preflight
-from optimizer.pipeline.executor import Job, Outcome
-from optimizer.pipeline.steps import Result, Step, gates_of
-from optimizer.pipeline.store import Store
+from optimizer.pipeline.caching.store import Store
+from optimizer.pipeline.execution.executor import Job, Outcome
+from optimizer.pipeline.planning import preflight
+from optimizer.pipeline.planning.steps import Result, Step, gates_of
+from optimizer.storage import digests
 
 
 def available(step: Step, steps: dict[str, Step], results: Mapping[str, Result]) -> dict[str, Artifact]:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from optimizer.errors import OptimizeError, SetupError
-from optimizer.pipeline.executor import Executor, Outcome
+from optimizer.pipeline.execution.executor import Executor, Outcome
 from optimizer.pipeline.plan import Plan
-from optimizer.pipeline.steps import Result, Step
+from optimizer.pipeline.planning.steps import Result, Step
 
 # Told of each step twice at most: with None when it starts, and with its result when it ends.
 Listener = Callable[[Step, Result | None], None]

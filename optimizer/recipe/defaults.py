@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from optimizer.data import DataSet
-from optimizer.targets import Target
+from optimizer.system.targets import Target
 
 
 def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet]) -> list[Any]:

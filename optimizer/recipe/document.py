@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from optimizer.errors import InputError, suggest
-from optimizer.files import read_text
+from optimizer.storage.files import read_text
 
 Place = tuple[str | int, ...]
 

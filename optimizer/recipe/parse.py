@@ -10,17 +10,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
-from optimizer import registry, remote
 from optimizer.api import Pass
 from optimizer.data import SOURCES, DataSet
 from optimizer.errors import InputError, OptimizeError, combined, suggest
 from optimizer.frameworks import hub
 from optimizer.frameworks.companions import Companions
 from optimizer.options import Names, Options
-from optimizer.recipe import defaults
+from optimizer.recipe import defaults, registry
 from optimizer.recipe.document import Document, Place, read
 from optimizer.recipe.validation import validate
-from optimizer.targets import AUTO, RUNTIMES, Target, automatic
+from optimizer.storage import remote
+from optimizer.system.targets import AUTO, RUNTIMES, Target, automatic
 
 
 def _identifier(text: str) -> str:

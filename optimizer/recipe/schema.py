@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from optimizer import registry
 from optimizer.data import SOURCES
+from optimizer.recipe import registry
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
-from optimizer.targets import AUTO, RUNTIMES
+from optimizer.system.targets import AUTO, RUNTIMES
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{.+\}"}
 _ANNOTATIONS = ("description", "default")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from optimizer import digests, tools
 from optimizer.release.loading import MANIFEST
+from optimizer.storage import digests
+from optimizer.system import tools
 
 _BUILD_TYPE = "urn:recipe-optimizer:build:v1"
 

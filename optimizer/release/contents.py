@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from optimizer import digests
 from optimizer.api import META, SAMPLES, Artifact
 from optimizer.errors import OptimizeError
-from optimizer.pipeline.steps import Result, Step, gates_of
+from optimizer.pipeline.planning.steps import Result, Step, gates_of
+from optimizer.storage import digests
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from optimizer.release import summary
+from optimizer.release.report import summary
 
 Manifest = Mapping[str, Any]
 

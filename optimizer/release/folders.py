@@ -14,9 +14,9 @@ from typing import Protocol
 
 from filelock import FileLock
 
-from optimizer import digests, remote
 from optimizer.errors import SetupError
-from optimizer.files import replacing
+from optimizer.storage import digests, remote
+from optimizer.storage.files import replacing
 
 # A lock at a URL is renewed while it is held, and is free once it has not been for this long.
 _LEASE_SECONDS = 30

@@ -10,10 +10,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from optimizer import backends, digests, profiles, remote
-from optimizer.arrays import Feed
+from optimizer import backends
 from optimizer.errors import GateError, InputError, SetupError, suggest
-from optimizer.signature import spell
+from optimizer.storage import digests, remote
+from optimizer.storage.files import is_inside
+from optimizer.tensors import profiles
+from optimizer.tensors.arrays import Feed
+from optimizer.tensors.signature import spell
 
 MANIFEST = "manifest.json"
 _NEWEST_SCHEMA = 1
@@ -27,7 +30,7 @@ def read_manifest(folder: Path, *, allow_failed: bool = False) -> dict[str, Any]
         if version <= _NEWEST_SCHEMA:
             published = [engine for engine in manifest["engines"] if engine["path"]]
             names = [*manifest["files"], *(name for e in published for name in (e["path"], e["file"], *e["files"]))]
-            escaping, failed = [name for name in names if not remote.is_inside(name)], manifest["status"] == "failed"
+            escaping, failed = [name for name in names if not is_inside(name)], manifest["status"] == "failed"
     except OSError as error:
         raise InputError(
             f"{path}: cannot be read ({error.strerror}). Name a folder that `optimize run` wrote."

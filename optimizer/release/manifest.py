@@ -7,15 +7,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from optimizer import cuda, digests, host, tools
 from optimizer.errors import GateError, OptimizeError, combined
-from optimizer.pipeline.keys import plain
+from optimizer.metrics.verdicts import Verdict
+from optimizer.pipeline.caching.keys import plain
+from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.plan import Plan
-from optimizer.pipeline.steps import Result, Step, gates_of
-from optimizer.pipeline.store import Store
+from optimizer.pipeline.planning.steps import Result, Step, gates_of
 from optimizer.release.contents import Release, attach_engine, attach_packages
-from optimizer.release.summary import figure
-from optimizer.verdicts import Verdict
+from optimizer.release.report.summary import figure
+from optimizer.storage import digests
+from optimizer.system import cuda, host, tools
 
 SCHEMA_VERSION = 1
 

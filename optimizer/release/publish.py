@@ -9,11 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from optimizer import digests, remote
 from optimizer.errors import InputError
-from optimizer.release import attestation, report
+from optimizer.release import attestation
 from optimizer.release.folders import Folder
 from optimizer.release.loading import MANIFEST
+from optimizer.release.report import page
+from optimizer.storage import digests
+from optimizer.storage.files import is_inside
 
 if TYPE_CHECKING:
     from optimizer.release.contents import Release
@@ -30,7 +32,7 @@ _FAILED = ".failed"
 def in_transit(folder: Folder) -> set[str]:
     with suppress(ValueError, TypeError):
         listed = {*json.loads(folder.read(JOURNAL) or b""), JOURNAL, *filter(_PARTIAL.fullmatch, folder.names())}
-        return set(filter(remote.is_inside, listed))
+        return set(filter(is_inside, listed))
     return set()
 
 
@@ -44,7 +46,7 @@ def _ours(folder: Folder) -> set[str]:
                 return names | {
                     MANIFEST,
                     *filter(_ENVELOPE.fullmatch, present),
-                    *filter(remote.is_inside, manifest["files"]),
+                    *filter(is_inside, manifest["files"]),
                 }
     elif all(name in names or re.match(r"\.[^/]+$|lost\+found/", name) for name in present):
         return names
@@ -59,9 +61,9 @@ def check_destination(folder: Folder) -> None:
 
 def _replace(folder: Folder, release: Release, extra: Mapping[str, bytes], signer: Signer | None) -> None:
     before, manifest = _ours(folder), release.manifest
-    page = report.render(manifest).encode()
+    html = page.render(manifest).encode()
     manifest["files"] = {name: digest for name, (_, digest) in sorted(release.files.items())}
-    manifest["files"] |= {name: digests.of_bytes(content) for name, content in {**extra, REPORT: page}.items()}
+    manifest["files"] |= {name: digests.of_bytes(content) for name, content in {**extra, REPORT: html}.items()}
     text = (json.dumps(manifest, indent=2, allow_nan=False) + "\n").encode()
     files: dict[str, bytes | Path] = {n: path for n, (path, d) in release.files.items() if not folder.holds(n, d)}
     files |= extra
@@ -70,7 +72,7 @@ def _replace(folder: Folder, release: Release, extra: Mapping[str, bytes], signe
     current = {*manifest["files"], *files, MANIFEST}
     # What stays the same is in no transit, and is held to its digest all along.
     folder.write(JOURNAL, json.dumps(sorted((before ^ current) | {REPORT})).encode())
-    for name, content in {**files, MANIFEST: text, REPORT: page}.items():
+    for name, content in {**files, MANIFEST: text, REPORT: html}.items():
         folder.write(name, content)
     for name in (*sorted(before - current - {JOURNAL}), JOURNAL):
         folder.remove(name)

@@ -9,13 +9,17 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from optimizer import arrays, metrics, registry, remote, tools
 from optimizer.api import META, Artifact, Context, Gate, Verdict
 from optimizer.backends import Engine
 from optimizer.errors import InputError, OptimizeError
 from optimizer.metrics import limits
-from optimizer.pipeline.executor import Executor, Job, LocalExecutor
+from optimizer.pipeline.execution.executor import Executor, Job, LocalExecutor
+from optimizer.recipe import registry
 from optimizer.release.manifest import apply_verdict, environment, gate_failures, overall
+from optimizer.storage.files import is_inside
+from optimizer.system import tools
+from optimizer.tensors import arrays
+from optimizer.tensors.comparison import distance
 
 
 def settle(manifest: dict[str, Any], folder: Path) -> list[OptimizeError]:
@@ -31,7 +35,7 @@ def settle(manifest: dict[str, Any], folder: Path) -> list[OptimizeError]:
                 engine.get("samples") or "",
                 *(p for g in engine.get("deferred", ()) for p in g["inputs"].values()),
             ]
-            if not all(map(remote.is_inside, named)):
+            if not all(map(is_inside, named)):
                 raise InputError(f"{folder}: the manifest names samples outside its folder.")
             if engine.get("deferred"):
                 _deferred(engine, folder, home, executor, manifest)
@@ -60,7 +64,7 @@ def _replayed(engine: dict[str, Any], folder: Path, scratch: Path, executor: Exe
     caveats += [f"validated on {engine['device']}, and this is {target.hardware()}"] * (
         target.hardware() != engine["device"]
     )
-    error, limit = metrics.distance(wanted, got), limits.DEFAULTS[limits.precision_of(engine)][1] / 2
+    error, limit = distance(wanted, got), limits.DEFAULTS[limits.precision_of(engine)][1] / 2
     failure = f"its outputs here differ from the validated ones by {error:.3g}; the limit is {limit:g}. Build it here."
     return Verdict([Gate("replay", error, "max", limit, failure)], caveats=caveats)
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from optimizer import digests, tools
 from optimizer.errors import InputError
+from optimizer.storage import digests
+from optimizer.system import tools
 
 PASSWORD = "OPTIMIZE_KEY_PASSWORD"
 _PAYLOAD_TYPE = "application/vnd.in-toto+json"

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from optimizer import remote, tools
 from optimizer.errors import SetupError
-from optimizer.release import report, summary
+from optimizer.release.report import page, summary
+from optimizer.storage import remote
+from optimizer.system import tools
 
 
 @contextmanager
@@ -58,7 +59,7 @@ class Tracker:
                 [Param(_key(key), str(value)) for key, value in parameters.items()],
             )
             client.log_dict(run, manifest, "manifest.json")
-            client.log_text(run, report.render(manifest), "report.html")
+            client.log_text(run, page.render(manifest), "report.html")
             client.set_terminated(run, "FAILED" if manifest["status"] == "failed" else "FINISHED")
 
 

@@ -6,10 +6,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from optimizer import digests, remote
 from optimizer.errors import GateError, InputError, combined
 from optimizer.release import attestation, folders, publish, signing
 from optimizer.release.loading import MANIFEST, engine_problems, mismatches, read_manifest
+from optimizer.storage import digests, remote
 
 Location = str | PathLike[str]
 

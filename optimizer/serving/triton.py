@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from optimizer import feeds, signature
 from optimizer.backends import Engine
 from optimizer.errors import InputError
 from optimizer.options import Options
+from optimizer.tensors import feeds, signature
 
 # By an engine's main file, which has the name that each backend looks for.
 _BACKENDS = {

@@ -3,10 +3,12 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from calibration import half, precision, widen
-from calibration.collect import collect
-from calibration.session import Session
-from optimizer import metrics
+from calibration import half
+from calibration.graphs import precision
+from calibration.graphs.session import Session
+from calibration.rewrites import widen
+from calibration.statistics.collect import collect
+from optimizer.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.models import overflowing, vectors
 
@@ -19,7 +21,7 @@ def converted(proto, feed, *, calibrated=True, **options):
     onnx.checker.check_model(ir.to_proto(result), full_check=True)
     assert [(v.name, v.dtype) for v in result.graph.outputs] == [(v.name, v.dtype) for v in model.graph.outputs]
     rounded = Session(widen.widen(result, keep_rounding=True), optimize=False).run(feed)
-    return result, kept, metrics.distance(Session(model).run(feed), rounded)
+    return result, kept, distance(Session(model).run(feed), rounded)
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [("fp16", 0.003), ("bf16", 0.03)])

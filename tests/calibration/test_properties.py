@@ -6,13 +6,16 @@ import onnx_ir as ir
 from hypothesis import given
 from hypothesis import strategies as some
 
-from calibration import half, int8, widen
-from calibration.collect import collect
-from calibration.histogram import Histogram
-from calibration.schemes import SCHEMES
-from calibration.session import Session
+from calibration import half
+from calibration.graphs.session import Session
+from calibration.quantize import int8
+from calibration.quantize.schemes import SCHEMES
+from calibration.rewrites import widen
 from calibration.statistics import Statistics
-from optimizer import digests, metrics
+from calibration.statistics.collect import collect
+from calibration.statistics.histogram import Histogram
+from optimizer.storage import digests
+from optimizer.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.checks import seeded
 
@@ -72,4 +75,4 @@ def test_random_graphs_stay_valid_and_close_in_int8_and_fp16(tmp_path, seed, kin
     for result, tolerance in converted:
         onnx.checker.check_model(ir.to_proto(result), full_check=True)
         session = Session(widen.widen(result, keep_rounding=True), simulate=True, optimize=False)
-        assert metrics.distance(expected, session.run(samples)) < tolerance
+        assert distance(expected, session.run(samples)) < tolerance

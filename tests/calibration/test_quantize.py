@@ -6,12 +6,13 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from calibration import graph, int8, precision
-from calibration.collect import collect
-from calibration.schemes import SCHEMES
-from calibration.session import Session
+from calibration.graphs import graph, precision
+from calibration.graphs.session import Session
+from calibration.quantize import int8
+from calibration.quantize.schemes import SCHEMES
 from calibration.statistics import Statistics
-from optimizer import metrics
+from calibration.statistics.collect import collect
+from optimizer.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.models import MODELS, Bench
 
@@ -31,7 +32,7 @@ def test_every_method_and_scheme_stays_close_on_unseen_data(benches, name, schem
 @pytest.mark.parametrize("name", ["cnn", "transformer"])
 def test_equalisation_keeps_the_float_outputs_and_cuts_the_error(benches, name):
     bench = benches[name]
-    assert metrics.distance(bench.expected, Session(bench.quantizer().model).run(bench.unseen)) < 1e-5
+    assert distance(bench.expected, Session(bench.quantizer().model).run(bench.unseen)) < 1e-5
     assert bench.typical_error("tensorrt") < bench.typical_error("tensorrt", equalize=False) * 0.8
 
 
@@ -40,7 +41,7 @@ def test_compensated_rounding_and_bias_correction_each_help(benches):
     bench, errors = benches["cnn"], []
     for settings in ({"compensate": False, "correct_bias": False}, {"compensate": False}, {}):
         quantizer = int8.Quantizer(bench.model, bench.statistics, coarse, int8.Settings(**settings))
-        errors.append(metrics.distance(bench.expected, quantizer.session(quantizer.chosen, "cpu").run(bench.unseen)))
+        errors.append(distance(bench.expected, quantizer.session(quantizer.chosen, "cpu").run(bench.unseen)))
     assert errors[0] > errors[1] > errors[2]
 
 

@@ -1,8 +1,9 @@
 import pytest
 
-from calibration import half, one_token, rewrites
+from calibration import half
+from calibration.rewrites import fusable, one_token
 from tests.support import graphs
-from tests.support.checks import count, distance, on_one_token
+from tests.support.checks import count, on_one_token, rewrite_error
 from tests.support.models import Bench
 
 
@@ -15,7 +16,7 @@ def test_the_layers_after_the_last_attention_compute_one_token(lowering):
     model = half.convert(model)[0] if lowering == "fp16" else model
     narrow = one_token.narrow(model)
     assert on_one_token(narrow) == ["out1", "up1", "down1"]
-    assert distance(model, narrow) < 1e-4
+    assert rewrite_error(model, narrow) < 1e-4
 
 
 @pytest.mark.parametrize("token", [0, 3, -1])
@@ -26,7 +27,7 @@ def test_a_token_is_picked_no_earlier_than_where_others_are_read(token):
     model = graphs.loaded(net.model(y=net.op("Gather", placed, token, axis=1), z=net.op("Relu", shared)))
     narrow = one_token.narrow(model)
     assert on_one_token(narrow) == ["own"]
-    assert distance(model, narrow, {"x": net.normal(3, 5, 8).astype("f")}) < 1e-6
+    assert rewrite_error(model, narrow, {"x": net.normal(3, 5, 8).astype("f")}) < 1e-6
 
 
 def test_no_token_is_picked_before_a_layer_that_mixes_them():
@@ -43,6 +44,6 @@ def test_a_mask_that_is_indexed_in_order_is_read_whole(start, left):
         for span, axes in (((start, start + 4), [1, 2, 3]), ((0, 6), [0, 1, 2]))
     ]
     proto = net.model(y=net.op("GatherND", net.input("x", [4, 6]), net.op("Concat", *places, axis=-1)))
-    rewritten = rewrites.rewrite(graphs.loaded(proto))
+    rewritten = fusable.rewrite(graphs.loaded(proto))
     assert count(rewritten, "GatherND") == left
-    assert distance(graphs.loaded(proto), rewritten, {"x": net.normal(4, 6).astype("f")}) == 0
+    assert rewrite_error(graphs.loaded(proto), rewritten, {"x": net.normal(4, 6).astype("f")}) == 0

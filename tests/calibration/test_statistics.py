@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from calibration import half, int8
-from calibration.collect import collect
+from calibration import half
+from calibration.quantize import int8
+from calibration.statistics.collect import collect
 from tests.support import graphs
 from tests.support.checks import assert_same_statistics
 from tests.support.models import MODELS

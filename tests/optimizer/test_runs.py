@@ -10,7 +10,9 @@ import onnxruntime
 import pytest
 
 import optimizer
-from optimizer import InputError, SetupError, cuda, digests
+from optimizer import InputError, SetupError
+from optimizer.storage import digests
+from optimizer.system import cuda
 from tests.support import graphs
 from tests.support.project import ROOT
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from optimizer import GateError, InputError
-from optimizer.metrics import Comparison
+from optimizer.tensors.comparison import Comparison
 from tests.support import graphs
 
 

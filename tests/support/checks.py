@@ -3,9 +3,9 @@
 import numpy as np
 from hypothesis import HealthCheck, settings
 
-from calibration import widen
-from calibration.session import Session
-from optimizer import metrics
+from calibration.graphs.session import Session
+from calibration.rewrites import widen
+from optimizer.tensors.comparison import distance
 from tests.support import graphs
 
 TOKENS = graphs.tokens(4, 0)
@@ -15,9 +15,9 @@ def count(model, op_type):
     return sum(node.op_type == op_type for node in model.graph)
 
 
-def distance(model, changed, feed=TOKENS):
+def rewrite_error(model, changed, feed=TOKENS):
     sessions = (Session(widen.widen(m, keep_rounding=False), simulate=True, optimize=False) for m in (model, changed))
-    return metrics.distance(*(session.run(feed) for session in sessions))
+    return distance(*(session.run(feed) for session in sessions))
 
 
 def on_one_token(model):

@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from calibration import graph
+from calibration.graphs import graph
 
 
 class Net:

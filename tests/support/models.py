@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from calibration import half, int8
-from calibration.collect import collect
-from calibration.schemes import SCHEMES
-from calibration.session import Session
-from optimizer import metrics
+from calibration import half
+from calibration.graphs.session import Session
+from calibration.quantize import int8
+from calibration.quantize.schemes import SCHEMES
+from calibration.statistics.collect import collect
+from optimizer.tensors.comparison import distance
 from tests.support import graphs
 
 
@@ -43,7 +44,7 @@ class Bench:
 
     def error(self, scheme="cpu", **settings):
         quantizer = self.quantizer(scheme, **settings)
-        return metrics.distance(self.expected, quantizer.session(quantizer.chosen, "cpu").run(self.unseen))
+        return distance(self.expected, quantizer.session(quantizer.chosen, "cpu").run(self.unseen))
 
     def typical_error(self, scheme, **settings):
         """The median sample's, which leaves out the few that lie beyond all that calibration saw."""

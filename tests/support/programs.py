@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from optimizer.pipeline import executor
+from optimizer.pipeline.execution import executor
 
 
 def tool(name, *places):

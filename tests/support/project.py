@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import optimizer
-from calibration.session import Session
+from calibration.graphs.session import Session
 from optimizer import cli
 from tests.support import graphs
 

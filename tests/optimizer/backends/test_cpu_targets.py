@@ -3,7 +3,8 @@ import onnx
 import pytest
 
 import optimizer
-from optimizer import InputError, metrics
+from optimizer import InputError
+from optimizer.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.models import MODELS, OPEN
 
@@ -24,7 +25,7 @@ def test_each_precision_is_built_as_asked_and_validates(project, target, name):
     assert small["metrics"]["relative_error"] < 0.1
     with optimizer.load(project.out, "fp32") as engine:
         feed, wanted = ({n: a[:8] for n, a in arrays.items()} for arrays in (project.samples, project.expected))
-        assert metrics.distance(wanted, engine.run(feed)) < 1e-4
+        assert distance(wanted, engine.run(feed)) < 1e-4
 
 
 def test_the_runtimes_load_the_engines_by_themselves_and_another_cache_gives_the_same_bytes(project):
@@ -40,7 +41,7 @@ def test_the_runtimes_load_the_engines_by_themselves_and_another_cache_gives_the
         lambda feed: openvino.compile_model(ir, "CPU")(feed),
         lambda feed: Interpreter(str(flat)).get_signature_runner()(**feed),
     ):
-        assert metrics.distance(project.expected, {"y": run(project.samples)["y"]}) < 0.1
+        assert distance(project.expected, {"y": run(project.samples)["y"]}) < 0.1
 
 
 def test_litert_converts_the_other_operators_of_image_models(project):

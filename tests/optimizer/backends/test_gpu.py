@@ -6,9 +6,11 @@ import onnx
 import pytest
 
 import optimizer
-from calibration import half, int8
-from calibration.collect import collect
-from optimizer import InputError, SetupError, metrics
+from calibration import half
+from calibration.quantize import int8
+from calibration.statistics.collect import collect
+from optimizer import InputError, SetupError
+from optimizer.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.checks import assert_same_statistics
 from tests.support.models import MODELS, OPEN, overflowing, vectors
@@ -36,7 +38,7 @@ def test_fp16_engines_validate_and_load(project, name):
             feed, wanted = (
                 {n: a[size : 2 * size] for n, a in arrays.items()} for arrays in (project.samples, project.expected)
             )
-            assert metrics.distance(wanted, engine.run(feed)) < 0.03
+            assert distance(wanted, engine.run(feed)) < 0.03
     (built,) = manifest["engines"]
     assert built["precision"].keys() <= {"fp16", "unknown"}, built["layers"]
 
@@ -125,7 +127,7 @@ def test_a_captured_graph_follows_its_inputs_and_their_shapes(project):
         for start, size in enumerate([8] * 6 + [3] * 6 + [8]):
             part = slice(start, start + size)
             got = engine.run({"x": project.samples["x"][part]})
-            assert metrics.distance({"y": project.expected["y"][part]}, got) < 0.03
+            assert distance({"y": project.expected["y"][part]}, got) < 0.03
 
 
 @only("onnxruntime-cuda")

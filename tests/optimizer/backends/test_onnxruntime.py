@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from calibration import graph, half, one_token
-from optimizer.backends import ort_cuda_biases, ort_cuda_kernels, ort_fusion, ort_graph
+from calibration import half
+from calibration.graphs import graph
+from calibration.rewrites import one_token
+from optimizer.backends.onnxruntime import cuda_biases, cuda_kernels, fusion, optimized_graph
 from tests.support import graphs
-from tests.support.checks import count, distance
+from tests.support.checks import count, rewrite_error
 
 
 @pytest.mark.parametrize("narrow", [False, True])
@@ -17,10 +19,10 @@ from tests.support.checks import count, distance
 )
 def test_fused_attention(packed, op_type, replaced, masked, narrow):
     model = graphs.loaded(graphs.transformer(masked=masked))
-    fused, merged = ort_fusion.fuse(one_token.narrow(model) if narrow else model, packed=packed)
+    fused, merged = fusion.fuse(one_token.narrow(model) if narrow else model, packed=packed)
     assert (count(fused, op_type), count(fused, "SkipLayerNormalization")) == (2, 3)
     assert [*replaced, "scores0", "mix0"] in merged.values()
-    assert distance(model, fused) < 1e-5
+    assert rewrite_error(model, fused) < 1e-5
 
 
 def bottlenecks():
@@ -55,14 +57,14 @@ def awkward_readers():
 @pytest.mark.parametrize("make", [graphs.cnn, graphs.mobile, bottlenecks, awkward_readers])
 def test_biases_taken_out_of_convolutions_change_no_output(make, carry):
     model = graphs.loaded(make())
-    assert distance(model, ort_cuda_biases.apart(model, carry=carry)[0], graphs.images(3, 0)) < 1e-5
+    assert rewrite_error(model, cuda_biases.apart(model, carry=carry)[0], graphs.images(3, 0)) < 1e-5
 
 
 def test_biases_are_carried_in_fp16():
     model = half.convert(graphs.loaded(bottlenecks()))[0]
-    carried = ort_cuda_biases.apart(model, carry=True)[0]
+    carried = cuda_biases.apart(model, carry=True)[0]
     assert count(carried, "Sub") == 3
-    assert distance(model, carried, graphs.images(3, 0)) < 2e-3
+    assert rewrite_error(model, carried, graphs.images(3, 0)) < 2e-3
 
 
 def test_a_carried_bias_is_paid_before_it_dwarfs_the_values():
@@ -70,14 +72,14 @@ def test_a_carried_bias_is_paid_before_it_dwarfs_the_values():
     x = net.input("x", ["batch", 3, 16, 16])
     for _ in range(6):
         x = net.op("Relu", net.op("Conv", x, np.full((3, 3, 1, 1), -3.0), np.ones(3)))
-    carried = ort_cuda_biases.apart(graphs.loaded(net.model(y=net.op("Neg", x))), carry=True)[0]
+    carried = cuda_biases.apart(graphs.loaded(net.model(y=net.op("Neg", x))), carry=True)[0]
     assert max(np.abs(graph.constant(node.inputs[1])).max() for node in carried.graph if node.op_type == "Max") <= 2
 
 
 @pytest.mark.parametrize(("carry", "payments"), [(False, 8), (True, 3)])
 def test_biases_stay_apart_when_the_runtime_optimises_the_graph(tmp_path, carry, payments):
-    graph.save(ort_cuda_biases.apart(graphs.loaded(bottlenecks()), carry=carry)[0], tmp_path / "apart.onnx")
-    optimized, _ = ort_graph._optimized(tmp_path / "apart.onnx", tmp_path, None)
+    graph.save(cuda_biases.apart(graphs.loaded(bottlenecks()), carry=carry)[0], tmp_path / "apart.onnx")
+    optimized, _ = optimized_graph._optimized(tmp_path / "apart.onnx", tmp_path, None)
     assert [len(node.inputs) for node in optimized.graph if "Conv" in node.op_type] == [2] * 8
     assert count(optimized, "Sub") == payments
 
@@ -89,8 +91,8 @@ def test_patches_become_a_product_unless_they_overlap(strides, rewritten):
     conv = net.op("Conv", x, net.normal(8, 3, 4, 2), net.normal(8), strides=strides, name="embed")
     tokens = net.op("Transpose", net.op("Reshape", conv, [0, 8, -1]), perm=[0, 2, 1])
     model = graphs.loaded(net.model(y=net.op("Relu", tokens)))
-    result = ort_cuda_kernels.patches_as_product(model)
+    result = cuda_kernels.patches_as_product(model)
     assert bool(result) == rewritten
     if result:
         assert (count(result[0], "Conv"), list(result[1].values())) == (0, [["embed"]])
-        assert distance(model, result[0], graphs.images(3, 0)) < 1e-5
+        assert rewrite_error(model, result[0], graphs.images(3, 0)) < 1e-5

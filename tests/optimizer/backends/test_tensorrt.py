@@ -11,10 +11,13 @@ import onnx_ir as ir
 import pytest
 
 import optimizer
-from calibration import half, trt_cache
-from calibration.session import Session
-from optimizer import GateError, InputError, SetupError, cuda, metrics, tools
-from optimizer.backends import trt_layers, trt_versions
+from calibration import half
+from calibration.graphs.session import Session
+from calibration.quantize import trt_cache
+from optimizer import GateError, InputError, SetupError
+from optimizer.backends.tensorrt import inspector, versions
+from optimizer.system import cuda, tools
+from optimizer.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.checks import on_one_token
 from tests.support.models import MODELS, OPEN, Bench
@@ -61,7 +64,7 @@ def test_the_graph_that_the_trtexec_command_names_can_be_published(project):
     plan = project.out / engine["path"]
     parsed = plan.with_name(re.search(r"--onnx=(\S+)", command)[1])
     assert on_one_token(ir.load(parsed)) == ["out1", "up1", "down1"]
-    assert metrics.distance(project.expected, Session(parsed).run(project.samples)) < 0.03
+    assert distance(project.expected, Session(parsed).run(project.samples)) < 0.03
     assert engine["bytes"] == plan.stat().st_size
     assert project.main("verify", project.out)[0] == 0
     project.run(passes.replace("true", "false"), target="tensorrt-rtx")
@@ -107,15 +110,15 @@ def test_the_form_for_tensorrt_8_is_opset_17_and_computes_the_same(name):
     make, samples = MODELS[name]
     bench = Bench(make(), samples)
     quantizer = bench.quantizer("tensorrt")
-    lowered = trt_versions.lower_weakly(quantizer.finish(quantizer.chosen)[0])
+    lowered = versions.lower_weakly(quantizer.finish(quantizer.chosen)[0])
     onnx.checker.check_model(ir.to_proto(lowered.model), full_check=True)
     assert (lowered.model.opset_imports[""], lowered.flags) == (17, ("fp16", "int8"))
-    assert metrics.distance(bench.expected, Session(lowered.model, simulate=True).run(bench.unseen)) < 0.08
+    assert distance(bench.expected, Session(lowered.model, simulate=True).run(bench.unseen)) < 0.08
 
 
 def test_nodes_kept_in_fp32_are_pinned_for_tensorrt_8():
     model, _ = half.convert(graphs.loaded(graphs.cnn()), exclude=["reduce"])
-    pinned = trt_versions.lower_weakly(model).pinned
+    pinned = versions.lower_weakly(model).pinned
     assert pinned["reduce"] == "fp32"
     assert "expand" not in pinned
 
@@ -124,17 +127,15 @@ def test_nodes_kept_in_fp32_are_pinned_for_tensorrt_8():
 def test_attention_beside_int8_is_pinned_to_fp16_for_tensorrt_8_where_that_is_safe(masked, softmax):
     model = graphs.transformer(masked=masked)
     quantizer = Bench(model, graphs.tokens).quantizer("tensorrt")
-    pinned = trt_versions.lower_weakly(quantizer.finish(quantizer.chosen)[0]).pinned
+    pinned = versions.lower_weakly(quantizer.finish(quantizer.chosen)[0]).pinned
     assert {pinned[name] for name in ("scores0", "mix0", "scores1", "mix1")} == {"fp16"}
     assert {pinned[node.name] for node in model.graph.node if node.op_type == "Softmax"} == {softmax}
     assert "up0" not in pinned
-    assert "fp16" not in trt_versions.lower_weakly(half.convert(graphs.loaded(model))[0]).pinned.values()
+    assert "fp16" not in versions.lower_weakly(half.convert(graphs.loaded(model))[0]).pinned.values()
 
 
 def test_inspector_output_of_real_engines(project):
-    found = {
-        path.stem: trt_layers.survey(trt_layers.parse(path.read_text())).precisions for path in DATA.glob("*.json")
-    }
+    found = {path.stem: inspector.survey(inspector.parse(path.read_text())).precisions for path in DATA.glob("*.json")}
     convolutions = {name: {p for node, p in nodes.items() if node.endswith("Conv")} for name, nodes in found.items()}
     assert convolutions == {"resnet50_fp16": {"fp16"}, "resnet50_qdq": {"int8"}, "vit_fp16": {"fp16"}}
     opaque = [line for line in project.main("inspect", DATA / "vit_fp16.json")[1].split("\n") if "Myelin" in line]
@@ -147,7 +148,7 @@ def test_inspector_output_of_real_engines(project):
 def test_an_engine_of_dynamic_shapes_states_no_tensor_types_and_is_read_by_its_kernels(path, without):
     stated = path.read_text()
     dynamic = re.sub(r'(?<="Format/Datatype": ")[^"]*', "N/A due to dynamic shapes", stated)
-    wanted, got = (trt_layers.parse(text) for text in (stated, dynamic.replace(f'"{without}"', '"Other"')))
+    wanted, got = (inspector.parse(text) for text in (stated, dynamic.replace(f'"{without}"', '"Other"')))
     multiplying = [(a, b) for a, b in zip(wanted, got, strict=True) if "Conv" in a.kind]
     assert multiplying
     assert all(a.precision == b.precision for a, b in multiplying)
@@ -157,7 +158,7 @@ def test_an_engine_of_dynamic_shapes_states_no_tensor_types_and_is_read_by_its_k
 def test_inspector_output_of_a_real_engine_of_dynamic_shapes():
     text = (DATA / "dynamic" / "resnet50_int8.json").read_text()
     assert "N/A due to dynamic shapes" in text
-    found = trt_layers.survey(trt_layers.parse(text)).precisions
+    found = inspector.survey(inspector.parse(text)).precisions
     assert [precision for node, precision in found.items() if node.endswith("/Conv")] == ["int8"] * 53
     assert found["fc/Gemm"] == "fp16"
 

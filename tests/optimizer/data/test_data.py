@@ -4,7 +4,7 @@ from PIL import Image
 
 from optimizer import InputError
 from optimizer.data import SOURCES, preprocessing, tables
-from optimizer.signature import Tensor
+from optimizer.tensors.signature import Tensor
 from tests.support import graphs
 
 CLEAN = 'file,label\na.png,1\n"b, 图.png",0\n'

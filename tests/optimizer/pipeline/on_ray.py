@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from optimizer.pipeline.executor import kill_tree
+from optimizer.pipeline.execution.executor import kill_tree
 from tests.support import graphs
 from tests.support.programs import serving, wait_for
 
@@ -71,7 +71,7 @@ def steps_under(node):
     found = []
     for process in psutil.Process(node.pid).children(recursive=True):
         with suppress(psutil.Error):
-            found += [process] * ("optimizer.pipeline.worker" in process.cmdline())
+            found += [process] * ("optimizer.pipeline.execution.worker" in process.cmdline())
     return found
 
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import optimizer
-from optimizer import digests
 from optimizer.release import folders
+from optimizer.storage import digests
 from tests.support.programs import tool, wait_for
 
 PASSES = "[calibrate, int8, build, parity: {metrics: {cosine: {min: 0.9}}}]"

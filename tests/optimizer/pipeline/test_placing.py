@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from optimizer import SetupError, tools
-from optimizer.cuda import Gpu
-from optimizer.pipeline import placing
+from optimizer import SetupError
+from optimizer.pipeline.planning import placing
 from optimizer.recipe.parse import read_recipe
-from optimizer.targets import Node
+from optimizer.system import tools
+from optimizer.system.cuda import Gpu
+from optimizer.system.targets import Node
 
 TARGETS = "{small: {backend: tensorrt, gpu: L4}, large: {backend: tensorrt, gpu: H100}}"
 

@@ -16,7 +16,9 @@ from tests.support.project import ROOT
 STORED = ROOT / "tests" / "data" / "statistics"
 
 
-@pytest.mark.parametrize("module", ["calibration/scales.py", "optimizer/metrics/measures.py", "passes/calibrate.py"])
+@pytest.mark.parametrize(
+    "module", ["calibration/quantize/scales.py", "optimizer/metrics/measures.py", "passes/calibrate.py"]
+)
 def test_new_code_of_the_same_version_measures_again_and_keeps_the_statistics(isolated, tmp_path_factory, module):
     isolated.run("[calibrate, int8, build, parity: {metrics: {cosine: {min: 0.9}}}]")
     source = tmp_path_factory.mktemp("source")

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from optimizer import InputError
-from optimizer.pipeline.dag import plan_steps
+from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.recipe.parse import read_recipe
 from optimizer.recipe.schema import json_schema
 from tests.support.project import ROOT

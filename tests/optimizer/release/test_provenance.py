@@ -11,7 +11,9 @@ from securesystemslib.dsse import Envelope
 from securesystemslib.signer import SSlibKey
 
 import optimizer
-from optimizer import GateError, InputError, arrays, digests
+from optimizer import GateError, InputError
+from optimizer.storage import digests
+from optimizer.tensors import arrays
 
 KEYS = {"ed25519": ed25519.Ed25519PrivateKey.generate, "ecdsa": lambda: ec.generate_private_key(ec.SECP256R1())}
 

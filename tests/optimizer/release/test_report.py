@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 from PIL import Image
 
-from optimizer.release import summary
+from optimizer.release.report import summary
 from tests.support import graphs
 from tests.support.programs import tool
 

@@ -11,9 +11,10 @@ import tritonclient.grpc as triton
 from google.protobuf import text_format
 from PIL import Image
 
-from optimizer import GateError, InputError, arrays
+from optimizer import GateError, InputError
 from optimizer.backends import Engine
 from optimizer.serving.triton import TritonOptions, configure
+from optimizer.tensors import arrays
 from tests.support import graphs
 from tests.support.programs import free_ports, serving, tool, wait_for
 from tests.support.project import ROOT

@@ -1,4 +1,4 @@
-from optimizer import libraries
+from optimizer.system import libraries
 
 
 def test_library_names_of_linux_and_windows_are_read():

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from optimizer import cuda, host, targets, tools
+from optimizer.system import cuda, host, targets, tools
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from optimizer import profiles
+from optimizer.tensors import profiles
 
 
 @pytest.mark.parametrize(("size", "wanted"), [(1, 2), (4, 2), (20, 0), (32, 1), (33, None)])

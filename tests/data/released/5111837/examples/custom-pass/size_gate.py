@@ -3,7 +3,12 @@
 import zlib
 from collections.abc import Mapping
 
-from optimizer.api import Artifact, Context, Gate, Options, Pass, Verdict
+from optimizer.api import Artifact
+from optimizer.api import Context
+from optimizer.api import Gate
+from optimizer.api import Options
+from optimizer.api import Pass
+from optimizer.api import Verdict
 
 
 class SizeOptions(Options):

@@ -1,0 +1,1 @@
+"""Reading, editing, running and measuring ONNX graphs."""

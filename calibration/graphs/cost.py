@@ -1,0 +1,82 @@
+"""How much arithmetic each node does, in multiply-accumulates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+
+import onnx_ir as ir
+
+from calibration.graphs.graph import attribute, infer_types, name_of
+
+Shapes = Mapping[str, Sequence[int]]
+COMPUTE = frozenset(
+    {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN", "Attention", "MultiHeadAttention"}
+    | {"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "QLinearConv", "QLinearMatMul"}
+)
+
+
+def _dims(value: ir.Value | None, shapes: Shapes) -> list[int]:
+    """Measured dimensions where there are any, else declared ones, with 1 for each that is unknown."""
+    if value is None:
+        return [1]
+    if value.name in shapes:
+        return list(shapes[name_of(value)]) or [1]
+    return [d if isinstance(d, int) else 1 for d in (value.shape or ())] or [1]
+
+
+def node_macs(node: ir.Node, shapes: Shapes) -> int:
+    first, output = _dims(node.inputs[0], shapes), _dims(node.outputs[0], shapes)
+    second = _dims(node.inputs[3 if node.op_type.startswith("QLinear") else min(1, len(node.inputs) - 1)], shapes)
+    match node.op_type:
+        case "Conv" | "ConvInteger" | "QLinearConv":
+            return prod(output) * prod(second[1:])
+        case "ConvTranspose":
+            return prod(first) * prod(second[1:])
+        case "Gemm":
+            return prod(output) * second[-1 if attribute(node, "transB", 0) else 0]
+        case "LSTM" | "GRU" | "RNN":
+            return prod(first[:2]) * (prod(second) + prod(_dims(node.inputs[2], shapes)))
+        case "Attention" | "MultiHeadAttention":
+            return 2 * prod(output) * second[max(-2, -len(second))]
+        case _:
+            return prod(output) * max(first[-1], second[-2] if len(second) > 1 else 1)
+
+
+def macs(model: ir.Model, shapes: Shapes) -> dict[str, int]:
+    return {name_of(n): max(1, node_macs(n, shapes)) for n in model.graph.all_nodes() if n.op_type in COMPUTE}
+
+
+def measure_shapes(model: ir.Model, input_shapes: Shapes) -> dict[str, list[int]]:
+    """The shapes around each compute node for these inputs: inferred, or else seen in one run on the CPU."""
+    model = model.clone()
+    for value in model.graph.inputs:
+        if value.name in input_shapes:
+            value.shape = ir.Shape(input_shapes[name_of(value)])
+    infer_types(model)
+    nodes = [node for node in model.graph if node.op_type in COMPUTE]
+    wanted = {name_of(v): v for node in nodes for v in (*node.inputs[:2], node.outputs[0]) if v is not None}
+    known = {n: list(v.shape.numpy()) for n, v in wanted.items() if v.shape is not None and v.shape.is_static()}
+    if len(known) < len(wanted):
+        known |= _observe(model, [value for name, value in wanted.items() if name not in known])
+    return known
+
+
+def _observe(model: ir.Model, values: list[ir.Value]) -> dict[str, list[int]]:
+    import numpy as np
+
+    from calibration.graphs.graph import Editor
+    from calibration.graphs.session import Session
+
+    editor = Editor(model)
+    probes = {name_of(v): editor.add("Shape", [v], f"{v.name}/shape", ir.DataType.INT64) for v in values}
+    model.graph.outputs.extend(probes.values())
+    try:
+        feed = {
+            name_of(v): np.ones(_dims(v, {}) if v.shape else (), v.dtype.numpy()) for v in model.graph.inputs if v.dtype
+        }
+        seen = Session(model, optimize=False).run(feed)
+    except Exception:
+        # Plugins and BF16 do not run on the CPU. Costs only weigh layers, so declared dimensions will do.
+        return {}
+    return {name: seen[name_of(probe)].tolist() for name, probe in probes.items()}

@@ -1,0 +1,152 @@
+"""One view of every node that multiplies by constant weights: Conv, ConvTranspose, Gemm and MatMul."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from calibration.graphs.graph import (
+    Array,
+    Editor,
+    attribute,
+    constant,
+    data_input,
+    is_constant,
+    name_of,
+    operand,
+    sole_consumer,
+)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The patch of its input that a convolution reads for one output position."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Its weights are seen as a matrix of shape (groups, outputs, inputs, taps), counted for one group."""
+
+    node: ir.Node
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node)
+
+    @property
+    def input(self) -> ir.Value:
+        return data_input(self.node)
+
+    @property
+    def convolves(self) -> bool:
+        return self.node.op_type in ("Conv", "ConvTranspose")
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.convolves else -1
+
+    @property
+    def groups(self) -> int:
+        return int(attribute(self.node, "group", 1))
+
+    @property
+    def weight(self) -> Array:
+        weight = constant(self.node.inputs[1])
+        assert weight is not None
+        return weight
+
+    @property
+    def output_axis(self) -> int:
+        """The axis of the stored weights that counts output channels."""
+        return 0 if self.node.op_type == "Conv" or attribute(self.node, "transB", 0) else 1
+
+    @property
+    def channels(self) -> tuple[int, int]:
+        """Input and output channels, over all groups."""
+        rows, columns = self.weight.shape[:2]
+        return (columns * self.groups, rows) if self.output_axis == 0 else (rows, columns * self.groups)
+
+    @property
+    def window(self) -> Window | None:
+        kernel = self.weight.shape[2:]
+        if self.node.op_type != "Conv" or prod(kernel) == 1:
+            return None
+        ones = (1,) * len(kernel)
+        dilations = tuple(attribute(self.node, "dilations", ones))
+        pads = tuple(attribute(self.node, "pads", (0,) * 2 * len(kernel)))
+        if attribute(self.node, "auto_pad", "").startswith("SAME"):
+            spans = [(k - 1) * d for k, d in zip(kernel, dilations, strict=True)]
+            pads = (*(s // 2 for s in spans), *(s - s // 2 for s in spans))
+        return Window(kernel, tuple(attribute(self.node, "strides", ones)), dilations, pads)
+
+    def matrix(self) -> Array:
+        weight = self.weight
+        grouped = weight.reshape(self.groups, weight.shape[0] // self.groups, weight.shape[1], -1)
+        return grouped if self.output_axis == 0 else grouped.transpose(0, 2, 1, 3)
+
+    def stored(self, matrix: Array) -> Array:
+        """The inverse of `matrix`."""
+        return (matrix if self.output_axis == 0 else matrix.transpose(0, 2, 1, 3)).reshape(self.weight.shape)
+
+    @property
+    def bias_slot(self) -> tuple[ir.Node, int] | None:
+        """Where the bias is, or can be put: the node's third input, or the Add that follows a MatMul."""
+        if self.node.op_type != "MatMul":
+            return self.node, 2
+        add = sole_consumer(self.node.outputs[0], "Add")
+        if add is not None:
+            index = 1 - add.inputs.index(self.node.outputs[0])
+            bias = constant(add.inputs[index])
+            if bias is not None and bias.shape == (self.channels[1],):
+                return add, index
+        return None
+
+    @property
+    def bias(self) -> Array:
+        slot = self.bias_slot
+        bias = constant(operand(*slot)) if slot else None
+        return np.zeros(self.channels[1], np.float32) if bias is None else bias.reshape(-1)
+
+    @property
+    def output(self) -> ir.Value:
+        """The result with the bias added."""
+        slot = self.bias_slot
+        return (slot[0] if slot else self.node).outputs[0]
+
+    def set_matrix(self, editor: Editor, matrix: Array) -> None:
+        editor.set_input(self.node, 1, self.stored(matrix).astype(np.float32, copy=False), f"{self.name}/weight")
+
+    def set_bias(self, editor: Editor, bias: Array) -> None:
+        if slot := self.bias_slot:
+            editor.set_input(*slot, bias.astype(np.float32), f"{self.name}/bias")
+
+
+def as_layer(node: ir.Node) -> Layer | None:
+    if node.domain or node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or is_constant(node.inputs[0]):
+        return None
+    weight = constant(node.inputs[1])
+    if weight is None or weight.dtype != np.float32 or not weight.size:
+        return None
+    layer = Layer(node)
+    if not layer.convolves and weight.ndim != 2:
+        return None
+    if (attribute(node, "transA", 0), attribute(node, "alpha", 1), attribute(node, "beta", 1)) != (0, 1, 1):
+        return None
+    if (given := operand(node, 2)) is not None:
+        bias = constant(given)
+        if bias is None or bias.shape not in ((layer.channels[1],), (1, layer.channels[1])):
+            return None
+    return layer
+
+
+def find_layers(model: ir.Model) -> dict[str, Layer]:
+    """The main graph's layers by node name, in order. Bodies of If and Loop cannot be observed."""
+    return {layer.name: layer for node in model.graph if (layer := as_layer(node))}

@@ -1,0 +1,180 @@
+"""Converts a model to FP16 or BF16, with casts around what `half_rules` keeps in FP32."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+import ml_dtypes
+import networkx as nx
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from calibration.graphs.cost import COMPUTE
+from calibration.graphs.graph import (
+    Editor,
+    attribute,
+    constant,
+    infer_types,
+    is_constant,
+    matches,
+    name_of,
+    opset,
+    raise_opset,
+    sole_consumer,
+    subgraphs,
+    tidy,
+)
+from calibration.half.rules import RULES, Subject
+from calibration.statistics import Needs
+
+FLOAT = ir.DataType.FLOAT
+TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+_QDQ = frozenset({"QuantizeLinear", "DequantizeLinear"})
+# Their output type is set by something other than their inputs.
+_UNCONVERTED = frozenset(
+    {"RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "EyeLike", "Bernoulli", "Multinomial"}
+    | {"Constant", "OneHot", "DynamicQuantizeLinear", "BitCast"}
+)
+
+
+def needs(model: ir.Model) -> Needs:
+    """Every tensor's range, but for those that only a ReLU reads: its output tells, and the two can stay fused."""
+    values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
+    observed = [v for v in values if v.dtype == FLOAT and v.name and not sole_consumer(v, "Relu")]
+    return Needs(ranges=frozenset(map(name_of, observed)))
+
+
+@cache
+def _narrow_slots(op_type: str, version: int, narrow: ir.DataType) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
+    """Which inputs and outputs of an operator can have the narrow type."""
+    try:
+        schema = onnx.defs.get_schema(op_type, version)
+    except onnx.defs.SchemaError:
+        return (), ()
+    wanted = f"tensor({narrow.name.lower()})"
+    allowed = {c.type_param_str for c in schema.type_constraints if wanted in c.allowed_type_strs}
+    if op_type == "Resize":
+        allowed.discard("T2")
+    outputs = [p.type_str in allowed for p in schema.outputs]
+    return tuple(p.type_str in allowed for p in schema.inputs), tuple(outputs)
+
+
+class _Conversion:
+    def __init__(self, model: ir.Model, narrow: ir.DataType) -> None:
+        self.model, self.narrow, self.editor = model, narrow, Editor(model)
+        self.nodes = list(model.graph.all_nodes())
+        self.floats = {v for n in self.nodes for v in (*n.inputs, *n.outputs) if v is not None and v.dtype == FLOAT}
+        self._casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
+
+    def slots(self, node: ir.Node, side: int) -> list[int]:
+        """The FP32 inputs (side 0) or outputs (side 1) that change type when the node does."""
+        flags = _narrow_slots(node.op_type, opset(self.model), self.narrow)[side]
+        values = node.outputs if side else node.inputs
+        return [i for i, v in enumerate(values) if v in self.floats and flags and flags[min(i, len(flags) - 1)]]
+
+    def obstacle(self, node: ir.Node) -> str | None:
+        values = [v for v in (*node.inputs, *node.outputs) if v is not None and v.name]
+        if any(True for _ in subgraphs(node)):
+            return "values cross into and out of a subgraph in FP32"
+        if any(not isinstance(v.type, ir.TensorType) for v in values):
+            return "the types around it are not known to be plain tensors"
+        if node.domain or node.op_type in _UNCONVERTED or not (self.slots(node, 0) or self.slots(node, 1)):
+            return f"{node.op_type} has no {self.narrow.name} form"
+        return None
+
+    def islands(self, narrow: set[ir.Node]) -> Iterable[ir.Node]:
+        """Runs of cheap nodes with FP32 on every side, which narrowing would only wrap in casts."""
+        links = nx.Graph()
+        links.add_nodes_from(narrow)
+        links.add_edges_from(
+            (n, m) for n in narrow for i in self.slots(n, 1) for m in n.outputs[i].consumers() if m in narrow
+        )
+        for island in nx.connected_components(links):
+            if not any(node.op_type in COMPUTE | _QDQ for node in island):
+                yield from island
+
+    def as_type(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if value.dtype == dtype:
+            return value
+        if (value, dtype) not in self._casts:
+            name = f"{value.name}/{'fp32' if dtype == FLOAT else 'half'}"
+            if (array := constant(value)) is not None:
+                if any(index == 1 and node.op_type in _QDQ for node, index in value.uses()):
+                    # A dead channel's scale would round to zero, which runtimes refuse.
+                    array = np.maximum(array, float(ml_dtypes.finfo(dtype.numpy()).smallest_subnormal))
+                result = self.editor.constant(name, array.astype(dtype.numpy()))
+            else:
+                result = self.editor.add("Cast", [value], name, dtype, graph=value.graph, to=dtype)
+                result.shape = value.shape
+            self._casts[value, dtype] = result
+        return self._casts[value, dtype]
+
+    def apply(self, narrow: set[ir.Node]) -> None:
+        for node in narrow:
+            for index in self.slots(node, 1):
+                node.outputs[index].type = ir.TensorType(self.narrow)
+                if node.op_type == "Cast":
+                    node.attributes["to"] = ir.AttrInt64("to", self.narrow)
+                elif node.op_type == "ConstantOfShape":
+                    fill = attribute(node, "value", ir.tensor(np.zeros(1, np.float32))).numpy()
+                    node.attributes["value"] = ir.AttrTensor("value", ir.tensor(fill.astype(self.narrow.numpy())))
+        for node in self.nodes:
+            changed = self.slots(node, 0) if node in narrow else []
+            for index, value in enumerate(node.inputs):
+                # These read any type, so they never need a cast.
+                if value is not None and value in self.floats and node.op_type not in ("Shape", "Size", "Cast"):
+                    node.replace_input_with(index, self.as_type(value, self.narrow if index in changed else FLOAT))
+        for graph in self.model.graphs():
+            for value in dict.fromkeys(graph.outputs):
+                if value in self.floats and value.dtype != FLOAT:
+                    self.editor.detach_output(value, self.as_type(value, FLOAT))
+
+
+def _keep_pairs_whole(nodes: list[ir.Node], kept: dict[ir.Node, str]) -> None:
+    """A cast between a DQ node and its reader, or between Q and DQ types, would stop the runtime fusing them."""
+    for node in nodes:
+        if node.op_type == "DequantizeLinear":
+            pair = [node, *(n for n in node.predecessors() if n.op_type == "QuantizeLinear")]
+            if reason := next((kept[n] for n in (*pair, *node.successors()) if n in kept), None):
+                for member in (*pair, *node.successors()):
+                    kept.setdefault(member, reason)
+
+
+def convert(
+    model: ir.Model,
+    dtype: str = "fp16",
+    *,
+    peaks: Mapping[str, float] | None = None,
+    exclude: Iterable[str] = (),
+    headroom: float = 2.0,
+) -> tuple[ir.Model, dict[str, str]]:
+    """A copy of `model` in `dtype` with its inputs and outputs as they were, and why each FP32 node is one."""
+    narrow = TYPES[dtype]
+    # Convolutions take BF16 from opset 22.
+    model = infer_types(raise_opset(model, 22).clone() if dtype == "bf16" else model.clone())
+    conversion = _Conversion(model, narrow)
+    nodes = [
+        node
+        for node in conversion.nodes
+        if node.op_type not in ("Shape", "Size") and not conversion.floats.isdisjoint((*node.inputs, *node.outputs))
+    ]
+    seen = dict(peaks or {})
+    for node in nodes:
+        if node.op_type == "Relu" and node.outputs[0].name in seen and not is_constant(node.inputs[0]):
+            seen.setdefault(name_of(node.inputs[0]), seen[name_of(node.outputs[0])])
+    limits = ml_dtypes.finfo(narrow.numpy())
+    subject = Subject(conversion.nodes, seen, float(limits.max), float(limits.smallest_normal), headroom)
+    kept = {node: "excluded by the recipe" for node in nodes if matches(node, exclude)}
+    for rule in RULES:
+        for node, reason in rule(subject):
+            kept.setdefault(node, reason)
+    for node in nodes:
+        if obstacle := conversion.obstacle(node):
+            kept.setdefault(node, obstacle)
+    _keep_pairs_whole(nodes, kept)
+    if any(node.op_type in COMPUTE for node in nodes):
+        kept |= dict.fromkeys(conversion.islands(set(nodes) - kept.keys()), "between FP32 nodes, to save casts")
+    conversion.apply(set(nodes) - kept.keys())
+    return tidy(model), {name_of(node): kept[node] for node in nodes if node in kept}

@@ -1,0 +1,1 @@
+"""From statistics to scales, integer weights and Q/DQ nodes."""

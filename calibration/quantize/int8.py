@@ -1,0 +1,272 @@
+"""The quantiser: a float model and its statistics in, a Q/DQ model out. It reads no data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from threadpoolctl import threadpool_limits
+
+from calibration import GraphError, half
+from calibration.graphs.cost import macs
+from calibration.graphs.graph import Array, activations, matches, name_of, raise_opset, sole_consumer, tidy
+from calibration.graphs.layers import Layer, find_layers
+from calibration.graphs.session import Session
+from calibration.quantize.equalize import Equalization, equalize, input_gain, scale_inputs
+from calibration.quantize.placement import (
+    Placement,
+    activated,
+    multiplies_activations,
+    place,
+    unprofitable,
+    unsupported,
+)
+from calibration.quantize.qdq import Writer, shield_float_layers
+from calibration.quantize.scales import Distribution, Grid, choose_range
+from calibration.quantize.schemes import SCHEMES, Scheme
+from calibration.quantize.weights import QuantizedWeights, quantize_weights
+from calibration.statistics import Needs, Patches, Statistics
+
+# Below this, each of these activations is flat to within a fraction of one step.
+_FLAT_BELOW = {"Relu": 0.0, "HardSwish": -3.0, "Gelu": -4.0, "Sigmoid": -8.0}
+# Dynamic quantisation is slower and makes a sample's result depend on its batch, so it must halve the noise power.
+_WORTH_DYNAMIC = 1.41
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str = "mse"
+    percentile: float = 99.99
+    equalize: bool = True
+    correct_bias: bool = True
+    compensate: bool = True
+    # Whether MatMul and Gemm find their input's range at run time: "static", "dynamic", or "auto" for each input.
+    mode: str = "auto"
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    # Largest magnitudes from elsewhere, by tensor, which replace the measured ranges.
+    ranges: Mapping[str, float] = field(default_factory=dict)
+
+
+def needs(model: ir.Model) -> Needs:
+    """All that any scheme, method or choice of layers can ask about `model`."""
+    layers = find_layers(model)
+    everything = layers.keys() | {name_of(node) for node in model.graph if multiplies_activations(node)}
+    result = Needs(moments=frozenset(patches for layer in layers.values() if (patches := Patches.of(layer))))
+    for scheme in SCHEMES.values():
+        result |= Needs(histograms=place(model, scheme, everything).axes)
+    # Leaving a layer in float can change which operand of an Add is the skip.
+    adds = [node for node in model.graph if node.op_type == "Add" and len(activations(node)) == 2]
+    spatial = [n for n in adds if any(result.histograms.get(name_of(v)) == 1 for v in n.inputs)]
+    return result | Needs(histograms={name_of(v): 1 for node in spatial for v in node.inputs})
+
+
+class Quantizer:
+    """Does the work that all choices of layers share once, so that `emit` is cheap enough to search with."""
+
+    def __init__(self, model: ir.Model, statistics: Statistics, scheme: Scheme, settings: Settings) -> None:
+        self.model, self.statistics, self.scheme, self.settings = model.clone(), statistics, scheme, settings
+        self.layers = find_layers(self.model)
+        self.costs = macs(self.model, statistics.shapes)
+        self._excluded = {name_of(node) for node in self.model.graph if matches(node, settings.exclude)}
+        # Why each compute node that stays in float does.
+        self.floating = self._choose()
+        self.chosen = [name for name in self.costs if name not in self.floating]
+        self.equalization = Equalization()
+        products = [name for name in self.chosen if name in self.layers and not self.layers[name].convolves]
+        self.dynamic = set(products) if scheme.dynamic and settings.mode == "dynamic" else set()
+        if settings.equalize:
+            self.equalization = equalize(self.model, self.layers, self.chosen, statistics, scheme)
+            # A tensor that is written as integers, or that attention reads, has its one scale for every reader.
+            placement = self._place(self.chosen)
+            others = {tensor for (node, _), tensor in placement.edges.items() if node not in self.layers}
+            for name in placement.outputs | others:
+                self.equalization.explicit.pop(name, None)
+        self._values = ir.convenience.create_value_mapping(self.model.graph)
+        self._importance = self._weigh_channels()
+        self._grids: dict[tuple[tuple[str, ...], tuple[bool, ...]], Grid] = {}
+        self._reading = Lock()
+        # Dynamic layers too have a grid here, which says how coarse their input is.
+        grids = self.grids(place(self.model, scheme, self.chosen, self._excluded))
+        if scheme.dynamic and settings.mode == "auto" and not settings.ranges:
+            self.dynamic = {name for name in products if self._varies(name_of(self.layers[name].input), grids)}
+        layers = [self.layers[name] for name in self.chosen if name in self.layers]
+        # One BLAS thread for each layer makes the result the same on any number of cores.
+        with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            rounded = pool.map(lambda layer: self._round(layer, grids[name_of(layer.input)]), layers)
+            self._weights = {layer.name: weights for layer, weights in zip(layers, rounded, strict=True)}
+
+    def _choose(self) -> dict[str, str]:
+        disfavoured = unprofitable(self.layers, self.scheme, self.costs)
+        reasons: dict[str, str | None] = {}
+        for node in self.model.graph.all_nodes():
+            name = name_of(node)
+            if name not in self.costs:
+                continue
+            layer, forced = self.layers.get(name), matches(node, self.settings.include)
+            if name in self._excluded:
+                reasons[name] = "excluded by the recipe"
+            elif node.graph is not self.model.graph:
+                reasons[name] = "inside an If, Loop or Scan"
+            elif layer is None and not multiplies_activations(node):
+                reasons[name] = f"this form of {node.op_type} has no INT8 kernel"
+            elif layer is None and not forced:
+                reasons[name] = "a product of two activations"
+            else:
+                reason = unsupported(layer, self.scheme) if layer else None
+                reasons[name] = reason or (None if forced else disfavoured.get(name)) or self._unobserved(node)
+        return {name: reason for name, reason in reasons.items() if reason}
+
+    def _unobserved(self, node: ir.Node) -> str | None:
+        written = [activated(node.outputs[0])] if self.scheme.integer_outputs and node.op_type == "Conv" else []
+        for value in activations(node) + written:
+            channels = self.statistics.channels.get(name_of(value))
+            if channels is None:
+                return f"there are no statistics for {value.name}"
+            if not np.isfinite(channels.peak).all():
+                return f"{value.name} was not finite during calibration"
+        return None
+
+    def _varies(self, tensor: str, grids: Mapping[str, Grid]) -> bool:
+        """Whether a typical batch spans so much less than the fixed range that finding its own is worth the time."""
+        channels, divisors = self.statistics.channels[tensor], self._divisors(tensor)
+        before, after = (max((channels.high / d).max(), 0) - min((channels.low / d).min(), 0) for d in (1, divisors))
+        typical = np.sqrt(channels.spans / max(self.statistics.batches, 1)) * after / (before or 1)
+        return bool(0 < typical * _WORTH_DYNAMIC < 255 * grids[tensor].scale)
+
+    def _place(self, chosen: Collection[str]) -> Placement:
+        return place(self.model, self.scheme, {n for n in chosen if n not in self.dynamic}, self._excluded)
+
+    def _divisors(self, name: str) -> Array:
+        """What the tensor's channels have been divided by when it reaches its Q node."""
+        count = len(self.statistics.channels[name].low)
+        divisors = self.equalization.folded.get(name, self.equalization.explicit.get(name))
+        return np.ones(count, np.float32) if divisors is None or len(divisors) != count else divisors
+
+    def _matrix(self, layer: Layer) -> Array:
+        explicit = self.equalization.explicit.get(name_of(layer.input))
+        return layer.matrix() if explicit is None else scale_inputs(layer.matrix(), explicit)
+
+    def _weigh_channels(self) -> dict[str, Array]:
+        """How strongly the layers downstream read each channel of each tensor."""
+        importance: dict[str, Array] = {}
+        for node in reversed(self.model.graph):
+            layer = self.layers.get(name_of(node))
+            if layer is not None:
+                gain = input_gain(self._matrix(layer))
+                gain /= gain.mean() or 1
+            elif node.op_type in ("Relu", "Clip", "Add", "MaxPool") and node.outputs[0].name in importance:
+                gain = importance[name_of(node.outputs[0])]
+            else:
+                continue
+            for name in map(name_of, activations(node)):
+                before = importance.get(name)
+                importance[name] = gain + before if before is not None and before.shape == gain.shape else gain
+        return importance
+
+    def _floor(self, name: str, placement: Placement) -> Array | None:
+        """For each channel, the value below which the one reader of the quantised tensor gives the same result."""
+        value, channels = self._values[name], self.statistics.channels
+        readers = [n for n, i in value.uses() if name in placement.outputs or (name_of(n), i) in placement.edges]
+        if len(readers) != 1 or value.is_graph_output():
+            return None
+        node = readers[0]
+        if node.op_type in _FLAT_BELOW:
+            return np.full(len(channels[name].low), _FLAT_BELOW[node.op_type])
+        if node.op_type == "Add" and sole_consumer(node.outputs[0], "Relu"):
+            other = channels.get(name_of(node.inputs[1 - node.inputs.index(value)]))
+            if other is not None and other.high.shape == channels[name].high.shape:
+                return np.asarray(-np.maximum(other.high, 0))
+        return None
+
+    def _distribution(self, name: str, floor: Array | None) -> Distribution:
+        channels = self.statistics.channels[name]
+        importance = self._importance.get(name)
+        if importance is None or importance.shape != channels.low.shape:
+            importance = np.ones(len(channels.low))
+        return Distribution.of(channels, self._divisors(name), importance, floor)
+
+    def grids(self, placement: Placement) -> dict[str, Grid]:
+        settings, result = self.settings, {}
+        for group in placement.scale_groups():
+            if missing := [name for name in group if name not in self.statistics.channels]:
+                raise GraphError(f"there are no statistics for {missing[0]}. Calibrate the model that is quantised.")
+            floors = [self._floor(name, placement) for name in group]
+            key = (group, tuple(floor is None for floor in floors))
+            if key not in self._grids:
+                if given := [settings.ranges[name] for name in group if name in settings.ranges]:
+                    high = max(given)
+                    low = -high if any(self.statistics.channels[name].low.min() < 0 for name in group) else 0.0
+                else:
+                    data = Distribution.joined(list(map(self._distribution, group, floors)))
+                    low, high = choose_range(data, settings.method, self.scheme.symmetric, settings.percentile)
+                self._grids[key] = Grid.covering(low, high, self.scheme)
+            result.update(dict.fromkeys(group, self._grids[key]))
+        return result
+
+    def _round(self, layer: Layer, grid: Grid) -> QuantizedWeights:
+        patches, name = Patches.of(layer), name_of(layer.input)
+        with self._reading:
+            moments = self.statistics.moments.get(patches.key) if patches else None
+        divisors = self.equalization.folded.get(name, self.equalization.explicit.get(name))
+        return quantize_weights(
+            self._matrix(layer),
+            layer.bias if layer.bias_slot else None,
+            self.scheme,
+            grid.scale,
+            moments,
+            np.ones(layer.channels[0], np.float32) if divisors is None else divisors,
+            compensate=self.settings.compensate,
+            correct_bias=self.settings.correct_bias,
+        )
+
+    def placed(self, chosen: Collection[str]) -> dict[str, Grid]:
+        """The grid of each tensor that is quantised when the `chosen` nodes are."""
+        return self.grids(self._place(chosen))
+
+    def portraits(self, chosen: Collection[str]) -> Iterator[dict[str, Any]]:
+        """Each quantised tensor as its Q node sees it."""
+        placement = self._place(chosen)
+        for name, grid in self.grids(placement).items():
+            yield {"tensor": name} | self._distribution(name, self._floor(name, placement)).portrait(grid)
+
+    def emit(self, chosen: Collection[str], part: ir.Model | None = None) -> ir.Model:
+        """The model, or a `part` cut from `self.model`, with the `chosen` nodes in INT8 and the rest in FP32."""
+        model = (part or self.model).clone()
+        placement = self._place(chosen)
+        grids, writer = self.grids(placement), Writer(model, self.equalization.explicit)
+        layers = [layer for name, layer in find_layers(model).items() if name in chosen]
+        inputs = {layer.name: name_of(layer.input) for layer in layers}
+        writer.activations(placement, grids)
+        for layer in layers:
+            if layer.name in self.dynamic:
+                writer.dynamic(layer, self._weights[layer.name])
+            else:
+                scale = grids[inputs[layer.name]].scale if self.scheme.integer_outputs else None
+                writer.weights(layer, self._weights[layer.name], scale)
+        return tidy(model)
+
+    def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
+        """Runs `emit`'s model: with real integer kernels where they are the target's, and else in simulation."""
+        model = shield_float_layers(self.emit(chosen, part))
+        return Session(model, device, simulate=not self.scheme.integer_outputs)
+
+    def finish(self, chosen: Collection[str]) -> tuple[ir.Model, dict[str, str]]:
+        """`emit`, with the remainder in FP16 where the scheme says so; and why each node kept in FP32 is."""
+        model = self.emit(chosen)
+        if not self.scheme.half:
+            return model, {}
+        peaks = self.statistics.peaks()
+        for name, divisors in self.equalization.folded.items():
+            if name in self.statistics.channels:
+                peaks[name] = float((self.statistics.channels[name].peak / self._divisors(name)).max())
+            elif name in peaks:
+                peaks[name] /= float(divisors.min())
+        # Q/DQ takes FP16 from opset 19.
+        return half.convert(raise_opset(model, 19), peaks=peaks)

@@ -1,0 +1,182 @@
+"""Which nodes run in INT8, and where Q/DQ pairs must stand for the runtime to fuse them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import networkx as nx
+import onnx_ir as ir
+
+from calibration.graphs.graph import (
+    activations,
+    attribute,
+    constant,
+    data_input,
+    is_constant,
+    name_of,
+    operand,
+    sole_consumer,
+)
+from calibration.graphs.layers import Layer, as_layer
+from calibration.quantize.schemes import Scheme
+
+# Layers that INT8 suits badly stay in float while together they are no more than this share of the compute.
+_NEGLIGIBLE = 0.02
+_AVERAGES = frozenset({"AveragePool", "GlobalAveragePool"})
+
+
+@dataclass
+class Placement:
+    """By name, so that it holds for any copy of the model."""
+
+    # Inputs, as (node, index), that read a dequantised tensor.
+    edges: dict[tuple[str, int], str] = field(default_factory=dict)
+    # Tensors that an integer kernel writes: every reader gets them dequantised.
+    outputs: set[str] = field(default_factory=set)
+    # The channel axis of each quantised tensor.
+    axes: dict[str, int | None] = field(default_factory=dict)
+    shared: list[tuple[str, str]] = field(default_factory=list)
+
+    def read(self, node: ir.Node, index: int, axis: int | None) -> None:
+        self.edges[name_of(node), index] = name = name_of(node.inputs[index])
+        self.axes.setdefault(name, axis)
+
+    def write(self, value: ir.Value) -> None:
+        self.outputs.add(name_of(value))
+        self.axes.setdefault(name_of(value), 1)
+
+    def scale_groups(self) -> list[tuple[str, ...]]:
+        """The quantised tensors, grouped by those that must have one scale."""
+        links = nx.Graph(self.shared)
+        links.add_nodes_from(self.axes)
+        groups = (tuple(sorted(group & self.axes.keys())) for group in nx.connected_components(links))
+        return sorted(group for group in groups if group)
+
+
+def multiplies_activations(node: ir.Node) -> bool:
+    return node.op_type == "MatMul" and len(activations(node)) == 2
+
+
+def unsupported(layer: Layer, scheme: Scheme) -> str | None:
+    """Why the runtime has no integer kernel for `layer`."""
+    if layer.node.op_type not in scheme.operators:
+        return f"the target has no INT8 {layer.node.op_type}"
+    if layer.node.op_type == "ConvTranspose" and layer.groups > 1:
+        return "a grouped ConvTranspose has no axis for per-channel scales"
+    return None
+
+
+def unprofitable(layers: Mapping[str, Layer], scheme: Scheme, costs: Mapping[str, int]) -> dict[str, str]:
+    """Layers that could be INT8 and are better off in float, with the reason."""
+    reasons = {}
+    for name, layer in layers.items():
+        inputs, outputs = layer.channels
+        stem = layer.convolves and inputs <= 4 and outputs >= scheme.min_channels
+        if min(inputs, outputs) < scheme.min_channels and not stem:
+            reasons[name] = f"fewer than {scheme.min_channels} channels"
+    if scheme.integer_outputs:
+        why = "its output would reach the model's output in 8 bits"
+        minor = [name for name, layer in layers.items() if layer.convolves and _is_head(layer)]
+    else:
+        why = "a matrix-vector product"
+        minor = [n for n, layer in layers.items() if not layer.convolves and len(layer.input.shape or ()) == 2]
+    if sum(costs[name] for name in minor) <= _NEGLIGIBLE * sum(costs.values()):
+        reasons = dict.fromkeys(minor, why) | reasons
+    return reasons
+
+
+def _is_head(layer: Layer) -> bool:
+    stack, seen = [layer.output], set()
+    while stack:
+        value = stack.pop()
+        if value.is_graph_output():
+            return True
+        readers = [n for n in value.consumers() if n not in seen and n.op_type != "Shape" and not as_layer(n)]
+        seen.update(readers)
+        stack += [output for node in readers for output in node.outputs]
+    return False
+
+
+def activated(value: ir.Value) -> ir.Value:
+    """`value` after the ReLU or Clip that a runtime folds into the quantisation of an integer kernel's output."""
+    node = sole_consumer(value, "Relu", "Clip")
+    if node is None or node.inputs[0] is not value:
+        return value
+    if node.op_type == "Clip":
+        low = constant(operand(node, 1))
+        if low is None or low != 0 or not (operand(node, 2) is None or is_constant(node.inputs[2])):
+            return value
+    return node.outputs[0]
+
+
+def _keeps_values(node: ir.Node) -> bool:
+    """Whether each output value is one of the input's, in the same channel."""
+    if node.op_type == "Resize":
+        return bool(attribute(node, "mode", "nearest") == "nearest")
+    return node.op_type == "MaxPool" and len(node.outputs) == 1
+
+
+def place(model: ir.Model, scheme: Scheme, chosen: Collection[str], floating: Collection[str] = ()) -> Placement:
+    """Q/DQ for the `chosen` layers and MatMuls, and for what joins them, unless that is named in `floating`."""
+    placement = Placement()
+    convolutions = []
+    for node in model.graph:
+        if node.name not in chosen:
+            continue
+        if layer := as_layer(node):
+            placement.read(node, 0, layer.channel_axis)
+            convolutions += [node] * layer.convolves
+        else:
+            placement.read(node, 0, None)
+            placement.read(node, 1, None)
+    joints = [node for node in model.graph if node.name not in floating and not node.domain]
+    (_join_integer_kernels if scheme.integer_outputs else _join_fused_kernels)(placement, convolutions, joints)
+    return placement
+
+
+def _join_integer_kernels(placement: Placement, convolutions: list[ir.Node], nodes: list[ir.Node]) -> None:
+    """Keep tensors in integers from one convolution to the next."""
+    for node in convolutions:
+        placement.write(activated(node.outputs[0]))
+    joints = [n for n in nodes if n.op_type in {"Add", "Concat"} | _AVERAGES or _keeps_values(n)]
+    wanted = set(placement.axes)
+    for node in reversed(joints):
+        if activated(node.outputs[0]).name in wanted or node.op_type == "Add":
+            wanted.update(map(name_of, _joined(node)))
+    for node in joints:
+        inputs, output = _joined(node), node.outputs[0] if _keeps_values(node) else activated(node.outputs[0])
+        names = list(map(name_of, inputs))
+        if not any(name in placement.outputs for name in names) or any(placement.axes.get(n) != 1 for n in names):
+            continue
+        # A last residual Add is worth it too: in float, both of its operands would be dequantised.
+        if output.is_graph_output() or not (output.name in wanted or node.op_type == "Add"):
+            continue
+        for index in range(len(inputs)):
+            placement.read(node, index, 1)
+        placement.write(output)
+        if _keeps_values(node):
+            placement.shared.append((names[0], name_of(output)))
+
+
+def _joined(node: ir.Node) -> list[ir.Value]:
+    return [data_input(node, i) for i in range(len(node.inputs) if node.op_type in ("Add", "Concat") else 1)]
+
+
+def _join_fused_kernels(placement: Placement, convolutions: list[ir.Node], nodes: Iterable[ir.Node]) -> None:
+    """TensorRT folds an Add and an activation into the convolution before them, and moves Q up through the rest."""
+    fused = {node.outputs[0] for node in convolutions}
+    depth: dict[ir.Value | None, int] = {}
+    residuals = set()
+    for node in nodes:
+        level = 1 + max((depth.get(value, 0) for value in node.inputs), default=0)
+        depth.update(dict.fromkeys(node.outputs, level))
+        if node.op_type == "Add" and len(activations(node)) == 2:
+            mains = [i for i, v in enumerate(activations(node)) if v in fused and sole_consumer(v, "Add")]
+            if mains and len({len(v.shape or ()) for v in activations(node)}) == 1:
+                placement.read(node, 1 - max(mains, key=lambda i: depth.get(node.inputs[i], 0)), 1)
+                residuals.add(activated(node.outputs[0]))
+        elif node.op_type in _AVERAGES and node.inputs[0] in residuals:
+            placement.read(node, 0, 1)
+        elif node.op_type == "Concat" or _keeps_values(node):
+            placement.shared += [(name_of(value), name_of(node.outputs[0])) for value in _joined(node)]

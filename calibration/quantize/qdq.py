@@ -1,0 +1,123 @@
+"""Writes quantisation into a graph: Q/DQ pairs on activations, integer weights, and the dynamic form of a MatMul."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from calibration.graphs.graph import Array, Editor, data_input, is_constant, name_of, operand, producer_of, tidy
+from calibration.graphs.layers import Layer
+from calibration.quantize.placement import Placement
+from calibration.quantize.scales import Grid
+from calibration.quantize.weights import QuantizedWeights
+
+
+def shield_float_layers(model: ir.Model) -> ir.Model:
+    """ONNX Runtime would quantise a float layer between DQ and Q by itself, with one scale. A copy hides the DQ."""
+    exposed = [
+        node
+        for node in model.graph
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")
+        and producer_of(node.inputs[0], "DequantizeLinear")
+        and is_constant(operand(node, 1))
+    ]
+    if not exposed:
+        return model
+    editor = Editor(model)
+    for node in exposed:
+        source = data_input(node)
+        node.replace_input_with(0, editor.add("Sum", [source], f"{node.name}/float", source.dtype))
+    return tidy(model)
+
+
+def _becomes_gemm(layer: Layer) -> bool:
+    """ONNX Runtime joins such a MatMul with its Add, and a float bias would then bar the integer kernel."""
+    shape = layer.input.shape
+    return shape is not None and (len(shape) == 2 or shape.is_static())
+
+
+class Writer:
+    def __init__(self, model: ir.Model, explicit: Mapping[str, Array]) -> None:
+        self.editor = Editor(model)
+        self._explicit = explicit
+        self._smoothed: dict[ir.Value, ir.Value] = {}
+        self._pairs: dict[ir.Value, ir.Value] = {}
+        self._dynamic: dict[ir.Value, ir.Node] = {}
+
+    def smoothed(self, value: ir.Value) -> ir.Value:
+        if value.name not in self._explicit:
+            return value
+        if value not in self._smoothed:
+            factors = self.editor.constant(f"{value.name}/smoothing", 1 / self._explicit[name_of(value)])
+            self._smoothed[value] = self.editor.add("Mul", [value, factors], f"{value.name}/smoothed")
+            self._smoothed[value].shape = value.shape
+        return self._smoothed[value]
+
+    def _pair(self, value: ir.Value, grid: Grid) -> ir.Value:
+        if value not in self._pairs:
+            scale = self.editor.constant(f"{value.name}/scale", np.float32(grid.scale))
+            zero = self.editor.constant(f"{value.name}/zero", (np.int8 if grid.signed else np.uint8)(grid.zero_point))
+            integers = self.editor.add("QuantizeLinear", [value, scale, zero], f"{value.name}/quantized", zero.dtype)
+            result = self.editor.add("DequantizeLinear", [integers, scale, zero], f"{value.name}/dequantized")
+            integers.shape = result.shape = value.shape
+            self._pairs[value] = result
+        return self._pairs[value]
+
+    def activations(self, placement: Placement, grids: Mapping[str, Grid]) -> None:
+        graph = self.editor.model.graph
+        for node in list(graph.all_nodes()):
+            for index, value in enumerate(node.inputs):
+                if value is None or value.name not in grids:
+                    continue
+                if value.name in placement.outputs or (name_of(node), index) in placement.edges:
+                    node.replace_input_with(index, self._pair(self.smoothed(value), grids[name_of(value)]))
+        for value in [v for v in graph.outputs if v.name in placement.outputs]:
+            self.editor.detach_output(value, self._pair(value, grids[name_of(value)]))
+
+    def _dequantized(self, name: str, integers: Array, scales: Array, axis: int) -> ir.Value:
+        parts = {"quantized": integers, "scale": scales, "zero": np.zeros(scales.shape, integers.dtype)}
+        inputs = [self.editor.constant(f"{name}/{part}", array) for part, array in parts.items()]
+        result = self.editor.add("DequantizeLinear", inputs, name, axis=axis)
+        result.shape = ir.Shape(integers.shape)
+        return result
+
+    def weights(self, layer: Layer, weights: QuantizedWeights, integer_bias_scale: float | None) -> None:
+        layer.set_bias(self.editor, weights.bias)
+        slot = layer.bias_slot
+        if slot and integer_bias_scale is not None and (layer.node.op_type != "MatMul" or _becomes_gemm(layer)):
+            scales = weights.scales * np.float32(integer_bias_scale)
+            bias = np.rint(weights.bias.astype(np.float64) / scales).clip(-(2**30), 2**30).astype(np.int32)
+            slot[0].replace_input_with(slot[1], self._dequantized(f"{layer.name}/bias", bias, scales, 0))
+        integers = layer.stored(weights.integers)
+        layer.node.replace_input_with(
+            1, self._dequantized(f"{layer.name}/weight", integers, weights.scales, layer.output_axis)
+        )
+
+    def dynamic(self, layer: Layer, weights: QuantizedWeights) -> None:
+        """The standard operators that ONNX Runtime fuses into one kernel, which finds its input's range as it runs."""
+        editor, node, name = self.editor, layer.node, layer.name
+        source = self.smoothed(data_input(node))
+        if source not in self._dynamic:
+            types = {"quantized": ir.DataType.UINT8, "scale": ir.DataType.FLOAT, "zero": ir.DataType.UINT8}
+            outputs = [ir.val(editor.fresh(f"{source.name}/{part}"), dtype) for part, dtype in types.items()]
+            label = editor.fresh(f"{source.name}/DynamicQuantizeLinear")
+            self._dynamic[source] = ir.node("DynamicQuantizeLinear", [source], outputs=outputs, name=label)
+            editor.model.graph.append(self._dynamic[source])
+        integers, scale, zero = self._dynamic[source].outputs
+        matrix = editor.constant(f"{name}/weight/quantized", weights.integers[0, :, :, 0].T)
+        zeros = editor.constant(f"{name}/weight/zero", np.zeros(len(weights.scales), np.int8))
+        product = editor.add("MatMulInteger", [integers, matrix, zero, zeros], f"{name}/product", ir.DataType.INT32)
+        both = editor.add("Mul", [scale, editor.constant(f"{name}/weight/scale", weights.scales)], f"{name}/scales")
+        result = editor.add("Cast", [product], f"{name}/float", to=ir.DataType.FLOAT)
+        result = editor.add("Mul", [result, both], f"{name}/scaled")
+        if node.op_type == "MatMul":
+            layer.set_bias(editor, weights.bias)
+        else:
+            result = editor.add("Add", [result, editor.constant(f"{name}/bias", weights.bias)], f"{name}/biased")
+        old, multiplier = node.outputs[0], product.producer()
+        assert multiplier is not None
+        old.replace_all_uses_with(result, replace_graph_outputs=True)
+        editor.model.graph.remove(node, safe=True)
+        result.name, result.shape, multiplier.name = old.name, old.shape, name

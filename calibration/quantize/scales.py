@@ -1,0 +1,168 @@
+"""From the distribution of a tensor's values to the range that its 8 bits cover."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from calibration.graphs.graph import Array
+from calibration.quantize.schemes import Scheme
+from calibration.statistics import Channels
+
+_BINS = 2048
+_PORTRAIT_BINS = 48
+# Clipping errs one way at the positions that matter most, where rounding errors cancel.
+_CLIPPING_WEIGHT = 3.0
+_SMALLEST_SCALE = 1e-12
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Weighted points that stand for a tensor's non-zero values."""
+
+    values: Array
+    counts: Array
+    # The counts, times how much an error in each point's channel matters downstream.
+    weights: Array
+
+    @classmethod
+    def of(cls, channels: Channels, divisors: Array, importance: Array, floor: Array | None) -> Distribution:
+        """The tensor with each channel raised to its `floor`, below which nothing matters, and then divided."""
+        channel, values, counts = channels.histogram.points()
+        sampled = max(int(channels.histogram.counts[0].sum()), 1)
+        every = np.arange(len(channels.low))
+        # The sample may have missed the extremes, which are known exactly.
+        values = np.concatenate(
+            [values.clip(channels.low[channel], channels.high[channel]), channels.low, channels.high]
+        )
+        counts = np.concatenate([counts / sampled, np.full(2 * len(every), 1 / max(channels.seen, 1))])
+        channel = np.concatenate([channel, every, every])
+        if floor is not None:
+            values = np.maximum(values, floor[channel])
+        return cls(values / divisors[channel], counts, counts * (importance / (importance.mean() or 1))[channel])
+
+    @classmethod
+    def joined(cls, parts: Sequence[Distribution]) -> Distribution:
+        return cls(*(np.concatenate(arrays) for arrays in zip(*(vars(part).values() for part in parts), strict=True)))
+
+    @property
+    def extremes(self) -> tuple[float, float]:
+        return min(float(self.values.min()), 0.0), max(float(self.values.max()), 0.0)
+
+    def binned(self, weights: Array) -> tuple[Array, Array, Array]:
+        """Magnitudes on an even grid, with the weight of the negative and of the positive values at each."""
+        peak = float(np.abs(self.values).max())
+        index = np.minimum((np.abs(self.values) * (_BINS / peak)).astype(np.intp), _BINS - 1)
+        both = np.bincount(index + _BINS * (self.values > 0), weights, 2 * _BINS)
+        return (np.arange(_BINS) + 0.5) * (peak / _BINS), both[:_BINS], both[_BINS:]
+
+    def portrait(self, grid: Grid) -> dict[str, Any]:
+        """A coarse histogram, the range that `grid` covers, and the share of the power that is lost to it."""
+        error = np.minimum(self.values**2, grid.scale**2 / 12) + (self.values - self.values.clip(*grid.limits)) ** 2
+        counts, edges = np.histogram(self.values, _PORTRAIT_BINS, self.extremes, weights=self.counts)
+        return {
+            "extent": [float(edges[0]), float(edges[-1])],
+            "range": list(grid.limits),
+            "noise": float(error @ self.weights / (self.values**2 @ self.weights or 1)),
+            "counts": [float(f"{count:.2g}") for count in counts],
+        }
+
+
+def _percentile(data: Distribution, percentile: float) -> tuple[float, float]:
+    grid, negative, positive = data.binned(data.counts)
+    allowed = (1 - percentile / 100) * data.counts.sum()
+    low, high = (
+        grid[max(int((side[::-1].cumsum() > allowed).sum()) - 1, 0)] + grid[0] for side in (negative, positive)
+    )
+    return -float(low), float(high)
+
+
+def _entropy(data: Distribution, levels: int) -> tuple[float, float]:
+    """The threshold at which the quantised magnitudes diverge least (Kullback-Leibler) from the clipped ones."""
+    grid, negative, positive = data.binned(data.counts)
+    mass = negative + positive
+    mass[0] = mass[1]
+
+    def divergence(end: int) -> float:
+        clipped = mass[:end].copy()
+        clipped[-1] += mass[end:].sum()
+        level, filled = np.arange(end) * levels // end, clipped > 0
+        quantised = (np.bincount(level, mass[:end]) / np.maximum(np.bincount(level, filled), 1))[level][filled]
+        p, q = clipped[filled] / clipped.sum(), quantised / (quantised.sum() or 1)
+        return float((p * np.log(p / np.maximum(q, 1e-12))).sum())
+
+    # Where values are few and discrete, any tiny range "fits" them; so at most one in a thousand is clipped.
+    start = max(levels, int((mass.cumsum() < 0.999 * mass.sum()).sum()) + 1)
+    threshold = float(grid[min(range(_BINS, start - 1, -16), key=divergence) - 1] + grid[0])
+    return -threshold, threshold
+
+
+def _mse(data: Distribution, symmetric: bool) -> tuple[float, float]:
+    """The range with the least weighted squared error, rounding and clipping together."""
+    grid, negative, positive = data.binned(data.weights)
+    shrink = np.geomspace(1, 1 / 64, 96)
+    low, high = data.extremes
+    lows, highs = (-low * shrink, high * shrink) if not symmetric else (max(-low, high) * shrink,) * 2
+    below, above = (
+        np.maximum(grid - ends[:, None], 0) ** 2 @ side for ends, side in ((lows, negative), (highs, positive))
+    )
+    if symmetric:
+        step, clipping = highs / 127, below + above
+    else:
+        step, clipping = (lows[:, None] + highs) / 255, below[:, None] + above
+    # A value much smaller than a step loses only itself.
+    mass, noise = negative + positive, step / np.sqrt(12)
+    small = np.interp(noise, grid, (mass * grid**2).cumsum(), left=0)
+    rounding = small + noise**2 * (mass.sum() - np.interp(noise, grid, mass.cumsum(), left=0))
+    best = np.unravel_index((rounding + _CLIPPING_WEIGHT * clipping).argmin(), step.shape)
+    return -float(lows[best[0]]), float(highs[best[-1]])
+
+
+def choose_range(data: Distribution, method: str, symmetric: bool, percentile: float = 99.99) -> tuple[float, float]:
+    low, high = data.extremes
+    if method == "minmax" or low == high:
+        return low, high
+    if method == "percentile":
+        chosen = _percentile(data, percentile)
+    elif method == "entropy":
+        chosen = _entropy(data, 128 if symmetric or low < 0 else 256)
+    else:
+        chosen = _mse(data, symmetric)
+    return max(low, chosen[0]), min(high, chosen[1])
+
+
+def storable(scale: Array, scheme: Scheme) -> Array:
+    """`scale` as the graph will hold it. FP16 scales round up, so that nothing new is clipped."""
+    scale = np.maximum(scale, _SMALLEST_SCALE).astype(np.float32)
+    if not scheme.half:
+        return scale
+    with np.errstate(over="ignore"):
+        half = scale.astype(np.float16)
+    half = np.where(half < scale, np.nextafter(half, np.float16(np.inf)), half)
+    return np.where(np.isfinite(half), half, scale).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The 256 values that a quantised tensor can take."""
+
+    scale: float
+    zero_point: int
+    signed: bool
+
+    @classmethod
+    def covering(cls, low: float, high: float, scheme: Scheme) -> Grid:
+        if low == high:
+            high = 1.0
+        if scheme.symmetric:
+            return cls(float(storable(np.array(max(-low, high) / 127), scheme)), 0, signed=True)
+        scale = float(storable(np.array((high - low) / 255), scheme))
+        return cls(scale, min(round(-low / scale), 255), signed=False)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        first = -128 if self.signed else -self.zero_point
+        return first * self.scale, (first + 255) * self.scale

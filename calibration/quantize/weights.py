@@ -1,0 +1,91 @@
+"""Rounds a layer's weights to integers so that its output changes least, and corrects its bias for the rest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibration.graphs.graph import Array
+from calibration.quantize.scales import storable
+from calibration.quantize.schemes import Scheme
+from calibration.statistics.moments import Moments
+
+_STRIP = 32
+
+
+@dataclass(frozen=True)
+class QuantizedWeights:
+    integers: Array  # (groups, outputs, inputs, taps)
+    scales: Array  # one for each output channel
+    bias: Array
+
+
+def quantize_weights(
+    matrix: Array,
+    bias: Array | None,
+    scheme: Scheme,
+    input_scale: float,
+    moments: Moments | None,
+    divisors: Array,
+    *,
+    compensate: bool,
+    correct_bias: bool,
+) -> QuantizedWeights:
+    """`moments` describe the input as calibrated, and `divisors` what its channels have been divided by since."""
+    groups, outputs, _, taps = matrix.shape
+    rows = matrix.reshape(groups, outputs, -1)
+    scales = np.maximum(rows.max(axis=2), -rows.min(axis=2)) / scheme.weight_limit
+    if bias is not None and scheme.integer_outputs:
+        # The bias is an int32 in units of both scales, which a channel of near-zero weights would overflow.
+        scales = np.maximum(scales, np.abs(bias).reshape(scales.shape) / (input_scale * 2**29))
+    scales = storable(scales, scheme)
+    exact = rows / scales[..., None]
+    correct_bias = correct_bias and bias is not None
+    if moments is not None and compensate:
+        shrink = (1 / divisors).repeat(taps).reshape(moments.total.shape).astype(np.float32)
+        second = moments.second(centred=correct_bias)
+        second *= shrink[:, :, None]
+        second *= shrink[:, None, :]
+        integers = _round_compensating(exact, second, moments.rows, input_scale, scheme.weight_limit)
+    else:
+        integers = np.rint(exact).clip(-scheme.weight_limit, scheme.weight_limit)
+    result = np.zeros(groups * outputs, np.float32) if bias is None else bias
+    if moments is not None and correct_bias:
+        mean = (moments.mean.reshape(-1) / divisors.repeat(taps)).reshape(groups, -1, 1).astype(np.float32)
+        result = result + (((exact - integers) @ mean)[..., 0] * scales).reshape(-1)
+    return QuantizedWeights(integers.astype(np.int8).reshape(matrix.shape), scales.reshape(-1), result)
+
+
+def _round_compensating(exact: Array, second: Array, rows: int, input_scale: float, limit: int) -> Array:
+    """Round one input's weights at a time, and let the inputs that correlate with it make up for the error.
+
+    This is GPTQ's objective, solved from one Cholesky factor with no inverse, for all blocks at once.
+    """
+    groups, outputs, _ = exact.shape
+    blocks, size, _ = second.shape
+    diagonal = np.arange(size)
+    variance = np.maximum(second[:, diagonal, diagonal], 0)
+    # The fewer rows for each input, the less of the correlation is real. The input's own rounding is noise too.
+    damping = 0.01 + 0.5 * size / max(rows, 1)
+    second[:, diagonal, diagonal] = variance * (1 + damping) + input_scale**2 / 12 + 1e-4 * variance.mean() + 1e-20
+    # The strongest inputs go first, while most others are still free to compensate.
+    backwards = np.argsort(variance, axis=1, kind="stable")
+    try:
+        factor = np.linalg.cholesky(np.stack([b.take(o, 0).take(o, 1) for b, o in zip(second, backwards, strict=True)]))
+    except np.linalg.LinAlgError:
+        return np.asarray(np.rint(exact).clip(-limit, limit))
+    factor /= factor[:, diagonal, diagonal][:, None, :]
+    feedback = np.ascontiguousarray(factor[:, ::-1, ::-1].transpose(0, 2, 1))
+    order = (np.arange(blocks)[:, None], backwards[:, ::-1])
+    wanted = exact.transpose(0, 2, 1).reshape(blocks, size, outputs)[order]
+    rounded, errors = np.empty_like(wanted), np.empty_like(wanted)
+    for start in range(0, size, _STRIP):
+        strip = slice(start, min(start + _STRIP, size))
+        targets = wanted[:, strip] + feedback[:, strip, :start] @ errors[:, :start]
+        for k in range(strip.start, strip.stop):
+            target = targets[:, k - start] + (feedback[:, k : k + 1, start:k] @ errors[:, start:k])[:, 0]
+            np.minimum(np.maximum(np.rint(target), -limit), limit, out=rounded[:, k])
+            np.subtract(wanted[:, k], rounded[:, k], out=errors[:, k])
+    wanted[order] = rounded
+    return np.asarray(wanted.reshape(groups, -1, outputs).transpose(0, 2, 1))

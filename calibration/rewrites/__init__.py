@@ -1,0 +1,1 @@
+"""Rewrites that change a graph's form and keep its results."""

@@ -1,0 +1,115 @@
+"""Exact rewrites into the forms that runtimes have fused kernels for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from calibration.graphs.graph import attribute, constant, data_input, operand, producer_of, sole_consumer, tidy
+
+_SPREADS = ("Expand", "Unsqueeze", "Reshape", "Identity", "Cast", "Tile")
+
+
+def _uniform(value: ir.Value | None) -> float | None:
+    """The one number that every element of `value` is, if the graph alone shows that."""
+    if (array := constant(value)) is not None:
+        return float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
+    node = producer_of(value, *_SPREADS, "Where", "ConstantOfShape")
+    if node is None:
+        return None
+    if node.op_type == "ConstantOfShape":
+        return float(attribute(node, "value").numpy().flat[0]) if "value" in node.attributes else 0.0
+    first = _uniform(node.inputs[0])
+    if node.op_type == "Cast" and first not in (0, 1):
+        return None
+    return _uniform(node.inputs[1 if first else 2]) if node.op_type == "Where" and first is not None else first
+
+
+def _empty_mask(node: ir.Node) -> bool:
+    """An attention mask that is zero everywhere."""
+    add = producer_of(node.inputs[0], "Add") if node.op_type == "Softmax" else None
+    if add is None or _uniform(add.inputs[1]) != 0 or data_input(add).shape is None:
+        return False
+    if data_input(add).shape != add.outputs[0].shape and not _is_scores(add):
+        return False
+    node.replace_input_with(0, add.inputs[0])
+    return True
+
+
+def _is_scores(add: ir.Node) -> bool:
+    scaled = producer_of(add.inputs[0], "Mul", "Div")
+    product = producer_of(scaled.inputs[0] if scaled else add.inputs[0], "MatMul")
+    return product is not None and len(data_input(add).shape or ()) == 4
+
+
+def _gelu_order(node: ir.Node) -> bool:
+    """x * (0.5 * (1 + erf)) as (x * (1 + erf)) * 0.5, the order that is recognised as GELU."""
+    total = sole_consumer(node.outputs[0], "Add") if node.op_type == "Erf" else None
+    halving = total and sole_consumer(total.outputs[0], "Mul")
+    product = halving and sole_consumer(halving.outputs[0], "Mul")
+    if total is None or halving is None or product is None:
+        return False
+    half = next((v for v in halving.inputs if v is not total.outputs[0]), None)
+    source = next((v for v in product.inputs if v is not halving.outputs[0]), None)
+    if (array := constant(half)) is None or array.shape != () or array != 0.5 or source is None:
+        return False
+    for target, inputs in ((halving, (source, total.outputs[0])), (product, (halving.outputs[0], half))):
+        for index, value in enumerate(inputs):
+            target.replace_input_with(index, value)
+    halving.outputs[0].shape = product.outputs[0].shape
+    return True
+
+
+def _global_pool(node: ir.Node) -> bool:
+    """A mean over an image's height and width, which has integer and channel-last kernels as a pooling."""
+    if node.op_type != "ReduceMean" or len(data_input(node).shape or ()) != 4 or not attribute(node, "keepdims", 1):
+        return False
+    axes = attribute(node, "axes") if operand(node, 1) is None else constant(node.inputs[1])
+    if axes is None or sorted(np.asarray(axes) % 4) != [2, 3] or data_input(node).dtype != ir.DataType.FLOAT:
+        return False
+    node.op_type = "GlobalAveragePool"
+    node.resize_inputs(1)
+    node.attributes.clear()
+    return True
+
+
+def _counter_shape(index: ir.Value | None) -> list[Any] | None:
+    """If `index` is 0, 1, 2 and so on, broadcast along new axes: its shape before the broadcast."""
+    column = producer_of(index, "Unsqueeze")
+    spread = column and producer_of(column.inputs[0], "Expand")
+    placed = spread and producer_of(spread.inputs[0], "Unsqueeze")
+    count = placed and producer_of(placed.inputs[0], "Range")
+    if placed is None or count is None or constant(count.inputs[0]) != 0 or constant(count.inputs[2]) != 1:
+        return None
+    return list(placed.outputs[0].shape or ())
+
+
+def _whole_mask(node: ir.Node) -> bool:
+    """Transformers reads a padding mask by indexing every place of it in order, which no CUDA graph can hold."""
+    pairs = producer_of(node.inputs[1], "Concat") if node.op_type == "GatherND" else None
+    shape = data_input(node).shape if pairs else None
+    if pairs is None or shape is None or len(shape) != 2 or attribute(node, "batch_dims", 0):
+        return False
+    rows, columns = shape
+    in_order = list(map(_counter_shape, pairs.inputs)) == [[rows, 1, 1, 1], [1, 1, 1, columns]]
+    if not in_order or shape.has_unknown_dim() or list(node.outputs[0].shape or ()) != [rows, 1, 1, columns]:
+        return False
+    axes = ir.tensor(np.array([1, 2], np.int64), name=f"{node.outputs[0].name}/axes")
+    node.op_type = "Unsqueeze"
+    node.attributes.clear()
+    node.replace_input_with(1, ir.val(axes.name, axes.dtype, [2], const_value=axes))
+    assert node.graph is not None
+    node.graph.register_initializer(data_input(node, 1))
+    return True
+
+
+RULES: tuple[Callable[[ir.Node], bool], ...] = (_empty_mask, _gelu_order, _global_pool, _whole_mask)
+
+
+def rewrite(model: ir.Model) -> ir.Model:
+    for node in list(model.graph):
+        any(rule(node) for rule in RULES)
+    return tidy(model)

@@ -1,0 +1,1 @@
+"""Which layers lose the accuracy, and how few can stay in float."""

@@ -1,0 +1,68 @@
+"""Finds the least compute to leave in float so that an accuracy budget is met."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from calibration.search.sensitivity import ranked
+
+
+@dataclass
+class Search:
+    """`meets` tries the model with the given layers in float."""
+
+    meets: Callable[[Sequence[str]], bool]
+    costs: Mapping[str, int]
+    # The most compute that may be left in float.
+    allowance: float
+    # On `time.monotonic`.
+    deadline: float
+    best: list[str] | None = None
+    tried: dict[frozenset[str], bool] = field(default_factory=dict)
+
+    @property
+    def late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def cost(self, layers: Sequence[str]) -> int:
+        return sum(self.costs[name] for name in layers)
+
+    def attempt(self, layers: Sequence[str]) -> bool:
+        if (key := frozenset(layers)) not in self.tried:
+            self.tried[key] = self.meets(layers)
+        if self.tried[key] and (self.best is None or self.cost(layers) < self.cost(self.best)):
+            self.best = list(layers)
+        return self.tried[key]
+
+    def run(self, errors: Mapping[str, float], layers: int) -> None:
+        """Bisect on the ranking. Of all the `layers`, one at least stays INT8: a float model is no answer."""
+        order: list[str] = []
+        for name in ranked(errors, self.costs):
+            order += [name] * (self.cost([*order, name]) <= self.allowance and len(order) < layers - 1)
+        failing, passing = 0, len(order) + 1
+        while passing - failing > 1 and not self.late:
+            middle = (failing + passing) // 2
+            failing, passing = (failing, middle) if self.attempt(order[:middle]) else (middle, passing)
+        if self.best is None and not self.late and layers > 1:
+            # The best bargains can leave the most harmful layer for last, if it is also the largest.
+            worst = sorted(errors, key=lambda name: -errors[name])[: layers - 1]
+            while self.cost(worst) > self.allowance:
+                worst.pop()
+            self.attempt(worst)
+        self._trim(errors)
+
+    def _trim(self, errors: Mapping[str, float]) -> None:
+        """The last layer to be added may have made cheaper ones before it unnecessary. Bisect on giving those back."""
+        if not self.best:
+            return
+        *others, decisive = self.best
+        spare: list[str] = []
+        for name in reversed(ranked({name: errors[name] for name in others}, self.costs)):
+            spare += [name] * (sum(errors[n] for n in (*spare, name)) < errors[decisive])
+        passing, failing = 0, len(spare) + 1
+        while failing - passing > 1 and not self.late:
+            middle = (passing + failing) // 2
+            kept = [name for name in (*others, decisive) if name not in spare[:middle]]
+            passing, failing = (middle, failing) if self.attempt(kept) else (passing, middle)

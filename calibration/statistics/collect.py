@@ -1,0 +1,208 @@
+"""One streaming pass over the calibration data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+from threadpoolctl import threadpool_limits
+
+from calibration.graphs.graph import DATA_DEPENDENT, Array, Feed, name_of, opset
+from calibration.graphs.session import Session
+from calibration.statistics import Channels, Needs, Patches, Statistics
+from calibration.statistics.histogram import Histogram
+from calibration.statistics.moments import Moments
+from calibration.statistics.probes import POSITIONS, Probes, Sampler
+from calibration.statistics.tallies import LEAST_OPSET, Tallies
+
+# Samples are summed, and dealt to shards, in stretches of about this many.
+_STRETCH = 32
+_Choices = dict[Sampler, tuple[Array, Array | None]]
+
+
+def collect(
+    model: ir.Model,
+    needs: Needs,
+    batches: Iterable[Feed],
+    device: str = "cpu",
+    shard: tuple[int, int] = (0, 1),
+    *,
+    in_graph: bool | None = None,
+) -> Statistics:
+    """Run `batches` through `model`. Memory depends on the model and the batch size, not on the number of batches.
+
+    A batch's arrays must stay as they are while the next one is read.
+    The statistics of all shards, given as (index, count), merge to those of the whole. `in_graph` has the device
+    do the counting too, which is the default for a GPU.
+    """
+    in_graph = device != "cpu" and opset(model) >= LEAST_OPSET if in_graph is None else in_graph
+    collector = (_GraphCollector if in_graph else _Collector)(model, _observable(model, needs), device)
+    pending: list[Future[None]] = []
+    # Tensors are counted side by side while the next batch runs. One thread each keeps the sums reproducible.
+    with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        seen, current = 0, 0
+        for index, feed in enumerate(_read_ahead(batches)):
+            stretch, seen = seen // _STRETCH, seen + _size(feed)
+            if stretch % shard[1] != shard[0]:
+                continue
+            results, inside = collector.observe(feed, index)
+            for future in pending:
+                future.result()
+            if stretch != current:
+                current = stretch
+                list(pool.map(Moments.flush, collector.moments.values()))
+            collector.note_extremes(feed, results, index)
+            pending = [pool.submit(collector.count, s, results, inside[s]) for s in inside]
+        for future in pending:
+            future.result()
+        list(pool.map(Moments.flush, collector.moments.values()))
+    # Sorted, because threads fill them in any order and equal statistics must be equal files.
+    return replace(collector.statistics, moments=dict(sorted(collector.finish().items())))
+
+
+def _read_ahead(batches: Iterable[Feed]) -> Iterator[Feed]:
+    """Reading a batch takes about as long as a GPU takes to run one, so the two overlap."""
+    stream = iter(batches)
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, stream, None)
+        while (feed := coming.result()) is not None:
+            coming = reader.submit(next, stream, None)
+            yield feed
+
+
+def _size(feed: Feed) -> int:
+    return next((len(array) for array in feed.values() if array.ndim), 1)
+
+
+def _observable(model: ir.Model, needs: Needs) -> Needs:
+    """What follows an operator whose size depends on the data can be empty, and is not observed."""
+    hidden: set[str] = set()
+    for node in model.graph:
+        if node.op_type in DATA_DEPENDENT or any(name_of(value) in hidden for value in node.inputs):
+            hidden.update(name_of(value) for value in node.outputs if value.name)
+    return Needs(
+        needs.ranges - hidden,
+        {name: axis for name, axis in needs.histograms.items() if name not in hidden},
+        frozenset(patches for patches in needs.moments if patches.tensor not in hidden),
+    )
+
+
+def _padding_mask(feed: Feed) -> Array | None:
+    return next((a != 0 for name, a in feed.items() if "mask" in name.lower() and a.ndim == 2), None)
+
+
+def _indices(chosen: _Choices) -> Feed:
+    return {sampler.indices: positions.astype(np.int64) for sampler, (positions, _) in chosen.items()}
+
+
+class _Collector:
+    def __init__(self, model: ir.Model, needs: Needs, device: str) -> None:
+        self.needs = needs
+        self.probes = Probes(model, needs)
+        # On a GPU, optimising thousands of probe nodes takes longer than it saves.
+        self.session = Session(self._model(), device, lean=True, optimize=device == "cpu")
+        self.statistics = Statistics()
+        self.moments: dict[str, Moments] = {}
+        self._readers: dict[Sampler, list[Patches]] = {}
+        for patches in needs.moments:
+            sampler = self.probes.samplers[patches.tensor, patches.axis, patches.window]
+            self._readers.setdefault(sampler, []).append(patches)
+        self._shapes: dict[str, dict[str, list[int]]] = {}
+
+    def _model(self) -> ir.Model:
+        return self.probes.model
+
+    def _run(self, feed: Feed, chosen: _Choices, *, trial: bool) -> Feed:
+        return self.session.run(feed | _indices(chosen))
+
+    def _shapes_in(self, results: Feed) -> dict[str, list[int]]:
+        return {name: results[output].tolist() for name, output in self.probes.shapes.items()}
+
+    def observe(self, feed: Feed, index: int) -> tuple[Feed, dict[Sampler, Array | None]]:
+        """Choosing positions takes each tensor's shape, so inputs of a new shape run once just to learn those."""
+        samplers = self.probes.samplers.values()
+        # A small integer input may be a shape itself.
+        form = repr([(a.shape, a.tolist() if a.ndim <= 1 and a.dtype.kind == "i" else None) for a in feed.values()])
+        if form not in self._shapes:
+            if len(self._shapes) >= 256:
+                self._shapes.clear()
+            self._shapes[form] = self._shapes_in(self._run(feed, {s: s.first() for s in samplers}, trial=True))
+        random, mask = np.random.default_rng(index), _padding_mask(feed)
+        chosen = {sampler: sampler.choose(self._shapes[form][sampler.tensor], mask, random) for sampler in samplers}
+        return self._run(feed, chosen, trial=False), {sampler: inside for sampler, (_, inside) in chosen.items()}
+
+    def note_extremes(self, feed: Feed, results: Feed, index: int) -> None:
+        statistics, shapes = self.statistics, self._shapes_in(results)
+        statistics.samples += _size(feed)
+        statistics.batches += 1
+        statistics.shapes = statistics.shapes or shapes
+        for name, outputs in self.probes.extremes.items():
+            low, high = (results[output].reshape(-1) for output in outputs)
+            before = statistics.ranges.get(name, (np.inf, -np.inf))
+            statistics.ranges[name] = (
+                float(np.minimum(before[0], low.min())),
+                float(np.maximum(before[1], high.max())),
+            )
+            if name in self.needs.histograms:
+                if name not in statistics.channels:
+                    statistics.channels[name] = Channels(
+                        self.needs.histograms[name], low, high, Histogram.empty(len(low)), fold=np.zeros_like(low)
+                    )
+                channels = statistics.channels[name]
+                channels.low, channels.high = np.minimum(channels.low, low), np.maximum(channels.high, high)
+                if index % 2 == 0:
+                    channels.fold = np.maximum(channels.fitting_peak, np.maximum(high, -low))
+                channels.spans += float(
+                    np.float32(min((max(float(high.max()), 0) - min(float(low.min()), 0)) ** 2, 1e38))
+                )
+                channels.seen += prod(shapes[name]) // len(low)
+
+    def _histogram(self, sampler: Sampler) -> Histogram | None:
+        channels = self.statistics.channels.get(sampler.tensor)
+        return channels.histogram if channels and (channels.axis, None) == (sampler.axis, sampler.window) else None
+
+    def count(self, sampler: Sampler, results: Feed, inside: Array | None) -> None:
+        sample = results[sampler.output]
+        if histogram := self._histogram(sampler):
+            histogram.add(sample[:, None] if sampler.axis is None else sample, axis=1)
+        if sampler not in self._readers:
+            return
+        if inside is not None:
+            patches = sample.reshape(*sample.shape[:2], *inside.shape) * inside
+            rows = patches.transpose(0, 2, 1, 3).reshape(len(sample) * len(inside), -1)
+        elif sampler.axis == 1:
+            rows = sample[:, :, : 2 * POSITIONS].transpose(0, 2, 1).reshape(-1, sample.shape[1])
+        else:
+            rows = sample.copy()
+        for reader in self._readers[sampler]:
+            if reader.key not in self.moments:
+                self.moments[reader.key] = Moments.empty(rows.shape[1], reader.block)
+            self.moments[reader.key].add(rows)
+
+    def finish(self) -> dict[str, Moments]:
+        return self.moments
+
+
+class _GraphCollector(_Collector):
+    def _model(self) -> ir.Model:
+        self._tallies = Tallies(self.probes, self.needs)
+        return self.probes.model
+
+    def _run(self, feed: Feed, chosen: _Choices, *, trial: bool) -> Feed:
+        feed = feed | _indices(chosen) | self._tallies.feed({s: inside for s, (_, inside) in chosen.items()})
+        results = self.session.run_carrying(feed, self._tallies.carried, keep=not trial)
+        if not trial:
+            self._tallies.note(results)
+        return results
+
+    def count(self, sampler: Sampler, results: Feed, inside: Array | None) -> None:
+        if histogram := self._histogram(sampler):
+            histogram.merge(self._tallies.histogram(sampler.tensor, results))
+
+    def finish(self) -> dict[str, Moments]:
+        return self._tallies.moments(self.session.kept())

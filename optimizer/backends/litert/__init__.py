@@ -1,0 +1,1 @@
+"""LiteRT, with our own converter from ONNX."""

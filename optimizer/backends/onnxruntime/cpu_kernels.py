@@ -1,0 +1,66 @@
+"""Exact rewrites that steer ONNX Runtime to its faster CPU kernels, with no session option for a server to forget."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from calibration.graphs.graph import Editor, attribute, constant, is_constant, operand, producer_of, sole_consumer, tidy
+from calibration.quantize.qdq import shield_float_layers
+
+DOMAIN = "com.microsoft"
+
+
+def _unsigned(editor: Editor, node: ir.Node) -> bool:
+    """The same grid in uint8, which x86 has integer kernels for. Models quantised elsewhere often use int8."""
+    pair, value = [node, *node.successors()], node.outputs[0]
+    zeros = [zero for member in pair if (zero := constant(operand(member, 2))) is not None and zero.dtype == np.int8]
+    if len(zeros) < len(pair) or is_constant(node.inputs[0]) or value.is_graph_output():
+        return False
+    if any(member.op_type != "DequantizeLinear" for member in pair[1:]):
+        return False
+    for member, zero in zip(pair, zeros, strict=True):
+        editor.set_input(member, 2, (zero.astype(np.int16) + 128).astype(np.uint8), f"{value.name}/unsigned")
+        member.attributes.pop("output_dtype", None)
+    value.type = ir.TensorType(ir.DataType.UINT8)
+    return True
+
+
+def _biased_product(editor: Editor, node: ir.Node) -> bool:
+    """The runtime makes this kernel of a Q/DQ MatMul by itself, but then adds the bias in a pass of its own."""
+    left, right = (producer_of(value, "DequantizeLinear") for value in node.inputs)
+    add = sole_consumer(node.outputs[0], "Add")
+    if left is None or right is None or add is None or attribute(right, "axis", 1) not in (1, -1):
+        return False
+    bias = add.inputs[1 - add.inputs.index(node.outputs[0])]
+    weights, step, offsets = constant(right.inputs[0]), constant(left.inputs[1]), constant(bias)
+    if weights is None or step is None or offsets is None or attribute(right, "block_size", 0):
+        return False
+    if weights.dtype != np.int8 or offsets.dtype != np.float32 or weights.shape[1:] != offsets.shape or step.ndim:
+        return False
+    node.domain, node.op_type, editor.model.opset_imports[DOMAIN] = DOMAIN, "MatMulIntegerToFloat", 1
+    node.resize_inputs(7)
+    for index, value in enumerate([*(operand(side, part) for part in range(3) for side in (left, right)), bias]):
+        node.replace_input_with(index, value)
+    result, biased = node.outputs[0], add.outputs[0]
+    biased.replace_all_uses_with(result, replace_graph_outputs=True)
+    result.name, biased.name = biased.name, result.name
+    return True
+
+
+def _plain_normalisation(editor: Editor, node: ir.Node) -> bool:
+    """An Add would be fused with it into SkipLayerNormalization, which takes several times as long as the two apart."""
+    add = producer_of(node.inputs[0], "Add")
+    if add is None or add.outputs[0].dtype != ir.DataType.FLOAT or any(map(is_constant, add.inputs)):
+        return False
+    add.op_type = "Sum"
+    return True
+
+
+_RULES = {"QuantizeLinear": _unsigned, "MatMul": _biased_product, "LayerNormalization": _plain_normalisation}
+
+
+def rewrite(model: ir.Model) -> ir.Model:
+    editor = Editor(model)
+    changed = [_RULES[node.op_type](editor, node) for node in list(model.graph) if node.op_type in _RULES]
+    return shield_float_layers(tidy(model) if any(changed) else model)

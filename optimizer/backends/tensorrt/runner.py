@@ -1,0 +1,170 @@
+"""Loads and runs a TensorRT plan, choosing the optimisation profile for each batch."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optimizer.backends import Engine
+from optimizer.backends.tensorrt.versions import Flavour, flavour
+from optimizer.errors import InputError, SetupError, StepError
+from optimizer.system import cuda
+from optimizer.tensors import profiles
+from optimizer.tensors.arrays import Feed
+
+_DTYPES = {"FLOAT": "float32", "HALF": "float16"}
+# Capturing costs a few runs, so it waits for shapes that repeat. TensorRT also needs one plain run after a change.
+_RUNS_BEFORE_CAPTURE = 3
+
+
+@cache
+def _runtime(found: Flavour) -> tuple[Any, Any]:
+    """Kept for good, since both must outlive every engine."""
+    logger = found.trt.Logger(found.trt.Logger.WARNING)
+    found.trt.init_libnvinfer_plugins(logger, "")
+    return found.trt.Runtime(logger), logger
+
+
+def load_plugins(paths: Sequence[Path]) -> None:
+    for path in paths:
+        try:
+            ctypes.CDLL(str(path.absolute()), ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise InputError(f"the plugin library {path.name} does not load: {error}") from error
+
+
+def deserialize(path: Path, found: Flavour, *, host_code: bool = False) -> Any:
+    runtime, _ = _runtime(found)
+    runtime.engine_host_code_allowed = host_code
+    plan = runtime.deserialize_cuda_engine(path.read_bytes())
+    if plan is None:
+        raise SetupError(
+            f"{found.name} cannot load {path.name} on this GPU. A plan needs the TensorRT and the GPU it was built for."
+        )
+    return plan
+
+
+def open_plan(engine: Engine) -> tuple[Flavour, Any]:
+    found = flavour(engine.target.backend)
+    cuda.use(engine.target.index or 0)
+    load_plugins([engine.folder / name for name in engine.settings["plugins"]])
+    return found, deserialize(engine.path, found, host_code=engine.settings["version_compatible"])
+
+
+def _allocator(trt: Any, buffers: dict[str, cuda.Buffer], shapes: dict[str, tuple[int, ...]]) -> Any:
+    """For outputs whose size depends on the data. TensorRT 8.6 calls the first method, and later ones the second."""
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            return buffers[name].reserve(size)
+
+        def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
+            return buffers[name].reserve(size)
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            shapes[name] = tuple(shape)
+
+    return Allocator()
+
+
+class Runner:
+    def __init__(self, engine: Engine) -> None:
+        found, self._plan = open_plan(engine)
+        self._trt, self._index, self._profiles = found.trt, engine.target.index or 0, engine.profiles
+        self._context, self._stream = self._plan.create_execution_context(), cuda.Stream()
+        if self._context is None:
+            raise SetupError(f"{found.name} cannot run this engine on {engine.target.hardware()}.")
+        self._outputs = {tensor["name"]: tensor["dtype"] for tensor in engine.meta["outputs"]}
+        names = [self._plan.get_tensor_name(index) for index in range(self._plan.num_io_tensors)]
+        self._buffers = {name: cuda.Buffer() for name in names}
+        # These may differ from the model's: TensorRT 8.6 has no int64.
+        stored = {name: self._plan.get_tensor_dtype(name).name for name in names}
+        self._dtypes = {name: np.dtype(_DTYPES.get(dtype, dtype.lower())) for name, dtype in stored.items()}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._allocator = _allocator(self._trt, self._buffers, self._shapes)
+        self._on_host: Feed = {}
+        self._captures: bool = engine.settings.get("capture", False)
+        self._graph: cuda.Graph | None = None
+        self._bound: dict[str, tuple[int, ...]] | None = None
+        self._runs = 0
+
+    def _select_profile(self, feed: Feed) -> None:
+        if not self._profiles:
+            return
+        best = profiles.nearest(self._profiles, feed)
+        if best is None:
+            raise InputError(f"{profiles.outside(profiles.measured_for(self._profiles[0], feed), self._profiles)}.")
+        if best != self._context.active_optimization_profile:
+            self._context.set_optimization_profile_async(best, self._stream.address)
+
+    def _bind(self, feed: Feed) -> None:
+        cuda.use(self._index)
+        arrays = {n: np.asarray(feed[n], self._dtypes[n], order="C") for n in feed.keys() & self._buffers.keys()}
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if self._captures and not self._on_host and shapes == self._bound:
+            for name, array in arrays.items():
+                self._stream.upload(array, self._buffers[name])
+            return
+        self._unbind()
+        self._select_profile(feed)
+        for name, array in arrays.items():
+            if not self._context.set_input_shape(name, array.shape):
+                raise InputError(f"TensorRT refuses the shape {list(array.shape)} for `{name}`.")
+            if self._plan.get_tensor_location(name) == self._trt.TensorLocation.HOST:
+                self._on_host[name] = array
+                self._context.set_tensor_address(name, array.ctypes.data)
+            else:
+                self._context.set_tensor_address(name, self._stream.upload(array, self._buffers[name]))
+        for name in self._outputs:
+            shape = self._shapes[name] = tuple(self._context.get_tensor_shape(name))
+            if any(size < 0 for size in shape):
+                self._context.set_output_allocator(name, self._allocator)
+            else:
+                size = int(np.prod(shape)) * self._dtypes[name].itemsize
+                self._context.set_tensor_address(name, self._buffers[name].reserve(size))
+        self._bound = shapes
+
+    def _unbind(self) -> None:
+        if self._graph:
+            self._graph.free()
+        self._graph, self._bound, self._runs = None, None, 0
+
+    def _enqueue(self) -> None:
+        if self._captures and not self._on_host and self._runs == _RUNS_BEFORE_CAPTURE:
+            try:
+                self._graph = self._stream.capture(self._execute)
+            except (SetupError, StepError):
+                # Some layers wait for the device midway. The same kernels then start one by one.
+                self._captures = False
+        self._runs += 1
+        (self._graph.launch if self._graph else self._execute)()
+
+    def _execute(self) -> None:
+        if not self._context.execute_async_v3(self._stream.address):
+            raise StepError("TensorRT could not run the engine. Its reason is in the log.")
+
+    def run(self, feed: Feed) -> Feed:
+        self._bind(feed)
+        self._enqueue()
+        self._stream.wait()
+        arrays = {name: np.empty(self._shapes[name], self._dtypes[name]) for name in self._outputs}
+        return {
+            n: self._stream.download(self._buffers[n], a).astype(self._outputs[n], copy=False)
+            for n, a in arrays.items()
+        }
+
+    def resident(self, feed: Feed) -> Callable[[int], list[float]]:
+        self._bind(feed)
+        return partial(self._stream.time, self._enqueue)
+
+    def close(self) -> None:
+        self._stream.wait()
+        self._unbind()
+        self._context = self._plan = None
+        for buffer in self._buffers.values():
+            buffer.free()

@@ -1,0 +1,189 @@
+"""The `optimize` command: results on standard output, progress and errors on standard error."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import gc
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from optimizer.errors import OptimizeError
+
+_EXITS = """exit codes:
+  0  every gate passed, or validation was explicitly deferred
+  1  a gate failed, or verify found a mismatch
+  2  the recipe, the model or the data is wrong
+  3  the environment lacks something, or a step crashed"""
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"`{text}` is not KEY=VALUE")
+    return name, value
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"`{text}` is not a whole number of at least 1")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parents = (argparse.ArgumentParser(add_help=False) for _ in range(7))
+    as_json, cached, recipe, adjusted, working, release, compared = parents
+    as_json.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+    cached.add_argument(
+        "--cache-dir", metavar="DIR", help="a folder or URL. Default: $OPTIMIZE_CACHE_DIR, or the user's cache"
+    )
+    recipe.add_argument("recipe", type=Path, metavar="RECIPE")
+    release.add_argument("folder", metavar="DIR", help="an output folder, or its URL")
+    compared.add_argument("--baseline", metavar="DIR", help="also gate against this release, which is measured again")
+    adjusted.add_argument(
+        "--set", type=_assignment, action="append", default=[], metavar="KEY=VALUE", help="override a variable"
+    )
+    adjusted.add_argument(
+        "--target",
+        type=lambda text: text.split(","),
+        action="extend",
+        default=[],
+        metavar="T",
+        help="replace the targets",
+    )
+    working.add_argument(
+        "--jobs", "-j", type=_positive, metavar="N", help="steps at once (default: the cores, up to 4)"
+    )
+
+    parser = argparse.ArgumentParser(
+        prog="optimize",
+        description="Turn a trained model into a validated serving engine.",
+        epilog=_EXITS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def add(name: str, summary: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, parents=parents)
+
+    init = add("init", "write a recipe for a model", cached)
+    init.add_argument("model", metavar="MODEL", help="a file, a folder, net.py:build, hf://org/name or timm://name")
+    init.add_argument("--data", type=Path, metavar="DIR", help="images, .npz files, text tables or a loader")
+    init.add_argument("--target", default="onnxruntime-cpu", metavar="T", help="default: %(default)s")
+    init.add_argument(
+        "--output", "-o", type=Path, default=Path("recipe.yaml"), metavar="FILE", help="default: %(default)s"
+    )
+    init.add_argument("--force", action="store_true", help="replace the file if it exists")
+    run = add("run", "run recipes and publish their engines", adjusted, cached, working, compared, as_json)
+    run.add_argument("recipes", nargs="+", type=Path, metavar="RECIPE")
+    run.add_argument("--out", metavar="DIR", help="a folder or URL (default: out/NAME). Several recipes go to DIR/NAME")
+    run.add_argument("--sign", metavar="KEY", help="sign the release with this private key")
+    run.add_argument("--junit", type=Path, metavar="FILE", help="write the gates as JUnit XML")
+    run.add_argument("--summary", type=Path, metavar="FILE", help="write a Markdown summary")
+    run.add_argument("--mlflow", metavar="URI", help="log the run to this MLflow tracking store")
+    run.add_argument("--ray", metavar="ADDRESS", help="run the steps on this Ray cluster")
+    run.add_argument(
+        "--rerun", action="append", default=[], metavar="STEP", help="ignore this step's or pass's cached result"
+    )
+    add(
+        "plan",
+        "show the steps, what is cached, and why the rest would run",
+        recipe,
+        adjusted,
+        compared,
+        cached,
+        as_json,
+    )
+    add(
+        "diagnose",
+        "rank the layers that lose accuracy, and print recipe lines that fix it",
+        recipe,
+        adjusted,
+        cached,
+        working,
+    )
+    inspect = add("inspect", "show each layer's precision, as asked and as built", as_json)
+    inspect.add_argument("path", type=Path, metavar="PATH", help="an ONNX file, a plan, an output folder or layer JSON")
+    inspect.add_argument("--engine", metavar="ID", help="one engine of an output folder")
+    inspect.add_argument(
+        "--model", type=Path, metavar="ONNX", help="the model that a plan or layer JSON was built from"
+    )
+    verify = add("verify", "check an output folder against its manifest", release, as_json)
+    verify.add_argument("--key", metavar="KEY", help="also check that this public key signed it")
+    verify.add_argument("--run", action="store_true", help="also run its samples, or its deferred gates, on this host")
+    verify.add_argument("--out", metavar="DIR", help="with --run, write the validated release here")
+    verify.add_argument("--trust-code", action="store_true", help="with --run and no --key, load its TensorRT plugins")
+    sign = add("sign", "sign an output folder's provenance, in a DSSE envelope", release)
+    sign.add_argument("--key", required=True, metavar="KEY", help="an Ed25519 or ECDSA private key in PEM")
+    add("attest", "print an output folder's in-toto statement with SLSA provenance", release)
+    diff = add("diff", "say what changed between two output folders", as_json)
+    diff.add_argument("first", metavar="A")
+    diff.add_argument("second", metavar="B")
+    doctor = add("doctor", "report this host's GPU and runtimes, and prove each target on a tiny model", as_json)
+    doctor.add_argument(
+        "--target", action="append", default=[], metavar="T", help="exit with 3 unless this target works"
+    )
+    schema = add("schema", "print the JSON Schema of recipes or of manifests")
+    schema.add_argument("document", nargs="?", choices=("recipe", "manifest"), default="recipe")
+    cache = add("cache", "list or prune the cache", cached, as_json)
+    cache.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
+    cache.add_argument("--max-size", metavar="SIZE", help="prune the least recently used down to this, such as 20G")
+    cache.add_argument(
+        "--older-than", type=float, metavar="DAYS", help="prune what is unused for this long (default: 30)"
+    )
+    cache.add_argument("--all", action="store_true", help="prune everything")
+    return parser
+
+
+def _stop(*_: object) -> None:
+    """A second signal would break into the clearing up, which ends the workers and releases the locks."""
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.version:
+        from optimizer.system import tools
+
+        print(f"optimize {tools.version(tools.DISTRIBUTION)}")
+        return 0
+    if arguments.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    for number in _STOPS:
+        signal.signal(number, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows is not UTF-8, and a name may hold any character.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Most of a cached run is imports, which leave no garbage to look for, on the way or at the end.
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
+    try:
+        import_module(f"optimizer.cli.commands.{arguments.command}").main(arguments)
+        sys.stdout.flush()
+    except OptimizeError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("Stopped. Finished steps are cached.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        # Left to Python this would be exit code 1, which means a failed gate.
+        if os.environ.get("OPTIMIZE_DEBUG"):
+            raise
+        print(f"error: {type(error).__name__}: {error}\n  Set OPTIMIZE_DEBUG=1 to see where.", file=sys.stderr)
+        return 3
+    return 0

@@ -1,0 +1,53 @@
+"""`optimize cache`"""
+
+from __future__ import annotations
+
+import math
+from argparse import Namespace
+from datetime import datetime
+
+from optimizer.backends import byte_count
+from optimizer.cli.terminal import print_json, table
+from optimizer.errors import InputError
+from optimizer.pipeline.caching.cache import Cache
+from optimizer.release.report.summary import size
+
+_DEFAULT_DAYS = 30
+
+
+def _prune(cache: Cache, arguments: Namespace) -> None:
+    try:
+        limit = 0 if arguments.all else math.inf if arguments.max_size is None else byte_count(arguments.max_size)
+    except ValueError as error:
+        raise InputError(f"--max-size: {error}") from error
+    default = _DEFAULT_DAYS if limit == math.inf else math.inf
+    days = default if arguments.older_than is None else arguments.older_than
+    dropped, freed = cache.prune(max_bytes=limit, max_age=days * 86400)
+    if arguments.json:
+        print_json({"pruned": dropped, "bytes": freed})
+    else:
+        print(f"Pruned {dropped} steps, and freed {size(freed)}.")
+
+
+def main(arguments: Namespace) -> None:
+    cache = Cache(arguments.cache_dir)
+    if arguments.action == "prune":
+        _prune(cache, arguments)
+        return
+    entries = cache.entries()
+    total = sum({digest: count for entry in entries for digest, count in entry["objects"].items()}.values())
+    if arguments.json:
+        print_json({"folder": str(cache.folder), "bytes": total, "steps": entries})
+        return
+    rows = [
+        (
+            e["key"][:12],
+            e["pass"],
+            size(sum(e["objects"].values())),
+            f"{datetime.fromtimestamp(e['used']):%Y-%m-%d %H:%M}",
+        )
+        for e in entries
+    ]
+    print(
+        f"{table(('Key', 'Pass', 'Size', 'Last used'), rows)}\n\n{len(entries)} steps, {size(total)}, in {cache.folder}"
+    )

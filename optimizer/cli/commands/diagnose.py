@@ -1,0 +1,41 @@
+"""`optimize diagnose`"""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from contextlib import ExitStack
+
+from calibration import GraphError
+from optimizer.cli.terminal import progress
+from optimizer.errors import InputError
+from optimizer.pipeline.planning.dag import plan_steps
+from optimizer.recipe.parse import read_recipe
+from optimizer.runs import settled
+
+
+def main(arguments: Namespace) -> None:
+    recipe = read_recipe(arguments.recipe, dict(arguments.set), arguments.target)
+    data = next((name for name in ("tuning", "calibration") if name in recipe.data), next(iter(recipe.data)))
+    steps = plan_steps(recipe, diagnosis=data)
+    subjects = [step for step in steps.values() if step.definition.diagnose]
+    if not subjects:
+        raise InputError(
+            f"{arguments.recipe} lowers no precision, so there is nothing to diagnose. It has no `int8` or `fp16`."
+        )
+    if data not in ("tuning", "calibration"):
+        print(
+            f"warning: diagnosing on `{data}`. A fix tuned on the data that a gate reads flatters that gate.",
+            file=sys.stderr,
+        )
+    needed = [need for step in subjects for need in step.waits_for]
+    with ExitStack() as stack:
+        with progress() as listener:
+            plan = stack.enter_context(settled(recipe, steps, needed, arguments.cache_dir, arguments.jobs, listener))
+        for step in subjects:
+            assert step.definition.diagnose is not None
+            print(f"\n{step.id}, on the {data} data:", flush=True)
+            try:
+                print("\n".join(step.definition.diagnose(step.options, plan.job(step).context)))
+            except (GraphError, InputError) as error:
+                raise InputError(f"{step.where}: {error}") from error

@@ -1,0 +1,37 @@
+"""`optimize diff`"""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from argparse import Namespace
+from typing import Any
+
+from optimizer.cli.terminal import print_json, table
+from optimizer.release import differences
+from optimizer.release.loading import read_manifest
+from optimizer.storage import remote
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    text = "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text[:12] if re.fullmatch("[0-9a-f]{40,}", text) else text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def main(arguments: Namespace) -> None:
+    paths = map(remote.local_path, (arguments.first, arguments.second))
+    found = differences.between(*(read_manifest(p.parent if p.is_file() else p, allow_failed=True) for p in paths))
+    for warning in found["warnings"]:
+        print(f"warning: {warning}", file=sys.stderr)
+    if arguments.json:
+        print_json(found)
+        return
+    for aspect, changes in found["changes"].items():
+        if changes:
+            rows = [(change["name"], _brief(change["before"]), _brief(change["after"])) for change in changes]
+            print(table((aspect.title(), "Before", "After"), rows), end="\n\n")
+    if same := [aspect for aspect, changes in found["changes"].items() if not changes]:
+        print(f"The same: {', '.join(same)}.")

@@ -1,0 +1,83 @@
+"""`optimize doctor`"""
+
+from __future__ import annotations
+
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optimizer.cli.terminal import print_json, table
+from optimizer.errors import InputError, OptimizeError, SetupError, suggest
+from optimizer.runs import run
+from optimizer.system import cuda, host, libraries, tools
+from optimizer.system.targets import RUNTIMES
+
+_PACKAGES = (
+    tools.DISTRIBUTION,
+    "onnx",
+    "onnxsim",
+    "polygraphy",
+    "tensorrt",
+    "tensorrt-rtx",
+    "torch",
+    "transformers",
+    "timm",
+)
+
+
+def _tiny_recipe(folder: Path) -> Path:
+    import onnx
+
+    text = """<ir_version: 8, opset_import: ["": 17]>
+    tiny (float[2, 16, 8, 8] x) => (float[2, 16, 8, 8] y) { [conv] c = Conv(x, w)  [relu] y = Relu(c) }"""
+    model = onnx.parser.parse_model(text)
+    weights = np.random.default_rng(0).standard_normal((16, 16, 1, 1)).astype(np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, folder / "tiny.onnx")
+    # The reference is on the CPU, so that one runtime's trouble is not blamed on another.
+    steps = "[{build: {tune: false, tf32: true}}, inspect, {parity: {device: cpu}}]"
+    (folder / "tiny.yaml").write_text(f"model: tiny.onnx\ndata: {{validation: {{random: 2}}}}\npasses: {steps}\n")
+    return folder / "tiny.yaml"
+
+
+def _prove(target: str, recipe: Path) -> dict[str, Any]:
+    try:
+        engine = run(recipe, recipe.parent / target, cache_dir=recipe.parent / "cache", target=target)["engines"][0]
+    except OptimizeError as error:
+        lines = [line for line in str(error).split("\n") if "Logs are in" not in line]
+        return {"works": False, "detail": " ".join(line.replace(f"target {target} ", "") for line in lines)}
+    return {"works": True, "detail": f"ran a tiny model with {engine['runtime']} on {engine['device']}"}
+
+
+def main(arguments: Namespace) -> None:
+    for name in set(arguments.target) - RUNTIMES.keys():
+        raise InputError(f"--target: `{name}` is not a backend. {suggest(name, RUNTIMES)}")
+    gpus, found = cuda.gpus(), libraries.find()
+    facts = {"CPU": host.cpu(), "GPU": ", ".join(map(str, gpus)) or None}
+    facts["driver"] = f"{host.driver_version() or 'unknown'}, for CUDA up to {gpus[0].cuda}" if gpus else None
+    facts |= {name: ", ".join(found.get(name, ())) or None for name in ("CUDA", "cuDNN", "TensorRT")}
+    facts |= {name: tools.installed(name) for name in ("onnxruntime", "onnxruntime-gpu")}
+    facts |= {name: tools.version(name) for name in _PACKAGES}
+    problems = libraries.conflicts(found, gpus[0].cuda if gpus else None, libraries.onnxruntime_cuda())
+    try:
+        tools.require(["onnxruntime"], "optimize")
+    except SetupError as error:
+        problems.insert(0, str(error))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        recipe = _tiny_recipe(Path(folder))
+        targets = {name: _prove(name, recipe) for name in arguments.target or RUNTIMES}
+    if arguments.json:
+        print_json({"host": facts, "problems": problems, "targets": targets})
+    else:
+        print(table(("Host", ""), [(name, value or "-") for name, value in facts.items()]), end="\n\n")
+        print(
+            table(
+                ("Target", "Works", ""), [(n, "yes" if t["works"] else "no", t["detail"]) for n, t in targets.items()]
+            )
+        )
+        print(*(f"\nproblem: {problem}" for problem in problems), sep="", end="\n" * bool(problems))
+    if broken := [name for name in arguments.target or ["onnxruntime-cpu"] if not targets[name]["works"]]:
+        raise SetupError(f"{broken[0]} does not work here: {targets[broken[0]]['detail']}")

@@ -1,0 +1,37 @@
+"""`optimize plan`"""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from dataclasses import replace
+
+from optimizer.cli.terminal import print_json, table
+from optimizer.errors import combined
+from optimizer.pipeline.caching.cache import Cache
+from optimizer.pipeline.caching.store import Store
+from optimizer.pipeline.explain import explain
+from optimizer.pipeline.planning import preflight
+from optimizer.pipeline.planning.dag import plan_steps
+from optimizer.recipe.parse import read_recipe
+from optimizer.storage import remote
+
+
+def main(arguments: Namespace) -> None:
+    recipe = read_recipe(arguments.recipe, dict(arguments.set), arguments.target)
+    steps = plan_steps(replace(recipe, baseline=arguments.baseline and remote.local_path(arguments.baseline)))
+    cache = Cache(arguments.cache_dir)
+    with cache.scratch():
+        rows = explain(steps, Store(recipe, cache))
+    if any(row["status"] == "run" for row in rows):
+        readable = {name: data for name, data in recipe.data.items() if not data.staging()}
+        if problems := preflight.input_problems(steps, preflight.source_outline(steps), readable):
+            raise combined(problems)
+    lacking = list(dict.fromkeys(map(str, preflight.setup_problems(steps))))
+    if arguments.json:
+        print_json({"steps": rows, "problems": lacking})
+        return
+    cells = [(row["id"], row["status"], ", ".join(row["needs"]) or "-", "; ".join(row["reasons"])) for row in rows]
+    print(table(("Step", "Status", "After", "Why"), cells))
+    for problem in lacking:
+        print(f"warning: {problem}", file=sys.stderr)

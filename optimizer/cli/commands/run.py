@@ -1,0 +1,85 @@
+"""`optimize run`"""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+from optimizer.cli.terminal import print_json, progress, table
+from optimizer.errors import OptimizeError, SetupError, combined
+from optimizer.release.report import summary
+from optimizer.runs import output_folder, run_all
+from optimizer.storage import remote
+from optimizer.storage.files import write_text
+
+Manifest = Mapping[str, Any]
+
+
+def show(manifests: Sequence[Manifest], *, as_json: bool) -> None:
+    for manifest in manifests:
+        prefix = f"{manifest['recipe']['name']}: " * (len(manifests) > 1)
+        for line in summary.remarks(manifest):
+            print(prefix + line, file=sys.stderr)
+        if not as_json and (rows := summary.rows(manifest)):
+            print("", *[prefix] * bool(prefix), table(summary.COLUMNS, rows), "", sep="\n", flush=True)
+    if as_json and manifests:
+        print_json(manifests if len(manifests) > 1 else manifests[0])
+
+
+def _tell_ci(arguments: Namespace, manifests: Sequence[Manifest], error: OptimizeError | None) -> None:
+    if arguments.junit or arguments.summary:
+        from optimizer.release.report import ci
+
+        for path, render in ((arguments.junit, ci.junit), (arguments.summary, ci.markdown)):
+            try:
+                if path:
+                    write_text(path, render(manifests, str(error)))
+            except OSError as raised:
+                raise SetupError(f"{path} cannot be written ({raised.strerror}).") from raised
+
+
+def _point_to(manifest: Manifest, folder: str) -> None:
+    print(f"{manifest['status']}: {folder}")
+    for package in manifest["packages"]:
+        print(f"{package['format']} package of {package['engine']}: {folder}/{package['path']}")
+    if manifest["status"] == "unvalidated":
+        print(f"On the host with the GPU, run: optimize verify {folder} --run --out DIR")
+
+
+def main(arguments: Namespace) -> None:
+    tracker, errors = None, list[OptimizeError]()
+    manifests: Sequence[Manifest]
+    try:
+        if arguments.mlflow:
+            from optimizer.release.tracking import Tracker
+
+            tracker = Tracker(arguments.mlflow)
+        passed = {
+            name: getattr(arguments, name)
+            for name in ("cache_dir", "target", "jobs", "rerun", "baseline", "sign", "ray")
+        }
+        # Ray reports a lost worker on standard output, which is for results.
+        with redirect_stdout(sys.stderr), progress() as listener:
+            manifests = run_all(
+                arguments.recipes, arguments.out, variables=dict(arguments.set), listener=listener, **passed
+            )
+    except OptimizeError as error:
+        manifests, errors = error.manifests, [error]
+    show(manifests, as_json=arguments.json)
+    for manifest in manifests:
+        if not arguments.json and manifest["status"] != "failed":
+            _point_to(
+                manifest, remote.shown(output_folder(manifest["recipe"]["name"], arguments.out, len(manifests) > 1))
+            )
+    try:
+        _tell_ci(arguments, manifests, next(iter(errors), None))
+        if tracker:
+            for manifest in manifests:
+                tracker.log(manifest)
+    except OptimizeError as error:
+        errors.append(error)
+    if errors:
+        raise combined(errors)

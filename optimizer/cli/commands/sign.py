@@ -1,0 +1,12 @@
+"""`optimize sign`"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from optimizer.release.verification import sign
+from optimizer.storage import remote
+
+
+def main(arguments: Namespace) -> None:
+    print(f"signed: {remote.shown(arguments.folder)}/{sign(arguments.folder, arguments.key)}")

@@ -1,0 +1,30 @@
+"""`optimize verify`"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from optimizer.cli.commands.run import show
+from optimizer.errors import InputError, OptimizeError
+from optimizer.release.verification import verify
+from optimizer.storage import remote
+
+
+def main(arguments: Namespace) -> None:
+    if arguments.out and not arguments.run:
+        raise InputError("--out writes the release that --run has validated. Add --run.")
+    try:
+        manifest = verify(
+            arguments.folder, key=arguments.key, run=arguments.run, out=arguments.out, trust_code=arguments.trust_code
+        )
+    except OptimizeError as error:
+        show([error.manifest] if error.manifest else [], as_json=arguments.json)
+        raise
+    show([manifest], as_json=arguments.json)
+    if not arguments.json:
+        checks = [
+            "every file matches the manifest",
+            "the signature is good" if arguments.key else "no signature was checked",
+        ]
+        checks += ["every engine runs here"] * arguments.run
+        print(f"{manifest['status']}: {remote.shown(arguments.out or arguments.folder)}: {', '.join(checks)}")

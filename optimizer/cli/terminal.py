@@ -1,0 +1,65 @@
+"""Tables, and progress that is live on a terminal and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optimizer.pipeline.planning.steps import Result, Step
+    from optimizer.pipeline.scheduler import Listener
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[str(cell) for cell in row] for row in (columns, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def _line(step: Step, result: Result | None) -> str:
+    if result is None:
+        return f"started  {step.id}"
+    details = [f"{result.seconds:.1f} s"] * bool(result.seconds) + [result.reason or ""]
+    details += ["passed" if result.verdict.passed else "FAILED"] if result.verdict and result.verdict.gates else []
+    said = ", ".join(filter(None, details))
+    return f"{result.status:<8} {step.id}{f' ({said})' if said else ''}"
+
+
+@contextmanager
+def progress() -> Iterator[Listener]:
+    if not sys.stderr.isatty() or os.environ.get("CI") or os.environ.get("TERM") == "dumb":
+        yield lambda step, result: print(_line(step, result), file=sys.stderr, flush=True)
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as live:
+        tasks = {}
+
+        def listen(step: Step, result: Result | None) -> None:
+            if result is None:
+                tasks[step.id] = live.add_task(step.id, total=None)
+                return
+            if step.id in tasks:
+                live.remove_task(tasks.pop(step.id))
+            style = (
+                "yellow"
+                if result.status == "skipped"
+                else "red"
+                if not result.passed
+                else "green"
+                if result.status == "ran"
+                else "dim"
+            )
+            live.console.print(_line(step, result), style=style, markup=False, highlight=False)
+
+        yield listen

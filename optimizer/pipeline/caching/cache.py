@@ -1,0 +1,215 @@
+"""The content-addressed store of step results. All of it is JSON and plain files, and is checked when it is read.
+
+objects/DIGEST/   one output folder, named by its content
+records/KEY.json  a finished step: its fingerprint and the digests of its outputs
+verdicts/         what a gate made of its measurements, for one set of thresholds
+reads/, last/     which files a step was seen to read, and what each step of a recipe last was
+runs/, hints/     the scratch space of live runs with the objects that they hold, and what only saves time
+shared/           which records and objects the mirror has
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from optimizer.api import Artifact
+from optimizer.errors import SetupError
+from optimizer.pipeline.caching.mirror import Mirror
+from optimizer.storage import digests, remote
+from optimizer.storage.files import replacing
+from optimizer.system import host
+
+Location = str | PathLike[str] | None
+_DIGEST = "[0-9a-f]" * 64
+
+
+def _size(folder: Path) -> int:
+    with suppress(OSError):
+        return sum(path.stat().st_size for path in digests.files_in(folder))
+    return 0
+
+
+def _checked(name: str, content: bytes | None) -> Any:
+    with suppress(ValueError, KeyError, TypeError):
+        stored = json.loads(content or b"")
+        return stored["value"] if stored["sha256"] == digests.of_value([name, stored["value"]]) else None
+    return None
+
+
+class Cache:
+    def __init__(self, location: Location = None) -> None:
+        location = location or os.environ.get("OPTIMIZE_CACHE_DIR")
+        self.mirror = Mirror(str(location)) if remote.is_url(location) else None
+        if self.mirror:
+            location = host.cache_folder() / "mirrors" / digests.of_value(self.mirror.url)[:16]
+        self.folder = Path(location or host.cache_folder()).absolute()
+        self.hints = self.folder / "hints"
+        self._sound: set[str] = set()
+        self._run: Path | None = None
+
+    def _store(self, name: str, content: bytes) -> None:
+        with replacing(self.folder / name) as partial:
+            partial.write_bytes(content)
+
+    def read(self, section: str, name: str) -> Any:
+        """None for what is absent or damaged."""
+        value, file = None, f"{section}/{name}.json"
+        with suppress(OSError):
+            value = _checked(name, (self.folder / file).read_bytes())
+        if value is None and self.mirror and (value := _checked(name, content := self.mirror.get(file))) is not None:
+            self._store(file, content or b"")
+            self._store(f"shared/{name}", b"")
+        return value
+
+    def write(self, section: str, name: str, value: Any) -> None:
+        value = json.loads(json.dumps(value))
+        content = json.dumps({"sha256": digests.of_value([name, value]), "value": value}).encode()
+        self._store(f"{section}/{name}.json", content)
+        if self.mirror and section == "records":
+            (self.folder / "shared" / name).unlink(missing_ok=True)
+            self._share(name, value)
+        elif self.mirror:
+            self.mirror.put(f"{section}/{name}.json", content)
+
+    def _share(self, key: str, record: dict[str, Any]) -> None:
+        """The record goes last, so that whoever finds it finds its outputs. What fails now is tried next time."""
+        if not self.mirror or (self.folder / "shared" / key).exists():
+            return
+        for digest in record["outputs"].values():
+            if not (self.folder / "shared" / digest).exists():
+                if not self.mirror.push(digest, self.folder / "objects" / digest):
+                    return
+                self._store(f"shared/{digest}", b"")
+        with suppress(OSError):
+            if self.mirror.put(f"records/{key}.json", (self.folder / "records" / f"{key}.json").read_bytes()):
+                self._store(f"shared/{key}", b"")
+
+    def _hold(self, digest: str) -> None:
+        """Call with the lock. Pruning leaves alone what a live run holds."""
+        if self._run:
+            (self._run / digest).touch()
+
+    def artifact(self, digest: str) -> Artifact | None:
+        """The stored folder, if its content is still what its name says."""
+        folder = self.folder / "objects" / digest
+        if digest not in self._sound and re.fullmatch(_DIGEST, digest):
+            with suppress(OSError):
+                with self._lock():
+                    self._hold(digest)
+                if folder.is_dir() and digests.of_path(folder) == digest:
+                    self._sound.add(digest)
+            if digest not in self._sound and self.mirror and self._run:
+                self.mirror.fetch(digest, fetched := self._run / os.urandom(8).hex())
+                if fetched.is_dir() and digests.of_path(fetched) == digest:
+                    self.adopt(fetched)
+                    self._store(f"shared/{digest}", b"")
+        return Artifact(folder, digest) if digest in self._sound else None
+
+    def lookup(self, key: str) -> tuple[dict[str, Any], dict[str, Artifact]] | None:
+        if (record := self.read("records", key)) is None:
+            return None
+        outputs = {kind: found for kind, digest in record["outputs"].items() if (found := self.artifact(digest))}
+        if len(outputs) < len(record["outputs"]):
+            return None
+        self._share(key, record)
+        return record, outputs
+
+    def touch(self, key: str) -> None:
+        with suppress(OSError):
+            os.utime(self.folder / "records" / f"{key}.json")
+
+    def adopt(self, folder: Path) -> Artifact:
+        """Move a finished output in, with one rename."""
+        digest = digests.of_path(folder)
+        home = self.folder / "objects" / digest
+        home.parent.mkdir(exist_ok=True)
+        with self._lock():
+            self._hold(digest)
+            if not (home.is_dir() and digests.of_path(home) == digest):
+                shutil.rmtree(home, ignore_errors=True)
+                folder.rename(home)
+                (self.folder / "shared" / digest).unlink(missing_ok=True)
+        self._sound.add(digest)
+        return Artifact(home, digest)
+
+    def _lock(self) -> FileLock:
+        return FileLock(self.folder / "lock")
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder for one run. Until it ends, nothing that it has found or made is pruned."""
+        folder = self.folder / "runs" / os.urandom(8).hex()
+        alive = FileLock(folder / "alive")
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with self._lock():
+                self._held()
+                folder.mkdir()
+                alive.acquire()
+        except OSError as error:
+            raise SetupError(
+                f"the cache {self.folder} cannot be written ({error.strerror}). Pass another `--cache-dir`."
+            ) from error
+        self._run = folder
+        try:
+            yield folder
+        finally:
+            self._run = None
+            with self._lock():
+                alive.release()
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _held(self) -> set[str]:
+        """The objects that live runs hold. It also clears up after runs that were killed."""
+        held = set()
+        for folder in self.folder.glob("runs/" + "[0-9a-f]" * 16):
+            try:
+                with FileLock(folder / "alive", timeout=0):
+                    pass
+                shutil.rmtree(folder, ignore_errors=True)
+            except Timeout:
+                held |= {path.name for path in folder.glob(_DIGEST)}
+        return held
+
+    def entries(self) -> list[dict[str, Any]]:
+        """The stored steps, the most recently used first."""
+        found = []
+        for path in self.folder.glob("records/*.json"):
+            with suppress(OSError):
+                if record := _checked(path.stem, path.read_bytes()):
+                    sizes = {digest: _size(self.folder / "objects" / digest) for digest in record["outputs"].values()}
+                    name, used = record["fingerprint"]["pass"], path.stat().st_mtime
+                    found.append({"key": path.stem, "pass": name, "used": used, "objects": sizes})
+        return sorted(found, key=lambda entry: -entry["used"])
+
+    def prune(self, *, max_bytes: float, max_age: float) -> tuple[int, int]:
+        """Drop the least recently used steps until the rest fit. Returns how many went, and the bytes freed."""
+        if not (self.folder / "runs").is_dir():
+            return 0, 0
+        with self._lock():
+            held, kept, dropped = self._held(), dict[str, int](), 0
+            for entry in self.entries():
+                fits = time.time() - entry["used"] < max_age and sum((kept | entry["objects"]).values()) < max_bytes
+                if fits or held.issuperset(entry["objects"]):
+                    kept |= entry["objects"]
+                else:
+                    (self.folder / "records" / f"{entry['key']}.json").unlink()
+                    dropped += 1
+            unused = [path for path in self.folder.glob(f"objects/{_DIGEST}") if path.name not in kept.keys() | held]
+            freed = sum(map(_size, unused))
+            for path in self.folder.glob("verdicts/*.json"):
+                path.unlink(missing_ok=True)
+            for folder in unused:
+                shutil.rmtree(folder)
+        return dropped, freed

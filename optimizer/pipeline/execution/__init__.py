@@ -1,0 +1,1 @@
+"""Where steps run: worker processes on this host, or a Ray cluster."""

@@ -1,0 +1,95 @@
+"""Carries a job to another machine with every file that it names, runs it there, and carries its outputs back."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import tempfile
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optimizer.pipeline.execution.executor import Job, LocalExecutor, Outcome
+from optimizer.storage import digests
+from optimizer.system import host
+from optimizer.tensors.arrays import Array
+
+# A folder's files by their names in it, or a file under the name "".
+Parcel = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Reply:
+    outcome: Outcome
+    outputs: dict[str, Parcel]
+    log: bytes
+    # What each path that was sent was called there.
+    places: dict[str, str]
+
+
+def read(path: Path) -> Parcel:
+    if not path.is_dir():
+        return {"": np.fromfile(path, np.uint8)}
+    return {file.relative_to(path).as_posix(): np.fromfile(file, np.uint8) for file in digests.files_in(path)}
+
+
+def _write(parcel: Parcel, path: Path) -> None:
+    if "" not in parcel:
+        path.mkdir(parents=True, exist_ok=True)
+    for name, content in parcel.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        content.tofile(path / name)
+
+
+def pack(job: Job) -> tuple[bytes, list[Path]]:
+    """The job with a number for each path in it, and those paths."""
+    paths: dict[Path, int] = {}
+    target = job.context.target and replace(job.context.target, node=None)
+    context = replace(job.context, target=target, workspace=Path(), folder=Path(), hints=None)
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if isinstance(value, Path) and value != Path():
+                # Files that lie together here do there too.
+                place = f"{digests.of_value(str(value.parent))[:8]}/{value.name}"
+                return paths.setdefault(value, len(paths)), place, str(value)
+            return None
+
+    Packer(buffer := io.BytesIO()).dump(replace(job, context=context, log=Path()))
+    return buffer.getvalue(), list(paths)
+
+
+def perform(packed: bytes, *parcels: Parcel) -> Reply:
+    """On the node. The step still gets a process of its own, for its log, its timeout and its crashes."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, closing(LocalExecutor(1)) as executor:
+        home, places = Path(folder), dict[str, str]()
+
+        class Unpacker(pickle.Unpickler):
+            def persistent_load(self, named: tuple[int, str, str]) -> Path:
+                if str(path := home / named[1]) not in places:
+                    places[str(path)] = named[2]
+                    _write(parcels[named[0]], path)
+                return path
+
+        job: Job = Unpacker(io.BytesIO(packed)).load()
+        (home / "work").mkdir()
+        context = replace(job.context, workspace=home / "work", folder=home, hints=host.cache_folder() / "hints")
+        outcome = executor.submit(replace(job, context=context, log=home / "log")).result()
+        outputs = {} if outcome.error else {path.name: read(path) for path in context.workspace.iterdir()}
+        return Reply(outcome, outputs, (home / "log").read_bytes(), places)
+
+
+def receive(job: Job, reply: Reply) -> Outcome:
+    with job.log.open("ab") as log:
+        log.write(reply.log)
+    for kind, parcel in reply.outputs.items():
+        _write(parcel, job.context.workspace / kind)
+    there, error = reply.outcome.context, reply.outcome.error
+    for place, original in reply.places.items() if error else ():
+        error = error and type(error)(str(error).replace(place, original))
+    context = replace(job.context, notes=there.notes, warnings=there.warnings, unchanged=there.unchanged)
+    return Outcome(context, reply.outcome.seconds, error)

@@ -1,0 +1,89 @@
+"""A worker process: takes jobs on standard input and answers on standard output, until its parent goes."""
+
+from __future__ import annotations
+
+import errno
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from typing import IO
+
+import psutil
+
+from calibration import GraphError
+from optimizer.errors import InputError, OptimizeError, SetupError, StepError
+from optimizer.pipeline.execution.executor import Job, Outcome, kill_tree
+from optimizer.recipe import registry
+
+_REUSABLE_BYTES = 400 * 2**20
+
+
+def _translated(error: BaseException) -> OptimizeError:
+    """An error that the parent can unpickle without importing what raised it."""
+    if isinstance(error, OptimizeError):
+        kind = next(base for base in type(error).__mro__ if base.__module__ == OptimizeError.__module__)
+        translated: OptimizeError = kind(str(error))
+        return translated
+    if isinstance(error, GraphError):
+        return InputError(str(error))
+    if type(error).__name__ == "DeviceError":
+        return SetupError(f"{error}. `optimize doctor` says what is missing.")
+    if isinstance(error, MemoryError):
+        return StepError("it ran out of memory. Try `--jobs 1` or a smaller `batch_size`.")
+    if isinstance(error, OSError) and (error.errno == errno.ENOSPC or str(error).endswith(" written")):
+        return SetupError(
+            f"the disk is full ({error}). Make room with `optimize cache prune`, or use another `--cache-dir`."
+        )
+    return StepError(f"{type(error).__name__}: {str(error).strip()[:2000]}")
+
+
+def perform(job: Job) -> Outcome:
+    start, error = time.perf_counter(), None
+    try:
+        definition = registry.get(job.name)
+        (definition.merge if definition.merge and job.context.parts else definition.run)(job.options, job.context)
+    except BaseException as raised:
+        with suppress(OSError):
+            traceback.print_exc()
+        error = _translated(raised)
+    spent = error is not None or psutil.Process().memory_info().rss > _REUSABLE_BYTES
+    return Outcome(job.context, time.perf_counter() - start, error, spent)
+
+
+def _listen(source: IO[bytes], jobs: queue.Queue[bytes]) -> None:
+    """The pipe closes when the parent ends, however it ends, and then so does this process."""
+    try:
+        while True:
+            jobs.put(pickle.load(source))
+    finally:
+        kill_tree(os.getpid())
+        os._exit(1)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    jobs: queue.Queue[bytes] = queue.Queue()
+    threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
+    while True:
+        job: Job = pickle.loads(jobs.get())
+        with job.log.open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        outcome = perform(job)
+        with suppress(OSError):
+            sys.stdout.flush()
+        replies.write(pickle.dumps(outcome))
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

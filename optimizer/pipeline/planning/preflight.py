@@ -1,0 +1,57 @@
+"""Everything that can be found wrong before a long step starts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from optimizer.data import DataSet
+from optimizer.errors import InputError, OptimizeError
+from optimizer.frameworks import onnx_file
+from optimizer.pipeline.planning.steps import Step
+from optimizer.system import tools
+from optimizer.tensors import signature
+
+
+def _attempt(checks: Iterable[Callable[[], object]]) -> list[OptimizeError]:
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except OptimizeError as error:
+            problems.append(error)
+    return problems
+
+
+def setup_problems(steps: Mapping[str, Step]) -> list[OptimizeError]:
+    """Missing packages and devices."""
+    running = [step for step in steps.values() if not (step.deferred or step.demand)]
+    problems = _attempt(step.uses.require for step in running if step.uses.require)
+    return problems or _attempt(partial(tools.require, step.tools, step.id) for step in running)[:1]
+
+
+def source_outline(steps: Mapping[str, Step]) -> dict[str, Any] | None:
+    """The source model's inputs and outputs, where they can be had without exporting it."""
+    files = [path for step in steps.values() if step.name == "export" for path in step.uses.files.values()]
+    return onnx_file.outline(files[0]) if files and files[0].suffix.lower() == ".onnx" else None
+
+
+def input_problems(
+    steps: Mapping[str, Step], model: Mapping[str, Any] | None, data: Mapping[str, DataSet]
+) -> list[OptimizeError]:
+    """Data and options that do not fit the model. `data` holds the sets that can be read by now."""
+    if model is None:
+        return []
+    inputs = signature.from_json(model["inputs"])
+    used = {name: data[name] for step in steps.values() for name in step.uses.data.values() if name in data}
+
+    def check(step: Step) -> None:
+        assert step.definition.check is not None
+        try:
+            step.definition.check(step.options, model, used)
+        except InputError as error:
+            raise InputError(f"{step.where}: {error}") from error
+
+    problems = _attempt(partial(next, data_set.batches(inputs)) for data_set in used.values())
+    return problems or _attempt(partial(check, step) for step in steps.values() if step.definition.check)

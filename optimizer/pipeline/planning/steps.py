@@ -1,0 +1,104 @@
+"""A step of the DAG, and what became of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from optimizer.api import Artifact, Pass, Uses
+from optimizer.errors import OptimizeError
+from optimizer.metrics.verdicts import Verdict
+from optimizer.options import Options
+from optimizer.recipe import registry
+from optimizer.system import tools
+from optimizer.system.targets import Target
+
+
+@dataclass(frozen=True)
+class Link:
+    """One output of a step."""
+
+    step: str
+    kind: str
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a step asks of a cluster."""
+
+    nodes: tuple[str, ...]
+    cpus: int
+    gpu: bool
+    # Of the step's tools, on those nodes.
+    versions: dict[str, str | None]
+
+
+@dataclass
+class Step:
+    id: str
+    name: str
+    options: Options
+    uses: Uses
+    target: Target | None
+    # By the name under which the pass gets each. Staged samples are "data:ROLE".
+    inputs: dict[str, Link]
+    # `file:line: passes[3].int8`, for messages.
+    where: str
+    # Gates that must have been judged first, which are not inputs.
+    after: list[str] = field(default_factory=list)
+    # A gate that is packed into the release instead of being run.
+    deferred: bool = False
+    timeout: float | None = None
+    cpus: int | None = None
+    # None for a step that runs on this host.
+    demand: Demand | None = None
+
+    @property
+    def aliases(self) -> set[str]:
+        return {self.id, self.id.partition("@")[0], self.name}
+
+    @property
+    def versions(self) -> dict[str, str | None]:
+        return self.demand.versions if self.demand else {name: tools.version(name) for name in self.tools}
+
+    @property
+    def definition(self) -> Pass[Any]:
+        return registry.get(self.name)
+
+    @property
+    def waits_for(self) -> list[str]:
+        return list(dict.fromkeys([link.step for link in self.inputs.values()] + self.after))
+
+    @property
+    def tools(self) -> list[str]:
+        return list(dict.fromkeys([*self.definition.tools, *self.uses.tools]))
+
+
+@dataclass
+class Result:
+    # ran, cached, failed or skipped
+    status: str
+    key: str | None = None
+    seconds: float = 0.0
+    fingerprint: dict[str, Any] = field(default_factory=dict)
+    outputs: dict[str, Artifact] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    verdict: Verdict | None = None
+    error: OptimizeError | None = None
+    log: Path | None = None
+    # Why it was skipped.
+    reason: str | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.status in ("ran", "cached")
+
+    @property
+    def passed(self) -> bool:
+        return self.done and (self.verdict is None or self.verdict.passed)
+
+
+def gates_of(engine: str, steps: dict[str, Step]) -> list[Step]:
+    return [s for s in steps.values() if s.definition.judge and s.inputs.get("engine") == Link(engine, "engine")]
