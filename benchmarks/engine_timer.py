@@ -17,6 +17,7 @@ import numpy as np
 
 from optimizer import backends
 from optimizer.backends import timing
+from optimizer.backends.description import EngineDescription
 from optimizer.release.loading import pick, read_manifest
 
 
@@ -33,7 +34,7 @@ def _default_session(path: Path) -> backends.Runner:
 
 def _published(release: Path, name: str) -> backends.Runner:
     engine = pick(read_manifest(release), name)
-    return backends.Engine((release / engine["path"]).parent, engine).load()
+    return backends.Engine((release / engine["path"]).parent, EngineDescription.model_validate(engine)).load()
 
 
 def main() -> None:

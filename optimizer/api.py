@@ -1,35 +1,142 @@
-"""What a pass is, and all that it sees. A pass knows nothing of caching, processes or the terminal."""
+"""How to write a pass.
+
+A pass is a function from options and input folders to output folders. It knows nothing of caching, processes or the
+terminal. Describe it with a `Pass`, and register that under the entry-point group `optimizer.passes`:
+
+    class StampOptions(Options):
+        team: str
+
+    def run(options: StampOptions, context: Context) -> None:
+        model = context.load_model()
+        model.metadata_props["team"] = options.team
+        context.give_model(model)
+
+    PASS = Pass(StampOptions, run, takes=("model",), gives=("model",))
+
+Each entry of a recipe becomes a step, which goes through these functions in order. Only `run` is required.
+
+    prepare(options, Setting) -> Uses       while planning: the data, files, tools and device that the step needs
+    check(options, model, data)             before any long step: refuse what cannot work
+    run(options, Context)                   in a worker process, unless the cache has the result
+    judge(options, artifacts) -> Verdict    for a gate: hold what `run` measured against the thresholds
+
+Steps hand each other `Artifact`s, which are folders. Each has a kind:
+
+    model       `model.onnx`, described by a `ModelDescription`
+    original    the model as it was exported
+    fp32        the model before any pass lowered its precision
+    profiles    the shapes to build for, in `Context.profiles`
+    statistics  what `calibrate` measured
+    engine      the runtime's own files, described by an `EngineDescription`
+    gate        a gate's measurements
+    package     files to publish beside an engine
+
+Import heavy libraries inside `run`, since planning imports every pass of the recipe. To stop with a message, raise
+`optimizer.InputError`.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, cast
 
+from typing_extensions import TypeVar
+
+from optimizer.backends import Engine
+from optimizer.backends.description import EngineDescription
 from optimizer.errors import InputError, suggest
 from optimizer.metrics.verdicts import Gate, Verdict
 from optimizer.options import InputPath, Names, Number, Options, Share
 from optimizer.options.implied import Implied
 from optimizer.tensors import signature
+from optimizer.tensors.description import ModelDescription
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
     from optimizer.data import DataSet
     from optimizer.system.targets import Target
+    from optimizer.tensors.arrays import Feed
     from optimizer.tensors.profiles import Profile
 
-__all__ = ["Artifact", "Context", "Gate", "Implied", "InputPath", "Names", "Number", "Options", "Pass", "Setting"]
-__all__ += ["Share", "Uses", "Verdict"]
+__all__ = [
+    "Artifact",
+    "Context",
+    "EngineDescription",
+    "Gate",
+    "Implied",
+    "InputPath",
+    "ModelDescription",
+    "Names",
+    "Number",
+    "Options",
+    "Pass",
+    "Setting",
+    "Share",
+    "Uses",
+    "Verdict",
+]
 
 T = TypeVar("T", bound=Options)
+Facts = TypeVar("Facts", default=Mapping[str, Any])
+
+# In any artifact: what `Context.describe` wrote.
 META = "artifact.json"
+# In a model: its graph.
 MODEL = "model.onnx"
 # In a gate's output: a batch, and then the engine's outputs for it, which `optimize verify --run` replays.
 SAMPLES = "samples.arrays"
+
+
+@dataclass(frozen=True)
+class Pass(Generic[T]):
+    """What a pass takes, gives and does."""
+
+    # The keys of its entry in a recipe. A field's docstring describes it in `optimize schema`.
+    options: type[T]
+    run: Callable[[T, Context[Any]], None]
+    # Kinds of artifact. Each comes from the nearest earlier entry that gives it.
+    takes: tuple[str, ...] = ()
+    gives: tuple[str, ...] = ()
+    # Taken if an earlier entry gives them.
+    may_take: tuple[str, ...] = ()
+    # Part of the key, beside the code of the pass's package. See `lasting`.
+    version: int = 1
+    # Other distributions whose versions the result depends on.
+    tools: tuple[str, ...] = ()
+    # There is a step for each target, which it finds in `Context.target`.
+    per_target: bool = False
+    # Takes every engine among its `needs` that passed its gates, across targets.
+    gathers: bool = False
+    # Runs only once its engine has passed its gates.
+    awaits_gates: bool = False
+    # Lets a cluster divide the step: joins what `run` gave for each `Context.shard` into what one run would have.
+    merge: Callable[[T, Context[Any]], None] | None = None
+    # Completes the options from those of the engine's `parity` entry.
+    inherit: Callable[[T, Any], T] | None = None
+    # Says what the step needs besides its inputs.
+    prepare: Callable[[T, Setting], Uses] | None = None
+    # Raises InputError before any long step. It gets the source model's `meta` and the data sets.
+    check: Callable[[T, Mapping[str, Any], Mapping[str, DataSet]], None] | None = None
+    # A gate gives "gate", and judges it here. It gets that and the nearest artifact of every other kind.
+    judge: Callable[[T, Mapping[str, Artifact]], Verdict] | None = None
+    # For `optimize diagnose`: lines on what costs this step accuracy. It gets the data set "diagnosis".
+    diagnose: Callable[[T, Context[Any]], list[str]] | None = None
+    # Options that `run` does not read, thresholds above all. They stay out of the key, so changing one runs nothing.
+    unkeyed: tuple[str, ...] = ()
+    # The gate needs only its options and inputs, so `optimize verify --run` can run it on another host.
+    replayable: bool = False
+    # It runs users' code or measures memory, so it gets a process that no other step has used or will.
+    isolated: bool = False
+    # Only other passes add it, through `Uses.implied`.
+    internal: bool = False
+    # Its results outlive changes to its code. Raise `version` when the same inputs would give another result.
+    lasting: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,24 +148,38 @@ class Artifact:
 
     @cached_property
     def meta(self) -> dict[str, Any]:
+        """What its step passed to `Context.describe`."""
         path = self.folder / META
         return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
     @property
     def inputs(self) -> list[signature.Tensor]:
+        """Of a model or an engine. `DataSet.batches` takes these."""
         return signature.from_json(self.meta["inputs"], self.meta.get("accepted"))
+
+    @cached_property
+    def model(self) -> ModelDescription:
+        """A model's `meta`, typed."""
+        return ModelDescription.model_validate(self.meta)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """An engine's `description`, which is its `meta` typed, its main file's `path`, and all of its `files`."""
+        return Engine(self.folder, EngineDescription.model_validate(self.meta))
 
 
 @dataclass
-class Context:
-    """One step's inputs, and the place for its outputs."""
+class Context(Generic[Facts]):
+    """What `run` gets: one step's inputs, and the place for its outputs."""
 
     # By kind. A pass that gathers engines gets each under its id.
     inputs: Mapping[str, Artifact]
     workspace: Path
+    # What `Uses.data` asked for, by role.
     data: Mapping[str, DataSet] = field(default_factory=dict)
     target: Target | None = None
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    # `Uses.facts`, as `prepare` gave it. Annotate with `Context[YourRecord]` to have it type-checked.
+    facts: Facts = field(default_factory=cast("Callable[[], Facts]", dict))
     # The recipe's folder.
     folder: Path = Path()
     # Outlives the step, for what only saves time, such as a timing cache. It is not part of the key.
@@ -67,13 +188,35 @@ class Context:
     shard: tuple[int, int] = (0, 1)
     parts: Sequence[Path] = ()
 
-    # Set by the pass: JSON values for the manifest, and what the user should be told.
+    # The pass sets the rest. JSON values for the step's entry in the manifest:
     notes: dict[str, Any] = field(default_factory=dict)
+    # What the user should be told, also when the result comes from the cache.
     warnings: list[str] = field(default_factory=list)
-    # Files and folder listings that were read besides those in the options. They become part of the key.
+    # Files and folder listings that it read besides those in its options. They become part of the key.
     discovered: set[Path] = field(default_factory=set)
     # Outputs that are an input unchanged: kind to the input's name.
     unchanged: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def profiles(self) -> list[Profile]:
+        """Each maps an input to its `min`, `opt` and `max`. Empty unless the step takes "profiles"."""
+        return list(self.inputs["profiles"].meta["profiles"]) if "profiles" in self.inputs else []
+
+    def load_model(self, kind: str = "model") -> ir.Model:
+        """An input's graph, which the pass may change."""
+        from calibration.graphs import graph
+
+        return graph.load(self.inputs[kind].folder / MODEL)
+
+    @contextmanager
+    def open_engine(self, name: str = "engine") -> Iterator[Callable[[Feed], Feed]]:
+        """A function that runs an input engine, from name-to-array dicts to the same, on batches of any size.
+
+        The step's `prepare` should return `Setting.engine_uses`, so that its key covers the runtime and the device.
+        """
+        engine = self.inputs[name].engine
+        with closing(engine.load()) as runner:
+            yield engine.fitted(runner)
 
     def output(self, kind: str) -> Path:
         """The folder in which to write the output of this kind."""
@@ -82,15 +225,11 @@ class Context:
         return folder
 
     def describe(self, kind: str, **meta: Any) -> None:
+        """Store JSON values with the output of this kind. They become its `Artifact.meta`."""
         (self.output(kind) / META).write_text(json.dumps(meta, sort_keys=True, allow_nan=False), encoding="utf-8")
 
-    def load_model(self, kind: str = "model") -> ir.Model:
-        from calibration.graphs import graph
-
-        return graph.load(self.inputs[kind].folder / MODEL)
-
     def give_model(self, model: ir.Model, **meta: Any) -> None:
-        """Save `model` as this step's model. `meta` is laid over the input model's."""
+        """Normalise `model` in place and save it as this step's model. `meta` is laid over the input model's."""
         from calibration.graphs import graph
 
         graph.save(graph.normalize(model), self.output("model") / MODEL)
@@ -101,62 +240,45 @@ class Context:
         """For a pass that keeps precision: its model is the one to time against, unless that was lowered before."""
         self.unchanged["fp32"] = "fp32" if "precision" in self.inputs["model"].meta else "model"
 
-    @property
-    def profiles(self) -> list[Profile]:
-        return list(self.inputs["profiles"].meta["profiles"]) if "profiles" in self.inputs else []
-
-
-@dataclass(frozen=True)
-class Uses:
-    """What one step reads besides its pass's fixed inputs. All of it is part of the key."""
-
-    # Names of data sets. Each arrives in `Context.data`, under its role here.
-    data: Mapping[str, str] = field(default_factory=dict)
-    files: Mapping[str, Path] = field(default_factory=dict)
-    tools: Iterable[str] = ()
-    device: str | None = None
-    facts: Mapping[str, Any] = field(default_factory=dict)
-    takes: tuple[str, ...] = ()
-    # Kinds of input that come from a step of their own.
-    implied: Mapping[str, Implied] = field(default_factory=dict)
-    # The step measures time, so nothing runs beside it.
-    alone: bool = False
-    # The step reads files that no list names, so it runs where the recipe is.
-    local: bool = False
-    # Raises SetupError if this host cannot run the step.
-    require: Callable[[], None] | None = None
-    # The engine that the step gives cannot run here, so its gates are packed for `optimize verify --run`.
-    deferred: bool = False
-
 
 @dataclass(frozen=True)
 class Setting:
-    """Where an entry stands in its recipe, for deciding what it uses."""
+    """What `prepare` gets: where an entry stands in its recipe."""
 
+    # The recipe's folder, its `model`, its data sets by name, and its targets.
     folder: Path
     model: str
     data: Mapping[str, DataSet]
     targets: Sequence[Target]
+    # This step's own, if it has one.
     target: Target | None
     # The options of the nearest entry that gives each kind.
     upstream: Mapping[str, Any]
     # Whether the gates of this step's engine are deferred.
     deferred: bool = False
-    # The data sets that gates read.
+    # The data sets that accuracy gates read.
     gated_data: frozenset[str] = frozenset()
+    # The recipe's name.
     name: str = ""
     # The release in production.
     baseline: Path | None = None
     # The id of the step that gives the engine.
     engine: str = ""
 
-    def engine_uses(self) -> Uses:
-        """The tools and the device of a step that runs an engine: its target's, or after `select`, every target's."""
+    def engine_uses(self, **data: str) -> Uses:
+        """For a step that runs an engine: its target's tools and device, or after `select`, every target's.
+
+        `data` names the data sets to read, by role.
+        """
         targets = [self.target] if self.target else self.targets
-        tools = [tool for target in targets for tool in target.runtime.tools]
-        return Uses(tools=tools, device=", ".join(dict.fromkeys(target.hardware() for target in targets)))
+        return Uses(
+            data={role: self.data_set(name) for role, name in data.items()},
+            tools=[tool for target in targets for tool in target.runtime.tools],
+            device=", ".join(dict.fromkeys(target.hardware() for target in targets)),
+        )
 
     def data_set(self, name: str) -> str:
+        """`name`, or an InputError if the recipe has no such data set."""
         if name not in self.data:
             hint = suggest(name, self.data) if self.data else ""
             raise InputError(
@@ -171,40 +293,28 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Pass(Generic[T]):
-    options: type[T]
-    run: Callable[[T, Context], None]
+class Uses:
+    """What `prepare` returns: all that one step reads besides its pass's fixed inputs. It is part of the key."""
+
+    # Names of data sets. Each arrives in `Context.data`, under its role here.
+    data: Mapping[str, str] = field(default_factory=dict)
+    # Files or folders by role, which count by their content.
+    files: Mapping[str, Path] = field(default_factory=dict)
+    # Distributions, which count by their versions.
+    tools: Iterable[str] = ()
+    # The hardware that the result depends on.
+    device: str | None = None
+    # What planning found out and `run` needs: a dataclass or a mapping, of JSON values and paths.
+    facts: Any = field(default_factory=dict)
+    # More kinds of input, where the options call for them.
     takes: tuple[str, ...] = ()
-    gives: tuple[str, ...] = ()
-    # Taken if an earlier entry gives them.
-    may_take: tuple[str, ...] = ()
-    # Raise this when the same inputs would give another result.
-    version: int = 1
-    # Distributions whose versions the result depends on.
-    tools: tuple[str, ...] = ()
-    per_target: bool = False
-    # Takes every engine among its `needs` that passed its gates, across targets.
-    gathers: bool = False
-    # Runs only once its engine has passed its gates.
-    awaits_gates: bool = False
-    # Joins what `run` gave for each `Context.shard`, into just what one run would have given.
-    merge: Callable[[T, Context], None] | None = None
-    # Completes the options from those of the engine's `parity` entry.
-    inherit: Callable[[T, Any], T] | None = None
-    prepare: Callable[[T, Setting], Uses] | None = None
-    # Raises InputError, before any long step, given the source model's description and the data sets.
-    check: Callable[[T, Mapping[str, Any], Mapping[str, DataSet]], None] | None = None
-    # A gate gives "gate", and judges it here. It gets that and the nearest artifact of every other kind.
-    judge: Callable[[T, Mapping[str, Artifact]], Verdict] | None = None
-    # For `optimize diagnose`: lines on what costs this step accuracy. It gets the data set "diagnosis".
-    diagnose: Callable[[T, Context], list[str]] | None = None
-    # Options that `run` does not read, thresholds above all, and that stay out of the key.
-    unkeyed: tuple[str, ...] = ()
-    # The gate can run later on another host, from its inputs alone.
-    replayable: bool = False
-    # It runs users' code or measures memory, so it gets a process that no other step has used or will.
-    isolated: bool = False
-    # Only other passes add it.
-    internal: bool = False
-    # Its results outlive upgrades: `version` alone stands for its code in the key.
-    lasting: bool = False
+    # Kinds of input that come from a step of their own.
+    implied: Mapping[str, Implied] = field(default_factory=dict)
+    # The step measures time, so nothing runs beside it.
+    alone: bool = False
+    # The step reads files that no list names, so it runs where the recipe is.
+    local: bool = False
+    # Raises SetupError if this host cannot run the step.
+    require: Callable[[], None] | None = None
+    # The engine that the step gives cannot run here, so its gates are packed for `optimize verify --run`.
+    deferred: bool = False

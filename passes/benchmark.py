@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from optimizer.api import Artifact, Context, Gate, Implied, Options, Pass, Setting, Uses, Verdict
-from optimizer.backends import Engine, Runner, timing
+from optimizer.backends import Runner, timing
 from optimizer.errors import InputError
 from optimizer.system import cuda
 from optimizer.tensors import feeds
@@ -85,7 +85,7 @@ def _measure(runners: Sequence[Runner], feed: Feed, options: BenchmarkOptions) -
 def run(options: BenchmarkOptions, context: Context) -> None:
     from optimizer.backends import backend
 
-    engine, *baseline = (Engine(a.folder, a.meta) for kind in ("engine", "baseline") if (a := context.inputs.get(kind)))
+    engine, *baseline = (a.engine for kind in ("engine", "baseline") if (a := context.inputs.get(kind)))
     sample = next(context.data["validation"].batches(engine.inputs)).feed
     main, *others = (
         feeds.typical(sample, engine.inputs, engine.profiles, size) for size in (None, *options.batch_sizes)

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from optimizer.api import Context, Implied, Pass, Setting, Uses
 from optimizer.backends import BuildOptions, Engine, Request, Survey, backend, layers, runtime_files
+from optimizer.backends.description import EngineDescription
 from optimizer.data.random import Random, RandomOptions
 from optimizer.errors import SetupError
 from optimizer.options import AnyCase
@@ -118,7 +119,8 @@ def make(options: BuildOptions, context: Context, source: str, kind: str) -> Non
         "tf32": options.tf32 and target.runtime.gpu,
         "asked": next((name for name in ("int8", "bf16", "fp16") if name in asked), "fp32"),
     }
-    meta |= layers.surveyed(table, Survey() if offline else backend(target).survey(Engine(folder, meta)))
+    unsurveyed = EngineDescription.model_validate(meta | layers.surveyed(table, Survey()) | {"caveats": []})
+    meta |= layers.surveyed(table, Survey() if offline else backend(target).survey(Engine(folder, unsurveyed)))
     context.describe(kind, **meta, caveats=[] if offline else layers.caveats(meta))
     context.notes |= built.notes
     for path in digests.files_in(given.folder / "attachments"):

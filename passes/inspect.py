@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from optimizer.api import Artifact, Context, Gate, Options, Pass, Setting, Share, Uses, Verdict
-from optimizer.backends import Engine, backend, layers
+from optimizer.backends import backend, layers
 from optimizer.errors import InputError, suggest
 from optimizer.options import AnyCase
 
@@ -34,7 +34,7 @@ def prepare(options: InspectOptions, setting: Setting) -> Uses:
 
 
 def run(options: InspectOptions, context: Context) -> None:
-    engine = Engine(context.inputs["engine"].folder, context.inputs["engine"].meta)
+    engine = context.inputs["engine"].engine
     context.describe("gate", **layers.surveyed(engine.meta["layers"], backend(engine.target).survey(engine)))
 
 

@@ -63,7 +63,7 @@ def _copy(engine: Engine, folder: Path) -> None:
 
 
 def run(options: PackageOptions, context: Context) -> None:
-    engine, folder = Engine(context.inputs["engine"].folder, context.inputs["engine"].meta), context.output("package")
+    engine, folder = context.inputs["engine"].engine, context.output("package")
     _require_support(options.format, engine.target.backend)
     if options.format == "triton":
         config, warnings = triton.configure(engine, context.facts["name"], options)

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from optimizer.api import SAMPLES, Artifact, Context, Gate, Implied, InputPath, Options, Pass, Setting, Uses, Verdict
-from optimizer.backends import Engine
 from optimizer.errors import InputError
 from optimizer.metrics import gates, limits, summary
 from optimizer.metrics.evaluation import Evaluation
@@ -67,7 +66,7 @@ def check(options: ParityOptions, model: Mapping[str, Any], data: object) -> Non
 
 
 def run(options: ParityOptions, context: Context) -> None:
-    engine = Engine(context.inputs["engine"].folder, context.inputs["engine"].meta)
+    engine = context.inputs["engine"].engine
     reference, folder = context.inputs["reference"], context.output("gate")
 
     def batches() -> Iterator[Feed]:

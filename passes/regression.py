@@ -16,6 +16,7 @@ from pydantic import PositiveFloat
 
 from optimizer.api import Artifact, Context, Gate, Pass, Setting, Uses, Verdict
 from optimizer.backends import Engine, timing
+from optimizer.backends.description import EngineDescription
 from optimizer.errors import InputError
 from optimizer.metrics import gates, limits, summary
 from optimizer.metrics.limits import Floor, Metrics, NonNegative
@@ -27,8 +28,6 @@ from passes.parity import ParityOptions
 
 _DROP = 0.01
 _SIDES = ("engine", "baseline")
-# What `run` needs of the baseline's entry in its manifest, which leaves out what varies from run to run.
-_DESCRIPTION = ("id", "backend", "file", "settings", "inputs", "outputs", "profiles", "asked", "sha256", "bytes")
 
 
 class RegressionOptions(ParityOptions):
@@ -78,9 +77,9 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
         raise InputError(f"the baseline is damaged: {'; '.join(problems)}. Copy it again.")
     folder, described = (
         (setting.baseline / engine["path"]).parent.absolute(),
-        {key: engine[key] for key in _DESCRIPTION},
+        {key: engine[key] for key in ("id", *EngineDescription.model_fields)},
     )
-    target = replace(Engine(folder, described).target, node=setting.targets[0].node)
+    target = replace(Engine(folder, EngineDescription.model_validate(described)).target, node=setting.targets[0].node)
     tools = [*uses.tools, *target.runtime.tools]
     return replace(
         uses, facts={"baseline": described, "folder": folder}, tools=tools, alone=True, require=target.require
@@ -92,7 +91,7 @@ def run(options: RegressionOptions, context: Context) -> None:
         context.describe("gate", baseline=None)
         return
     own, data, folder = context.inputs["engine"], context.data["validation"], context.output("gate")
-    engines = [Engine(own.folder, own.meta), Engine(context.facts["folder"], context.facts["baseline"])]
+    engines = [own.engine, Engine(context.facts["folder"], EngineDescription.model_validate(context.facts["baseline"]))]
     for side in ("inputs", "outputs"):
         new, old = ({(t["name"], t["dtype"]) for t in engine.meta[side]} for engine in engines)
         if new != old:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from contextlib import closing
 
 from optimizer.api import Context, Options, Pass
-from optimizer.backends import Engine
 from optimizer.tensors import arrays, feeds
 
 
 def run(options: Options, context: Context) -> None:
-    engine, samples = Engine(context.inputs["engine"].folder, context.inputs["engine"].meta), context.facts["samples"]
+    engine, samples = context.inputs["engine"].engine, context.facts["samples"]
     if samples:
         feed = next(arrays.read(samples))
     else:

@@ -10,7 +10,7 @@ from statistics import median
 from pydantic import PositiveFloat, PositiveInt
 
 from optimizer.api import Context, Options, Pass, Setting, Uses
-from optimizer.backends import Engine, timing
+from optimizer.backends import timing
 from optimizer.tensors import feeds
 
 
@@ -29,7 +29,7 @@ def prepare(options: SelectOptions, setting: Setting) -> Uses:
 
 
 def run(options: SelectOptions, context: Context) -> None:
-    engines = {name: Engine(artifact.folder, artifact.meta) for name, artifact in context.inputs.items()}
+    engines = {name: artifact.engine for name, artifact in context.inputs.items()}
     # Copies count only when a CPU is in the race, which makes none.
     resident = all(engine.target.runtime.gpu for engine in engines.values())
     timers, sizes = [], []

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, cast
 
 from pydantic import BeforeValidator, Field
 
+from optimizer.backends.description import EngineDescription
 from optimizer.options import AnyCase, Options, Paths
 from optimizer.storage import digests
 from optimizer.system.targets import Target
@@ -118,18 +119,28 @@ class Runner(Protocol):
 
 @dataclass(frozen=True)
 class Engine:
-    """A built engine's folder, with its description as it stands in the manifest."""
+    """A built engine's folder, with its description."""
 
     folder: Path
-    meta: Mapping[str, Any]
+    description: EngineDescription
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        return self.description.to_json()
 
     @property
     def path(self) -> Path:
-        return self.folder / str(self.meta["file"])
+        """The file that the runtime opens."""
+        return self.folder / self.description.file
+
+    @property
+    def files(self) -> list[Path]:
+        """All that serving it needs."""
+        return [path for path in runtime_files(self.folder) if path.name != "artifact.json"]
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        return cast("Mapping[str, Any]", self.meta["settings"])
+        return self.description.settings
 
     @property
     def target(self) -> Target:
@@ -140,11 +151,11 @@ class Engine:
 
     @property
     def inputs(self) -> list[signature.Tensor]:
-        return signature.from_json(self.meta["inputs"], self.meta.get("accepted"))
+        return self.description.signature
 
     @property
     def profiles(self) -> list[Profile]:
-        return list(self.meta["profiles"])
+        return self.description.profiles
 
     def load(self) -> Runner:
         self.target.require()

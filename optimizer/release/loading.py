@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from optimizer import backends
+from optimizer.backends.description import EngineDescription
 from optimizer.errors import GateError, InputError, SetupError, suggest
 from optimizer.storage import digests, remote
 from optimizer.storage.files import is_inside
@@ -122,4 +123,4 @@ def load(folder: str | PathLike[str], engine: str | None = None, *, allow_unvali
             f"{chosen['id']} has not been validated. Run `optimize verify {root} --run --out DIR` on this host, "
             "or pass `allow_unvalidated=True`."
         )
-    return LoadedEngine(backends.Engine((root / chosen["path"]).parent, chosen))
+    return LoadedEngine(backends.Engine((root / chosen["path"]).parent, EngineDescription.model_validate(chosen)))

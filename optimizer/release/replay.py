@@ -11,6 +11,7 @@ from typing import Any
 
 from optimizer.api import META, Artifact, Context, Gate, Verdict
 from optimizer.backends import Engine
+from optimizer.backends.description import EngineDescription
 from optimizer.errors import InputError, OptimizeError
 from optimizer.metrics import limits
 from optimizer.pipeline.execution.executor import Executor, Job, LocalExecutor
@@ -27,7 +28,7 @@ def settle(manifest: dict[str, Any], folder: Path) -> list[OptimizeError]:
     errors: list[OptimizeError] = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, closing(LocalExecutor(1)) as executor:
         for number, engine in enumerate(manifest["engines"]):
-            target, home = Engine(folder, engine).target, Path(scratch, str(number))
+            target, home = Engine(folder, EngineDescription.model_validate(engine)).target, Path(scratch, str(number))
             target.require()
             shutil.copytree((folder / engine["path"]).parent, home / "engine")
             (home / "engine" / META).write_text(json.dumps(engine), encoding="utf-8")
@@ -54,7 +55,7 @@ def _replayed(engine: dict[str, Any], folder: Path, scratch: Path, executor: Exe
     outcome = executor.submit(Job("replay", registry.get("replay").options(), context, scratch / "log", True)).result()
     if outcome.error:
         raise type(outcome.error)(f"{engine['id']} does not run on this host: {outcome.error}")
-    target = Engine(folder, engine).target
+    target = Engine(folder, EngineDescription.model_validate(engine)).target
     (got,) = arrays.read(context.workspace / "outputs" / "outputs")
     wanted = list(arrays.read(samples))[1] if samples else got
     caveats = ["no samples were stored, so it ran on random ones and only NaN was looked for"] * (not samples)
@@ -72,7 +73,7 @@ def _replayed(engine: dict[str, Any], folder: Path, scratch: Path, executor: Exe
 def _deferred(
     engine: dict[str, Any], folder: Path, scratch: Path, executor: Executor, manifest: dict[str, Any]
 ) -> None:
-    target = Engine(folder, engine).target
+    target = Engine(folder, EngineDescription.model_validate(engine)).target
     for number, gate in enumerate(engine.pop("deferred")):
         if gate["pass"] not in registry.names() or not registry.get(gate["pass"]).replayable:
             raise InputError(f"{folder}: the gate `{gate['pass']}` is not one that this installation can replay.")

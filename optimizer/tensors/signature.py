@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from optimizer.errors import InputError
 
@@ -19,7 +22,7 @@ class Tensor:
     # A dynamic axis is its name, or "?". None stands for an unknown rank.
     shape: tuple[int | str, ...] | None
     # A shape that the model is known to accept, if it refuses the usual guess.
-    accepted: Sequence[int] | None = field(default=None, compare=False)
+    accepted: Annotated[SkipJsonSchema[Sequence[int] | None], Field(exclude=True)] = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype}, {'any shape' if self.shape is None else spell(self.shape)})"

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel
 
 from optimizer.data import DataSet
 from optimizer.errors import InputError
@@ -16,9 +19,13 @@ from optimizer.storage import digests
 
 
 def plain(value: Any, path: Callable[[Path], Any]) -> Any:
-    """Options as JSON values, with `path` saying what stands for each file."""
+    """Options or facts as JSON values, with `path` saying what stands for each file."""
     if isinstance(value, Path):
         return path(value)
+    if isinstance(value, BaseModel):
+        return plain(value.model_dump(), path)
+    if is_dataclass(value):
+        return {part.name: plain(getattr(value, part.name), path) for part in fields(value)}
     if isinstance(value, Mapping):
         return {str(key): plain(item, path) for key, item in value.items()}
     if isinstance(value, list | tuple):

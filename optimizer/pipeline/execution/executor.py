@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from optimizer.api import Context
 from optimizer.errors import OptimizeError, StepError
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class Job:
     name: str
     options: Options
-    context: Context
+    context: Context[Any]
     log: Path
     # It needs a process that no other job has used or will.
     isolated: bool
@@ -38,7 +38,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
-    context: Context
+    context: Context[Any]
     seconds: float
     error: OptimizeError | None = None
     # The worker holds too much memory, or too uncertain a state, to be given another job.

@@ -13,6 +13,7 @@ from PIL import Image
 
 from optimizer import GateError, InputError
 from optimizer.backends import Engine
+from optimizer.backends.description import EngineDescription
 from optimizer.serving.triton import TritonOptions, configure
 from optimizer.tensors import arrays
 from tests.support import graphs
@@ -54,7 +55,9 @@ def test_a_repository_for_each_backend(project, target, backend, file):
 def test_gpu_settings_reach_the_configuration(project):
     described = project.run(f"[{PROFILE}, build]")["engines"][0]
     cuda = {"backend": "onnxruntime-cuda", "settings": {"provider": {"prefer_nhwc": 1}, "graphs": [{}]}}
-    text, warnings = configure(Engine(project.out, described | cuda), "m", TritonOptions())
+    text, warnings = configure(
+        Engine(project.out, EngineDescription.model_validate(described | cuda)), "m", TritonOptions()
+    )
     assert (
         parsed(text).optimization.execution_accelerators.gpu_execution_accelerator[0].parameters["prefer_nhwc"] == "1"
     )
@@ -62,7 +65,9 @@ def test_gpu_settings_reach_the_configuration(project):
     large = {"x": dict.fromkeys(("min", "opt", "max"), (64, 3, 16, 16))}
     plan = {"backend": "tensorrt", "file": "model.plan", "profiles": [*described["profiles"], large]}
     text, warnings = configure(
-        Engine(project.out, described | plan | {"settings": {"capture": True}}), "m", TritonOptions()
+        Engine(project.out, EngineDescription.model_validate(described | plan | {"settings": {"capture": True}})),
+        "m",
+        TritonOptions(),
     )
     found = parsed(text)
     assert "CUDA graphs" in warnings[0]

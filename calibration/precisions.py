@@ -1,0 +1,37 @@
+"""The number formats that a layer can compute in. This module imports neither onnx nor NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precision:
+    # As recipes and manifests spell it.
+    name: str
+    bits: int
+    # The name of its `onnx.TensorProto.DataType`.
+    onnx_type: str
+    # Its largest finite value.
+    largest: float
+    # Whether values are stored over a scale, between Q and DQ nodes.
+    quantized: bool = False
+
+
+FP64 = Precision("fp64", 64, "DOUBLE", 1.7976931348623157e308)
+FP32 = Precision("fp32", 32, "FLOAT", 3.4028234663852886e38)
+FP16 = Precision("fp16", 16, "FLOAT16", 65504.0)
+BF16 = Precision("bf16", 16, "BFLOAT16", 3.3895313892515355e38)
+INT8 = Precision("int8", 8, "INT8", 127, quantized=True)
+
+# By name, from the most exact to the least.
+PRECISIONS = {precision.name: precision for precision in (FP64, FP32, FP16, BF16, INT8)}
+# Stands for a name where a runtime does not say.
+UNKNOWN = "unknown"
+
+
+def lowest(names: Iterable[str | None]) -> Precision:
+    """The least exact of FP32 and the precisions named. Other names are passed over."""
+    named = {FP32.name, *names}
+    return [precision for precision in PRECISIONS.values() if precision.name in named][-1]

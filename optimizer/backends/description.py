@@ -1,0 +1,65 @@
+"""What is recorded of a built engine. It is the `meta` of an `engine` artifact, and part of its manifest entry."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from optimizer.storage.records import Digest, Record
+from optimizer.tensors.description import Interface
+from optimizer.tensors.profiles import Profile
+
+
+class Layer(Record):
+    """A compute node of the model."""
+
+    name: str
+    op: str
+    # Of the model's multiplications.
+    share: float
+    asked: str
+    built: str
+    # Why it was left in a higher precision than the rest.
+    reason: str | None = None
+    # It runs on the CPU, in an engine for a GPU.
+    on_cpu: bool = False
+
+
+class Conversion(Record):
+    """A layer of the engine that only changes a tensor's type or layout."""
+
+    name: str
+    kind: Literal["reformat", "quantize"]
+
+
+class LayerTable(Record):
+    """What the runtime made of the model."""
+
+    layers: list[Layer]
+    # The share of the compute in each precision, as built.
+    precision: dict[str, float]
+    conversions: list[Conversion]
+    # The device computes FP16 nodes in FP32.
+    emulated: bool
+
+
+class EngineDescription(Interface, LayerTable):
+    backend: str
+    # The file that the runtime opens, and its digest.
+    file: str
+    sha256: Digest
+    # Of all the files that serving it needs.
+    bytes: int
+    profiles: list[Profile]
+    device: str
+    runtime: str
+    # What it was validated under. The backend has the record that these are the fields of.
+    settings: dict[str, Any]
+    # Axis 0 of every input and output is a batch that can vary.
+    batched: bool
+    # Some layers find their input's range as they run, so a result depends on the rest of its batch.
+    dynamic_int8: bool
+    # FP32 layers may multiply in TF32.
+    tf32: bool
+    # The lowest precision in the model.
+    asked: str
+    caveats: list[str]
