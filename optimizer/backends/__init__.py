@@ -143,6 +143,16 @@ class Engine:
         return self.description.settings
 
     @property
+    def extra_files(self) -> list[str]:
+        """The names of the files that loading it reads besides `path`, so that each must have a digest."""
+        return list(self.settings.get("plugins", ()))
+
+    @property
+    def has_native_code(self) -> bool:
+        """Whether loading it runs machine code that came with it."""
+        return any(map(self.settings.get, ("plugins", "version_compatible")))
+
+    @property
     def target(self) -> Target:
         backend = self.meta["backend"]
         return Target(

@@ -7,12 +7,54 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from optimizer.storage.records import Record
+
 # Runs something so many times, and returns the seconds that each took.
 Timer = Callable[[int], list[float]]
 
 _TURN_SECONDS = 0.025
 _LEAST_TURNS = 4
 _DEFAULT_TURNS = 20
+
+
+class Times(Record):
+    """How long one batch takes."""
+
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    # Samples a second.
+    throughput: float
+    runs: int
+    # The FP32 model's times on the same target, and its median over this one.
+    fp32: Times | None = None
+    speedup: float | None = None
+
+
+class Measurement(Record):
+    """An engine's times at one batch size."""
+
+    batch: int
+    shapes: dict[str, list[int]]
+    end_to_end: Times
+    # On a GPU: without the copies to and from it.
+    device: Times | None = None
+    # That of `times`.
+    speedup: float | None = None
+
+    @property
+    def times(self) -> Times:
+        """Those that thresholds apply to."""
+        return self.device or self.end_to_end
+
+
+class Benchmark(Measurement):
+    """What `benchmark` measured."""
+
+    # What loading and running the engine adds: to the process on a CPU, and to the device on a GPU.
+    memory_mb: float
+    # At each of its `batch_sizes`.
+    sweep: list[Measurement]
 
 
 def wall_clock(call: Callable[[], object]) -> Timer:
