@@ -12,9 +12,13 @@ from pydantic import Field
 
 from optimizer.options import Names, Options, Paths
 from optimizer.tensors.arrays import Feed
+from optimizer.tensors.signature import Signature
 
 if TYPE_CHECKING:
     import onnx_ir as ir
+
+# An image's size: one side, or its height and width.
+Sides = int | list[int]
 
 
 class InputSpec(Options):
@@ -65,17 +69,24 @@ class Source:
 
 @dataclass(frozen=True)
 class Request:
+    """What a framework's `export` gets. `folder` is the recipe's."""
+
     source: Source
     options: ExportOptions
     folder: Path
-    # `outline` holds the inputs that the recipe's data implies, and `preprocessing` the model's own image size.
-    facts: Mapping[str, Any] = field(default_factory=dict)
     # A folder that outlives the step.
     hints: Path | None = None
+    # The inputs that the recipe's data implies, for a model that gives no example. A name may be empty.
+    data_inputs: Signature = ()
+    # The image sizes that the model's own preprocessing states.
+    resize: Sides | None = None
+    crop: Sides | None = None
 
 
 @dataclass(frozen=True)
 class Exported:
+    """What a framework's `export` returns."""
+
     model: ir.Model
     # Inputs, each with the framework's own outputs for them.
     checks: Sequence[tuple[Feed, Feed]] = ()
@@ -87,5 +98,6 @@ class Exported:
 
 
 def exporter(source: Source) -> Callable[[Request], Exported]:
+    """The `export` function of the source's framework, which is imported only now."""
     found: Callable[[Request], Exported] = import_module(f"{__name__}.{source.framework}").export
     return found

@@ -49,9 +49,13 @@ class Companions:
         return found if path.exists() and found.is_file() else None
 
     def settings(self, name: str) -> dict[str, Any]:
+        """The JSON or YAML file of this name, as a dict. Empty if there is none."""
         path = self.file(name)
+        if path is None:
+            return {}
         try:
-            found = {} if path is None else (json.loads if name.endswith(".json") else yaml.safe_load)(read_text(path))
+            text = read_text(path)
+            found = json.loads(text) if name.endswith(".json") else yaml.safe_load(text)
         except (ValueError, yaml.YAMLError) as error:
             raise InputError(f"{path} cannot be read ({' '.join(str(error).split())}). Copy it again.") from error
         return found if isinstance(found, dict) else {}

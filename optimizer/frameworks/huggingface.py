@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,29 +15,35 @@ _TOKENS = InputSpec(shape=("batch", "sequence"), dtype="int64", example=(2, 16))
 
 
 class _Positional(torch.nn.Module):  # type: ignore[misc]
+    """Gives a Transformers model the positional inputs and the dict of tensors that the exporter needs."""
+
     def __init__(self, wrapped: Any, inputs: list[str], outputs: tuple[str, ...]) -> None:
         super().__init__()
-        self.wrapped, self.inputs, self.outputs = wrapped, inputs, outputs
+        self.wrapped = wrapped
+        self.inputs = inputs
+        self.outputs = outputs
 
     def forward(self, *tensors: Any) -> dict[str, Any]:
         result = self.wrapped(**dict(zip(self.inputs, tensors, strict=True)))
         found = {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
-        for name in set(self.outputs) - found.keys():
-            raise InputError(f"there is no output `{name}`. {suggest(name, found)}")
+        if missing := [name for name in self.outputs if name not in found]:
+            raise InputError(f"there is no output `{missing[0]}`. {suggest(missing[0], found)}")
         # Beside a task's head, hidden states are a by-product that an engine should not have to write.
         kept = [name for name in found if "hidden_state" not in name] if "logits" in found else found
         return {name: found[name] for name in self.outputs or kept}
 
 
-def _inputs(module: Any, preprocessing: Mapping[str, Any]) -> dict[str, InputSpec]:
-    config, accepted = module.config, inspect.signature(module.forward).parameters
+def _inputs(module: Any, request: Request) -> dict[str, InputSpec]:
+    """The inputs to export with, for an image or a text model."""
+    config = module.config
+    accepted = inspect.signature(module.forward).parameters
     if module.main_input_name == "pixel_values":
-        channels, resize = getattr(config, "num_channels", 3), preprocessing.get("resize")
-        if isinstance(resize, int) and "crop" not in preprocessing:
+        channels = getattr(config, "num_channels", 3)
+        if isinstance(request.resize, int) and request.crop is None:
             return {
                 "pixel_values": InputSpec(shape=("batch", channels, "height", "width"), example=(2, channels, 256, 320))
             }
-        size = preprocessing.get("crop") or resize or getattr(config, "image_size", 224)
+        size: Any = request.crop or request.resize or getattr(config, "image_size", 224)
         return {
             "pixel_values": InputSpec(shape=("batch", channels, *((size, size) if isinstance(size, int) else size)))
         }
@@ -73,7 +78,7 @@ def export(request: Request) -> Exported:
     except (OSError, ValueError) as error:
         raise InputError(f"Transformers cannot load {where}: {error}") from error
     module.config.use_cache = False
-    example, axes = pytorch.from_specs(options.inputs or _inputs(module, request.facts.get("preprocessing", {})))
+    example, axes = pytorch.from_specs(options.inputs or _inputs(module, request))
     generator = torch.Generator().manual_seed(0)
     if "input_ids" in example:
         example["input_ids"] = torch.randint(config.vocab_size, example["input_ids"].shape, generator=generator)

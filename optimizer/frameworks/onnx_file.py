@@ -22,7 +22,7 @@ def outline(path: Path) -> dict[str, Any]:
 
 
 def _untie_axes(model: ir.Model) -> None:
-    """Exporters give one name to output axes that differ in size, and a runtime then shares their memory."""
+    """Rename output axes that share a name, in place: they may differ in size, and a runtime would share memory."""
     import onnx_ir as ir
 
     known = {size for value in model.graph.inputs for size in value.shape or ()}
@@ -40,10 +40,13 @@ def export(request: Request) -> Exported:
     model, files = onnx_files.read(request.source.path)
     notes = {"framework": "onnx", "source_opset": graph.opset(model)}
     inputs = signature.from_json(signature.describe(model)["inputs"])
-    old, free = graph.opset(model) < _LEAST_OPSET, any(isinstance(d, str) for t in inputs for d in (t.shape or ())[1:])
+    old = graph.opset(model) < _LEAST_OPSET
+    free = any(isinstance(size, str) for tensor in inputs for size in (tensor.shape or ())[1:])
     check = trials.find(request.source.path, inputs) if old or free else None
     shapes = {name: list(array.shape) for name, array in check[0].items()} if check else {}
     _untie_axes(model)
-    model = graph.raise_opset(graph.normalize(model), _LEAST_OPSET) if old else model
+    if old:
+        model = graph.raise_opset(graph.normalize(model), _LEAST_OPSET)
     accepted = {} if shapes == feeds.filled(inputs, 2, 64) or not free else shapes
-    return Exported(model, [check] if check and old else [], files, notes, accepted=accepted)
+    checks = [check] if check and old else []
+    return Exported(model, checks, discovered=files, notes=notes, accepted=accepted)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,8 @@ _SCRIPT = Path(__file__).with_name("paddle_script.py")
 _OPSET = 17
 
 
-def _complaint(done: subprocess.CompletedProcess[str]) -> str:
+def _failure_cause(done: subprocess.CompletedProcess[str]) -> str:
+    """One line on why Paddle or its converter failed, from what it printed."""
     text = re.sub(r"\x1b\[[\d;]*m", "", f"{done.stdout}\n{done.stderr}")
     if missing := re.search(r"No module named '([\w.]+)'", text):
         raise SetupError(f"{done.args[0]} lacks {missing[1]}. Install {' '.join(paddle_setup.PACKAGES)} there.")
@@ -39,39 +41,40 @@ def _complaint(done: subprocess.CompletedProcess[str]) -> str:
 
 
 def _attempt(
-    python: Interpreter, files: tuple[Path, Path], folder: Path, request: Request, legacy: bool
+    python: Interpreter, program: Path, weights: Path, folder: Path, *, tolerance: float, legacy: bool
 ) -> Exported | str:
     """The checked model, or what went wrong. The converter's own silence proves nothing."""
     path = folder / "model.onnx"
     path.unlink(missing_ok=True)
-    converted = python.run(_SCRIPT, "convert", *files, path, _OPSET, legacy=legacy)
+    converted = python.run(_SCRIPT, "convert", program, weights, path, _OPSET, legacy=legacy)
     if converted.returncode or not path.exists():
-        return _complaint(converted)
+        return _failure_cause(converted)
     try:
         model = onnx_files.read(path)[0]
     except InputError:
-        return _complaint(converted)
+        return _failure_cause(converted)
     trial = trials.find(path, signature.from_json(signature.describe(model)["inputs"]))
     if trial is None:
         return "it wrote a model that ONNX Runtime cannot run"
-    np.savez(folder / "inputs.npz", allow_pickle=False, **trial[0])
-    inferred = python.run(_SCRIPT, "infer", *files, folder / "outputs.npz", folder / "inputs.npz")
+    feed, outputs = trial
+    np.savez(folder / "inputs.npz", allow_pickle=False, **feed)
+    inferred = python.run(_SCRIPT, "infer", program, weights, folder / "outputs.npz", folder / "inputs.npz")
     if inferred.returncode:
         raise InputError(
-            f"Paddle Inference cannot run {files[0].name} with {files[1].name}: {_complaint(inferred)}\n"
+            f"Paddle Inference cannot run {program.name} with {weights.name}: {_failure_cause(inferred)}\n"
             "  If the weights were cut short, copy them again."
         )
     with np.load(folder / "outputs.npz") as stored:
-        wanted = dict(zip(trial[1], stored.values(), strict=True))
-    if (error := distance(wanted, trial[1])) > request.options.tolerance:
+        wanted = dict(zip(outputs, stored.values(), strict=True))
+    if (error := distance(wanted, outputs)) > tolerance:
         return f"its outputs differ from Paddle's by a relative error of {error:.3g}"
     versions = {"framework": inferred.stdout, "converter": converted.stdout}
     notes = {role: re.findall(r"^paddle\w+ [\w.]+$", text, re.MULTILINE)[-1] for role, text in versions.items()}
-    return Exported(_batch_named(graph.normalize(model)), [(trial[0], wanted)], notes=notes)
+    return Exported(_batch_named(graph.normalize(model)), [(feed, wanted)], notes=notes)
 
 
 def _batch_named(model: ir.Model) -> ir.Model:
-    """The converter numbers dynamic axes, and gives the batch another number in every tensor."""
+    """Name the inputs' dynamic axes, in place. The converter numbers the batch differently in every tensor."""
     for value in (*model.graph.inputs, *model.graph.outputs):
         names = ["batch", *(f"{value.name}_{axis}" for axis in range(1, len(value.shape or ())))]
         if value.shape and value.is_graph_input():
@@ -97,16 +100,21 @@ def export(request: Request) -> Exported:
     for path in (program, weights):
         onnx_files.refuse_pointer(path)
     paddle_weights.refuse_truncated(weights)
-    python, fresh = paddle_setup.named(request.options.python, request.folder), False
+    python = paddle_setup.named(request.options.python, request.folder)
+    warnings = []
     if python is None:
         python, fresh = paddle_setup.managed(request.hints)
+        if fresh:
+            warnings.append(f"installed {' and '.join(paddle_setup.PACKAGES[:2])} in the cache, for later runs too")
+    has_legacy = program.suffix == ".pdmodel" and python.legacy.is_dir()
     problems = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for legacy in (False, True) if program.suffix == ".pdmodel" and python.legacy.is_dir() else (False,):
-            result = _attempt(python, (program, weights), Path(folder), request, legacy)
+        for legacy in (False, True) if has_legacy else (False,):
+            result = _attempt(
+                python, program, weights, Path(folder), tolerance=request.options.tolerance, legacy=legacy
+            )
             if isinstance(result, Exported):
-                said = f"installed {' and '.join(paddle_setup.PACKAGES[:2])} in the cache, for later runs too"
-                return Exported(result.model, result.checks, notes=result.notes, warnings=[said] * fresh)
+                return replace(result, warnings=warnings)
             problems.append(f"{paddle_setup.LEGACY.replace('==', ' ') if legacy else 'paddle2onnx'}: {result}")
     way_out = "Check that the files are whole, or replace what is not supported"
     if program.suffix == ".pdmodel" and not python.legacy.is_dir():

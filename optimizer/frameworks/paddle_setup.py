@@ -17,7 +17,8 @@ from optimizer.storage import digests
 # Paddle 3.3 breaks paddle2onnx 2.1, which also needs the last two without saying so.
 PACKAGES = ("paddlepaddle==3.2.2", "paddle2onnx==2.1.0", "packaging", "setuptools")
 # It converts old `.pdmodel` programs that the current one gets wrong, and lies in a folder of this name.
-LEGACY, LEGACY_FOLDER = "paddle2onnx==1.3.1", "legacy"
+LEGACY = "paddle2onnx==1.3.1"
+LEGACY_FOLDER = "legacy"
 VARIABLE = "OPTIMIZE_PADDLE_PYTHON"
 _PYTHON = "Scripts/python.exe" if sys.platform == "win32" else "bin/python"
 
@@ -38,7 +39,8 @@ class Interpreter:
 
     def run(self, *words: object, legacy: bool = False) -> subprocess.CompletedProcess[str]:
         environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
-        environment |= {"PYTHONPATH": str(self.legacy)} if legacy else {}
+        if legacy:
+            environment["PYTHONPATH"] = str(self.legacy)
         command = [str(word) for word in (self.python, *words)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
         print(done.stdout, done.stderr, sep="\n")
@@ -46,6 +48,7 @@ class Interpreter:
 
 
 def named(option: str | None, folder: Path) -> Interpreter | None:
+    """The interpreter that `export.python` or the environment names, if either does."""
     if not (name := option or os.environ.get(VARIABLE)):
         return None
     # Not resolved: an environment's interpreter is a link to the system's.
@@ -56,7 +59,7 @@ def named(option: str | None, folder: Path) -> Interpreter | None:
 
 
 def managed(hints: Path) -> tuple[Interpreter, bool]:
-    """Our own, and whether it had to be set up now."""
+    """An interpreter of our own under `hints`, and whether it had to be set up now."""
     home = hints / f"paddle-{digests.of_value([PACKAGES, LEGACY, sys.version_info[:2], sys.platform])[:12]}"
     found = Interpreter(home / _PYTHON)
     hints.mkdir(parents=True, exist_ok=True)

@@ -17,8 +17,9 @@ _TYPE_TAG, _DIMENSION_TAG = 8, 16
 def _varints(encoded: bytes) -> list[int]:
     numbers, number, shift = [], 0, 0
     for byte in encoded:
-        number, shift = number | (byte & 127) << shift, shift + 7
-        if byte < 128:
+        number |= (byte & 0x7F) << shift
+        shift += 7
+        if byte < 0x80:
             numbers.append(number)
             number = shift = 0
     return numbers

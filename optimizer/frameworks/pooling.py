@@ -23,8 +23,10 @@ def _expected(feed: Feed, tokens: Array, method: str, normalize: bool) -> Feed:
 
 
 def add(exported: Exported, method: str, *, normalize: bool) -> Exported:
+    """`exported` with the head as its only output, and checks to match. Its model may be changed in place."""
     model = graph.raise_opset(graph.normalize(exported.model), 18)
-    tokens, mask = model.graph.outputs[0], next((v for v in model.graph.inputs if v.name == _MASK), None)
+    tokens = model.graph.outputs[0]
+    mask = next((v for v in model.graph.inputs if v.name == _MASK), None)
     if mask is None or tokens.shape is None or len(tokens.shape) != 3:
         raise InputError(f"`pooling` needs an `{_MASK}` input, and a first output with a vector for each token.")
     editor = graph.Editor(model)
@@ -39,7 +41,8 @@ def add(exported: Exported, method: str, *, normalize: bool) -> Exported:
         pooled = editor.add("Div", sums, "pooling/mean")
     if normalize:
         pooled = editor.add("Div", [pooled, editor.add("ReduceL2", [pooled, last], "pooling/norm")], "pooling/unit")
-    pooled.name, pooled.shape = OUTPUT, ir.Shape([tokens.shape[0], tokens.shape[2]])
+    pooled.name = OUTPUT
+    pooled.shape = ir.Shape([tokens.shape[0], tokens.shape[2]])
     model.graph.outputs.clear()
     model.graph.outputs.append(pooled)
     checks = [

@@ -39,6 +39,7 @@ def tolerate_torchvision() -> None:
 
 
 def from_specs(specs: Mapping[str, InputSpec]) -> tuple[dict[str, Any], Axes]:
+    """Seeded example tensors for `specs`, and the dynamic axes of each."""
     tensors = [Tensor(name, spec.dtype, spec.shape) for name, spec in specs.items()]
     shapes = feeds.filled(tensors, 2, 64) | {name: spec.example for name, spec in specs.items() if spec.example}
     example = {name: torch.from_numpy(a) for name, a in feeds.seeded(tensors, shapes, np.random.default_rng(0)).items()}
@@ -56,7 +57,7 @@ def _flattened(result: Any) -> dict[str, Any]:
 
 
 def _name_nodes(model: ir.Model) -> None:
-    """Name nodes after their modules, and drop the exporter's notes, which hold this machine's paths."""
+    """Name nodes after their modules, in place, and drop the exporter's notes, which hold local paths."""
     editor = Editor(model)
     for node in model.graph.all_nodes():
         scopes = literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
@@ -82,6 +83,7 @@ def _onnx(module: Any, arguments: tuple[Any, ...], **options: Any) -> ir.Model:
 
 
 def _checks(module: Any, model: ir.Model, examples: Iterable[Feed]) -> list[tuple[Feed, Feed]]:
+    """Each of the `examples`, with the module's outputs for it under the ONNX model's names."""
     names = [value.name or "" for value in model.graph.outputs]
     checks = []
     for feed in examples:
@@ -143,21 +145,22 @@ def convert(module: Any, example: Mapping[str, Any], axes: Axes, options: Export
 
 
 def _example(module: Any, given: Any, request: Request) -> tuple[dict[str, Any], Axes]:
+    """The module's inputs and their dynamic axes: from the options, else the example `given`, else the data."""
     if request.options.inputs:
         return from_specs(request.options.inputs)
     parameters = [
         p.name for p in inspect.signature(module.forward).parameters.values() if p.kind is not p.VAR_POSITIONAL
     ]
-    outline = {entry["name"]: entry for entry in request.facts.get("outline", ())}
-    if given is None and not outline:
+    from_data = {tensor.name: tensor for tensor in request.data_inputs}
+    if given is None and not from_data:
         raise InputError(
             f"the model's input shapes are not known. Return `model, example_inputs` from `{request.source.name}`, "
             "or write `export: {inputs: {x: {shape: [batch, 3, 224, 224]}}}`."
         )
     if given is None:
-        names = [name for name in parameters if name in outline] or list(outline)[: len(parameters) or None]
-        specs = {name or (parameters or ["input"])[0]: outline[name] for name in names}
-        return from_specs({name: InputSpec(shape=e["shape"], dtype=e["dtype"]) for name, e in specs.items()})
+        names = [name for name in parameters if name in from_data] or list(from_data)[: len(parameters) or None]
+        specs = {name or (parameters or ["input"])[0]: from_data[name] for name in names}
+        return from_specs({name: InputSpec(shape=t.shape or (), dtype=t.dtype) for name, t in specs.items()})
     if isinstance(given, Mapping):
         example = {
             name: given[name] for name in (parameters if set(given) <= set(parameters) else given) if name in given
@@ -165,8 +168,8 @@ def _example(module: Any, given: Any, request: Request) -> tuple[dict[str, Any],
     else:
         tensors = list(given) if isinstance(given, tuple | list) else [given]
         names = [*parameters, *(f"input_{index}" for index in range(len(parameters), len(tensors)))][: len(tensors)]
-        if not set(names) <= outline.keys() and len(outline) == len(tensors) and all(outline):
-            names = list(outline)
+        if not set(names) <= from_data.keys() and len(from_data) == len(tensors) and all(from_data):
+            names = list(from_data)
         example = dict(zip(names, tensors, strict=True))
     example = {name: torch.as_tensor(tensor) for name, tensor in example.items()}
     return example, {name: {0: "batch"} for name, tensor in example.items() if tensor.ndim}

@@ -59,12 +59,9 @@ def identify(model: Companions, options: ExportOptions) -> Source:
     if separator and scheme not in hub.SCHEMES:
         raise InputError(f"`{scheme}://` is not a source of models. Give {_KINDS}.")
     if found := model.repository:
-        timm = scheme == "timm" or "pretrained_cfg" in model.settings("config.json")
-        return (
-            Source("timm_hub", ("timm", *_TORCH), None, found.name, found.revision)
-            if timm
-            else _transformers(model, options, None)
-        )
+        if scheme == "timm" or "pretrained_cfg" in model.settings("config.json"):
+            return Source("timm_hub", ("timm", *_TORCH), name=found.name, revision=found.revision)
+        return _transformers(model, options, None)
     location, function = usercode.split(model.reference, "build")
     try:
         path = locate(location, model.folder)

@@ -47,7 +47,7 @@ def _keras(tf: Any, path: Path) -> Loaded:
 
 
 def _named(model: ir.Model, inputs: list[str], outputs: list[str]) -> ir.Model:
-    """With the signature's own names, which tf2onnx alters, and a name for each dynamic axis of an input."""
+    """Restore the signature's names, which tf2onnx alters, and name the inputs' dynamic axes. In place."""
     editor = graph.Editor(model)
     ports = [*model.graph.inputs, *model.graph.outputs]
     for value in ir.convenience.create_value_mapping(model.graph).values():
