@@ -124,7 +124,7 @@ class DataSet(Options):
             raise self.error("there are no samples in it.")
 
     def measures(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
-        """What a profile must cover, batch by batch."""
+        """Each batch's input shapes, which a profile must cover."""
         return (profiles.measure(batch.feed, inputs) for batch in self.batches(inputs))
 
     def lacking(self, tensor: Tensor, names: Any) -> InputError:
@@ -146,7 +146,7 @@ class DataSet(Options):
         return result
 
     def chosen(self, count: int, labels: Array | None = None) -> Array:
-        """The indices kept. `limit` takes one from each of as many equal stretches of the samples, sorted by class."""
+        """The indices that `part` and `limit` keep, of `count` samples. With `labels`, `limit` is stratified."""
         rows = np.arange(count)
         if self.part is not None:
             start, end = (round(share * count) for share in self.part)

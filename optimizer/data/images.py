@@ -78,7 +78,7 @@ class Images(Preprocessing):
         given = self.model_fields_set
         unset = [group for group in OPTION_GROUPS if given.isdisjoint(set(group) - {"interpolation"})]
         # The default colour order is no reason to look for files.
-        stated = model.preprocessing() if len(unset) > ("color" not in given) else {}
+        stated = model.preprocessing() if any(group != ("color",) for group in unset) else {}
         update = {key: stated[key] for group in unset for key in group if key in stated and key not in given}
         if self.classes is None and not self.annotations:
             named = self._table().columns[self.label] if self.labels else self._folders(self._files())
@@ -156,7 +156,8 @@ class Images(Preprocessing):
     def _by_annotations(self, path: Path) -> _Listing:
         try:
             document = json.loads(read_text(path))
-            named, numbers = {c["id"]: c["name"] for c in document.get("categories", ())}, self._numbers()
+            named = {category["id"]: category["name"] for category in document.get("categories", ())}
+            numbers = self._numbers()
             boxes: dict[Any, list[list[float]]] = {image["id"]: [] for image in document["images"]}
             for box in document["annotations"]:
                 label = numbers[named[box["category_id"]]] if numbers else box["category_id"]
@@ -182,10 +183,7 @@ class Images(Preprocessing):
         if listing.groups is not None:
             extras[GROUPS] = np.array([listing.groups[row] for row in rows])
         if listing.boxes is not None:
-            moved = (
-                np.reshape(listing.boxes[row], (-1, 6)) * (*image.zoom * 2, 1, 1) + (*image.shift, 0, 0, 0, 0)
-                for row, image in zip(rows, prepared, strict=True)
-            )
+            moved = (image.moved(listing.boxes[row]) for row, image in zip(rows, prepared, strict=True))
             extras[TRUTH] = np.array([json.dumps(boxes.tolist()) for boxes in moved])
         labels = None if listing.labels is None else listing.labels[list(rows)]
         return Batch({name: np.stack([image.pixels for image in prepared])}, labels, extras)
@@ -194,9 +192,12 @@ class Images(Preprocessing):
         if len(inputs) != 1 or (inputs[0].shape is not None and len(inputs[0].shape) != 4):
             listed = ", ".join(map(str, inputs))
             raise self.error(f"images feed one input of four axes, and the model has {listed}. Use `npz` or `loader`.")
-        listed_by = self._by_table if self.labels else self._by_folder
-        listing = self._by_annotations(self.annotations) if self.annotations else listed_by()
-        chosen, size = self.chosen(len(listing.files), listing.labels), self.size_for(inputs)
+        if self.annotations:
+            listing = self._by_annotations(self.annotations)
+        else:
+            listing = self._by_table() if self.labels else self._by_folder()
+        chosen = self.chosen(len(listing.files), listing.labels)
+        size = self.size_for(inputs)
         with ThreadPoolExecutor(min(host.cores(), 8)) as pool:
             for start in range(0, len(chosen), size):
                 rows = chosen[start : start + size]

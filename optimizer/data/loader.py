@@ -65,7 +65,8 @@ class Loader(DataSet):
 
     def store(self, folder: Path, recipe_folder: Path) -> set[Path]:
         """Run the function and write its batches in `folder`. Returns the paths that it read."""
-        where, count = f"{self.loader.name}:{self.function}", 0
+        where = f"{self.loader.name}:{self.function}"
+        count = 0
         with (
             arrays.writing(folder / SAMPLES) as write,
             usercode.calling(self.loader, self.function, recipe_folder, self.args) as (result, reads),
@@ -79,7 +80,8 @@ class Loader(DataSet):
                 size = batch_size(batch)
                 keep = size if self.limit is None else min(size, self.limit - count)
                 write({name: array[:keep] if array.shape[:1] == (size,) else array for name, array in batch.items()})
-                if (count := count + keep) == self.limit:
+                count += keep
+                if count == self.limit:
                     break
         return reads.paths()
 

@@ -91,12 +91,15 @@ class Npz(DataSet):
             whole = {t.name for t in inputs if t.shape is not None and len(members[t.name].shape) == len(t.shape) + 1}
             size = 1 if whole else self.size_for(inputs)
             count = next(iter(counts.values()), 1)
-            classes = members[self.label] if self.label and self.limit and count else None
-            chosen = self.chosen(count, classes.rows(np.arange(count)) if classes and len(classes.shape) == 1 else None)
+            classes = None
+            if self.label and self.limit and count and len(members[self.label].shape) == 1:
+                classes = members[self.label].rows(np.arange(count))
+            chosen = self.chosen(count, classes)
             for start in range(0, len(chosen), size):
                 rows = chosen[start : start + size]
                 feed = {tensor.name: members[tensor.name].rows(rows) for tensor in inputs}
                 labels = None if self.label is None else members[self.label].rows(rows)
                 extras = {NAMES: np.array([f"{self.npz.name}[{row}]" for row in rows])}
-                extras |= {GROUPS: members[self.group].rows(rows).astype(str)} if self.group else {}
+                if self.group:
+                    extras[GROUPS] = members[self.group].rows(rows).astype(str)
                 yield Batch({n: np.asarray(a[0]) if n in whole else a for n, a in feed.items()}, labels, extras)

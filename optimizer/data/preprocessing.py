@@ -37,6 +37,10 @@ class Prepared:
     zoom: tuple[float, float]
     shift: tuple[float, float]
 
+    def moved(self, boxes: list[list[float]]) -> Array:
+        """Rows of x, y, width, height, class and crowd, moved from the file's pixels to the prepared image's."""
+        return np.asarray(np.reshape(boxes, (-1, 6)) * (*self.zoom, *self.zoom, 1, 1) + (*self.shift, 0, 0, 0, 0))
+
 
 def _pair(size: Size) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
@@ -115,25 +119,30 @@ class Preprocessing(DataSet):
             height, width = (self.resize * side // min(height, width) for side in (height, width))
         elif not self.crop and sides and all(isinstance(side, int) for side in sides):
             return sides[0], sides[1]
-        zoom, step = min((self.max_side or np.inf) / max(height, width), 1), self.multiple_of or 1
+        zoom = min((self.max_side or np.inf) / max(height, width), 1)
+        step = self.multiple_of or 1
         return max(round(height * zoom / step), 1) * step, max(round(width * zoom / step), 1) * step
 
     def prepare(self, path: Path, tensor: Tensor) -> Prepared:
         from PIL import Image
 
-        shape, last = tensor.shape or ("?", 3, "?", "?"), self.channels_last(tensor)
+        shape = tensor.shape or ("?", 3, "?", "?")
+        last = self.channels_last(tensor)
         channels, *sides = (shape[3], *shape[1:3]) if last else shape[1:]
         original = self._open(path, "L" if channels == 1 else "RGB")
         height, width = self._resized(original.height, original.width, sides)
         image = original.resize((width, height), Image.Resampling[self.interpolation.upper()])
-        zoom, shift = (width / original.width, height / original.height), (0, 0)
+        zoom = (width / original.width, height / original.height)
+        shift = (0, 0)
         if frame := self.letterbox or self.crop:
             height, width = _pair(frame)
             shift = (-round((image.width - width) / 2), -round((image.height - height) / 2))
             canvas = Image.new(image.mode, (width, height), (self.fill if self.letterbox else 0,) * len(image.mode))
             canvas.paste(image, shift)
             image = canvas
-        pixels = np.atleast_3d(np.asarray(image))[..., :: -1 if self.color == "bgr" else 1].transpose(2, 0, 1)
+        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        if self.color == "bgr":
+            pixels = pixels[::-1]
         if not {len(self.mean), len(self.std)} <= {1, len(pixels)}:
             raise self.error(f"`mean` and `std` need 1 or {len(pixels)} values for the model's input {tensor}.")
         if tensor.dtype.startswith("float"):

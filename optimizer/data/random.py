@@ -27,7 +27,7 @@ class RandomOptions(Options):
     """Uniform values from the first number up to the second, for inputs that the defaults do not suit."""
 
 
-def _spelt_out(value: Any) -> Any:
+def _expand_shorthand(value: Any) -> Any:
     if value is True or value is None:
         return {}
     return {"samples": value} if isinstance(value, int | str) else value
@@ -35,7 +35,7 @@ def _spelt_out(value: Any) -> Any:
 
 class Random(DataSet):
     random: Annotated[
-        RandomOptions, BeforeValidator(_spelt_out, json_schema_input_type=RandomOptions | int | bool | None)
+        RandomOptions, BeforeValidator(_expand_shorthand, json_schema_input_type=RandomOptions | int | bool | None)
     ]
     """The number of samples, or a block of options."""
 
@@ -43,9 +43,10 @@ class Random(DataSet):
     adapts: ClassVar[bool] = True
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
-        options, names = self.random, [tensor.name for tensor in inputs]
-        for name in (options.shapes.keys() | options.ranges.keys()) - set(names):
-            raise self.error(f"the model has no input `{name}`. {suggest(name, names)}")
+        options = self.random
+        names = [tensor.name for tensor in inputs]
+        if unknown := [name for name in (*options.shapes, *options.ranges) if name not in names]:
+            raise self.error(f"the model has no input `{unknown[0]}`. {suggest(unknown[0], names)}")
         given = {t.name: t.accepted for t in inputs if t.accepted is not None and t.admits(t.accepted)} | options.shapes
         size = next((shape[0] for shape in given.values() if shape), self.size_for(inputs))
         shapes = feeds.filled(inputs, size, 64) | given

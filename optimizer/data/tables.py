@@ -68,7 +68,7 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
 
 
 def header(path: Path) -> list[str]:
-    """The columns of the first row that has as many as any near the top."""
+    """The column names: the first row with several cells, or in a table of one column, the first row."""
     lines = [line for line in read_text(path).split("\n", 1000)[:1000] if line.strip()][:_HEADER_WITHIN]
     try:
         if lines[0].lstrip().startswith("{"):
@@ -94,8 +94,8 @@ def _json_rows(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[int, 
             record = {_key(key): value for key, value in json.loads(line).items()}
         except (ValueError, AttributeError) as error:
             raise InputError(f"{path}:{number}: this is not a JSON object on one line ({error}).") from error
-        for name in (name for name in wanted if record.get(_key(name)) is None):
-            raise InputError(f"{path}:{number}: there is no `{name}`. {suggest(name, record)}")
+        if missing := [name for name in wanted if record.get(_key(name)) is None]:
+            raise InputError(f"{path}:{number}: there is no `{missing[0]}`. {suggest(missing[0], record)}")
         rows.append((number, [str(record[_key(name)]) for name in wanted]))
     return rows
 
@@ -103,7 +103,8 @@ def _json_rows(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[int, 
 def _split(text: str, separator: str, *, quoted: bool) -> list[tuple[int, list[str]]]:
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=quoted)
-    rows, line = [], 1
+    rows = []
+    line = 1
     try:
         for row in reader:
             if any(cell.strip() for cell in row):
@@ -133,8 +134,8 @@ def _header(path: Path, text: str, wanted: Sequence[str]) -> tuple[int, str, lis
 
 def _delimited_rows(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[int, list[str]]]:
     start, separator, names = _header(path, text, wanted)
-    for name in (name for name in wanted if names.count(_key(name)) > 1):
-        raise InputError(f"{path}:{start}: two columns are named `{name}`. Rename one.")
+    if repeated := [name for name in wanted if names.count(_key(name)) > 1]:
+        raise InputError(f"{path}:{start}: two columns are named `{repeated[0]}`. Rename one.")
     body = "\n" * start + "".join(text.split("\n", start)[start:])
     try:
         rows = _split(body, separator, quoted=True)

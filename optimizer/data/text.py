@@ -102,7 +102,7 @@ class Text(DataSet):
 
     def _field(self, tensor: Tensor) -> str:
         found = next((field for word, field in _FIELDS.items() if word in tensor.name.lower()), None)
-        if found is None or len(tensor.shape or "??") != 2:
+        if found is None or (tensor.shape and len(tensor.shape) != 2):
             raise self.error(f"text gives token ids, a mask and token types, and not {tensor}. Use `npz` or `loader`.")
         return found
 
@@ -119,10 +119,12 @@ class Text(DataSet):
         chosen = self.chosen(len(table.lines), labels)
         samples: list[Any] = [texts[0][row] if len(texts) == 1 else (texts[0][row], texts[1][row]) for row in chosen]
         if self.pairs == "separate":
-            chosen, samples = chosen.repeat(2), [text for pair in samples for text in pair]
+            chosen = chosen.repeat(2)
+            samples = [text for pair in samples for text in pair]
         size = self.size_for(inputs)
         for start in range(0, len(samples), size):
-            rows, encodings = chosen[start : start + size], tokenizer.encode_batch(samples[start : start + size])
+            rows = chosen[start : start + size]
+            encodings = tokenizer.encode_batch(samples[start : start + size])
             feed = {
                 name: np.array([range(len(e)) if field == "positions" else getattr(e, field) for e in encodings])
                 for name, field in fields.items()
