@@ -14,9 +14,10 @@ class SizeOptions(Options):
 
 
 def run(options: SizeOptions, context: Context) -> None:
-    engine = context.inputs["engine"]
-    packed = zlib.compress((engine.folder / engine.meta["file"]).read_bytes(), options.level)
-    context.describe("gate", kb=len(packed) / 1000)
+    # An engine may be several files: OpenVINO's weights, for one, are in a .bin beside the .xml.
+    files = context.inputs["engine"].engine.files
+    packed = sum(len(zlib.compress(path.read_bytes(), options.level)) for path in files)
+    context.describe("gate", kb=packed / 1000)
 
 
 def judge(options: SizeOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
