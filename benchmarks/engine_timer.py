@@ -26,10 +26,11 @@ def _default_session(path: Path) -> backends.Runner:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     from optimizer.backends.onnxruntime import cuda_runner
+    from optimizer.backends.onnxruntime.cuda_settings import CudaSettings
 
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), Path(folder, "cast.onnx"))
-        return cuda_runner.Runner(Path(folder, "cast.onnx"), {"provider": {}}, 0)
+        return cuda_runner.Runner(Path(folder, "cast.onnx"), CudaSettings(), 0)
 
 
 def _published(release: Path, name: str) -> backends.Runner:

@@ -82,7 +82,7 @@ def share(model: Path, wanted: str) -> float:
     """Of the compute, as the graph asks for it."""
     loaded = graph.normalize(graph.load(model))
     assert wanted != "int8" or precision.is_quantized(loaded)
-    return layers.shares(layers.asked_of(loaded, [], {}), "asked").get(wanted, 0.0)
+    return sum((layer.share for layer in layers.asked_of(loaded, [], {}) if layer.asked == wanted), 0.0)
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:

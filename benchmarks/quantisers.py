@@ -58,10 +58,10 @@ def ours(folder: Path, *, tensorrt: bool, budget: bool) -> list[dict[str, Any]]:
     again = measuring.seconds(_quantise("again", folder, "onnxruntime-cpu", {"method": "percentile"})[0], "int8")
     row = {"tool": "optimize", "seconds": cold, "peak_gib": peak / 2**30, "cold_over_again": cold / again}
     rows = [_scored(row, model, folder, gpu=False)]
-    more = {"optimize-tensorrt": ("onnxruntime-cuda", {})} if tensorrt else {}
-    for name, (target, options) in (
-        more | ({"optimize-budget": ("onnxruntime-cpu", BUDGET)} if budget else {})
-    ).items():
+    more: dict[str, tuple[str, dict[str, Any]]] = {"optimize-tensorrt": ("onnxruntime-cuda", {})} if tensorrt else {}
+    if budget:
+        more["optimize-budget"] = ("onnxruntime-cpu", BUDGET)
+    for name, (target, options) in more.items():
         manifest, peak, model = _quantise(name, folder, target, options)
         row = {"tool": name, "seconds": calibrating + measuring.seconds(manifest, "int8")}
         rows.append(_scored(row, model, folder, gpu=target != "onnxruntime-cpu"))
@@ -85,10 +85,15 @@ def main() -> None:
     given = parser.parse_args()
     for name in given.models:
         folder = prepare(name, given.data, given.work)
-        peers = ["nncf", "ort-static", *["ort-dynamic"] * ("resnet" not in name), *["nncf-budget"] * given.budget]
+        peers = ["nncf", "ort-static"]
+        if "resnet" not in name:
+            peers.append("ort-dynamic")
+        if given.budget:
+            peers.append("nncf-budget")
         rows = ours(folder, tensorrt=bool(given.modelopt), budget=given.budget)
         rows += [peer(tool, folder, sys.executable) for tool in peers]
-        rows += [peer("modelopt", folder, given.modelopt)] if given.modelopt else []
+        if given.modelopt:
+            rows.append(peer("modelopt", folder, given.modelopt))
         add_speeds(rows, folder)
         print(f"\n{name}\n")
         measuring.print_table(rows)

@@ -6,7 +6,7 @@ from optimizer.api import Context, Pass
 from passes import build
 
 
-def run(options: build.BuildEntry, context: Context) -> None:
+def run(options: build.BuildEntry, context: Context[build.BuildFacts]) -> None:
     build.make(options, context, "fp32", "baseline")
 
 

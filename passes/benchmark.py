@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from importlib import import_module
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from optimizer.api import Artifact, Context, Gate, Implied, Options, Pass, Setting, Uses, Verdict
-from optimizer.backends import Runner, timing
+from optimizer.backends import Runner, backend, timing
+from optimizer.backends.timing import Benchmark, Measurement, Times
 from optimizer.errors import InputError
 from optimizer.system import cuda
 from optimizer.tensors import feeds
@@ -66,33 +67,39 @@ def _memory(gpu: bool) -> int:
     return cuda.memory_in_use() if gpu else int(psutil.Process().memory_info().rss)
 
 
-def _measure(runners: Sequence[Runner], feed: Feed, options: BenchmarkOptions) -> dict[str, Any]:
+def _times(timers: Sequence[timing.Timer], batch: int, options: BenchmarkOptions) -> Times:
+    """The first timer is the engine's, and a second the FP32 model's."""
+    samples = timing.take_turns(timers, seconds=options.seconds, warmup=options.warmup)
+    own, *baseline = (timing.summarize(seconds, batch) for seconds in samples)
+    if baseline:
+        own.fp32 = baseline[0]
+        own.speedup = own.fp32.p50_ms / own.p50_ms
+    return own
+
+
+def _measure(runners: Sequence[Runner], feed: Feed, options: BenchmarkOptions) -> Measurement:
     batch = feeds.batch_size(feed)
-    result: dict[str, Any] = {"batch": batch, "shapes": {name: list(array.shape) for name, array in feed.items()}}
-    ways = {"end_to_end": [timing.wall_clock(partial(runner.run, feed)) for runner in runners]}
-    ways["device"] = [timer for runner in runners if (timer := runner.resident(feed))]
-    for way, timers in ways.items():
-        if timers:
-            own, *fp32 = (
-                timing.summarize(s, batch)
-                for s in timing.take_turns(timers, seconds=options.seconds, warmup=options.warmup)
-            )
-            result[way] = own | ({"fp32": fp32[0], "speedup": fp32[0]["p50_ms"] / own["p50_ms"]} if fp32 else {})
-            result["speedup"] = result[way].get("speedup")
-    return result
+    on_device = [timer for runner in runners if (timer := runner.resident(feed))]
+    measured = Measurement(
+        batch=batch,
+        shapes={name: list(array.shape) for name, array in feed.items()},
+        end_to_end=_times([timing.wall_clock(partial(runner.run, feed)) for runner in runners], batch, options),
+    )
+    if on_device:
+        measured.device = _times(on_device, batch, options)
+    measured.speedup = measured.times.speedup
+    return measured
 
 
 def run(options: BenchmarkOptions, context: Context) -> None:
-    from optimizer.backends import backend
-
-    engine, *baseline = (a.engine for kind in ("engine", "baseline") if (a := context.inputs.get(kind)))
+    engine = context.inputs["engine"].engine
     sample = next(context.data["validation"].batches(engine.inputs)).feed
     main, *others = (
         feeds.typical(sample, engine.inputs, engine.profiles, size) for size in (None, *options.batch_sizes)
     )
     gpu = engine.target.runtime.gpu
-    # The runtime's own libraries are not the engine's memory.
-    backend(engine.target)
+    for module in backend(engine.target).preload:
+        import_module(module)
     if gpu:
         cuda.use(engine.target.index or 0)
     with ExitStack() as stack:
@@ -100,23 +107,28 @@ def run(options: BenchmarkOptions, context: Context) -> None:
         runners = [stack.enter_context(closing(engine.load()))]
         runners[0].run(main)
         memory = max(_memory(gpu) - before, 0) / 1e6
-        runners += [stack.enter_context(closing(other.load())) for other in baseline]
+        if "baseline" in context.inputs:
+            runners.append(stack.enter_context(closing(context.inputs["baseline"].engine.load())))
         measured = _measure(runners, main, options)
-        context.describe(
-            "gate", **measured, memory_mb=memory, sweep=[_measure(runners, feed, options) for feed in others]
-        )
+        sweep = [_measure(runners, feed, options) for feed in others]
+    context.describe("gate", **Benchmark(**measured.to_json(), memory_mb=memory, sweep=sweep).to_json())
 
 
 def judge(options: BenchmarkOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
-    found = artifacts["gate"].meta
-    times = found.get("device") or found["end_to_end"]
-    values = (found["speedup"], times["p50_ms"], times["p99_ms"], times["throughput"], found["memory_mb"])
-    gates = [
-        Gate.limit(key[4:], value, key[:3], threshold, key)
-        for key, value in zip(_THRESHOLDS, values, strict=True)
-        if (threshold := getattr(options, key)) is not None
-    ]
-    return Verdict(gates, {"benchmark": found})
+    found = Benchmark.model_validate(artifacts["gate"].meta)
+    gates = []
+    if options.min_speedup:
+        assert found.speedup is not None
+        gates.append(Gate.limit("speedup", found.speedup, "min", options.min_speedup, "min_speedup"))
+    if options.max_latency_ms:
+        gates.append(Gate.limit("latency_ms", found.times.p50_ms, "max", options.max_latency_ms, "max_latency_ms"))
+    if options.max_p99_ms:
+        gates.append(Gate.limit("p99_ms", found.times.p99_ms, "max", options.max_p99_ms, "max_p99_ms"))
+    if options.min_throughput:
+        gates.append(Gate.limit("throughput", found.times.throughput, "min", options.min_throughput, "min_throughput"))
+    if options.max_memory_mb:
+        gates.append(Gate.limit("memory_mb", found.memory_mb, "max", options.max_memory_mb, "max_memory_mb"))
+    return Verdict(gates, {"benchmark": found.to_json()})
 
 
 PASS = Pass(

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
+from calibration.precisions import INT8, lowest
 from optimizer.api import Context, Implied, Pass, Setting, Uses
-from optimizer.backends import BuildOptions, Engine, Request, Survey, backend, layers, runtime_files
+from optimizer.backends import BuildOptions, Engine, Request, Survey, all_backends, backend, layers, runtime_files
 from optimizer.backends.description import EngineDescription
 from optimizer.data.random import Random, RandomOptions
 from optimizer.errors import SetupError
@@ -22,16 +22,28 @@ from optimizer.system import tools
 from optimizer.system.targets import Target
 from optimizer.tensors import feeds, signature
 from optimizer.tensors.arrays import Feed
+from optimizer.tensors.description import Interface
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 _TUNING_BATCHES = 3
+_BACKEND_OPTIONS = dict.fromkeys(known.options for known in all_backends() if known.options is not BuildOptions)
 
 
-class BuildEntry(BuildOptions):
+class BuildEntry(*_BACKEND_OPTIONS, BuildOptions):  # type: ignore[misc]
     validation: Annotated[Literal["now", "deferred"], AnyCase] = Field("now", alias="validate")
     """`deferred` publishes a GPU engine unvalidated, with what `optimize verify --run` needs to finish."""
+
+
+@dataclass(frozen=True)
+class BuildFacts:
+    # These three are here to be part of the key.
+    backend: str
+    gpu: str | None
+    index: int | None
+    # The engine is for a GPU elsewhere.
+    offline: bool
 
 
 def _placed(target: Target | None, options: BuildOptions) -> Target:
@@ -44,7 +56,7 @@ def _require_builder(target: Target) -> None:
         try:
             target.require()
         except SetupError as error:
-            raise SetupError(f"{error}\n  Only `tensorrt-rtx` builds plans without a GPU.") from error
+            raise SetupError(f"{error}\n  {target.runtime.offline_advice}") from error
     tools.require(target.runtime.offline_tools or (), f"target {target.name}")
 
 
@@ -56,9 +68,9 @@ def prepare(options: BuildEntry, setting: Setting) -> Uses:
     tuning = setting.tuning_data if runtime.tunes and options.tune and not offline else None
     return Uses(
         data={"tuning": tuning} if tuning else {},
-        tools=runtime.offline_tools or () if offline else runtime.tools,
+        tools=(runtime.offline_tools or ()) if offline else runtime.tools,
         device=None if offline else target.hardware(),
-        facts={"backend": target.backend, "gpu": target.gpu, "index": target.device, "offline": offline},
+        facts=BuildFacts(backend=target.backend, gpu=target.gpu, index=target.device, offline=offline),
         implied={"profiles": Implied("shapes")} if runtime.gpu and "profiles" not in setting.upstream else {},
         # A GPU build picks kernels by timing them.
         alone=runtime.gpu,
@@ -67,67 +79,80 @@ def prepare(options: BuildEntry, setting: Setting) -> Uses:
     )
 
 
-def _samples(context: Context, inputs: signature.Signature) -> list[Feed]:
+def _samples(context: Context[BuildFacts], inputs: signature.Signature) -> list[Feed]:
     data = context.data.get("tuning") or Random(random=RandomOptions())
     return [feeds.typical(b.feed, inputs, context.profiles) for b in islice(data.batches(inputs), _TUNING_BATCHES)]
 
 
-def _batched(model: ir.Model, described: Mapping[str, Any]) -> bool:
+def _batched(model: ir.Model, interface: Interface) -> bool:
     """Whether axis 0 of every input and output is a batch that can vary."""
     from calibration.graphs.graph import DATA_DEPENDENT
 
-    firsts = [(tensor["shape"] or [0])[0] for tensor in (*described["inputs"], *described["outputs"])]
+    firsts = [(tensor.shape or [0])[0] for tensor in (*interface.inputs, *interface.outputs)]
     named = len(set(firsts)) == 1 and firsts[0] != "?"
     return all(isinstance(size, str) for size in firsts) and (
         named or not any(n.op_type in DATA_DEPENDENT for n in model.graph.all_nodes())
     )
 
 
-def make(options: BuildOptions, context: Context, source: str, kind: str) -> None:
+def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind: str) -> None:
     """Build the input `source` into the output `kind`."""
     from calibration.graphs import precision
 
-    target, offline, given = _placed(context.target, options), context.facts["offline"], context.inputs[source]
-    model, folder = context.load_model(source), context.output(kind)
-    described = signature.describe(model)
-    table = layers.asked_of(model, context.profiles, given.meta.get("reasons", {}))
-    asked = {
-        given.meta.get("precision"),
-        *(layer["asked"] for layer in table),
-        precision.is_quantized(model) and "int8",
-    }
-    samples = (
-        _samples(context, signature.from_json(described["inputs"], given.meta.get("accepted")))
-        if target.runtime.tunes and not offline
-        else []
+    target = _placed(context.target, options)
+    offline = context.facts.offline
+    given = context.inputs[source]
+    model = context.load_model(source)
+    folder = context.output(kind)
+
+    # Read before the backend has the model, since it may change it.
+    interface = Interface(**signature.describe(model), accepted=given.model.accepted)
+    asked_layers = layers.asked_of(model, context.profiles, given.model.reasons)
+    asked = [given.model.precision, *(layer.asked for layer in asked_layers)]
+    if precision.is_quantized(model):
+        asked.append(INT8.name)
+
+    request = Request(
+        model=model,
+        folder=folder,
+        target=target,
+        options=options,
+        profiles=context.profiles,
+        samples=_samples(context, interface.signature) if target.runtime.tunes and not offline else [],
+        hints=context.hints,
+        offline=offline,
     )
-    built = backend(target).build(
-        Request(model, folder, target, options, context.profiles, samples, context.hints, offline)
+    built = backend(target).build(request)
+    settings = built.settings.model_dump(mode="json")
+    if target.runtime.gpu:
+        settings |= {"gpu": target.gpu, "device": target.device}
+    description = EngineDescription(
+        **dict(interface),
+        **dict(layers.surveyed(asked_layers, Survey())),
+        backend=target.backend,
+        file=built.file,
+        sha256=digests.of_file(folder / built.file),
+        bytes=sum(path.stat().st_size for path in runtime_files(folder)),
+        profiles=context.profiles,
+        device=(target.gpu or "a GPU elsewhere") if offline else target.hardware(),
+        runtime=built.runtime,
+        settings=settings,
+        batched=_batched(model, interface),
+        dynamic_int8=any(node.op_type == "DynamicQuantizeLinear" for node in model.graph),
+        tf32=options.tf32 and target.runtime.gpu,
+        asked=lowest(asked).name,
+        caveats=[],
     )
-    meta: dict[str, Any] = described | {
-        "backend": target.backend,
-        "file": built.file,
-        "sha256": digests.of_file(folder / built.file),
-        "bytes": sum(path.stat().st_size for path in runtime_files(folder)),
-        "profiles": context.profiles,
-        "device": target.gpu or "a GPU elsewhere" if offline else target.hardware(),
-        "runtime": built.runtime,
-        "settings": built.settings | ({"gpu": target.gpu, "device": target.device} if target.runtime.gpu else {}),
-        "accepted": given.meta.get("accepted", {}),
-        "batched": _batched(model, described),
-        "dynamic_int8": any(node.op_type == "DynamicQuantizeLinear" for node in model.graph),
-        "tf32": options.tf32 and target.runtime.gpu,
-        "asked": next((name for name in ("int8", "bf16", "fp16") if name in asked), "fp32"),
-    }
-    unsurveyed = EngineDescription.model_validate(meta | layers.surveyed(table, Survey()) | {"caveats": []})
-    meta |= layers.surveyed(table, Survey() if offline else backend(target).survey(Engine(folder, unsurveyed)))
-    context.describe(kind, **meta, caveats=[] if offline else layers.caveats(meta))
+    if not offline:
+        table = layers.surveyed(asked_layers, backend(target).survey(Engine(folder, description)))
+        description = description.model_copy(update=dict(table, caveats=layers.caveats(table)))
+    context.describe(kind, **description.to_json())
     context.notes |= built.notes
     for path in digests.files_in(given.folder / "attachments"):
         shutil.copyfile(path, folder / path.name)
 
 
-def run(options: BuildEntry, context: Context) -> None:
+def run(options: BuildEntry, context: Context[BuildFacts]) -> None:
     make(options, context, "model", "engine")
     if options.validation == "deferred" and context.target and not context.target.runtime.gpu:
         context.warnings.append("`validate: deferred` is for GPUs, so this engine is validated here")

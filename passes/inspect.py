@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from calibration.precisions import UNKNOWN
 from optimizer.api import Artifact, Context, Gate, Options, Pass, Setting, Share, Uses, Verdict
 from optimizer.backends import backend, layers
+from optimizer.backends.description import LayerTable
 from optimizer.errors import InputError, suggest
 from optimizer.options import AnyCase
 
@@ -35,39 +37,39 @@ def prepare(options: InspectOptions, setting: Setting) -> Uses:
 
 def run(options: InspectOptions, context: Context) -> None:
     engine = context.inputs["engine"].engine
-    context.describe("gate", **layers.surveyed(engine.meta["layers"], backend(engine.target).survey(engine)))
+    table = layers.surveyed(engine.description.layers, backend(engine.target).survey(engine))
+    context.describe("gate", **table.to_json())
 
 
-def _gates(options: InspectOptions, found: Mapping[str, Any]) -> Iterator[Gate]:
-    table, shares = found["layers"], found["precision"]
+def _gates(options: InspectOptions, found: LayerTable) -> Iterator[Gate]:
+    table = found.layers
+    shares = found.precision
     for name, least in options.min_share.items():
         gate = Gate.limit(f"{name}_share", shares.get(name, 0.0), "min", least, f"min_share.{name}")
-        others = sorted((layer for layer in table if layer["built"] != name), key=lambda layer: -layer["share"])
+        others = sorted((layer for layer in table if layer.built != name), key=lambda layer: -layer.share)
         yield replace(gate, failure=f"{gate.failure} Not in {name}: {layers.brief(others)}.")
     for name, most in options.max_share.items():
         yield Gate.limit(
-            f"{name}_share", shares.get(name, 0.0) + shares.get("unknown", 0.0), "max", most, f"max_share.{name}"
+            f"{name}_share", shares.get(name, 0.0) + shares.get(UNKNOWN, 0.0), "max", most, f"max_share.{name}"
         )
     for pattern, wanted in options.require.items():
-        matched = [
-            layer for layer in table if pattern in (layer["op"], layer["name"]) or fnmatchcase(layer["name"], pattern)
-        ]
+        matched = [layer for layer in table if pattern in (layer.op, layer.name) or fnmatchcase(layer.name, pattern)]
         if not matched:
             raise InputError(
-                f"require: `{pattern}` matches no layer. {suggest(pattern, [layer['name'] for layer in table])}"
+                f"require: `{pattern}` matches no layer. {suggest(pattern, [layer.name for layer in table])}"
             )
-        wrong = [layer for layer in matched if layer["built"] != wanted]
+        wrong = [layer for layer in matched if layer.built != wanted]
         yield Gate(f"require[{pattern}]", len(wrong), "max", 0, f"`{pattern}` must be {wanted}: {layers.brief(wrong)}.")
     if options.as_asked is not None or not (options.min_share or options.max_share or options.require):
         odd = layers.shortfalls(found)
         least = _AS_ASKED if options.as_asked is None else options.as_asked
-        gate = Gate.limit("as_asked", max(1 - sum(layer["share"] for layer in odd), 0), "min", least, "as_asked")
+        gate = Gate.limit("as_asked", max(1 - sum(layer.share for layer in odd), 0), "min", least, "as_asked")
         yield replace(gate, failure=f"{gate.failure} Built otherwise: {layers.brief(odd)}.")
 
 
 def judge(options: InspectOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
-    found = artifacts["gate"].meta
-    return Verdict(list(_gates(options, found)), found, layers.caveats(found))
+    found = LayerTable.model_validate(artifacts["gate"].meta)
+    return Verdict(list(_gates(options, found)), found.to_json(), layers.caveats(found))
 
 
 PASS = Pass(

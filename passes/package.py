@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import shutil
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import model_validator
 
-from optimizer.api import META, Context, Pass, Setting, Uses
-from optimizer.backends import Engine, runtime_files
+from calibration.precisions import INT8
+from optimizer.api import Context, Pass, Setting, Uses
+from optimizer.backends import backend
 from optimizer.data import tables
 from optimizer.data.images import Images
 from optimizer.errors import InputError
@@ -18,6 +20,7 @@ from optimizer.options import AnyCase
 from optimizer.serving import deepstream, triton
 from optimizer.serving.deepstream import DeepStreamOptions
 from optimizer.serving.triton import TritonOptions
+from optimizer.system.targets import Target
 
 
 class PackageOptions(TritonOptions, DeepStreamOptions):
@@ -32,50 +35,59 @@ class PackageOptions(TritonOptions, DeepStreamOptions):
         return self
 
 
-def _require_support(format: str, backend: str) -> None:
-    if backend in (("tensorrt-rtx",) if format == "triton" else ("tensorrt-rtx", "openvino", "litert")):
-        raise InputError(f"{format} cannot load an engine of {backend}. Give this entry a `target` that it can.")
+@dataclass(frozen=True)
+class TritonFacts:
+    name: str
+
+
+@dataclass(frozen=True)
+class DeepStreamFacts:
+    classes: Sequence[str]
+
+
+def _require_support(format: str, target: Target) -> None:
+    if not (backend(target).triton if format == "triton" else backend(target).deepstream):
+        raise InputError(f"{format} cannot load an engine of {target.backend}. Give this entry a `target` that it can.")
 
 
 def prepare(options: PackageOptions, setting: Setting) -> Uses:
     if setting.target:
-        _require_support(options.format, setting.target.backend)
+        _require_support(options.format, setting.target)
     if options.format == "triton":
-        return Uses(facts={"name": options.name or setting.name}, local=True)
+        return Uses(facts=TritonFacts(options.name or setting.name), local=True)
     data = setting.data[setting.data_set(options.data)]
     if not isinstance(data, Images):
         raise InputError(
             f"DeepStream's preprocessing is derived from an `images` data set, and `{options.data}` is none."
         )
     deepstream.check(data)
-    named = (
-        tables.class_names(options.labels) if options.labels else Companions(setting.model, setting.folder).classes()
-    )
-    classes = named if options.labels else data.class_names() or named
-    return Uses(data={"images": options.data}, facts={"classes": classes}, local=True)
+    classes: Sequence[str]
+    if options.labels:
+        classes = tables.class_names(options.labels)
+    else:
+        of_model = Companions(setting.model, setting.folder).classes()
+        classes = data.class_names() or of_model
+    return Uses(data={"images": options.data}, facts=DeepStreamFacts(classes), local=True)
 
 
-def _copy(engine: Engine, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in runtime_files(engine.folder):
-        if path.name != META:
-            shutil.copyfile(path, folder / path.name)
-
-
-def run(options: PackageOptions, context: Context) -> None:
-    engine, folder = context.inputs["engine"].engine, context.output("package")
-    _require_support(options.format, engine.target.backend)
-    if options.format == "triton":
-        config, warnings = triton.configure(engine, context.facts["name"], options)
-        files, home = {f"{context.facts['name']}/config.pbtxt": config}, folder / context.facts["name"] / "1"
+def run(options: PackageOptions, context: Context[TritonFacts | DeepStreamFacts]) -> None:
+    engine = context.inputs["engine"].engine
+    folder = context.output("package")
+    _require_support(options.format, engine.target)
+    if isinstance(context.facts, TritonFacts):
+        config, warnings = triton.configure(engine, context.facts.name, options)
+        files = {f"{context.facts.name}/config.pbtxt": config}
+        home = folder / context.facts.name / "1"
     else:
         data = context.data["images"]
         assert isinstance(data, Images)
-        if engine.meta["asked"] == "int8" and not engine.target.runtime.gpu:
+        if engine.description.asked == INT8.name and not engine.target.runtime.gpu:
             raise InputError("TensorRT cannot parse INT8 that was made for a CPU. Use the target `tensorrt`.")
-        written, warnings = deepstream.configure(engine, data, context.facts["classes"], options)
-        files, home = dict(written), folder
-    _copy(engine, home)
+        files, warnings = deepstream.configure(engine, data, context.facts.classes, options)
+        home = folder
+    home.mkdir(parents=True, exist_ok=True)
+    for path in engine.files:
+        shutil.copyfile(path, home / path.name)
     for name, text in files.items():
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
     context.describe("package", format=options.format)

@@ -62,7 +62,7 @@ def _stored(path: Path, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
 @contextmanager
 def _computed(options: ReferenceOptions, context: Context, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
     from calibration.graphs.session import Session
-    from optimizer.backends.onnxruntime.cpu_backend import REFUSALS
+    from optimizer.backends.onnxruntime.cpu_runner import REFUSALS
 
     original = context.inputs["original"]
     if options.source:

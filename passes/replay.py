@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import closing
-
 from optimizer.api import Context, Options, Pass
 from optimizer.tensors import arrays, feeds
 
 
 def run(options: Options, context: Context) -> None:
-    engine, samples = context.inputs["engine"].engine, context.facts["samples"]
-    if samples:
+    engine = context.inputs["engine"].engine
+    if samples := context.facts["samples"]:
         feed = next(arrays.read(samples))
     else:
         feed = feeds.typical(next(feeds.trial_feeds(engine.inputs)), engine.inputs, engine.profiles)
-    with closing(engine.load()) as runner, arrays.writing(context.output("outputs") / "outputs") as write:
-        write(engine.fitted(runner)(feed))
+    with context.open_engine() as run_engine, arrays.writing(context.output("outputs") / "outputs") as write:
+        write(run_engine(feed))
 
 
 PASS = Pass(Options, run, takes=("engine",), gives=("outputs",), internal=True)

@@ -38,7 +38,8 @@ def run(options: SelectOptions, context: Context) -> None:
             sample = next(context.data["sample"].batches(engine.inputs)).feed
             feed = feeds.typical(sample, engine.inputs, engine.profiles, options.batch_size)
             runner = stack.enter_context(closing(engine.load()))
-            timers.append((resident and runner.resident(feed)) or timing.wall_clock(partial(runner.run, feed)))
+            on_device = runner.resident(feed) if resident else None
+            timers.append(on_device or timing.wall_clock(partial(runner.run, feed)))
             sizes.append(feeds.batch_size(feed))
         samples = timing.take_turns(timers, seconds=options.seconds, warmup=3)
     times = {name: 1000 * median(seconds) / size for name, seconds, size in zip(engines, samples, sizes, strict=True)}

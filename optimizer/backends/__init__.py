@@ -1,19 +1,25 @@
-"""The interface between passes and runtimes. A backend is a module with `build`, `load` and `survey`."""
+"""The interface between passes and runtimes.
+
+A backend is a module that holds a `Backend`, and a row in `optimizer.system.runtimes.RUNTIMES`. Planning and `verify`
+import every such module, so it imports its runtime, and onnx, only inside functions.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, cast
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Protocol, Self, TypeVar, cast
 
 from pydantic import BeforeValidator, Field
 
-from optimizer.backends.description import EngineDescription
-from optimizer.options import AnyCase, Options, Paths
+from optimizer.backends.description import Conversion, EngineDescription
+from optimizer.options import Options
 from optimizer.storage import digests
+from optimizer.storage.records import Record
+from optimizer.system.runtimes import RUNTIMES
 from optimizer.system.targets import Target
 from optimizer.tensors import signature
 from optimizer.tensors.arrays import Feed
@@ -36,32 +42,18 @@ Bytes = Annotated[int, BeforeValidator(byte_count, json_schema_input_type=str | 
 
 
 class BuildOptions(Options):
+    # The keys of `build` that several backends read. A backend declares its own in a subclass.
     threads: int | None = Field(None, ge=1)
     """CPUs: threads for one inference. The default is one a core."""
-    hint: Annotated[Literal["latency", "throughput"], AnyCase] = "latency"
-    """openvino: give all cores to one request, or divide them between several."""
     tune: bool = True
     """GPUs: use CUDA graphs and faster forms of the layers. onnxruntime-cuda times each, and checks its outputs."""
     tf32: bool = False
     """GPUs: let FP32 layers multiply in TF32."""
     device: int | None = Field(None, ge=0)
     """GPUs: the index of the one to use, in place of the target's."""
-    workspace: Bytes | None = None
-    """TensorRT: the most scratch memory for a layer, such as `2GiB`."""
-    optimization_level: int | None = Field(None, ge=0, le=5)
-    """TensorRT: higher builds more slowly and may run faster."""
-    sparsity: bool = False
-    """TensorRT: use sparse kernels for weights that are already 2:4 sparse."""
-    version_compatible: bool = False
-    """TensorRT: let later releases of the same major version load the engine."""
-    hardware_compatible: bool = False
-    """TensorRT: let any Ampere or later GPU load the engine."""
-    plugins: Paths = ()
-    """TensorRT: plugin libraries. They are published with the engine, and loaded with it."""
-    keep_onnx: bool = False
-    """TensorRT: publish `parsed.onnx`, the graph that the builder was given, for the manifest's `trtexec` command."""
 
 
+OwnOptions = TypeVar("OwnOptions", bound=BuildOptions)
 PARSED = "parsed.onnx"
 
 
@@ -70,13 +62,27 @@ def runtime_files(folder: Path) -> list[Path]:
     return [path for path in digests.files_in(folder) if not path.name.startswith(("calibration.", PARSED))]
 
 
-@dataclass(frozen=True)
-class Request:
+class Settings(Record):
+    """What `load` needs in order to run an engine as it was validated. A backend declares its own in a subclass.
+
+    A field that is added later needs a default, since stored releases lack it.
+    """
+
+    @classmethod
+    def of(cls, engine: Engine) -> Self:
+        return cls.model_validate(engine.description.settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(Generic[OwnOptions]):
+    """What `build` gets."""
+
+    # The backend may change it.
     model: ir.Model
     # Where the engine's files go.
     folder: Path
     target: Target
-    options: BuildOptions
+    options: OwnOptions
     profiles: Sequence[Profile]
     # Batches at the typical shape, for a backend that tunes. They are never the data that gates read.
     samples: Sequence[Feed] = ()
@@ -87,10 +93,14 @@ class Request:
 
 @dataclass(frozen=True)
 class Built:
+    """What `build` returns."""
+
+    # The name of the file that the runtime opens.
     file: str
+    # The name and version of the tool that built it.
     runtime: str
-    # What `load` needs in order to run the engine as it was validated.
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Settings
+    # For the step's entry in the manifest.
     notes: dict[str, Any] = field(default_factory=dict)
 
 
@@ -100,12 +110,30 @@ class Survey:
 
     # By ONNX node name. A node that the runtime says nothing of is absent.
     precisions: dict[str, str] = field(default_factory=dict)
-    # Layers that only convert: {"name", "kind"}, the kind being "reformat" or "quantize".
-    conversions: list[dict[str, str]] = field(default_factory=list)
+    conversions: list[Conversion] = field(default_factory=list)
     # Nodes that a GPU engine runs on the CPU.
     on_cpu: list[str] = field(default_factory=list)
     # The device computes FP16 nodes in FP32.
     emulates_half: bool = False
+
+
+@dataclass(frozen=True)
+class TritonSettings:
+    """An engine's settings in the words of Triton Inference Server."""
+
+    backend: str
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    # The parameters of each GPU execution accelerator, by its name.
+    accelerators: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # Triton must be told of the engine's profiles, and of its inputs that are shapes.
+    has_profiles: bool = False
+    # If not, the model's int64 inputs and outputs are int32 in the engine.
+    has_int64: bool = True
+    # The settings that Triton has no words for.
+    warnings: Sequence[str] = ()
+
+
+NO_CUDA_GRAPHS = "the engine was timed with CUDA graphs, which this configuration leaves off, so it may be slower"
 
 
 class Runner(Protocol):
@@ -139,24 +167,26 @@ class Engine:
         return [path for path in runtime_files(self.folder) if path.name != "artifact.json"]
 
     @property
-    def settings(self) -> Mapping[str, Any]:
-        return self.description.settings
-
-    @property
     def extra_files(self) -> list[str]:
-        """The names of the files that loading it reads besides `path`, so that each must have a digest."""
-        return list(self.settings.get("plugins", ()))
+        """The names of the files that loading it reads besides `path`, so that each must have a digest.
+
+        Every backend is asked, here and below, since a manifest may name one that this installation lacks.
+        """
+        keys = sorted({key for known in all_backends() for key in known.file_settings})
+        return [name for key in keys for name in self.description.settings.get(key, ())]
 
     @property
     def has_native_code(self) -> bool:
         """Whether loading it runs machine code that came with it."""
-        return any(map(self.settings.get, ("plugins", "version_compatible")))
+        return any(self.description.settings.get(key) for known in all_backends() for key in known.native_settings)
 
     @property
     def target(self) -> Target:
-        backend = self.meta["backend"]
+        described = self.description
+        # Only an entry of a manifest has the target's name.
+        name = getattr(described, "target", None) or described.backend
         return Target(
-            self.meta.get("target") or backend, backend, self.settings.get("gpu"), self.settings.get("device")
+            name, described.backend, gpu=described.settings.get("gpu"), device=described.settings.get("device")
         )
 
     @property
@@ -177,13 +207,30 @@ class Engine:
         return lambda feed: run_fitted(runner.run, feed, inputs, profiles)
 
 
-class Backend(Protocol):
-    def build(self, request: Request) -> Built: ...
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """All that the passes know of a runtime, beside its row in `RUNTIMES`."""
 
-    def load(self, engine: Engine) -> Runner: ...
-
-    def survey(self, engine: Engine) -> Survey: ...
+    # Writes the engine's files.
+    build: Callable[[Request[Any]], Built]
+    load: Callable[[Engine], Runner]
+    survey: Callable[[Engine], Survey]
+    # Its keys of `build`. The entry accepts those of every backend, since one entry may serve several targets.
+    options: type[BuildOptions] = BuildOptions
+    # None where Triton cannot load its engines.
+    triton: Callable[[Engine], TritonSettings] | None = None
+    # The key under which DeepStream loads its engines, if it can.
+    deepstream: Literal["model-engine-file", "onnx-file"] | None = None
+    # The fields of its `Settings` that list more files to load, and those that mean native code when they are set.
+    file_settings: tuple[str, ...] = ()
+    native_settings: tuple[str, ...] = ()
+    # Modules that `benchmark` imports first, so that their memory is not counted as the engine's.
+    preload: tuple[str, ...] = ()
 
 
 def backend(target: Target) -> Backend:
-    return cast("Backend", import_module(target.runtime.module))
+    return cast("Backend", resolve_name(target.runtime.backend))
+
+
+def all_backends() -> list[Backend]:
+    return [resolve_name(runtime.backend) for runtime in RUNTIMES.values()]

@@ -24,11 +24,14 @@ class Layer(Record):
     on_cpu: bool = False
 
 
+ConversionKind = Literal["reformat", "quantize"]
+
+
 class Conversion(Record):
     """A layer of the engine that only changes a tensor's type or layout."""
 
     name: str
-    kind: Literal["reformat", "quantize"]
+    kind: ConversionKind
 
 
 class LayerTable(Record):

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from calibration.precisions import FP16, FP32, UNKNOWN
 from optimizer.backends import Survey
+from optimizer.backends.description import Layer, LayerTable
 from optimizer.tensors import feeds, signature
 from optimizer.tensors.profiles import Profile
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-Layer = dict[str, Any]
 EMULATED = "FP16 emulated in FP32 on this CPU: smaller but not faster"
 
 
 def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, list[int]]:
+    """The shape of each tensor at the first profile's `opt`, or else at a batch of one."""
     from calibration.graphs import cost
 
     shapes = feeds.filled(signature.from_json(signature.describe(model)["inputs"]), 1, 64)
@@ -28,64 +30,56 @@ def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, li
 
 
 def asked_of(model: ir.Model, profiles: Sequence[Profile], reasons: Mapping[str, str]) -> list[Layer]:
+    """The model's compute nodes before any runtime has built them. `reasons` says why some were not lowered."""
     from calibration.graphs import cost, precision
 
-    costs, asked = cost.macs(model, typical_shapes(model, profiles)), precision.asked(model)
+    costs = cost.macs(model, typical_shapes(model, profiles))
     total = sum(costs.values())
-    return [
-        {"name": name, "op": node.op_type, "share": costs[name] / total, "asked": asked[name], "built": "unknown"}
-        | ({"reason": reasons[name]} if name in reasons else {})
-        for node in model.graph.all_nodes()
-        if (name := node.name or "") in costs
-    ]
+    asked = precision.asked(model)
+    layers = []
+    for node in model.graph.all_nodes():
+        if (name := node.name or "") in costs:
+            layer = Layer(name=name, op=node.op_type, share=costs[name] / total, asked=asked[name], built=UNKNOWN)
+            if name in reasons:
+                layer.reason = reasons[name]
+            layers.append(layer)
+    return layers
 
 
-def shares(layers: Sequence[Layer], column: str) -> dict[str, float]:
+def surveyed(layers: Sequence[Layer], survey: Survey) -> LayerTable:
+    """Copies of `layers`, with what the runtime made of each."""
+    table = [layer.model_copy(update={"built": survey.precisions.get(layer.name, UNKNOWN)}) for layer in layers]
     totals: dict[str, float] = defaultdict(float)
-    for layer in layers:
-        totals[layer[column]] += layer["share"]
-    return {name: round(share, 6) for name, share in totals.items()}
+    for layer in table:
+        totals[layer.built] += layer.share
+        if layer.name in survey.on_cpu:
+            layer.on_cpu = True
+    shares = {name: round(share, 6) for name, share in totals.items()}
+    return LayerTable(layers=table, precision=shares, conversions=survey.conversions, emulated=survey.emulates_half)
 
 
-def surveyed(layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
-    """The part of an engine's description that says what the runtime made."""
-    table = [
-        layer
-        | {"built": survey.precisions.get(layer["name"], "unknown")}
-        | ({"on_cpu": True} if layer["name"] in survey.on_cpu else {})
-        for layer in layers
-    ]
-    return {
-        "layers": table,
-        "precision": shares(table, "built"),
-        "conversions": survey.conversions,
-        "emulated": survey.emulates_half,
-    }
-
-
-def shortfalls(described: Mapping[str, Any]) -> list[Layer]:
+def shortfalls(table: LayerTable) -> list[Layer]:
     """The layers known to be built otherwise than asked, the largest first."""
-    allowed = {("fp16", "fp32")} if described["emulated"] else set()
-    odd = [
-        layer
-        for layer in described["layers"]
-        if layer.get("on_cpu")
-        or (layer["built"] not in (layer["asked"], "unknown") and (layer["asked"], layer["built"]) not in allowed)
-    ]
-    return sorted(odd, key=lambda layer: -layer["share"])
+
+    def differs(layer: Layer) -> bool:
+        emulated = table.emulated and (layer.asked, layer.built) == (FP16.name, FP32.name)
+        return layer.built not in (layer.asked, UNKNOWN) and not emulated
+
+    return sorted((layer for layer in table.layers if layer.on_cpu or differs(layer)), key=lambda layer: -layer.share)
 
 
 def brief(layers: Sequence[Layer]) -> str:
-    listed = (
-        f"{x['name']} ({'on the CPU' if x.get('on_cpu') else x['built']}, asked {x['asked']})" for x in layers[:3]
-    )
+    """The first three, for a message."""
+    listed = (f"{x.name} ({'on the CPU' if x.on_cpu else x.built}, asked {x.asked})" for x in layers[:3])
     return ", ".join(listed) + (f" and {len(layers) - 3} more" if len(layers) > 3 else "")
 
 
-def caveats(described: Mapping[str, Any]) -> list[str]:
-    found = [EMULATED] * described["emulated"]
-    if odd := shortfalls(described):
-        found.append(f"{sum(layer['share'] for layer in odd):.1%} of the compute is not built as asked: {brief(odd)}")
-    if unknown := described["precision"].get("unknown"):
+def caveats(table: LayerTable) -> list[str]:
+    found = []
+    if table.emulated:
+        found.append(EMULATED)
+    if odd := shortfalls(table):
+        found.append(f"{sum(layer.share for layer in odd):.1%} of the compute is not built as asked: {brief(odd)}")
+    if unknown := table.precision.get(UNKNOWN):
         found.append(f"the runtime does not say in what precision {unknown:.1%} of the compute runs")
     return found

@@ -6,10 +6,22 @@ import os
 import re
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from optimizer.backends import Built, Engine, Request, Survey
+from calibration.precisions import BF16, FP16, FP32, INT8, UNKNOWN
+from optimizer.backends import (
+    Backend,
+    BuildOptions,
+    Built,
+    Engine,
+    Request,
+    Settings,
+    Survey,
+    TritonSettings,
+)
+from optimizer.backends.description import Conversion, ConversionKind
 from optimizer.errors import InputError
+from optimizer.options import AnyCase
 from optimizer.tensors.arrays import Feed
 
 if TYPE_CHECKING:
@@ -19,10 +31,22 @@ if TYPE_CHECKING:
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 FILE = "model.xml"
-_TYPES = {"u8": "int8", "i8": "int8", "f32": "fp32", "f16": "fp16", "bf16": "bf16"}
+_TYPES = {"u8": INT8.name, "i8": INT8.name, "f32": FP32.name, "f16": FP16.name, "bf16": BF16.name}
 _COMPUTES = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell"})
 _FUSED = frozenset({"Subgraph", "ScaledDotProductAttention"})
-_CONVERSIONS = {"FakeQuantize": "quantize", "Reorder": "reformat", "Convert": "reformat"}
+_CONVERSIONS: dict[str, ConversionKind] = {"FakeQuantize": "quantize", "Reorder": "reformat", "Convert": "reformat"}
+
+
+class OpenVinoOptions(BuildOptions):
+    hint: Annotated[Literal["latency", "throughput"], AnyCase] = "latency"
+    """openvino: give all cores to one request, or divide them between several."""
+
+
+class OpenVinoSettings(Settings):
+    # The properties that it is compiled with.
+    config: dict[str, str] = {}
+    # For each compute node, the names that its layer may go by.
+    names: dict[str, list[str]] = {}
 
 
 def _renumber(path: Path, model: ir.Model) -> None:
@@ -53,7 +77,7 @@ def _names(model: ir.Model) -> dict[str, list[str]]:
     return names
 
 
-def build(request: Request) -> Built:
+def build(request: Request[OpenVinoOptions]) -> Built:
     import openvino as ov
 
     from calibration.graphs import graph, precision
@@ -72,27 +96,28 @@ def build(request: Request) -> Built:
     config = {
         "PERFORMANCE_HINT": request.options.hint.upper(),
         # Left alone, it computes FP32 layers in BF16 wherever the CPU can, and quantises others as it runs.
-        "INFERENCE_PRECISION_HINT": "bf16" if "bf16" in precision.asked(request.model).values() else "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if BF16.name in precision.asked(request.model).values() else "f32",
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
     }
-    config |= {"INFERENCE_NUM_THREADS": str(request.options.threads)} if request.options.threads else {}
-    return Built(
-        FILE, f"openvino {ov.__version__.partition('-')[0]}", {"config": config, "names": _names(request.model)}
-    )
+    if request.options.threads:
+        config["INFERENCE_NUM_THREADS"] = str(request.options.threads)
+    settings = OpenVinoSettings(config=config, names=_names(request.model))
+    return Built(FILE, f"openvino {ov.__version__.partition('-')[0]}", settings)
 
 
 def _compiled(engine: Engine) -> Any:
     import openvino as ov
 
     try:
-        return ov.Core().compile_model(engine.path, "CPU", dict(engine.settings["config"]))
+        return ov.Core().compile_model(engine.path, "CPU", OpenVinoSettings.of(engine).config)
     except RuntimeError as error:
         raise InputError(f"OpenVINO cannot compile the model for this CPU: {' '.join(str(error).split())}") from error
 
 
 class Runner:
     def __init__(self, compiled: Any, outputs: list[str]) -> None:
-        self._request, self._outputs = compiled.create_infer_request(), outputs
+        self._request = compiled.create_infer_request()
+        self._outputs = outputs
 
     def run(self, feed: Feed) -> Feed:
         return dict(zip(self._outputs, self._request.infer(feed).to_tuple(), strict=True))
@@ -105,7 +130,7 @@ class Runner:
 
 
 def load(engine: Engine) -> Runner:
-    return Runner(_compiled(engine), [output["name"] for output in engine.meta["outputs"]])
+    return Runner(_compiled(engine), engine.description.output_names)
 
 
 def survey(engine: Engine) -> Survey:
@@ -117,12 +142,26 @@ def survey(engine: Engine) -> Survey:
             layer.get_rt_info()[key].astype(str) for key in ("layerType", "runtimePrecision", "originalLayersNames")
         )
         if kind in _CONVERSIONS:
-            conversions.append({"name": layer.get_friendly_name(), "kind": _CONVERSIONS[kind]})
+            conversions.append(Conversion(name=layer.get_friendly_name(), kind=_CONVERSIONS[kind]))
         # What enters a fused subgraph as integers may be multiplied as either.
-        elif kind in _COMPUTES or (kind in _FUSED and _TYPES.get(built) != "int8"):
+        elif kind in _COMPUTES or (kind in _FUSED and _TYPES.get(built) != INT8.name):
             stems = (name.removesuffix("/WithoutBiases") for name in names.split(","))
-            found.update(dict.fromkeys(stems, _TYPES.get(built, "unknown")))
-    precisions = {
-        node: found[name] for node, names in engine.settings["names"].items() for name in names[::-1] if name in found
-    }
-    return Survey(precisions, conversions, [], engine.meta["asked"] == "fp16" and "fp16" not in precisions.values())
+            found.update(dict.fromkeys(stems, _TYPES.get(built, UNKNOWN)))
+    aliases = OpenVinoSettings.of(engine).names
+    precisions = {node: found[name] for node, names in aliases.items() for name in names[::-1] if name in found}
+    emulates_half = engine.description.asked == FP16.name and FP16.name not in precisions.values()
+    return Survey(precisions, conversions, emulates_half=emulates_half)
+
+
+def triton(engine: Engine) -> TritonSettings:
+    config = OpenVinoSettings.of(engine).config
+    return TritonSettings(
+        "openvino",
+        parameters={
+            key: value for key, value in config.items() if key in ("PERFORMANCE_HINT", "INFERENCE_NUM_THREADS")
+        },
+        warnings=["Triton cannot hold OpenVINO to FP32, so a CPU that has BF16 may compute float layers in that"],
+    )
+
+
+BACKEND = Backend(build=build, load=load, survey=survey, options=OpenVinoOptions, triton=triton)

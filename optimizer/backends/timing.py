@@ -73,7 +73,9 @@ def take_turns(timers: Sequence[Timer], *, seconds: float | None, warmup: int) -
     """Each timer's samples, from about `seconds` in all. The order is reversed every round."""
     counts = [int(np.clip(_TURN_SECONDS / max(min(timer(warmup + 1)), 1e-7), 1, 200)) for timer in timers]
     samples: list[list[float]] = [[] for _ in timers]
-    order, end, turns = list(range(len(timers))), time.perf_counter() + (seconds or 1), 0
+    order = list(range(len(timers)))
+    end = time.perf_counter() + (seconds or 1)
+    turns = 0
     while turns < (_LEAST_TURNS if seconds else _DEFAULT_TURNS) or time.perf_counter() < end:
         for index in order:
             samples[index] += timers[index](counts[index])
@@ -82,6 +84,6 @@ def take_turns(timers: Sequence[Timer], *, seconds: float | None, warmup: int) -
     return samples
 
 
-def summarize(seconds: Sequence[float], batch: int) -> dict[str, float]:
-    percentiles = {f"p{rank}_ms": float(np.percentile(seconds, rank)) * 1000 for rank in (50, 90, 99)}
-    return percentiles | {"throughput": batch / float(np.mean(seconds)), "runs": len(seconds)}
+def summarize(seconds: Sequence[float], batch: int) -> Times:
+    p50, p90, p99 = (float(np.percentile(seconds, rank)) * 1000 for rank in (50, 90, 99))
+    return Times(p50_ms=p50, p90_ms=p90, p99_ms=p99, throughput=batch / float(np.mean(seconds)), runs=len(seconds))

@@ -20,7 +20,8 @@ from optimizer.recipe import defaults, registry
 from optimizer.recipe.document import Document, Place, read
 from optimizer.recipe.validation import validate
 from optimizer.storage import remote
-from optimizer.system.targets import AUTO, RUNTIMES, Target, automatic
+from optimizer.system.runtimes import RUNTIMES
+from optimizer.system.targets import AUTO, Target, automatic
 
 
 def _identifier(text: str) -> str:

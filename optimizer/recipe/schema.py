@@ -9,7 +9,8 @@ from pydantic.json_schema import models_json_schema
 from optimizer.data import SOURCES
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
-from optimizer.system.targets import AUTO, RUNTIMES
+from optimizer.system.runtimes import RUNTIMES
+from optimizer.system.targets import AUTO
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{.+\}"}
 _ANNOTATIONS = ("description", "default")

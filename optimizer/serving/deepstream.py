@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import PositiveInt
 
-from optimizer.backends import Engine
+from calibration.precisions import FP16, FP32, INT8
+from optimizer.backends import Engine, backend
 from optimizer.data.preprocessing import Preprocessing
 from optimizer.errors import InputError
 from optimizer.options import AnyCase, InputPath, Options
@@ -15,7 +16,7 @@ from optimizer.options import AnyCase, InputPath, Options
 CONFIG, LABELS = "config_infer.txt", "labels.txt"
 _NETWORKS = {"detector": 0, "classifier": 1, "segmentation": 2, "other": 100}
 _FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 4}
-_MODES = {"fp32": 0, "int8": 1, "fp16": 2}
+_MODES = {FP32.name: 0, INT8.name: 1, FP16.name: 2}
 
 
 class DeepStreamOptions(Options):
@@ -49,13 +50,12 @@ def check(data: Preprocessing) -> None:
 
 def _geometry(engine: Engine, data: Preprocessing) -> tuple[list[int], bool, int]:
     """Channels, height and width; whether channels come last; and the largest batch."""
-    (tensor, *others), spans = (
-        engine.inputs,
-        [p[t.name] for p in engine.profiles[:1] for t in engine.inputs[:1] if t.name in p],
-    )
+    tensor, *others = engine.inputs
     if others or tensor.dtype != "float32" or len(tensor.shape or ()) != 4:
         raise InputError(f"nvinfer feeds one FP32 image, and the engine takes {', '.join(map(str, engine.inputs))}.")
-    last, (batch, *sizes) = data.channels_last(tensor), spans[0]["max"] if spans else tensor.shape or ()
+    last = data.channels_last(tensor)
+    span = engine.profiles[0].get(tensor.name) if engine.profiles else None
+    batch, *sizes = span["max"] if span else tensor.shape or ()
     channels, *sides = (sizes[2], *sizes[:2]) if last else sizes
     dims = [channels, *(data.size or sides)]
     if not all(isinstance(size, int) for size in dims) or not (
@@ -67,27 +67,28 @@ def _geometry(engine: Engine, data: Preprocessing) -> tuple[list[int], bool, int
 
 def configure(
     engine: Engine, data: Preprocessing, classes: Sequence[str], options: DeepStreamOptions
-) -> tuple[Mapping[str, str], list[str]]:
-    """The files by name, and what their user should know."""
-    (dims, last, batch), outputs = _geometry(engine, data), engine.meta["outputs"]
-    scores = len(outputs) == 1 and len(outputs[0]["shape"] or ()) == 2
-    network, plan, warnings = (
-        options.network or ("classifier" if scores else "other"),
-        engine.path.suffix == ".plan",
-        [],
-    )
-    if not plan:
+) -> tuple[dict[str, str], list[str]]:
+    """The files by name, and what their user should know. The engine must be one that DeepStream can load."""
+    file_key = backend(engine.target).deepstream
+    assert file_key is not None
+    dims, last, batch = _geometry(engine, data)
+    outputs = engine.description.outputs
+    first_shape = outputs[0].shape or ()
+    scores = len(outputs) == 1 and len(first_shape) == 2
+    network = options.network or ("classifier" if scores else "other")
+    warnings = []
+    if file_key == "onnx-file":
         warnings.append("DeepStream will build its own engine from the ONNX file, and that one is not validated")
-    if not classes and scores and isinstance(count := outputs[0]["shape"][1], int):
+    if not classes and scores and isinstance(count := first_shape[1], int):
         classes = list(map(str, range(count)))
     if network == "detector" and not classes:
         raise InputError("a detector needs its classes. Name a file of them with `labels`.")
     properties: dict[str, Any] = {
         "gpu-id": engine.target.device or 0,
         "gie-unique-id": options.gie_id,
-        "model-engine-file" if plan else "onnx-file": engine.meta["file"],
+        file_key: engine.description.file,
         "batch-size": batch,
-        "network-mode": _MODES.get(engine.meta["asked"], 0),
+        "network-mode": _MODES.get(engine.description.asked, 0),
         "network-type": _NETWORKS[network],
         "network-input-order": int(last),
         "infer-dims": ";".join(map(str, [*dims[1:], dims[0]] if last else dims)),
@@ -97,17 +98,20 @@ def configure(
         "maintain-aspect-ratio": int(bool(data.letterbox)),
         "symmetric-padding": int(bool(data.letterbox)),
         "scaling-filter": _FILTERS[data.interpolation],
-        "output-blob-names": ";".join(output["name"] for output in outputs),
+        "output-blob-names": ";".join(engine.description.output_names),
     }
-    properties |= {"labelfile-path": LABELS} if classes else {}
-    properties |= {"num-detected-classes": len(classes)} if network == "detector" else {}
-    properties |= {"output-tensor-meta": 1} if network == "other" else {}
+    if classes:
+        properties["labelfile-path"] = LABELS
+    if network == "detector":
+        properties["num-detected-classes"] = len(classes)
+    if network == "other":
+        properties["output-tensor-meta"] = 1
     if clash := sorted(options.properties.keys() & properties.keys()):
         raise InputError(f"`properties` would replace `{clash[0]}`, which follows from what was validated. Remove it.")
     lines = [f"{key}={value}" for key, value in (properties | options.properties).items()]
-    if odd := [line for line in lines if not line.isprintable() or line[0] in "[#"] + [
-        o["name"] for o in outputs if ";" in o["name"]
-    ]:
+    odd = [line for line in lines if not line.isprintable() or line[0] in "[#"]
+    odd += [output.name for output in outputs if ";" in output.name]
+    if odd:
         raise InputError(f"nvinfer's format cannot hold {odd[0]!r}.")
     # A classifier's labels share one line, since each line is an attribute.
     names = (" ".join(name.replace(";", ",").split()) for name in classes)

@@ -7,18 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from optimizer.backends import Engine
+from optimizer.backends import Engine, TritonSettings, backend
 from optimizer.errors import InputError
 from optimizer.options import Options
 from optimizer.tensors import feeds, signature
 
-# By an engine's main file, which has the name that each backend looks for.
-_BACKENDS = {
-    "model.onnx": "onnxruntime",
-    "model.plan": "tensorrt",
-    "model.xml": "openvino",
-    "model.tflite": "armnn_tflite",
-}
 _UNBOUNDED_BATCH = 8
 Message = dict[str, Any]
 
@@ -41,8 +34,10 @@ class _Word(str):
 
 
 def _scalar(value: Any) -> str:
-    if isinstance(value, bool | _Word) or not isinstance(value, str):
-        return str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, _Word) or not isinstance(value, str):
+        return str(value)
     plain = (chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\' else f"\\{byte:03o}" for byte in value.encode())
     return f'"{"".join(plain)}"'
 
@@ -50,7 +45,8 @@ def _scalar(value: Any) -> str:
 def _lines(message: Message, indent: str = "") -> Iterator[str]:
     for field, value in message.items():
         if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
-            yield from [f"{indent}{field}: [{', '.join(map(_scalar, value))}]"] * bool(value)
+            if value:
+                yield f"{indent}{field}: [{', '.join(map(_scalar, value))}]"
         elif isinstance(value, list | dict):
             for item in value if isinstance(value, list) else [value]:
                 yield from (f"{indent}{field} {{", *_lines(item, f"{indent}  "), f"{indent}}}")
@@ -62,18 +58,20 @@ def _entries(values: Mapping[str, Any]) -> list[Message]:
     return [{"key": key, "value": value} for key, value in values.items()]
 
 
-def _type(tensor: signature.Tensor, engine: Engine) -> _Word:
-    dtype = "int32" if tensor.dtype == "int64" and engine.settings.get("int64") is False else tensor.dtype
+def _type(tensor: signature.Tensor, settings: TritonSettings) -> _Word:
+    dtype = "int32" if tensor.dtype == "int64" and not settings.has_int64 else tensor.dtype
     return _Word(f"TYPE_{dtype.upper().replace('FLOAT', 'FP')}")
 
 
 def _batch_limit(engine: Engine, options: TritonOptions) -> int:
     """Triton may send any batch from 1 up, so the profiles must leave no gap below the limit."""
-    first, reach = engine.inputs[0].name, 0
-    if engine.meta["batched"]:
+    first = engine.inputs[0].name
+    reach = 0
+    if engine.description.batched:
         for span in sorted((p[first] for p in engine.profiles if first in p), key=lambda span: span["min"][0]):
-            reach = max(reach, span["max"][0]) if span["min"][0] <= reach + 1 else reach
-    unbounded = engine.meta["batched"] and not engine.profiles
+            if span["min"][0] <= reach + 1:
+                reach = max(reach, span["max"][0])
+    unbounded = engine.description.batched and not engine.profiles
     if options.max_batch_size is None:
         return _UNBOUNDED_BATCH if unbounded else reach
     if options.max_batch_size > reach and not unbounded:
@@ -84,72 +82,67 @@ def _batch_limit(engine: Engine, options: TritonOptions) -> int:
     return options.max_batch_size
 
 
-def _port(tensor: signature.Tensor, engine: Engine, batching: bool) -> Message:
+def _port(tensor: signature.Tensor, engine: Engine, settings: TritonSettings, *, batching: bool) -> Message:
     if tensor.shape is None:
         raise InputError(f"Triton needs the rank of `{tensor.name}`, which the model does not state.")
-    dims = [size if isinstance(size, int) else -1 for size in tensor.shape[batching:]]
-    shaped = engine.target.backend == "tensorrt" and any(p.get(tensor.name, {}).get("values") for p in engine.profiles)
-    port = {"name": tensor.name, "data_type": _type(tensor, engine), "dims": dims or [1]}
-    return port | ({} if dims else {"reshape": {}}) | ({"is_shape_tensor": True} if shaped else {})
+    shape = tensor.shape[1:] if batching else tensor.shape
+    dims = [size if isinstance(size, int) else -1 for size in shape]
+    port: Message = {"name": tensor.name, "data_type": _type(tensor, settings), "dims": dims or [1]}
+    if not dims:
+        port["reshape"] = {}
+    if settings.has_profiles and any(profile.get(tensor.name, {}).get("values") for profile in engine.profiles):
+        port["is_shape_tensor"] = True
+    return port
 
 
-def _warmup(engine: Engine, limit: int) -> Message:
+def _warmup(engine: Engine, settings: TritonSettings, limit: int) -> Message:
     typical = {name: span["opt"] for p in engine.profiles[:1] for name, span in p.items()}
     shapes = feeds.filled(engine.inputs, 1, 64) | typical
-    inputs = {
-        t.name: {"data_type": _type(t, engine), "dims": shapes[t.name][bool(limit) :] or [1], "zero_data": True}
-        for t in engine.inputs
-    }
+    inputs = {}
+    for tensor in engine.inputs:
+        dims = shapes[tensor.name][1:] if limit else shapes[tensor.name]
+        inputs[tensor.name] = {"data_type": _type(tensor, settings), "dims": dims or [1], "zero_data": True}
     batch = min(shapes[engine.inputs[0].name][0], limit) if limit else 1
     return {"name": "typical", "batch_size": batch, "inputs": _entries(inputs)}
 
 
-def _settings(engine: Engine) -> tuple[Message, list[str]]:
-    """The run settings in Triton's words, and those that it has no words for."""
-    settings, backend = engine.settings, engine.target.backend
-    parameters, lost, message = dict[str, Any](), list[str](), Message()
-    if backend == "onnxruntime-cpu" and settings["threads"]:
-        parameters["intra_op_thread_count"] = settings["threads"]
-    elif backend == "onnxruntime-cuda":
-        provider = {"name": "cuda", "parameters": _entries({k: str(v) for k, v in settings["provider"].items()})}
-        message["optimization"] = {"execution_accelerators": {"gpu_execution_accelerator": [provider]}}
-    elif backend == "openvino":
-        parameters = {k: v for k, v in settings["config"].items() if k in ("PERFORMANCE_HINT", "INFERENCE_NUM_THREADS")}
-        lost.append("Triton cannot hold OpenVINO to FP32, so a CPU that has BF16 may compute float layers in that")
-    elif backend == "litert":
-        parameters = {"tflite_num_threads": settings["threads"]} if settings["threads"] else {}
-        lost.append("Triton ships no LiteRT backend. This is for Arm's `armnn_tflite`")
-    if settings.get("graphs") or settings.get("capture"):
-        lost.append("the engine was timed with CUDA graphs, which this configuration leaves off, so it may be slower")
-    lost += [f"start Triton with the plugin {name} in LD_PRELOAD" for name in settings.get("plugins", ())]
-    lost += ["start Triton with --backend-config=tensorrt,version-compatible=true"] * settings.get(
-        "version_compatible", 0
-    )
-    return message | {"parameters": _entries({k: {"string_value": str(v)} for k, v in parameters.items()})}, lost
+def _optimization(settings: TritonSettings) -> Message | None:
+    accelerators = [
+        {"name": name, "parameters": _entries({key: str(value) for key, value in parameters.items()})}
+        for name, parameters in settings.accelerators.items()
+    ]
+    return {"execution_accelerators": {"gpu_execution_accelerator": accelerators}} if accelerators else None
 
 
 def configure(engine: Engine, name: str, options: TritonOptions) -> tuple[str, list[str]]:
-    """`config.pbtxt`, and what its user should know."""
-    limit, (settings, warnings) = _batch_limit(engine, options), _settings(engine)
+    """`config.pbtxt`, and what its user should know. The engine must be one that Triton can load."""
+    translate = backend(engine.target).triton
+    assert translate is not None
+    settings = translate(engine)
+    limit = _batch_limit(engine, options)
     group: Message = {
         "count": options.instances,
         "kind": _Word("KIND_GPU" if engine.target.runtime.gpu else "KIND_CPU"),
     }
-    group["gpus"] = [] if engine.target.device is None else [engine.target.device]
-    if engine.target.backend == "tensorrt" and len(engine.profiles) > 1:
+    if engine.target.device is not None:
+        group["gpus"] = [engine.target.device]
+    if settings.has_profiles and len(engine.profiles) > 1:
         group["profile"] = list(map(str, range(len(engine.profiles))))
     # Zeros are no size for a shape, nor a value for most other scalars.
     warm = options.warmup and not any(span.get("values") for profile in engine.profiles for span in profile.values())
-    if limit and engine.meta["dynamic_int8"]:
+    warnings = list(settings.warnings)
+    if limit and engine.description.dynamic_int8:
         warnings.append("dynamic INT8 makes a result depend slightly on the requests that share its batch")
     message = {
         "name": name,
-        "backend": _BACKENDS[engine.meta["file"]],
+        "backend": settings.backend,
         "max_batch_size": limit,
-        "input": [_port(tensor, engine, bool(limit)) for tensor in engine.inputs],
-        "output": [_port(tensor, engine, bool(limit)) for tensor in signature.from_json(engine.meta["outputs"])],
+        "input": [_port(tensor, engine, settings, batching=limit > 0) for tensor in engine.inputs],
+        "output": [_port(tensor, engine, settings, batching=limit > 0) for tensor in engine.description.outputs],
         "dynamic_batching": {"max_queue_delay_microseconds": options.queue_delay_us} if limit else None,
         "instance_group": [group],
-        "model_warmup": _warmup(engine, limit) if warm else None,
+        "model_warmup": _warmup(engine, settings, limit) if warm else None,
+        "optimization": _optimization(settings),
+        "parameters": _entries({key: {"string_value": str(value)} for key, value in settings.parameters.items()}),
     }
-    return "\n".join(_lines(message | settings)) + "\n", warnings
+    return "\n".join(_lines(message)) + "\n", warnings

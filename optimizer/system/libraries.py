@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 from optimizer.system import tools
+from optimizer.system.runtimes import GPU_RUNTIME
 
 _NAMES = {
     "CUDA": r"libcudart\.so\.([\d.]+)|cudart64_(\d\d)\d?\.dll",
@@ -21,7 +22,8 @@ _CUDNN = "9"
 
 def identify(file_names: Iterable[str]) -> dict[str, list[str]]:
     """The versions of each library among these files. Of several links to one file, the most exact counts."""
-    names, found = list(file_names), {}
+    names = list(file_names)
+    found = {}
     for library, pattern in _NAMES.items():
         versions = {m[1] or m[2] for name in names if (m := re.fullmatch(pattern, name, re.IGNORECASE))}
         if exact := sorted(v for v in versions if not any(other.startswith(f"{v}.") for other in versions)):
@@ -60,9 +62,7 @@ def conflicts(found: Mapping[str, Sequence[str]], driver_cuda: str | None, neede
         for name, wanted in (("CUDA", needed_cuda), ("cuDNN", _CUDNN)):
             if wanted not in majors[name]:
                 have = ", ".join(found.get(name, ())) or "none"
-                problems.append(
-                    f"onnxruntime-gpu needs {name} {wanted}, and this host has {have}. Run: {tools.GPU_RUNTIME}"
-                )
+                problems.append(f"onnxruntime-gpu needs {name} {wanted}, and this host has {have}. Run: {GPU_RUNTIME}")
         if driver_cuda and int(driver_cuda.split(".")[0]) < int(needed_cuda):
             problems.append(
                 f"onnxruntime-gpu needs CUDA {needed_cuda}, and the driver runs up to {driver_cuda}. Update the driver."

@@ -1,4 +1,4 @@
-"""The runtimes that engines are built for. What each prefers is data here, so no pass asks which one it has."""
+"""A target: a runtime, and the device that it is to run on."""
 
 from __future__ import annotations
 
@@ -7,58 +7,32 @@ from dataclasses import dataclass, field
 
 from optimizer.errors import SetupError
 from optimizer.system import cuda, host, tools
+from optimizer.system.runtimes import DEFAULT, RUNTIMES, Runtime
 
-
-@dataclass(frozen=True)
-class Runtime:
-    module: str
-    tools: tuple[str, ...]
-    # A key of `calibration.schemes.SCHEMES`.
-    scheme: str
-    gpu: bool
-    # The passes that the default pipeline lowers precision with: the first that the recipe has the data for.
-    precisions: tuple[str, ...]
-    # What building needs on a host with no GPU, or None where that cannot be done.
-    offline_tools: tuple[str, ...] | None = None
-    # Whether the build tries settings out on samples.
-    tunes: bool = False
-
-
-_TENSORRT = "optimizer.backends.tensorrt.backend"
-_RTX = ("tensorrt-rtx", "polygraphy")
-RUNTIMES = {
-    "onnxruntime-cpu": Runtime("optimizer.backends.onnxruntime.cpu_backend", ("onnxruntime",), "cpu", False, ("int8",)),
-    "onnxruntime-cuda": Runtime(
-        "optimizer.backends.onnxruntime.cuda_backend",
-        ("onnxruntime-gpu",),
-        "tensorrt",
-        True,
-        ("fp16",),
-        ("onnxruntime",),
-        tunes=True,
-    ),
-    "tensorrt": Runtime(_TENSORRT, ("tensorrt", "polygraphy"), "tensorrt", True, ("fp16",)),
-    "tensorrt-rtx": Runtime(_TENSORRT, _RTX, "tensorrt", True, ("fp16",), _RTX),
-    "openvino": Runtime("optimizer.backends.openvino", ("openvino",), "openvino", False, ("int8",)),
-    "litert": Runtime("optimizer.backends.litert.backend", ("ai-edge-litert",), "litert", False, ("int8",)),
-}
 AUTO = "auto"
 
 
 def automatic() -> tuple[str, str]:
     """The backend that suits this host and is installed, and why."""
+    installed = {name: row for name, row in RUNTIMES.items() if all(map(tools.version, row.tools))}
     if gpus := cuda.gpus():
-        order = ["tensorrt", *["tensorrt-rtx"] * ("RTX" in gpus[0].name), "onnxruntime-cuda"]
-        if usable := [name for name in order if all(map(tools.version, RUNTIMES[name].tools))]:
-            return usable[0], f"this host has an {gpus[0].name}, and that is the fastest runtime installed for it"
-        why = f"no runtime is installed for this host's {gpus[0].name} (`optimize doctor` names them)"
+        gpu = gpus[0].name
+        ranked = [(row.gpu_rank, name) for name, row in installed.items() if row.gpu_rank and row.gpu_family in gpu]
+        if ranked:
+            _, best = min(ranked)
+            return best, f"this host has an {gpu}, and that is the fastest runtime installed for it"
+        why = f"no runtime is installed for this host's {gpu} (`optimize doctor` names them)"
     else:
         why = "this host has no NVIDIA GPU"
-    if "intel" not in host.cpu().lower():
-        return "onnxruntime-cpu", f"{why}, and its CPU is not Intel's"
-    if tools.version("openvino"):
-        return "openvino", f"{why}, and its CPU is Intel's"
-    return "onnxruntime-cpu", f"{why}, and openvino is not installed"
+    makers = {name: row.cpu_maker for name, row in RUNTIMES.items() if row.cpu_maker}
+    for name, maker in makers.items():
+        if maker.lower() not in host.cpu().lower():
+            why += f", and its CPU is not {maker}'s"
+        elif name not in installed:
+            why += f", and {name} is not installed"
+        else:
+            return name, f"{why}, and its CPU is {maker}'s"
+    return DEFAULT, why
 
 
 @dataclass(frozen=True)

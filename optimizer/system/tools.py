@@ -8,23 +8,32 @@ from functools import cache
 from importlib import metadata
 
 from optimizer.errors import SetupError
+from optimizer.system.runtimes import GPU_RUNTIME, RUNTIMES, Tool
 
 DISTRIBUTION = "recipe-optimizer"
-GPU_RUNTIME = 'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "onnxruntime-gpu[cuda,cudnn]"'
 
-# The distributions that can provide a tool, where they are not just its name.
-_PROVIDERS = {
-    "tensorflow": ("tensorflow", "tensorflow-cpu"),
-    "mlflow": ("mlflow", "mlflow-skinny"),
-    "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
-    "tensorrt": ("tensorrt", "tensorrt-cu13", "tensorrt-cu12", "tensorrt-bindings"),
-    "tensorrt-rtx": ("tensorrt-rtx", "tensorrt-rtx-cu13-bindings", "tensorrt-rtx-cu12-bindings"),
-}
-_EXTRAS = {"torch": "torch", "onnxscript": "torch", "transformers": "hf", "timm": "timm"}
-_EXTRAS |= {"huggingface-hub": "text", "tokenizers": "text", "tensorflow": "tensorflow", "tf2onnx": "tensorflow"}
-_EXTRAS |= {"openvino": "openvino", "ai-edge-litert": "litert", "pycocotools": "detection", "cryptography": "sign"}
-_EXTRAS |= {"mlflow": "mlflow", "ray": "ray", "fsspec": "s3", "s3fs": "s3"}
-_EXTRAS |= {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt-rtx"}
+# Those that take more than `pip install NAME`. A backend's are in its row of `RUNTIMES`.
+_TOOLS = (
+    Tool("torch", extra="torch"),
+    Tool("onnxscript", extra="torch"),
+    Tool("transformers", extra="hf"),
+    Tool("timm", extra="timm"),
+    Tool("huggingface-hub", extra="text"),
+    Tool("tokenizers", extra="text"),
+    Tool("tensorflow", alternatives=("tensorflow-cpu",), extra="tensorflow"),
+    Tool("tf2onnx", extra="tensorflow"),
+    Tool("pycocotools", extra="detection"),
+    Tool("cryptography", extra="sign"),
+    Tool("mlflow", alternatives=("mlflow-skinny",), extra="mlflow"),
+    Tool("ray", extra="ray"),
+    Tool("fsspec", extra="s3"),
+    Tool("s3fs", extra="s3"),
+)
+
+
+def _tool(name: str) -> Tool:
+    known = [*_TOOLS, *(tool for runtime in RUNTIMES.values() for tool in runtime.needs)]
+    return next((tool for tool in known if tool.name == name), Tool(name))
 
 
 @cache
@@ -42,13 +51,15 @@ def inventory() -> dict[str, str]:
 
 def version(tool: str, packages: Mapping[str, str] | None = None) -> str | None:
     """On this host, or on the one with this `inventory`."""
-    return next(filter(None, map(installed if packages is None else packages.get, _PROVIDERS.get(tool, (tool,)))), None)
+    lookup = installed if packages is None else packages.get
+    return next(filter(None, map(lookup, (tool, *_tool(tool).alternatives))), None)
 
 
-def install_command(tool: str) -> str:
-    if tool == "onnxruntime-gpu":
-        return GPU_RUNTIME
-    return f'pip install ".[{_EXTRAS[tool]}]"' if tool in _EXTRAS else f"pip install {tool}"
+def install_command(name: str) -> str:
+    tool = _tool(name)
+    if tool.extra:
+        return f'pip install ".[{tool.extra}]"'
+    return tool.command or f"pip install {name}"
 
 
 def require(names: Iterable[str], purpose: str) -> None:
@@ -57,7 +68,8 @@ def require(names: Iterable[str], purpose: str) -> None:
         commands = " && ".join(dict.fromkeys(map(install_command, missing)))
         where = f"In a checkout of {DISTRIBUTION}, run" if '".[' in commands else "Run"
         raise SetupError(f"{purpose} needs {', '.join(missing)}, which is not installed. {where}: {commands}")
-    if any(name.startswith("onnxruntime") for name in names) and all(map(installed, _PROVIDERS["onnxruntime"])):
+    rivals = ("onnxruntime", "onnxruntime-gpu")
+    if any(name in rivals for name in names) and all(map(installed, rivals)):
         raise SetupError(
             f"onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files. Run: {GPU_RUNTIME}"
         )

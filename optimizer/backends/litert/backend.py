@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
-from optimizer.backends import Built, Engine, Request, Survey
+from optimizer.backends import (
+    Backend,
+    BuildOptions,
+    Built,
+    Engine,
+    Request,
+    Settings,
+    Survey,
+    TritonSettings,
+)
 from optimizer.errors import InputError
-from optimizer.system import tools
+from optimizer.system import host, tools
 from optimizer.tensors.arrays import Feed
 
 FILE = "model.tflite"
 
 
-def build(request: Request) -> Built:
+class LiteRtSettings(Settings):
+    threads: int | None = None
+
+
+def build(request: Request[BuildOptions]) -> Built:
     from optimizer.backends.litert import operators
 
     (request.folder / FILE).write_bytes(operators.convert(request.model))
-    return Built(FILE, f"ai-edge-litert {tools.version('ai-edge-litert')}", {"threads": request.options.threads})
+    settings = LiteRtSettings(threads=request.options.threads)
+    return Built(FILE, f"ai-edge-litert {tools.version('ai-edge-litert')}", settings)
 
 
 class Runner:
     def __init__(self, engine: Engine) -> None:
         from ai_edge_litert.interpreter import Interpreter
 
-        from optimizer.system import host
-
+        threads = LiteRtSettings.of(engine).threads or host.cores()
         try:
-            self._interpreter = Interpreter(str(engine.path), num_threads=engine.settings["threads"] or host.cores())
+            self._interpreter = Interpreter(str(engine.path), num_threads=threads)
             self._interpreter.allocate_tensors()
         except (ValueError, RuntimeError) as error:
             raise InputError(f"LiteRT cannot load the model: {error}") from error
@@ -40,12 +53,20 @@ class Runner:
         self._interpreter = self._call = None
 
 
-def load(engine: Engine) -> Runner:
-    return Runner(engine)
-
-
 def survey(engine: Engine) -> Survey:
     from optimizer.backends.litert import flatbuffer
 
     Runner(engine).close()
     return flatbuffer.survey(engine.path.read_bytes())
+
+
+def triton(engine: Engine) -> TritonSettings:
+    threads = LiteRtSettings.of(engine).threads
+    return TritonSettings(
+        "armnn_tflite",
+        parameters={"tflite_num_threads": threads} if threads else {},
+        warnings=["Triton ships no LiteRT backend. This is for Arm's `armnn_tflite`"],
+    )
+
+
+BACKEND = Backend(build=build, load=Runner, survey=survey, triton=triton)

@@ -10,14 +10,16 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from calibration.precisions import FP32, INT8
 from optimizer.backends import Survey
+from optimizer.backends.description import Conversion, ConversionKind
 from optimizer.tensors.arrays import Array
 
 WEIGHT = "/weight"
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 # A scale and a zero point.
 Grid = tuple[float, int]
-_CONVERSIONS = {"QUANTIZE": "quantize", "DEQUANTIZE": "quantize", "TRANSPOSE": "reformat"}
+_CONVERSIONS: dict[str, ConversionKind] = {"QUANTIZE": "quantize", "DEQUANTIZE": "quantize", "TRANSPOSE": "reformat"}
 # The first versions that take INT8 with a scale for each channel.
 _INT8_VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 9}
 
@@ -78,7 +80,8 @@ class Writer:
     def operator(self, name: str, inputs: Sequence[int], output: int, options: str = "", **values: Any) -> None:
         integer = any(self._graph.tensors[index].type == schema.TensorType.INT8 for index in (*inputs, output))
         code = (getattr(schema.BuiltinOperator, name), _INT8_VERSIONS.get(name, 2) if integer else 1)
-        self._codes += [code] * (code not in self._codes)
+        if code not in self._codes:
+            self._codes.append(code)
         record = _fields("Operator", opcodeIndex=self._codes.index(code), inputs=list(inputs), outputs=[output])
         if options:
             record.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
@@ -122,14 +125,18 @@ class Writer:
 def survey(content: bytes) -> Survey:
     """A layer's weights are named after its ONNX node, and are INT8 only where its kernel is."""
     model = schema.ModelT.InitFromPackedBuf(content, 0)
-    graph, names = model.subgraphs[0], {code: name for name, code in vars(schema.BuiltinOperator).items()}
-    precisions, conversions = {}, []
+    graph = model.subgraphs[0]
+    names = {code: name for name, code in vars(schema.BuiltinOperator).items()}
+    precisions = {}
+    conversions = []
     for operator in graph.operators:
         kind = names[model.operatorCodes[operator.opcodeIndex].builtinCode]
         first, *others = (graph.tensors[index] for index in operator.inputs)
         if kind in _CONVERSIONS and not first.buffer:
-            conversions.append({"name": f"{kind} of {first.name.decode()}", "kind": _CONVERSIONS[kind]})
+            conversions.append(Conversion(name=f"{kind} of {first.name.decode()}", kind=_CONVERSIONS[kind]))
         for weight in (tensor for tensor in others if tensor.name.decode().endswith(WEIGHT)):
-            built = "int8" if weight.type == schema.TensorType.INT8 else "fp32"
+            built = INT8.name if weight.type == schema.TensorType.INT8 else FP32.name
             precisions[weight.name.decode().removesuffix(WEIGHT)] = built
-    return Survey(precisions, conversions, [], any(t.type == schema.TensorType.FLOAT16 for t in graph.tensors))
+    return Survey(
+        precisions, conversions, emulates_half=any(t.type == schema.TensorType.FLOAT16 for t in graph.tensors)
+    )

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from calibration.graphs import graph, precision
 from calibration.graphs.graph import attribute, constant, name_of, operand
+from calibration.precisions import BF16
 from calibration.rewrites import widen
 from optimizer.backends.litert.flatbuffer import TO_FIRST, TO_LAST, Tensor
 from optimizer.backends.litert.walk import Unsupported, Walk, clip_bounds, fixed, grid_of, shape_of
@@ -246,16 +247,18 @@ def _needed(model: ir.Model) -> list[ir.Node]:
 
 
 def convert(model: ir.Model) -> bytes:
-    if "bf16" in precision.asked(model).values():
+    """The content of a `.tflite` file. `model` is not changed."""
+    if BF16.name in precision.asked(model).values():
         raise InputError("LiteRT has no BF16. Use `dtype: fp16`.")
-    halved, model = widen.narrow_nodes(model), graph.infer_types(widen.widen(model, keep_rounding=False))
-    nodes, refused = _needed(model), defaultdict(list)
+    halved = widen.narrow_nodes(model)
+    model = graph.infer_types(widen.widen(model, keep_rounding=False))
+    nodes = _needed(model)
+    refused = defaultdict(list)
     for node in (node for node in nodes if node.domain or node.op_type not in OPERATORS):
         refused[node.op_type].append(name_of(node))
-    for value in (
-        v for v in (*model.graph.inputs, *model.graph.outputs) if v.dtype != ir.DataType.FLOAT or v.shape is None
-    ):
-        refused["an input or output that is not FP32 of a known rank"].append(name_of(value))
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.dtype != ir.DataType.FLOAT or value.shape is None:
+            refused["an input or output that is not FP32 of a known rank"].append(name_of(value))
     walk = None if refused else Walk(model, halved)
     for node in nodes:
         try:

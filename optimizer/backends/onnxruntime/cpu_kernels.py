@@ -38,7 +38,9 @@ def _biased_product(editor: Editor, node: ir.Node) -> bool:
         return False
     if weights.dtype != np.int8 or offsets.dtype != np.float32 or weights.shape[1:] != offsets.shape or step.ndim:
         return False
-    node.domain, node.op_type, editor.model.opset_imports[DOMAIN] = DOMAIN, "MatMulIntegerToFloat", 1
+    node.domain = DOMAIN
+    node.op_type = "MatMulIntegerToFloat"
+    editor.model.opset_imports[DOMAIN] = 1
     node.resize_inputs(7)
     for index, value in enumerate([*(operand(side, part) for part in range(3) for side in (left, right)), bias]):
         node.replace_input_with(index, value)
@@ -61,6 +63,7 @@ _RULES = {"QuantizeLinear": _unsigned, "MatMul": _biased_product, "LayerNormaliz
 
 
 def rewrite(model: ir.Model) -> ir.Model:
+    """Changes `model`. Use the one that is returned."""
     editor = Editor(model)
     changed = [_RULES[node.op_type](editor, node) for node in list(model.graph) if node.op_type in _RULES]
     return shield_float_layers(tidy(model) if any(changed) else model)

@@ -51,7 +51,10 @@ def _take_bias(conv: ir.Node, owed: Array | None) -> Array | None:
 
 
 def apart(model: ir.Model, *, carry: bool) -> Rewritten | None:
-    """Without `carry`, each bias is paid at once. That takes more kernels, and rounds as the model itself does."""
+    """A copy of `model` with its convolutions' biases taken out of them, or None if none can be.
+
+    Without `carry`, each bias is added at once. That takes more kernels, and rounds as the model itself does.
+    """
     model = model.clone()
     editor, nodes = Editor(model), list(model.graph)
     passing = {node for node in nodes if carry and _passes_debt(node, model.graph)}

@@ -28,7 +28,10 @@ def _tokens_of(conv: ir.Node) -> ir.Value | None:
 
 
 def patches_as_product(model: ir.Model) -> Rewritten | None:
-    """cuDNN has no good kernel for a vision transformer's first layer, which is only a MatMul of the patches."""
+    """cuDNN has no good kernel for a vision transformer's first layer, which is only a MatMul of the patches.
+
+    Returns a changed copy of `model`, or None if it has no such layer.
+    """
     model = model.clone()
     editor, merged = Editor(model), {}
     for conv in [node for node in model.graph if node.op_type == "Conv"]:

@@ -11,7 +11,8 @@ import numpy as np
 import onnxruntime as ort
 
 from calibration.graphs import session
-from optimizer.backends.onnxruntime import cpu_backend
+from optimizer.backends.onnxruntime import cpu_runner
+from optimizer.backends.onnxruntime.cuda_settings import CudaSettings
 from optimizer.system import cuda
 from optimizer.tensors.arrays import Feed
 
@@ -20,7 +21,9 @@ class _Bound:
     """A session with its inputs and outputs at fixed addresses on the device, as graph capture needs."""
 
     def __init__(self, started: Any, feed: Feed, outputs: Feed, stream: cuda.Stream, index: int) -> None:
-        self._session, self._stream, self._binding = started, stream, started.io_binding()
+        self._session = started
+        self._stream = stream
+        self._binding = started.io_binding()
         self._outputs = {name: (array.shape, array.dtype) for name, array in outputs.items()}
         self.buffers = {name: cuda.Buffer() for name in (*feed, *outputs)}
         # An input that a node on the CPU reads is copied there as it is bound.
@@ -46,15 +49,15 @@ class _Bound:
 
 
 class Runner:
-    """`settings` holds the `provider` options, and in `graphs` the input shapes to capture a graph for."""
-
-    def __init__(self, path: Path, settings: Mapping[str, Any], index: int) -> None:
+    def __init__(self, path: Path, settings: CudaSettings, index: int) -> None:
         cuda.use(index)
-        self._path, self._index, self._stream = path, index, cuda.Stream()
-        self._provider = {**settings["provider"], "device_id": index, "user_compute_stream": str(self._stream.address)}
-        self._session = cpu_backend.start(path, session.session_options(1), self._provider)
-        self._plain = cpu_backend.Runner(self._session)
-        self._graphs = list(settings.get("graphs", ()))
+        self._path = path
+        self._index = index
+        self._stream = cuda.Stream()
+        self._provider = {**settings.provider, "device_id": index, "user_compute_stream": str(self._stream.address)}
+        self._session = cpu_runner.start(path, session.session_options(1), self._provider)
+        self._plain = cpu_runner.Runner(self._session)
+        self._graphs = settings.graphs
         self._bound: dict[str, _Bound] = {}
 
     def _specialized(self, shapes: Mapping[str, list[int]]) -> Any:
@@ -66,7 +69,7 @@ class Runner:
             for axis, size in zip(tensor.shape, shapes[tensor.name], strict=True):
                 if isinstance(axis, str):
                     options.add_free_dimension_override_by_name(axis, size)
-        return cpu_backend.start(self._path, options, self._provider | {"enable_cuda_graph": 1})
+        return cpu_runner.start(self._path, options, self._provider | {"enable_cuda_graph": 1})
 
     def _bind(self, feed: Feed) -> _Bound:
         shapes = _shapes(feed)

@@ -47,8 +47,10 @@ def _unscaled(value: ir.Value | None) -> tuple[ir.Value | None, float]:
 
 def _biased(value: ir.Value | None) -> tuple[ir.Value | None, Array | None]:
     add = producer_of(value, "Add")
-    for index in (0, 1) if add else ():
-        if add and (bias := constant(add.inputs[index])) is not None and bias.ndim == 1:
+    if add is None:
+        return value, None
+    for index in (0, 1):
+        if (bias := constant(add.inputs[index])) is not None and bias.ndim == 1:
             return add.inputs[1 - index], bias
     return value, None
 
@@ -169,7 +171,8 @@ class _Fuser:
             # The keys' bias adds one number to all of a query's scores, which a softmax does not notice.
             values = value.node.outputs[0] if self._defer(value.bias, result) else self._with_bias(value)
             inputs = [self._with_bias(query), key.node.outputs[0], values]
-        inputs += [None, None, self._bias(data_input(masking, 1), source)] if masking else []
+        if masking:
+            inputs += [None, None, self._bias(data_input(masking, 1), source)]
         heads, scale = query.weight.shape[1] // query.head_size, factor * query.factor * key.factor
         fused = self.editor.add(
             op_type, inputs, f"{name}/fused", source.dtype, domain=DOMAIN, num_heads=heads, scale=scale
@@ -233,13 +236,14 @@ class _Fuser:
 
 
 def substitute(old: ir.Value, new: ir.Value) -> None:
+    """Give `new` the uses, shape and name of `old`, in place."""
     new.shape = old.shape
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     old.name, new.name = new.name, old.name
 
 
 def fuse(model: ir.Model, *, packed: bool = True) -> Rewritten | None:
-    """None if there is nothing to fuse.
+    """A copy of `model` with attention and residual norms fused, or None if there is nothing to fuse.
 
     `packed` attention has one projection for queries, keys and values. Apart, they can go straight to cuDNN's kernel.
     """

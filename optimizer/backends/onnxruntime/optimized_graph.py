@@ -12,10 +12,16 @@ import onnxruntime as ort
 
 from calibration.graphs import graph, precision, session
 from calibration.graphs.cost import COMPUTE
+from calibration.precisions import FP16, INT8, UNKNOWN
 from optimizer.backends import Survey
+from optimizer.backends.description import Conversion, ConversionKind
 
 _FUSED = frozenset({"FusedConv", "FusedGemm", "FusedMatMul", "NhwcConv", "NhwcFusedConv", "MatMulNBits"})
-_CONVERSIONS = {"QuantizeLinear": "quantize", "DequantizeLinear": "quantize", "Cast": "reformat"}
+_CONVERSIONS: dict[str, ConversionKind] = {
+    "QuantizeLinear": "quantize",
+    "DequantizeLinear": "quantize",
+    "Cast": "reformat",
+}
 
 
 def _optimized(path: Path, folder: Path, cuda: dict[str, Any] | None) -> tuple[ir.Model, set[str]]:
@@ -52,18 +58,20 @@ def survey(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequenc
             # A fusion appends its own name to that of the node it replaces.
             prefixes = [f"node {name[:end]}" for end, letter in enumerate(name) if letter == "/"]
             for mark in _marks(node) + prefixes:
-                found.setdefault(mark, set()).add("int8" if integer else precision.float_type(node.inputs[0]))
+                found.setdefault(mark, set()).add(INT8.name if integer else precision.float_type(node.inputs[0]))
         elif node.op_type in _CONVERSIONS and not graph.is_constant(node.inputs[0]):
-            conversions.append({"name": graph.name_of(node), "kind": _CONVERSIONS[node.op_type]})
+            conversions.append(Conversion(name=graph.name_of(node), kind=_CONVERSIONS[node.op_type]))
     original = graph.normalize(graph.load(path))
     precisions: dict[str, str] = {}
     fallen: list[str] = []
     for node in (node for node in original.graph.all_nodes() if node.op_type in COMPUTE):
-        built = next((found[mark] for mark in _marks(node) if len(found.get(mark, ())) == 1), {"unknown"})
+        built = next((found[mark] for mark in _marks(node) if len(found.get(mark, ())) == 1), {UNKNOWN})
         names = merged.get(graph.name_of(node), [graph.name_of(node)])
         precisions.update(dict.fromkeys(names, next(iter(built))))
-        fallen += names if node.name in on_cpu else []
+        if node.name in on_cpu:
+            fallen += names
     half = any(
         v.dtype == ir.DataType.FLOAT16 for n in original.graph.all_nodes() if n.op_type != "Cast" for v in n.outputs
     )
-    return Survey(precisions, conversions, fallen, cuda is None and half and "fp16" not in precisions.values())
+    emulates_half = cuda is None and half and FP16.name not in precisions.values()
+    return Survey(precisions, conversions, on_cpu=fallen, emulates_half=emulates_half)

@@ -7,10 +7,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from calibration.precisions import BF16, FP16, FP32, INT8, UNKNOWN
 from optimizer.backends import Survey
+from optimizer.backends.description import Conversion, ConversionKind
 
-_TYPES = {"int8": "int8", "bf16|bfloat16": "bf16", "fp16|half": "fp16", "fp8": "fp8", "fp32|float": "fp32"}
-_OPERANDS = {"i8": "int8", "f16": "fp16", "bf16": "bf16", "f32": "fp32", "e4m3": "fp8"}
+_TYPES = {"int8": INT8.name, "bf16|bfloat16": BF16.name, "fp16|half": FP16.name, "fp8": "fp8", "fp32|float": FP32.name}
+_OPERANDS = {"i8": INT8.name, "f16": FP16.name, "bf16": BF16.name, "f32": FP32.name, "e4m3": "fp8"}
 _COMPUTES = re.compile("conv|gemm|matrix|fullyconnected|correlation", re.IGNORECASE)
 
 
@@ -21,7 +23,7 @@ class EngineLayer:
     kind: str
     precision: str
     nodes: tuple[str, ...]
-    conversion: str | None = None
+    conversion: ConversionKind | None = None
 
 
 def _type_of(text: str) -> str | None:
@@ -40,11 +42,11 @@ def _precision(layer: dict[str, Any]) -> str:
     types = [_type_of(f"{t.get('Format/Datatype', '')} {t.get('Datatype', '')}") for t in layer.get("Inputs", ())]
     known = [name for name in types if name]
     if not known and _COMPUTES.search(kind):
-        return _kernel_type(layer) or "unknown"
+        return _kernel_type(layer) or UNKNOWN
     # A Myelin layer is a whole subgraph, and the types at its edge say nothing of those inside.
     if kind == "Myelin" or not known:
-        return "unknown"
-    return known[0] if _COMPUTES.search(kind) or len(set(known)) == 1 else "unknown"
+        return UNKNOWN
+    return known[0] if _COMPUTES.search(kind) or len(set(known)) == 1 else UNKNOWN
 
 
 def _nodes(name: str, metadata: str) -> tuple[str, ...]:
@@ -58,10 +60,12 @@ def parse(text: str) -> list[EngineLayer]:
     layers = []
     for layer in document["Layers"] if isinstance(document, dict) else document:
         if isinstance(layer, str):
-            layers.append(EngineLayer(layer, "", "unknown", _nodes(layer, "")))
+            layers.append(EngineLayer(layer, "", UNKNOWN, _nodes(layer, "")))
             continue
         name, kind = layer["Name"], layer.get("LayerType", "")
-        conversion = ("quantize" if layer.get("Origin") == "QDQ" else "reformat") if kind == "Reformat" else None
+        conversion: ConversionKind | None = None
+        if kind == "Reformat":
+            conversion = "quantize" if layer.get("Origin") == "QDQ" else "reformat"
         layers.append(EngineLayer(name, kind, _precision(layer), _nodes(name, layer.get("Metadata", "")), conversion))
     return layers
 
@@ -72,4 +76,5 @@ def survey(layers: list[EngineLayer]) -> Survey:
     for layer in sorted(layers, key=lambda layer: bool(_COMPUTES.search(layer.kind))):
         if not layer.conversion and layer.kind not in ("NoOp", "Shuffle", "Constant"):
             precisions.update(dict.fromkeys(layer.nodes, layer.precision))
-    return Survey(precisions, [{"name": layer.name, "kind": layer.conversion} for layer in layers if layer.conversion])
+    conversions = [Conversion(name=layer.name, kind=layer.conversion) for layer in layers if layer.conversion]
+    return Survey(precisions, conversions)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from optimizer.backends import Engine
+from optimizer.backends.tensorrt.settings import TensorRtSettings
 from optimizer.backends.tensorrt.versions import Flavour, flavour
 from optimizer.errors import InputError, SetupError, StepError
 from optimizer.system import cuda
@@ -52,8 +53,13 @@ def deserialize(path: Path, found: Flavour, *, host_code: bool = False) -> Any:
 def open_plan(engine: Engine) -> tuple[Flavour, Any]:
     found = flavour(engine.target.backend)
     cuda.use(engine.target.index or 0)
-    load_plugins([engine.folder / name for name in engine.settings["plugins"]])
-    return found, deserialize(engine.path, found, host_code=engine.settings["version_compatible"])
+    settings = TensorRtSettings.of(engine)
+    load_plugins([engine.folder / name for name in settings.plugins])
+    return found, deserialize(engine.path, found, host_code=settings.version_compatible)
+
+
+def inspector_json(plan: Any, found: Flavour) -> str:
+    return str(plan.create_engine_inspector().get_engine_information(found.trt.LayerInformationFormat.JSON))
 
 
 def _allocator(trt: Any, buffers: dict[str, cuda.Buffer], shapes: dict[str, tuple[int, ...]]) -> Any:
@@ -75,11 +81,14 @@ def _allocator(trt: Any, buffers: dict[str, cuda.Buffer], shapes: dict[str, tupl
 class Runner:
     def __init__(self, engine: Engine) -> None:
         found, self._plan = open_plan(engine)
-        self._trt, self._index, self._profiles = found.trt, engine.target.index or 0, engine.profiles
-        self._context, self._stream = self._plan.create_execution_context(), cuda.Stream()
+        self._trt = found.trt
+        self._index = engine.target.index or 0
+        self._profiles = engine.profiles
+        self._context = self._plan.create_execution_context()
+        self._stream = cuda.Stream()
         if self._context is None:
             raise SetupError(f"{found.name} cannot run this engine on {engine.target.hardware()}.")
-        self._outputs = {tensor["name"]: tensor["dtype"] for tensor in engine.meta["outputs"]}
+        self._outputs = {tensor.name: tensor.dtype for tensor in engine.description.outputs}
         names = [self._plan.get_tensor_name(index) for index in range(self._plan.num_io_tensors)]
         self._buffers = {name: cuda.Buffer() for name in names}
         # These may differ from the model's: TensorRT 8.6 has no int64.
@@ -88,7 +97,7 @@ class Runner:
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._allocator = _allocator(self._trt, self._buffers, self._shapes)
         self._on_host: Feed = {}
-        self._captures: bool = engine.settings.get("capture", False)
+        self._captures = TensorRtSettings.of(engine).capture
         self._graph: cuda.Graph | None = None
         self._bound: dict[str, tuple[int, ...]] | None = None
         self._runs = 0
@@ -132,7 +141,8 @@ class Runner:
     def _unbind(self) -> None:
         if self._graph:
             self._graph.free()
-        self._graph, self._bound, self._runs = None, None, 0
+        self._graph = self._bound = None
+        self._runs = 0
 
     def _enqueue(self) -> None:
         if self._captures and not self._on_host and self._runs == _RUNS_BEFORE_CAPTURE:
@@ -142,7 +152,10 @@ class Runner:
                 # Some layers wait for the device midway. The same kernels then start one by one.
                 self._captures = False
         self._runs += 1
-        (self._graph.launch if self._graph else self._execute)()
+        if self._graph:
+            self._graph.launch()
+        else:
+            self._execute()
 
     def _execute(self) -> None:
         if not self._context.execute_async_v3(self._stream.address):

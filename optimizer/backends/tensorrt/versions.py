@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from optimizer.errors import SetupError
+from calibration.precisions import BF16, FP16, FP32
+from optimizer.errors import InputError, SetupError
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -72,23 +73,26 @@ def lower(model: ir.Model, found: Flavour) -> Lowered:
 
 
 def lower_weakly(model: ir.Model) -> Lowered:
-    """A weakly typed TensorRT picks precisions itself, from flags, and parses only FP32 Q/DQ at opset 17."""
+    """A weakly typed TensorRT picks precisions itself, from flags, and parses only FP32 Q/DQ at opset 17.
+
+    Returns a changed copy of `model`.
+    """
     import onnx_ir as ir
 
     from calibration.graphs import graph, precision
     from calibration.rewrites import widen
-    from optimizer.errors import InputError
 
-    if "bf16" in precision.asked(model).values():
+    if BF16.name in precision.asked(model).values():
         raise InputError("TensorRT 8 has no BF16. Use `dtype: fp16`, or TensorRT 10 or later.")
     narrow = widen.narrow_nodes(model)
     wide = [n for n in model.graph.all_nodes() if n.name not in narrow and n.outputs[0].dtype == ir.DataType.FLOAT]
-    flags = ("fp16",) * bool(narrow) + ("int8",) * precision.is_quantized(model)
+    quantized = precision.is_quantized(model)
+    flags = tuple(flag for flag, needed in (("fp16", narrow), ("int8", quantized)) if needed)
     model = widen.widen(model, keep_rounding=False)
-    pinned = dict.fromkeys(map(graph.name_of, wide if narrow else ()), "fp32")
-    if "int8" in flags:
+    pinned = dict.fromkeys(map(graph.name_of, wide), FP32.name) if narrow else {}
+    if quantized:
         # Beside Q/DQ, it computes attention in FP32 although it is allowed FP16.
-        pinned |= dict.fromkeys(narrow & _float_attention(model), "fp16")
+        pinned |= dict.fromkeys(narrow & _float_attention(model), FP16.name)
     editor = graph.Editor(model)
     for node in list(model.graph.all_nodes()):
         _to_weak_form(node, editor)
@@ -155,7 +159,7 @@ def _to_weak_form(node: ir.Node, editor: Any) -> None:
 def pin(network: Any, pinned: Mapping[str, str], trt: Any) -> dict[str, str]:
     """Hold these nodes' layers to their precisions. Returns the same by the layers' names."""
     free = (trt.LayerType.CONSTANT, trt.LayerType.SHAPE, trt.LayerType.QUANTIZE, trt.LayerType.DEQUANTIZE)
-    types = {"fp32": trt.float32, "fp16": trt.float16}
+    types = {FP32.name: trt.float32, FP16.name: trt.float16}
     # Chosen before any is set, in case a type that is set spreads to the layers after it.
     chosen = []
     for layer in network:

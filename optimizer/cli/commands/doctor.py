@@ -13,19 +13,10 @@ from optimizer.cli.terminal import print_json, table
 from optimizer.errors import InputError, OptimizeError, SetupError, suggest
 from optimizer.runs import run
 from optimizer.system import cuda, host, libraries, tools
-from optimizer.system.targets import RUNTIMES
+from optimizer.system.runtimes import DEFAULT, RUNTIMES
 
-_PACKAGES = (
-    tools.DISTRIBUTION,
-    "onnx",
-    "onnxsim",
-    "polygraphy",
-    "tensorrt",
-    "tensorrt-rtx",
-    "torch",
-    "transformers",
-    "timm",
-)
+_RUNTIME_TOOLS = sorted({tool for runtime in RUNTIMES.values() for tool in runtime.tools})
+_PACKAGES = (tools.DISTRIBUTION, "onnx", "onnxsim", *_RUNTIME_TOOLS, "torch", "transformers", "timm")
 
 
 def _tiny_recipe(folder: Path) -> Path:
@@ -53,14 +44,15 @@ def _prove(target: str, recipe: Path) -> dict[str, Any]:
 
 
 def main(arguments: Namespace) -> None:
-    for name in set(arguments.target) - RUNTIMES.keys():
-        raise InputError(f"--target: `{name}` is not a backend. {suggest(name, RUNTIMES)}")
-    gpus, found = cuda.gpus(), libraries.find()
+    if unknown := [name for name in arguments.target if name not in RUNTIMES]:
+        raise InputError(f"--target: `{unknown[0]}` is not a backend. {suggest(unknown[0], RUNTIMES)}")
+    gpus = cuda.gpus()
+    found = libraries.find()
     facts = {"CPU": host.cpu(), "GPU": ", ".join(map(str, gpus)) or None}
     facts["driver"] = f"{host.driver_version() or 'unknown'}, for CUDA up to {gpus[0].cuda}" if gpus else None
     facts |= {name: ", ".join(found.get(name, ())) or None for name in ("CUDA", "cuDNN", "TensorRT")}
     facts |= {name: tools.installed(name) for name in ("onnxruntime", "onnxruntime-gpu")}
-    facts |= {name: tools.version(name) for name in _PACKAGES}
+    facts |= {name: tools.version(name) for name in _PACKAGES if name not in facts}
     problems = libraries.conflicts(found, gpus[0].cuda if gpus else None, libraries.onnxruntime_cuda())
     try:
         tools.require(["onnxruntime"], "optimize")
@@ -78,6 +70,7 @@ def main(arguments: Namespace) -> None:
                 ("Target", "Works", ""), [(n, "yes" if t["works"] else "no", t["detail"]) for n, t in targets.items()]
             )
         )
-        print(*(f"\nproblem: {problem}" for problem in problems), sep="", end="\n" * bool(problems))
-    if broken := [name for name in arguments.target or ["onnxruntime-cpu"] if not targets[name]["works"]]:
+        if problems:
+            print("".join(f"\nproblem: {problem}" for problem in problems))
+    if broken := [name for name in arguments.target or [DEFAULT] if not targets[name]["works"]]:
         raise SetupError(f"{broken[0]} does not work here: {targets[broken[0]]['detail']}")

@@ -5,10 +5,13 @@ from __future__ import annotations
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from calibration.precisions import PRECISIONS, UNKNOWN
 from optimizer.backends import Survey, layers
+from optimizer.backends.description import Layer, LayerTable
 from optimizer.backends.tensorrt import inspector
 from optimizer.cli.terminal import print_json, table
 from optimizer.errors import InputError, SetupError
@@ -18,10 +21,25 @@ from optimizer.storage import onnx_files
 from optimizer.storage.files import read_text
 from optimizer.system import cuda, tools
 
-_KEYS = ("layers", "precision", "conversions", "emulated")
+_TITLES = {"quantize": "Q/DQ that runs as a layer of its own", "reformat": "Reformat layers and casts"}
+_MOST_LISTED = 10
 
 
-def _asked(path: Path) -> list[layers.Layer]:
+@dataclass(frozen=True)
+class _Inspected:
+    id: str
+    table: LayerTable
+    # Without the model there is no telling what was asked, or how much each layer computes.
+    has_shares: bool = True
+
+    def to_json(self) -> dict[str, Any]:
+        found = {"id": self.id} | self.table.to_json()
+        if not self.has_shares:
+            found |= {"layers": [layer.to_json() | {"share": None} for layer in self.table.layers], "precision": None}
+        return found
+
+
+def _asked(path: Path) -> list[Layer]:
     from calibration.graphs import graph
 
     if not path.is_file():
@@ -29,12 +47,12 @@ def _asked(path: Path) -> list[layers.Layer]:
     return layers.asked_of(graph.normalize(onnx_files.read(path)[0]), [], {})
 
 
-def _onnx(path: Path) -> dict[str, Any]:
+def _onnx(path: Path) -> _Inspected:
     """As ONNX Runtime builds it on this CPU, if it can."""
     import tempfile
 
     from calibration.graphs import graph
-    from optimizer.backends.onnxruntime import cpu_backend, optimized_graph
+    from optimizer.backends.onnxruntime import cpu_runner, optimized_graph
 
     asked = _asked(path)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -42,13 +60,13 @@ def _onnx(path: Path) -> dict[str, Any]:
         graph.save(graph.normalize(graph.load(path)), Path(folder, "model.onnx"))
         try:
             survey = optimized_graph.survey(Path(folder, "model.onnx"), None, {})
-        except cpu_backend.REFUSALS:
+        except cpu_runner.REFUSALS:
             survey = Survey()
-    return layers.surveyed(asked, survey) | {"id": f"{path.name}, as ONNX Runtime builds it on this CPU"}
+    return _Inspected(f"{path.name}, as ONNX Runtime builds it on this CPU", layers.surveyed(asked, survey))
 
 
 def _plan_json(path: Path) -> str:
-    from optimizer.backends.tensorrt import backend, runner, versions
+    from optimizer.backends.tensorrt import runner, versions
 
     backends = [name for name in ("tensorrt", "tensorrt-rtx") if tools.version(name)] or ["tensorrt"]
     tools.require(backends, "reading a plan")
@@ -56,13 +74,13 @@ def _plan_json(path: Path) -> str:
     problems = []
     for found in map(versions.flavour, backends):
         try:
-            return backend.inspector_json(runner.deserialize(path, found), found)
+            return runner.inspector_json(runner.deserialize(path, found), found)
         except SetupError as error:
             problems.append(str(error))
     raise SetupError("\n".join(problems))
 
 
-def _tensorrt(path: Path, model: Path | None) -> dict[str, Any]:
+def _tensorrt(path: Path, model: Path | None) -> _Inspected:
     try:
         found = inspector.parse(read_text(path) if path.suffix.lower() == ".json" else _plan_json(path))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -71,47 +89,45 @@ def _tensorrt(path: Path, model: Path | None) -> dict[str, Any]:
         ) from error
     survey = inspector.survey(found)
     if model is not None:
-        return layers.surveyed(_asked(model), survey) | {"id": path.name}
-    # Without the model there is no telling what was asked, or how much each layer computes.
-    shown = [layer for layer in found if not layer.conversion and layer.kind != "NoOp"]
+        return _Inspected(path.name, layers.surveyed(_asked(model), survey))
     rows = [
-        {"name": " + ".join(x.nodes), "op": x.kind or "-", "share": None, "asked": "-", "built": x.precision}
-        for x in shown
+        Layer(name=" + ".join(layer.nodes), op=layer.kind or "-", share=0, asked="-", built=layer.precision)
+        for layer in found
+        if not layer.conversion and layer.kind != "NoOp"
     ]
-    return {"id": path.name, "layers": rows, "precision": None, "conversions": survey.conversions, "emulated": False}
+    listed = LayerTable(layers=rows, precision={}, conversions=survey.conversions, emulated=False)
+    return _Inspected(path.name, listed, has_shares=False)
 
 
-def _print(found: Mapping[str, Any]) -> None:
+def _published(engine: Mapping[str, Any]) -> _Inspected:
+    return _Inspected(engine["id"], LayerTable(**{key: engine[key] for key in LayerTable.model_fields}))
+
+
+def _print(found: _Inspected) -> None:
     rows = [
-        (x["name"], x["op"], "-" if x["share"] is None else f"{x['share']:.1%}", x["asked"], x["built"], _remark(x))
-        for x in found["layers"]
+        (x.name, x.op, f"{x.share:.1%}" if found.has_shares else "-", x.asked, x.built, _remark(x))
+        for x in found.table.layers
     ]
-    print(f"{found['id']}\n\n{table(('Layer', 'Operator', 'Compute', 'Asked', 'Built', 'Note'), rows)}\n")
-    if found["precision"] is None:
-        counts = Counter(layer["built"] for layer in found["layers"]).most_common()
-        print(
-            f"Layers: {', '.join(f'{count} {name}' for name, count in counts)}. Pass --model for shares of the compute."
-        )
+    print(f"{found.id}\n\n{table(('Layer', 'Operator', 'Compute', 'Asked', 'Built', 'Note'), rows)}\n")
+    if found.has_shares:
+        print(f"Compute: {mix(found.table.precision)}", *layers.caveats(found.table), sep="\n")
     else:
-        print(f"Compute: {mix(found['precision'])}", *layers.caveats(found), sep="\n")
-    for kind, title in (
-        ("quantize", "Q/DQ that runs as a layer of its own"),
-        ("reformat", "Reformat layers and casts"),
-    ):
-        if names := [entry["name"] for entry in found["conversions"] if entry["kind"] == kind]:
-            print(
-                f"{title}: {len(names)}",
-                *(f"  {name}" for name in names[:10]),
-                *["  ..."] * (len(names) > 10),
-                sep="\n",
-            )
+        counts = Counter(layer.built for layer in found.table.layers).most_common()
+        listed = ", ".join(f"{count} {name}" for name, count in counts)
+        print(f"Layers: {listed}. Pass --model for shares of the compute.")
+    for kind, title in _TITLES.items():
+        if names := [conversion.name for conversion in found.table.conversions if conversion.kind == kind]:
+            print(f"{title}: {len(names)}", *(f"  {name}" for name in names[:_MOST_LISTED]), sep="\n")
+            if len(names) > _MOST_LISTED:
+                print("  ...")
     print()
 
 
-def _remark(layer: Mapping[str, Any]) -> str:
-    if layer["asked"] == "int8" and layer["built"] not in ("int8", "unknown"):
+def _remark(layer: Layer) -> str:
+    asked = PRECISIONS.get(layer.asked)
+    if asked and asked.quantized and layer.built not in (asked.name, UNKNOWN):
         return "its Q/DQ did not fuse"
-    return "runs on the CPU" if layer.get("on_cpu") else str(layer.get("reason", ""))
+    return "runs on the CPU" if layer.on_cpu else layer.reason or ""
 
 
 def main(arguments: Namespace) -> None:
@@ -121,7 +137,7 @@ def main(arguments: Namespace) -> None:
     if path.is_dir() or path.name == "manifest.json":
         manifest = read_manifest(path if path.is_dir() else path.parent, allow_failed=True)
         engines = [pick(manifest, arguments.engine)] if arguments.engine else manifest["engines"]
-        found = [{key: engine[key] for key in ("id", *_KEYS)} for engine in engines]
+        found = [_published(engine) for engine in engines]
     elif path.suffix.lower() == ".onnx":
         found = [_onnx(path)]
     elif path.suffix.lower() in (".json", ".plan", ".engine", ".trt"):
@@ -129,7 +145,7 @@ def main(arguments: Namespace) -> None:
     else:
         raise InputError(f"{path} is not an `.onnx`, `.plan`, `.engine` or `.json` file, nor an output folder.")
     if arguments.json:
-        print_json(found)
+        print_json([entry.to_json() for entry in found])
     else:
         for entry in found:
             _print(entry)

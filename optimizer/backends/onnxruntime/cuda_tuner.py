@@ -1,0 +1,164 @@
+"""Builds for ONNX Runtime on CUDA: tries each setting that matters, and keeps those that are faster and still right."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+import onnxruntime as ort
+
+from calibration.precisions import FP32
+from optimizer.backends import BuildOptions, Built, Request, timing
+from optimizer.backends.onnxruntime.cpu_backend import FILE
+from optimizer.backends.onnxruntime.cuda_runner import Runner
+from optimizer.backends.onnxruntime.cuda_settings import CudaSettings
+from optimizer.tensors import feeds
+from optimizer.tensors.arrays import Feed
+from optimizer.tensors.comparison import distance
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+# A setting must gain this much to be worth its risk.
+_GAIN = 1.02
+# The relative error that another kernel may bring, in a model that is all FP32 and in any other.
+_FP32_TOLERANCE = 1e-3
+_TOLERANCE = 2e-2
+# Carried biases round more coarsely, which is only worth it while it stays near FP16's own error.
+_CARRIED_TOLERANCE = 5e-3
+# The bits for flash attention, memory-efficient attention and the plain kernel.
+_OWN_ATTENTION = {"sdpa_kernel": 1 | 2 | 16}
+
+
+@dataclass(frozen=True)
+class _Choice:
+    model: ir.Model
+    path: Path
+    provider: dict[str, Any]
+    graphs: list[dict[str, list[int]]] = field(default_factory=list)
+    merged: dict[str, list[str]] = field(default_factory=dict)
+    # A tighter limit on the error than the tuner's own.
+    tolerance: float = 1.0
+
+    @property
+    def settings(self) -> CudaSettings:
+        return CudaSettings(provider=self.provider, graphs=self.graphs, merged=self.merged)
+
+
+# A setting's name, the choice with it, and the gain that it must bring.
+_Candidate = tuple[str, _Choice, float]
+
+
+class _Tuner:
+    def __init__(self, request: Request[BuildOptions], first: _Choice, index: int) -> None:
+        from calibration.graphs import precision
+
+        self._request = request
+        self._index = index
+        self._corners = [feed for _, feed in feeds.corners(request.samples[0], request.profiles)] or [
+            request.samples[0]
+        ]
+        self._feeds = [*request.samples, *self._corners]
+        exact = set(precision.asked(request.model).values()) <= {FP32.name} and not request.options.tf32
+        self._tolerance = _FP32_TOLERANCE if exact else _TOLERANCE
+        self._expected, self._seconds = self._measure(first)
+        self.best = first
+        self.trials: list[dict[str, Any]] = [{"setting": "plain", "ms": self._seconds * 1000, "kept": True}]
+
+    def _measure(self, choice: _Choice) -> tuple[list[Feed], float]:
+        with closing(Runner(choice.path, choice.settings, self._index)) as runner:
+            outputs = [runner.run(feed) for feed in self._feeds]
+            (seconds,) = timing.take_turns([runner.resident(self._feeds[0])], seconds=0.4, warmup=5)
+            return outputs, median(seconds)
+
+    def consider(self, name: str, choice: _Choice, gain: float = _GAIN) -> None:
+        try:
+            outputs, seconds = self._measure(choice)
+        except Exception as error:
+            self.trials.append({"setting": name, "kept": False, "refused": str(error).strip()[:300]})
+            return
+        deviation = max(distance(*pair) for pair in zip(self._expected, outputs, strict=True))
+        kept = deviation <= min(self._tolerance, choice.tolerance) and seconds * gain < self._seconds
+        self.trials.append({"setting": name, "ms": seconds * 1000, "relative_error": min(deviation, 1e9), "kept": kept})
+        if kept:
+            self.best, self._seconds = choice, seconds
+
+    def candidates(self, folder: Path) -> Iterator[_Candidate]:
+        """Each builds on the best so far. Graphs go first, or launch overhead would hide every other difference."""
+        from calibration.graphs import graph
+        from calibration.rewrites import one_token
+        from optimizer.backends.onnxruntime import cuda_biases, cuda_kernels, fusion
+
+        def rewritten(name: str, base: _Choice, result: fusion.Rewritten | None) -> Iterator[_Candidate]:
+            if result:
+                path = folder / f"{len(self.trials)}.onnx"
+                graph.save(result[0], path)
+                yield name, replace(base, model=result[0], path=path, merged=base.merged | result[1]), _GAIN
+
+        shaped = any(span.get("values") for profile in self._request.profiles for span in profile.values())
+        shapes = [{name: list(array.shape) for name, array in feed.items()} for feed in self._corners]
+        capturable = graph.is_straight(self.best.model) and not shaped
+        # Graphs need only be right here. `prune_graphs` then decides on each shape by itself.
+        if capturable:
+            yield "CUDA graphs", replace(self.best, graphs=shapes), 0
+        narrow = one_token.narrow(self.best.model)
+        yield from rewritten("one token in the last layers", self.best, None if narrow is None else (narrow, {}))
+        yield from rewritten("patches as a MatMul", self.best, cuda_kernels.patches_as_product(self.best.model))
+        unfused = self.best
+        for name, packed in (("fused attention", True), ("fused attention, with projections apart", False)):
+            yield from rewritten(name, unfused, fusion.fuse(unfused.model, packed=packed))
+        if self.best is not unfused:
+            yield "attention without cuDNN", replace(self.best, provider=self.best.provider | _OWN_ATTENTION), _GAIN
+        if capturable and not self.best.graphs and self.best is not unfused:
+            yield "CUDA graphs after fusion", replace(self.best, graphs=shapes), 0
+        if any(node.op_type in ("Conv", "ConvTranspose") for node in self.best.model.graph.all_nodes()):
+            for name, option in (
+                ("NHWC", {"prefer_nhwc": 1}),
+                ("fused convolution bias", {"fuse_conv_bias": 1}),
+                ("exhaustive convolution search", {"cudnn_conv_algo_search": "EXHAUSTIVE"}),
+            ):
+                yield name, replace(self.best, provider=self.best.provider | option), _GAIN
+            biased = self.best
+            yield from rewritten("convolution biases apart", biased, cuda_biases.apart(biased.model, carry=False))
+            carried = cuda_biases.apart(biased.model, carry=True)
+            yield from rewritten("convolution biases carried", replace(biased, tolerance=_CARRIED_TOLERANCE), carried)
+
+    def prune_graphs(self) -> None:
+        if not self.best.graphs:
+            return
+        kept = []
+        with ExitStack() as stack:
+            choices = (self.best, replace(self.best, graphs=[]))
+            runners = [stack.enter_context(closing(Runner(c.path, c.settings, self._index))) for c in choices]
+            for shapes, feed in zip(self.best.graphs, self._corners, strict=True):
+                timers = [runner.resident(feed) for runner in runners]
+                captured, plain = map(median, timing.take_turns(timers, seconds=0.3, warmup=5))
+                if captured < plain * _GAIN:
+                    kept.append(shapes)
+                trial = {"setting": f"a CUDA graph at {shapes}", "ms": captured * 1000, "ms_without": plain * 1000}
+                self.trials.append(trial | {"kept": shapes in kept})
+        self.best = replace(self.best, graphs=kept)
+
+
+def build(request: Request[BuildOptions]) -> Built:
+    from calibration.graphs import graph
+
+    provider = {"use_tf32": int(request.options.tf32), "cudnn_conv_algo_search": "HEURISTIC"}
+    notes = {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        best = _Choice(request.model, Path(folder, "plain.onnx"), provider)
+        if request.options.tune and not request.offline:
+            graph.save(best.model, best.path)
+            tuner = _Tuner(request, best, request.target.index or 0)
+            for name, choice, gain in tuner.candidates(Path(folder)):
+                tuner.consider(name, choice, gain)
+            tuner.prune_graphs()
+            best = tuner.best
+            notes = {"trials": tuner.trials}
+        graph.save(best.model, request.folder / FILE, single_file=True)
+    return Built(FILE, f"onnxruntime {ort.__version__}", best.settings, notes)

@@ -1,0 +1,36 @@
+"""TensorRT's keys of `build`, and what its engines run under."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from optimizer.backends import BuildOptions, Bytes, Settings
+from optimizer.options import Paths
+
+
+class TensorRtOptions(BuildOptions):
+    workspace: Bytes | None = None
+    """TensorRT: the most scratch memory for a layer, such as `2GiB`."""
+    optimization_level: int | None = Field(None, ge=0, le=5)
+    """TensorRT: higher builds more slowly and may run faster."""
+    sparsity: bool = False
+    """TensorRT: use sparse kernels for weights that are already 2:4 sparse."""
+    version_compatible: bool = False
+    """TensorRT: let later releases of the same major version load the engine."""
+    hardware_compatible: bool = False
+    """TensorRT: let any Ampere or later GPU load the engine."""
+    plugins: Paths = ()
+    """TensorRT: plugin libraries. They are published with the engine, and loaded with it."""
+    keep_onnx: bool = False
+    """TensorRT: publish `parsed.onnx`, the graph that the builder was given, for the manifest's `trtexec` command."""
+
+
+class TensorRtSettings(Settings):
+    # The names of the plugin libraries beside the plan.
+    plugins: list[str] = []
+    # The plan holds a runtime of its own.
+    version_compatible: bool = False
+    # TensorRT 8.6 has none, and uses int32.
+    int64: bool = True
+    # Run it in a CUDA graph.
+    capture: bool = False

@@ -1,0 +1,44 @@
+"""A whole backend in one module: ONNX's reference evaluator, with an option that rounds its outputs."""
+
+from optimizer.backends import Backend, BuildOptions, Built, Settings, Survey, TritonSettings
+
+
+class ToyOptions(BuildOptions):
+    decimals: int = 8
+    """toy: round the outputs to so many places."""
+
+
+class ToySettings(Settings):
+    decimals: int
+
+
+def build(request):
+    from calibration.graphs import graph
+
+    graph.save(request.model, request.folder / "model.toy.onnx", single_file=True)
+    return Built("model.toy.onnx", "toy 1", ToySettings(decimals=request.options.decimals))
+
+
+class Runner:
+    def __init__(self, engine):
+        from onnx.reference import ReferenceEvaluator
+
+        self._evaluator = ReferenceEvaluator(str(engine.path))
+        self._decimals = ToySettings.of(engine).decimals
+
+    def run(self, feed):
+        outputs = (array.round(self._decimals) for array in self._evaluator.run(None, feed))
+        return dict(zip(self._evaluator.output_names, outputs, strict=True))
+
+    def resident(self, feed):
+        return None
+
+    def close(self):
+        self._evaluator = None
+
+
+def triton(engine):
+    return TritonSettings("toy", parameters={"decimals": ToySettings.of(engine).decimals})
+
+
+BACKEND = Backend(build=build, load=Runner, survey=lambda engine: Survey(), options=ToyOptions, triton=triton)
