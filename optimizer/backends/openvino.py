@@ -9,16 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from calibration.precisions import BF16, FP16, FP32, INT8, UNKNOWN
-from optimizer.backends import (
-    Backend,
-    BuildOptions,
-    Built,
-    Engine,
-    Request,
-    Settings,
-    Survey,
-    TritonSettings,
-)
+from optimizer.backends import Backend, BuildOptions, Built, Engine, Request, Settings, Survey, TritonSettings
 from optimizer.backends.description import Conversion, ConversionKind
 from optimizer.errors import InputError
 from optimizer.options import AnyCase

@@ -2,16 +2,7 @@
 
 from __future__ import annotations
 
-from optimizer.backends import (
-    Backend,
-    BuildOptions,
-    Built,
-    Engine,
-    Request,
-    Settings,
-    Survey,
-    TritonSettings,
-)
+from optimizer.backends import Backend, BuildOptions, Built, Engine, Request, Settings, Survey, TritonSettings
 from optimizer.errors import InputError
 from optimizer.system import host, tools
 from optimizer.tensors.arrays import Feed

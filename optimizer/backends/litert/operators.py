@@ -49,7 +49,8 @@ def _bias(node: ir.Node, count: int) -> graph.Array:
 
 
 def _conv(walk: Walk, node: ir.Node) -> None:
-    (values, fused, grid), source = walk.ending(node), walk.source(node)
+    values, fused, grid = walk.ending(node)
+    source = walk.source(node)
     count, groups = shape_of(node.outputs[0])[1], attribute(node, "group", 1)
     depthwise = 1 < groups == source.shape[1]
     order, axis = ((1, 2, 3, 0), 3) if depthwise else (TO_LAST, 0)
@@ -73,7 +74,8 @@ def _conv_transpose(walk: Walk, node: ir.Node) -> None:
         raise Unsupported("with groups, padding or dilation")
     if min(shape) < 0:
         raise Unsupported(_UNFIXED)
-    size, bias = walk.file.constant([shape[axis] for axis in TO_LAST]), walk.file.constant(_bias(node, shape[1]))
+    size = walk.file.constant([shape[axis] for axis in TO_LAST])
+    bias = walk.file.constant(_bias(node, shape[1]))
     inputs = [size, walk.weights(node, (1, 2, 3, 0), 0, integer=False)[0], source.index, bias]
     options = dict(zip(("strideH", "strideW"), attribute(node, "strides", (1, 1)), strict=True), padding=_VALID)
     walk.file.operator("TRANSPOSE_CONV", inputs, walk.write(node.outputs, True), "TransposeConv", **options)
@@ -103,7 +105,8 @@ def _pool(walk: Walk, node: ir.Node) -> None:
     positive = source.grid[1] == -128 if source.grid else graph.producer_of(node.inputs[0], "Relu")
     source, options = _padded(walk, node, source, -3e38 if largest and not positive else 0)
     options["filterHeight"], options["filterWidth"] = attribute(node, "kernel_shape")
-    name, result = "MAX_POOL_2D" if largest else "AVERAGE_POOL_2D", walk.write(node.outputs, True, source.grid)
+    name = "MAX_POOL_2D" if largest else "AVERAGE_POOL_2D"
+    result = walk.write(node.outputs, True, source.grid)
     walk.file.operator(name, [source.index], result, "Pool2D", **options)
 
 
@@ -119,14 +122,16 @@ def _mean(walk: Walk, node: ir.Node) -> None:
 
 
 def _binary(walk: Walk, node: ir.Node) -> None:
-    (values, fused, grid), arrays = walk.ending(node, activation=node.op_type != "PRelu"), list(map(fixed, node.inputs))
+    values, fused, grid = walk.ending(node, activation=node.op_type != "PRelu")
+    arrays = list(map(fixed, node.inputs))
     computed = [index for index, array in enumerate(arrays) if array is None]
     sources = [walk.source(node, index) for index in computed or [0]]
     last = any(source.last for source in sources) and all(len(source.shape) == 4 for source in sources)
     integer = bool(grid) and node.op_type == "Add" and len(sources) == 2 and all(source.grid for source in sources)
     read = {index: walk.read(node, index, last=last, integer=integer) for index in computed}
     inputs = [read[i].index if a is None else walk.operand(a, read[computed[0]]) for i, a in enumerate(arrays)]
-    result, kind = walk.write(values, last, grid if integer else None), "" if node.op_type == "PRelu" else node.op_type
+    result = walk.write(values, last, grid if integer else None)
+    kind = "" if node.op_type == "PRelu" else node.op_type
     walk.file.operator(node.op_type.upper(), inputs, result, kind, fusedActivationFunction=fused)
 
 
@@ -156,7 +161,8 @@ def _elementwise(walk: Walk, node: ir.Node) -> None:
 def _concat(walk: Walk, node: ir.Node) -> None:
     first, grid = walk.source(node), walk.ending(node, activation=False)[2]
     parts = [walk.file.form(walk.source(node, i), first.last, grid).index for i in range(len(node.inputs))]
-    axis, result = attribute(node, "axis") % len(first.shape), walk.write(node.outputs, first.last, grid)
+    axis = attribute(node, "axis") % len(first.shape)
+    result = walk.write(node.outputs, first.last, grid)
     walk.file.operator("CONCATENATION", parts, result, "Concatenation", axis=TO_FIRST[axis] if first.last else axis)
 
 
@@ -181,7 +187,9 @@ def _softmax(walk: Walk, node: ir.Node) -> None:
 
 
 def _resize(walk: Walk, node: ir.Node) -> None:
-    source, shape, mode = walk.read(node, last=True), shape_of(node.outputs[0]), attribute(node, "mode", "nearest")
+    source = walk.read(node, last=True)
+    shape = shape_of(node.outputs[0])
+    mode = attribute(node, "mode", "nearest")
     placing = attribute(node, "coordinate_transformation_mode", "half_pixel")
     if min(shape[1:]) < 0:
         raise Unsupported(_UNFIXED)
@@ -269,7 +277,9 @@ def convert(model: ir.Model) -> bytes:
             if str(form):
                 refused[f"{node.op_type} {form}"].append(name_of(node))
     if walk is None or refused:
-        listed = "".join(f"\n  {what}, at {', '.join(at[:3])}{', ...' * (len(at) > 3)}" for what, at in refused.items())
+        listed = "".join(
+            f"\n  {what}, at {', '.join(at[:3])}{', ...' if at[3:] else ''}" for what, at in refused.items()
+        )
         raise InputError(f"these cannot be converted for LiteRT. Replace them, or use another target:{listed}")
     ports = [
         {name_of(v): walk.file.form(walk.tensors[v], False, None) for v in side}

@@ -38,7 +38,7 @@ def grid_of(node: ir.Node) -> Grid:
     scale, zero = constant(node.inputs[1]), constant(operand(node, 2))
     if scale is None or scale.size > 1 or zero is None or zero.dtype.itemsize > 1:
         raise Unsupported("without one constant 8-bit grid")
-    return float(scale.item()), int(zero.item()) - 128 * (zero.dtype == np.uint8)
+    return float(scale.item()), int(zero.item()) - (128 if zero.dtype == np.uint8 else 0)
 
 
 def fixed(value: ir.Value | None) -> Array | None:
@@ -84,7 +84,9 @@ class Walk:
 
     def weights(self, node: ir.Node, order: Sequence[int], axis: int, *, integer: bool) -> tuple[int, Array | None]:
         """The node's weights with their axes in `order`, and their scales along the new `axis` if they are INT8."""
-        weights, stored, name = fixed(node.inputs[1]), producer_of(node.inputs[1], "DequantizeLinear"), name_of(node)
+        weights = fixed(node.inputs[1])
+        stored = producer_of(node.inputs[1], "DequantizeLinear")
+        name = name_of(node)
         if weights is None or weights.ndim != len(order):
             raise Unsupported("without constant weights of the usual rank")
         if integer and stored and (scales := constant(stored.inputs[1])) is not None:

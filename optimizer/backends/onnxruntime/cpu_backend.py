@@ -3,17 +3,7 @@
 from __future__ import annotations
 
 from calibration.precisions import BF16
-from optimizer.backends import (
-    Backend,
-    BuildOptions,
-    Built,
-    Engine,
-    Request,
-    Runner,
-    Settings,
-    Survey,
-    TritonSettings,
-)
+from optimizer.backends import Backend, BuildOptions, Built, Engine, Request, Runner, Settings, Survey, TritonSettings
 from optimizer.errors import InputError
 
 FILE = "model.onnx"

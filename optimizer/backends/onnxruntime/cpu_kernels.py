@@ -33,7 +33,9 @@ def _biased_product(editor: Editor, node: ir.Node) -> bool:
     if left is None or right is None or add is None or attribute(right, "axis", 1) not in (1, -1):
         return False
     bias = add.inputs[1 - add.inputs.index(node.outputs[0])]
-    weights, step, offsets = constant(right.inputs[0]), constant(left.inputs[1]), constant(bias)
+    weights = constant(right.inputs[0])
+    step = constant(left.inputs[1])
+    offsets = constant(bias)
     if weights is None or step is None or offsets is None or attribute(right, "block_size", 0):
         return False
     if weights.dtype != np.int8 or offsets.dtype != np.float32 or weights.shape[1:] != offsets.shape or step.ndim:

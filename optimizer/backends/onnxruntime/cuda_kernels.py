@@ -35,10 +35,14 @@ def patches_as_product(model: ir.Model) -> Rewritten | None:
     model = model.clone()
     editor, merged = Editor(model), {}
     for conv in [node for node in model.graph if node.op_type == "Conv"]:
-        tokens, weight, image = _tokens_of(conv), constant(conv.inputs[1]), data_input(conv)
+        tokens = _tokens_of(conv)
+        weight = constant(conv.inputs[1])
+        image = data_input(conv)
         if tokens is None or weight is None or image.shape is None:
             continue
-        name, dtype, (channels, high, wide) = name_of(conv), tokens.dtype, weight.shape[1:]
+        name = name_of(conv)
+        dtype = tokens.dtype
+        channels, high, wide = weight.shape[1:]
         columns = cast("int", image.shape[3]) // wide
         grid = editor.constant(f"{name}/grid", np.array([0, channels, -1, high, columns, wide]))
         rows = editor.constant(f"{name}/rows", np.array([0, -1, weight[0].size]))

@@ -73,7 +73,8 @@ class _Projection:
             factor *= number
             if not (transpose := producer_of(value, "Transpose")):
                 break
-            order, value = [attribute(transpose, "perm", [3, 2, 1, 0])[axis] for axis in order], transpose.inputs[0]
+            order = [attribute(transpose, "perm", [3, 2, 1, 0])[axis] for axis in order]
+            value = transpose.inputs[0]
         split = producer_of(value, "Reshape")
         if split is None or order != wanted:
             return None
@@ -111,7 +112,9 @@ class _Fuser:
     def _bias(self, mask: ir.Value, source: ir.Value) -> ir.Value:
         """The mask in the layers' type, with both of its sequence axes spelt out."""
         if mask not in self._biases:
-            add, number, name = self.editor.add, self.editor.constant, name_of(mask)
+            add = self.editor.add
+            number = self.editor.constant
+            name = name_of(mask)
             floor = number(f"{name}/floor", np.array(_MASKED, (mask.dtype or ir.DataType.FLOAT).numpy()))
             narrow = add(
                 "Cast",
@@ -157,7 +160,9 @@ class _Fuser:
         value = _Projection.behind(mixing.inputs[1], [0, 2, 1, 3])
         if query is None or key is None or value is None or value.factor != 1:
             return
-        parts, source, result = (query, key, value), data_input(query.node), merging.outputs[0]
+        parts = (query, key, value)
+        source = data_input(query.node)
+        result = merging.outputs[0]
         if len({(p.node.inputs[0], p.weight.shape, p.head_size) for p in parts}) > 1 or result.dtype != source.dtype:
             return
         name = name_of(softmax)
@@ -173,7 +178,8 @@ class _Fuser:
             inputs = [self._with_bias(query), key.node.outputs[0], values]
         if masking:
             inputs += [None, None, self._bias(data_input(masking, 1), source)]
-        heads, scale = query.weight.shape[1] // query.head_size, factor * query.factor * key.factor
+        heads = query.weight.shape[1] // query.head_size
+        scale = factor * query.factor * key.factor
         fused = self.editor.add(
             op_type, inputs, f"{name}/fused", source.dtype, domain=DOMAIN, num_heads=heads, scale=scale
         )
@@ -195,7 +201,8 @@ class _Fuser:
         add = layer and sole_consumer(layer.outputs[0], "Add")
         if layer is None or add is None:
             return False
-        weight, (_, own) = constant(layer.inputs[1]), _biased(add.outputs[0])
+        weight = constant(layer.inputs[1])
+        _, own = _biased(add.outputs[0])
         if weight is None or own is None or weight.ndim != 2:
             return False
         joined = own + bias.astype(np.float32) @ weight.astype(np.float32)
@@ -221,7 +228,8 @@ class _Fuser:
             return
         editor, name = self.editor, name_of(norm)
         inputs = [product, skip, norm.inputs[1], operand(norm, 2)]
-        inputs += [] if bias is None else [editor.constant(f"{name}/bias", bias)]
+        if bias is not None:
+            inputs.append(editor.constant(f"{name}/bias", bias))
         outputs = [ir.val(editor.fresh(f"{name}/fused"), source.dtype)]
         # Before-norm blocks go on reading the sum, which the fused operator can give as well.
         if len(source.uses()) > 1:

@@ -4,16 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from optimizer.backends import (
-    NO_CUDA_GRAPHS,
-    Backend,
-    Built,
-    Engine,
-    Request,
-    Runner,
-    Survey,
-    TritonSettings,
-)
+from optimizer.backends import NO_CUDA_GRAPHS, Backend, Built, Engine, Request, Runner, Survey, TritonSettings
 from optimizer.backends.tensorrt.settings import TensorRtOptions, TensorRtSettings
 
 

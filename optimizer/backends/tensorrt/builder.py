@@ -75,7 +75,9 @@ def _bounded(network: Any, profiles: Sequence[Profile]) -> list[Profile]:
 def _config(
     request: Request[TensorRtOptions], lowered: Lowered, found: Flavour, profiles: list[Profile], cache: Path | None
 ) -> Any:
-    trt, tools, options = found.trt, versions.polygraphy(found), request.options
+    trt = found.trt
+    tools = versions.polygraphy(found)
+    options = request.options
     converted = [tools.Profile() for _ in profiles]
     for profile, spans in zip(converted, profiles, strict=True):
         for name, span in spans.items():
