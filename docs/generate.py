@@ -79,7 +79,7 @@ def _metrics() -> Iterator[str]:
     yield from ("### Default gates\n", "For recipe version 1, by the lowest precision in the engine.\n")
     yield "| Precision | `cosine` at least | `relative_error` at most | `top1` or `map` drop | `agreement` at least |"
     yield "|---|---|---|---|---|"
-    yield from (f"| {' | '.join(map(str, (name, *row)))} |" for name, row in limits.DEFAULTS.items())
+    yield from (f"| {' | '.join(map(str, (name, *vars(row).values())))} |" for name, row in limits.TOLERANCES.items())
 
 
 def reference() -> str:

@@ -93,7 +93,7 @@ def _settle(plans: Sequence[Plan], executor: Executor, listener: Listener | None
         if lacking := preflight.setup_problems(plan.steps):
             plan.problems += lacking
             try:
-                plan.problems += plan.misfits(preflight.source_outline(plan.steps))
+                plan.problems += plan.input_problems(preflight.source_outline(plan.steps))
             except OptimizeError as error:
                 plan.problems.append(error)
     Scheduler(executor, listener).run(plans)

@@ -84,7 +84,7 @@ def run(options: ParityOptions, context: Context) -> None:
     with arrays.writing(folder / SAMPLES) as write:
         write(next(batches()))
         write(next(arrays.read(folder / f"{_EXACT}-{stored.OUTPUTS}")))
-    if engine.meta["emulated"] and engine.path.suffix == ".onnx":
+    if engine.description.emulated and engine.path.suffix == ".onnx":
         from calibration.graphs import graph
         from calibration.graphs.session import Session
         from calibration.rewrites import widen
@@ -93,11 +93,13 @@ def run(options: ParityOptions, context: Context) -> None:
         record(_ROUNDED, lambda feed: feeds.run_fitted(session.run, feed, engine.inputs, engine.profiles))
 
 
-def _corner_gates(reference: Artifact, outputs: Path, precision: str, raw: Evaluation, ragged: bool) -> Iterator[Gate]:
+def _corner_gates(
+    reference: Artifact, outputs: Path, allowed: limits.Tolerance, raw: Evaluation, ragged: bool
+) -> Iterator[Gate]:
     """With `ragged`, the metrics allow outputs of another shape than the reference's, and so do the corners."""
     with np.errstate(all="ignore"):
         seen = [np.sqrt(c.powers[:, 0].max() / (c.powers[:, 1].mean() or 1)) for c in raw.comparisons.values()]
-    limit = max([limits.DEFAULTS[precision][1], *(_CORNER_FACTOR * float(e) for e in seen if math.isfinite(e))])
+    limit = max([allowed.relative_error, *(_CORNER_FACTOR * float(e) for e in seen if math.isfinite(e))])
     expected = arrays.read(reference.folder / stored.CORNER_OUTPUTS)
     for label, wanted, got in zip(reference.meta["corners"], expected, arrays.read(outputs), strict=True):
         alike = {n: a for n, a in wanted.items() if not ragged or (n not in raw.odd and a.shape == got[n].shape)}
@@ -108,25 +110,28 @@ def _corner_gates(reference: Artifact, outputs: Path, precision: str, raw: Evalu
 
 
 def _judge_variant(options: ParityOptions, artifacts: Mapping[str, Artifact], variant: str) -> Verdict:
-    reference, folder, engine = artifacts["reference"], artifacts["gate"].folder, artifacts["engine"].meta
+    reference, folder, engine = artifacts["reference"], artifacts["gate"].folder, artifacts["engine"].engine.description
     raw = evaluation = stored.evaluation(reference, folder / f"{variant}-{stored.OUTPUTS}")
-    precision, found = limits.precision_of(engine), [gates.finite_gate(raw)]
+    allowed = limits.tolerance(engine.asked, tf32=engine.tf32)
+    found = [gates.finite_gate(raw)]
     if not raw.non_finite:
         evaluation = raw.processed(options.postprocess)
         found = [gates.finite_gate(evaluation)]
     if not evaluation.non_finite:
         found += gates.judge(
-            options.metrics or limits.default_metrics(precision, evaluation), evaluation, options.confidence
+            options.metrics or limits.default_metrics(allowed, evaluation), evaluation, options.confidence
         )
     ragged = evaluation is not raw or not any(gate.details.get("output") for gate in found)
-    found += _corner_gates(reference, folder / f"{variant}-{stored.CORNER_OUTPUTS}", precision, raw, ragged)
+    found += _corner_gates(reference, folder / f"{variant}-{stored.CORNER_OUTPUTS}", allowed, raw, ragged)
     measured = {"metrics": summary.figures(evaluation, found), "changed": summary.most_changed(evaluation)}
     return Verdict(found, measured, gates.caveats(found) + _caveats(artifacts, evaluation, measured["metrics"]))
 
 
 def _caveats(artifacts: Mapping[str, Artifact], evaluation: Evaluation, figures: Any) -> list[str]:
     reference = artifacts["reference"].meta
-    caveats = ["judged on random data, which says little about accuracy on real data"] * reference["random"]
+    caveats = []
+    if reference["random"]:
+        caveats.append("judged on random data, which says little about accuracy on real data")
     calibrated = set(artifacts["statistics"].meta["fingerprints"]) if "statistics" in artifacts else set()
     if shared := sum(sample in calibrated for sample in reference["fingerprints"]):
         caveats.append(f"{shared} of the samples that parity reads are calibration samples, which flatters it")
@@ -138,7 +143,7 @@ def _caveats(artifacts: Mapping[str, Artifact], evaluation: Evaluation, figures:
         advice = (
             "Pixels from 0 to 255 may need `scale`, `mean` and `std`" if pixels else "Check labels and preprocessing"
         )
-        caveats.append(f"the FP32 model's own top-1 is {top1:.1%}, near chance{'; ' * bool(spans)}{spans}. {advice}")
+        caveats.append(f"the FP32 model's own top-1 is {top1:.1%}, near chance{'; ' if spans else ''}{spans}. {advice}")
     return caveats
 
 
@@ -150,7 +155,8 @@ def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     exact = _judge_variant(options, artifacts, _EXACT)
     if not (artifacts["gate"].folder / f"{_ROUNDED}-{stored.OUTPUTS}").exists():
         unrounded = "judged with FP16 weights and FP32 arithmetic: run `optimize verify --run` on a device with FP16"
-        return replace(exact, caveats=exact.caveats + [unrounded] * artifacts["engine"].meta["emulated"])
+        emulated = artifacts["engine"].engine.description.emulated
+        return replace(exact, caveats=[*exact.caveats, unrounded]) if emulated else exact
     rounded = _judge_variant(options, artifacts, _ROUNDED)
     found = [replace(gate, failure=f"with real FP16 rounding, {gate.failure}") for gate in rounded.gates]
     if [gate.name for gate in found] == [gate.name for gate in exact.gates]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -29,11 +30,16 @@ class ReferenceOptions(Options):
     keep_inputs: bool = False
 
 
+@dataclass(frozen=True)
+class ReferenceFacts:
+    device: str
+
+
 def prepare(options: ReferenceOptions, setting: Setting) -> Uses:
     device = devices.resolve(options.device, setting)
     data = {"validation": setting.data_set(options.data)}
     local = options.source is not None and options.source.suffix.lower() == ".onnx"
-    return Uses(data=data, device=device.name, facts={"device": device.kind}, require=device.require, local=local)
+    return Uses(data=data, device=device.name, facts=ReferenceFacts(device.kind), require=device.require, local=local)
 
 
 @contextmanager
@@ -53,14 +59,17 @@ def _stored(path: Path, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
         return {name: array[start:used] for name, array in stored.items()}
 
     yield take
-    for name in (name for name, array in stored.items() if len(array) != used):
+    if uneven := [name for name, array in stored.items() if len(array) != used]:
+        name = uneven[0]
         raise InputError(
             f"reference: `{name}` in {path.name} has {len(stored[name])} samples, and the data has {used}."
         )
 
 
 @contextmanager
-def _computed(options: ReferenceOptions, context: Context, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
+def _computed(
+    options: ReferenceOptions, context: Context[ReferenceFacts], names: list[str]
+) -> Iterator[Callable[[Feed], Feed]]:
     from calibration.graphs.session import Session
     from optimizer.backends.onnxruntime.cpu_runner import REFUSALS
 
@@ -68,7 +77,7 @@ def _computed(options: ReferenceOptions, context: Context, names: list[str]) -> 
     if options.source:
         context.discovered |= onnx_files.read(options.source)[1]
     try:
-        session = Session(options.source or original.folder / MODEL, context.facts["device"])
+        session = Session(options.source or original.folder / MODEL, context.facts.device)
     except REFUSALS as error:
         way_out = "Give `parity` a `reference:` model or stored outputs"
         raise InputError(f"ONNX Runtime cannot run the FP32 model: {error}\n  {way_out}.") from error
@@ -91,9 +100,9 @@ def _real(array: Array) -> bool:
     return array.dtype.kind == "f" and array.size > 0
 
 
-def run(options: ReferenceOptions, context: Context) -> None:
+def run(options: ReferenceOptions, context: Context[ReferenceFacts]) -> None:
     original, data, folder = context.inputs["original"], context.data["validation"], context.output("reference")
-    names = [output["name"] for output in original.meta["outputs"]]
+    names = original.model.output_names
     stored = options.source if options.source and options.source.suffix.lower() == ".npz" else None
     inputs = profiles.narrowed(original.inputs, context.profiles) if data.adapts else original.inputs
     sizes, fingerprints, corners = [], [], list[str]()
@@ -117,13 +126,15 @@ def run(options: ReferenceOptions, context: Context) -> None:
                 write_inputs(batch.feed)
             if batch.labels is not None:
                 write_labels({"labels": batch.labels})
-            for label, feed in feeds.corners(batch.feed, context.profiles) if number == 0 else ():
+            if number > 0:
+                continue
+            for label, feed in feeds.corners(batch.feed, context.profiles):
                 corners.append(label)
                 write_corner(feed)
                 write_corner_outputs({} if stored else compute(feed))
     described = {
         "inputs": [tensor.to_json() for tensor in inputs],
-        "accepted": original.meta["accepted"],
+        "accepted": original.model.accepted,
         "sizes": sizes,
         "corners": corners,
     }

@@ -78,7 +78,8 @@ class Check:
             failure = f"{label} is {value:.6g}{span}, and must be {side} {threshold:g}.{advice}"
             return Gate(label, value, bound, threshold, failure, details | {"interval": interval}, judged)
         before = self.earlier.value(rows)
-        failure = f"{label} fell {scale * estimate.value:.3g}{' points' * (scale > 1)}{span}, "
+        unit = " points" if scale > 1 else ""
+        failure = f"{label} fell {scale * estimate.value:.3g}{unit}{span}, "
         failure += f"from {before:.4g} to {value:.4g}; the limit is {scale * threshold:g}.{advice}"
         details |= {"reference": finite(before), "drop": finite(estimate.value), "max_drop": threshold}
         details |= {"drop_interval": interval, "interval": [e if e is None else before - e for e in interval[::-1]]}
@@ -117,7 +118,7 @@ class Check:
         ranked = sorted(gates, key=lambda name: -math.inf if math.isnan(gates[name].margin) else gates[name].margin)
         worst, failed = gates[ranked[0]], [name for name in ranked if not gates[name].passed]
         details = {"slice": ranked[0], "slices": len(gates), "slices_too_small": len(members) - len(gates)}
-        others = f" It fails for {len(failed) - 1} more: {', '.join(failed[1:_SLICES_LISTED])}." * (len(failed) > 1)
+        others = f" It fails for {len(failed) - 1} more: {', '.join(failed[1:_SLICES_LISTED])}." if failed[1:] else ""
         return replace(
             worst,
             name=f"{self.label} by {kind}",
@@ -158,9 +159,8 @@ def checks(
         f"{', '.join(odd)} is missing or has another shape than the reference's. No threshold passes that: "
         "judge detections by `box_agreement`, and other such outputs by a `custom` metric."
     )
-    return [check for check in found if check.output not in odd], [Gate("shapes", len(odd), "max", 0, failure)] * bool(
-        odd
-    )
+    misshapen = [Gate("shapes", len(odd), "max", 0, failure)] if odd else []
+    return [check for check in found if check.output not in odd], misshapen
 
 
 def finite_gate(evaluation: Evaluation) -> Gate:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from calibration.precisions import BF16, FP16, FP32, INT8
 from optimizer.errors import InputError, suggest
 from optimizer.metrics import detection
 from optimizer.metrics.evaluation import Evaluation
@@ -164,18 +166,29 @@ class Metrics(Options):
                 raise InputError(f"{name} has `slices: group`. Name that column with `group` in the data set.")
 
 
-# For recipe version 1, by the lowest precision in the engine: cosine, relative error, top-1 drop, agreement.
-DEFAULTS = {
-    "fp32": (0.99999, 0.001, 0.001, 0.995),
-    "fp16": (0.999, 0.03, 0.005, 0.98),
-    "bf16": (0.995, 0.1, 0.01, 0.95),
-    "int8": (0.98, 0.2, 0.01, 0.95),
+@dataclass(frozen=True)
+class Tolerance:
+    """The default limits for one precision."""
+
+    cosine: float
+    relative_error: float
+    # Of a score against the labels.
+    drop: float
+    agreement: float
+
+
+# For recipe version 1, by the lowest precision in the engine.
+TOLERANCES = {
+    FP32.name: Tolerance(cosine=0.99999, relative_error=0.001, drop=0.001, agreement=0.995),
+    FP16.name: Tolerance(cosine=0.999, relative_error=0.03, drop=0.005, agreement=0.98),
+    BF16.name: Tolerance(cosine=0.995, relative_error=0.1, drop=0.01, agreement=0.95),
+    INT8.name: Tolerance(cosine=0.98, relative_error=0.2, drop=0.01, agreement=0.95),
 }
 
 
-def precision_of(engine: Mapping[str, Any]) -> str:
-    """FP32 layers that may multiply in TF32 have FP16's precision."""
-    return "fp16" if engine["asked"] == "fp32" and engine["tf32"] else str(engine["asked"])
+def tolerance(asked: str, *, tf32: bool) -> Tolerance:
+    """For an engine whose lowest precision is `asked`. FP32 layers that may multiply in TF32 have FP16's digits."""
+    return TOLERANCES[FP16.name if tf32 and asked == FP32.name else asked]
 
 
 def task_scores(evaluation: Evaluation, drop: float) -> dict[str, tuple[Floor, ...]]:
@@ -188,17 +201,14 @@ def task_scores(evaluation: Evaluation, drop: float) -> dict[str, tuple[Floor, .
     return found
 
 
-def default_metrics(precision: str, evaluation: Evaluation) -> Metrics:
-    cosine, error, drop, agreement = DEFAULTS[precision]
-    scores: dict[str, Any] = task_scores(evaluation, drop)
+def default_metrics(allowed: Tolerance, evaluation: Evaluation) -> Metrics:
+    scores: dict[str, Any] = task_scores(evaluation, allowed.drop)
     discrete = [name for name, found in evaluation.comparisons.items() if found.discrete]
     floats = [name for name in evaluation.reference[0] if name not in discrete]
+    decided = dict.fromkeys([evaluation.class_output, *discrete] if "top1" in scores else discrete)
     return Metrics(
         **scores,
-        agreement=tuple(
-            Floor(output=name, min=agreement)
-            for name in dict.fromkeys([evaluation.class_output] * ("top1" in scores) + discrete)
-        ),
-        cosine=tuple(Floor(output=name, min=cosine) for name in floats),
-        relative_error=tuple(Ceiling(output=name, max=error) for name in floats),
+        agreement=tuple(Floor(output=name, min=allowed.agreement) for name in decided),
+        cosine=tuple(Floor(output=name, min=allowed.cosine) for name in floats),
+        relative_error=tuple(Ceiling(output=name, max=allowed.relative_error) for name in floats),
     )

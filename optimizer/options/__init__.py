@@ -6,7 +6,7 @@ import ast
 import inspect
 import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
@@ -43,6 +43,17 @@ def _docs(model: type) -> Iterator[tuple[str, str]]:
         match pair:
             case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                 yield name, inspect.cleandoc(text)
+
+
+def paths_in(value: Any, without: Collection[str] = ()) -> list[Path]:
+    """The files and folders that a block of options names, at any depth. `without` are keys of it to pass over."""
+    if isinstance(value, Options):
+        value = {name: item for name, item in value if name not in without}
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [path for item in value for path in paths_in(item)]
+    return [value] if isinstance(value, Path) else []
 
 
 def locate(path: Path | str, folder: Path) -> Path:

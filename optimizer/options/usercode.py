@@ -190,7 +190,8 @@ class _SourceLoader(importlib.machinery.SourceFileLoader):
 
 def _function(path: Path, function: str) -> Callable[..., Any]:
     name, home = f"recipe_code_{path.stem}", str(path.parent)
-    sys.path += [home] * (home not in sys.path)
+    if home not in sys.path:
+        sys.path.append(home)
     sys.path_importer_cache[home] = importlib.machinery.FileFinder(home, (_SourceLoader, [".py"]))
     spec = importlib.util.spec_from_file_location(name, path, loader=_SourceLoader(name, str(path)))
     assert spec is not None and spec.loader is not None

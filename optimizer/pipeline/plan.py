@@ -44,7 +44,7 @@ class Plan:
         roots = (other.id for other in self.steps.values() if step.waits_for and not other.waits_for)
         return all(need in self.results for need in (*step.waits_for, *roots))
 
-    def misfits(self, model: Mapping[str, Any] | None) -> list[OptimizeError]:
+    def input_problems(self, model: Mapping[str, Any] | None) -> list[OptimizeError]:
         steps = self.steps.values()
         data = {step.uses.data[role]: found for step in steps for role, found in self.data(step).items()}
         return preflight.input_problems(self.steps, model, data)
@@ -56,7 +56,9 @@ class Plan:
             models = (
                 result.outputs["original"].meta for result in self.results.values() if "original" in result.outputs
             )
-            self.problems += self.misfits(next(models, None) if exported else preflight.source_outline(self.steps))
+            self.problems += self.input_problems(
+                next(models, None) if exported else preflight.source_outline(self.steps)
+            )
 
     def _inputs(self, step: Step) -> dict[str, Artifact]:
         return available(step, self.steps, self.results)
@@ -97,7 +99,8 @@ class Plan:
             inputs, workspace, self.data(step), step.target, uses.facts, store.recipe.folder, store.cache.hints
         )
         isolated = step.definition.isolated or uses.alone or uses.local
-        return Job(step.name, step.options, context, workspace.with_suffix(".log"), isolated, step.timeout, step.demand)
+        log = workspace.with_suffix(".log")
+        return Job(step.name, step.options, context, log, isolated=isolated, timeout=step.timeout, demand=step.demand)
 
     def collect(self, step: Step, outcome: Outcome) -> Result:
         error = outcome.error

@@ -1,12 +1,17 @@
-"""The pipeline of a recipe that has no `passes`."""
+"""The passes that a recipe has without naming them, and the pipeline of one that has no `passes`."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from calibration.precisions import FP32, PRECISIONS
 from optimizer.data import DataSet
 from optimizer.system.targets import Target
+
+SOURCE = "export"
+ACCURACY_GATE = "parity"
+BASELINE_GATE = "regression"
 
 
 def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet]) -> list[Any]:
@@ -14,13 +19,17 @@ def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet]) -> list[Any
     calibrated = "calibration" in data and not data["calibration"].synthetic
     branches: dict[str | None, list[str]] = {}
     for target in targets:
-        precision = next((p for p in target.runtime.precisions if calibrated or p != "int8"), None)
+        precision = next((p for p in target.runtime.precisions if calibrated or not PRECISIONS[p].quantized), None)
         branches.setdefault(precision, []).append(target.name)
-    entries: list[Any] = ["export", "simplify", "shapes", *["calibrate"] * calibrated]
+    entries: list[Any] = [SOURCE, "simplify", "shapes"]
+    if calibrated:
+        entries.append("calibrate")
     trunk = entries[-1]
     for precision, names in branches.items():
         start = {"needs": trunk, "target": names}
-        entries += [{precision: start}] if precision else []
-        entries.append({"build": {"id": f"{precision or 'fp32'}-engine"} | ({} if precision else start)})
-        entries += ["inspect", "parity", {"benchmark": {"baseline": precision is not None}}]
+        if precision:
+            entries += [{precision: start}, {"build": {"id": f"{precision}-engine"}}]
+        else:
+            entries.append({"build": {"id": f"{FP32.name}-engine"} | start})
+        entries += ["inspect", ACCURACY_GATE, {"benchmark": {"baseline": precision is not None}}]
     return entries

@@ -50,7 +50,9 @@ class Document:
             return {key: self.redact(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.redact(item) for item in value]
-        for name, secret in self.secrets.items() if isinstance(value, str) else ():
+        if not isinstance(value, str):
+            return value
+        for name, secret in self.secrets.items():
             if value == secret or len(secret) >= 4:
                 value = value.replace(secret, f"${{env:{name}}}") if secret else value
         return value

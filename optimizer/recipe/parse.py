@@ -116,7 +116,8 @@ def read_recipes(paths: Sequence[Path], overrides: Mapping[str, Any], only: Sequ
     """An override need only mean something to one of them."""
     documents = [read(path, overrides) for path in paths]
     known = {name for document in documents for name in document.variables}
-    for name in overrides.keys() - known:
+    if unknown := sorted(overrides.keys() - known):
+        name = unknown[0]
         raise InputError(f"--set {name}: {' or '.join(map(str, paths))} has no such variable. {suggest(name, known)}")
     recipes: dict[str, Recipe] = {}
     for document in documents:
@@ -222,12 +223,13 @@ def _entries(items: list[Any], document: Document, targets: list[str], errors: l
             parsed.append(
                 (name, common, validate(registry.get(name).options, own, document, place, Common.model_fields), place)
             )
-            for target in set(common.target or ()) - set(targets):
+            if unknown := [target for target in common.target or () if target not in targets]:
+                target = unknown[0]
                 raise document.error((*place, "target"), f": `{target}` is not a target. {suggest(target, targets)}")
         except InputError as error:
             errors.append(error)
-    if not any(name == "export" for name, *_ in parsed):
-        parsed.insert(0, ("export", Common(), registry.get("export").options(), ("model",)))
+    if not any(name == defaults.SOURCE for name, *_ in parsed):
+        parsed.insert(0, (defaults.SOURCE, Common(), registry.get(defaults.SOURCE).options(), ("model",)))
     entries: dict[str, Entry] = {}
     written = {common.id for _, common, _, _ in parsed}
     for name, common, options, where in parsed:

@@ -10,6 +10,7 @@ from typing import Any
 
 from optimizer.api import Pass
 from optimizer.errors import SetupError
+from optimizer.recipe.defaults import SOURCE
 from optimizer.storage import digests
 from optimizer.system import tools
 
@@ -19,7 +20,7 @@ GROUP = "optimizer.passes"
 @cache
 def _entry_points() -> metadata.EntryPoints:
     found = metadata.entry_points(group=GROUP)
-    if "build" not in found.names:
+    if SOURCE not in found.names:
         raise SetupError(f"no passes are registered, because {tools.DISTRIBUTION} is not installed. Run: pip install .")
     return found
 
@@ -52,6 +53,11 @@ def provenance(name: str) -> tuple[dict[str, str], str]:
     """
     packages = ("optimizer", "calibration", get(name).run.__module__.partition(".")[0])
     return _package(_entry_points()[name].dist), digests.of_value(list(map(_source, packages)))
+
+
+def own_code() -> str:
+    """The digest of optimize's own code."""
+    return provenance(SOURCE)[1]
 
 
 @cache

@@ -65,7 +65,7 @@ def _replayed(engine: dict[str, Any], folder: Path, scratch: Path, executor: Exe
     caveats += [f"validated on {engine['device']}, and this is {target.hardware()}"] * (
         target.hardware() != engine["device"]
     )
-    error, limit = distance(wanted, got), limits.DEFAULTS[limits.precision_of(engine)][1] / 2
+    error, limit = distance(wanted, got), limits.tolerance(engine["asked"], tf32=engine["tf32"]).relative_error / 2
     failure = f"its outputs here differ from the validated ones by {error:.3g}; the limit is {limit:g}. Build it here."
     return Verdict([Gate("replay", error, "max", limit, failure)], caveats=caveats)
 

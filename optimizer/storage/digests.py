@@ -26,12 +26,12 @@ def files_in(folder: Path) -> list[Path]:
     """Every file below `folder` in a fixed order, through links, without hidden files and Python's caches."""
     found, visited = [], set()
     for root, folders, names in os.walk(folder, followlinks=True):
-        real = os.path.realpath(root)
-        folders[:] = (
-            [] if real in visited else sorted(f for f in folders if not f.startswith(".") and f != "__pycache__")
-        )
-        found += [] if real in visited else [Path(root, name) for name in names if not name.startswith(".")]
+        if (real := os.path.realpath(root)) in visited:
+            folders.clear()
+            continue
         visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__pycache__")
+        found += [Path(root, name) for name in names if not name.startswith(".")]
     return sorted(found, key=lambda path: path.relative_to(folder).parts)
 
 

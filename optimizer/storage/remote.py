@@ -34,7 +34,7 @@ def shown(url: str) -> str:
 def open_url(url: str) -> tuple[Any, str]:
     """The file system, and the path in it."""
     s3 = url.startswith(("s3://", "s3a://"))
-    tools.require(["fsspec", *["s3fs"] * s3], shown(url))
+    tools.require(["fsspec", "s3fs"] if s3 else ["fsspec"], shown(url))
     import fsspec
 
     patient = s3 and "config_kwargs" not in fsspec.config.conf.get("s3", {})

@@ -87,8 +87,10 @@ def at_corner(feed: Feed, profile: Profile, corner: str) -> Feed:
 def corners(feed: Feed, profiles: Sequence[Profile]) -> Iterator[tuple[str, Feed]]:
     """A label and inputs for each distinct corner of each profile."""
     for number, profile in enumerate(profiles):
+        if not profile:
+            continue
         distinct = {repr([span[corner] for span in profile.values()]): corner for corner in CORNERS}
-        for corner in distinct.values() if profile else ():
+        for corner in distinct.values():
             yield f"profile {number} {corner}", at_corner(feed, profile, corner)
 
 

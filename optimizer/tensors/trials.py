@@ -29,7 +29,7 @@ def find(model: Path, inputs: Signature, shapes: Mapping[str, Sequence[int]] | N
             print(f"The model refuses {[array.shape for array in feed.values()]}: {error}")
             continue
         if not any(array.dtype.kind == "f" and np.isnan(array).any() for array in outputs.values()):
-            return _lively(session, feed, outputs)
+            return _with_detections(session, feed, outputs)
     return None
 
 
@@ -37,9 +37,11 @@ def _peak(outputs: Feed) -> float:
     return min((float(np.abs(a).max()) for a in outputs.values() if a.dtype.kind == "f" and a.size), default=1.0)
 
 
-def _lively(session: Session, feed: Feed, outputs: Feed) -> tuple[Feed, Feed]:
-    """A detector finds nothing in noise, and outputs of nothing prove nothing. Bands of coarse marks often wake it."""
-    for coarseness in (2, 3, 4, 6) if _peak(outputs) < 0.01 else ():
+def _with_detections(session: Session, feed: Feed, outputs: Feed) -> tuple[Feed, Feed]:
+    """A detector finds nothing in noise, and outputs of nothing prove nothing. It often finds bands of marks."""
+    if _peak(outputs) >= 0.01:
+        return feed, outputs
+    for coarseness in (2, 3, 4, 6):
         marked = dict(feed)
         for name, array in feed.items():
             if array.dtype.kind == "f" and array.ndim == 4:

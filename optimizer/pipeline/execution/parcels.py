@@ -89,7 +89,8 @@ def receive(job: Job, reply: Reply) -> Outcome:
     for kind, parcel in reply.outputs.items():
         _write(parcel, job.context.workspace / kind)
     there, error = reply.outcome.context, reply.outcome.error
-    for place, original in reply.places.items() if error else ():
-        error = error and type(error)(str(error).replace(place, original))
+    if error:
+        for place, original in reply.places.items():
+            error = type(error)(str(error).replace(place, original))
     context = replace(job.context, notes=there.notes, warnings=there.warnings, unchanged=there.unchanged)
     return Outcome(context, reply.outcome.seconds, error)

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import product
+from typing import Any
 
-from optimizer.api import Implied, Setting, Uses
+from optimizer.api import Implied, Pass, Setting, Uses
 from optimizer.errors import InputError
-from optimizer.options import Options, usercode
+from optimizer.options import Options, paths_in, usercode
 from optimizer.pipeline.planning.steps import Link, Step, gates_of
-from optimizer.recipe import registry
+from optimizer.recipe import gates, registry
 from optimizer.recipe.chain import Chain, in_order
 from optimizer.recipe.document import dotted
 from optimizer.recipe.parse import Entry, Recipe, free_id
 from optimizer.system.targets import Target
 
-_GATE, _BASELINE_GATE = "parity", "regression"
-
 
 def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
     """Every step by id, each after those that it waits for. Those to diagnose get the data set `diagnosis`."""
-    planner = _Planner(_with_default_gates(recipe), diagnosis)
+    planner = _Planner(gates.completed(recipe), diagnosis)
     for entry in planner.chain.order:
         planner.expand(entry)
     steps = planner.steps
@@ -35,28 +33,13 @@ def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
     return {name: steps[name] for name in in_order({name: list(step.waits_for) for name, step in steps.items()})}
 
 
-def _with_default_gates(recipe: Recipe) -> Recipe:
-    """Nothing unproven ships: an engine gets the default gates for each target that has none."""
-    chain, entries = Chain(recipe), dict(recipe.entries)
-    builds = [entry for entry in chain.order if "engine" in entry.definition.gives and not entry.definition.gathers]
-    for entry, gate in product(builds, [_GATE, *[_BASELINE_GATE] * bool(recipe.baseline)]):
-        written = [(other, chain.giver(other, "engine")) for other in chain.order if other.name == gate]
-        # What is selected is what goes to production, so a comparison after `select` stands for all.
-        own = [g for g, giver in written if giver is entry or (gate != _GATE and giver and giver.definition.gathers)]
-        if bare := [t.name for t in chain.targets[entry.id] if not any(t in chain.targets[g.id] for g in own)]:
-            name = free_id(gate, set(entries))
-            entries[name] = Entry(name, gate, registry.get(gate).options(), (entry.id,), tuple(bare), entry.place)
-    return replace(recipe, entries=entries)
-
-
 class _Planner:
     def __init__(self, recipe: Recipe, diagnosis: str | None) -> None:
         self.recipe, self.chain = recipe, Chain(recipe)
         self.steps: dict[str, Step] = {}
         self._implied: list[Step] = []
         self._diagnosis = diagnosis
-        gates = (entry for entry in recipe.entries.values() if entry.name == _GATE)
-        self._gated = frozenset(getattr(entry.options, "data", "") for entry in gates)
+        self._gated = gates.gated_data(recipe)
 
     def _link(self, giver: Entry, kind: str, target: Target | None) -> Link:
         return Link(giver.id if giver.id in self.steps or target is None else f"{giver.id}@{target.name}", kind)
@@ -68,40 +51,34 @@ class _Planner:
         givers = [self.chain.giver(entry, kind) for kind in (*definition.takes, *definition.may_take)]
         fans_out = definition.per_target or any(giver and giver.id not in self.steps for giver in givers)
         for target in targets if fans_out and not definition.gathers else [None]:
-            step = self._step(entry, entry.name, self._options(entry), target, {})
+            step = self._step(entry, entry.name, entry.options, target, {})
             step.timeout, step.cpus = entry.timeout, entry.cpus
             step.id = entry.id if target is None else f"{entry.id}@{target.name}"
             self.steps[step.id] = step
 
-    def _options(self, entry: Entry) -> Options:
-        if entry.definition.inherit is None:
-            return entry.options
-        gates = [other for other in self.chain.order if other.name == _GATE]
-        own = [gate for gate in gates if self.chain.giver(gate, "engine") is self.chain.giver(entry, "engine")]
-        inherited: Options = entry.definition.inherit(entry.options, (own or gates)[0].options)
-        return inherited
+    def _setting(self, entry: Entry, target: Target | None) -> Setting:
+        recipe = self.recipe
+        engines = [self._link(giver, "engine", target).step for giver in self.chain.givers(entry.needs, "engine")]
+        kinds = {kind for other in recipe.entries.values() for kind in other.definition.gives}
+        return Setting(
+            folder=recipe.folder,
+            model=recipe.model,
+            data=recipe.data,
+            targets=recipe.targets,
+            target=target,
+            upstream={kind: found[0].options for kind in kinds if (found := self.chain.givers(entry.needs, kind))},
+            deferred=any(self.steps[engine].uses.deferred for engine in engines if engine in self.steps),
+            gated_data=self._gated,
+            name=recipe.name,
+            baseline=recipe.baseline,
+            engine=next(iter(engines), ""),
+        )
 
     def _step(self, entry: Entry, name: str, options: Options, target: Target | None, known: dict[str, Link]) -> Step:
-        """A step at `entry`'s place in the chain. `known` holds inputs that are already settled."""
+        """A step at `entry`'s place in the chain. `known` holds the inputs that are already decided."""
         definition, document = registry.get(name), self.recipe.document
-        engines = [self._link(giver, "engine", target).step for giver in self.chain.givers(entry.needs, "engine")]
-        deferred = any(self.steps[engine].uses.deferred for engine in engines if engine in self.steps)
-        kinds = {kind for other in self.recipe.entries.values() for kind in other.definition.gives}
-        upstream = {kind: found[0].options for kind in kinds if (found := self.chain.givers(entry.needs, kind))}
-        setting = Setting(
-            self.recipe.folder,
-            self.recipe.model,
-            self.recipe.data,
-            self.recipe.targets,
-            target,
-            upstream,
-            deferred,
-            self._gated,
-            self.recipe.name,
-            self.recipe.baseline,
-            next(iter(engines), ""),
-        )
-        place = ("model",) if name == "export" else entry.place
+        setting = self._setting(entry, target)
+        place = ("model",) if "original" in definition.gives else entry.place
         try:
             uses = definition.prepare(options, setting) if definition.prepare else Uses()
         except InputError as error:
@@ -110,34 +87,47 @@ class _Planner:
             uses = replace(uses, data={"diagnosis": self._diagnosis})
         readers = [tool for data in uses.data.values() for tool in self.recipe.data[data].packages]
         uses = replace(uses, tools=[*uses.tools, *readers])
+        inputs = self._inputs(entry, definition, uses, target, known)
+        step = Step("", name, options, uses, target, inputs, where=f"{document.line(place)}: {dotted(place)}")
+        if setting.deferred and "engine" in inputs and not definition.awaits_gates:
+            self._defer(step, entry)
+        return step
+
+    def _inputs(
+        self, entry: Entry, definition: Pass[Any], uses: Uses, target: Target | None, known: dict[str, Link]
+    ) -> dict[str, Link]:
         inputs = self._gathered(entry) if definition.gathers else {}
-        for kind in (*definition.takes, *uses.takes, *definition.may_take):
+        required = (*definition.takes, *uses.takes)
+        for kind in (*required, *definition.may_take):
             if kind in known:
                 inputs[kind] = known[kind]
             elif giver := self.chain.giver(entry, kind):
                 inputs[kind] = self._link(giver, kind, target)
-            elif kind in (*definition.takes, *uses.takes):
+            elif kind in required:
                 sources = [n for n in registry.names() if kind in registry.get(n).gives and not registry.get(n).gathers]
-                raise document.error(
-                    entry.place, f" takes the {kind} of an earlier entry. Put `{sources[0]}` before it."
-                )
+                problem = f" takes the {kind} of an earlier entry. Put `{sources[0]}` before it."
+                raise self.recipe.document.error(entry.place, problem)
         # A gate judges an engine by what that engine was built from, whatever stands between them.
         built = self.steps[inputs["engine"].step].inputs if "engine" in inputs else {}
-        settled = {kind: link for kind, link in (known | built).items() if kind == "profiles"}
+        inherited = {kind: link for kind, link in (known | built).items() if kind == "profiles"}
         for kind, implied in uses.implied.items():
-            inputs[kind] = Link(self._imply(entry, implied, target, settled), kind)
+            inputs[kind] = Link(self._imply(entry, implied, target, inherited), kind)
         for role, data in uses.data.items():
             if staging := self.recipe.data[data].staging():
                 inputs[f"data:{role}"] = Link(self._imply(entry, staging, None, {}, data), "samples")
-        step = Step("", name, options, uses, target, inputs, f"{document.line(place)}: {dotted(place)}")
-        if deferred and "engine" in inputs and not definition.awaits_gates:
-            if not self.recipe.store_samples:
-                raise document.error(("store_samples",), ": `validate: deferred` has to publish samples. Remove one.")
-            if not definition.replayable or usercode.named_in(options):
-                problem = " cannot be replayed on another host, and its engine has `validate: deferred`. Remove one."
-                raise document.error(entry.place, problem)
-            step.deferred = True
-        return step
+        return inputs
+
+    def _defer(self, gate: Step, entry: Entry) -> None:
+        """Mark `gate` to run on another host, which will have its options and its input artifacts and nothing else."""
+        document, definition = self.recipe.document, gate.definition
+        if not self.recipe.store_samples:
+            raise document.error(("store_samples",), ": `validate: deferred` has to publish samples. Remove one.")
+        uses = gate.uses
+        read_here = uses.data or uses.files or uses.facts or paths_in(gate.options, without=definition.unkeyed)
+        if not definition.replayable or usercode.named_in(gate.options) or read_here:
+            problem = " cannot be replayed on another host, and its engine has `validate: deferred`. Remove one."
+            raise document.error(entry.place, problem)
+        gate.deferred = True
 
     def _gathered(self, entry: Entry) -> dict[str, Link]:
         givers = [giver for need in entry.needs for giver in self.chain.givers([need], "engine")]

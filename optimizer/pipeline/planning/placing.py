@@ -18,16 +18,12 @@ from optimizer.system.targets import Node, Target
 _USUAL_CPUS = 4
 
 
-def _code() -> str:
-    return registry.provenance("build")[1]
-
-
 def probe(identifier: str, resources: Mapping[str, float]) -> Node:
     """Runs on the node. Ray hides the GPUs from a task that asked for none."""
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     gpus = cuda.gpus() if resources.get("GPU") else ()
-    return Node(identifier, int(resources["CPU"]), host.cpu(), gpus, tools.inventory(), _code())
+    return Node(identifier, int(resources["CPU"]), host.cpu(), gpus, tools.inventory(), registry.own_code())
 
 
 def _listed(nodes: Sequence[Node]) -> str:
@@ -52,8 +48,10 @@ def _demand(step: Step, nodes: Sequence[Node]) -> Demand:
     devices = gpus | {node.cpu for node in nodes if node.cpu in device}
     fitting = [n for n in nodes if devices <= {n.cpu, *map(str, n.gpus)} and n.cpus >= (step.cpus or 1)]
     if not fitting:
-        wanted = " and ".join([*sorted(devices), *[f"{step.cpus} CPUs"] * bool(step.cpus)])
-        raise SetupError(f"{step.id} needs one node with {wanted}, and the cluster has: {_listed(nodes)}.")
+        needs = sorted(devices)
+        if step.cpus:
+            needs.append(f"{step.cpus} CPUs")
+        raise SetupError(f"{step.id} needs one node with {' and '.join(needs)}, and the cluster has: {_listed(nodes)}.")
     versions = {n.id: {tool: tools.version(tool, n.packages) for tool in step.tools} for n in fitting}
     if not (equipped := [node for node in fitting if all(versions[node.id].values())]):
         lacking = next(tool for tool, version in versions[fitting[0].id].items() if not version)
@@ -69,7 +67,7 @@ def place(recipe: Recipe, nodes: Sequence[Node]) -> dict[str, Step]:
     ours = tools.version(tools.DISTRIBUTION)
     if not nodes or any(tools.version(tools.DISTRIBUTION, node.packages) != ours for node in nodes):
         raise SetupError(f"--ray: the cluster needs a node with a CPU, and {tools.DISTRIBUTION} {ours} on each.")
-    if others := [node for node in nodes if node.code not in (None, _code())]:
+    if others := [node for node in nodes if node.code not in (None, registry.own_code())]:
         raise SetupError(
             f"--ray: {tools.DISTRIBUTION} differs from this host's on the nodes with {_listed(others)}, "
             "although its version is the same. Install the same commit on each."

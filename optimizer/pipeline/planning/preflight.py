@@ -33,7 +33,9 @@ def setup_problems(steps: Mapping[str, Step]) -> list[OptimizeError]:
 
 def source_outline(steps: Mapping[str, Step]) -> dict[str, Any] | None:
     """The source model's inputs and outputs, where they can be had without exporting it."""
-    files = [path for step in steps.values() if step.name == "export" for path in step.uses.files.values()]
+    files = [
+        path for step in steps.values() if "original" in step.definition.gives for path in step.uses.files.values()
+    ]
     return onnx_file.outline(files[0]) if files and files[0].suffix.lower() == ".onnx" else None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from optimizer.api import Artifact, Pass, Uses
 from optimizer.errors import OptimizeError
@@ -77,8 +77,7 @@ class Step:
 
 @dataclass
 class Result:
-    # ran, cached, failed or skipped
-    status: str
+    status: Literal["ran", "cached", "failed", "skipped"]
     key: str | None = None
     seconds: float = 0.0
     fingerprint: dict[str, Any] = field(default_factory=dict)

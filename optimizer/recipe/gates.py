@@ -1,0 +1,53 @@
+"""The gates that a recipe has without writing them, and the options that one gate takes over from another."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from optimizer.recipe import registry
+from optimizer.recipe.chain import Chain
+from optimizer.recipe.defaults import ACCURACY_GATE, BASELINE_GATE
+from optimizer.recipe.parse import Entry, Recipe, free_id
+
+
+def completed(recipe: Recipe) -> Recipe:
+    """A copy of `recipe` with every gate that will run, and each with all of its options."""
+    recipe = _with_default_gate(recipe, ACCURACY_GATE)
+    if recipe.baseline:
+        recipe = _with_default_gate(recipe, BASELINE_GATE)
+    return _with_inherited_options(recipe)
+
+
+def gated_data(recipe: Recipe) -> frozenset[str]:
+    """The data sets that accuracy is judged on."""
+    gates = (entry for entry in recipe.entries.values() if entry.name == ACCURACY_GATE)
+    return frozenset(getattr(entry.options, "data", "") for entry in gates)
+
+
+def _with_default_gate(recipe: Recipe, gate: str) -> Recipe:
+    """Nothing unproven ships: each engine gets `gate` for the targets on which the recipe gives it none."""
+    chain, entries = Chain(recipe), dict(recipe.entries)
+    written = [(entry, chain.giver(entry, "engine")) for entry in chain.order if entry.name == gate]
+    # What is selected is what goes to production, so one comparison after the selection stands for all.
+    shared = [entry for entry, giver in written if gate == BASELINE_GATE and giver and giver.definition.gathers]
+    for build in chain.order:
+        if "engine" not in build.definition.gives or build.definition.gathers:
+            continue
+        own = [entry for entry, giver in written if giver is build] + shared
+        ungated = [t.name for t in chain.targets[build.id] if not any(t in chain.targets[g.id] for g in own)]
+        if ungated:
+            name = free_id(gate, set(entries))
+            options = registry.get(gate).options()
+            entries[name] = Entry(name, gate, options, needs=(build.id,), only=tuple(ungated), place=build.place)
+    return replace(recipe, entries=entries)
+
+
+def _with_inherited_options(recipe: Recipe) -> Recipe:
+    chain, entries = Chain(recipe), dict(recipe.entries)
+    gates = [entry for entry in chain.order if entry.name == ACCURACY_GATE]
+    for entry in chain.order:
+        if entry.definition.inherit and gates:
+            engine = chain.giver(entry, "engine")
+            source = next((gate for gate in gates if chain.giver(gate, "engine") is engine), gates[0])
+            entries[entry.id] = replace(entry, options=entry.definition.inherit(entry.options, source.options))
+    return replace(recipe, entries=entries)
