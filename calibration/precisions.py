@@ -17,6 +17,12 @@ class Precision:
     largest: float
     # Whether values are stored over a scale, between Q and DQ nodes.
     quantized: bool = False
+    signed: bool = True
+
+    @property
+    def levels(self) -> int:
+        """How many values it can tell apart."""
+        return 1 << self.bits
 
 
 FP64 = Precision("fp64", 64, "DOUBLE", 1.7976931348623157e308)
@@ -24,6 +30,8 @@ FP32 = Precision("fp32", 32, "FLOAT", 3.4028234663852886e38)
 FP16 = Precision("fp16", 16, "FLOAT16", 65504.0)
 BF16 = Precision("bf16", 16, "BFLOAT16", 3.3895313892515355e38)
 INT8 = Precision("int8", 8, "INT8", 127, quantized=True)
+# Only a way to store activations: a layer that reads it computes in INT8.
+UINT8 = Precision("uint8", 8, "UINT8", 255, quantized=True, signed=False)
 
 # By name, from the most exact to the least.
 PRECISIONS = {precision.name: precision for precision in (FP64, FP32, FP16, BF16, INT8)}

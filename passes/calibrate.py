@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from optimizer.api import Artifact, Context, Options, Pass, Setting, Uses
 from optimizer.data import Batch
+from optimizer.storage.records import Record
 from optimizer.tensors import feeds
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.signature import Signature
@@ -28,27 +30,45 @@ class CalibrateOptions(Options):
     """Where the model runs. `auto` is the GPU if a target needs one and onnxruntime-gpu is installed."""
 
 
+@dataclass(frozen=True)
+class CalibrateFacts:
+    # Stored statistics are keyed by these fields, so another one would orphan them.
+    device: str
+
+
+class StatisticsDescription(Record):
+    """The `meta` of a `statistics` artifact."""
+
+    # Whether the data was random.
+    random: bool
+    # Of the first samples, so that a gate can notice that it reads the same.
+    fingerprints: list[str]
+
+
 def prepare(options: CalibrateOptions, setting: Setting) -> Uses:
     device = devices.resolve(options.device, setting)
     data = {"calibration": setting.data_set(options.data)}
-    return Uses(data=data, device=device.name, facts={"device": device.kind}, require=device.require)
+    return Uses(data=data, device=device.name, facts=CalibrateFacts(device.kind), require=device.require)
 
 
 def _halves(batch: Batch, inputs: Signature) -> list[Batch]:
     """Equalisation is fitted to some batches and tested on others, so one batch alone will not do."""
     size = feeds.batch_size(batch.feed)
     free = all(t.shape and isinstance(t.shape[0], str) and len(batch.feed[t.name]) == size for t in inputs)
-    parts = (0, 1) if free and size > 1 else ()
-    return [Batch({name: array[part::2].copy() for name, array in batch.feed.items()}) for part in parts] or [batch]
+    if not free or size <= 1:
+        return [batch]
+    return [Batch({name: array[part::2].copy() for name, array in batch.feed.items()}) for part in (0, 1)]
 
 
-def run(options: CalibrateOptions, context: Context) -> None:
-    devices.wake(context.facts["device"])
+def run(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
+    devices.start_in_background(context.facts.device)
     from calibration import half
     from calibration.quantize import int8
     from calibration.statistics.collect import collect
 
-    model, inputs, data = context.load_model(), context.inputs["model"].inputs, context.data["calibration"]
+    model = context.load_model()
+    inputs = context.inputs["model"].inputs
+    data = context.data["calibration"]
     fingerprints: list[str] = []
 
     def batches() -> Iterator[Feed]:
@@ -59,25 +79,24 @@ def run(options: CalibrateOptions, context: Context) -> None:
                 fingerprints.extend(batch.fingerprints())
             yield from (feed for feed, _ in feeds.rebatch(batch.feed, inputs))
 
-    statistics = collect(
-        model, int8.needs(model) | half.needs(model), batches(), context.facts["device"], context.shard
-    )
-    _give(statistics, context, random=data.synthetic, fingerprints=fingerprints)
+    needs = int8.needs(model) | half.needs(model)
+    statistics = collect(model, needs, batches(), context.facts.device, context.shard)
+    _give(statistics, context, StatisticsDescription(random=data.synthetic, fingerprints=fingerprints))
 
 
-def merge(options: CalibrateOptions, context: Context) -> None:
+def merge(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
     from calibration.statistics import Statistics
 
     statistics = Statistics()
     for part in context.parts:
         statistics.merge(Statistics.load(part / "statistics" / STATISTICS))
-    _give(statistics, context, **Artifact(context.parts[0] / "statistics", "").meta)
+    _give(statistics, context, StatisticsDescription(**Artifact(context.parts[0] / "statistics", "").meta))
     context.notes["shards"] = len(context.parts)
 
 
-def _give(statistics: Statistics, context: Context, **meta: Any) -> None:
+def _give(statistics: Statistics, context: Context[CalibrateFacts], description: StatisticsDescription) -> None:
     statistics.save(context.output("statistics") / STATISTICS, partial=context.shard[1] > 1)
-    context.describe("statistics", **meta)
+    context.describe("statistics", **description.to_json())
     context.notes |= {"samples": statistics.samples, "tensors": len(statistics.ranges)}
 
 

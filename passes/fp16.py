@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
+from calibration.precisions import FP16, INT8
 from optimizer.api import Context, Names, Options, Pass
 from optimizer.errors import InputError, suggest
 from optimizer.options import AnyCase
@@ -17,7 +18,7 @@ from passes.calibrate import STATISTICS
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-_FP16_MAX = 65504.0
+    from calibration.half import Converted
 
 
 class Fp16Options(Options):
@@ -40,7 +41,7 @@ def check_patterns(model: ir.Model, option: str, patterns: Iterable[str]) -> Non
             raise InputError(f"{option}: `{pattern}` matches no node or operator. {suggest(pattern, names)}")
 
 
-def _convert(options: Fp16Options, context: Context) -> tuple[ir.Model, dict[str, str]]:
+def _convert(options: Fp16Options, context: Context) -> Converted:
     from calibration import half
     from calibration.statistics import Statistics
 
@@ -52,13 +53,13 @@ def _convert(options: Fp16Options, context: Context) -> tuple[ir.Model, dict[str
 
 def run(options: Fp16Options, context: Context) -> None:
     model, kept = _convert(options, context)
-    before = context.inputs["model"].meta
-    precision = "int8" if before.get("precision") == "int8" else options.dtype
-    context.give_model(model, precision=precision, reasons=before.get("reasons", {}) | kept)
+    before = context.inputs["model"].model
+    precision = INT8.name if before.precision == INT8.name else options.dtype
+    context.give_model(model, precision=precision, reasons=before.reasons | kept)
     context.notes |= {"kept_in_fp32": kept, "calibrated": "statistics" in context.inputs}
 
 
-def overflows(context: Context, kept: Iterable[str]) -> list[str]:
+def overflows(context: Context[Any], kept: Iterable[str]) -> list[str]:
     """Lines that name the first tensor beyond FP16's range on the data, and the nodes that must then stay FP32."""
     from calibration import half
     from calibration.graphs.graph import name_of
@@ -69,13 +70,13 @@ def overflows(context: Context, kept: Iterable[str]) -> list[str]:
         feed for batch in context.data["diagnosis"].batches(inputs) for feed, _ in feeds.rebatch(batch.feed, inputs)
     )
     peaks = collect(model, half.needs(model), batches).peaks()
-    large = [value for node in model.graph for value in node.outputs if peaks.get(value.name or "", 0) > _FP16_MAX]
+    large = [value for node in model.graph for value in node.outputs if peaks.get(value.name or "", 0) > FP16.largest]
     if not large:
         return [f"No tensor overflows FP16: the largest reaches {max(peaks.values(), default=0):.4g}."]
     first, source = name_of(large[0]), name_of(large[0].producer())
     lines = [f"The first tensor to overflow FP16 is {first} (from {source}), at {peaks[first]:.4g}."]
     safe = set(kept)
-    exposed = [name for name in half.convert(model, peaks=peaks)[1] if name not in safe]
+    exposed = [name for name in half.convert(model, peaks=peaks).kept if name not in safe]
     if not exposed:
         return [*lines, "It is kept in FP32, as is every other that overflows."]
     advice = "Put `calibrate` before this entry, with data like this, or keep these in FP32:"
@@ -83,7 +84,9 @@ def overflows(context: Context, kept: Iterable[str]) -> list[str]:
 
 
 def diagnose(options: Fp16Options, context: Context) -> list[str]:
-    return overflows(context, _convert(options, context)[1]) if options.dtype == "fp16" else ["BF16 has FP32's range."]
+    if options.dtype != FP16.name:
+        return ["BF16 has FP32's range."]
+    return overflows(context, _convert(options, context).kept)
 
 
 PASS = Pass(

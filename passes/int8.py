@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
+from calibration.precisions import FP16, INT8
 from calibration.quantize.schemes import SCHEMES
-from optimizer.api import MODEL, Context, InputPath, Names, Options, Pass, Setting, Share, Uses
+from optimizer.api import MODEL, Context, InputPath, ModelDescription, Names, Options, Pass, Setting, Share, Uses
 from optimizer.errors import InputError
 from optimizer.metrics.limits import Metrics
 from optimizer.options import AnyCase
 from optimizer.options.usercode import Function, named_in
 from optimizer.storage.files import read_text
 from optimizer.tuning import devices
-from passes.calibrate import STATISTICS
+from passes.calibrate import STATISTICS, StatisticsDescription
 from passes.fp16 import check_patterns, overflows
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 # Below this share of the quantised tensors, a calibration cache is for some other model.
 _LEAST_COVERAGE = 0.5
-_PORTRAITS = 12
+_REPORTED_HISTOGRAMS = 12
 
 
 class Int8Options(Options):
@@ -67,6 +68,14 @@ class Int8Options(Options):
     """Accept statistics of random data, which say little about real data."""
 
 
+@dataclass(frozen=True)
+class Int8Facts:
+    # A key of `SCHEMES`.
+    scheme: str
+    # Where the search for a budget runs.
+    device: str = "cpu"
+
+
 def prepare(options: Int8Options, setting: Setting) -> Uses:
     assert setting.target is not None
     calibration = setting.data.get(getattr(setting.upstream.get("statistics"), "data", ""))
@@ -77,7 +86,7 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
     if options.mode == "dynamic" and not SCHEMES[setting.target.runtime.scheme].dynamic:
         raise InputError(f"{setting.target.backend} has no dynamic INT8. Use `mode: auto`.")
     needs_statistics = options.write_cache or not options.scales
-    uses = Uses(takes=("statistics",) * needs_statistics, facts={"scheme": setting.target.runtime.scheme})
+    uses = Uses(takes=("statistics",) if needs_statistics else (), facts=Int8Facts(setting.target.runtime.scheme))
     if options.budget is None:
         return uses
     name = setting.data_set(options.data or setting.tuning_data or "calibration")
@@ -91,17 +100,17 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
         data={"tuning": name},
         tools=["onnxruntime"],
         device=device.name,
-        facts={**uses.facts, "device": device.kind},
+        facts=replace(uses.facts, device=device.kind),
         local=named_in(options),
     )
 
 
 def check(options: Int8Options, model: Mapping[str, Any], data: object) -> None:
     if options.budget and not options.postprocess:
-        options.budget.check_outputs([output["name"] for output in model["outputs"]])
+        options.budget.check_outputs(ModelDescription.model_validate(model).output_names)
 
 
-def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context) -> Statistics:
+def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context[Int8Facts]) -> Statistics:
     from calibration.quantize import trt_cache
     from calibration.statistics import Statistics
     from optimizer.backends.layers import typical_shapes
@@ -111,11 +120,11 @@ def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context
     return trt_cache.as_statistics(model, imported, typical_shapes(model, []))
 
 
-def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Context) -> None:
+def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Context[Int8Facts]) -> None:
     from calibration.graphs import layers
-    from calibration.quantize import placement, schemes
+    from calibration.quantize import placement
 
-    wanted = placement.place(model, schemes.SCHEMES[context.facts["scheme"]], layers.find_layers(model)).axes
+    wanted = placement.place(model, SCHEMES[context.facts.scheme], layers.find_layers(model)).axes
     missing = [name for name in wanted if name not in imported]
     context.notes["scales_coverage"] = coverage = 1 - len(missing) / max(len(wanted), 1)
     if not missing:
@@ -128,18 +137,19 @@ def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Con
     context.warnings.append(f"{found}; the rest are measured")
 
 
-def _quantizer(options: Int8Options, context: Context) -> Quantizer:
+def _quantizer(options: Int8Options, context: Context[Int8Facts]) -> Quantizer:
     from calibration.quantize import trt_cache
     from calibration.quantize.int8 import Quantizer, Settings
 
-    model, scheme = context.load_model(), SCHEMES[context.facts["scheme"]]
+    model = context.load_model()
+    scheme = SCHEMES[context.facts.scheme]
     check_patterns(model, "include", options.include)
     check_patterns(model, "exclude", options.exclude)
     imported = trt_cache.parse(read_text(options.scales), options.scales.name) if options.scales else {}
     if options.scales:
         _state_coverage(model, imported, context)
     if options.weight_bits:
-        scheme = replace(scheme, weight_limit={7: 64, 8: 127}[options.weight_bits])
+        scheme = replace(scheme, weights=replace(scheme.weights, reduced_range=options.weight_bits < INT8.bits))
     settings = Settings(
         method=options.method,
         percentile=options.percentile,
@@ -155,7 +165,7 @@ def _quantizer(options: Int8Options, context: Context) -> Quantizer:
     return Quantizer(model, _statistics(model, imported, context), scheme, settings)
 
 
-def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context) -> None:
+def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context[Int8Facts]) -> None:
     from calibration.graphs import graph
     from calibration.quantize import trt_cache
 
@@ -168,10 +178,10 @@ def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context) 
 
 def _histograms(quantizer: Quantizer, chosen: list[str]) -> list[dict[str, Any]]:
     """For the report: the tensors that lose most to their grids."""
-    return sorted(quantizer.portraits(chosen), key=lambda portrait: -portrait["noise"])[:_PORTRAITS]
+    return sorted(quantizer.histograms(chosen), key=lambda tensor: -tensor["noise"])[:_REPORTED_HISTOGRAMS]
 
 
-def run(options: Int8Options, context: Context) -> None:
+def run(options: Int8Options, context: Context[Int8Facts]) -> None:
     from calibration.graphs import precision
     from optimizer.tuning import search
 
@@ -180,21 +190,26 @@ def run(options: Int8Options, context: Context) -> None:
         context.unchanged["model"] = "model"
         return
     quantizer = _quantizer(options, context)
-    chosen, reasons = quantizer.chosen, dict(quantizer.floating)
+    chosen = quantizer.chosen
+    reasons = dict(quantizer.kept_in_float)
     if not chosen:
-        why = (
-            "; ".join(f"{name}: {reason}" for name, reason in list(reasons.items())[:5])
-            or "it has no Conv, Gemm or MatMul"
-        )
+        why = "; ".join(f"{name}: {reason}" for name, reason in list(reasons.items())[:5])
+        why = why or "it has no Conv, Gemm or MatMul"
         raise InputError(f"no layer of the model can be INT8 ({why}). Use `include`, or remove this entry.")
     if options.budget:
-        spared = search.meet_budget(
-            quantizer, options.budget, context, options.time_limit, options.max_float, options.postprocess
+        in_float = search.meet_budget(
+            quantizer,
+            options.budget,
+            context,
+            device=context.facts.device,
+            seconds=options.time_limit,
+            max_float=options.max_float,
+            postprocess=options.postprocess,
         )
-        reasons |= dict.fromkeys(spared, "left in float to meet the budget")
-        chosen = [name for name in chosen if name not in spared]
+        reasons |= dict.fromkeys(in_float, "left in float to meet the budget")
+        chosen = [name for name in chosen if name not in in_float]
     model, kept = quantizer.finish(chosen)
-    context.give_model(model, precision="int8", reasons=kept | reasons)
+    context.give_model(model, precision=INT8.name, reasons=kept | reasons)
     context.notes |= {
         "ranges": _histograms(quantizer, chosen),
         "layers": len(chosen),
@@ -202,18 +217,18 @@ def run(options: Int8Options, context: Context) -> None:
         "kept_in_float": reasons,
         "kept_in_fp32": kept,
     }
-    if "statistics" in context.inputs and context.inputs["statistics"].meta["random"]:
+    if "statistics" in context.inputs and StatisticsDescription(**context.inputs["statistics"].meta).random:
         context.warnings.append("calibrated on random data")
     if options.write_cache:
         _attach_cache(options, quantizer, context)
 
 
-def diagnose(options: Int8Options, context: Context) -> list[str]:
+def diagnose(options: Int8Options, context: Context[Int8Facts]) -> list[str]:
     from optimizer.tuning import search
 
     quantizer = _quantizer(options, context)
-    lines = search.blame(quantizer, context, options.exclude)
-    if quantizer.scheme.half:
+    lines = search.rank_layers(quantizer, context, options.exclude)
+    if quantizer.scheme.float_format == FP16:
         lines += ["", overflows(context, ())[0]]
     return lines
 

@@ -41,6 +41,7 @@ def _is_final(weight: ir.Value) -> bool:
 
 
 def _simplified(model: ir.Model, options: SimplifyOptions) -> ir.Model:
+    """A copy of `model` after onnxsim."""
     import onnxsim
 
     from calibration.graphs import graph, precision
@@ -71,9 +72,10 @@ def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | 
     from optimizer.tensors import trials
 
     source, original = context.inputs["model"], context.load_model()
-    check = trials.find(source.folder / MODEL, source.inputs, source.meta.get("example"))
+    check = trials.find(source.folder / MODEL, source.inputs, source.model.example)
     if check is None:
         return "ONNX Runtime cannot run it on seeded inputs, so the result could not be checked"
+    feed, expected = check
     try:
         model = fusable.rewrite(graph.normalize(_simplified(original, options)))
         model.metadata_props.clear()
@@ -81,7 +83,7 @@ def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | 
         for value, before in zip(model.graph.outputs, original.graph.outputs, strict=True):
             value.shape = value.shape if before.shape is None else before.shape
         graph.save(model, folder / MODEL)
-        error = distance(check[1], Session(folder / MODEL, packed=False).run(check[0]))
+        error = distance(expected, Session(folder / MODEL, packed=False).run(feed))
     except Exception as raised:
         return f"onnxsim failed on it ({str(raised).strip()[:200]})"
     domains = {node.domain for node in original.graph.all_nodes()} | {""}

@@ -63,6 +63,7 @@ def measure_shapes(model: ir.Model, input_shapes: Shapes) -> dict[str, list[int]
 
 
 def _observe(model: ir.Model, values: list[ir.Value]) -> dict[str, list[int]]:
+    """The shapes of `values` in one run. It adds outputs to `model` in place."""
     import numpy as np
 
     from calibration.graphs.graph import Editor

@@ -1,4 +1,7 @@
-"""Reading, writing and small edits of ONNX graphs, on onnx-ir."""
+"""Reading, writing and small edits of ONNX graphs, on onnx-ir.
+
+Throughout this package, a function leaves its arguments as they are unless its docstring says "in place".
+"""
 
 from __future__ import annotations
 
@@ -36,14 +39,14 @@ def load(path: Path) -> ir.Model:
 
 
 def inline(weights: Iterable[ir.Value]) -> None:
-    """Have these weights serialised with the graph, and not as a reference to their file."""
+    """Load these weights in place, so that they are saved with the graph and not as a reference to their file."""
     for value in weights:
         if isinstance(value.const_value, ir.ExternalTensor):
             value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
 
 
 def save(model: ir.Model, path: Path, *, single_file: bool = False) -> None:
-    """Write `model`. Weights go beside it, where the next reader can map them, unless one file is wanted and fits."""
+    """Write `model`, with its weights beside it unless `single_file` is set and fits. May `inline` them in place."""
     weights = [v for graph in model.graphs() for v in graph.initializers.values() if v.const_value is not None]
     sizes = [v.const_value.nbytes for v in weights if v.const_value is not None]
     if max(sizes, default=0) <= _INLINE_BYTES or (single_file and sum(sizes) < _SINGLE_FILE_LIMIT):
@@ -123,7 +126,7 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 class Editor:
-    """Adds nodes and constants to a model under names that are not taken. `tidy` puts them in order afterwards."""
+    """Adds nodes and constants to a model in place, under unused names. `tidy` puts them in order afterwards."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
@@ -183,19 +186,20 @@ class Editor:
 
 
 def tidy(model: ir.Model) -> ir.Model:
-    """Put nodes in order, and drop what nothing reads."""
+    """Put nodes in order and drop what nothing reads, in place. Returns `model`."""
     model.graph.sort()
     common.RemoveUnusedNodesPass()(model)
     return model
 
 
 def infer_types(model: ir.Model) -> ir.Model:
+    """Fill in types and shapes, in place. Returns `model`."""
     common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
     return model
 
 
 def normalize(model: ir.Model) -> ir.Model:
-    """The form that every algorithm here expects: no functions, constants as initializers, unique names, types."""
+    """Inline functions, lift constants, make names unique and infer types, in place. Returns `model`."""
     common.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, 7)
     if model.functions:
@@ -210,8 +214,9 @@ def normalize(model: ir.Model) -> ir.Model:
 def without_weights(
     model: ir.Model, weights: Iterable[str], convert: Callable[[onnx.ModelProto], onnx.ModelProto]
 ) -> ir.Model:
-    """What `convert` makes of `model`. It sees `weights` as inputs, so that they are never read or copied."""
-    model, held = model.clone(), {}
+    """A copy of `model` after `convert`, which sees `weights` as inputs so that they are never read or copied."""
+    model = model.clone()
+    held = {}
     for name in weights:
         value = model.graph.initializers.pop(name)
         held[name] = tensor = value.const_value
@@ -232,7 +237,7 @@ def weight_sizes(model: ir.Model) -> dict[str, int]:
 
 
 def raise_opset(model: ir.Model, version: int) -> ir.Model:
-    """`model` at opset `version` or later, whatever its size."""
+    """A copy of `model` at opset `version`, or `model` itself if it is at that or a later one."""
     if opset(model) >= version:
         return model
     large = [name for name, size in weight_sizes(model).items() if size > _INLINE_BYTES]

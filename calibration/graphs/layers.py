@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -29,6 +30,13 @@ class Window:
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     pads: tuple[int, ...]
+
+
+class Slot(NamedTuple):
+    """One input of a node."""
+
+    node: ir.Node
+    position: int
 
 
 @dataclass(frozen=True)
@@ -69,10 +77,12 @@ class Layer:
         return 0 if self.node.op_type == "Conv" or attribute(self.node, "transB", 0) else 1
 
     @property
-    def channels(self) -> tuple[int, int]:
-        """Input and output channels, over all groups."""
-        rows, columns = self.weight.shape[:2]
-        return (columns * self.groups, rows) if self.output_axis == 0 else (rows, columns * self.groups)
+    def input_channels(self) -> int:
+        return int(self.weight.shape[1] * self.groups if self.output_axis == 0 else self.weight.shape[0])
+
+    @property
+    def output_channels(self) -> int:
+        return int(self.weight.shape[0] if self.output_axis == 0 else self.weight.shape[1] * self.groups)
 
     @property
     def window(self) -> Window | None:
@@ -97,29 +107,29 @@ class Layer:
         return (matrix if self.output_axis == 0 else matrix.transpose(0, 2, 1, 3)).reshape(self.weight.shape)
 
     @property
-    def bias_slot(self) -> tuple[ir.Node, int] | None:
+    def bias_slot(self) -> Slot | None:
         """Where the bias is, or can be put: the node's third input, or the Add that follows a MatMul."""
         if self.node.op_type != "MatMul":
-            return self.node, 2
+            return Slot(self.node, 2)
         add = sole_consumer(self.node.outputs[0], "Add")
         if add is not None:
             index = 1 - add.inputs.index(self.node.outputs[0])
             bias = constant(add.inputs[index])
-            if bias is not None and bias.shape == (self.channels[1],):
-                return add, index
+            if bias is not None and bias.shape == (self.output_channels,):
+                return Slot(add, index)
         return None
 
     @property
     def bias(self) -> Array:
         slot = self.bias_slot
         bias = constant(operand(*slot)) if slot else None
-        return np.zeros(self.channels[1], np.float32) if bias is None else bias.reshape(-1)
+        return np.zeros(self.output_channels, np.float32) if bias is None else bias.reshape(-1)
 
     @property
     def output(self) -> ir.Value:
         """The result with the bias added."""
         slot = self.bias_slot
-        return (slot[0] if slot else self.node).outputs[0]
+        return (slot.node if slot else self.node).outputs[0]
 
     def set_matrix(self, editor: Editor, matrix: Array) -> None:
         editor.set_input(self.node, 1, self.stored(matrix).astype(np.float32, copy=False), f"{self.name}/weight")
@@ -142,7 +152,7 @@ def as_layer(node: ir.Node) -> Layer | None:
         return None
     if (given := operand(node, 2)) is not None:
         bias = constant(given)
-        if bias is None or bias.shape not in ((layer.channels[1],), (1, layer.channels[1])):
+        if bias is None or bias.shape not in ((layer.output_channels,), (1, layer.output_channels)):
             return None
     return layer
 

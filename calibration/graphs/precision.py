@@ -6,13 +6,14 @@ import onnx_ir as ir
 
 from calibration.graphs.cost import COMPUTE
 from calibration.graphs.graph import MOVEMENT, attribute, name_of, operand
+from calibration.precisions import FP32, INT8, PRECISIONS, UNKNOWN, Precision
 
-NAMES = {
-    ir.DataType.FLOAT: "fp32",
-    ir.DataType.FLOAT16: "fp16",
-    ir.DataType.BFLOAT16: "bf16",
-    ir.DataType.DOUBLE: "fp64",
-}
+
+def data_type(precision: Precision) -> ir.DataType:
+    return ir.DataType[precision.onnx_type]
+
+
+_FLOATS = {data_type(precision): name for name, precision in PRECISIONS.items() if not precision.quantized}
 _INTEGER_KERNELS = ("QLinear", "QGemm", "QAttention", "MatMulInteger", "ConvInteger", "DynamicQuantize")
 
 
@@ -26,15 +27,15 @@ def float_type(value: ir.Value | None) -> str:
         node = value.producer()
         if node is None:
             dtype = value.const_value.dtype if value.const_value is not None else value.dtype
-            return NAMES.get(dtype, "unknown") if dtype else "unknown"
+            return _FLOATS.get(dtype, UNKNOWN) if dtype else UNKNOWN
         if node.op_type == "Cast":
-            return NAMES.get(ir.DataType(attribute(node, "to")), "unknown")
+            return _FLOATS.get(ir.DataType(attribute(node, "to")), UNKNOWN)
         if is_integer_kernel(node) and node.op_type not in ("MatMulInteger", "ConvInteger"):
-            return "fp32"
-        if value.dtype in NAMES and node.op_type in ("If", "Loop", "Scan", "ConstantOfShape"):
-            return NAMES[value.dtype]
+            return FP32.name
+        if value.dtype in _FLOATS and node.op_type in ("If", "Loop", "Scan", "ConstantOfShape"):
+            return _FLOATS[value.dtype]
         value = operand(node, 1 if node.op_type in ("DequantizeLinear", "Where") else 0)
-    return "unknown"
+    return UNKNOWN
 
 
 def _dequantized(value: ir.Value | None) -> bool:
@@ -45,11 +46,13 @@ def _dequantized(value: ir.Value | None) -> bool:
 
 
 def asked(model: ir.Model) -> dict[str, str]:
+    """The name of each compute node's precision, by the node's name."""
+
     def of(node: ir.Node) -> str:
         if is_integer_kernel(node) or all(map(_dequantized, node.inputs[:2])):
-            return "int8"
+            return INT8.name
         first = node.inputs[0]
-        return NAMES[first.dtype] if first is not None and first.dtype in NAMES else float_type(first)
+        return _FLOATS[first.dtype] if first is not None and first.dtype in _FLOATS else float_type(first)
 
     return {name_of(node): of(node) for node in model.graph.all_nodes() if node.op_type in COMPUTE}
 

@@ -76,7 +76,8 @@ class Session:
             self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             path = Path(self._folder.name, "model.onnx")
             save(model, path)
-        self._session, self._device = start(path, options, cuda), device
+        self._session = start(path, options, cuda)
+        self._device = device
         self._kept: dict[str, Any] = {}
         self.inputs: list[str] = [item.name for item in self._session.get_inputs()]
         self.outputs: list[str] = [item.name for item in self._session.get_outputs()]

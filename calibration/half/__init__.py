@@ -1,9 +1,10 @@
-"""Converts a model to FP16 or BF16, with casts around what `half_rules` keeps in FP32."""
+"""Converts a model to FP16 or BF16, with casts around what `rules` keeps in FP32."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import cache
+from typing import NamedTuple
 
 import ml_dtypes
 import networkx as nx
@@ -26,17 +27,24 @@ from calibration.graphs.graph import (
     subgraphs,
     tidy,
 )
-from calibration.half.rules import RULES, Subject
+from calibration.graphs.precision import data_type
+from calibration.half.rules import RULES, RuleInput
+from calibration.precisions import BF16, FP16, PRECISIONS
 from calibration.statistics import Needs
 
 FLOAT = ir.DataType.FLOAT
-TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _QDQ = frozenset({"QuantizeLinear", "DequantizeLinear"})
 # Their output type is set by something other than their inputs.
 _UNCONVERTED = frozenset(
     {"RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "EyeLike", "Bernoulli", "Multinomial"}
     | {"Constant", "OneHot", "DynamicQuantizeLinear", "BitCast"}
 )
+
+
+class Converted(NamedTuple):
+    model: ir.Model
+    # Why each node that stays in FP32 does, by name.
+    kept: dict[str, str]
 
 
 def needs(model: ir.Model) -> Needs:
@@ -47,31 +55,32 @@ def needs(model: ir.Model) -> Needs:
 
 
 @cache
-def _narrow_slots(op_type: str, version: int, narrow: ir.DataType) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
-    """Which inputs and outputs of an operator can have the narrow type."""
+def _takes_narrow(op_type: str, version: int, narrow: ir.DataType, *, outputs: bool) -> tuple[bool, ...]:
+    """Whether each input of an operator, or each of its `outputs`, can have the narrow type."""
     try:
         schema = onnx.defs.get_schema(op_type, version)
     except onnx.defs.SchemaError:
-        return (), ()
+        return ()
     wanted = f"tensor({narrow.name.lower()})"
     allowed = {c.type_param_str for c in schema.type_constraints if wanted in c.allowed_type_strs}
     if op_type == "Resize":
         allowed.discard("T2")
-    outputs = [p.type_str in allowed for p in schema.outputs]
-    return tuple(p.type_str in allowed for p in schema.inputs), tuple(outputs)
+    return tuple(parameter.type_str in allowed for parameter in (schema.outputs if outputs else schema.inputs))
 
 
 class _Conversion:
     def __init__(self, model: ir.Model, narrow: ir.DataType) -> None:
-        self.model, self.narrow, self.editor = model, narrow, Editor(model)
+        self.model = model
+        self.narrow = narrow
+        self.editor = Editor(model)
         self.nodes = list(model.graph.all_nodes())
         self.floats = {v for n in self.nodes for v in (*n.inputs, *n.outputs) if v is not None and v.dtype == FLOAT}
         self._casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
 
-    def slots(self, node: ir.Node, side: int) -> list[int]:
-        """The FP32 inputs (side 0) or outputs (side 1) that change type when the node does."""
-        flags = _narrow_slots(node.op_type, opset(self.model), self.narrow)[side]
-        values = node.outputs if side else node.inputs
+    def slots(self, node: ir.Node, *, outputs: bool) -> list[int]:
+        """The FP32 inputs, or `outputs`, that change type when the node does."""
+        flags = _takes_narrow(node.op_type, opset(self.model), self.narrow, outputs=outputs)
+        values = node.outputs if outputs else node.inputs
         return [i for i, v in enumerate(values) if v in self.floats and flags and flags[min(i, len(flags) - 1)]]
 
     def obstacle(self, node: ir.Node) -> str | None:
@@ -80,7 +89,8 @@ class _Conversion:
             return "values cross into and out of a subgraph in FP32"
         if any(not isinstance(v.type, ir.TensorType) for v in values):
             return "the types around it are not known to be plain tensors"
-        if node.domain or node.op_type in _UNCONVERTED or not (self.slots(node, 0) or self.slots(node, 1)):
+        changes = self.slots(node, outputs=False) or self.slots(node, outputs=True)
+        if node.domain or node.op_type in _UNCONVERTED or not changes:
             return f"{node.op_type} has no {self.narrow.name} form"
         return None
 
@@ -89,7 +99,7 @@ class _Conversion:
         links = nx.Graph()
         links.add_nodes_from(narrow)
         links.add_edges_from(
-            (n, m) for n in narrow for i in self.slots(n, 1) for m in n.outputs[i].consumers() if m in narrow
+            (n, m) for n in narrow for i in self.slots(n, outputs=True) for m in n.outputs[i].consumers() if m in narrow
         )
         for island in nx.connected_components(links):
             if not any(node.op_type in COMPUTE | _QDQ for node in island):
@@ -112,8 +122,9 @@ class _Conversion:
         return self._casts[value, dtype]
 
     def apply(self, narrow: set[ir.Node]) -> None:
+        """Give the `narrow` nodes the narrow type, with casts around them, in place."""
         for node in narrow:
-            for index in self.slots(node, 1):
+            for index in self.slots(node, outputs=True):
                 node.outputs[index].type = ir.TensorType(self.narrow)
                 if node.op_type == "Cast":
                     node.attributes["to"] = ir.AttrInt64("to", self.narrow)
@@ -121,7 +132,7 @@ class _Conversion:
                     fill = attribute(node, "value", ir.tensor(np.zeros(1, np.float32))).numpy()
                     node.attributes["value"] = ir.AttrTensor("value", ir.tensor(fill.astype(self.narrow.numpy())))
         for node in self.nodes:
-            changed = self.slots(node, 0) if node in narrow else []
+            changed = self.slots(node, outputs=False) if node in narrow else []
             for index, value in enumerate(node.inputs):
                 # These read any type, so they never need a cast.
                 if value is not None and value in self.floats and node.op_type not in ("Shape", "Size", "Cast"):
@@ -144,16 +155,16 @@ def _keep_pairs_whole(nodes: list[ir.Node], kept: dict[ir.Node, str]) -> None:
 
 def convert(
     model: ir.Model,
-    dtype: str = "fp16",
+    dtype: str = FP16.name,
     *,
     peaks: Mapping[str, float] | None = None,
     exclude: Iterable[str] = (),
     headroom: float = 2.0,
-) -> tuple[ir.Model, dict[str, str]]:
-    """A copy of `model` in `dtype` with its inputs and outputs as they were, and why each FP32 node is one."""
-    narrow = TYPES[dtype]
+) -> Converted:
+    """A copy of `model` in the precision named `dtype`, with its inputs and outputs as they were."""
+    narrow = data_type(PRECISIONS[dtype])
     # Convolutions take BF16 from opset 22.
-    model = infer_types(raise_opset(model, 22).clone() if dtype == "bf16" else model.clone())
+    model = infer_types(raise_opset(model, 22).clone() if dtype == BF16.name else model.clone())
     conversion = _Conversion(model, narrow)
     nodes = [
         node
@@ -165,10 +176,10 @@ def convert(
         if node.op_type == "Relu" and node.outputs[0].name in seen and not is_constant(node.inputs[0]):
             seen.setdefault(name_of(node.inputs[0]), seen[name_of(node.outputs[0])])
     limits = ml_dtypes.finfo(narrow.numpy())
-    subject = Subject(conversion.nodes, seen, float(limits.max), float(limits.smallest_normal), headroom)
+    given = RuleInput(conversion.nodes, seen, float(limits.max), float(limits.smallest_normal), headroom)
     kept = {node: "excluded by the recipe" for node in nodes if matches(node, exclude)}
     for rule in RULES:
-        for node, reason in rule(subject):
+        for node, reason in rule(given):
             kept.setdefault(node, reason)
     for node in nodes:
         if obstacle := conversion.obstacle(node):
@@ -177,4 +188,4 @@ def convert(
     if any(node.op_type in COMPUTE for node in nodes):
         kept |= dict.fromkeys(conversion.islands(set(nodes) - kept.keys()), "between FP32 nodes, to save casts")
     conversion.apply(set(nodes) - kept.keys())
-    return tidy(model), {name_of(node): kept[node] for node in nodes if node in kept}
+    return Converted(tidy(model), {name_of(node): kept[node] for node in nodes if node in kept})

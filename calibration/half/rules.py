@@ -30,7 +30,7 @@ _LONG = 2048
 
 
 @dataclass(frozen=True)
-class Subject:
+class RuleInput:
     nodes: list[ir.Node]
     # The largest magnitude that each tensor reached, where it was observed.
     peaks: Mapping[str, float]
@@ -48,12 +48,12 @@ def _touching(value: ir.Value) -> list[ir.Node]:
     return [node for node in (value.producer(), *value.consumers()) if node is not None and node.op_type != "Shape"]
 
 
-def out_of_range(subject: Subject) -> Kept:
-    for value in dict.fromkeys(v for node in subject.nodes for v in _floats((*node.inputs, *node.outputs))):
-        peak = subject.peaks.get(name_of(value))
-        if peak is not None and peak * subject.headroom > subject.largest:
+def out_of_range(given: RuleInput) -> Kept:
+    for value in dict.fromkeys(v for node in given.nodes for v in _floats((*node.inputs, *node.outputs))):
+        peak = given.peaks.get(name_of(value))
+        if peak is not None and peak * given.headroom > given.largest:
             yield from ((node, f"{value.name} reaches {peak:.3g}") for node in _touching(value))
-        elif peak is not None and 0 < peak < subject.smallest * subject.headroom:
+        elif peak is not None and 0 < peak < given.smallest * given.headroom:
             yield from ((node, f"{value.name} never exceeds {peak:.3g}") for node in _touching(value))
 
 
@@ -64,10 +64,10 @@ def _constant_peak(node: ir.Node, value: ir.Value | None) -> float | None:
     return float(max(array.max(), -array.min()))
 
 
-def extreme_constants(subject: Subject) -> Kept:
+def extreme_constants(given: RuleInput) -> Kept:
     """A mask of -1e9 must stay wide until a Softmax has used it up, and an epsilon must not become zero."""
     carrying: dict[ir.Value | None, str] = {}
-    for node in subject.nodes:
+    for node in given.nodes:
         if node.op_type in ("QuantizeLinear", "DequantizeLinear", "Resize"):
             continue
         sources: list[ir.Value | None] = [v for v in node.inputs if is_constant(v)]
@@ -75,7 +75,7 @@ def extreme_constants(subject: Subject) -> Kept:
             sources.append(None)
         peaks = [peak for value in sources if (peak := _constant_peak(node, value))]
         reason = next((carrying[v] for v in node.inputs if v in carrying), None)
-        if max(peaks, default=0) > subject.largest:
+        if max(peaks, default=0) > given.largest:
             reason = f"a constant of magnitude {max(peaks):.3g}"
         if reason:
             yield node, reason
@@ -85,19 +85,19 @@ def extreme_constants(subject: Subject) -> Kept:
                 carrying.update(dict.fromkeys(large, reason))
         elif node.op_type in COMPUTE:
             weight = _constant_peak(node, node.inputs[1]) if is_constant(operand(node, 1)) else None
-            if weight and weight < subject.smallest:
+            if weight and weight < given.smallest:
                 yield node, f"weights no larger than {weight:.3g}"
-        elif node.op_type in _ARITHMETIC | {"Clip"} and min(peaks, default=1) < subject.smallest:
+        elif node.op_type in _ARITHMETIC | {"Clip"} and min(peaks, default=1) < given.smallest:
             for kept in (node, *_downstream(node, {"Sqrt", "Log", "Reciprocal", "Div", "Pow", "Expand"})):
                 yield kept, f"a constant of magnitude {min(peaks):.3g}"
 
 
-def fine_scales(subject: Subject) -> Kept:
+def fine_scales(given: RuleInput) -> Kept:
     """An int32 bias is large integers times a tiny scale, so it needs all of that scale's digits."""
-    for node in subject.nodes:
+    for node in given.nodes:
         if node.op_type == "DequantizeLinear" and data_input(node).dtype == ir.DataType.INT32:
             scales = constant(node.inputs[1])
-            if scales is not None and scales.min() < subject.smallest:
+            if scales is not None and scales.min() < given.smallest:
                 yield node, f"a bias with a scale of {scales.min():.3g}"
 
 
@@ -108,14 +108,16 @@ def _downstream(node: ir.Node, through: Iterable[str]) -> list[ir.Node]:
     return found[1:]
 
 
-def decomposed_normalisation(subject: Subject) -> Kept:
+def decomposed_normalisation(given: RuleInput) -> Kept:
     """A mean of squares overflows long before its input does."""
-    for node in subject.nodes:
+    for node in given.nodes:
         square = producer_of(operand(node, 0), "Pow", "Mul") if node.op_type in ("ReduceMean", "ReduceSum") else None
         if square is None or (square.op_type == "Mul" and square.inputs[0] is not square.inputs[1]):
             continue
         kept = [square, node]
-        while len(kept) < 8 and (kept[-1].op_type not in ("Div", "Mul") or kept[-1] is square or _inverts(kept[-1])):
+        while len(kept) < 8 and (
+            kept[-1].op_type not in ("Div", "Mul") or kept[-1] is square or _by_constant(kept[-1])
+        ):
             steps = {"Add", "Sqrt", "Reciprocal", "Pow", "Div", "Mul", "Clip", "Max", "Expand"}
             following = [n for n in kept[-1].successors() if n.op_type in steps]
             if not following:
@@ -127,13 +129,13 @@ def decomposed_normalisation(subject: Subject) -> Kept:
         yield from ((member, "part of a decomposed normalisation") for member in kept)
 
 
-def _inverts(node: ir.Node) -> bool:
+def _by_constant(node: ir.Node) -> bool:
     """A Div or Mul by a constant is a step on the way; one by the activation is the end."""
     return len(activations(node)) == 1
 
 
-def long_reductions(subject: Subject) -> Kept:
-    for node in subject.nodes:
+def long_reductions(given: RuleInput) -> Kept:
+    for node in given.nodes:
         if node.op_type not in _SUMS | {"ReduceMean"} or not _floats(node.inputs):
             continue
         shape = _floats(node.inputs)[0].shape
@@ -146,19 +148,19 @@ def long_reductions(subject: Subject) -> Kept:
             yield from ((n, "a sum of unbounded length") for n in (node, *_downstream(node, {"Div", "Clip", "Expand"})))
 
 
-def unobserved_growth(subject: Subject) -> Kept:
-    for node in subject.nodes:
-        if node.op_type in ("Exp", "Pow") and node.outputs[0].name not in subject.peaks:
+def unobserved_growth(given: RuleInput) -> Kept:
+    for node in given.nodes:
+        if node.op_type in ("Exp", "Pow") and node.outputs[0].name not in given.peaks:
             reason = f"{node.op_type} can overflow, and there are no statistics for it"
             yield from (
                 (n, reason) for n in (node, *node.successors(), *_downstream(node, _SUMS | _ARITHMETIC | {"Log"}))
             )
 
 
-def coordinates(subject: Subject) -> Kept:
+def coordinates(given: RuleInput) -> Kept:
     """Sizes, indices and boxes need more than 11 bits, from the last layer on."""
     seen: set[ir.Node] = set()
-    for node in subject.nodes:
+    for node in given.nodes:
         integer = node.op_type == "Cast" and ir.DataType(attribute(node, "to")).is_integer()
         slots = {"Resize": node.inputs[1:], "NonMaxSuppression": node.inputs, "Range": node.inputs}
         slots |= {"GridSample": node.inputs[1:], "RoiAlign": node.inputs[1:]}
@@ -173,9 +175,9 @@ def coordinates(subject: Subject) -> Kept:
                 stack += _floats(source.inputs)
 
 
-def shape_arithmetic(subject: Subject) -> Kept:
+def shape_arithmetic(given: RuleInput) -> Kept:
     derived: set[ir.Value | None] = set()
-    for node in subject.nodes:
+    for node in given.nodes:
         inputs = [v for v in node.inputs if v is not None and not is_constant(v)]
         if node.op_type in ("Shape", "Size"):
             derived.update(node.outputs)
@@ -187,7 +189,7 @@ def shape_arithmetic(subject: Subject) -> Kept:
                 yield node, "arithmetic on sizes"
 
 
-RULES: tuple[Callable[[Subject], Kept], ...] = (
+RULES: tuple[Callable[[RuleInput], Kept], ...] = (
     extreme_constants,
     fine_scales,
     decomposed_normalisation,

@@ -14,8 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs.graph import Array, Editor, activations, attribute, constant, is_constant, name_of, operand
-from calibration.graphs.layers import Layer
-from calibration.quantize.schemes import Scheme
+from calibration.graphs.layers import Layer, Slot
+from calibration.quantize.scales import step_size
+from calibration.quantize.schemes import PerTensor, Scheme
 from calibration.statistics import Channels, Statistics
 
 # f(x / s) = f(x) / s for a positive s in each channel.
@@ -39,7 +40,7 @@ class Equalization:
     explicit: dict[str, Array] = field(default_factory=dict)
 
 
-def _carried(node: ir.Node, axis: int, shapes: Mapping[str, list[int]]) -> list[ir.Value]:
+def _passed_through(node: ir.Node, axis: int, shapes: Mapping[str, list[int]]) -> list[ir.Value]:
     """The inputs whose channel scaling `node` hands on to its output."""
     inputs = activations(node)
     if node.domain or len(node.outputs) != 1 or not inputs:
@@ -77,26 +78,26 @@ class _Group:
 
     def reading_layers(self, layers: Mapping[str, Layer], count: int) -> list[Layer] | None:
         found = [layers.get(name_of(node)) if index == 0 else None for node, index in self.readers]
-        usable = [x for x in found if x and self._same_axis(x, x.input) and x.channels[0] == count]
+        usable = [x for x in found if x and self._same_axis(x, x.input) and x.input_channels == count]
         return usable if len(usable) == len(found) and not any(v.is_graph_output() for v in self.values) else None
 
-    def writing_slots(self, by_output: Mapping[str, Layer], count: int) -> list[Layer | tuple[ir.Node, int]] | None:
+    def writing_slots(self, by_output: Mapping[str, Layer], count: int) -> list[Layer | Slot] | None:
         """The layers and constants that can absorb a division of the group's channels, if every writer has some."""
-        slots: list[Layer | tuple[ir.Node, int]] = []
+        slots: list[Layer | Slot] = []
         for value in self.writers:
             node, layer = value.producer(), by_output.get(name_of(value))
             trailing = 0 if self.axis == -1 else max(len(value.shape or ()) - 2, 0)
-            if layer is not None and self._same_axis(layer, value) and layer.channels[1] == count:
+            if layer is not None and self._same_axis(layer, value) and layer.output_channels == count:
                 slots.append(layer)
             elif node is None:
                 return None
             elif (node.op_type, self.axis) in (("LayerNormalization", -1), ("BatchNormalization", 1)):
-                affine = [(node, i) for i in (1, 2) if operand(node, i) is not None]
+                affine = [Slot(node, i) for i in (1, 2) if operand(node, i) is not None]
                 if not all(_is_channel_vector(node.inputs[i], count, 0) for _, i in affine):
                     return None
                 slots += affine
             elif node.op_type == "Mul" and any(_is_channel_vector(v, count, trailing) for v in node.inputs):
-                slots.append((node, int(is_constant(node.inputs[1]))))
+                slots.append(Slot(node, int(is_constant(node.inputs[1]))))
             else:
                 return None
         return slots
@@ -107,7 +108,7 @@ def _groups(model: ir.Model, axis: int, statistics: Statistics, seeds: Collectio
     values = {name_of(v): v for v in (*model.graph.inputs, *(v for node in model.graph for v in node.outputs))}
     links.add_nodes_from(seeds)
     for node in model.graph:
-        for value in _carried(node, axis, statistics.shapes):
+        for value in _passed_through(node, axis, statistics.shapes):
             links.add_edge(name_of(value), name_of(node.outputs[0]))
             inner.add(node)
     order = {name: index for index, name in enumerate(values)}
@@ -142,10 +143,12 @@ class _Reader:
     def noise(self, divisors: Array, scheme: Scheme) -> float:
         """The output's noise over its power, from rounding the input and the weights."""
         low, high = min((self.channels.low / divisors).min(), 0), max((self.channels.high / divisors).max(), 0)
-        step = max(-low, high) / 127 if scheme.symmetric else (high - low) / 255
+        step = step_size(low, high, scheme.activations.format)
         from_input = (self.gain * np.minimum(step**2 / 12 * divisors**2, self.power)).sum()
         grouped = divisors.reshape(len(self.largest), 1, -1).astype(np.float32)
-        steps = (self.largest * grouped).max(axis=2).astype(np.float64) / scheme.weight_limit
+        steps = (self.largest * grouped).max(axis=2).astype(np.float64) / scheme.weights.limit
+        if isinstance(scheme.weights.granularity, PerTensor):
+            steps = np.full_like(steps, steps.max())
         power = (self.power / divisors**2).reshape(len(self.largest), -1).sum(axis=1)
         # Error-compensating rounding takes out most of the weights' share.
         from_weights = 0.3 * self.weights * ((steps**2).sum(axis=1) * power).sum() / 12
@@ -186,10 +189,8 @@ def _best_divisors(readers: list[_Reader], scheme: Scheme, worth: float) -> Arra
         return np.asarray(start * np.maximum(left / np.quantile(left, _CAP), 1), np.float32)
 
     powers = (peaks**first / weights**second for first, second in _POWERS)
-    ones, evened = (
-        np.ones_like(peaks),
-        min(((c / np.exp(np.log(c).mean())).astype(np.float32) for c in powers), key=noise),
-    )
+    ones = np.ones_like(peaks)
+    evened = min(((c / np.exp(np.log(c).mean())).astype(np.float32) for c in powers), key=noise)
     # A cap only ever shrinks a channel, so one that has proved itself is then set from all of the data.
     scored = [(noise(capped(start, half)), capped(start, whole)) for start in (ones, evened)]
     least, best = min([(noise(evened), evened), *scored], key=lambda pair: pair[0])
@@ -215,29 +216,31 @@ def equalize(
         found = [_Reader.of(layer, statistics.channels[name]) for name in tensors for layer in readers[name]]
         return _best_divisors(found, scheme, worth)
 
-    settled: set[str] = set()
+    foldable: set[str] = set()
     for axis in (1, -1):
-        seeds = {name for name in readers if statistics.channels[name].axis == axis} - settled
+        seeds = {name for name in readers if statistics.channels[name].axis == axis} - foldable
         # Last group first: a layer's rows are then already scaled by how much each of its outputs matters.
         for group in reversed(list(_groups(model, axis, statistics, seeds))):
             names = list(map(name_of, group.values))
             tensors = [name for name in names if name in readers]
             count = len(statistics.channels[tensors[0]].low)
             reading, slots = group.reading_layers(layers, count), group.writing_slots(by_output, count)
-            if reading is None or slots is None or settled.intersection(names):
+            if reading is None or slots is None or foldable.intersection(names):
                 continue
-            settled.update(names)
+            foldable.update(names)
             if (divisors := divisors_for(tensors, 1.0)) is not None:
                 _fold(editor, reading, slots, divisors)
                 result.folded.update(dict.fromkeys(names, divisors))
                 result.folded.update({name_of(s.node.outputs[0]): divisors for s in slots if isinstance(s, Layer)})
-    for name in (name for name in readers if name not in settled and statistics.channels[name].axis == -1):
+    unfolded = [name for name in readers if name not in foldable and statistics.channels[name].axis == -1]
+    for name in unfolded:
         if (divisors := divisors_for([name], _WORTH_A_MUL)) is not None:
             result.explicit[name] = divisors
     return result
 
 
-def _fold(editor: Editor, readers: list[Layer], slots: list[Layer | tuple[ir.Node, int]], divisors: Array) -> None:
+def _fold(editor: Editor, readers: list[Layer], slots: list[Layer | Slot], divisors: Array) -> None:
+    """Divide what `slots` write by `divisors`, and multiply the weights of `readers` to match, in place."""
     for layer in readers:
         layer.set_matrix(editor, scale_inputs(layer.matrix(), divisors))
     for slot in slots:
@@ -251,7 +254,6 @@ def _fold(editor: Editor, readers: list[Layer], slots: list[Layer | tuple[ir.Nod
             editor.set_input(node, index, array / divisors.reshape(array.shape), name_of(node.inputs[index]))
     # Dropped as they fall out of use, or a large model would be held several times over.
     graph = editor.model.graph
-    for name in [
-        name for name, value in graph.initializers.items() if not value.uses() and not value.is_graph_output()
-    ]:
+    unused = [name for name, value in graph.initializers.items() if not value.uses() and not value.is_graph_output()]
+    for name in unused:
         del graph.initializers[name]

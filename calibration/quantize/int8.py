@@ -18,6 +18,7 @@ from calibration.graphs.cost import macs
 from calibration.graphs.graph import Array, activations, matches, name_of, raise_opset, sole_consumer, tidy
 from calibration.graphs.layers import Layer, find_layers
 from calibration.graphs.session import Session
+from calibration.precisions import FP32
 from calibration.quantize.equalize import Equalization, equalize, input_gain, scale_inputs
 from calibration.quantize.placement import (
     Placement,
@@ -27,7 +28,7 @@ from calibration.quantize.placement import (
     unprofitable,
     unsupported,
 )
-from calibration.quantize.qdq import Writer, shield_float_layers
+from calibration.quantize.qdq import Writer, check_writable, shield_float_layers
 from calibration.quantize.scales import Distribution, Grid, choose_range
 from calibration.quantize.schemes import SCHEMES, Scheme
 from calibration.quantize.weights import QuantizedWeights, quantize_weights
@@ -71,13 +72,17 @@ class Quantizer:
     """Does the work that all choices of layers share once, so that `emit` is cheap enough to search with."""
 
     def __init__(self, model: ir.Model, statistics: Statistics, scheme: Scheme, settings: Settings) -> None:
-        self.model, self.statistics, self.scheme, self.settings = model.clone(), statistics, scheme, settings
+        check_writable(scheme)
+        self.model = model.clone()
+        self.statistics = statistics
+        self.scheme = scheme
+        self.settings = settings
         self.layers = find_layers(self.model)
         self.costs = macs(self.model, statistics.shapes)
         self._excluded = {name_of(node) for node in self.model.graph if matches(node, settings.exclude)}
         # Why each compute node that stays in float does.
-        self.floating = self._choose()
-        self.chosen = [name for name in self.costs if name not in self.floating]
+        self.kept_in_float = self._reasons_for_float()
+        self.chosen = [name for name in self.costs if name not in self.kept_in_float]
         self.equalization = Equalization()
         products = [name for name in self.chosen if name in self.layers and not self.layers[name].convolves]
         self.dynamic = set(products) if scheme.dynamic and settings.mode == "dynamic" else set()
@@ -102,7 +107,7 @@ class Quantizer:
             rounded = pool.map(lambda layer: self._round(layer, grids[name_of(layer.input)]), layers)
             self._weights = {layer.name: weights for layer, weights in zip(layers, rounded, strict=True)}
 
-    def _choose(self) -> dict[str, str]:
+    def _reasons_for_float(self) -> dict[str, str]:
         disfavoured = unprofitable(self.layers, self.scheme, self.costs)
         reasons: dict[str, str | None] = {}
         for node in self.model.graph.all_nodes():
@@ -138,7 +143,7 @@ class Quantizer:
         channels, divisors = self.statistics.channels[tensor], self._divisors(tensor)
         before, after = (max((channels.high / d).max(), 0) - min((channels.low / d).min(), 0) for d in (1, divisors))
         typical = np.sqrt(channels.spans / max(self.statistics.batches, 1)) * after / (before or 1)
-        return bool(0 < typical * _WORTH_DYNAMIC < 255 * grids[tensor].scale)
+        return bool(0 < typical * _WORTH_DYNAMIC < (grids[tensor].format.levels - 1) * grids[tensor].scale)
 
     def _place(self, chosen: Collection[str]) -> Placement:
         return place(self.model, self.scheme, {n for n in chosen if n not in self.dynamic}, self._excluded)
@@ -193,7 +198,8 @@ class Quantizer:
         return Distribution.of(channels, self._divisors(name), importance, floor)
 
     def grids(self, placement: Placement) -> dict[str, Grid]:
-        settings, result = self.settings, {}
+        settings = self.settings
+        result = {}
         for group in placement.scale_groups():
             if missing := [name for name in group if name not in self.statistics.channels]:
                 raise GraphError(f"there are no statistics for {missing[0]}. Calibrate the model that is quantised.")
@@ -205,7 +211,7 @@ class Quantizer:
                     low = -high if any(self.statistics.channels[name].low.min() < 0 for name in group) else 0.0
                 else:
                     data = Distribution.joined(list(map(self._distribution, group, floors)))
-                    low, high = choose_range(data, settings.method, self.scheme.symmetric, settings.percentile)
+                    low, high = choose_range(data, settings.method, self.scheme.activations.format, settings.percentile)
                 self._grids[key] = Grid.covering(low, high, self.scheme)
             result.update(dict.fromkeys(group, self._grids[key]))
         return result
@@ -219,9 +225,9 @@ class Quantizer:
             self._matrix(layer),
             layer.bias if layer.bias_slot else None,
             self.scheme,
-            grid.scale,
-            moments,
-            np.ones(layer.channels[0], np.float32) if divisors is None else divisors,
+            input_scale=grid.scale,
+            moments=moments,
+            divisors=np.ones(layer.input_channels, np.float32) if divisors is None else divisors,
             compensate=self.settings.compensate,
             correct_bias=self.settings.correct_bias,
         )
@@ -230,17 +236,18 @@ class Quantizer:
         """The grid of each tensor that is quantised when the `chosen` nodes are."""
         return self.grids(self._place(chosen))
 
-    def portraits(self, chosen: Collection[str]) -> Iterator[dict[str, Any]]:
+    def histograms(self, chosen: Collection[str]) -> Iterator[dict[str, Any]]:
         """Each quantised tensor as its Q node sees it."""
         placement = self._place(chosen)
         for name, grid in self.grids(placement).items():
-            yield {"tensor": name} | self._distribution(name, self._floor(name, placement)).portrait(grid)
+            yield {"tensor": name} | self._distribution(name, self._floor(name, placement)).summary(grid)
 
     def emit(self, chosen: Collection[str], part: ir.Model | None = None) -> ir.Model:
-        """The model, or a `part` cut from `self.model`, with the `chosen` nodes in INT8 and the rest in FP32."""
+        """A copy of the model, or of a `part` cut from it, with the `chosen` nodes in INT8 and the rest in FP32."""
         model = (part or self.model).clone()
         placement = self._place(chosen)
-        grids, writer = self.grids(placement), Writer(model, self.equalization.explicit)
+        grids = self.grids(placement)
+        writer = Writer(model, self.scheme, self.equalization.explicit)
         layers = [layer for name, layer in find_layers(model).items() if name in chosen]
         inputs = {layer.name: name_of(layer.input) for layer in layers}
         writer.activations(placement, grids)
@@ -257,11 +264,11 @@ class Quantizer:
         model = shield_float_layers(self.emit(chosen, part))
         return Session(model, device, simulate=not self.scheme.integer_outputs)
 
-    def finish(self, chosen: Collection[str]) -> tuple[ir.Model, dict[str, str]]:
-        """`emit`, with the remainder in FP16 where the scheme says so; and why each node kept in FP32 is."""
+    def finish(self, chosen: Collection[str]) -> half.Converted:
+        """`emit`, with the remainder in the scheme's float format."""
         model = self.emit(chosen)
-        if not self.scheme.half:
-            return model, {}
+        if self.scheme.float_format == FP32:
+            return half.Converted(model, {})
         peaks = self.statistics.peaks()
         for name, divisors in self.equalization.folded.items():
             if name in self.statistics.channels:
@@ -269,4 +276,4 @@ class Quantizer:
             elif name in peaks:
                 peaks[name] /= float(divisors.min())
         # Q/DQ takes FP16 from opset 19.
-        return half.convert(raise_opset(model, 19), peaks=peaks)
+        return half.convert(raise_opset(model, 19), self.scheme.float_format.name, peaks=peaks)

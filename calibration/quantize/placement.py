@@ -71,7 +71,7 @@ def unprofitable(layers: Mapping[str, Layer], scheme: Scheme, costs: Mapping[str
     """Layers that could be INT8 and are better off in float, with the reason."""
     reasons = {}
     for name, layer in layers.items():
-        inputs, outputs = layer.channels
+        inputs, outputs = layer.input_channels, layer.output_channels
         stem = layer.convolves and inputs <= 4 and outputs >= scheme.min_channels
         if min(inputs, outputs) < scheme.min_channels and not stem:
             reasons[name] = f"fewer than {scheme.min_channels} channels"
@@ -117,8 +117,8 @@ def _keeps_values(node: ir.Node) -> bool:
     return node.op_type == "MaxPool" and len(node.outputs) == 1
 
 
-def place(model: ir.Model, scheme: Scheme, chosen: Collection[str], floating: Collection[str] = ()) -> Placement:
-    """Q/DQ for the `chosen` layers and MatMuls, and for what joins them, unless that is named in `floating`."""
+def place(model: ir.Model, scheme: Scheme, chosen: Collection[str], excluded: Collection[str] = ()) -> Placement:
+    """Q/DQ for the `chosen` layers and MatMuls, and for what joins them, unless that is named in `excluded`."""
     placement = Placement()
     convolutions = []
     for node in model.graph:
@@ -126,12 +126,16 @@ def place(model: ir.Model, scheme: Scheme, chosen: Collection[str], floating: Co
             continue
         if layer := as_layer(node):
             placement.read(node, 0, layer.channel_axis)
-            convolutions += [node] * layer.convolves
+            if layer.convolves:
+                convolutions.append(node)
         else:
             placement.read(node, 0, None)
             placement.read(node, 1, None)
-    joints = [node for node in model.graph if node.name not in floating and not node.domain]
-    (_join_integer_kernels if scheme.integer_outputs else _join_fused_kernels)(placement, convolutions, joints)
+    candidates = [node for node in model.graph if node.name not in excluded and not node.domain]
+    if scheme.integer_outputs:
+        _join_integer_kernels(placement, convolutions, candidates)
+    else:
+        _join_fused_kernels(placement, convolutions, candidates)
     return placement
 
 
@@ -139,13 +143,14 @@ def _join_integer_kernels(placement: Placement, convolutions: list[ir.Node], nod
     """Keep tensors in integers from one convolution to the next."""
     for node in convolutions:
         placement.write(activated(node.outputs[0]))
-    joints = [n for n in nodes if n.op_type in {"Add", "Concat"} | _AVERAGES or _keeps_values(n)]
+    candidates = [n for n in nodes if n.op_type in {"Add", "Concat"} | _AVERAGES or _keeps_values(n)]
     wanted = set(placement.axes)
-    for node in reversed(joints):
+    for node in reversed(candidates):
         if activated(node.outputs[0]).name in wanted or node.op_type == "Add":
-            wanted.update(map(name_of, _joined(node)))
-    for node in joints:
-        inputs, output = _joined(node), node.outputs[0] if _keeps_values(node) else activated(node.outputs[0])
+            wanted.update(map(name_of, _data_inputs(node)))
+    for node in candidates:
+        inputs = _data_inputs(node)
+        output = node.outputs[0] if _keeps_values(node) else activated(node.outputs[0])
         names = list(map(name_of, inputs))
         if not any(name in placement.outputs for name in names) or any(placement.axes.get(n) != 1 for n in names):
             continue
@@ -159,7 +164,7 @@ def _join_integer_kernels(placement: Placement, convolutions: list[ir.Node], nod
             placement.shared.append((names[0], name_of(output)))
 
 
-def _joined(node: ir.Node) -> list[ir.Value]:
+def _data_inputs(node: ir.Node) -> list[ir.Value]:
     return [data_input(node, i) for i in range(len(node.inputs) if node.op_type in ("Add", "Concat") else 1)]
 
 
@@ -179,4 +184,4 @@ def _join_fused_kernels(placement: Placement, convolutions: list[ir.Node], nodes
         elif node.op_type in _AVERAGES and node.inputs[0] in residuals:
             placement.read(node, 0, 1)
         elif node.op_type == "Concat" or _keeps_values(node):
-            placement.shared += [(name_of(value), name_of(node.outputs[0])) for value in _joined(node)]
+            placement.shared += [(name_of(value), name_of(node.outputs[0])) for value in _data_inputs(node)]

@@ -7,15 +7,28 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from calibration import GraphError
 from calibration.graphs.graph import Array, Editor, data_input, is_constant, name_of, operand, producer_of, tidy
 from calibration.graphs.layers import Layer
+from calibration.graphs.precision import data_type
+from calibration.precisions import INT8, UINT8
 from calibration.quantize.placement import Placement
 from calibration.quantize.scales import Grid
+from calibration.quantize.schemes import PerBlock, PerTensor, Scheme
 from calibration.quantize.weights import QuantizedWeights
 
 
+def check_writable(scheme: Scheme) -> None:
+    """Raise GraphError if `scheme` has a format or a granularity that `Writer` cannot write."""
+    weights, activations = scheme.weights, scheme.activations
+    if weights.format.onnx_type != INT8.onnx_type or isinstance(weights.granularity, PerBlock):
+        raise GraphError(f"weights cannot be {weights}. Use INT8, per channel or per tensor.")
+    if activations.format not in (INT8, UINT8) or activations.granularity != PerTensor() or activations.reduced_range:
+        raise GraphError(f"activations cannot be {activations}. Use all of INT8 or UINT8, per tensor.")
+
+
 def shield_float_layers(model: ir.Model) -> ir.Model:
-    """ONNX Runtime would quantise a float layer between DQ and Q by itself, with one scale. A copy hides the DQ."""
+    """Put a copy between each DQ and a float layer, in place, or ONNX Runtime would quantise that layer itself."""
     exposed = [
         node
         for node in model.graph
@@ -39,7 +52,10 @@ def _becomes_gemm(layer: Layer) -> bool:
 
 
 class Writer:
-    def __init__(self, model: ir.Model, explicit: Mapping[str, Array]) -> None:
+    """Quantises `model` in place. `explicit` is `Equalization.explicit`."""
+
+    def __init__(self, model: ir.Model, scheme: Scheme, explicit: Mapping[str, Array]) -> None:
+        self._scheme = scheme
         self.editor = Editor(model)
         self._explicit = explicit
         self._smoothed: dict[ir.Value, ir.Value] = {}
@@ -58,7 +74,7 @@ class Writer:
     def _pair(self, value: ir.Value, grid: Grid) -> ir.Value:
         if value not in self._pairs:
             scale = self.editor.constant(f"{value.name}/scale", np.float32(grid.scale))
-            zero = self.editor.constant(f"{value.name}/zero", (np.int8 if grid.signed else np.uint8)(grid.zero_point))
+            zero = self.editor.constant(f"{value.name}/zero", np.array(grid.zero_point, data_type(grid.format).numpy()))
             integers = self.editor.add("QuantizeLinear", [value, scale, zero], f"{value.name}/quantized", zero.dtype)
             result = self.editor.add("DequantizeLinear", [integers, scale, zero], f"{value.name}/dequantized")
             integers.shape = result.shape = value.shape
@@ -76,7 +92,7 @@ class Writer:
         for value in [v for v in graph.outputs if v.name in placement.outputs]:
             self.editor.detach_output(value, self._pair(value, grids[name_of(value)]))
 
-    def _dequantized(self, name: str, integers: Array, scales: Array, axis: int) -> ir.Value:
+    def _dequantized(self, name: str, integers: Array, scales: Array, axis: int | None) -> ir.Value:
         parts = {"quantized": integers, "scale": scales, "zero": np.zeros(scales.shape, integers.dtype)}
         inputs = [self.editor.constant(f"{name}/{part}", array) for part, array in parts.items()]
         result = self.editor.add("DequantizeLinear", inputs, name, axis=axis)
@@ -89,11 +105,13 @@ class Writer:
         if slot and integer_bias_scale is not None and (layer.node.op_type != "MatMul" or _becomes_gemm(layer)):
             scales = weights.scales * np.float32(integer_bias_scale)
             bias = np.rint(weights.bias.astype(np.float64) / scales).clip(-(2**30), 2**30).astype(np.int32)
-            slot[0].replace_input_with(slot[1], self._dequantized(f"{layer.name}/bias", bias, scales, 0))
+            slot.node.replace_input_with(slot.position, self._dequantized(f"{layer.name}/bias", bias, scales, 0))
         integers = layer.stored(weights.integers)
-        layer.node.replace_input_with(
-            1, self._dequantized(f"{layer.name}/weight", integers, weights.scales, layer.output_axis)
-        )
+        if isinstance(self._scheme.weights.granularity, PerTensor):
+            weight = self._dequantized(f"{layer.name}/weight", integers, weights.scales[0], None)
+        else:
+            weight = self._dequantized(f"{layer.name}/weight", integers, weights.scales, layer.output_axis)
+        layer.node.replace_input_with(1, weight)
 
     def dynamic(self, layer: Layer, weights: QuantizedWeights) -> None:
         """The standard operators that ONNX Runtime fuses into one kernel, which finds its input's range as it runs."""
@@ -107,7 +125,7 @@ class Writer:
             editor.model.graph.append(self._dynamic[source])
         integers, scale, zero = self._dynamic[source].outputs
         matrix = editor.constant(f"{name}/weight/quantized", weights.integers[0, :, :, 0].T)
-        zeros = editor.constant(f"{name}/weight/zero", np.zeros(len(weights.scales), np.int8))
+        zeros = editor.constant(f"{name}/weight/zero", np.zeros(len(weights.scales), weights.integers.dtype))
         product = editor.add("MatMulInteger", [integers, matrix, zero, zeros], f"{name}/product", ir.DataType.INT32)
         both = editor.add("Mul", [scale, editor.constant(f"{name}/weight/scale", weights.scales)], f"{name}/scales")
         result = editor.add("Cast", [product], f"{name}/float", to=ir.DataType.FLOAT)
@@ -120,4 +138,5 @@ class Writer:
         assert multiplier is not None
         old.replace_all_uses_with(result, replace_graph_outputs=True)
         editor.model.graph.remove(node, safe=True)
-        result.name, result.shape, multiplier.name = old.name, old.shape, name
+        result.name, result.shape = old.name, old.shape
+        multiplier.name = name

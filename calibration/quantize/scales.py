@@ -1,4 +1,4 @@
-"""From the distribution of a tensor's values to the range that its 8 bits cover."""
+"""From the distribution of a tensor's values to the range that its quantised form covers."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from calibration.graphs.graph import Array
+from calibration.graphs.precision import data_type
+from calibration.precisions import Precision
 from calibration.quantize.schemes import Scheme
 from calibration.statistics import Channels
 
 _BINS = 2048
-_PORTRAIT_BINS = 48
+_SUMMARY_BINS = 48
 # Clipping errs one way at the positions that matter most, where rounding errors cancel.
 _CLIPPING_WEIGHT = 3.0
 _SMALLEST_SCALE = 1e-12
@@ -59,10 +61,10 @@ class Distribution:
         both = np.bincount(index + _BINS * (self.values > 0), weights, 2 * _BINS)
         return (np.arange(_BINS) + 0.5) * (peak / _BINS), both[:_BINS], both[_BINS:]
 
-    def portrait(self, grid: Grid) -> dict[str, Any]:
+    def summary(self, grid: Grid) -> dict[str, Any]:
         """A coarse histogram, the range that `grid` covers, and the share of the power that is lost to it."""
         error = np.minimum(self.values**2, grid.scale**2 / 12) + (self.values - self.values.clip(*grid.limits)) ** 2
-        counts, edges = np.histogram(self.values, _PORTRAIT_BINS, self.extremes, weights=self.counts)
+        counts, edges = np.histogram(self.values, _SUMMARY_BINS, self.extremes, weights=self.counts)
         return {
             "extent": [float(edges[0]), float(edges[-1])],
             "range": list(grid.limits),
@@ -100,19 +102,19 @@ def _entropy(data: Distribution, levels: int) -> tuple[float, float]:
     return -threshold, threshold
 
 
-def _mse(data: Distribution, symmetric: bool) -> tuple[float, float]:
+def _mse(data: Distribution, stored: Precision) -> tuple[float, float]:
     """The range with the least weighted squared error, rounding and clipping together."""
     grid, negative, positive = data.binned(data.weights)
     shrink = np.geomspace(1, 1 / 64, 96)
     low, high = data.extremes
-    lows, highs = (-low * shrink, high * shrink) if not symmetric else (max(-low, high) * shrink,) * 2
+    lows, highs = (max(-low, high) * shrink,) * 2 if stored.signed else (-low * shrink, high * shrink)
     below, above = (
         np.maximum(grid - ends[:, None], 0) ** 2 @ side for ends, side in ((lows, negative), (highs, positive))
     )
-    if symmetric:
-        step, clipping = highs / 127, below + above
+    if stored.signed:
+        step, clipping = highs / stored.largest, below + above
     else:
-        step, clipping = (lows[:, None] + highs) / 255, below[:, None] + above
+        step, clipping = (lows[:, None] + highs) / stored.largest, below[:, None] + above
     # A value much smaller than a step loses only itself.
     mass, noise = negative + positive, step / np.sqrt(12)
     small = np.interp(noise, grid, (mass * grid**2).cumsum(), left=0)
@@ -121,48 +123,52 @@ def _mse(data: Distribution, symmetric: bool) -> tuple[float, float]:
     return -float(lows[best[0]]), float(highs[best[-1]])
 
 
-def choose_range(data: Distribution, method: str, symmetric: bool, percentile: float = 99.99) -> tuple[float, float]:
+def choose_range(data: Distribution, method: str, stored: Precision, percentile: float = 99.99) -> tuple[float, float]:
+    """The lowest and the highest value to keep when `data` is quantised to the format `stored`."""
     low, high = data.extremes
     if method == "minmax" or low == high:
         return low, high
     if method == "percentile":
         chosen = _percentile(data, percentile)
     elif method == "entropy":
-        chosen = _entropy(data, 128 if symmetric or low < 0 else 256)
+        chosen = _entropy(data, stored.levels // 2 if stored.signed or low < 0 else stored.levels)
     else:
-        chosen = _mse(data, symmetric)
+        chosen = _mse(data, stored)
     return max(low, chosen[0]), min(high, chosen[1])
+
+
+def step_size(low: float, high: float, stored: Precision) -> float:
+    """The scale at which the format `stored` just covers this range."""
+    return (max(-low, high) if stored.signed else high - low) / stored.largest
 
 
 def storable(scale: Array, scheme: Scheme) -> Array:
     """`scale` as the graph will hold it. FP16 scales round up, so that nothing new is clipped."""
     scale = np.maximum(scale, _SMALLEST_SCALE).astype(np.float32)
-    if not scheme.half:
-        return scale
+    dtype = data_type(scheme.float_format).numpy()
     with np.errstate(over="ignore"):
-        half = scale.astype(np.float16)
-    half = np.where(half < scale, np.nextafter(half, np.float16(np.inf)), half)
-    return np.where(np.isfinite(half), half, scale).astype(np.float32)
+        rounded = scale.astype(dtype)
+    rounded = np.where(rounded < scale, np.nextafter(rounded, dtype.type(np.inf)), rounded)
+    return np.where(np.isfinite(rounded), rounded, scale).astype(np.float32)
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The 256 values that a quantised tensor can take."""
+    """The values that a quantised activation can take."""
 
     scale: float
     zero_point: int
-    signed: bool
+    format: Precision
 
     @classmethod
     def covering(cls, low: float, high: float, scheme: Scheme) -> Grid:
         if low == high:
             high = 1.0
-        if scheme.symmetric:
-            return cls(float(storable(np.array(max(-low, high) / 127), scheme)), 0, signed=True)
-        scale = float(storable(np.array((high - low) / 255), scheme))
-        return cls(scale, min(round(-low / scale), 255), signed=False)
+        stored = scheme.activations.format
+        scale = float(storable(np.array(step_size(low, high, stored)), scheme))
+        return cls(scale, 0 if stored.signed else min(round(-low / scale), stored.levels - 1), stored)
 
     @property
     def limits(self) -> tuple[float, float]:
-        first = -128 if self.signed else -self.zero_point
-        return first * self.scale, (first + 255) * self.scale
+        first = -self.format.levels // 2 if self.format.signed else -self.zero_point
+        return first * self.scale, (first + self.format.levels - 1) * self.scale

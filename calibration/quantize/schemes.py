@@ -1,47 +1,82 @@
-"""What each family of runtimes needs of a Q/DQ graph in order to run it in INT8."""
+"""What each family of runtimes needs of a Q/DQ graph. This module imports neither onnx nor NumPy."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from calibration.precisions import FP16, FP32, INT8, UINT8, Precision
+
+
+@dataclass(frozen=True)
+class PerTensor:
+    """One scale for all values: a (64, 32, 3, 3) tensor has a scale of shape ()."""
+
+
+@dataclass(frozen=True)
+class PerChannel:
+    """A scale for each output channel: Conv weights (64, 32, 3, 3) and MatMul weights (32, 64) have scales (64,)."""
+
+
+@dataclass(frozen=True)
+class PerBlock:
+    """A scale for each `size` inputs of each output: at 32, MatMul weights (128, 64) have scales (4, 64)."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a kind of tensor is stored. A signed format is symmetric about zero; an unsigned one has a zero point."""
+
+    format: Precision
+    granularity: PerTensor | PerChannel | PerBlock
+    # For weights: use half of the format's range.
+    reduced_range: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.format.name}, {self.granularity}" + (", reduced range" if self.reduced_range else "")
+
+    @property
+    def limit(self) -> float:
+        """The largest magnitude that is stored."""
+        return self.format.levels // 4 if self.reduced_range else self.format.largest
+
 
 @dataclass(frozen=True)
 class Scheme:
     operators: frozenset[str]
-    # Activations are int8 around zero, or else uint8 with a zero point.
-    symmetric: bool
-    # The largest magnitude of a quantised weight.
-    weight_limit: int
+    weights: Encoding
+    activations: Encoding
+    # The format of all that is not quantised, the scales included.
+    float_format: Precision
     # Whether an integer convolution must write integers, with an int32 bias, so that Q/DQ follows it too.
     integer_outputs: bool
-    # Narrower layers gain nothing from INT8. An RGB stem is exempt.
+    # Narrower layers gain nothing from quantisation. An RGB stem is exempt.
     min_channels: int
     # Whether the runtime can find an activation's range while it runs.
     dynamic: bool
-    # What is not INT8 is FP16, the scales included.
-    half: bool
 
 
 SCHEMES = {
-    # Without VNNI, x86 kernels add two uint8 x int8 products in 16 bits: 2 x 255 x 64 is the most that fits.
     "cpu": Scheme(
         frozenset({"Conv", "Gemm", "MatMul"}),
-        symmetric=False,
-        weight_limit=64,
+        # Without VNNI, x86 kernels add two uint8 x int8 products in 16 bits: 2 x 255 x 64 is the most that fits.
+        weights=Encoding(INT8, PerChannel(), reduced_range=True),
+        activations=Encoding(UINT8, PerTensor()),
+        float_format=FP32,
         integer_outputs=True,
         min_channels=1,
         dynamic=True,
-        half=False,
     ),
     "tensorrt": Scheme(
         frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"}),
-        symmetric=True,
-        weight_limit=127,
+        weights=Encoding(INT8, PerChannel()),
+        activations=Encoding(INT8, PerTensor()),
+        float_format=FP16,
         integer_outputs=False,
         min_channels=16,
         dynamic=False,
-        half=True,
     ),
 }
 SCHEMES["openvino"] = replace(SCHEMES["cpu"], dynamic=False)
-SCHEMES["litert"] = replace(SCHEMES["cpu"], dynamic=False, weight_limit=127)
+SCHEMES["litert"] = replace(SCHEMES["cpu"], dynamic=False, weights=Encoding(INT8, PerChannel()))

@@ -11,12 +11,12 @@ import onnx_ir as ir
 
 from calibration import GraphError
 from calibration.graphs.graph import name_of, producer_of
+from calibration.precisions import INT8
 from calibration.quantize.scales import Distribution, choose_range
 from calibration.statistics import Channels, Statistics
 from calibration.statistics.histogram import Histogram
 
 _HEADER = "TRT-8600-EntropyCalibration2"
-_STEPS = 127
 
 
 def parse(text: str, source: str) -> dict[str, float]:
@@ -33,12 +33,12 @@ def parse(text: str, source: str) -> dict[str, float]:
         scale = struct.unpack(">f", bytes.fromhex(found[2].zfill(8)))[0]
         # TensorRT writes an infinite or zero scale for masks and constants, which are never quantised.
         if 0 < scale < np.inf:
-            peaks[found[1]] = scale * _STEPS
+            peaks[found[1]] = scale * INT8.largest
     return peaks
 
 
 def render(peaks: Mapping[str, float]) -> str:
-    lines = (f"{name}: {struct.pack('>f', peak / _STEPS).hex()}\n" for name, peak in peaks.items())
+    lines = (f"{name}: {struct.pack('>f', peak / INT8.largest).hex()}\n" for name, peak in peaks.items())
     return f"{_HEADER}\n{''.join(lines)}"
 
 
@@ -47,7 +47,7 @@ def thresholds(model: ir.Model, statistics: Statistics, method: str, percentile:
     peaks = {name: peak for name, peak in statistics.peaks().items() if 0 < peak < np.inf}
     for name in peaks.keys() & statistics.channels.keys():
         ones = np.ones(len(statistics.channels[name].low))
-        low, high = choose_range(Distribution.of(statistics.channels[name], ones, ones, None), method, True, percentile)
+        low, high = choose_range(Distribution.of(statistics.channels[name], ones, ones, None), method, INT8, percentile)
         peaks[name] = max(-low, high)
     for node in model.graph:
         if node.op_type == "Relu" and node.outputs[0].name in peaks:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibration.graphs.graph import Array
+from calibration.graphs.precision import data_type
 from calibration.quantize.scales import storable
-from calibration.quantize.schemes import Scheme
+from calibration.quantize.schemes import PerTensor, Scheme
 from calibration.statistics.moments import Moments
 
 _STRIP = 32
@@ -17,7 +18,7 @@ _STRIP = 32
 @dataclass(frozen=True)
 class QuantizedWeights:
     integers: Array  # (groups, outputs, inputs, taps)
-    scales: Array  # one for each output channel
+    scales: Array  # one for each output channel, all equal if the granularity is per tensor
     bias: Array
 
 
@@ -25,20 +26,23 @@ def quantize_weights(
     matrix: Array,
     bias: Array | None,
     scheme: Scheme,
+    *,
     input_scale: float,
     moments: Moments | None,
     divisors: Array,
-    *,
     compensate: bool,
     correct_bias: bool,
 ) -> QuantizedWeights:
     """`moments` describe the input as calibrated, and `divisors` what its channels have been divided by since."""
     groups, outputs, _, taps = matrix.shape
     rows = matrix.reshape(groups, outputs, -1)
-    scales = np.maximum(rows.max(axis=2), -rows.min(axis=2)) / scheme.weight_limit
+    limit = scheme.weights.limit
+    scales = np.maximum(rows.max(axis=2), -rows.min(axis=2)) / limit
     if bias is not None and scheme.integer_outputs:
         # The bias is an int32 in units of both scales, which a channel of near-zero weights would overflow.
         scales = np.maximum(scales, np.abs(bias).reshape(scales.shape) / (input_scale * 2**29))
+    if isinstance(scheme.weights.granularity, PerTensor):
+        scales = np.full_like(scales, scales.max())
     scales = storable(scales, scheme)
     exact = rows / scales[..., None]
     correct_bias = correct_bias and bias is not None
@@ -47,17 +51,18 @@ def quantize_weights(
         second = moments.second(centred=correct_bias)
         second *= shrink[:, :, None]
         second *= shrink[:, None, :]
-        integers = _round_compensating(exact, second, moments.rows, input_scale, scheme.weight_limit)
+        integers = _round_compensating(exact, second, moments.rows, input_scale, limit)
     else:
-        integers = np.rint(exact).clip(-scheme.weight_limit, scheme.weight_limit)
+        integers = np.rint(exact).clip(-limit, limit)
     result = np.zeros(groups * outputs, np.float32) if bias is None else bias
     if moments is not None and correct_bias:
         mean = (moments.mean.reshape(-1) / divisors.repeat(taps)).reshape(groups, -1, 1).astype(np.float32)
         result = result + (((exact - integers) @ mean)[..., 0] * scales).reshape(-1)
-    return QuantizedWeights(integers.astype(np.int8).reshape(matrix.shape), scales.reshape(-1), result)
+    integers = integers.astype(data_type(scheme.weights.format).numpy())
+    return QuantizedWeights(integers.reshape(matrix.shape), scales.reshape(-1), result)
 
 
-def _round_compensating(exact: Array, second: Array, rows: int, input_scale: float, limit: int) -> Array:
+def _round_compensating(exact: Array, second: Array, rows: int, input_scale: float, limit: float) -> Array:
     """Round one input's weights at a time, and let the inputs that correlate with it make up for the error.
 
     This is GPTQ's objective, solved from one Cholesky factor with no inverse, for all blocks at once.

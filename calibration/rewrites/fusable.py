@@ -1,4 +1,7 @@
-"""Exact rewrites into the forms that runtimes have fused kernels for."""
+"""Exact rewrites into the forms that runtimes have fused kernels for.
+
+A rule changes the graph around one node in place, and returns whether it applied.
+"""
 
 from __future__ import annotations
 
@@ -110,6 +113,9 @@ RULES: tuple[Callable[[ir.Node], bool], ...] = (_empty_mask, _gelu_order, _globa
 
 
 def rewrite(model: ir.Model) -> ir.Model:
+    """Apply to each node the first rule that fits, in place. Returns `model`."""
     for node in list(model.graph):
-        any(rule(node) for rule in RULES)
+        for rule in RULES:
+            if rule(node):
+                break
     return tidy(model)

@@ -57,15 +57,18 @@ def _one_row(shape: ir.Shape | None) -> ir.Shape | None:
 
 
 def narrow(model: ir.Model) -> ir.Model | None:
-    """A copy that picks the token as early as it can. None if that would spare no MatMul."""
+    """A copy that picks the token as early as it can. None if that would shrink no MatMul."""
     model = model.clone()
-    editor, nodes, changed = Editor(model), list(model.graph), False
+    editor = Editor(model)
+    nodes = list(model.graph)
+    changed = False
     for gather in nodes:
         token = _picked_token(gather)
         region = {} if token is None else _serving_only(gather, nodes)
         if not any(node.op_type == "MatMul" for node in region):
             continue
-        changed, place = True, editor.constant(f"{gather.name}/token", np.array([token], np.int64))
+        changed = True
+        place = editor.constant(f"{gather.name}/token", np.array([token], np.int64))
         for node, inputs in region.items():
             for index in inputs:
                 if (whole := data_input(node, index)).producer() not in region:

@@ -23,7 +23,7 @@ class Search:
     tried: dict[frozenset[str], bool] = field(default_factory=dict)
 
     @property
-    def late(self) -> bool:
+    def timed_out(self) -> bool:
         return time.monotonic() > self.deadline
 
     def cost(self, layers: Sequence[str]) -> int:
@@ -40,12 +40,13 @@ class Search:
         """Bisect on the ranking. Of all the `layers`, one at least stays INT8: a float model is no answer."""
         order: list[str] = []
         for name in ranked(errors, self.costs):
-            order += [name] * (self.cost([*order, name]) <= self.allowance and len(order) < layers - 1)
+            if self.cost([*order, name]) <= self.allowance and len(order) < layers - 1:
+                order.append(name)
         failing, passing = 0, len(order) + 1
-        while passing - failing > 1 and not self.late:
+        while passing - failing > 1 and not self.timed_out:
             middle = (failing + passing) // 2
             failing, passing = (failing, middle) if self.attempt(order[:middle]) else (middle, passing)
-        if self.best is None and not self.late and layers > 1:
+        if self.best is None and not self.timed_out and layers > 1:
             # The best bargains can leave the most harmful layer for last, if it is also the largest.
             worst = sorted(errors, key=lambda name: -errors[name])[: layers - 1]
             while self.cost(worst) > self.allowance:
@@ -58,11 +59,12 @@ class Search:
         if not self.best:
             return
         *others, decisive = self.best
-        spare: list[str] = []
+        removable: list[str] = []
         for name in reversed(ranked({name: errors[name] for name in others}, self.costs)):
-            spare += [name] * (sum(errors[n] for n in (*spare, name)) < errors[decisive])
-        passing, failing = 0, len(spare) + 1
-        while failing - passing > 1 and not self.late:
+            if sum(errors[n] for n in (*removable, name)) < errors[decisive]:
+                removable.append(name)
+        passing, failing = 0, len(removable) + 1
+        while failing - passing > 1 and not self.timed_out:
             middle = (passing + failing) // 2
-            kept = [name for name in (*others, decisive) if name not in spare[:middle]]
+            kept = [name for name in (*others, decisive) if name not in removable[:middle]]
             passing, failing = (middle, failing) if self.attempt(kept) else (passing, middle)

@@ -1,6 +1,6 @@
 """Measures how much quantising each layer alone disturbs the model's outputs.
 
-The float model is cut into stretches once. A trial quantises one layer of one stretch, starts from that stretch's
+The float model is cut into segments once. A trial quantises one layer of one segment, starts from that segment's
 stored inputs, and runs the rest in sessions that all trials share.
 """
 
@@ -16,7 +16,7 @@ from calibration.graphs.graph import Feed, name_of, subgraphs
 from calibration.graphs.session import Session
 from calibration.quantize.int8 import Quantizer
 
-_STRETCHES = 16
+_SEGMENTS = 16
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:
@@ -26,16 +26,19 @@ def _reads(node: ir.Node) -> list[ir.Value]:
 
 
 def cut(model: ir.Model, costs: Mapping[str, int]) -> list[ir.Model]:
-    """Models that, run in order on one growing dict of arrays, compute what `model` does."""
+    """New models that, run in order on one growing dict of arrays, compute what `model` does."""
     nodes = list(model.graph)
     last_read = {value: index for index, node in enumerate(nodes) for value in _reads(node)}
     last_read |= dict.fromkeys(model.graph.outputs, len(nodes))
-    starts, spent, live = [0], 0, set[ir.Value]()
+    starts = [0]
+    spent = 0
+    live: set[ir.Value] = set()
     for index, node in enumerate(nodes):
         live = {value for value in live if last_read.get(value, -1) >= index}
-        due = node.name in costs and spent * _STRETCHES >= sum(costs.values())
+        due = node.name in costs and spent * _SEGMENTS >= sum(costs.values())
         if due and all(isinstance(value.type, ir.TensorType) for value in live):
-            starts, spent = [*starts, index], 0
+            starts.append(index)
+            spent = 0
         spent += costs.get(name_of(node), 0)
         live.update(node.outputs)
     parts = []

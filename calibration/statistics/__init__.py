@@ -66,7 +66,7 @@ class Channels:
     # How many values each channel had, sampled or not.
     seen: int = 0
     # The largest magnitudes in every other batch. What is fitted to these is tested by the batches between.
-    fold: Array | None = None
+    even_peak: Array | None = None
     # The sum over batches of each one's squared span, which is what dynamic quantisation would cover.
     spans: float = 0.0
 
@@ -76,10 +76,10 @@ class Channels:
 
     @property
     def fitting_peak(self) -> Array:
-        return self.peak if self.fold is None else self.fold
+        return self.peak if self.even_peak is None else self.even_peak
 
     def merge(self, other: Channels) -> None:
-        self.fold = np.maximum(self.fitting_peak, other.fitting_peak)
+        self.even_peak = np.maximum(self.fitting_peak, other.fitting_peak)
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         self.histogram.merge(other.histogram)
         self.seen, self.spans = self.seen + other.seen, self.spans + other.spans
@@ -110,11 +110,10 @@ class Statistics:
             if self.channels.setdefault(name, channels) is not channels:
                 self.channels[name].merge(channels)
         mine = self.moments
-        self.moments = (
-            {**mine}
-            if not other.moments
-            else {k: mine[k].merged(m) if k in mine else m for k, m in other.moments.items()}
-        )
+        if other.moments:
+            self.moments = {key: mine[key].merged(new) if key in mine else new for key, new in other.moments.items()}
+        else:
+            self.moments = dict(mine)
 
     def save(self, path: Path, *, partial: bool = False) -> None:
         """`partial` statistics keep every bit, to be merged with others."""
@@ -147,9 +146,9 @@ class Statistics:
             raise GraphError(f"{path.name} has format {header['version']}, which needs a newer release of optimize")
         channels = {}
         for index, (name, (axis, top, seen, spans)) in enumerate(header["channels"].items()):
-            low, high, fold = file[f"extremes{index}"]
+            low, high, even_peak = file[f"extremes{index}"]
             histogram = Histogram(file[f"counts{index}"].astype(np.uint32), top)
-            channels[name] = Channels(axis, low, high, histogram, seen, fold, spans)
+            channels[name] = Channels(axis, low, high, histogram, seen=seen, even_peak=even_peak, spans=spans)
         ranges = {name: (low, high) for name, (low, high) in header["ranges"].items()}
         moments = _StoredMoments(file, header["moments"])
         return cls(header["samples"], header["batches"], ranges, header["shapes"], channels, moments)

@@ -17,12 +17,12 @@ from calibration.graphs.session import Session
 from calibration.statistics import Channels, Needs, Patches, Statistics
 from calibration.statistics.histogram import Histogram
 from calibration.statistics.moments import Moments
-from calibration.statistics.probes import POSITIONS, Probes, Sampler
+from calibration.statistics.probes import POSITIONS, Positions, Probes, Sampler
 from calibration.statistics.tallies import LEAST_OPSET, Tallies
 
-# Samples are summed, and dealt to shards, in stretches of about this many.
-_STRETCH = 32
-_Choices = dict[Sampler, tuple[Array, Array | None]]
+# Samples are summed, and dealt to shards, in chunks of about this many.
+_CHUNK = 32
+_Choices = dict[Sampler, Positions]
 
 
 def collect(
@@ -40,21 +40,24 @@ def collect(
     The statistics of all shards, given as (index, count), merge to those of the whole. `in_graph` has the device
     do the counting too, which is the default for a GPU.
     """
-    in_graph = device != "cpu" and opset(model) >= LEAST_OPSET if in_graph is None else in_graph
+    if in_graph is None:
+        in_graph = device != "cpu" and opset(model) >= LEAST_OPSET
     collector = (_GraphCollector if in_graph else _Collector)(model, _observable(model, needs), device)
+    shard_index, shard_count = shard
     pending: list[Future[None]] = []
     # Tensors are counted side by side while the next batch runs. One thread each keeps the sums reproducible.
     with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         seen, current = 0, 0
         for index, feed in enumerate(_read_ahead(batches)):
-            stretch, seen = seen // _STRETCH, seen + _size(feed)
-            if stretch % shard[1] != shard[0]:
+            chunk = seen // _CHUNK
+            seen += _size(feed)
+            if chunk % shard_count != shard_index:
                 continue
             results, inside = collector.observe(feed, index)
             for future in pending:
                 future.result()
-            if stretch != current:
-                current = stretch
+            if chunk != current:
+                current = chunk
                 list(pool.map(Moments.flush, collector.moments.values()))
             collector.note_extremes(feed, results, index)
             pending = [pool.submit(collector.count, s, results, inside[s]) for s in inside]
@@ -97,7 +100,7 @@ def _padding_mask(feed: Feed) -> Array | None:
 
 
 def _indices(chosen: _Choices) -> Feed:
-    return {sampler.indices: positions.astype(np.int64) for sampler, (positions, _) in chosen.items()}
+    return {sampler.indices: positions.indices.astype(np.int64) for sampler, positions in chosen.items()}
 
 
 class _Collector:
@@ -144,22 +147,19 @@ class _Collector:
         for name, outputs in self.probes.extremes.items():
             low, high = (results[output].reshape(-1) for output in outputs)
             before = statistics.ranges.get(name, (np.inf, -np.inf))
-            statistics.ranges[name] = (
-                float(np.minimum(before[0], low.min())),
-                float(np.maximum(before[1], high.max())),
-            )
+            lowest, highest = np.minimum(before[0], low.min()), np.maximum(before[1], high.max())
+            statistics.ranges[name] = (float(lowest), float(highest))
             if name in self.needs.histograms:
                 if name not in statistics.channels:
                     statistics.channels[name] = Channels(
-                        self.needs.histograms[name], low, high, Histogram.empty(len(low)), fold=np.zeros_like(low)
+                        self.needs.histograms[name], low, high, Histogram.empty(len(low)), even_peak=np.zeros_like(low)
                     )
                 channels = statistics.channels[name]
                 channels.low, channels.high = np.minimum(channels.low, low), np.maximum(channels.high, high)
                 if index % 2 == 0:
-                    channels.fold = np.maximum(channels.fitting_peak, np.maximum(high, -low))
-                channels.spans += float(
-                    np.float32(min((max(float(high.max()), 0) - min(float(low.min()), 0)) ** 2, 1e38))
-                )
+                    channels.even_peak = np.maximum(channels.fitting_peak, np.maximum(high, -low))
+                span = max(float(high.max()), 0) - min(float(low.min()), 0)
+                channels.spans += float(np.float32(min(span**2, 1e38)))
                 channels.seen += prod(shapes[name]) // len(low)
 
     def _histogram(self, sampler: Sampler) -> Histogram | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +20,12 @@ POSITIONS = 32
 _PADDING_WEIGHT = 0.05
 
 
+class Positions(NamedTuple):
+    indices: Array
+    # For a window: which of them lie inside the image.
+    inside: Array | None = None
+
+
 @dataclass(frozen=True)
 class Sampler:
     """A Gather of some positions of a tensor. `indices` is a graph input and `output` a graph output."""
@@ -29,8 +36,8 @@ class Sampler:
     indices: str
     output: str
 
-    def choose(self, shape: list[int], mask: Array | None, random: np.random.Generator) -> tuple[Array, Array | None]:
-        """Positions to gather, and for a window, which of them lie inside the image."""
+    def choose(self, shape: list[int], mask: Array | None, random: np.random.Generator) -> Positions:
+        """Random positions to gather from a tensor of this shape."""
         if self.window is not None:
             return _window_positions(self.window, shape[2:], random)
         if self.axis == 1:
@@ -42,18 +49,18 @@ class Sampler:
         if self.axis == -1 and mask is not None and mask.size == total and not mask.all():
             keep = np.flatnonzero(random.random(total) < np.where(mask.reshape(-1), 1, _PADDING_WEIGHT))
             if len(keep):
-                return random.permutation(keep)[:count], None
-        return random.choice(total, min(count, total), replace=False), None
+                return Positions(random.permutation(keep)[:count])
+        return Positions(random.choice(total, min(count, total), replace=False))
 
-    def first(self) -> tuple[Array, Array | None]:
+    def first(self) -> Positions:
         """A choice that suits any shape."""
         if self.window is None:
-            return np.zeros(1, np.int64), None
+            return Positions(np.zeros(1, np.int64))
         taps = prod(self.window.kernel)
-        return np.zeros(taps, np.int64), np.ones((1, taps), bool)
+        return Positions(np.zeros(taps, np.int64), np.ones((1, taps), bool))
 
 
-def _window_positions(window: Window, size: list[int], random: np.random.Generator) -> tuple[Array, Array]:
+def _window_positions(window: Window, size: list[int], random: np.random.Generator) -> Positions:
     kernel, strides, dilations, pads, extent = map(np.array, (*vars(window).values(), size))
     rank = len(size)
     grid = np.maximum((extent + pads[:rank] + pads[rank:] - (kernel - 1) * dilations - 1) // strides + 1, 1)
@@ -62,7 +69,7 @@ def _window_positions(window: Window, size: list[int], random: np.random.Generat
     taps = np.indices(window.kernel).reshape(rank, -1).T * dilations
     places = corners[:, None] + taps
     inside = ((places >= 0) & (places < extent)).all(axis=-1)
-    return np.ravel_multi_index(tuple(places.reshape(-1, rank).T), size, mode="clip"), inside
+    return Positions(np.ravel_multi_index(tuple(places.reshape(-1, rank).T), size, mode="clip"), inside)
 
 
 class Probes:
@@ -121,7 +128,9 @@ class Probes:
             for op in ("ReduceMin", "ReduceMax")
         )
         self.extremes[name] = (low, high)
-        for along, window in dict.fromkeys([(axis, None)] * (name in needs.histograms) + windows):
+        if name in needs.histograms:
+            windows = [(axis, None), *windows]
+        for along, window in dict.fromkeys(windows):
             indices = ir.val(self.editor.fresh(f"{name}/positions"), ir.DataType.INT64, [None])
             self.model.graph.inputs.append(indices)
             source = flat if along == axis else self._flatten(value, along)

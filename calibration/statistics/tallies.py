@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import log, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -23,14 +23,21 @@ LEAST_OPSET = 16
 _FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
 
 
+class _MomentOutputs(NamedTuple):
+    products_so_far: str
+    batch_total: str
+    rows_shape: str
+
+
 class Tallies:
-    """Replaces each sample among the outputs of `probes.model` with what is counted from it."""
+    """Replaces each sample among the outputs of `probes.model` with what is counted from it, in place."""
 
     def __init__(self, probes: Probes, needs: Needs) -> None:
-        self._probes, self._numbers = probes, dict[float, ir.Value]()
+        self._probes = probes
+        self._numbers: dict[float, ir.Value] = {}
         self._histograms: dict[str, tuple[str, str]] = {}
         self._insides: dict[Sampler, ir.Value] = {}
-        self._moments: dict[Patches, tuple[str, str, str]] = {}
+        self._moments: dict[Patches, _MomentOutputs] = {}
         # Each input that is fed the last run's output of this name.
         self.carried: dict[str, str] = {}
         self._totals: dict[Patches, tuple[Array, int]] = {}
@@ -94,15 +101,14 @@ class Tallies:
             return op("Flatten", op("Transpose", some, perm=[0, 2, 1]), axis=2)
         return sample
 
-    def _sum(self, rows: ir.Value, block: int) -> tuple[str, str, str]:
-        """The outputs for the products so far, this batch's total, and the shape of its rows."""
+    def _sum(self, rows: ir.Value, block: int) -> _MomentOutputs:
         op, probes = self._op, self._probes
         blocks = op("Reshape", rows, probes.listed(0, -1, block))
         product = op("MatMul", op("Transpose", blocks, perm=[1, 2, 0]), op("Transpose", blocks, perm=[1, 0, 2]))
         before = self._input(_DOUBLE, 3)
         self.carried[name_of(before)] = probes.emit(op("Add", before, op("Cast", product, to=_DOUBLE), dtype=_DOUBLE))
         total = probes.emit(op("ReduceSum", rows, probes.listed(0), keepdims=0))
-        return self.carried[name_of(before)], total, probes.emit(op("Shape", rows, dtype=_INT64))
+        return _MomentOutputs(self.carried[name_of(before)], total, probes.emit(op("Shape", rows, dtype=_INT64)))
 
     def feed(self, inside: Mapping[Sampler, Array | None]) -> Feed:
         """Which of each window's positions lie inside the image. The sums start at zero."""
@@ -114,13 +120,13 @@ class Tallies:
         return Histogram(counts.astype(np.uint32).reshape(-1, 2, BINS), int(np.nan_to_num(top, nan=BINS - 1)))
 
     def note(self, results: Feed) -> None:
-        for patches, (_, total, shape) in self._moments.items():
+        for patches, outputs in self._moments.items():
             before, rows = self._totals.get(patches, (np.zeros(1), 0))
-            self._totals[patches] = (before + results[total], rows + int(results[shape][0]))
+            self._totals[patches] = (before + results[outputs.batch_total], rows + int(results[outputs.rows_shape][0]))
 
     def moments(self, sums: Feed) -> dict[str, Moments]:
         """`sums` are the carried outputs after the last run."""
         return {
-            patches.key: Moments(total.reshape(-1, patches.block), sums[self._moments[patches][0]], rows)
+            patches.key: Moments(total.reshape(-1, patches.block), sums[self._moments[patches].products_so_far], rows)
             for patches, (total, rows) in self._totals.items()
         }

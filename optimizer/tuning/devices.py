@@ -35,7 +35,7 @@ def resolve(option: str, setting: Setting) -> Device:
     return Device("cuda", target.hardware(), target.require)
 
 
-def wake(kind: str) -> None:
+def start_in_background(kind: str) -> None:
     """Start the GPU in the background, since that takes as long as the imports that a step begins with."""
 
     def start() -> None:

@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Sequence
 from itertools import islice
+from typing import Any, NamedTuple
 
 from calibration.graphs.session import Session
 from calibration.quantize.int8 import Quantizer
@@ -29,7 +30,12 @@ _RANKING_SAMPLES = 16
 _SHOWN = 15
 
 
-def _read(context: Context, role: str) -> list[Batch]:
+class _Trial(NamedTuple):
+    float_share: float
+    gates: list[Gate]
+
+
+def _read(context: Context[Any], role: str) -> list[Batch]:
     batches, size = [], 0
     for batch in context.data[role].batches(context.inputs["model"].inputs):
         batches.append(batch)
@@ -47,13 +53,16 @@ def _ranking_feeds(batches: Sequence[Batch], inputs: Signature) -> list[Feed]:
 def meet_budget(
     quantizer: Quantizer,
     budget: Metrics,
-    context: Context,
+    context: Context[Any],
+    *,
+    device: str,
     seconds: float,
     max_float: float,
     postprocess: Function | None,
 ) -> list[str]:
     """The layers to leave in float."""
-    start, device, inputs = time.monotonic(), context.facts["device"], context.inputs["model"].inputs
+    start = time.monotonic()
+    inputs = context.inputs["model"].inputs
     batches = _read(context, "tuning")
     sizes = [feeds.batch_size(batch.feed) for batch in batches]
     labels = [batch.labels for batch in batches if batch.labels is not None] or None
@@ -62,59 +71,64 @@ def meet_budget(
     def outputs(session: Session) -> list[Feed]:
         return [feeds.run_fitted(session.run, batch.feed, inputs) for batch in batches]
 
-    reference, total = outputs(Session(quantizer.model, device)), sum(quantizer.costs.values())
-    trials: list[tuple[float, list[Gate]]] = []
+    reference = outputs(Session(quantizer.model, device))
+    total = sum(quantizer.costs.values())
+    trials: list[_Trial] = []
 
-    def meets(spared: Sequence[str]) -> bool:
-        results = outputs(quantizer.session([name for name in quantizer.chosen if name not in spared], device))
+    def meets(in_float: Sequence[str]) -> bool:
+        results = outputs(quantizer.session([name for name in quantizer.chosen if name not in in_float], device))
         gates = margins.judge(budget, Evaluation(reference, results, sizes, labels, extras).processed(postprocess))
-        trials.append((search.cost(spared) / total, gates))
+        trials.append(_Trial(search.cost(in_float) / total, gates))
         return all(gate.passed for gate in gates)
 
-    search = Search(meets, quantizer.costs, max_float * total, start + seconds)
+    search = Search(meets, quantizer.costs, allowance=max_float * total, deadline=start + seconds)
     if not search.attempt([]):
         errors = sensitivity.measure(quantizer, _ranking_feeds(batches, inputs), device, start + seconds / 2)
         context.notes["sensitivity"] = errors
         search.run(errors, len(quantizer.chosen))
     context.notes["search"] = [{"float_share": share, "gates": [g.to_json() for g in gates]} for share, gates in trials]
     if search.best is None:
-        share, gates = min(trials, key=lambda t: sum(abs(g.value - g.threshold) for g in t[1] if not g.passed))
+        share, gates = min(trials, key=lambda t: sum(abs(g.value - g.threshold) for g in t.gates if not g.passed))
         reached = ", ".join(f"{g.name} {g.value:.5g} ({g.bound} {g.threshold:.5g})" for g in gates if not g.passed)
-        way_out = "Raise `time_limit`" if search.late else "Loosen the budget, give more tuning data, or use `fp16`"
+        way_out = (
+            "Raise `time_limit`" if search.timed_out else "Loosen the budget, give more tuning data, or use `fp16`"
+        )
         raise GateError(
             f"the budget cannot be met. The best reached, with {share:.0%} of the compute moved to float and a margin "
             f"for sampling error on {sum(sizes)} samples, is {reached}. {way_out}."
         )
-    if search.late:
+    if search.timed_out:
         context.warnings.append(
             "the search reached its `time_limit`, and less compute in float might have met the budget"
         )
     return search.best
 
 
-def blame(quantizer: Quantizer, context: Context, excluded: Sequence[str]) -> list[str]:
+def rank_layers(quantizer: Quantizer, context: Context[Any], excluded: Sequence[str]) -> list[str]:
     """The layers by their share of the error, and recipe lines that remove most of it."""
     chosen = _ranking_feeds(_read(context, "diagnosis"), context.inputs["model"].inputs)
-    errors, costs = sensitivity.measure(quantizer, chosen), quantizer.costs
+    errors = sensitivity.measure(quantizer, chosen)
+    costs = quantizer.costs
     error, compute = sum(errors.values()), sum(costs.values())
     if not error:
         return ["No INT8 layer changes the outputs."]
     lines = ["  Error  Compute  Layer (each quantised alone)"]
     worst = sorted(errors, key=lambda name: -errors[name])
     lines += [f"{errors[name] / error:7.1%} {costs[name] / compute:8.1%}  {name}" for name in worst[:_SHOWN]]
-    spared: list[str] = []
+    in_float: list[str] = []
     for name in sensitivity.ranked(errors, costs):
         harmful = errors[name] / error >= min(costs[name] / compute, 0.5) and errors[name] >= 0.01 * error
-        spared += [name] * (harmful and sum(errors[n] for n in spared) < 0.8 * error)
-    spared = spared or worst[:1]
-    removed, spent = sum(errors[n] for n in spared) / error, sum(costs[n] for n in spared) / compute
+        if harmful and sum(errors[n] for n in in_float) < 0.8 * error:
+            in_float.append(name)
+    in_float = in_float or worst[:1]
+    removed, spent = sum(errors[n] for n in in_float) / error, sum(costs[n] for n in in_float) / compute
     return [
         *lines,
         "",
         f"This removes about {removed:.0%} of the squared error, and leaves {spent:.1%} more of the compute in float:",
         "",
         "  - int8:",
-        f"      exclude: {json.dumps([*excluded, *spared], ensure_ascii=False)}",
+        f"      exclude: {json.dumps([*excluded, *in_float], ensure_ascii=False)}",
         "",
         "Or let it search: `int8: {budget: {agreement: {min: 0.99}}}` takes any parity metric.",
     ]

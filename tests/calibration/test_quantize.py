@@ -6,10 +6,12 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from calibration import GraphError
 from calibration.graphs import graph, precision
 from calibration.graphs.session import Session
+from calibration.precisions import FP16, INT8, UINT8
 from calibration.quantize import int8
-from calibration.quantize.schemes import SCHEMES
+from calibration.quantize.schemes import SCHEMES, Encoding, PerBlock, PerChannel, PerTensor
 from calibration.statistics import Statistics
 from calibration.statistics.collect import collect
 from optimizer.tensors.comparison import distance
@@ -37,7 +39,7 @@ def test_equalisation_keeps_the_float_outputs_and_cuts_the_error(benches, name):
 
 
 def test_compensated_rounding_and_bias_correction_each_help(benches):
-    coarse = replace(SCHEMES["tensorrt"], weight_limit=7)
+    coarse = replace(SCHEMES["tensorrt"], weights=Encoding(replace(INT8, largest=7), PerChannel()))
     bench, errors = benches["cnn"], []
     for settings in ({"compensate": False, "correct_bias": False}, {"compensate": False}, {}):
         quantizer = int8.Quantizer(bench.model, bench.statistics, coarse, int8.Settings(**settings))
@@ -66,6 +68,33 @@ def test_cpu_weights_cannot_saturate_without_vnni(benches):
     assert max(np.abs(array.astype(int)).max() for array in arrays if array.dtype == np.int8) == 64
 
 
+@pytest.mark.parametrize("name", ["cpu", "tensorrt"])
+@pytest.mark.parametrize(("granularity", "shape"), [(PerTensor(), ()), (PerChannel(), (32,))])
+def test_weights_get_the_schemes_granularity(benches, name, granularity, shape):
+    bench = benches["cnn"]
+    scheme = replace(SCHEMES[name], weights=replace(SCHEMES[name].weights, granularity=granularity))
+    quantizer = int8.Quantizer(bench.model, bench.statistics, scheme, int8.Settings())
+    layer = next(node for node in quantizer.emit(quantizer.chosen).graph if node.name == "reduce")
+    assert graph.constant(layer.inputs[1].producer().inputs[1]).shape == shape
+    assert distance(bench.expected, quantizer.session(quantizer.chosen, "cpu").run(bench.unseen)) < 0.12
+
+
+@pytest.mark.parametrize(
+    ("kind", "encoding"),
+    [
+        ("weights", Encoding(INT8, PerBlock(32))),
+        ("weights", Encoding(UINT8, PerChannel())),
+        ("activations", Encoding(INT8, PerChannel())),
+        ("activations", Encoding(FP16, PerTensor())),
+        ("activations", Encoding(UINT8, PerTensor(), reduced_range=True)),
+    ],
+)
+def test_an_encoding_that_cannot_be_written_is_refused(benches, kind, encoding):
+    scheme = replace(SCHEMES["cpu"], **{kind: encoding})
+    with pytest.raises(GraphError, match=f"{kind} cannot be"):
+        int8.Quantizer(benches["cnn"].model, benches["cnn"].statistics, scheme, int8.Settings())
+
+
 def test_tensorrt_placement(benches):
     quantizer = benches["cnn"].quantizer("tensorrt")
     nodes = {node.name: node for node in quantizer.emit(quantizer.chosen).graph}
@@ -74,7 +103,7 @@ def test_tensorrt_placement(benches):
     assert all(
         not graph.constant(node.inputs[2]).any() for node in nodes.values() if node.op_type == "DequantizeLinear"
     )
-    assert "head" in quantizer.floating
+    assert "head" in quantizer.kept_in_float
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
