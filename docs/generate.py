@@ -14,7 +14,7 @@ from optimizer.frameworks import InputSpec
 from optimizer.metrics import limits
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
-from optimizer.release import schema
+from optimizer.release import manifest
 from optimizer.system import tools
 from optimizer.tensors.profiles import Span
 
@@ -93,7 +93,7 @@ def reference() -> str:
 
 
 def pages() -> dict[str, str]:
-    return {"reference.md": reference(), "manifest.schema.json": json.dumps(schema.json_schema(), indent=1) + "\n"}
+    return {"reference.md": reference(), "manifest.schema.json": json.dumps(manifest.json_schema(), indent=1) + "\n"}
 
 
 if __name__ == "__main__":

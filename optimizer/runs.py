@@ -19,15 +19,12 @@ from optimizer.pipeline.planning.steps import Step
 from optimizer.pipeline.scheduler import Listener, Scheduler
 from optimizer.recipe.parse import Recipe, read_recipes
 from optimizer.release import folders, publish, signing
-from optimizer.release.contents import Release
-from optimizer.release.manifest import assemble
+from optimizer.release.assembly import assemble
 from optimizer.storage import remote
 from optimizer.system import host
 
-Manifest = dict[str, Any]
 
-
-def run(recipe: str | PathLike[str], out: Location = None, **options: Any) -> Manifest:
+def run(recipe: str | PathLike[str], out: Location = None, **options: Any) -> dict[str, Any]:
     """Run a recipe and return its manifest, or raise an `OptimizeError` that carries it. `options` are `run_all`'s."""
     return run_all([recipe], out, **options)[0]
 
@@ -45,7 +42,7 @@ def run_all(
     sign: str | PathLike[str] | None = None,
     ray: str | None = None,
     listener: Listener | None = None,
-) -> list[Manifest]:
+) -> list[dict[str, Any]]:
     """Run recipes as one DAG. Each is published by itself; of several, in a folder of its name under `out`."""
     parsed = read_recipes(list(map(Path, recipes)), variables or {}, [target] if isinstance(target, str) else target)
     several = len(parsed) > 1
@@ -62,21 +59,28 @@ def run_all(
                 Plan(executor.place(r), Store(r, cache), scratch / f"recipe{n}", rerun) for n, r in enumerate(parsed)
             ]
             known = {name for plan in plans for step in plan.steps.values() for name in step.aliases}
-            for name in set(rerun) - known:
-                raise InputError(f"--rerun: there is no step `{name}`. {suggest(name, known)}")
-            _settle(plans, executor, listener)
+            if unknown := [name for name in rerun if name not in known]:
+                raise InputError(f"--rerun: there is no step `{unknown[0]}`. {suggest(unknown[0], known)}")
+            _execute(plans, executor, listener)
         releases = [assemble(plan) for plan in plans]
-        errors = [e for pair in zip(releases, destinations, strict=True) if (e := _conclude(*pair, signer))]
+        errors = []
+        for release, destination in zip(releases, destinations, strict=True):
+            if error := _write(release, destination, signer):
+                errors.append(error)
+    manifests = [release.manifest.to_json() for release in releases]
     if errors:
         error = combined(errors)
-        error.manifests = [release.manifest for release in releases]
-        error.manifest = next(manifest for manifest in error.manifests if manifest["status"] == "failed")
+        error.manifests = manifests
+        error.manifest = next(manifest for manifest in manifests if manifest["status"] == "failed")
         raise error
-    return [release.manifest for release in releases]
+    return manifests
 
 
 def output_folder(name: str, out: Location, several: bool = False) -> str:
-    return f"out/{name}" if out is None else f"{str(out).rstrip('/')}/{name}" if several else str(out)
+    """Where the recipe of this name is published, given `--out` and whether it is one of several."""
+    if out is None:
+        return f"out/{name}"
+    return f"{str(out).rstrip('/')}/{name}" if several else str(out)
 
 
 def _executor(jobs: int | None, ray: str | None) -> Executor:
@@ -88,7 +92,8 @@ def _executor(jobs: int | None, ray: str | None) -> Executor:
     return RayExecutor(ray, local)
 
 
-def _settle(plans: Sequence[Plan], executor: Executor, listener: Listener | None) -> None:
+def _execute(plans: Sequence[Plan], executor: Executor, listener: Listener | None) -> None:
+    """Run the plans. One that this host cannot run is told of its recipe's problems too, so that all come at once."""
     for plan in plans:
         if lacking := preflight.setup_problems(plan.steps):
             plan.problems += lacking
@@ -100,10 +105,11 @@ def _settle(plans: Sequence[Plan], executor: Executor, listener: Listener | None
 
 
 @contextmanager
-def settled(
+def partial_run(
     recipe: Recipe,
     steps: dict[str, Step],
     wanted: Collection[str],
+    *,
     cache_dir: Location,
     jobs: int | None,
     listener: Listener,
@@ -116,20 +122,25 @@ def settled(
     with cache.scratch() as scratch:
         plan = Plan({name: step for name, step in steps.items() if name in needed}, Store(recipe, cache), scratch)
         with closing(_executor(jobs, None)) as executor:
-            _settle([plan], executor, listener)
+            _execute([plan], executor, listener)
         if errors := plan.problems + [result.error for result in plan.results.values() if result.error]:
             raise combined(errors)
         plan.steps = steps
         yield plan
 
 
-def _conclude(release: Release, folder: folders.Folder, signer: signing.Signer | None) -> OptimizeError | None:
+def _write(release: publish.Release, folder: folders.Folder, signer: signing.Signer | None) -> OptimizeError | None:
+    """Publish a release, or record its failure beside `folder`. Returns what went wrong, in the run or here."""
     try:
         if release.error is None:
             publish.publish(release, folder, signer)
             return None
         failed = publish.record_failure(release, folder)
-        return type(release.error)(f"{release.error}" + f"\n  Logs are in {failed}/logs." * bool(release.logs))
+        message = str(release.error)
+        if release.logs:
+            message += f"\n  Logs are in {failed}/logs."
+        return type(release.error)(message)
     except OptimizeError as unwritten:
-        release.manifest |= {"status": "failed", "errors": [*release.manifest["errors"], str(unwritten)]}
+        release.manifest.status = "failed"
+        release.manifest.errors.append(str(unwritten))
         return combined(filter(None, [release.error, unwritten]))

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -20,7 +21,8 @@ from optimizer.backends.description import EngineDescription
 from optimizer.errors import InputError
 from optimizer.metrics import gates, limits, summary
 from optimizer.metrics.limits import Floor, Metrics, NonNegative
-from optimizer.release.loading import engine_problems, pick, read_manifest
+from optimizer.release.loading import engine_problems, pick, published_engine, read_manifest
+from optimizer.release.manifest import EngineEntry
 from optimizer.tensors import feeds
 from passes import parity
 from passes import reference as stored
@@ -43,6 +45,16 @@ class RegressionOptions(ParityOptions):
     """For timing both. The default is 1 s, or as long as 20 runs of each take."""
 
 
+@dataclass(frozen=True)
+class RegressionFacts:
+    """The baseline's engine. Without `--baseline` it has no folder."""
+
+    folder: Path | None = None
+    id: str = ""
+    # An `EngineDescription` as JSON.
+    description: dict[str, Any] = field(default_factory=dict)
+
+
 def inherit(options: RegressionOptions, gate: ParityOptions) -> RegressionOptions:
     given = {name: getattr(gate, name) for name in gate.model_fields_set - options.model_fields_set}
     if "metrics" in given:
@@ -50,11 +62,11 @@ def inherit(options: RegressionOptions, gate: ParityOptions) -> RegressionOption
     return options.model_copy(update=given)
 
 
-def _counterpart(engines: Sequence[Mapping[str, Any]], wanted: str, backend: str) -> Mapping[str, Any] | None:
+def _counterpart(engines: Sequence[EngineEntry], wanted: str, backend: str) -> EngineEntry | None:
     tests = (
-        lambda e: e["id"] == wanted,
-        lambda e: (e["id"].partition("@")[0], e["backend"]) == (wanted.partition("@")[0], backend),
-        lambda e: e["backend"] == backend,
+        lambda e: e.id == wanted,
+        lambda e: (e.id.partition("@")[0], e.backend) == (wanted.partition("@")[0], backend),
+        lambda e: e.backend == backend,
         lambda e: len(engines) == 1,
     )
     return next((engine for test in tests for engine in engines if test(engine)), None)
@@ -63,37 +75,37 @@ def _counterpart(engines: Sequence[Mapping[str, Any]], wanted: str, backend: str
 def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     uses = parity.prepare(options, setting)
     if setting.baseline is None:
-        return replace(uses, facts={"baseline": None})
+        return replace(uses, facts=RegressionFacts())
     manifest = read_manifest(setting.baseline)
     backends = [target.backend for target in ([setting.target] if setting.target else setting.targets)]
-    found = (_counterpart(manifest["engines"], setting.engine, backend) for backend in backends)
+    found = (_counterpart(manifest.engines, setting.engine, backend) for backend in backends)
     engine = pick(manifest, options.engine) if options.engine else next(filter(None, found), None)
     if engine is None:
-        listed = ", ".join(engine["id"] for engine in manifest["engines"])
+        listed = ", ".join(engine.id for engine in manifest.engines)
         raise InputError(
             f"the baseline has no engine for {backends[0]}. Name one with `regression: {{engine: ID}}`: {listed}."
         )
     if problems := engine_problems(setting.baseline, engine):
         raise InputError(f"the baseline is damaged: {'; '.join(problems)}. Copy it again.")
-    folder, described = (
-        (setting.baseline / engine["path"]).parent.absolute(),
-        {key: engine[key] for key in ("id", *EngineDescription.model_fields)},
-    )
+    folder = published_engine(setting.baseline, engine).folder.absolute()
+    described = {key: value for key, value in engine.to_json().items() if key in EngineDescription.model_fields}
     target = replace(Engine(folder, EngineDescription.model_validate(described)).target, node=setting.targets[0].node)
     tools = [*uses.tools, *target.runtime.tools]
-    return replace(
-        uses, facts={"baseline": described, "folder": folder}, tools=tools, alone=True, require=target.require
-    )
+    facts = RegressionFacts(folder, engine.id, described)
+    return replace(uses, facts=facts, tools=tools, alone=True, require=target.require)
 
 
-def run(options: RegressionOptions, context: Context) -> None:
-    if context.facts["baseline"] is None:
+def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
+    if context.facts.folder is None:
         context.describe("gate", baseline=None)
         return
-    own, data, folder = context.inputs["engine"], context.data["validation"], context.output("gate")
-    engines = [own.engine, Engine(context.facts["folder"], EngineDescription.model_validate(context.facts["baseline"]))]
+    data = context.data["validation"]
+    folder = context.output("gate")
+    own = context.inputs["engine"].engine.description
+    baseline = EngineDescription.model_validate(context.facts.description)
+    engines = [context.inputs["engine"].engine, Engine(context.facts.folder, baseline)]
     for side in ("inputs", "outputs"):
-        new, old = ({(t["name"], t["dtype"]) for t in engine.meta[side]} for engine in engines)
+        new, old = ({(t.name, t.dtype) for t in getattr(described, side)} for described in (own, baseline))
         if new != old:
             raise InputError(
                 f"the baseline's {side} are {sorted(old)}, and these are {sorted(new)}, so they do not compare."
@@ -116,9 +128,9 @@ def run(options: RegressionOptions, context: Context) -> None:
         calls = (partial(r.run if whole else e.fitted(r), feed) for e, r in zip(engines, runners, strict=True))
         timers = resident if len(resident) == 2 else list(map(timing.wall_clock, calls))
         latencies = [1000 * median(seconds) for seconds in timing.take_turns(timers, seconds=options.seconds, warmup=3)]
-    same = all(own.meta[key] == engines[1].meta[key] for key in ("sha256", "bytes", "settings"))
-    facts = {key: engines[1].meta[key] for key in ("id", "sha256", "bytes")}
-    context.describe("gate", baseline=facts | {"latency_ms": latencies[1]}, latency_ms=latencies[0], same=same)
+    same = (own.sha256, own.bytes, own.settings) == (baseline.sha256, baseline.bytes, baseline.settings)
+    measured = {"id": context.facts.id, "sha256": baseline.sha256, "bytes": baseline.bytes, "latency_ms": latencies[1]}
+    context.describe("gate", baseline=measured, latency_ms=latencies[0], same=same)
 
 
 def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
@@ -135,7 +147,7 @@ def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verd
     growth = {
         # The same bytes with the same settings differ only by noise.
         "slowdown": 0 if found["same"] else found["latency_ms"] / found["baseline"]["latency_ms"] - 1,
-        "growth": artifacts["engine"].meta["bytes"] / found["baseline"]["bytes"] - 1,
+        "growth": artifacts["engine"].engine.description.bytes / found["baseline"]["bytes"] - 1,
     }
     for name, value in growth.items():
         if (limit := getattr(options, f"max_{name}")) is not None:

@@ -34,7 +34,8 @@ def _images(folder: Path, root: Path) -> Spec | None:
     spec: Spec = {"images": folder}
     for home in (folder, root):
         for path in sorted(p for p in home.iterdir() if p.is_file()):
-            name, inside = path.name.lower(), home == folder
+            name = path.name.lower()
+            inside = home == folder
             if name in ("classes.txt", "labels.txt", "synset.txt", "synsets.txt"):
                 spec.setdefault("classes", path)
             elif inside and name.endswith(".json") and '"annotations"' in read_text(path):

@@ -19,10 +19,9 @@ from optimizer.options import usercode
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.pipeline.scheduler import Listener
 from optimizer.recipe.parse import read_recipe
-from optimizer.runs import settled
+from optimizer.runs import partial_run
 from optimizer.storage.files import write_text
 from optimizer.system.targets import Target
-from optimizer.tensors import signature
 
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
@@ -34,7 +33,7 @@ def _relative(path: Path, home: Path) -> str:
         return path.absolute().as_posix()
 
 
-def _written(value: Any, home: Path) -> str:
+def _yaml_value(value: Any, home: Path) -> str:
     value = _relative(value, home) if isinstance(value, Path) else value
     if isinstance(value, str):
         value = value.replace("${", "$${")
@@ -49,13 +48,13 @@ def _data_lines(sets: Mapping[str, Spec], home: Path) -> Iterator[str]:
     yield "data:"
     for name, spec in sets.items():
         yield f"  {name}:"
-        yield from (f"    {key}: {_written(value, home)}" for key, value in spec.items())
+        yield from (f"    {key}: {_yaml_value(value, home)}" for key, value in spec.items())
 
 
 def _random(model: Artifact) -> Found:
     from optimizer.tensors import trials
 
-    trial = trials.find(model.folder / MODEL, model.inputs, model.meta.get("example"))
+    trial = trials.find(model.folder / MODEL, model.inputs, model.model.example)
     options: dict[str, Any] = {"samples": 32}
     if trial and (dynamic := [tensor.name for tensor in model.inputs if tensor.dynamic]):
         options["shapes"] = {name: list(trial[0][name].shape) for name in dynamic}
@@ -66,35 +65,39 @@ def _random(model: Artifact) -> Found:
     return Found({"validation": {"random": options}}, [remark])
 
 
-def _fitted(found: Found, model: Artifact, companions: Companions) -> Found:
+def _with_guesses(found: Found, model: Artifact, companions: Companions) -> Found:
     """With what the model does not say of its images guessed, and pairs read as the model needs them."""
     extra: Spec = {}
-    first, remarks = next(iter(found.sets.values())), list(found.remarks)
+    first = next(iter(found.sets.values()))
+    remarks = list(found.remarks)
     if "images" in first and not companions.preprocessing() and len(shape := model.inputs[0].shape or ()) == 4:
-        if sum(isinstance(size, str) for size in shape[1:]):
+        if any(isinstance(size, str) for size in shape[1:]):
             extra |= {"max_side": 640, "multiple_of": 32}
-        extra |= _IMAGENET if 3 in (shape[1], shape[3]) and model.inputs[0].dtype.startswith("float") else {}
+        if 3 in (shape[1], shape[3]) and model.inputs[0].dtype.startswith("float"):
+            extra |= _IMAGENET
         remarks += ["the model does not say how its images are prepared, so this is a guess. Check it"]
-    if isinstance(first.get("column"), list) and model.meta["outputs"][0]["name"] == "embedding":
+    if isinstance(first.get("column"), list) and model.model.output_names[0] == "embedding":
         extra["pairs"] = "separate"
     return Found({name: spec | extra for name, spec in found.sets.items()}, remarks)
 
 
 def _passes(targets: Sequence[Target], found: Found, model: Artifact) -> Iterator[str]:
-    calibrated, validation = "calibration" in found.sets, found.sets["validation"]
+    calibrated = "calibration" in found.sets
+    validation = found.sets["validation"]
     usable = [p for p in targets[0].runtime.precisions if calibrated or p != "int8"]
     yield from ("passes:", "  - export", "  - simplify")
     yield "  - shapes            # spans the data; or write `profiles: [{NAME: {min: .., opt: .., max: ..}}]`"
-    yield from ["  - calibrate"] * calibrated
+    if calibrated:
+        yield "  - calibrate"
     if usable[:1] == ["int8"]:
         yield "  - int8              # if parity fails: `int8: {budget: {agreement: {min: 0.99}}}`"
-    else:
-        yield from (f"  - {precision}" for precision in usable[:1])
+    elif usable:
+        yield f"  - {usable[0]}"
     yield from ("  - build", "  - inspect")
     if validation.get("pairs") and "label" in validation:
         yield "  - parity: {metrics: {spearman: {max_drop: 0.01}, cosine: {min: 0.98}}}"
-    elif "images" in validation and detection.readable([output["name"] for output in model.meta["outputs"]]):
-        extra = ", map: {max_drop: 0.01}" * ("annotations" in validation)
+    elif "images" in validation and detection.readable(model.model.output_names):
+        extra = ", map: {max_drop: 0.01}" if "annotations" in validation else ""
         yield f"  - parity: {{metrics: {{box_agreement: {{min: 0.95}}{extra}}}}}"
     else:
         yield "  - parity            # the defaults for the precision; or `metrics: {top1: {max_drop: 1%}}`"
@@ -105,25 +108,30 @@ def compose(
     model: str, data: Path | None, path: Path, target: str, cache_dir: str | None, listener: Listener
 ) -> tuple[str, list[str]]:
     """The recipe's text, and what its user should know."""
-    home, (file, function) = path.absolute().parent, usercode.split(model, "")
+    home = path.absolute().parent
+    file, function = usercode.split(model, "")
     if "://" not in model and not Path(file).exists():
         raise InputError(f"{file} does not exist.")
-    reference = model if "://" in model else _relative(Path(file), home) + f":{function}" * bool(function)
+    reference = model
+    if "://" not in model:
+        reference = _relative(Path(file), home) + (f":{function}" if function else "")
     name = (
         re.sub(r"[^\w.-]+", "-", Path(file.partition("@")[0]).absolute().name.removesuffix(".onnx")).strip("-.")
         or "model"
     )
-    head = ["version: 1", f"name: {_written(name, home)}", f"model: {_written(reference, home)}"]
+    head = ["version: 1", f"name: {_yaml_value(name, home)}", f"model: {_yaml_value(reference, home)}"]
     head += [f"target: {target}      # or onnxruntime-cuda, tensorrt, openvino, litert, auto, or a list"]
     found = discover(data) if data else None
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         write_text(draft, "\n".join([*head, *(_data_lines(found.sets, home) if found else ())]))
         recipe = read_recipe(draft)
-        with settled(recipe, plan_steps(recipe), ["export"], cache_dir, None, listener) as plan:
+        with partial_run(
+            recipe, plan_steps(recipe), ["export"], cache_dir=cache_dir, jobs=None, listener=listener
+        ) as plan:
             exported = plan.results["export"].outputs["model"]
-            found = _fitted(found, exported, Companions(recipe.model, home)) if found else _random(exported)
-            sides = {side: signature.from_json(exported.meta[f"{side}s"]) for side in ("input", "output")}
+            found = _with_guesses(found, exported, Companions(recipe.model, home)) if found else _random(exported)
+            sides = {"input": exported.model.inputs, "output": exported.model.outputs}
     except InputError as error:
         raise InputError(re.sub(rf"{re.escape(str(draft))}:\d+: ", "", str(error))) from error
     finally:

@@ -27,10 +27,23 @@ def print_json(value: Any) -> None:
 def _line(step: Step, result: Result | None) -> str:
     if result is None:
         return f"started  {step.id}"
-    details = [f"{result.seconds:.1f} s"] * bool(result.seconds) + [result.reason or ""]
-    details += ["passed" if result.verdict.passed else "FAILED"] if result.verdict and result.verdict.gates else []
-    said = ", ".join(filter(None, details))
-    return f"{result.status:<8} {step.id}{f' ({said})' if said else ''}"
+    details = []
+    if result.seconds:
+        details.append(f"{result.seconds:.1f} s")
+    if result.reason:
+        details.append(result.reason)
+    if result.verdict and result.verdict.gates:
+        details.append("passed" if result.verdict.passed else "FAILED")
+    line = f"{result.status:<8} {step.id}"
+    return f"{line} ({', '.join(details)})" if details else line
+
+
+def _style(result: Result) -> str:
+    if result.status == "skipped":
+        return "yellow"
+    if not result.passed:
+        return "red"
+    return "green" if result.status == "ran" else "dim"
 
 
 @contextmanager
@@ -51,15 +64,6 @@ def progress() -> Iterator[Listener]:
                 return
             if step.id in tasks:
                 live.remove_task(tasks.pop(step.id))
-            style = (
-                "yellow"
-                if result.status == "skipped"
-                else "red"
-                if not result.passed
-                else "green"
-                if result.status == "ran"
-                else "dim"
-            )
-            live.console.print(_line(step, result), style=style, markup=False, highlight=False)
+            live.console.print(_line(step, result), style=_style(result), markup=False, highlight=False)
 
         yield listen

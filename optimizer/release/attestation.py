@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from optimizer.release.loading import MANIFEST
+from optimizer.release.manifest import Manifest
 from optimizer.storage import digests
 from optimizer.system import tools
 
@@ -17,41 +18,48 @@ def envelope_name(manifest: bytes) -> str:
     return f"provenance-{digests.of_bytes(manifest)[:12]}.dsse.json"
 
 
-def _resource(name: str, digest: str) -> dict[str, Any]:
+def _resource(name: str, digest: str | None) -> dict[str, Any]:
     return {"name": name, "digest": {"sha256": digest}}
 
 
 def statement(content: bytes) -> dict[str, Any]:
     """Its subjects are the manifest's own bytes and every file that the manifest lists."""
-    manifest = json.loads(content)
-    source, environment = manifest["source"], manifest["environment"]
-    model = {"sha256": source.get("sha256"), "gitCommit": source.get("revision")}
+    manifest = Manifest.model_validate(json.loads(content))
+    source, environment = manifest.source, manifest.environment
+    model = {"sha256": source.sha256, "gitCommit": source.revision}
     dependencies = [
-        _resource("recipe", manifest["recipe"]["sha256"]),
-        {"name": source["model"], "digest": {kind: digest for kind, digest in model.items() if digest}},
-        *(_resource(f"data:{name}", data["sha256"]) for name, data in manifest["data"].items()),
-        *[{"name": "checkout", "digest": {"gitCommit": environment["git_commit"]}}] * bool(environment["git_commit"]),
-        *({"name": name, "uri": f"pkg:pypi/{name}@{number}"} for name, number in environment["packages"].items()),
+        _resource("recipe", manifest.recipe.sha256),
+        {"name": source.model, "digest": {kind: digest for kind, digest in model.items() if digest}},
+        *(_resource(f"data:{name}", data.sha256) for name, data in manifest.data.items()),
     ]
-    parameters = {"recipe": manifest["recipe"]["name"], "model": source["model"], "targets": manifest["targets"]}
+    if environment.git_commit:
+        dependencies.append({"name": "checkout", "digest": {"gitCommit": environment.git_commit}})
+    dependencies += [
+        {"name": name, "uri": f"pkg:pypi/{name}@{number}"} for name, number in environment.packages.items()
+    ]
+    parameters = {
+        "recipe": manifest.recipe.name,
+        "model": source.model,
+        "targets": [target.to_json() for target in manifest.targets],
+        "steps": {step.id: step.options for step in manifest.steps},
+    }
     return {
         "_type": "https://in-toto.io/Statement/v1",
-        "subject": [_resource(*pair) for pair in {MANIFEST: digests.of_bytes(content), **manifest["files"]}.items()],
+        "subject": [_resource(*pair) for pair in {MANIFEST: digests.of_bytes(content), **manifest.files}.items()],
         "predicateType": "https://slsa.dev/provenance/v1",
         "predicate": {
             "buildDefinition": {
                 "buildType": _BUILD_TYPE,
-                "externalParameters": parameters
-                | {"steps": {step["id"]: step["options"] for step in manifest["steps"]}},
-                "internalParameters": {key: environment[key] for key in ("python", "platform", "device", "driver")},
+                "externalParameters": parameters,
+                "internalParameters": environment.model_dump(include={"python", "platform", "device", "driver"}),
                 "resolvedDependencies": dependencies,
             },
             "runDetails": {
                 "builder": {
                     "id": f"urn:{tools.DISTRIBUTION}",
-                    "version": {tools.DISTRIBUTION: environment["packages"][tools.DISTRIBUTION]},
+                    "version": {tools.DISTRIBUTION: environment.packages.get(tools.DISTRIBUTION)},
                 },
-                "metadata": {"finishedOn": manifest["created"].replace("+00:00", "Z")},
+                "metadata": {"finishedOn": manifest.created.replace("+00:00", "Z")},
             },
         },
     }

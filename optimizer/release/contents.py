@@ -2,71 +2,96 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from optimizer.api import META, SAMPLES, Artifact
-from optimizer.errors import OptimizeError
 from optimizer.pipeline.planning.steps import Result, Step, gates_of
+from optimizer.recipe.parse import Recipe
+from optimizer.release.manifest import DeferredGate, EngineEntry, PackageEntry
+from optimizer.release.publish import File
 from optimizer.storage import digests
 
 
-@dataclass
-class Release:
-    manifest: dict[str, Any]
-    # The files to publish: path in the output folder, to the source and its digest.
-    files: dict[str, tuple[Path, str]] = field(default_factory=dict)
-    logs: dict[str, str] = field(default_factory=dict)
-    error: OptimizeError | None = None
+class Contents:
+    """Collects the files to publish from a run's results."""
 
-    def add(self, artifact: Artifact, folder: str, *, meta: bool) -> dict[str, str]:
+    def __init__(self, recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) -> None:
+        self._recipe = recipe
+        self._steps = steps
+        self._results = results
+        # By path in the output folder.
+        self.files: dict[str, File] = {}
+
+    def _add(self, artifact: Artifact, folder: str, *, meta: bool) -> dict[str, str]:
         """Publish an artifact in `folder`. Returns each file's digest by its path."""
         listing = {name: digest for name, digest in digests.listing(artifact.folder).items() if meta or name != META}
-        self.files |= {f"{folder}/{name}": (artifact.folder / name, digest) for name, digest in listing.items()}
+        self.files |= {f"{folder}/{name}": File(artifact.folder / name, digest) for name, digest in listing.items()}
         return {f"{folder}/{name}": digest for name, digest in listing.items()}
 
+    def add_engine(self, engine: EngineEntry) -> None:
+        """Publish an engine with its samples and deferred gates, and write their places into its entry."""
+        artifact = self._results[engine.id].outputs["engine"]
+        others = [path for path in digests.files_in(artifact.folder) if path.name not in (META, engine.file)]
+        folder = f"engines/{engine.id}-{(artifact.digest if others else engine.sha256)[:12]}"
+        engine.files = self._add(artifact, folder, meta=False)
+        engine.path = f"{folder}/{engine.file}"
+        gates = gates_of(engine.id, self._steps)
+        stored = (found.folder / SAMPLES for gate in gates for found in self._results[gate.id].outputs.values())
+        if self._recipe.store_samples and (path := next(filter(Path.exists, stored), None)):
+            digest = digests.of_file(path)
+            engine.samples = f"samples/{digest[:12]}.arrays"
+            self.files[engine.samples] = File(path, digest)
+        for gate in gates:
+            if gate.deferred:
+                self._add_deferred(engine, gate)
 
-def attach_engine(
-    release: Release, engine: dict[str, Any], steps: dict[str, Step], results: dict[str, Result], *, samples: bool
-) -> None:
-    artifact = results[engine["id"]].outputs["engine"]
-    others = [path for path in digests.files_in(artifact.folder) if path.name not in (META, engine["file"])]
-    folder = f"engines/{engine['id']}-{(artifact.digest if others else engine['sha256'])[:12]}"
-    engine["files"] = release.add(artifact, folder, meta=False)
-    engine["path"] = f"{folder}/{engine['file']}"
-    stored = (found.folder / SAMPLES for g in gates_of(engine["id"], steps) for found in results[g.id].outputs.values())
-    if samples and (path := next((path for path in stored if path.exists()), None)):
-        digest = digests.of_file(path)
-        engine["samples"] = f"samples/{digest[:12]}.arrays"
-        release.files[engine["samples"]] = (path, digest)
-    for gate in (gate for gate in gates_of(engine["id"], steps) if gate.deferred):
+    def _add_deferred(self, engine: EngineEntry, gate: Step) -> None:
         inputs = {}
         for name, link in gate.inputs.items():
             if name != "engine":
-                needed = results[link.step].outputs[link.kind]
+                needed = self._results[link.step].outputs[link.kind]
                 inputs[name] = f"deferred/{link.kind}-{needed.digest[:12]}"
-                engine["files"] |= release.add(needed, inputs[name], meta=True)
-        # A file among the options has done its part: what it gave is among the inputs.
-        kept = {name for name in gate.definition.unkeyed if not isinstance(getattr(gate.options, name), Path)}
-        options = gate.options.model_dump(mode="json", include=kept, exclude_none=True)
-        engine.setdefault("deferred", []).append(
-            {"step": gate.id, "pass": gate.name, "options": options, "inputs": inputs}
-        )
+                engine.files |= self._add(needed, inputs[name], meta=True)
+        options = self._recipe.document.redact(_replayable_options(gate))
+        entry = DeferredGate(step=gate.id, pass_name=gate.name, options=options, inputs=inputs)
+        engine.deferred = [*engine.deferred, entry]
+
+    def add_packages(self, engines: list[EngineEntry]) -> list[PackageEntry]:
+        """Publish the packages of these engines, and return their entries."""
+        ids = {engine.id for engine in engines}
+        # A package that follows a selection knows its engine only by content.
+        by_digest = {self._results[engine.id].outputs["engine"].digest: engine.id for engine in reversed(engines)}
+        entries = []
+        for name, result in self._results.items():
+            if (package := result.outputs.get("package")) and (link := self._steps[name].inputs.get("engine")):
+                digest = self._results[link.step].outputs["engine"].digest
+                if engine := link.step if link.step in ids else by_digest.get(digest):
+                    path = f"packages/{name}-{package.digest[:12]}"
+                    self._add(package, path, meta=False)
+                    entries.append(
+                        PackageEntry(id=name, engine=engine, format=package.meta.get("format", ""), path=path)
+                    )
+        return entries
 
 
-def attach_packages(
-    release: Release, engines: list[dict[str, Any]], steps: dict[str, Step], results: dict[str, Result]
-) -> list[dict[str, Any]]:
-    """Only those of engines that are published."""
-    published = {results[engine["id"]].outputs["engine"].digest: engine["id"] for engine in reversed(engines)}
-    packages = []
-    for name, result in results.items():
-        if (package := result.outputs.get("package")) and (link := steps[name].inputs.get("engine")):
-            own = link.step if any(engine["id"] == link.step for engine in engines) else None
-            if engine := own or published.get(results[link.step].outputs["engine"].digest):
-                release.add(package, folder := f"packages/{name}-{package.digest[:12]}", meta=False)
-                packages.append(
-                    {"id": name, "engine": engine, "format": package.meta.get("format", ""), "path": folder}
-                )
-    return packages
+def _replayable_options(gate: Step) -> Any:
+    """A gate's options as JSON. An unkeyed file is left out: it has done its part, and what it gave is an input."""
+    files = {name for name in gate.definition.unkeyed if _names_file(getattr(gate.options, name))}
+    options = gate.options.model_dump(mode="json", by_alias=True, exclude=files)
+    written = gate.options.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    return _without_default_nulls(options, written)
+
+
+def _names_file(value: Any) -> bool:
+    return any(map(_names_file, value)) if isinstance(value, list | tuple) else isinstance(value, Path)
+
+
+def _without_default_nulls(value: Any, written: Any) -> Any:
+    """A null stays only where the recipe has `written` it, since there it may turn a default off."""
+    if isinstance(value, list) and isinstance(written, list):
+        return list(map(_without_default_nulls, value, written))
+    if isinstance(value, dict) and isinstance(written, dict):
+        kept = {key: item for key, item in value.items() if item is not None or key in written}
+        return {key: _without_default_nulls(item, written.get(key)) for key, item in kept.items()}
+    return value

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from optimizer.release.manifest import Manifest
 from optimizer.release.report import summary
 
-Manifest = Mapping[str, Any]
+_ENGINE_FIELDS = ("status", "sha256", "device", "runtime", "profiles", "settings")
 
 
 def _flat(value: Any, prefix: str = "") -> dict[str, Any]:
@@ -17,23 +18,32 @@ def _flat(value: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def _aspects(manifest: Manifest) -> dict[str, dict[str, Any]]:
-    environment, engines = manifest["environment"], {engine["id"]: engine for engine in manifest["engines"]}
-    exported = [step["outputs"].get("original") for step in manifest["steps"] if step["pass"] == "export"]
-    source = {key: manifest["source"].get(key) for key in ("model", "sha256", "revision")}
-    kept = ("status", "sha256", "device", "runtime", "profiles", "settings")
+    source, environment = manifest.source, manifest.environment
+    exported = next((step.outputs["original"] for step in manifest.steps if "original" in step.outputs), None)
     return {
-        "model": _flat(source | {"exported": exported[0]}),
-        "data": _flat(manifest["data"]),
-        "steps": {step["id"]: step["pass"] for step in manifest["steps"]},
-        "options": _flat({step["id"]: step["options"] for step in manifest["steps"]}),
-        "tools": environment["packages"] | {"python": environment["python"]},
-        "environment": _flat({key: environment[key] for key in ("platform", "device", "driver", "git_commit")}),
-        "engines": _flat({name: {key: engine[key] for key in kept} for name, engine in engines.items()}),
-        "metrics": _flat({name: summary.figures(engine) for name, engine in engines.items()}),
+        "model": _flat(
+            {"model": source.model, "sha256": source.sha256, "revision": source.revision, "exported": exported}
+        ),
+        "data": _flat({name: data.to_json() for name, data in manifest.data.items()}),
+        "steps": {step.id: step.pass_name for step in manifest.steps},
+        "options": _flat({step.id: step.options for step in manifest.steps}),
+        "tools": environment.packages | {"python": environment.python},
+        "environment": _flat(environment.model_dump(include={"platform", "device", "driver", "git_commit"})),
+        "engines": _flat({e.id: {field: getattr(e, field) for field in _ENGINE_FIELDS} for e in manifest.engines}),
+        "metrics": _flat({engine.id: summary.figures(engine) for engine in manifest.engines}),
     }
 
 
+def _gated_data(manifest: Manifest) -> list[str]:
+    """The data sets on which accuracy was judged, or is yet to be."""
+    gates = {gate.step for engine in manifest.all_engines for gate in engine.gates if gate.judges_accuracy}
+    gates |= {gate.step for engine in manifest.engines for gate in engine.deferred}
+    read = [step.options.get("data") for step in manifest.steps if step.id in gates]
+    return sorted(name for name in manifest.data if name in read)
+
+
 def between(first: Manifest, second: Manifest) -> dict[str, Any]:
+    """The `changes` by aspect, and `warnings` of figures that do not compare, as `optimize diff --json` prints them."""
     before, after = _aspects(first), _aspects(second)
     unpaired = tuple(f"{name}." for name in before["steps"].keys() ^ after["steps"].keys())
     changes = {
@@ -44,11 +54,10 @@ def between(first: Manifest, second: Manifest) -> dict[str, Any]:
         ]
         for aspect, old in before.items()
     }
-    gated = {step["options"]["data"] for step in second["steps"] if step["pass"] == "parity"}
     warnings = [
         f"the data set `{name}` differs, so the accuracies do not compare. `optimize run --baseline` measures both"
-        for name in sorted(gated)
-        if first["data"].get(name, {}).get("sha256") != second["data"][name]["sha256"]
+        for name in _gated_data(second)
+        if name not in first.data or first.data[name].sha256 != second.data[name].sha256
     ]
     if any(str(change["name"]).endswith(".device") and all(change.values()) for change in changes["engines"]):
         warnings.append("the devices differ, so the latencies do not compare. `optimize run --baseline` measures both")

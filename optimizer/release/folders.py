@@ -36,8 +36,8 @@ class Folder(Protocol):
 
     def locked(self) -> AbstractContextManager[None]: ...
 
-    def reaching(self) -> AbstractContextManager[None]:
-        """Words whatever goes wrong inside."""
+    def reporting_errors(self) -> AbstractContextManager[None]:
+        """Turns the storage's errors within the block into an `OptimizeError` that names this folder."""
 
     def beside(self, suffix: str) -> Folder: ...
 
@@ -65,7 +65,10 @@ class Local:
 
     def write(self, name: str, content: bytes | Path) -> None:
         with replacing(self.path / name) as partial:
-            shutil.copyfile(content, partial) if isinstance(content, Path) else partial.write_bytes(content)
+            if isinstance(content, Path):
+                shutil.copyfile(content, partial)
+            else:
+                partial.write_bytes(content)
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
 
@@ -84,7 +87,7 @@ class Local:
             yield
 
     @contextmanager
-    def reaching(self) -> Iterator[None]:
+    def reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -98,7 +101,8 @@ class Local:
 
 class Remote:
     def __init__(self, url: str) -> None:
-        self._url, (self._system, self._root) = url.rstrip("/"), remote.open_url(url)
+        self._url = url.rstrip("/")
+        self._system, self._root = remote.open_url(url)
 
     def __str__(self) -> str:
         return remote.shown(self._url)
@@ -126,9 +130,10 @@ class Remote:
         staged = path if {"s3", "gs", "abfs"} & set(self._system.protocol) else f"{path}.{os.urandom(6).hex()}.partial"
         if staged != path:
             self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
-        self._system.put_file(str(content), staged) if isinstance(content, Path) else self._system.pipe_file(
-            staged, content
-        )
+        if isinstance(content, Path):
+            self._system.put_file(str(content), staged)
+        else:
+            self._system.pipe_file(staged, content)
         if staged != path:
             self._system.mv(staged, path)
 
@@ -139,7 +144,8 @@ class Remote:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Made by a write that fails if it exists. No clocks are compared: a lock that stops changing is dead."""
-        lock, seen, since = f"{self._root}.lock", None, time.monotonic()
+        lock = f"{self._root}.lock"
+        seen, since = None, time.monotonic()
         if "file" in self._system.protocol:
             self._system.makedirs(self._root, exist_ok=True)
         while True:
@@ -163,7 +169,8 @@ class Remote:
                 with suppress(Exception):
                     self._system.pipe_file(lock, os.urandom(8))
 
-        (renewal := threading.Thread(target=renew, daemon=True)).start()
+        renewal = threading.Thread(target=renew, daemon=True)
+        renewal.start()
         try:
             yield
         finally:
@@ -171,7 +178,7 @@ class Remote:
             renewal.join()
             self._system.rm_file(lock)
 
-    def reaching(self) -> AbstractContextManager[None]:
+    def reporting_errors(self) -> AbstractContextManager[None]:
         return remote.reaching(self._url)
 
     def beside(self, suffix: str) -> Folder:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from pydantic import ValidationError
 
 from optimizer import backends
-from optimizer.backends.description import EngineDescription
 from optimizer.errors import GateError, InputError, SetupError, suggest
+from optimizer.release.manifest import SCHEMA_VERSION, EngineEntry, Manifest, first_problem
 from optimizer.storage import digests, remote
 from optimizer.storage.files import is_inside
 from optimizer.tensors import profiles
@@ -20,33 +21,45 @@ from optimizer.tensors.arrays import Feed
 from optimizer.tensors.signature import spell
 
 MANIFEST = "manifest.json"
-_NEWEST_SCHEMA = 1
 
 
-def read_manifest(folder: Path, *, allow_failed: bool = False) -> dict[str, Any]:
+def _damaged(path: Path, cause: object) -> InputError:
+    return InputError(f"{path} is damaged or is not a manifest ({cause}). Copy or build the release again.")
+
+
+def read_manifest(folder: Path, *, allow_failed: bool = False) -> Manifest:
+    """An output folder's manifest, validated, and naming no file outside the folder."""
     path = folder / MANIFEST
     try:
-        manifest: dict[str, Any] = json.loads(path.read_bytes())
-        version = int(manifest["schema_version"])
-        if version <= _NEWEST_SCHEMA:
-            published = [engine for engine in manifest["engines"] if engine["path"]]
-            names = [*manifest["files"], *(name for e in published for name in (e["path"], e["file"], *e["files"]))]
-            escaping, failed = [name for name in names if not is_inside(name)], manifest["status"] == "failed"
+        stored = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(
             f"{path}: cannot be read ({error.strerror}). Name a folder that `optimize run` wrote."
         ) from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is damaged or is not a manifest ({error!r}). Copy or build the release again."
-        ) from error
-    if version > _NEWEST_SCHEMA:
-        raise SetupError(f"{path} has schema version {version}. Upgrade optimize to read it.")
-    if failed and not allow_failed:
+    except ValueError as error:
+        raise _damaged(path, error) from error
+    match stored:
+        case {"schema_version": int(version)} if version > SCHEMA_VERSION:
+            raise SetupError(f"{path} has schema version {version}. Upgrade optimize to read it.")
+    try:
+        manifest = Manifest.model_validate(stored)
+    except ValidationError as error:
+        raise _damaged(path, first_problem(error)) from error
+    if manifest.status == "failed" and not allow_failed:
         raise GateError(f"{folder} records a failed run, and holds no engine. Its report.html says what failed.")
-    if escaping:
+    names = list(manifest.files)
+    for engine in manifest.engines:
+        if engine.path:
+            names += [engine.path, engine.file, *engine.files]
+    if escaping := [name for name in names if not is_inside(name)]:
         raise InputError(f"{path} names {escaping[0]}, which is outside its folder.")
     return manifest
+
+
+def published_engine(folder: Path, entry: EngineEntry) -> backends.Engine:
+    """The engine that an entry of this output folder's manifest describes."""
+    assert entry.path is not None
+    return backends.Engine((folder / entry.path).parent, entry)
 
 
 def mismatches(folder: Path, files: Mapping[str, str]) -> list[str]:
@@ -59,23 +72,26 @@ def mismatches(folder: Path, files: Mapping[str, str]) -> list[str]:
     return problems
 
 
-def engine_problems(folder: Path, engine: Mapping[str, Any], checked: Mapping[str, str] | None = None) -> list[str]:
+def engine_problems(folder: Path, engine: EngineEntry, checked: Mapping[str, str] | None = None) -> list[str]:
     """Every file that loading the engine reads must have a digest. Those in `checked` are not read again."""
-    home = engine["path"].rpartition("/")[0]
-    read = [f"{home}/{name}" for name in (engine["file"], *engine["settings"].get("plugins", ()))]
-    problems = [f"{name} has no digest" for name in read if name not in engine["files"]]
-    pairs = dict.fromkeys([*engine["files"].items(), (engine["path"], engine["sha256"])])
-    return problems + [p for n, d in pairs if (checked or {}).get(n) != d for p in mismatches(folder, {n: d})]
+    assert engine.path is not None
+    home = engine.path.rpartition("/")[0]
+    read = [f"{home}/{name}" for name in (engine.file, *engine.settings.get("plugins", ()))]
+    problems = [f"{name} has no digest" for name in read if name not in engine.files]
+    for name, digest in dict.fromkeys([*engine.files.items(), (engine.path, engine.sha256)]):
+        if not checked or checked.get(name) != digest:
+            problems += mismatches(folder, {name: digest})
+    return problems
 
 
-def pick(manifest: Mapping[str, Any], name: str | None) -> dict[str, Any]:
+def pick(manifest: Manifest, name: str | None) -> EngineEntry:
     """The engine with this id, with this id before its `@`, or for this target."""
-    engines: list[dict[str, Any]] = manifest["engines"]
-    found = [e for e in engines if name in (None, e["id"], e["id"].partition("@")[0], e["target"])]
+    engines = manifest.engines
+    found = [e for e in engines if name in (None, e.id, e.id.partition("@")[0], e.target)]
     if len(found) > 1:
-        raise InputError(f"there are several engines: {', '.join(e['id'] for e in found)}. Name one with `engine`.")
+        raise InputError(f"there are several engines: {', '.join(e.id for e in found)}. Name one with `engine`.")
     if not found:
-        raise InputError(f"there is no engine `{name}`. {suggest(name, [e['id'] for e in engines])}")
+        raise InputError(f"there is no engine `{name}`. {suggest(name, [e.id for e in engines])}")
     return found[0]
 
 
@@ -83,14 +99,15 @@ class LoadedEngine:
     """A published engine, with the settings that it was validated under. Use it from one thread at a time."""
 
     def __init__(self, engine: backends.Engine) -> None:
-        self.inputs, self.description = engine.inputs, engine.meta
+        self.inputs = engine.inputs
+        self.description = engine.description.to_json()
         self._profiles = engine.profiles if engine.target.runtime.gpu else []
         self._runner = engine.load()
 
     def run(self, feed: Mapping[str, Any]) -> Feed:
         names = [tensor.name for tensor in self.inputs]
-        for name in feed.keys() - set(names):
-            raise InputError(f"the engine has no input `{name}`. {suggest(name, names)}")
+        if unknown := [name for name in feed if name not in names]:
+            raise InputError(f"the engine has no input `{unknown[0]}`. {suggest(unknown[0], names)}")
         arrays = {}
         for tensor in self.inputs:
             if tensor.name not in feed:
@@ -118,9 +135,9 @@ def load(folder: str | PathLike[str], engine: str | None = None, *, allow_unvali
     chosen = pick(read_manifest(root), engine)
     if problems := engine_problems(root, chosen):
         raise GateError(f"{root}: {'; '.join(problems)}. Copy or build the release again.")
-    if chosen["status"] != "validated" and not allow_unvalidated:
+    if chosen.status != "validated" and not allow_unvalidated:
         raise GateError(
-            f"{chosen['id']} has not been validated. Run `optimize verify {root} --run --out DIR` on this host, "
+            f"{chosen.id} has not been validated. Run `optimize verify {root} --run --out DIR` on this host, "
             "or pass `allow_unvalidated=True`."
         )
-    return LoadedEngine(backends.Engine((root / chosen["path"]).parent, EngineDescription.model_validate(chosen)))
+    return LoadedEngine(published_engine(root, chosen))

@@ -6,19 +6,20 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from optimizer.errors import InputError
+from optimizer.errors import InputError, OptimizeError
 from optimizer.release import attestation
 from optimizer.release.folders import Folder
 from optimizer.release.loading import MANIFEST
+from optimizer.release.manifest import Manifest
 from optimizer.release.report import page
 from optimizer.storage import digests
 from optimizer.storage.files import is_inside
 
 if TYPE_CHECKING:
-    from optimizer.release.contents import Release
     from optimizer.release.signing import Signer
 
 REPORT = "report.html"
@@ -29,18 +30,36 @@ _ENVELOPE = re.compile(r"provenance-[0-9a-f]{12}\.dsse\.json")
 _FAILED = ".failed"
 
 
+class File(NamedTuple):
+    source: Path
+    digest: str
+
+
+@dataclass(frozen=True)
+class Release:
+    manifest: Manifest
+    # By path in the output folder.
+    files: Mapping[str, File]
+    # Of a failed run: each failed step's log, and what went wrong.
+    logs: Mapping[str, str] = field(default_factory=dict)
+    error: OptimizeError | None = None
+
+
 def in_transit(folder: Folder) -> set[str]:
+    """The files that an interrupted run was adding or removing."""
     with suppress(ValueError, TypeError):
         listed = {*json.loads(folder.read(JOURNAL) or b""), JOURNAL, *filter(_PARTIAL.fullmatch, folder.names())}
         return set(filter(is_inside, listed))
     return set()
 
 
-def _ours(folder: Folder) -> set[str]:
+def _written_by_us(folder: Folder) -> set[str]:
     """The files that earlier runs wrote. Raises if there are others, and no manifest of ours beside them."""
-    names = in_transit(folder) | set(filter(_PARTIAL.fullmatch, present := folder.names()))
+    present = folder.names()
+    names = in_transit(folder) | set(filter(_PARTIAL.fullmatch, present))
     if MANIFEST in present:
         with suppress(ValueError, TypeError, KeyError):
+            # Not validated, since a damaged release is one to replace.
             manifest = json.loads(folder.read(MANIFEST) or b"")
             if manifest["schema_version"] and manifest["steps"]:
                 return names | {
@@ -54,22 +73,25 @@ def _ours(folder: Folder) -> set[str]:
 
 
 def check_destination(folder: Folder) -> None:
-    with folder.reaching():
+    with folder.reporting_errors():
         for each in (folder, folder.beside(_FAILED)):
-            _ours(each)
+            _written_by_us(each)
 
 
 def _replace(folder: Folder, release: Release, extra: Mapping[str, bytes], signer: Signer | None) -> None:
-    before, manifest = _ours(folder), release.manifest
+    before = _written_by_us(folder)
+    manifest = release.manifest
     html = page.render(manifest).encode()
-    manifest["files"] = {name: digest for name, (_, digest) in sorted(release.files.items())}
-    manifest["files"] |= {name: digests.of_bytes(content) for name, content in {**extra, REPORT: html}.items()}
-    text = (json.dumps(manifest, indent=2, allow_nan=False) + "\n").encode()
-    files: dict[str, bytes | Path] = {n: path for n, (path, d) in release.files.items() if not folder.holds(n, d)}
+    manifest.files = {name: file.digest for name, file in sorted(release.files.items())}
+    manifest.files |= {name: digests.of_bytes(content) for name, content in {**extra, REPORT: html}.items()}
+    text = (json.dumps(manifest.to_json(), indent=2, allow_nan=False) + "\n").encode()
+    files: dict[str, bytes | Path] = {
+        name: file.source for name, file in release.files.items() if not folder.holds(name, file.digest)
+    }
     files |= extra
     if signer is not None:
         files[attestation.envelope_name(text)] = signer.envelope(attestation.statement(text))
-    current = {*manifest["files"], *files, MANIFEST}
+    current = {*manifest.files, *files, MANIFEST}
     # What stays the same is in no transit, and is held to its digest all along.
     folder.write(JOURNAL, json.dumps(sorted((before ^ current) | {REPORT})).encode())
     for name, content in {**files, MANIFEST: text, REPORT: html}.items():
@@ -79,15 +101,15 @@ def _replace(folder: Folder, release: Release, extra: Mapping[str, bytes], signe
 
 
 def publish(release: Release, folder: Folder, signer: Signer | None = None) -> None:
-    with folder.reaching(), folder.locked():
+    with folder.reporting_errors(), folder.locked():
         _replace(folder, release, {}, signer)
         failed = folder.beside(_FAILED)
-        for name in sorted(_ours(failed), key=lambda name: name == MANIFEST):
+        for name in sorted(_written_by_us(failed), key=lambda name: name == MANIFEST):
             failed.remove(name)
 
 
 def record_failure(release: Release, folder: Folder) -> Folder:
     failed = folder.beside(_FAILED)
-    with folder.reaching(), folder.locked():
+    with folder.reporting_errors(), folder.locked():
         _replace(failed, release, {f"logs/{step}.log": text.encode() for step, text in release.logs.items()}, None)
     return failed

@@ -66,7 +66,8 @@ class Signer:
     def envelope(self, statement: dict[str, Any]) -> bytes:
         from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-        payload, public = json.dumps(statement).encode(), self.key.public_key()
+        payload = json.dumps(statement).encode()
+        public = self.key.public_key()
         signature = {
             "keyid": digests.of_bytes(public.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)),
             "sig": b64encode(self.key.sign(_signed_bytes(payload), *_scheme(public))).decode(),
@@ -87,7 +88,9 @@ def signed_subjects(envelope: bytes | None, key: Path) -> dict[str, str]:
     with suppress(ValueError, KeyError, TypeError):
         found = json.loads(envelope or b"")
         payload = b64decode(found["payload"])
-        for signature in found["signatures"] if found["payloadType"] == _PAYLOAD_TYPE else ():
+        if found["payloadType"] != _PAYLOAD_TYPE:
+            return {}
+        for signature in found["signatures"]:
             with suppress(InvalidSignature):
                 public.verify(b64decode(signature["sig"]), _signed_bytes(payload), *_scheme(public))
                 return {subject["name"]: subject["digest"]["sha256"] for subject in json.loads(payload)["subject"]}

@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from optimizer.errors import SetupError
+from optimizer.release.manifest import Manifest
 from optimizer.release.report import page, summary
 from optimizer.storage import remote
 from optimizer.system import tools
 
 
 @contextmanager
-def _reaching(uri: str) -> Iterator[None]:
+def _reporting_errors(uri: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -32,23 +32,27 @@ class Tracker:
             os.environ.setdefault(name, value)
         if uri.startswith("file:") or "://" not in uri:
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
-        with _reaching(uri):
+        with _reporting_errors(uri):
             from mlflow import MlflowClient
 
-            self._uri, self._client = uri, MlflowClient(uri)
+            self._uri = uri
+            self._client = MlflowClient(uri)
             self._client.search_experiments(max_results=1)
 
-    def log(self, manifest: Mapping[str, Any]) -> None:
+    def log(self, manifest: Manifest) -> None:
         from mlflow.entities import Metric, Param
 
-        client, name, now = self._client, manifest["recipe"]["name"], int(time.time() * 1000)
-        parameters = {"model": manifest["source"]["model"], "recipe_sha256": manifest["recipe"]["sha256"]}
-        parameters |= {f"data/{data}": entry["sha256"] for data, entry in manifest["data"].items()}
-        parameters |= {f"{engine['id']}/sha256": engine["sha256"] for engine in manifest["engines"]}
-        figures = {f"{e['id']}/{key}": value for e in manifest["engines"] for key, value in summary.figures(e).items()}
-        tags = {"optimize.status": manifest["status"]}
-        tags |= {"mlflow.source.git.commit": commit} if (commit := manifest["environment"]["git_commit"]) else {}
-        with _reaching(self._uri):
+        client = self._client
+        name = manifest.recipe.name
+        now = int(time.time() * 1000)
+        parameters: dict[str, str | None] = {"model": manifest.source.model, "recipe_sha256": manifest.recipe.sha256}
+        parameters |= {f"data/{data}": entry.sha256 for data, entry in manifest.data.items()}
+        parameters |= {f"{engine.id}/sha256": engine.sha256 for engine in manifest.engines}
+        figures = {f"{e.id}/{key}": value for e in manifest.engines for key, value in summary.figures(e).items()}
+        tags: dict[str, str] = {"optimize.status": manifest.status}
+        if commit := manifest.environment.git_commit:
+            tags["mlflow.source.git.commit"] = commit
+        with _reporting_errors(self._uri):
             known = client.get_experiment_by_name(name)
             run = client.create_run(
                 known.experiment_id if known else client.create_experiment(name), tags=tags
@@ -58,9 +62,9 @@ class Tracker:
                 [Metric(_key(key), value, now, 0) for key, value in figures.items()],
                 [Param(_key(key), str(value)) for key, value in parameters.items()],
             )
-            client.log_dict(run, manifest, "manifest.json")
+            client.log_dict(run, manifest.to_json(), "manifest.json")
             client.log_text(run, page.render(manifest), "report.html")
-            client.set_terminated(run, "FAILED" if manifest["status"] == "failed" else "FINISHED")
+            client.set_terminated(run, "FAILED" if manifest.status == "failed" else "FINISHED")
 
 
 def _key(text: str) -> str:

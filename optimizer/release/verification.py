@@ -9,24 +9,26 @@ from typing import Any
 from optimizer.errors import GateError, InputError, combined
 from optimizer.release import attestation, folders, publish, signing
 from optimizer.release.loading import MANIFEST, engine_problems, mismatches, read_manifest
+from optimizer.release.manifest import Manifest
 from optimizer.storage import digests, remote
 
 Location = str | PathLike[str]
 
 
-def _problems(root: Path, manifest: dict[str, Any], key: Path | None) -> list[str]:
-    folder, content = folders.Local(root), (root / MANIFEST).read_bytes()
+def _problems(root: Path, manifest: Manifest, key: Path | None) -> list[str]:
+    folder = folders.Local(root)
+    content = (root / MANIFEST).read_bytes()
     envelope = attestation.envelope_name(content)
     # Anyone could write a journal, so it excuses nothing where a signature is asked for.
     moving = set() if key else publish.in_transit(folder)
-    files = {name: digest for name, digest in manifest["files"].items() if name != publish.REPORT or name not in moving}
-    problems = mismatches(root, files) + [
-        p for engine in manifest["engines"] for p in engine_problems(root, engine, files)
-    ]
-    added = set(folder.names()) - {*manifest["files"], MANIFEST, envelope, ".lock"}
+    files = {name: digest for name, digest in manifest.files.items() if name != publish.REPORT or name not in moving}
+    problems = mismatches(root, files)
+    for engine in manifest.engines:
+        problems += engine_problems(root, engine, files)
+    added = set(folder.names()) - {*manifest.files, MANIFEST, envelope, ".lock"}
     problems += [f"{name} is not in the manifest" for name in sorted(added - moving)]
     if added & moving:
-        manifest["warnings"].append("a run was changing this folder, and the next one will clear up after it")
+        manifest.warnings.append("a run was changing this folder, and the next one will clear up after it")
     if key and signing.signed_subjects(folder.read(envelope), key).get(MANIFEST) != digests.of_bytes(content):
         signed = any(name.endswith(".dsse.json") for name in folder.names())
         problems.append(f"{MANIFEST} is not what this key signed" if signed else "there is no signature")
@@ -47,31 +49,35 @@ def verify(
     if problems := _problems(root, manifest, Path(key) if key else None):
         raise GateError("\n".join(f"{remote.shown(str(folder))}: {problem}." for problem in dict.fromkeys(problems)))
     if not run:
-        return manifest
+        return manifest.to_json()
     from optimizer.release import replay
-    from optimizer.release.contents import Release
 
-    for engine in manifest["engines"]:
-        if any(map(engine["settings"].get, ("plugins", "version_compatible"))) and not (key or trust_code):
-            raise InputError(f"{engine['id']} holds native code. Check who signed it with --key, or pass --trust-code.")
+    for engine in manifest.engines:
+        if any(map(engine.settings.get, ("plugins", "version_compatible"))) and not (key or trust_code):
+            raise InputError(f"{engine.id} holds native code. Check who signed it with --key, or pass --trust-code.")
     destination = None if out is None else folders.at(str(out))
     if destination:
         publish.check_destination(destination)
-    if errors := replay.settle(manifest, root):
+    if errors := replay.run_engines(manifest, root):
         error = combined(errors)
-        error.manifest = manifest
+        error.manifest = manifest.to_json()
         raise error
     if destination:
-        kept = (n for n in manifest["files"] if n != publish.REPORT and not n.startswith("deferred/"))
-        publish.publish(Release(manifest, {name: (root / name, manifest["files"][name]) for name in kept}), destination)
-    return manifest
+        files = {
+            name: publish.File(root / name, digest)
+            for name, digest in manifest.files.items()
+            if name != publish.REPORT and not name.startswith("deferred/")
+        }
+        publish.publish(publish.Release(manifest, files), destination)
+    return manifest.to_json()
 
 
 def sign(folder: Location, key: Location) -> str:
     """Sign a release that matches its manifest. Returns the envelope's name."""
-    signer, destination = signing.read_signer(Path(key)), folders.at(str(folder))
+    signer = signing.read_signer(Path(key))
+    destination = folders.at(str(folder))
     read_manifest(remote.local_path(folder))
-    with destination.reaching(), destination.locked():
+    with destination.reporting_errors(), destination.locked():
         verify(folder)
         content = destination.read(MANIFEST) or b""
         destination.write(attestation.envelope_name(content), signer.envelope(attestation.statement(content)))

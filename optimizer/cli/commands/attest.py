@@ -12,5 +12,6 @@ from optimizer.storage import remote
 
 
 def main(arguments: Namespace) -> None:
-    verify(folder := remote.local_path(arguments.folder))
+    folder = remote.local_path(arguments.folder)
+    verify(folder)
     print_json(attestation.statement((folder / MANIFEST).read_bytes()))

@@ -16,10 +16,14 @@ _DEFAULT_DAYS = 30
 
 
 def _prune(cache: Cache, arguments: Namespace) -> None:
-    try:
-        limit = 0 if arguments.all else math.inf if arguments.max_size is None else byte_count(arguments.max_size)
-    except ValueError as error:
-        raise InputError(f"--max-size: {error}") from error
+    limit = math.inf
+    if arguments.all:
+        limit = 0
+    elif arguments.max_size is not None:
+        try:
+            limit = byte_count(arguments.max_size)
+        except ValueError as error:
+            raise InputError(f"--max-size: {error}") from error
     default = _DEFAULT_DAYS if limit == math.inf else math.inf
     days = default if arguments.older_than is None else arguments.older_than
     dropped, freed = cache.prune(max_bytes=limit, max_age=days * 86400)

@@ -11,7 +11,7 @@ from optimizer.cli.terminal import progress
 from optimizer.errors import InputError
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.recipe.parse import read_recipe
-from optimizer.runs import settled
+from optimizer.runs import partial_run
 
 
 def main(arguments: Namespace) -> None:
@@ -31,7 +31,10 @@ def main(arguments: Namespace) -> None:
     needed = [need for step in subjects for need in step.waits_for]
     with ExitStack() as stack:
         with progress() as listener:
-            plan = stack.enter_context(settled(recipe, steps, needed, arguments.cache_dir, arguments.jobs, listener))
+            run = partial_run(
+                recipe, steps, needed, cache_dir=arguments.cache_dir, jobs=arguments.jobs, listener=listener
+            )
+            plan = stack.enter_context(run)
         for step in subjects:
             assert step.definition.diagnose is not None
             print(f"\n{step.id}, on the {data} data:", flush=True)

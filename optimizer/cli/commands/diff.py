@@ -15,10 +15,14 @@ from optimizer.storage import remote
 
 
 def _brief(value: Any) -> str:
+    if value is None:
+        return "-"
     if isinstance(value, float):
         return f"{value:.6g}"
-    text = "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text[:12] if re.fullmatch("[0-9a-f]{40,}", text) else text if len(text) <= 60 else f"{text[:57]}..."
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if re.fullmatch("[0-9a-f]{40,}", text):
+        return text[:12]
+    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def main(arguments: Namespace) -> None:

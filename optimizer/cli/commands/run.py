@@ -4,32 +4,35 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
 from optimizer.cli.terminal import print_json, progress, table
 from optimizer.errors import OptimizeError, SetupError, combined
+from optimizer.release.manifest import Manifest
 from optimizer.release.report import summary
 from optimizer.runs import output_folder, run_all
 from optimizer.storage import remote
 from optimizer.storage.files import write_text
 
-Manifest = Mapping[str, Any]
-
 
 def show(manifests: Sequence[Manifest], *, as_json: bool) -> None:
+    """Print remarks on standard error, and the table or the JSON on standard output."""
+    several = len(manifests) > 1
     for manifest in manifests:
-        prefix = f"{manifest['recipe']['name']}: " * (len(manifests) > 1)
+        prefix = f"{manifest.recipe.name}: " if several else ""
         for line in summary.remarks(manifest):
             print(prefix + line, file=sys.stderr)
         if not as_json and (rows := summary.rows(manifest)):
-            print("", *[prefix] * bool(prefix), table(summary.COLUMNS, rows), "", sep="\n", flush=True)
+            heading = f"{prefix}\n" if several else ""
+            print(f"\n{heading}{table(summary.COLUMNS, rows)}\n", flush=True)
     if as_json and manifests:
-        print_json(manifests if len(manifests) > 1 else manifests[0])
+        values = [manifest.to_json() for manifest in manifests]
+        print_json(values if several else values[0])
 
 
-def _tell_ci(arguments: Namespace, manifests: Sequence[Manifest], error: OptimizeError | None) -> None:
+def _write_ci_files(arguments: Namespace, manifests: Sequence[Manifest], error: OptimizeError | None) -> None:
     if arguments.junit or arguments.summary:
         from optimizer.release.report import ci
 
@@ -41,17 +44,18 @@ def _tell_ci(arguments: Namespace, manifests: Sequence[Manifest], error: Optimiz
                 raise SetupError(f"{path} cannot be written ({raised.strerror}).") from raised
 
 
-def _point_to(manifest: Manifest, folder: str) -> None:
-    print(f"{manifest['status']}: {folder}")
-    for package in manifest["packages"]:
-        print(f"{package['format']} package of {package['engine']}: {folder}/{package['path']}")
-    if manifest["status"] == "unvalidated":
+def _print_locations(manifest: Manifest, folder: str) -> None:
+    print(f"{manifest.status}: {folder}")
+    for package in manifest.packages:
+        print(f"{package.format} package of {package.engine}: {folder}/{package.path}")
+    if manifest.status == "unvalidated":
         print(f"On the host with the GPU, run: optimize verify {folder} --run --out DIR")
 
 
 def main(arguments: Namespace) -> None:
-    tracker, errors = None, list[OptimizeError]()
-    manifests: Sequence[Manifest]
+    tracker = None
+    errors = []
+    results: Sequence[dict[str, Any]]
     try:
         if arguments.mlflow:
             from optimizer.release.tracking import Tracker
@@ -63,19 +67,21 @@ def main(arguments: Namespace) -> None:
         }
         # Ray reports a lost worker on standard output, which is for results.
         with redirect_stdout(sys.stderr), progress() as listener:
-            manifests = run_all(
+            results = run_all(
                 arguments.recipes, arguments.out, variables=dict(arguments.set), listener=listener, **passed
             )
     except OptimizeError as error:
-        manifests, errors = error.manifests, [error]
+        results = error.manifests
+        errors.append(error)
+    manifests = [Manifest.model_validate(result) for result in results]
     show(manifests, as_json=arguments.json)
     for manifest in manifests:
-        if not arguments.json and manifest["status"] != "failed":
-            _point_to(
-                manifest, remote.shown(output_folder(manifest["recipe"]["name"], arguments.out, len(manifests) > 1))
+        if not arguments.json and manifest.status != "failed":
+            _print_locations(
+                manifest, remote.shown(output_folder(manifest.recipe.name, arguments.out, len(manifests) > 1))
             )
     try:
-        _tell_ci(arguments, manifests, next(iter(errors), None))
+        _write_ci_files(arguments, manifests, next(iter(errors), None))
         if tracker:
             for manifest in manifests:
                 tracker.log(manifest)

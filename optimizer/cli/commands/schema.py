@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from optimizer.cli.terminal import print_json
 from optimizer.recipe import schema as recipe
-from optimizer.release import schema as manifest
+from optimizer.release import manifest
 
 
 def main(arguments: Namespace) -> None:

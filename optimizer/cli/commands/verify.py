@@ -6,6 +6,7 @@ from argparse import Namespace
 
 from optimizer.cli.commands.run import show
 from optimizer.errors import InputError, OptimizeError
+from optimizer.release.manifest import Manifest
 from optimizer.release.verification import verify
 from optimizer.storage import remote
 
@@ -14,17 +15,20 @@ def main(arguments: Namespace) -> None:
     if arguments.out and not arguments.run:
         raise InputError("--out writes the release that --run has validated. Add --run.")
     try:
-        manifest = verify(
+        result = verify(
             arguments.folder, key=arguments.key, run=arguments.run, out=arguments.out, trust_code=arguments.trust_code
         )
     except OptimizeError as error:
-        show([error.manifest] if error.manifest else [], as_json=arguments.json)
+        if error.manifest:
+            show([Manifest.model_validate(error.manifest)], as_json=arguments.json)
         raise
+    manifest = Manifest.model_validate(result)
     show([manifest], as_json=arguments.json)
     if not arguments.json:
         checks = [
             "every file matches the manifest",
             "the signature is good" if arguments.key else "no signature was checked",
         ]
-        checks += ["every engine runs here"] * arguments.run
-        print(f"{manifest['status']}: {remote.shown(arguments.out or arguments.folder)}: {', '.join(checks)}")
+        if arguments.run:
+            checks.append("every engine runs here")
+        print(f"{manifest.status}: {remote.shown(arguments.out or arguments.folder)}: {', '.join(checks)}")

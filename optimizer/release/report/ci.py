@@ -3,53 +3,65 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 from xml.etree import ElementTree
 
+from optimizer.release.manifest import Manifest
 from optimizer.release.report import summary
 
-Manifest = Mapping[str, Any]
+_Outcome = Literal["failure", "error", "skipped"]
+_STEP_OUTCOMES: dict[str, _Outcome] = {"failed": "error", "skipped": "skipped"}
+
+
+@dataclass(frozen=True)
+class _Case:
+    group: str
+    name: str
+    # JUnit's element for what became of it. None if it passed.
+    outcome: _Outcome | None = None
+    message: str = ""
+    seconds: float = 0
 
 
 def _legal(text: object) -> str:
     return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", str(text))
 
 
-def _cases(manifest: Manifest) -> Iterable[tuple[str, str, str | None, str, float]]:
-    """Class, name, the kind of trouble, its message, and seconds. A run that failed always has some trouble."""
-    troubled = False
-    for engine in manifest["engines"]:
-        for gate in engine["gates"]:
-            troubled |= not gate["passed"]
-            name = f"{gate['step'].partition('@')[0]}: {gate['name']} {gate['bound']}"
-            yield engine["id"], name, None if gate["passed"] else "failure", gate.get("message", ""), 0
-    for engine in manifest["rejected"]:
-        yield engine["id"], "selected", "skipped", engine["selection"], 0
-    for step in manifest["steps"]:
-        kind = {"failed": "error", "skipped": "skipped"}.get(step["status"])
-        troubled |= kind == "error"
-        yield "steps", step["id"], kind, step.get("error") or step.get("reason", ""), step["seconds"]
-    if manifest["errors"] and not troubled:
-        yield "steps", "run", "error", "\n".join(manifest["errors"]), 0
+def _cases(manifest: Manifest) -> list[_Case]:
+    """One for each gate, rejected engine and step. A run that failed always has a failure or an error among them."""
+    cases = []
+    for engine in manifest.engines:
+        for gate in engine.gates:
+            name = f"{gate.step.partition('@')[0]}: {gate.name} {gate.bound}"
+            cases.append(_Case(engine.id, name, outcome=None if gate.passed else "failure", message=gate.message))
+    for engine in manifest.rejected:
+        cases.append(_Case(engine.id, "selected", outcome="skipped", message=engine.selection or ""))
+    for step in manifest.steps:
+        message = step.error or step.reason or ""
+        cases.append(_Case("steps", step.id, _STEP_OUTCOMES.get(step.status), message=message, seconds=step.seconds))
+    if manifest.errors and not any(case.outcome in ("failure", "error") for case in cases):
+        cases.append(_Case("steps", "run", outcome="error", message="\n".join(manifest.errors)))
+    return cases
 
 
 def junit(manifests: Sequence[Manifest], error: str | None = None) -> str:
     """`error` is for a run that ended before it had any manifest."""
-    suites = {m["recipe"]["name"]: list(_cases(m)) for m in manifests} or {
-        "optimize": [("steps", "run", "error", error or "", 0)]
-    }
+    suites = {manifest.recipe.name: _cases(manifest) for manifest in manifests}
+    if not suites:
+        suites["optimize"] = [_Case("steps", "run", outcome="error", message=error or "")]
     root = ElementTree.Element("testsuites", name="optimize")
     for name, cases in suites.items():
-        kinds = [case[2] for case in cases]
-        counts = {"tests": len(cases), "failures": kinds.count("failure"), "errors": kinds.count("error")}
-        counts["skipped"] = kinds.count("skipped")
+        outcomes = [case.outcome for case in cases]
+        counts = {"tests": len(cases), "failures": outcomes.count("failure"), "errors": outcomes.count("error")}
+        counts["skipped"] = outcomes.count("skipped")
         suite = ElementTree.SubElement(root, "testsuite", {key: str(n) for key, n in counts.items()}, name=_legal(name))
-        for group, title, kind, message, seconds in cases:
-            named = {"classname": _legal(f"{name}.{group}"), "name": _legal(title), "time": str(seconds)}
-            case = ElementTree.SubElement(suite, "testcase", named)
-            if kind:
-                ElementTree.SubElement(case, kind, message=_legal(message)).text = _legal(message)
+        for case in cases:
+            named = {"classname": _legal(f"{name}.{case.group}"), "name": _legal(case.name), "time": str(case.seconds)}
+            element = ElementTree.SubElement(suite, "testcase", named)
+            if case.outcome:
+                ElementTree.SubElement(element, case.outcome, message=_legal(case.message)).text = _legal(case.message)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
@@ -57,7 +69,9 @@ def junit(manifests: Sequence[Manifest], error: str | None = None) -> str:
 def _plain(text: object) -> str:
     """No markup, link or mention can come of it."""
     escaped = re.sub(r"[\\`*_\[\]|~#$!]", r"\\\g<0>", " ".join(_legal(text).split()))
-    return re.sub("[&<>@]|:(?=//)", lambda found: f"&#{ord(found[0])};" + "&#8203;" * (found[0] == "@"), escaped)
+    escaped = re.sub("[&<>@]|:(?=//)", lambda found: f"&#{ord(found[0])};", escaped)
+    # A zero-width space after the at sign keeps it from being a mention.
+    return escaped.replace("&#64;", "&#64;&#8203;")
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
@@ -68,10 +82,10 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
 def markdown(manifests: Sequence[Manifest], error: str | None = None) -> str:
     lines = [] if manifests else ["### optimize: failed", "", _plain(error), ""]
     for manifest in manifests:
-        lines += [f"### {_plain(manifest['recipe']['name'])}: {manifest['status']}", ""]
+        lines += [f"### {_plain(manifest.recipe.name)}: {manifest.status}", ""]
         lines += _table(summary.COLUMNS, summary.rows(manifest))
-        lines += [f"- {_plain(line)}" for line in (*manifest["errors"], *summary.remarks(manifest))]
-        gates = [(engine["id"], *summary.gate_row(gate)) for engine in manifest["engines"] for gate in engine["gates"]]
+        lines += [f"- {_plain(line)}" for line in (*manifest.errors, *summary.remarks(manifest))]
+        gates = [(engine.id, *summary.gate_row(gate)) for engine in manifest.engines for gate in engine.gates]
         if gates:
             table = _table(("Engine", *summary.GATE_COLUMNS), gates)
             lines += ["", f"<details><summary>{len(gates)} gates</summary>", "", *table, "</details>", ""]

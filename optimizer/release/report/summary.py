@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+
+from optimizer.backends.timing import Benchmark
+from optimizer.release.manifest import EngineEntry, GateEntry, Manifest
 
 COLUMNS = ("Engine", "Size", "Precision", "Accuracy", "Latency", "Verdict")
 GATE_COLUMNS = ("Step", "Gate", "Value", "Interval", "Threshold", "Result")
@@ -17,8 +19,10 @@ def figure(value: float) -> str:
 
 
 def size(count: float) -> str:
-    unit = next((u for u in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= u[1]), ("B", 1))
-    return f"{figure(count / unit[1])} {unit[0]}"
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= factor:
+            return f"{figure(count / factor)} {unit}"
+    return f"{figure(count)} B"
 
 
 def mix(shares: Mapping[str, float]) -> str:
@@ -26,71 +30,89 @@ def mix(shares: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {share:.1%}".replace(".0%", "%") for name, share in ranked if share >= 0.0005) or "-"
 
 
-def _accuracy(metrics: Mapping[str, Any]) -> str:
+def _accuracy(metrics: Mapping[str, float | None]) -> str:
+    known = {name: value for name, value in metrics.items() if value is not None}
+    if known.keys() >= {"top1", "reference_top1", "agreement"}:
+        points = 100 * (known["top1"] - known["reference_top1"])
+        return f"top-1 {known['top1']:.1%} ({points:+.1f}), agreement {known['agreement']:.1%}"
     parts = []
-    if metrics.get("top1") is not None:
-        parts.append(f"top-1 {metrics['top1']:.1%} ({100 * (metrics['top1'] - metrics['reference_top1']):+.1f})")
-        parts.append(f"agreement {metrics['agreement']:.1%}")
-    else:
-        for name in [name for name in SCORES if metrics.get(name) is not None][:2]:
-            before = metrics.get(f"reference_{name}")
-            parts.append(f"{name} {metrics[name]:.{5 if name == 'cosine' else 4}f}")
-            parts[-1] += f" ({metrics[name] - before:+.4f})" if before else ""
+    for name in [name for name in SCORES if name in known][:2]:
+        text = f"{name} {known[name]:.{5 if name == 'cosine' else 4}f}"
+        if before := known.get(f"reference_{name}"):
+            text += f" ({known[name] - before:+.4f})"
+        parts.append(text)
     return ", ".join(parts) or "-"
 
 
-def _latency(benchmark: Mapping[str, Any] | None) -> str:
-    if not benchmark:
+def _latency(benchmark: Benchmark | None) -> str:
+    if benchmark is None:
         return "-"
-    text = f"{figure((benchmark.get('device') or benchmark['end_to_end'])['p50_ms'])} ms / {benchmark['batch']}"
-    return text + (f", {benchmark['speedup']:.2f}x FP32" if benchmark.get("speedup") else "")
+    text = f"{figure((benchmark.device or benchmark.end_to_end).p50_ms)} ms / {benchmark.batch}"
+    if benchmark.speedup:
+        text += f", {benchmark.speedup:.2f}x FP32"
+    return text
 
 
-def rows(manifest: Mapping[str, Any]) -> list[tuple[str, ...]]:
-    engines = [(engine, engine["status"]) for engine in manifest["engines"]]
-    engines += [
-        (e, "not selected" if e["status"] == "validated" else "failed, not selected") for e in manifest["rejected"]
-    ]
-    return [
-        (
-            e["id"],
-            size(e["bytes"]),
-            mix(e["precision"]),
-            _accuracy(e.get("metrics", {})),
-            _latency(e.get("benchmark")),
-            verdict,
-        )
-        for e, verdict in engines
-    ]
-
-
-def gate_row(gate: Mapping[str, Any]) -> tuple[str, ...]:
-    value, threshold, *ends = (
-        "-" if n is None else f"{n:.6g}" for n in (gate["value"], gate["threshold"], *gate.get("interval", ()))
+def _row(engine: EngineEntry, verdict: str) -> tuple[str, ...]:
+    return (
+        engine.id,
+        size(engine.bytes),
+        mix(engine.precision),
+        _accuracy(engine.metrics),
+        _latency(engine.benchmark),
+        verdict,
     )
-    interval = f"{' to '.join(ends)} ({100 * gate['confidence']:g}%)" if ends else ""
-    limit = f"{'at least' if gate['bound'] == 'min' else 'at most'} {threshold}"
-    limit += " for the interval" * (gate.get("judged_on") == "bound")
-    name = gate["name"] + (f" (worst: {gate['slice']})" if "slice" in gate else "")
-    return gate["step"].partition("@")[0], name, value, interval, limit, "passed" if gate["passed"] else "failed"
 
 
-def figures(engine: Mapping[str, Any]) -> dict[str, float]:
+def rows(manifest: Manifest) -> list[tuple[str, ...]]:
+    """Each engine under `COLUMNS`."""
+    found = [_row(engine, engine.status) for engine in manifest.engines]
+    for engine in manifest.rejected:
+        found.append(_row(engine, "not selected" if engine.status == "validated" else "failed, not selected"))
+    return found
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.6g}"
+
+
+def gate_row(gate: GateEntry) -> tuple[str, ...]:
+    """A gate under `GATE_COLUMNS`."""
+    name = gate.name if gate.slice is None else f"{gate.name} (worst: {gate.slice})"
+    interval = " to ".join(map(_number, gate.interval or ()))
+    if interval and gate.confidence:
+        interval += f" ({100 * gate.confidence:g}%)"
+    limit = f"{'at least' if gate.bound == 'min' else 'at most'} {_number(gate.threshold)}"
+    if gate.judged_on == "bound":
+        limit += " for the interval"
+    return (
+        gate.step.partition("@")[0],
+        name,
+        _number(gate.value),
+        interval,
+        limit,
+        "passed" if gate.passed else "failed",
+    )
+
+
+def figures(engine: EngineEntry) -> dict[str, float]:
     """Every number of an engine that is worth following from release to release."""
-    found = {"bytes": engine["bytes"], **engine.get("metrics", {})}
-    found |= {f"{name}_share": share for name, share in engine["precision"].items()}
-    found |= {gate["name"]: gate["value"] for gate in engine["gates"] if "metric" in gate}
-    if timed := engine.get("benchmark"):
-        times = timed.get("device") or timed["end_to_end"]
-        found |= {"latency_ms": times["p50_ms"], "p99_ms": times["p99_ms"], "throughput": times["throughput"]}
-        found |= {key: timed[key] for key in ("batch", "speedup", "memory_mb")}
+    found: dict[str, float | None] = {"bytes": engine.bytes, **engine.metrics}
+    found |= {f"{name}_share": share for name, share in engine.precision.items()}
+    found |= {gate.name: gate.value for gate in engine.gates if gate.metric}
+    if timed := engine.benchmark:
+        times = timed.device or timed.end_to_end
+        found |= {"latency_ms": times.p50_ms, "p99_ms": times.p99_ms, "throughput": times.throughput}
+        found |= {"batch": timed.batch, "speedup": timed.speedup, "memory_mb": timed.memory_mb}
     return {name: value for name, value in found.items() if value is not None}
 
 
-def remarks(manifest: Mapping[str, Any]) -> list[str]:
-    lines = [f"auto chose {t['backend']}: {t['reason']}" for t in manifest["targets"] if "reason" in t]
-    lines += [f"warning: {warning}" for warning in manifest["warnings"]]
-    for engine in manifest["engines"] + manifest["rejected"]:
-        lines += [f"warning: {engine['id']}: {caveat}" for caveat in engine["caveats"]]
-        lines += [f"{engine['id']}: {engine['selection']}"] if "selection" in engine else []
+def remarks(manifest: Manifest) -> list[str]:
+    """What the user should be told besides the table."""
+    lines = [f"auto chose {target.backend}: {target.reason}" for target in manifest.targets if target.reason]
+    lines += [f"warning: {warning}" for warning in manifest.warnings]
+    for engine in manifest.all_engines:
+        lines += [f"warning: {engine.id}: {caveat}" for caveat in engine.caveats]
+        if engine.selection:
+            lines.append(f"{engine.id}: {engine.selection}")
     return lines

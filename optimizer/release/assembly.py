@@ -1,0 +1,175 @@
+"""Assembles the manifest from the steps' records, and decides what the run amounts to."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from optimizer.errors import GateError, OptimizeError, combined
+from optimizer.options import Options
+from optimizer.pipeline.caching.keys import plain
+from optimizer.pipeline.caching.store import Store
+from optimizer.pipeline.plan import Plan
+from optimizer.pipeline.planning.steps import Result, Step
+from optimizer.recipe.parse import Recipe
+from optimizer.release import manifest as records
+from optimizer.release.contents import Contents
+from optimizer.release.engines import gate_failures, judged_engines, overall_status
+from optimizer.release.publish import Release
+from optimizer.storage import digests
+from optimizer.system import cuda, host, tools
+from optimizer.system.targets import Target
+
+# Of a gate: these are our own words, even where a secret happens to be spelt the same.
+_KEYWORDS = {"bound", "judged_on"}
+
+
+def this_host(packages: Mapping[str, str | None], *, gpu: bool) -> dict[str, Any]:
+    """The fields of a `Host`. The driver is asked only with `gpu`."""
+    gpus = cuda.gpus() if gpu else ()
+    return {
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "packages": dict(sorted(packages.items())),
+        "device": {"cpu": host.cpu(), "gpus": list(map(str, gpus))},
+        "driver": {"version": host.driver_version(), "cuda": gpus[0].cuda} if gpus else None,
+    }
+
+
+def assemble(plan: Plan) -> Release:
+    """What to publish of a plan that has run: its manifest with its files, or with its error and logs."""
+    store, steps, recipe = plan.store, plan.steps, plan.store.recipe
+    redact = recipe.document.redact
+    results = {name: plan.results.get(name) or Result("skipped", reason="the run stopped first") for name in steps}
+    published, rejected = judged_engines(steps, results)
+    errors = plan.problems + [result.error for result in results.values() if result.error]
+    errors += [failure for engine in published for failure in gate_failures(engine)]
+    contents = Contents(recipe, steps, results)
+    error = None
+    logs = {}
+    if errors:
+        if any(gate.judges_accuracy and not gate.passed for engine in published + rejected for gate in engine.gates):
+            errors.append(GateError(f"  `optimize diagnose {recipe.document.path.name}` ranks the layers responsible."))
+        error = combined(errors)
+        error = type(error)(redact(str(error)))
+        for name, result in results.items():
+            if result.log and result.log.exists():
+                logs[name] = redact(result.log.read_text("utf-8", "replace"))
+    else:
+        for engine in published:
+            contents.add_engine(engine)
+    for engine in published + rejected:
+        _hide_private(engine, recipe)
+    warnings = [f"{name}: {warning}" for name, result in results.items() for warning in result.warnings]
+    if store.cache.mirror:
+        warnings += redact(store.cache.mirror.warnings())
+    used = {name for step in steps.values() for name in step.uses.data.values()}
+    # The parts are given as JSON, so that a cached run builds one validator for them all.
+    manifest = {
+        "schema_version": records.SCHEMA_VERSION,
+        "status": "failed" if error else overall_status(published),
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "recipe": {"name": redact(recipe.name), "version": 1, "sha256": digests.of_file(recipe.document.path)},
+        "source": _source(recipe, steps, results),
+        "targets": [_target(target) for target in recipe.targets],
+        "data": {name: _data_set(name, store, steps, results) for name in recipe.data if name in used},
+        "environment": _environment(recipe, steps),
+        "steps": [_step(step, results[step.id], store) for step in steps.values()],
+        "engines": published,
+        "rejected": rejected,
+        "packages": [] if error else contents.add_packages(published),
+        "warnings": warnings,
+        "errors": _portable(str(error), store).split("\n") if error else [],
+        "files": {},
+    }
+    return Release(records.Manifest.model_validate(manifest), contents.files, logs=logs, error=error)
+
+
+def _hide_private(engine: records.EngineEntry, recipe: Recipe) -> None:
+    """Take the recipe's secrets out of `engine`, in place, and its samples' names if samples are not to be stored."""
+    redact = recipe.document.redact
+    engine.gates = [
+        redact(gate.to_json()) | gate.model_dump(include=_KEYWORDS, exclude_unset=True) for gate in engine.gates
+    ]
+    engine.caveats = redact(engine.caveats)
+    if engine.changed:
+        engine.changed = redact(engine.changed)
+    if not recipe.store_samples:
+        for sample in engine.changed:
+            sample.pop("name", None)
+
+
+def _portable(text: str, store: Store) -> str:
+    """`text` without this host's folders or the recipe's secrets."""
+    text = text.replace(str(store.cache.folder), "CACHE").replace(str(store.recipe.folder), ".")
+    return str(store.recipe.document.redact(text))
+
+
+def _options(options: Options, store: Store) -> Any:
+    """A file is shown by its name: the step's key and the data set's digest cover its content."""
+    return store.recipe.document.redact(plain(options.model_dump(), lambda path: path.name))
+
+
+def _source(recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) -> dict[str, Any]:
+    result = next(results[step.id] for step in steps.values() if "original" in step.definition.gives)
+    model = recipe.url or (recipe.model if "://" in recipe.model else Path(recipe.model).name)
+    digest = result.fingerprint.get("files", {}).get("model")
+    return {"model": recipe.document.redact(model), "sha256": digest, **result.notes}
+
+
+def _target(target: Target) -> dict[str, str]:
+    entry = {"name": target.name, "backend": target.backend}
+    if target.reason:
+        entry["reason"] = target.reason
+    return entry
+
+
+def _environment(recipe: Recipe, steps: dict[str, Step]) -> dict[str, Any]:
+    packages = {name: version for step in steps.values() for name, version in step.versions.items()}
+    packages[tools.DISTRIBUTION] = tools.version(tools.DISTRIBUTION)
+    gpu = any(target.runtime.gpu for target in recipe.targets)
+    return this_host(packages, gpu=gpu) | {"git_commit": host.git_commit(recipe.folder)}
+
+
+def _data_set(name: str, store: Store, steps: dict[str, Step], results: dict[str, Result]) -> dict[str, Any]:
+    data = store.recipe.data[name]
+    staged = [
+        s.inputs.get(f"data:{role}") for s in steps.values() for role, used in s.uses.data.items() if used == name
+    ]
+    samples = results[staged[0].step].outputs.get("samples") if staged[0] else None
+    try:
+        digest = samples.digest if samples else store.keys.data(data)
+    except OptimizeError:
+        digest = None
+    return {"sha256": digest, "random": data.synthetic, "options": _options(data, store)}
+
+
+def _step(step: Step, result: Result, store: Store) -> dict[str, Any]:
+    fingerprint = result.fingerprint
+    inputs = fingerprint.get("inputs", {}) | {f"file:{role}": d for role, d in fingerprint.get("files", {}).items()}
+    inputs = {f"data:{role}": digest for role, digest in fingerprint.get("data", {}).items()} | inputs
+    record: dict[str, Any] = {
+        "id": step.id,
+        "pass": step.name,
+        "target": step.target and step.target.name,
+        "status": result.status,
+        "key": result.key,
+        "seconds": round(result.seconds, 3),
+        "needs": step.waits_for,
+        "options": _options(step.options, store),
+        "inputs": inputs,
+        "outputs": {kind: artifact.digest for kind, artifact in result.outputs.items()},
+        "tools": fingerprint.get("tools", {}),
+        "device": step.uses.device,
+        "notes": store.recipe.document.redact(result.notes),
+    }
+    if result.verdict:
+        record["passed"] = result.verdict.passed
+    if result.reason is not None:
+        record["reason"] = result.reason
+    if result.error:
+        record["error"] = _portable(str(result.error), store)
+    return record

@@ -1,0 +1,92 @@
+"""Each engine's entry in the manifest: its description, its gates' verdicts, and whether a selection chose it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from pydantic import ValidationError
+
+from optimizer.errors import GateError, OptimizeError, StepError
+from optimizer.metrics.verdicts import Verdict
+from optimizer.pipeline.planning.steps import Result, Step, gates_of
+from optimizer.release.manifest import MEASURED, EngineEntry, GateEntry, Status, first_problem
+from optimizer.release.report.summary import figure
+
+
+def apply_verdict(engine: EngineEntry, step: str, verdict: Verdict) -> None:
+    """Add a step's verdict to `engine`, in place. What it may not set is left out, and a caveat says so."""
+    try:
+        engine.gates += [GateEntry.model_validate(gate.to_json() | {"step": step}) for gate in verdict.gates]
+    except ValidationError as error:
+        raise StepError(f"{step} gave a gate that the manifest cannot hold ({first_problem(error)}).") from error
+    caveats = engine.caveats + verdict.caveats
+    for key, value in verdict.measured.items():
+        if key in MEASURED:
+            try:
+                setattr(engine, key, value)
+            except ValidationError as error:
+                caveats.append(f"{step} measured a `{key}` that does not fit, and is left out ({first_problem(error)})")
+        elif key in EngineEntry.model_fields:
+            caveats.append(f"{step} tried to set `{key}`, which is no measurement, and is left out")
+        else:
+            assert engine.model_extra is not None
+            engine.model_extra[key] = value
+    engine.caveats = list(dict.fromkeys(caveats))
+
+
+def gate_failures(engine: EngineEntry) -> list[OptimizeError]:
+    failed = [gate for gate in engine.gates if not gate.passed]
+    return [GateError(f"{gate.step.partition('@')[0]} failed for {engine.id}: {gate.message}") for gate in failed]
+
+
+def overall_status(engines: Iterable[EngineEntry]) -> Status:
+    """Of a run in which nothing failed."""
+    return "unvalidated" if any(engine.status == "unvalidated" for engine in engines) else "validated"
+
+
+def judged_engines(steps: dict[str, Step], results: dict[str, Result]) -> tuple[list[EngineEntry], list[EngineEntry]]:
+    """Every engine that was built: those to publish, and those that a selection passed over."""
+    engines = {}
+    for step in steps.values():
+        if "engine" in step.definition.gives and not step.definition.gathers and results[step.id].done:
+            target = step.target.name if step.target else None
+            outcome = {"id": step.id, "target": target, "status": "validated", "path": None, "gates": []}
+            engines[step.id] = EngineEntry.model_validate(results[step.id].outputs["engine"].meta | outcome)
+            if not _apply_gates(engines[step.id], gates_of(step.id, steps), results):
+                engines[step.id].status = "unvalidated" if step.uses.deferred else "failed"
+    losers = _apply_selections(engines, steps, results)
+    published = [engine for engine in engines.values() if engine.id not in losers]
+    return published, [engine for engine in engines.values() if engine.id in losers]
+
+
+def _apply_gates(engine: EngineEntry, gates: list[Step], results: dict[str, Result]) -> bool:
+    """Add these steps' verdicts to `engine`. Returns whether all of them ran and passed."""
+    for gate in gates:
+        if verdict := results[gate.id].verdict:
+            apply_verdict(engine, gate.id, verdict)
+    return all(results[gate.id].passed for gate in gates)
+
+
+def _apply_selections(engines: dict[str, EngineEntry], steps: dict[str, Step], results: dict[str, Result]) -> set[str]:
+    """Note on each candidate how it fared, and return the ids that lost. A selection's gates count for its winner."""
+    winners: dict[str, str] = {}
+    losers: set[str] = set()
+    for step in steps.values():
+        if not (step.definition.gathers and results[step.id].done):
+            continue
+        entrants = [winners.get(link.step, link.step) for link in step.inputs.values()]
+        digests = {name: results[name].outputs["engine"].digest for name in entrants if name in engines}
+        chosen = results[step.id].outputs["engine"].digest
+        winner = next(name for name in digests if digests[name] == chosen and engines[name].status == "validated")
+        winners[step.id] = winner
+        losers |= digests.keys() - {winner}
+        milliseconds = results[step.id].notes.get("milliseconds", {})
+        for name, digest in digests.items():
+            reason = "the fastest that passed its gates" if name == winner else f"slower than {winner}"
+            if time := milliseconds.get(digest):
+                reason += f": {figure(time)} ms a sample"
+            engines[name].selection = reason if engines[name].status == "validated" else "it failed its gates"
+        if not _apply_gates(engines[winner], gates_of(step.id, steps), results):
+            engines[winner].status = "failed"
+    final = {winner for name, winner in winners.items() if not any(name in steps[s].waits_for for s in winners)}
+    return losers - final
