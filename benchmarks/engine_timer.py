@@ -17,8 +17,7 @@ import numpy as np
 
 from optimizer import backends
 from optimizer.backends import timing
-from optimizer.backends.description import EngineDescription
-from optimizer.release.loading import pick, read_manifest
+from optimizer.release.loading import pick, published_engine, read_manifest
 
 
 def _default_session(path: Path) -> backends.Runner:
@@ -35,7 +34,7 @@ def _default_session(path: Path) -> backends.Runner:
 
 def _published(release: Path, name: str) -> backends.Runner:
     engine = pick(read_manifest(release), name)
-    return backends.Engine((release / engine["path"]).parent, EngineDescription.model_validate(engine)).load()
+    return published_engine(release, engine).load()
 
 
 def main() -> None:

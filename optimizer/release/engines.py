@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -50,7 +51,13 @@ def judged_engines(steps: dict[str, Step], results: dict[str, Result]) -> tuple[
     for step in steps.values():
         if "engine" in step.definition.gives and not step.definition.gathers and results[step.id].done:
             target = step.target.name if step.target else None
-            outcome = {"id": step.id, "target": target, "status": "validated", "path": None, "gates": []}
+            outcome: dict[str, Any] = {
+                "id": step.id,
+                "target": target,
+                "status": "validated",
+                "path": None,
+                "gates": [],
+            }
             engines[step.id] = EngineEntry.model_validate(results[step.id].outputs["engine"].meta | outcome)
             if not _apply_gates(engines[step.id], gates_of(step.id, steps), results):
                 engines[step.id].status = "unvalidated" if step.uses.deferred else "failed"

@@ -16,6 +16,7 @@ from optimizer.errors import GateError, InputError, SetupError, suggest
 from optimizer.release.manifest import SCHEMA_VERSION, EngineEntry, Manifest, first_problem
 from optimizer.storage import digests, remote
 from optimizer.storage.files import is_inside
+from optimizer.system.targets import RUNTIMES
 from optimizer.tensors import profiles
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.signature import spell
@@ -59,6 +60,11 @@ def read_manifest(folder: Path, *, allow_failed: bool = False) -> Manifest:
 def published_engine(folder: Path, entry: EngineEntry) -> backends.Engine:
     """The engine that an entry of this output folder's manifest describes."""
     assert entry.path is not None
+    if entry.backend not in RUNTIMES:
+        raise InputError(
+            f"{folder / MANIFEST}: the backend of {entry.id}, `{entry.backend}`, is unknown. "
+            "Upgrade optimize, or copy the release again."
+        )
     return backends.Engine((folder / entry.path).parent, entry)
 
 
@@ -76,7 +82,7 @@ def engine_problems(folder: Path, engine: EngineEntry, checked: Mapping[str, str
     """Every file that loading the engine reads must have a digest. Those in `checked` are not read again."""
     assert engine.path is not None
     home = engine.path.rpartition("/")[0]
-    read = [f"{home}/{name}" for name in (engine.file, *engine.settings.get("plugins", ()))]
+    read = [f"{home}/{name}" for name in (engine.file, *published_engine(folder, engine).extra_files)]
     problems = [f"{name} has no digest" for name in read if name not in engine.files]
     for name, digest in dict.fromkeys([*engine.files.items(), (engine.path, engine.sha256)]):
         if not checked or checked.get(name) != digest:

@@ -8,7 +8,7 @@ from typing import Any
 
 from optimizer.errors import GateError, InputError, combined
 from optimizer.release import attestation, folders, publish, signing
-from optimizer.release.loading import MANIFEST, engine_problems, mismatches, read_manifest
+from optimizer.release.loading import MANIFEST, engine_problems, mismatches, published_engine, read_manifest
 from optimizer.release.manifest import Manifest
 from optimizer.storage import digests, remote
 
@@ -53,7 +53,7 @@ def verify(
     from optimizer.release import replay
 
     for engine in manifest.engines:
-        if any(map(engine.settings.get, ("plugins", "version_compatible"))) and not (key or trust_code):
+        if published_engine(root, engine).has_native_code and not (key or trust_code):
             raise InputError(f"{engine.id} holds native code. Check who signed it with --key, or pass --trust-code.")
     destination = None if out is None else folders.at(str(out))
     if destination:

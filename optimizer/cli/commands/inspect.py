@@ -136,8 +136,8 @@ def main(arguments: Namespace) -> None:
         raise InputError(f"{path} does not exist.")
     if path.is_dir() or path.name == "manifest.json":
         manifest = read_manifest(path if path.is_dir() else path.parent, allow_failed=True)
-        engines = [pick(manifest, arguments.engine)] if arguments.engine else manifest["engines"]
-        found = [_published(engine) for engine in engines]
+        engines = [pick(manifest, arguments.engine)] if arguments.engine else manifest.engines
+        found = [_published(engine.to_json()) for engine in engines]
     elif path.suffix.lower() == ".onnx":
         found = [_onnx(path)]
     elif path.suffix.lower() in (".json", ".plan", ".engine", ".trt"):

@@ -47,7 +47,7 @@ def _accuracy(metrics: Mapping[str, float | None]) -> str:
 def _latency(benchmark: Benchmark | None) -> str:
     if benchmark is None:
         return "-"
-    text = f"{figure((benchmark.device or benchmark.end_to_end).p50_ms)} ms / {benchmark.batch}"
+    text = f"{figure(benchmark.times.p50_ms)} ms / {benchmark.batch}"
     if benchmark.speedup:
         text += f", {benchmark.speedup:.2f}x FP32"
     return text
@@ -101,7 +101,7 @@ def figures(engine: EngineEntry) -> dict[str, float]:
     found |= {f"{name}_share": share for name, share in engine.precision.items()}
     found |= {gate.name: gate.value for gate in engine.gates if gate.metric}
     if timed := engine.benchmark:
-        times = timed.device or timed.end_to_end
+        times = timed.times
         found |= {"latency_ms": times.p50_ms, "p99_ms": times.p99_ms, "throughput": times.throughput}
         found |= {"batch": timed.batch, "speedup": timed.speedup, "memory_mb": timed.memory_mb}
     return {name: value for name, value in found.items() if value is not None}

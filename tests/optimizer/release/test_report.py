@@ -35,7 +35,8 @@ def test_the_report_renders_in_a_browser_with_its_pictures_and_users_text_as_tex
         "--disable-component-update",
         "--host-resolver-rules=MAP * ~NOTFOUND",
     ]
-    command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        command.append("--no-sandbox")
     command += [f"--user-data-dir={project.folder / 'profile'}", f"--screenshot={project.folder / 'page.png'}"]
     command += ["--window-size=1200,1800", "--dump-dom", (project.out / "report.html").as_uri()]
     page = Page(subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout)
