@@ -168,6 +168,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Most of a cached run is imports, which leave no garbage to look for, on the way or at the end.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
+    # To look for its plugins, pydantic would read the metadata of every installed package, here and in each worker.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     try:
         import_module(f"optimizer.cli.commands.{arguments.command}").main(arguments)
         sys.stdout.flush()

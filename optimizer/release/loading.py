@@ -16,7 +16,7 @@ from optimizer.errors import GateError, InputError, SetupError, suggest
 from optimizer.release.manifest import SCHEMA_VERSION, EngineEntry, Manifest, first_problem
 from optimizer.storage import digests, remote
 from optimizer.storage.files import is_inside
-from optimizer.system.targets import RUNTIMES
+from optimizer.system.runtimes import RUNTIMES
 from optimizer.tensors import profiles
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.signature import spell

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from optimizer.backends.tensorrt import inspector
 from optimizer.cli.terminal import print_json, table
 from optimizer.errors import InputError, SetupError
 from optimizer.release.loading import pick, read_manifest
+from optimizer.release.manifest import EngineEntry
 from optimizer.release.report.summary import mix
 from optimizer.storage import onnx_files
 from optimizer.storage.files import read_text
@@ -99,8 +99,8 @@ def _tensorrt(path: Path, model: Path | None) -> _Inspected:
     return _Inspected(path.name, listed, has_shares=False)
 
 
-def _published(engine: Mapping[str, Any]) -> _Inspected:
-    return _Inspected(engine["id"], LayerTable(**{key: engine[key] for key in LayerTable.model_fields}))
+def _published(engine: EngineEntry) -> _Inspected:
+    return _Inspected(engine.id, LayerTable(**{key: getattr(engine, key) for key in LayerTable.model_fields}))
 
 
 def _print(found: _Inspected) -> None:
@@ -137,7 +137,7 @@ def main(arguments: Namespace) -> None:
     if path.is_dir() or path.name == "manifest.json":
         manifest = read_manifest(path if path.is_dir() else path.parent, allow_failed=True)
         engines = [pick(manifest, arguments.engine)] if arguments.engine else manifest.engines
-        found = [_published(engine.to_json()) for engine in engines]
+        found = [_published(engine) for engine in engines]
     elif path.suffix.lower() == ".onnx":
         found = [_onnx(path)]
     elif path.suffix.lower() in (".json", ".plan", ".engine", ".trt"):

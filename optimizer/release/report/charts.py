@@ -39,10 +39,11 @@ class Histogram(Record):
     counts: list[float]
 
     @property
-    def bars(self) -> dict[int, float]:
-        """For each bin that is not empty, the decades by which it falls short of the fullest."""
+    def heights(self) -> dict[int, float]:
+        """In pixels, of each bin that is not empty: 54 for the fullest, and 8 fewer for each decade below it."""
         fullest = max(self.counts, default=0)
-        return {index: math.log10(fullest / count) for index, count in enumerate(self.counts) if count > 0}
+        decades = {index: math.log10(fullest / count) for index, count in enumerate(self.counts) if count > 0}
+        return {index: round(max(54 - 8 * below, 1), 1) for index, below in decades.items()}
 
 
 def layout(steps: Sequence[StepEntry]) -> list[Box]:
