@@ -153,10 +153,6 @@ class Engine:
     description: EngineDescription
 
     @property
-    def meta(self) -> dict[str, Any]:
-        return self.description.to_json()
-
-    @property
     def path(self) -> Path:
         """The file that the runtime opens."""
         return self.folder / self.description.file
@@ -203,8 +199,8 @@ class Engine:
 
     def fitted(self, runner: Runner) -> Callable[[Feed], Feed]:
         """Runs batches of any size, split or padded as the engine needs."""
-        inputs, profiles = self.inputs, self.profiles
-        return lambda feed: run_fitted(runner.run, feed, inputs, profiles)
+        inputs = self.inputs
+        return lambda feed: run_fitted(runner.run, feed, inputs, self.profiles)
 
 
 @dataclass(frozen=True, kw_only=True)
