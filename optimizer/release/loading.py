@@ -82,7 +82,7 @@ def engine_problems(folder: Path, engine: EngineEntry, checked: Mapping[str, str
     """Every file that loading the engine reads must have a digest. Those in `checked` are not read again."""
     assert engine.path is not None
     home = engine.path.rpartition("/")[0]
-    read = [f"{home}/{name}" for name in (engine.file, *published_engine(folder, engine).extra_files)]
+    read = [f"{home}/{name}" for name in (engine.file, *backends.Engine(folder / home, engine).extra_files)]
     problems = [f"{name} has no digest" for name in read if name not in engine.files]
     for name, digest in dict.fromkeys([*engine.files.items(), (engine.path, engine.sha256)]):
         if not checked or checked.get(name) != digest:
