@@ -21,7 +21,6 @@ from optimizer.release.engines import gate_failures, judged_engines, overall_sta
 from optimizer.release.publish import Release
 from optimizer.storage import digests
 from optimizer.system import cuda, host, tools
-from optimizer.system.targets import Target
 
 # Of a gate: these are our own words, even where a secret happens to be spelt the same.
 _KEYWORDS = {"bound", "judged_on"}
@@ -74,7 +73,7 @@ def assemble(plan: Plan) -> Release:
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "recipe": {"name": redact(recipe.name), "version": 1, "sha256": digests.of_file(recipe.document.path)},
         "source": _source(recipe, steps, results),
-        "targets": [_target(target) for target in recipe.targets],
+        "targets": [_present(name=t.name, backend=t.backend, reason=t.reason) for t in recipe.targets],
         "data": {name: _data_set(name, store, steps, results) for name in recipe.data if name in used},
         "environment": _environment(recipe, steps),
         "steps": [_step(step, results[step.id], store) for step in steps.values()],
@@ -120,13 +119,6 @@ def _source(recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) 
     return {"model": recipe.document.redact(model), "sha256": digest, **result.notes}
 
 
-def _target(target: Target) -> dict[str, str]:
-    entry = {"name": target.name, "backend": target.backend}
-    if target.reason:
-        entry["reason"] = target.reason
-    return entry
-
-
 def _environment(recipe: Recipe, steps: dict[str, Step]) -> dict[str, Any]:
     packages = {name: version for step in steps.values() for name, version in step.versions.items()}
     packages[tools.DISTRIBUTION] = tools.version(tools.DISTRIBUTION)
@@ -166,10 +158,9 @@ def _step(step: Step, result: Result, store: Store) -> dict[str, Any]:
         "device": step.uses.device,
         "notes": store.recipe.document.redact(result.notes),
     }
-    if result.verdict:
-        record["passed"] = result.verdict.passed
-    if result.reason is not None:
-        record["reason"] = result.reason
-    if result.error:
-        record["error"] = _portable(str(result.error), store)
-    return record
+    error = result.error and _portable(str(result.error), store)
+    return record | _present(passed=result.verdict and result.verdict.passed, reason=result.reason, error=error)
+
+
+def _present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

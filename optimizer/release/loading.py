@@ -24,28 +24,23 @@ from optimizer.tensors.signature import spell
 MANIFEST = "manifest.json"
 
 
-def _damaged(path: Path, cause: object) -> InputError:
-    return InputError(f"{path} is damaged or is not a manifest ({cause}). Copy or build the release again.")
-
-
 def read_manifest(folder: Path, *, allow_failed: bool = False) -> Manifest:
     """An output folder's manifest, validated, and naming no file outside the folder."""
     path = folder / MANIFEST
     try:
-        stored = json.loads(path.read_bytes())
+        match stored := json.loads(path.read_bytes()):
+            case {"schema_version": int(version)} if version > SCHEMA_VERSION:
+                raise SetupError(f"{path} has schema version {version}. Upgrade optimize to read it.")
+        manifest = Manifest.model_validate(stored)
     except OSError as error:
         raise InputError(
             f"{path}: cannot be read ({error.strerror}). Name a folder that `optimize run` wrote."
         ) from error
     except ValueError as error:
-        raise _damaged(path, error) from error
-    match stored:
-        case {"schema_version": int(version)} if version > SCHEMA_VERSION:
-            raise SetupError(f"{path} has schema version {version}. Upgrade optimize to read it.")
-    try:
-        manifest = Manifest.model_validate(stored)
-    except ValidationError as error:
-        raise _damaged(path, first_problem(error)) from error
+        cause = first_problem(error) if isinstance(error, ValidationError) else error
+        raise InputError(
+            f"{path} is damaged or is not a manifest ({cause}). Copy or build the release again."
+        ) from error
     if manifest.status == "failed" and not allow_failed:
         raise GateError(f"{folder} records a failed run, and holds no engine. Its report.html says what failed.")
     names = list(manifest.files)

@@ -10,7 +10,7 @@ from optimizer.backends.description import EngineDescription, LayerTable
 from optimizer.backends.timing import Benchmark
 from optimizer.storage.records import Digest, Record
 
-SCHEMA_VERSION: Literal[1] = 1
+SCHEMA_VERSION = 1
 
 Status = Literal["validated", "unvalidated", "failed"]
 RelativePath = Annotated[str, Field(description="Relative to the folder.")]
@@ -48,16 +48,11 @@ class DeferredGate(Record):
     inputs: dict[str, RelativePath]
 
 
-class Device(Record):
-    cpu: str
-    gpus: list[str]
-
-
 class Host(Record):
     python: str
     platform: str
     packages: dict[str, str | None]
-    device: Device
+    device: dict[str, Any]
     driver: dict[str, Any] | None
 
 

@@ -83,10 +83,6 @@ def trade_off(engines: Sequence[EngineEntry]) -> tuple[str, list[Point]]:
     return metric, sorted(points.values(), key=lambda point: point.latency)
 
 
-def shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else f"…{text[1 - length :]}"
-
-
 def widths(layers: Sequence[Layer]) -> list[float]:
     """Each layer's share of a row: its share of the compute, but no narrower than can be seen."""
     visible = [max(layer.share, 0.003) for layer in layers]

@@ -21,10 +21,6 @@ class QuantizationNotes(Record):
     # Each layer's error, where it was measured.
     sensitivity: dict[str, float] | None = None
 
-    @property
-    def noise(self) -> dict[str, float]:
-        return {histogram.tensor: histogram.noise for histogram in self.ranges}
-
 
 def _quantization(engine: EngineEntry, manifest: Manifest) -> QuantizationNotes | None:
     """From the nearest step before the engine that noted ranges. Notes are free-form, so others are passed over."""
@@ -38,12 +34,6 @@ def _quantization(engine: EngineEntry, manifest: Manifest) -> QuantizationNotes 
     return None
 
 
-def _provenance(manifest: Manifest) -> dict[str, str | None]:
-    facts = {"model": manifest.source.model, "model digest": manifest.source.sha256}
-    facts |= {f"{name} data": data.sha256 for name, data in manifest.data.items()}
-    return facts | {"commit": manifest.environment.git_commit} | manifest.environment.packages
-
-
 @cache
 def _templates() -> Environment:
     environment = Environment(
@@ -55,11 +45,10 @@ def _templates() -> Environment:
         # Compiling the templates would be a large part of a cached run.
         bytecode_cache=FileSystemBytecodeCache(),
     )
-    environment.globals |= {"summary": summary, "charts": charts}
+    environment.globals |= {"summary": summary, "charts": charts, "zip": zip}
     return environment
 
 
 def render(manifest: Manifest) -> str:
     engines = [(engine, _quantization(engine, manifest)) for engine in manifest.all_engines]
-    template = _templates().get_template("page.html")
-    return template.render(manifest=manifest, engines=engines, provenance=_provenance(manifest))
+    return _templates().get_template("page.html").render(manifest=manifest, engines=engines)
