@@ -12,14 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from optimizer.api import SAMPLES, Artifact, Context, Gate, Implied, InputPath, Options, Pass, Setting, Uses, Verdict
 from optimizer.errors import InputError
 from optimizer.metrics import gates, limits, summary
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.limits import Confidence, Metrics
 from optimizer.options.usercode import Function
+from optimizer.system.lazy import np
 from optimizer.tensors import arrays, feeds
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.comparison import distance

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from optimizer.api import MODEL, Artifact, Context, InputPath, Options, Pass, Setting, Uses
 from optimizer.errors import InputError
 from optimizer.metrics.evaluation import Evaluation, joined
 from optimizer.storage import onnx_files
+from optimizer.system.lazy import np
 from optimizer.tensors import arrays, feeds, profiles
 from optimizer.tensors.arrays import Array, Feed
 from optimizer.tuning import devices

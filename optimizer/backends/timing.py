@@ -5,9 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from optimizer.storage.records import Record
+from optimizer.system.lazy import np
 
 # Runs something so many times, and returns the seconds that each took.
 Timer = Callable[[int], list[float]]

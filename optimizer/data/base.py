@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import numpy as np
 from pydantic import Field, PrivateAttr
 
 from optimizer.errors import InputError
 from optimizer.options import Options, Share
+from optimizer.system.lazy import np
 from optimizer.tensors import profiles
 from optimizer.tensors.arrays import Array, Feed
 from optimizer.tensors.signature import Signature, Tensor, spell

@@ -10,7 +10,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from pydantic import NonNegativeInt, model_validator
 
 from optimizer.data import tables
@@ -21,6 +20,7 @@ from optimizer.options import InputPath
 from optimizer.storage import digests
 from optimizer.storage.files import read_text
 from optimizer.system import host
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 from optimizer.tensors.signature import Signature, Tensor
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import Field, model_validator
 
 from optimizer.data.base import GROUPS, Batch, DataSet
 from optimizer.errors import InputError, suggest
 from optimizer.options import InputPath, Paths, usercode
 from optimizer.options.implied import Implied
+from optimizer.system.lazy import np
 from optimizer.tensors import arrays
 from optimizer.tensors.feeds import batch_size
 from optimizer.tensors.signature import Signature

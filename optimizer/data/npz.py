@@ -9,11 +9,10 @@ from contextlib import contextmanager
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from optimizer.data.base import GROUPS, NAMES, Batch, DataSet
 from optimizer.errors import suggest
 from optimizer.options import InputPath
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 from optimizer.tensors.signature import Signature, Tensor
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from optimizer.data.base import DataSet
 from optimizer.options import AnyCase, Numbers
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 from optimizer.tensors.signature import Tensor
 

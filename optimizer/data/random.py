@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
-import numpy as np
 from pydantic import BeforeValidator, Field
 
 from optimizer.data.base import Batch, DataSet
 from optimizer.errors import suggest
 from optimizer.options import Options
+from optimizer.system.lazy import np
 from optimizer.tensors import feeds
 from optimizer.tensors.profiles import Sizes
 from optimizer.tensors.signature import Signature

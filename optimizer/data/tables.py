@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from optimizer.errors import InputError, suggest
 from optimizer.storage.files import read_text
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 
 _SEPARATORS = "\t,;|"

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import numpy as np
 from pydantic import Field, model_validator
 
 from optimizer.data import tables
@@ -16,6 +15,7 @@ from optimizer.frameworks.companions import Companions
 from optimizer.options import AnyCase, InputPath, Names, Paths
 from optimizer.storage import remote
 from optimizer.system import tools
+from optimizer.system.lazy import np
 from optimizer.tensors.signature import Signature, Tensor
 
 # Each tokenizer is one of these sets of files. The first needs no more than the `tokenizers` package.

@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 
-import numpy as np
-
 from optimizer.data.base import FRAMES, TRUTH
 from optimizer.errors import InputError
 from optimizer.metrics import detection
 from optimizer.metrics.evaluation import Evaluation, stacked
 from optimizer.metrics.limits import Closeness, Custom, Limit, Matching
 from optimizer.metrics.measures import Averaged, Maximum, Measure, Pooled, Ratio
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 from optimizer.tensors.comparison import Comparison
 

@@ -8,11 +8,10 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from optimizer.errors import InputError
 from optimizer.metrics.measures import Measure, Pooled, Ratio
 from optimizer.system import tools
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 
 _PLAIN, _DETR = ("boxes", "scores", "labels"), ("logits", "pred_boxes")

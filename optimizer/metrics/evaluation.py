@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from optimizer.errors import InputError
 from optimizer.options.usercode import Function
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array, Feed
 from optimizer.tensors.comparison import Comparison
 

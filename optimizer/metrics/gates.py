@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from optimizer.data.base import GROUPS
 from optimizer.errors import InputError
 from optimizer.metrics import catalogue
@@ -18,6 +16,7 @@ from optimizer.metrics.intervals import Estimate
 from optimizer.metrics.limits import Closeness, Custom, Limit, Metrics
 from optimizer.metrics.measures import Measure
 from optimizer.metrics.verdicts import Gate, finite, passing
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 
 _USUAL_CONFIDENCE = 0.95

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from optimizer.data.base import NAMES
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.verdicts import Gate, finite
+from optimizer.system.lazy import np
 
 _CHANGED = 10
 _TASK_METRICS = ("map", "box_agreement", "mask_iou", "spearman")

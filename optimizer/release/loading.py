@@ -8,7 +8,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from pydantic import ValidationError
 
 from optimizer import backends
@@ -16,6 +15,7 @@ from optimizer.errors import GateError, InputError, SetupError, suggest
 from optimizer.release.manifest import SCHEMA_VERSION, EngineEntry, Manifest, first_problem
 from optimizer.storage import digests, remote
 from optimizer.storage.files import is_inside
+from optimizer.system.lazy import np
 from optimizer.system.runtimes import RUNTIMES
 from optimizer.tensors import profiles
 from optimizer.tensors.arrays import Feed

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from optimizer.errors import InputError
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array, Feed
 
 # Runtimes approximate a sigmoid to an absolute error. In a sample where it is off everywhere, that is all there is.

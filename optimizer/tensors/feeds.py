@@ -6,9 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 
-import numpy as np
-
 from optimizer.errors import InputError
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array, Feed
 from optimizer.tensors.profiles import CORNERS, Profile, contains, measured_for, outside
 from optimizer.tensors.signature import Signature, batch_axis

@@ -12,7 +12,7 @@ import pytest
 import optimizer
 from optimizer import InputError, SetupError
 from optimizer.storage import digests
-from optimizer.system import cuda
+from optimizer.system import cuda, tools
 from tests.support import graphs
 from tests.support.project import ROOT
 
@@ -34,7 +34,7 @@ def test_the_demo_validates_both_branches_and_a_cached_run_imports_no_runtime(is
         [sys.executable, "-X", "importtime", *isolated.command()[1:]], capture_output=True, text=True, check=True
     )
     assert "int8-engine@onnxruntime-cpu" in again.stdout
-    assert not {"onnx", "onnxruntime", "onnx_ir"} & {
+    assert not {"onnx", "onnxruntime", "onnx_ir", "numpy"} & {
         line.rpartition("|")[2].strip() for line in again.stderr.split("\n")
     }
 
@@ -129,10 +129,8 @@ def test_environment_values_are_written_nowhere(project, monkeypatch):
 
 
 def test_both_onnxruntime_packages_at_once_are_caught(project, monkeypatch):
-    real = optimizer.tools.installed
-    monkeypatch.setattr(
-        optimizer.tools, "installed", lambda name: "1.0" if name.startswith("onnxruntime") else real(name)
-    )
+    real = tools.installed
+    monkeypatch.setattr(tools, "installed", lambda name: "1.0" if name.startswith("onnxruntime") else real(name))
     project.fails(SetupError, "both installed.*pip uninstall", "[build]")
 
 
