@@ -33,6 +33,11 @@ class GateEntry(Record):
     judged_on: Literal["value", "bound"] = "value"
     # The worst slice, which the value is of.
     slice: str | None = None
+    samples: int | None = None
+    # For a limit on the drop: the original model's value, and how far below it this one is.
+    reference: float | None = None
+    drop: float | None = None
+    drop_interval: Interval | None = None
 
     @property
     def judges_accuracy(self) -> bool:
