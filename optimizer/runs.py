@@ -51,7 +51,7 @@ def run_all(
     destinations = [folders.at(output_folder(recipe.name, out, several)) for recipe in parsed]
     for destination in destinations:
         publish.check_destination(destination)
-    signer = signing.read_signer(Path(sign)) if sign else None
+    signer = signing.Signer(Path(sign)) if sign else None
     cache = Cache(cache_dir)
     with cache.scratch() as scratch:
         with closing(_executor(jobs, ray)) as executor:

@@ -56,9 +56,7 @@ def prepare(options: BenchmarkOptions, setting: Setting) -> Uses:
             "after `select` there is no one target to build FP32 for. Move it before, or set `baseline: false`."
         )
     implied = {"baseline": Implied("baseline", setting.upstream.get("engine"))} if options.baseline else {}
-    return replace(
-        setting.engine_uses(), data={"validation": setting.data_set(options.data)}, implied=implied, alone=True
-    )
+    return replace(setting.engine_uses(validation=options.data), implied=implied, alone=True)
 
 
 def _memory(gpu: bool) -> int:

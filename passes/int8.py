@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # Below this share of the quantised tensors, a calibration cache is for some other model.
 _LEAST_COVERAGE = 0.5
+# The report draws this many tensors: those that lose most to their grids.
 _REPORTED_HISTOGRAMS = 12
 
 
@@ -176,11 +177,6 @@ def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context[I
     graph.save(model, folder / f"calibration.{MODEL}", single_file=True)
 
 
-def _histograms(quantizer: Quantizer, chosen: list[str]) -> list[dict[str, Any]]:
-    """For the report: the tensors that lose most to their grids."""
-    return sorted(quantizer.histograms(chosen), key=lambda tensor: -tensor["noise"])[:_REPORTED_HISTOGRAMS]
-
-
 def run(options: Int8Options, context: Context[Int8Facts]) -> None:
     from calibration.graphs import precision
     from optimizer.tuning import search
@@ -211,7 +207,7 @@ def run(options: Int8Options, context: Context[Int8Facts]) -> None:
     model, kept = quantizer.finish(chosen)
     context.give_model(model, precision=INT8.name, reasons=kept | reasons)
     context.notes |= {
-        "ranges": _histograms(quantizer, chosen),
+        "ranges": sorted(quantizer.histograms(chosen), key=lambda tensor: -tensor["noise"])[:_REPORTED_HISTOGRAMS],
         "layers": len(chosen),
         "dynamic": [name for name in chosen if name in quantizer.dynamic],
         "kept_in_float": reasons,

@@ -36,13 +36,10 @@ class PackageOptions(TritonOptions, DeepStreamOptions):
 
 
 @dataclass(frozen=True)
-class TritonFacts:
-    name: str
-
-
-@dataclass(frozen=True)
-class DeepStreamFacts:
-    classes: Sequence[str]
+class PackageFacts:
+    # Triton's name for the model, or DeepStream's classes.
+    name: str = ""
+    classes: Sequence[str] = ()
 
 
 def _require_support(format: str, target: Target) -> None:
@@ -54,7 +51,7 @@ def prepare(options: PackageOptions, setting: Setting) -> Uses:
     if setting.target:
         _require_support(options.format, setting.target)
     if options.format == "triton":
-        return Uses(facts=TritonFacts(options.name or setting.name), local=True)
+        return Uses(facts=PackageFacts(name=options.name or setting.name), local=True)
     data = setting.data[setting.data_set(options.data)]
     if not isinstance(data, Images):
         raise InputError(
@@ -67,14 +64,14 @@ def prepare(options: PackageOptions, setting: Setting) -> Uses:
     else:
         of_model = Companions(setting.model, setting.folder).classes()
         classes = data.class_names() or of_model
-    return Uses(data={"images": options.data}, facts=DeepStreamFacts(classes), local=True)
+    return Uses(data={"images": options.data}, facts=PackageFacts(classes=classes), local=True)
 
 
-def run(options: PackageOptions, context: Context[TritonFacts | DeepStreamFacts]) -> None:
+def run(options: PackageOptions, context: Context[PackageFacts]) -> None:
     engine = context.inputs["engine"].engine
     folder = context.output("package")
     _require_support(options.format, engine.target)
-    if isinstance(context.facts, TritonFacts):
+    if options.format == "triton":
         config, warnings = triton.configure(engine, context.facts.name, options)
         files = {f"{context.facts.name}/config.pbtxt": config}
         home = folder / context.facts.name / "1"

@@ -24,8 +24,7 @@ class SelectOptions(Options):
 
 
 def prepare(options: SelectOptions, setting: Setting) -> Uses:
-    data = {"sample": setting.data_set(options.data or setting.tuning_data or "validation")}
-    return replace(setting.engine_uses(), data=data, alone=True)
+    return replace(setting.engine_uses(sample=options.data or setting.tuning_data or "validation"), alone=True)
 
 
 def run(options: SelectOptions, context: Context) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from math import prod
 
+import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import attribute, infer_types, name_of
+from calibration.graphs.graph import Editor, attribute, infer_types, name_of
 
 Shapes = Mapping[str, Sequence[int]]
 COMPUTE = frozenset(
@@ -64,9 +65,6 @@ def measure_shapes(model: ir.Model, input_shapes: Shapes) -> dict[str, list[int]
 
 def _observe(model: ir.Model, values: list[ir.Value]) -> dict[str, list[int]]:
     """The shapes of `values` in one run. It adds outputs to `model` in place."""
-    import numpy as np
-
-    from calibration.graphs.graph import Editor
     from calibration.graphs.session import Session
 
     editor = Editor(model)

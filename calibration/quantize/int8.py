@@ -232,10 +232,6 @@ class Quantizer:
             correct_bias=self.settings.correct_bias,
         )
 
-    def placed(self, chosen: Collection[str]) -> dict[str, Grid]:
-        """The grid of each tensor that is quantised when the `chosen` nodes are."""
-        return self.grids(self._place(chosen))
-
     def histograms(self, chosen: Collection[str]) -> Iterator[dict[str, Any]]:
         """Each quantised tensor as its Q node sees it."""
         placement = self._place(chosen)

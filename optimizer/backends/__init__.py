@@ -141,6 +141,7 @@ class Runner(Protocol):
 
     def resident(self, feed: Feed) -> Callable[[int], list[float]] | None:
         """On a GPU: put `feed` there, and return a function that times so many runs with no copies."""
+        return None
 
     def close(self) -> None: ...
 

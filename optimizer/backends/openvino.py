@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from calibration.precisions import BF16, FP16, FP32, INT8, UNKNOWN
+from optimizer import backends
 from optimizer.backends import Backend, BuildOptions, Built, Engine, Request, Settings, Survey, TritonSettings
 from optimizer.backends.description import Conversion, ConversionKind
 from optimizer.errors import InputError
@@ -105,23 +106,16 @@ def _compiled(engine: Engine) -> Any:
         raise InputError(f"OpenVINO cannot compile the model for this CPU: {' '.join(str(error).split())}") from error
 
 
-class Runner:
-    def __init__(self, compiled: Any, outputs: list[str]) -> None:
-        self._request = compiled.create_infer_request()
-        self._outputs = outputs
+class Runner(backends.Runner):
+    def __init__(self, engine: Engine) -> None:
+        self._request = _compiled(engine).create_infer_request()
+        self._outputs = engine.description.output_names
 
     def run(self, feed: Feed) -> Feed:
         return dict(zip(self._outputs, self._request.infer(feed).to_tuple(), strict=True))
 
-    def resident(self, feed: Feed) -> None:
-        return None
-
     def close(self) -> None:
         self._request = None
-
-
-def load(engine: Engine) -> Runner:
-    return Runner(_compiled(engine), engine.description.output_names)
 
 
 def survey(engine: Engine) -> Survey:
@@ -155,4 +149,4 @@ def triton(engine: Engine) -> TritonSettings:
     )
 
 
-BACKEND = Backend(build=build, load=load, survey=survey, options=OpenVinoOptions, triton=triton)
+BACKEND = Backend(build=build, load=Runner, survey=survey, options=OpenVinoOptions, triton=triton)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from optimizer.errors import InputError, OptimizeError
 from optimizer.release import attestation
@@ -16,11 +16,9 @@ from optimizer.release.folders import Folder
 from optimizer.release.loading import MANIFEST
 from optimizer.release.manifest import Manifest
 from optimizer.release.report import page
+from optimizer.release.signing import Signer
 from optimizer.storage import digests
 from optimizer.storage.files import is_inside
-
-if TYPE_CHECKING:
-    from optimizer.release.signing import Signer
 
 REPORT = "report.html"
 # While the folder is being changed, this lists the files that come and go. They are ours to remove after a kill.

@@ -6,7 +6,6 @@ import json
 import os
 from base64 import b64decode, b64encode
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -59,25 +58,21 @@ def _read(path: Path, *, private: bool) -> Any:
     return key if private else key.public_key()
 
 
-@dataclass(frozen=True)
 class Signer:
-    key: Any
+    def __init__(self, path: Path) -> None:
+        self._key = _read(path, private=True)
 
     def envelope(self, statement: dict[str, Any]) -> bytes:
         from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
         payload = json.dumps(statement).encode()
-        public = self.key.public_key()
+        public = self._key.public_key()
         signature = {
             "keyid": digests.of_bytes(public.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)),
-            "sig": b64encode(self.key.sign(_signed_bytes(payload), *_scheme(public))).decode(),
+            "sig": b64encode(self._key.sign(_signed_bytes(payload), *_scheme(public))).decode(),
         }
         envelope = {"payloadType": _PAYLOAD_TYPE, "payload": b64encode(payload).decode(), "signatures": [signature]}
         return json.dumps(envelope).encode()
-
-
-def read_signer(path: Path) -> Signer:
-    return Signer(_read(path, private=True))
 
 
 def signed_subjects(envelope: bytes | None, key: Path) -> dict[str, str]:

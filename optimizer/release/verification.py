@@ -74,7 +74,7 @@ def verify(
 
 def sign(folder: Location, key: Location) -> str:
     """Sign a release that matches its manifest. Returns the envelope's name."""
-    signer = signing.read_signer(Path(key))
+    signer = signing.Signer(Path(key))
     destination = folders.at(str(folder))
     read_manifest(remote.local_path(folder))
     with destination.reporting_errors(), destination.locked():

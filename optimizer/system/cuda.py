@@ -175,6 +175,3 @@ class Stream:
         for event in events:
             _call("cuEventDestroy_v2", event)
         return seconds
-
-    def close(self) -> None:
-        _call("cuStreamDestroy_v2", self._handle)

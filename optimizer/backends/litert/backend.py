@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from optimizer import backends
 from optimizer.backends import Backend, BuildOptions, Built, Engine, Request, Settings, Survey, TritonSettings
 from optimizer.errors import InputError
 from optimizer.system import host, tools
@@ -22,7 +23,7 @@ def build(request: Request[BuildOptions]) -> Built:
     return Built(FILE, f"ai-edge-litert {tools.version('ai-edge-litert')}", settings)
 
 
-class Runner:
+class Runner(backends.Runner):
     def __init__(self, engine: Engine) -> None:
         from ai_edge_litert.interpreter import Interpreter
 
@@ -36,9 +37,6 @@ class Runner:
 
     def run(self, feed: Feed) -> Feed:
         return dict(self._call(**feed))
-
-    def resident(self, feed: Feed) -> None:
-        return None
 
     def close(self) -> None:
         self._interpreter = self._call = None

@@ -8,6 +8,7 @@ from typing import Any
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from calibration.graphs import session
+from optimizer import backends
 from optimizer.errors import InputError
 from optimizer.tensors.arrays import Feed
 
@@ -23,16 +24,13 @@ def start(path: Path, options: Any, cuda: dict[str, Any] | None = None) -> Any:
         ) from error
 
 
-class Runner:
+class Runner(backends.Runner):
     def __init__(self, started: Any) -> None:
         self._session = started
         self._outputs = [output.name for output in started.get_outputs()]
 
     def run(self, feed: Feed) -> Feed:
         return dict(zip(self._outputs, self._session.run(None, feed), strict=True))
-
-    def resident(self, feed: Feed) -> None:
-        return None
 
     def close(self) -> None:
         self._session = None

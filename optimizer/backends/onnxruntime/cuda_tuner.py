@@ -8,21 +8,22 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import onnx_ir as ir
 import onnxruntime as ort
 
+from calibration.graphs import graph, precision
 from calibration.precisions import FP32
+from calibration.rewrites import one_token
 from optimizer.backends import BuildOptions, Built, Request, timing
+from optimizer.backends.onnxruntime import cuda_biases, cuda_kernels, fusion
 from optimizer.backends.onnxruntime.cpu_backend import FILE
 from optimizer.backends.onnxruntime.cuda_runner import Runner
 from optimizer.backends.onnxruntime.cuda_settings import CudaSettings
 from optimizer.tensors import feeds
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.comparison import distance
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
 
 # A setting must gain this much to be worth its risk.
 _GAIN = 1.02
@@ -55,14 +56,11 @@ _Candidate = tuple[str, _Choice, float]
 
 
 class _Tuner:
-    def __init__(self, request: Request[BuildOptions], first: _Choice, index: int) -> None:
-        from calibration.graphs import precision
-
+    def __init__(self, request: Request[BuildOptions], first: _Choice) -> None:
         self._request = request
-        self._index = index
-        self._corners = [feed for _, feed in feeds.corners(request.samples[0], request.profiles)] or [
-            request.samples[0]
-        ]
+        self._index = request.target.index or 0
+        sample = request.samples[0]
+        self._corners = [feed for _, feed in feeds.corners(sample, request.profiles)] or [sample]
         self._feeds = [*request.samples, *self._corners]
         exact = set(precision.asked(request.model).values()) <= {FP32.name} and not request.options.tf32
         self._tolerance = _FP32_TOLERANCE if exact else _TOLERANCE
@@ -76,7 +74,7 @@ class _Tuner:
             (seconds,) = timing.take_turns([runner.resident(self._feeds[0])], seconds=0.4, warmup=5)
             return outputs, median(seconds)
 
-    def consider(self, name: str, choice: _Choice, gain: float = _GAIN) -> None:
+    def consider(self, name: str, choice: _Choice, gain: float) -> None:
         try:
             outputs, seconds = self._measure(choice)
         except Exception as error:
@@ -90,9 +88,6 @@ class _Tuner:
 
     def candidates(self, folder: Path) -> Iterator[_Candidate]:
         """Each builds on the best so far. Graphs go first, or launch overhead would hide every other difference."""
-        from calibration.graphs import graph
-        from calibration.rewrites import one_token
-        from optimizer.backends.onnxruntime import cuda_biases, cuda_kernels, fusion
 
         def rewritten(name: str, base: _Choice, result: fusion.Rewritten | None) -> Iterator[_Candidate]:
             if result:
@@ -146,15 +141,13 @@ class _Tuner:
 
 
 def build(request: Request[BuildOptions]) -> Built:
-    from calibration.graphs import graph
-
     provider = {"use_tf32": int(request.options.tf32), "cudnn_conv_algo_search": "HEURISTIC"}
     notes = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         best = _Choice(request.model, Path(folder, "plain.onnx"), provider)
         if request.options.tune and not request.offline:
             graph.save(best.model, best.path)
-            tuner = _Tuner(request, best, request.target.index or 0)
+            tuner = _Tuner(request, best)
             for name, choice, gain in tuner.candidates(Path(folder)):
                 tuner.consider(name, choice, gain)
             tuner.prune_graphs()

@@ -8,8 +8,12 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import onnx_ir as ir
+
+from calibration.graphs import graph
+from calibration.rewrites import one_token
 from optimizer.backends import PARSED, Built, Request
 from optimizer.backends.tensorrt import versions
 from optimizer.backends.tensorrt.runner import load_plugins
@@ -19,9 +23,6 @@ from optimizer.errors import InputError, StepError
 from optimizer.storage import digests
 from optimizer.system import cuda
 from optimizer.tensors.profiles import CORNERS, Profile
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
 
 FILE = "model.plan"
 
@@ -39,8 +40,6 @@ def _unsupported(model: ir.Model, parser: Any, trt: Any) -> list[str]:
 
 
 def _parse(lowered: Lowered, path: Path, found: Flavour, request: Request[TensorRtOptions]) -> tuple[Any, Any, Any]:
-    from calibration.graphs import graph
-
     trt, tools = found.trt, versions.polygraphy(found)
     graph.save(lowered.model, path, single_file=True)
     builder, network = tools.create_network(strongly_typed=found.strongly_typed)
@@ -143,9 +142,6 @@ def build(request: Request[TensorRtOptions]) -> Built:
     found = versions.flavour(request.target.backend)
     tools = versions.polygraphy(found)
     from polygraphy.exception import PolygraphyException
-
-    from calibration.graphs import graph
-    from calibration.rewrites import one_token
 
     if not request.offline:
         cuda.use(request.target.index or 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from argparse import Namespace
 from collections import Counter
 from dataclasses import dataclass
@@ -49,8 +50,6 @@ def _asked(path: Path) -> list[Layer]:
 
 def _onnx(path: Path) -> _Inspected:
     """As ONNX Runtime builds it on this CPU, if it can."""
-    import tempfile
-
     from calibration.graphs import graph
     from optimizer.backends.onnxruntime import cpu_runner, optimized_graph
 
