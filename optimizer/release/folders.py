@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -17,6 +14,7 @@ from filelock import FileLock
 from optimizer.errors import SetupError
 from optimizer.storage import digests, remote
 from optimizer.storage.files import replacing
+from optimizer.storage.lease import Lease
 
 # A lock at a URL is renewed while it is held, and is free once it has not been for this long.
 _LEASE_SECONDS = 30
@@ -100,7 +98,9 @@ class Local:
 
 
 class Remote:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, leases: list[Lease] | None = None) -> None:
+        """`leases` are the locks now held, which a folder shares with those beside it."""
+        self._leases = [] if leases is None else leases
         self._url = url.rstrip("/")
         self._system, self._root = remote.open_url(url)
 
@@ -111,20 +111,18 @@ class Remote:
         found = (name for name in self._system.find(self._root) if not name.endswith("/"))
         return sorted(name.removeprefix(self._root).lstrip("/") or "." for name in found)
 
-    def _content(self, path: str) -> bytes | None:
+    def read(self, name: str) -> bytes | None:
         try:
-            return bytes(self._system.cat_file(path))
+            return bytes(self._system.cat_file(f"{self._root}/{name}"))
         except FileNotFoundError:
             return None
-
-    def read(self, name: str) -> bytes | None:
-        return self._content(f"{self._root}/{name}")
 
     def holds(self, name: str, digest: str) -> bool:
         """Finding out would cost as much as sending it again."""
         return False
 
     def write(self, name: str, content: bytes | Path) -> None:
+        self._confirm_lock()
         path = f"{self._root}/{name}"
         # An object store shows a file only once it is whole, and other systems need a rename for that.
         staged = path if {"s3", "gs", "abfs"} & set(self._system.protocol) else f"{path}.{os.urandom(6).hex()}.partial"
@@ -134,52 +132,34 @@ class Remote:
             self._system.put_file(str(content), staged)
         else:
             self._system.pipe_file(staged, content)
+        # An upload can outlast the lease.
+        self._confirm_lock()
         if staged != path:
             self._system.mv(staged, path)
 
     def remove(self, name: str) -> None:
+        self._confirm_lock()
         with suppress(FileNotFoundError):
             self._system.rm_file(f"{self._root}/{name}")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Made by a write that fails if it exists. No clocks are compared: a lock that stops changing is dead."""
-        lock = f"{self._root}.lock"
-        seen, since = None, time.monotonic()
         if "file" in self._system.protocol:
             self._system.makedirs(self._root, exist_ok=True)
-        while True:
+        lease = Lease(self._system, f"{self._root}.lock", seconds=_LEASE_SECONDS, guarded=str(self))
+        with lease.held():
+            self._leases.append(lease)
             try:
-                self._system.pipe_file(lock, os.urandom(8), mode="create")
-                break
-            except OSError as error:
-                # Stores other than Amazon's word the refusal in their own ways.
-                if not isinstance(error, FileExistsError) and not re.search("pre-?condition", str(error), re.I):
-                    raise
-                if (now := self._content(lock)) != seen:
-                    seen, since = now, time.monotonic()
-                elif time.monotonic() - since > _LEASE_SECONDS:
-                    with suppress(FileNotFoundError):
-                        self._system.rm_file(lock)
-                time.sleep(0.5)
-        done = threading.Event()
+                yield
+            finally:
+                self._leases.remove(lease)
 
-        def renew() -> None:
-            while not done.wait(_LEASE_SECONDS / 6):
-                with suppress(Exception):
-                    self._system.pipe_file(lock, os.urandom(8))
-
-        renewal = threading.Thread(target=renew, daemon=True)
-        renewal.start()
-        try:
-            yield
-        finally:
-            done.set()
-            renewal.join()
-            self._system.rm_file(lock)
+    def _confirm_lock(self) -> None:
+        for lease in self._leases:
+            lease.confirm()
 
     def reporting_errors(self) -> AbstractContextManager[None]:
         return remote.reaching(self._url)
 
     def beside(self, suffix: str) -> Folder:
-        return Remote(self._url + suffix)
+        return Remote(self._url + suffix, self._leases)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import onnx
@@ -127,3 +128,34 @@ def test_a_run_waits_for_the_lock_and_takes_over_a_dead_one(isolated, store, mon
     system.pipe_file(f"{out}.lock", b"left by a killed run")
     monkeypatch.setattr(folders, "_LEASE_SECONDS", 1)
     assert isolated.run()["status"] == "validated"
+
+
+def test_a_living_holder_keeps_its_lock_past_the_lease(store, monkeypatch):
+    monkeypatch.setattr(folders, "_LEASE_SECONDS", 1.5)
+    events = []
+
+    def hold(_):
+        with folders.at(store[1]).locked():
+            events.append("in")
+            time.sleep(2.5)
+            events.append("out")
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(hold, range(2)))
+    assert events == ["in", "out", "in", "out"]
+    assert not store[0].exists(f"{store[1]}.lock")
+
+
+def test_a_holder_that_lost_its_lock_stops_and_leaves_it_to_the_new_owner(store, monkeypatch):
+    system, out = store
+    monkeypatch.setattr(folders, "_LEASE_SECONDS", 0.6)
+    folder = folders.at(out)
+    failed = folder.beside(".failed")
+    with folder.locked():
+        folder.write("kept", b"ours")
+        system.pipe_file(f"{out}.lock", b"another run")
+        time.sleep(0.4)
+        for change in (lambda: folder.write("new", b""), lambda: folder.remove("kept"), lambda: failed.write("a", b"")):
+            with pytest.raises(SetupError, match="lost the folder's lock"):
+                change()
+    assert (system.cat_file(f"{out}.lock"), folder.names(), failed.names()) == (b"another run", ["kept"], [])
