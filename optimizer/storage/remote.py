@@ -31,6 +31,11 @@ def shown(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if is_url(url) else url
 
 
+def local_name(url: str) -> str:
+    """A folder name for a URL's local copy. It tells queries and users apart, and shows neither."""
+    return digests.of_value(url if "?" in url else url.rstrip("/"))[:16]
+
+
 def open_url(url: str) -> tuple[Any, str]:
     """The file system, and the path in it."""
     s3 = url.startswith(("s3://", "s3a://"))
@@ -53,7 +58,7 @@ def open_url(url: str) -> tuple[Any, str]:
 
 
 def cause(error: BaseException) -> str:
-    return re.sub(r"\w+://\S+", lambda found: shown(found[0]), f"{type(error).__name__}: {error}".strip()[:300])
+    return re.sub(r"\w+://\S+", lambda found: shown(found[0]), f"{type(error).__name__}: {error}".strip())[:300]
 
 
 @contextmanager
@@ -72,16 +77,24 @@ def reaching(url: str) -> Iterator[None]:
 
 def _sync(system: Any, source: str, facts: dict[str, Any], path: Path, known: dict[str, Any]) -> None:
     version = next((facts[key] for key in _VERSION_KEYS if facts.get(key)), None)
-    if version is None or not path.is_file() or known.get(source) != [version, digests.of_file(path)]:
+    # The path of an HTTP file is its whole URL, with any credentials.
+    key = digests.of_value(source)
+    if version is None or not path.is_file() or known.get(key) != [version, digests.of_file(path)]:
         with replacing(path) as partial:
             system.get_file(source, str(partial))
-        known[source] = [version, digests.of_file(path)]
+        known[key] = [version, digests.of_file(path)]
+
+
+def _sibling(path: str, name: str) -> str:
+    """The file `name` beside `path`. An HTTP query goes with it, since that may choose the version or grant access."""
+    file, mark, query = path.partition("?") if is_url(path) else (path, "", "")
+    return f"{file.rpartition('/')[0]}/{name}{mark}{query}"
 
 
 def localize(url: str) -> Path:
     """A copy of the file or folder, under its own name. An ONNX file's external weights come with it."""
     system, root = open_url(url)
-    home = host.cache_folder() / "downloads" / digests.of_value(shown(url).rstrip("/"))[:16]
+    home = host.cache_folder() / "downloads" / local_name(url)
     local, index = home / "files" / (PurePosixPath(shown(url)).name or "data"), home / "index.json"
     home.mkdir(parents=True, exist_ok=True)
     with reaching(url), FileLock(home / "lock"):
@@ -96,7 +109,7 @@ def localize(url: str) -> Path:
             _sync(system, root, facts, local, known)
             if local.suffix.lower() == ".onnx":
                 for name in onnx_files.external_names(local):
-                    source = f"{root.rpartition('/')[0]}/{name}"
+                    source = _sibling(root, name)
                     with reaching(f"{shown(url).rpartition('/')[0]}/{name}"):
                         _sync(system, source, system.info(source), local.parent / name, known)
         write_text(index, json.dumps(known))

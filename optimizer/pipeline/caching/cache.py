@@ -52,7 +52,7 @@ class Cache:
         location = location or os.environ.get("OPTIMIZE_CACHE_DIR")
         self.mirror = Mirror(str(location)) if remote.is_url(location) else None
         if self.mirror:
-            location = host.cache_folder() / "mirrors" / digests.of_value(self.mirror.url)[:16]
+            location = host.cache_folder() / "mirrors" / remote.local_name(str(location))
         self.folder = Path(location or host.cache_folder()).absolute()
         self.hints = self.folder / "hints"
         self._sound: set[str] = set()
