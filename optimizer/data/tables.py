@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from optimizer.tensors.arrays import Array
 _SEPARATORS = "\t,;|"
 # Titles and notes above the header are passed over, up to this many rows.
 _HEADER_WITHIN = 20
+# The file is in memory already, so the csv module's limit of 131,072 characters a cell would protect nothing.
+_LARGEST_CELL = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -27,22 +30,51 @@ class Table:
     # The line on which each row starts.
     lines: list[int]
     columns: dict[str, list[str]]
+    separator: str | None = None
 
     def labels(self, name: str, classes: Mapping[str, int]) -> Array:
-        """Class numbers or scores. A name is looked up in `classes`."""
+        """Class numbers or scores, with a decimal point or comma. A name is looked up in `classes`."""
         numbers = {_key(label): number for label, number in classes.items()}
         values: list[float] = []
+        numerals = {}
         for line, cell in zip(self.lines, self.columns[name], strict=True):
-            text = cell.strip()
-            if _key(text) in numbers:
-                values.append(numbers[_key(text)])
+            text = unicodedata.normalize("NFKC", cell).strip().replace("\N{MINUS SIGN}", "-")
+            if _key(cell) in numbers:
+                values.append(numbers[_key(cell)])
             elif re.fullmatch(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?", text):
+                numerals[line] = text
                 values.append(float(text.replace(",", ".")))
+                if abs(values[-1]) > 2**53:
+                    raise InputError(f"{self.path}:{line}: the label `{text[:80]}` is too large. Correct it.")
             else:
+                text = cell.strip()[:80]
                 way_out = suggest(text, classes) if classes else "List the class names with `classes`."
                 raise InputError(f"{self.path}:{line}: the label `{text}` is not a number or a known class. {way_out}")
+        self._check_thousands(numerals)
         array = np.array(values, np.float64)
+        self._check_total(array)
         return array.astype(np.int64) if (array == np.rint(array)).all() else array
+
+    def _check_thousands(self, numerals: Mapping[int, str]) -> None:
+        """Refuse `1,200` among whole numbers, unless another cell shows that its mark is a decimal one."""
+        if all("," in text or "." in text for text in numerals.values()):
+            return
+        # Semicolons come from the locales that group thousands with points.
+        for mark in ",." if self.separator == ";" else ",":
+            marked = {line: text for line, text in numerals.items() if mark in text}
+            if marked and all(re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", text) for text in marked.values()):
+                line, text = next(iter(marked.items()))
+                raise InputError(
+                    f"{self.path}:{line}: the label `{text}` can be read in two ways. "
+                    f"Write {text.replace(mark, '')}, or {text.replace(mark, '.')}0 for the fraction."
+                )
+
+    def _check_total(self, labels: Array) -> None:
+        """Refuse a spreadsheet's last row of totals, which would be read as a sample."""
+        if len(labels) < 3 or not np.isclose(labels[-1], labels[:-1].sum()):
+            return
+        if any(re.fullmatch(r"(grand )?(totals?|sum):?", _key(cells[-1])) for cells in self.columns.values()):
+            raise InputError(f"{self.path}:{self.lines[-1]}: this row is the total of those above it. Remove it.")
 
 
 def _key(name: str) -> str:
@@ -61,20 +93,27 @@ def class_names(path: Path) -> list[str]:
 
 def read(path: Path, wanted: Sequence[str]) -> Table:
     """The `wanted` columns, found by their headers in any case."""
+    csv.field_size_limit(_LARGEST_CELL)
     text = read_text(path)
-    rows = _json_rows(path, text, wanted) if text.lstrip().startswith("{") else _delimited_rows(path, text, wanted)
-    return Table(path, [line for line, _ in rows], {name: [row[i] for _, row in rows] for i, name in enumerate(wanted)})
+    separator = None
+    if text.lstrip().startswith("{"):
+        rows = _json_rows(path, text, wanted)
+    else:
+        separator, rows = _delimited_rows(path, text, wanted)
+    columns = {name: [row[i] for _, row in rows] for i, name in enumerate(wanted)}
+    return Table(path, [line for line, _ in rows], columns, separator)
 
 
 def header(path: Path) -> list[str]:
     """The column names: the first row with several cells, or in a table of one column, the first row."""
+    csv.field_size_limit(_LARGEST_CELL)
     lines = [line for line in read_text(path).split("\n", 1000)[:1000] if line.strip()][:_HEADER_WITHIN]
     try:
         if lines[0].lstrip().startswith("{"):
             return list(json.loads(lines[0]))
         separator = "\t" if "\t" in "".join(lines) else max(_SEPARATORS, key=lambda s: sum(s in x for x in lines))
         rows = [[cell.strip() for cell in next(csv.reader([x], delimiter=separator)) if cell.strip()] for x in lines]
-    except (ValueError, IndexError, csv.Error) as error:
+    except (ValueError, IndexError, RecursionError, csv.Error) as error:
         raise InputError(f"{path} is empty, or is not a table with a header.") from error
     return next((row for row in rows if len(row) > 1 and len(rows[-1]) > 1), rows[0])
 
@@ -91,12 +130,20 @@ def _json_rows(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[int, 
             continue
         try:
             record = {_key(key): value for key, value in json.loads(line).items()}
-        except (ValueError, AttributeError) as error:
+        except (ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"{path}:{number}: this is not a JSON object on one line ({error}).") from error
         if missing := [name for name in wanted if record.get(_key(name)) is None]:
             raise InputError(f"{path}:{number}: there is no `{missing[0]}`. {suggest(missing[0], record)}")
-        rows.append((number, [str(record[_key(name)]) for name in wanted]))
+        rows.append((number, [_json_cell(record[_key(name)], f"{path}:{number}: `{name}`") for name in wanted]))
     return rows
+
+
+def _json_cell(value: Any, place: str) -> str:
+    if isinstance(value, list | dict):
+        raise InputError(f"{place} holds several values. Give one text or number.")
+    if re.search(r"[\ud800-\udfff]", str(value)):
+        raise InputError(f"{place} holds half of a surrogate pair, which is no character. Complete or remove it.")
+    return str(value)
 
 
 def _split(text: str, separator: str, *, quoted: bool) -> list[tuple[int, list[str]]]:
@@ -121,9 +168,7 @@ def _header(path: Path, text: str, wanted: Sequence[str]) -> tuple[int, str, lis
     for number, line in top[:_HEADER_WITHIN]:
         preferred = "\t" if path.suffix.lower() == ".tsv" else ","
         for separator in sorted(_SEPARATORS, key=lambda s: (-line.count(s), s != preferred)):
-            names = [
-                _key(cell) for cell in next(csv.reader([line[:10000]], delimiter=separator, skipinitialspace=True))
-            ]
+            names = [_key(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
             if set(map(_key, wanted)) <= set(names):
                 return number, separator, names
             seen = seen or names
@@ -131,7 +176,8 @@ def _header(path: Path, text: str, wanted: Sequence[str]) -> tuple[int, str, lis
     raise InputError(f"{path}: there is no column `{missing}`. {suggest(missing, [name[:40] for name in seen])}")
 
 
-def _delimited_rows(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[int, list[str]]]:
+def _delimited_rows(path: Path, text: str, wanted: Sequence[str]) -> tuple[str, list[tuple[int, list[str]]]]:
+    """The separator, and each row's line with its `wanted` cells."""
     start, separator, names = _header(path, text, wanted)
     if repeated := [name for name in wanted if names.count(_key(name)) > 1]:
         raise InputError(f"{path}:{start}: two columns are named `{repeated[0]}`. Rename one.")
@@ -153,4 +199,4 @@ def _delimited_rows(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[
                 "Complete or remove it, or quote a text that holds the separator."
             )
     # Files that were joined repeat their header.
-    return [(line, [row[i] for i in places]) for line, row in rows if list(map(_key, row)) != names]
+    return separator, [(line, [row[i] for i in places]) for line, row in rows if list(map(_key, row)) != names]

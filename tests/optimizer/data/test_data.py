@@ -40,12 +40,31 @@ def test_tables_as_people_save_them_read_as_the_clean_one(tmp_path, content):
         (CLEAN + "c.png\n", ":4: this row has 1 fields"),
         (CLEAN + "c.png,cat\n", ":4: the label `cat`"),
         (CLEAN + '"c.png,1\n', "Close the quote"),
+        (CLEAN + "c\0.png,1\n", ":4: this line holds a NUL byte"),
+        (CLEAN + "c.png,1e999\n", ":4: the label `1e999` is too large"),
+        (CLEAN + 'c.png,"1,200"\n', ":4: .* Write 1200, or 1.2000"),
+        ("file;label\na.png;7\nb.png;1.200\n", ":3: .* two ways"),
+        (CLEAN + "c.png,2\nTotal,3\n", ":5: this row is the total"),
+        ('{"file": ["a.png"], "label": 1}', ":1: `file` holds several values"),
+        ('{"file": "\\ud83d", "label": 1}', ":1: `file` holds half of a surrogate pair"),
     ],
 )
 def test_a_broken_table_is_named_by_line(tmp_path, content, message):
     (path := tmp_path / "labels.csv").write_text(content, encoding="utf-8")
     with pytest.raises(InputError, match=message):
         tables.read(path, ["file", "label"]).labels("label", {})
+
+
+def test_a_decimal_comma_is_known_by_the_rest_of_its_column(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("text;score\na;3,125\nb;\N{MINUS SIGN}1,5\nc;2\n", encoding="utf-8")
+    assert tables.read(path, ["score"]).labels("score", {}).tolist() == [3.125, -1.5, 2]
+
+
+@pytest.mark.parametrize("separator", "\t,")
+def test_a_cell_may_be_as_long_as_a_book(tmp_path, separator):
+    book = "word " * 70_000
+    (path := tmp_path / "rows.txt").write_text(f"text{separator}id\n{book}{separator}1\n")
+    assert (tables.header(path), tables.read(path, ["text"]).columns) == (["text", "id"], {"text": [book]})
 
 
 def test_every_kind_of_image_becomes_rgb_and_stray_files_are_passed_over(tmp_path):
