@@ -54,11 +54,20 @@ class DataSet(Options):
     # Whether it makes its samples in the shape that the model's input states.
     adapts: ClassVar[bool] = False
     _name: str = PrivateAttr("data")
+    _secret_file: bool = PrivateAttr(False)
     _stored: Path | None = PrivateAttr(None)
 
     def named(self, name: str) -> Self:
         self._name = name
         return self
+
+    def conceal_file(self) -> None:
+        """Keep its file's name out of its samples' names, which are stored and published."""
+        self._secret_file = True
+
+    def title(self, file: Path) -> str:
+        """What its samples' names call the `file` that they come from."""
+        return self._name if self._secret_file else file.name
 
     def error(self, message: str) -> InputError:
         return InputError(f"data.{self._name}: {message}")
@@ -70,6 +79,10 @@ class DataSet(Options):
     def completed(self, model: Companions) -> Self:
         """With what the recipe left out filled in from the files that come with the model."""
         return self
+
+    def warnings(self) -> list[str]:
+        """What the user may not expect of how it is read, such as labels that go unused."""
+        return []
 
     def revised(self, options: Mapping[str, Any]) -> Self:
         given = {name: getattr(self, name) for name in self.model_fields_set}

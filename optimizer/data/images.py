@@ -25,6 +25,7 @@ from optimizer.tensors.arrays import Array
 from optimizer.tensors.signature import Signature, Tensor
 
 EXTENSIONS = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
+_UNREAD_EXTENSIONS = frozenset({".avif", ".dcm", ".exr", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jxl", ".pnm"})
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,44 @@ class Images(Preprocessing):
         nested = all(path.parent != self.images for path in files)
         return [path.relative_to(self.images).parts[0] for path in files] if nested else []
 
+    def _stray(self, files: list[Path]) -> str | None:
+        """Says which images lie beside sub-folders of images, which then give no labels."""
+        loose = [path for path in files if path.parent == self.images]
+        if len(loose) in (0, len(files)):
+            return None
+        more = f" (and {len(loose) - 1} more)" if len(loose) > 1 else ""
+        return f"{loose[0].name}{more} is in no class folder"
+
+    def warnings(self) -> list[str]:
+        if self.labels or self.annotations:
+            return []
+        every = [path for path in digests.files_in(self.images) if "__MACOSX" not in path.parts]
+        files = [path for path in every if path.suffix.lower() in EXTENSIONS]
+        found = []
+        if unread := [path for path in every if path.suffix.lower() in _UNREAD_EXTENSIONS]:
+            name = unread[0].relative_to(self.images).as_posix()
+            found.append(f"images in a format that is not read are left out ({len(unread)}, such as {name})")
+        if stray := self._stray(files):
+            found.append(f"{stray}, so no image has a label. If the folders are classes, move or remove it")
+        elif self.classes and not self._folders(files):
+            found.append("`classes` labels nothing, since there are no class folders. Add them, or a `labels` table")
+        elif not self.classes:
+            found += self._doubtful_ranks(set(self._folders(files)))
+        return found
+
+    def _doubtful_ranks(self, folders: set[str]) -> list[str]:
+        """Folders that shift the others' labels, where a label is a folder's rank."""
+        named = sorted(name for name in folders if not name.isdecimal())
+        if not named:
+            return []
+        if len(named) < len(folders):
+            return [f"the folder `{named[0]}` is not a number, so every label is its folder's rank. Give `classes`"]
+        present = (path.name for path in self.images.iterdir() if path.is_dir())
+        empty = sorted(name for name in present if name not in folders and not name.startswith((".", "__")))
+        if empty and empty[0] < named[-1]:
+            return [f"the folder `{empty[0]}` has no images, so later classes move down by one. Give `classes`"]
+        return []
+
     @property
     def labelled(self) -> bool:
         return bool(self.labels or (not self.annotations and self._folders(self._files())))
@@ -136,6 +175,8 @@ class Images(Preprocessing):
 
     def _by_folder(self) -> _Listing:
         files = self._files()
+        if self.classes and (stray := self._stray(files)):
+            raise self.error(f"{stray}, so `classes` cannot label it. Move it into one, or out of {self.images}.")
         if not (folders := self._folders(files)):
             return _Listing(files)
         numbers = self._numbers() or {
@@ -196,6 +237,7 @@ class Images(Preprocessing):
             listing = self._by_annotations(self.annotations)
         else:
             listing = self._by_table() if self.labels else self._by_folder()
+        self.check_depth(listing.files)
         chosen = self.chosen(len(listing.files), listing.labels)
         size = self.size_for(inputs)
         with ThreadPoolExecutor(min(host.cores(), 8)) as pool:

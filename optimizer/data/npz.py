@@ -98,7 +98,7 @@ class Npz(DataSet):
                 rows = chosen[start : start + size]
                 feed = {tensor.name: members[tensor.name].rows(rows) for tensor in inputs}
                 labels = None if self.label is None else members[self.label].rows(rows)
-                extras = {NAMES: np.array([f"{self.npz.name}[{row}]" for row in rows])}
+                extras = {NAMES: np.array([f"{self.title(self.npz)}[{row}]" for row in rows])}
                 if self.group:
                     extras[GROUPS] = members[self.group].rows(rows).astype(str)
                 yield Batch({n: np.asarray(a[0]) if n in whole else a for n, a in feed.items()}, labels, extras)

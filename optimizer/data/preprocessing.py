@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
+from optimizer.data import decoding
 from optimizer.data.base import DataSet
 from optimizer.options import AnyCase, Numbers
 from optimizer.system.lazy import np
@@ -61,6 +62,9 @@ class Preprocessing(DataSet):
     """Round the resized height and width to a multiple of this."""
     interpolation: Annotated[Literal["bilinear", "bicubic", "nearest", "lanczos"], AnyCase] = "bilinear"
     """The filter for resizing."""
+    pixel_range: tuple[float, float] | None = None
+    """The values of black and white in images of more than 8 bits, which become 0 and 255 with every level kept. Float,
+    signed and 32-bit images need it. Without it, a 16-bit image gives its high 8 bits."""
     scale: float = Field(1 / 255, gt=0)
     """Multiplies the 0 to 255 pixels, before `mean` and `std`. An integer input gets the pixels as they are."""
     mean: Numbers = (0.0,)
@@ -80,6 +84,8 @@ class Preprocessing(DataSet):
     def _usable(self) -> Preprocessing:
         if not all(self.std):
             raise ValueError("`std` holds a zero, and pixels are divided by it.")
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError("`pixel_range` is `[black, white]`, with the lower value first.")
         if self.letterbox and (self.resize or self.crop or self.max_side or self.multiple_of):
             raise ValueError("`letterbox` sets the size by itself. Remove `resize`, `crop`, `max_side`, `multiple_of`.")
         return self
@@ -96,18 +102,30 @@ class Preprocessing(DataSet):
         return self.layout == "nhwc" or (self.layout is None and shape[1] not in (1, 3) and shape[3] in (1, 3))
 
     def _open(self, path: Path, mode: str) -> Image:
-        from PIL import Image, ImageOps
-
         try:
-            with warnings.catch_warnings(action="ignore"), Image.open(path) as opened:
-                if opened.width * opened.height > MAX_PIXELS:
-                    raise ValueError(f"it is {opened.width} x {opened.height}, and the limit is {MAX_PIXELS:,} pixels")
-                image = ImageOps.exif_transpose(opened)
-                if image.mode.startswith("I;16"):
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                return image.convert(mode)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise self.error(f"{path} cannot be read as an image ({error}). Repair or remove it.") from error
+            return decoding.decode(path, mode, pixel_range=self.pixel_range, max_pixels=MAX_PIXELS)
+        except decoding.UnusableImageError as error:
+            raise self.error(str(error)) from error
+
+    def check_depth(self, files: Sequence[Path]) -> None:
+        """Refuse 16-bit files that all use 12 bits or fewer: read at full range, they would be almost black."""
+        if self.pixel_range:
+            return
+        brightest = 0
+        for path in files:
+            try:
+                peak = decoding.peak_of_16_bits(path, MAX_PIXELS)
+            except decoding.UnusableImageError:
+                # It is reported if it is among the samples.
+                continue
+            if peak is None or peak >= 2**12:
+                return
+            brightest = max(brightest, peak)
+        if brightest:
+            raise self.error(
+                f"{files[0]} and the other images have 16 bits, and no pixel is above {brightest}. "
+                "Say which values are black and white, as in `pixel_range: [0, 4095]`."
+            )
 
     def _resized(self, height: int, width: int, sides: Any) -> tuple[int, int]:
         if self.letterbox:
@@ -141,6 +159,11 @@ class Preprocessing(DataSet):
             canvas.paste(image, shift)
             image = canvas
         pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        if image.mode == "F":
+            # Filters overshoot, which 8-bit pixels cannot.
+            pixels = pixels.clip(0, 255).repeat(1 if channels == 1 else 3, axis=0)
+            if not tensor.dtype.startswith("float"):
+                pixels = np.rint(pixels).astype(np.uint8)
         if self.color == "bgr":
             pixels = pixels[::-1]
         if not {len(self.mean), len(self.std)} <= {1, len(pixels)}:

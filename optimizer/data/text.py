@@ -66,6 +66,11 @@ class Text(DataSet):
     def packages(self) -> tuple[str, ...]:
         return ("tokenizers",)
 
+    def warnings(self) -> list[str]:
+        if self.classes and not self.label:
+            return ["`classes` labels nothing. Name the column of labels with `label`"]
+        return []
+
     def completed(self, model: Companions) -> Self:
         home = Companions(_fetched(self.tokenizer), model.folder) if self.tokenizer else model
         forms = ([home.file(name) for name in form] for form in _FORMS)
@@ -129,7 +134,7 @@ class Text(DataSet):
                 name: np.array([range(len(e)) if field == "positions" else getattr(e, field) for e in encodings])
                 for name, field in fields.items()
             }
-            extras = {NAMES: np.array([f"{self.text.name}:{table.lines[row]}" for row in rows])}
+            extras = {NAMES: np.array([f"{self.title(self.text)}:{table.lines[row]}" for row in rows])}
             if self.group:
                 extras[GROUPS] = np.array([table.columns[self.group][row].strip() for row in rows])
             yield Batch(feed, None if labels is None else labels[rows], extras)

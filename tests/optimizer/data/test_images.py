@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from optimizer import InputError
+from optimizer.data.images import Images
+from optimizer.tensors.signature import Tensor
+
+RAMP = np.linspace(0, 1, 64).reshape(8, 8)
+
+
+def pixels(folder, dtype="float32", channels=1, **options):
+    (batch,) = Images(images=folder, **options).batches([Tensor("x", dtype, ("batch", channels, 8, 8))])
+    return batch.feed["x"]
+
+
+def save(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8)).save(folder / name, "PNG")
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.png", "<u2"), ("a.pgm", "<u2"), ("a.tif", "<u2"), ("a.tif", ">u2")])
+def test_16_bit_images_give_their_high_byte(tmp_path, name, dtype):
+    values = (RAMP * 65535).astype(dtype)
+    Image.fromarray(values).save(tmp_path / name)
+    np.testing.assert_array_equal(pixels(tmp_path, "uint8")[0, 0], values >> 8)
+
+
+@pytest.mark.parametrize(("dtype", "black", "white"), [("f4", 0, 1), ("i4", -63_000, 63_000), ("u2", 0, 4032)])
+def test_deep_images_need_their_range_and_share_one_scale(tmp_path, dtype, black, white):
+    for name, ramp in (("bright.tif", RAMP), ("dim.tif", RAMP / 8)):
+        Image.fromarray((black + ramp * (white - black)).astype(dtype)).save(tmp_path / name)
+    with pytest.raises(InputError, match=r"bright\.tif .*`pixel_range: "):
+        pixels(tmp_path)
+    found = pixels(tmp_path, channels=3, pixel_range=(black, white))
+    np.testing.assert_allclose(found, [[RAMP] * 3, [RAMP / 8] * 3], atol=3e-4)
+    boxed = pixels(tmp_path, "uint8", pixel_range=(black, white), letterbox=8)
+    np.testing.assert_allclose(boxed[0, 0], RAMP * 255, atol=0.6)
+    with pytest.raises(InputError, match="outside `pixel_range`"):
+        pixels(tmp_path, pixel_range=(black, white / 2))
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "warning"),
+    [
+        (["a.png", "b.png"], {}, None),
+        (["day1/x/a.png", "day2/b.png"], {}, None),
+        (["cat/a.png", "dog/a.png", "preview.png"], {}, "preview.png is in no class folder"),
+        (["a.png"], {"classes": ["cat"]}, "`classes` labels nothing"),
+        (["0/a.png", "10/a.png", "misc/a.png"], {}, "`misc` is not a number"),
+        (["ant/notes.txt", "cat/a.png"], {}, "`ant` has no images"),
+        (["cat/a.png", "cat/b.heic"], {}, "cat/b.heic"),
+    ],
+)
+def test_labels_that_are_dropped_or_shifted_are_said_to_be(tmp_path, names, options, warning):
+    save(tmp_path, *names)
+    assert [warning in text for text in Images(images=tmp_path, **options).warnings()] == ([True] if warning else [])
+    assert len(pixels(tmp_path, **options)) == sum(name.endswith(".png") for name in names)
+
+
+def test_a_stray_image_is_named_by_the_run(project):
+    save(project.folder / "images", "cat/a.png", "dog/a.png", "preview.png")
+    manifest = project.run("[build]", data={"validation": {"images": "images"}})
+    assert any("data.validation: preview.png" in warning for warning in manifest["warnings"])
+    data = {"validation": {"images": "images", "classes": ["cat", "dog"]}}
+    project.fails(InputError, r"preview\.png is in no class folder", "[build]", data=data)
