@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -53,7 +53,7 @@ def run_all(
         publish.check_destination(destination)
     signer = signing.Signer(Path(sign)) if sign else None
     cache = Cache(cache_dir)
-    with cache.scratch() as scratch:
+    with _secrets_hidden(parsed), cache.scratch() as scratch:
         with closing(_executor(jobs, ray)) as executor:
             plans = [
                 Plan(executor.place(r), Store(r, cache), scratch / f"recipe{n}", rerun) for n, r in enumerate(parsed)
@@ -81,6 +81,14 @@ def output_folder(name: str, out: Location, several: bool = False) -> str:
     if out is None:
         return f"out/{name}"
     return f"{str(out).rstrip('/')}/{name}" if several else str(out)
+
+
+@contextmanager
+def _secrets_hidden(recipes: Sequence[Recipe]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for recipe in recipes:
+            stack.enter_context(recipe.document.secrets.hidden_in_errors())
+        yield
 
 
 def _executor(jobs: int | None, ray: str | None) -> Executor:
@@ -119,7 +127,7 @@ def partial_run(
     for name in needed:
         needed += [need for need in steps[name].waits_for if need not in needed]
     cache = Cache(cache_dir)
-    with cache.scratch() as scratch:
+    with _secrets_hidden([recipe]), cache.scratch() as scratch:
         plan = Plan({name: step for name, step in steps.items() if name in needed}, Store(recipe, cache), scratch)
         with closing(_executor(jobs, None)) as executor:
             _execute([plan], executor, listener)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from optimizer.errors import InputError, suggest
+from optimizer.recipe.secrets import Secrets, reference
 from optimizer.storage.files import read_text
 
 Place = tuple[str | int, ...]
@@ -31,8 +32,9 @@ class Document:
     path: Path
     root: Any = None
     lines: dict[Place, int] = field(default_factory=dict)
-    # Each value taken from the environment, by variable. None of them may be written anywhere.
-    secrets: dict[str, str] = field(default_factory=dict)
+    # As `root`, with `${env:NAME}` in place of each value from the environment.
+    written: Any = None
+    secrets: Secrets = field(default_factory=Secrets)
     variables: set[str] = field(default_factory=set)
 
     def line(self, place: Place) -> str:
@@ -44,18 +46,19 @@ class Document:
     def error(self, place: Place, message: str) -> InputError:
         return InputError(f"{self.line(place)}: {dotted(place) or 'the recipe'}{message}")
 
-    def redact(self, value: Any) -> Any:
-        """`value` with each secret replaced by the reference to it. A very short one is only replaced whole."""
-        if isinstance(value, dict):
-            return {key: self.redact(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.redact(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        for name, secret in self.secrets.items():
-            if value == secret or len(secret) >= 4:
-                value = value.replace(secret, f"${{env:{name}}}") if secret else value
+    def written_at(self, place: Place) -> Any:
+        """What the recipe has at `place`, with references for its secrets. None where it has nothing."""
+        value = self.written
+        try:
+            for part in place:
+                value = value[part]
+        except (LookupError, TypeError):
+            return None
         return value
+
+    def redact(self, value: Any) -> Any:
+        """Text or JSON without the values that came from the environment."""
+        return self.secrets.redact(value)
 
 
 def read(path: Path, overrides: Mapping[str, Any]) -> Document:
@@ -114,36 +117,78 @@ def _substitute(document: Document, overrides: Mapping[str, Any]) -> None:
     variables = document.root.pop("vars", None) or {}
     if not isinstance(variables, dict):
         raise document.error(("vars",), " must be a mapping of names to values.")
+    declared = set(variables)
     variables = variables | dict(overrides)
-    declared, used = {str(p[1]) for p in document.lines if len(p) == 2 and p[0] == "vars"}, set()
-    budget = MAX_VALUES
+    expansion = _Expansion(document, variables, document.secrets.take)
+    template = document.root
+    document.root = document.written = expansion.expand(template, (), ())
+    if expansion.reads_environment:
+        document.written = _Expansion(document, variables, reference).expand(template, (), ())
+    document.variables = declared | expansion.used
 
-    def lookup(name: str, place: Place, active: tuple[str, ...]) -> Any:
-        nonlocal budget
-        if (budget := budget - 1) < 0 or len(active) > MAX_DEPTH:
-            raise document.error(place, ": its variables expand too far.")
-        if name.startswith("env:"):
-            if name[4:] not in os.environ:
-                raise document.error(place, f": the environment variable {name[4:]} is not set.")
-            return document.secrets.setdefault(name[4:], os.environ[name[4:]])
-        if name in active:
-            raise document.error(("vars", name), f": a cycle of variables: {' -> '.join((*active, name))}.")
-        if name not in variables:
-            hint = suggest(name, variables) if variables else ""
-            raise document.error(place, f": `${{{name}}}` is not defined under `vars:` or by `--set`. {hint}".rstrip())
-        used.add(name)
-        return expand(variables[name], place, (*active, name))
 
-    def expand(value: Any, place: Place, active: tuple[str, ...]) -> Any:
+@dataclass
+class _Expansion:
+    """Fills in variables. It counts what it copies as it goes, and so stops before the result outgrows the limits."""
+
+    document: Document
+    variables: Mapping[str, Any]
+    # What stands for the environment variable of a name.
+    environment: Callable[[str], str]
+    used: set[str] = field(default_factory=set)
+    reads_environment: bool = False
+    _values: int = 0
+    _bytes: int = 0
+
+    def expand(self, value: Any, place: Place, active: tuple[str, ...]) -> Any:
+        """`active` are the variables that `value` lies within."""
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise self._too_far(place, f"{MAX_VALUES:,} values")
+        if max(len(place), len(active)) > MAX_DEPTH:
+            raise self._too_far(place, f"{MAX_DEPTH} levels")
         if isinstance(value, dict):
-            return {key: expand(item, (*place, key), active) for key, item in value.items()}
+            return {self._text(key, place): self.expand(item, (*place, key), active) for key, item in value.items()}
         if isinstance(value, list):
-            return [expand(item, (*place, index), active) for index, item in enumerate(value)]
+            return [self.expand(item, (*place, index), active) for index, item in enumerate(value)]
+        self._text(value, place)
         if not isinstance(value, str):
             return value
         if (whole := _VARIABLE.fullmatch(value)) and not whole[1]:
-            return lookup(whole[2], place, active)
-        return _VARIABLE.sub(lambda m: m[0][1:] if m[1] else str(lookup(m[2], place, active)), value)
+            return self._lookup(whole[2], place, active)
 
-    document.root = expand(document.root, (), ())
-    document.variables = declared | used
+        def replacement(match: re.Match[str]) -> str:
+            if match[1]:
+                return match[0][1:]
+            found = self._lookup(match[2], place, active)
+            return found if isinstance(found, str) else self._text(found, place)
+
+        return _VARIABLE.sub(replacement, value)
+
+    def _text(self, value: Any, place: Place) -> str:
+        """`value` as text, counted towards the recipe's size."""
+        text = str(value)
+        self._bytes += len(text.encode(errors="replace"))
+        if self._bytes > MAX_BYTES:
+            raise self._too_far(place, f"{MAX_BYTES:,} bytes")
+        return text
+
+    def _too_far(self, place: Place, limit: str) -> InputError:
+        way_out = "Repeat less, or keep large values in a file."
+        return self.document.error(place[:3], f": variables and aliases expand too far, past {limit}. {way_out}")
+
+    def _lookup(self, name: str, place: Place, active: tuple[str, ...]) -> Any:
+        error = self.document.error
+        if name.startswith("env:"):
+            name = name.removeprefix("env:")
+            if name not in os.environ:
+                raise error(place, f": the environment variable {name} is not set.")
+            self.reads_environment = True
+            return self._text(self.environment(name), place)
+        if name in active:
+            raise error(("vars", name), f": a cycle of variables: {' -> '.join((*active, name))}.")
+        if name not in self.variables:
+            hint = suggest(name, self.variables) if self.variables else ""
+            raise error(place, f": `${{{name}}}` is not defined under `vars:` or by `--set`. {hint}".rstrip())
+        self.used.add(name)
+        return self.expand(self.variables[name], place, (*active, name))

@@ -18,6 +18,7 @@ from optimizer.frameworks.companions import Companions
 from optimizer.options import Names, Options
 from optimizer.recipe import defaults, registry
 from optimizer.recipe.document import Document, Place, read
+from optimizer.recipe.secrets import variables_in
 from optimizer.recipe.validation import validate
 from optimizer.storage import remote
 from optimizer.system.runtimes import RUNTIMES
@@ -107,6 +108,18 @@ class Recipe:
     def folder(self) -> Path:
         return self.document.path.absolute().parent
 
+    def place_of(self, step: str) -> Place | None:
+        """Where the options of the step with this id are written. None for a step that was added for the user."""
+        entry = self.entries.get(step.partition("@")[0])
+        return entry.place if entry else None
+
+    def shown(self, key: str, value: str) -> str:
+        """`value`, which was made from the top-level `key`, without what came from the environment."""
+        written = self.document.written_at((key,))
+        if written != self.document.root.get(key):
+            return remote.shown(str(written))
+        return value
+
 
 def read_recipe(path: Path, overrides: Mapping[str, Any] | None = None, only: Sequence[str] = ()) -> Recipe:
     return read_recipes([path], overrides or {}, only)[0]
@@ -121,12 +134,10 @@ def read_recipes(paths: Sequence[Path], overrides: Mapping[str, Any], only: Sequ
         raise InputError(f"--set {name}: {' or '.join(map(str, paths))} has no such variable. {suggest(name, known)}")
     recipes: dict[str, Recipe] = {}
     for document in documents:
-        try:
+        with document.secrets.hidden_in_errors():
             recipe = _recipe(document, only)
-        except OptimizeError as error:
-            raise type(error)(document.redact(str(error))) from None
-        if (other := recipes.setdefault(recipe.name, recipe)) is not recipe:
-            raise document.error(("name",), f": {other.document.path} is also named `{recipe.name}`. Rename one.")
+            if (other := recipes.setdefault(recipe.name, recipe)) is not recipe:
+                raise document.error(("name",), f": {other.document.path} is also named `{recipe.name}`. Rename one.")
     return list(recipes.values())
 
 
@@ -159,6 +170,9 @@ def _recipe(document: Document, only: Sequence[str]) -> Recipe:
         data = {name: data_set.completed(model) for name, data_set in data.items()}
     except InputError as error:
         raise InputError(f"{document.line(('data',))}: {error}") from error
+    for name, data_set in data.items():
+        if variables_in([document.written_at(("data", name, kind)) for kind in SOURCES]):
+            data_set.conceal_file()
     return Recipe(document, top.name or path.stem, model.reference, targets, data, entries, top.store_samples, url=url)
 
 

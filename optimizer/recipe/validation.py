@@ -20,7 +20,7 @@ M = TypeVar("M", bound=BaseModel)
 def validate(model: type[M], value: Any, document: Document, place: Place, also: Iterable[str] = ()) -> M:
     """`also` names keys that are valid here and were taken out beforehand."""
     try:
-        return model.model_validate(value, context={"folder": document.path.absolute().parent})
+        options = model.model_validate(value, context={"folder": document.path.absolute().parent})
     except ValidationError as error:
         # A misspelt key is usually also a missing one, and only the first is worth saying.
         details = [d for d in error.errors() if d["type"] == "extra_forbidden"] or error.errors()
@@ -29,6 +29,8 @@ def validate(model: type[M], value: Any, document: Document, place: Place, also:
             where = _written(value, detail)
             problems.setdefault(where, str(document.error((*place, *where), _wording(detail, model, also))))
         raise InputError("\n".join(problems.values())) from None
+    document.secrets.remember(place, options, document.written_at(place))
+    return options
 
 
 def _written(value: Any, detail: ErrorDetails) -> Place:

@@ -14,7 +14,9 @@ from optimizer.pipeline.caching.keys import plain
 from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.plan import Plan
 from optimizer.pipeline.planning.steps import Result, Step
+from optimizer.recipe.document import Place
 from optimizer.recipe.parse import Recipe
+from optimizer.recipe.secrets import Secrets
 from optimizer.release import manifest as records
 from optimizer.release.contents import Contents
 from optimizer.release.engines import gate_failures, judged_engines, overall_status
@@ -22,8 +24,10 @@ from optimizer.release.publish import Release
 from optimizer.storage import digests
 from optimizer.system import cuda, host, tools
 
-# Of a gate: these are our own words, even where a secret happens to be spelt the same.
-_KEYWORDS = {"bound", "judged_on"}
+# Of a gate: our own words and measurements, even where a secret happens to be spelt the same.
+_OWN_FIELDS = set(records.GateEntry.model_fields) - {"name", "metric", "message", "slice"}
+# Of a gate: numbers that a recipe may give. They cannot hold a reference, so a secret one is null.
+_GIVEN_NUMBERS = ("threshold", "confidence")
 
 
 def this_host(packages: Mapping[str, str | None], *, gpu: bool) -> dict[str, Any]:
@@ -66,12 +70,19 @@ def assemble(plan: Plan) -> Release:
     if store.cache.mirror:
         warnings += redact(store.cache.mirror.warnings())
     used = {name for step in steps.values() for name in step.uses.data.values()}
+    warnings += [
+        redact(f"data.{name}: {text}") for name, data in recipe.data.items() if name in used for text in data.warnings()
+    ]
     # The parts are given as JSON, so that a cached run builds one validator for them all.
     manifest = {
         "schema_version": records.SCHEMA_VERSION,
         "status": "failed" if error else overall_status(published),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "recipe": {"name": redact(recipe.name), "version": 1, "sha256": digests.of_file(recipe.document.path)},
+        "recipe": {
+            "name": recipe.shown("name", recipe.name),
+            "version": 1,
+            "sha256": digests.of_file(recipe.document.path),
+        },
         "source": _source(recipe, steps, results),
         "targets": [_present(name=t.name, backend=t.backend, reason=t.reason) for t in recipe.targets],
         "data": {name: _data_set(name, store, steps, results) for name in recipe.data if name in used},
@@ -87,15 +98,24 @@ def assemble(plan: Plan) -> Release:
     return Release(records.Manifest.model_validate(manifest), contents.files, logs=logs, error=error)
 
 
+def redact_engine(engine: records.EngineEntry, secrets: Secrets) -> None:
+    """Take secrets out of what the gates said of `engine`, in place."""
+    engine.gates = [_redacted_gate(gate.to_json(), secrets) for gate in engine.gates]
+    engine.caveats = secrets.redact(engine.caveats)
+    if engine.changed:
+        engine.changed = [{key: secrets.redact(item) for key, item in sample.items()} for sample in engine.changed]
+    for key, item in dict(engine.model_extra or {}).items():
+        setattr(engine, key, secrets.redact(item))
+
+
+def _redacted_gate(gate: dict[str, Any], secrets: Secrets) -> Any:
+    shown = {key: item if key in _OWN_FIELDS else secrets.redact(item) for key, item in gate.items()}
+    return shown | {key: None for key in _GIVEN_NUMBERS if isinstance(secrets.redact(gate.get(key)), str)}
+
+
 def _hide_private(engine: records.EngineEntry, recipe: Recipe) -> None:
     """Take the recipe's secrets out of `engine`, in place, and its samples' names if samples are not to be stored."""
-    redact = recipe.document.redact
-    engine.gates = [
-        redact(gate.to_json()) | gate.model_dump(include=_KEYWORDS, exclude_unset=True) for gate in engine.gates
-    ]
-    engine.caveats = redact(engine.caveats)
-    if engine.changed:
-        engine.changed = redact(engine.changed)
+    redact_engine(engine, recipe.document.secrets)
     if not recipe.store_samples:
         for sample in engine.changed:
             sample.pop("name", None)
@@ -103,20 +123,20 @@ def _hide_private(engine: records.EngineEntry, recipe: Recipe) -> None:
 
 def _portable(text: str, store: Store) -> str:
     """`text` without this host's folders or the recipe's secrets."""
-    text = text.replace(str(store.cache.folder), "CACHE").replace(str(store.recipe.folder), ".")
-    return str(store.recipe.document.redact(text))
+    text = str(store.recipe.document.redact(text))
+    return text.replace(str(store.cache.folder), "CACHE").replace(str(store.recipe.folder), ".")
 
 
-def _options(options: Options, store: Store) -> Any:
+def _options(options: Options, place: Place | None, store: Store) -> Any:
     """A file is shown by its name: the step's key and the data set's digest cover its content."""
-    return store.recipe.document.redact(plain(options.model_dump(), lambda path: path.name))
+    return store.recipe.document.secrets.redact_options(plain(options.model_dump(), lambda path: path.name), place)
 
 
 def _source(recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) -> dict[str, Any]:
     result = next(results[step.id] for step in steps.values() if "original" in step.definition.gives)
     model = recipe.url or (recipe.model if "://" in recipe.model else Path(recipe.model).name)
     digest = result.fingerprint.get("files", {}).get("model")
-    return {"model": recipe.document.redact(model), "sha256": digest, **result.notes}
+    return {"model": recipe.shown("model", model), "sha256": digest, **recipe.document.redact(result.notes)}
 
 
 def _environment(recipe: Recipe, steps: dict[str, Step]) -> dict[str, Any]:
@@ -136,7 +156,7 @@ def _data_set(name: str, store: Store, steps: dict[str, Step], results: dict[str
         digest = samples.digest if samples else store.keys.data(data)
     except OptimizeError:
         digest = None
-    return {"sha256": digest, "random": data.synthetic, "options": _options(data, store)}
+    return {"sha256": digest, "random": data.synthetic, "options": _options(data, ("data", name), store)}
 
 
 def _step(step: Step, result: Result, store: Store) -> dict[str, Any]:
@@ -151,7 +171,7 @@ def _step(step: Step, result: Result, store: Store) -> dict[str, Any]:
         "key": result.key,
         "seconds": round(result.seconds, 3),
         "needs": step.waits_for,
-        "options": _options(step.options, store),
+        "options": _options(step.options, store.recipe.place_of(step.id), store),
         "inputs": inputs,
         "outputs": {kind: artifact.digest for kind, artifact in result.outputs.items()},
         "tools": fingerprint.get("tools", {}),

@@ -53,7 +53,9 @@ class Contents:
                 needed = self._results[link.step].outputs[link.kind]
                 inputs[name] = f"deferred/{link.kind}-{needed.digest[:12]}"
                 engine.files |= self._add(needed, inputs[name], meta=True)
-        options = self._recipe.document.redact(_replayable_options(gate))
+        options = self._recipe.document.secrets.redact_options(
+            _replayable_options(gate), self._recipe.place_of(gate.id)
+        )
         entry = DeferredGate(step=gate.id, pass_name=gate.name, options=options, inputs=inputs)
         engine.deferred = [*engine.deferred, entry]
 

@@ -16,7 +16,8 @@ from optimizer.errors import InputError, OptimizeError
 from optimizer.metrics import limits
 from optimizer.pipeline.execution.executor import Executor, Job, LocalExecutor
 from optimizer.recipe import registry
-from optimizer.release.assembly import this_host
+from optimizer.recipe.secrets import Secrets, variables_in
+from optimizer.release.assembly import redact_engine, this_host
 from optimizer.release.engines import apply_verdict, gate_failures, overall_status
 from optimizer.release.loading import published_engine
 from optimizer.release.manifest import DeferredGate, EngineEntry, Host, Manifest, first_problem, unset
@@ -40,7 +41,12 @@ def run_engines(manifest: Manifest, folder: Path) -> list[OptimizeError]:
             if not all(map(is_inside, named)):
                 raise InputError(f"{folder}: the manifest names samples outside its folder.")
             if engine.deferred:
-                _run_deferred(engine, folder, home, executor, manifest)
+                secrets = Secrets()
+                for gate in engine.deferred:
+                    gate.options = secrets.filled(gate.options)
+                with secrets.hidden_in_errors():
+                    _run_deferred(engine, folder, home, executor, manifest)
+                redact_engine(engine, secrets)
             else:
                 apply_verdict(engine, "verify", _replay_samples(engine, folder, home, executor))
             if failures := gate_failures(engine):
@@ -82,8 +88,10 @@ def _installed_gate(gate: DeferredGate, folder: Path) -> tuple[Pass[Any], Option
     try:
         return definition, definition.options.model_validate(gate.options, context={"folder": folder, "inert": True})
     except ValidationError as error:
+        unset_names = ", ".join(variables_in(gate.options))
+        way_out = f"Set {unset_names} in the environment." if unset_names else "Build the release again."
         raise InputError(
-            f"{folder}: the options of {gate.step} cannot be used ({first_problem(error)}). Build the release again."
+            f"{folder}: the options of {gate.step} cannot be used ({first_problem(error)}). {way_out}"
         ) from error
 
 

@@ -17,7 +17,8 @@ from optimizer.runs import partial_run
 def main(arguments: Namespace) -> None:
     recipe = read_recipe(arguments.recipe, dict(arguments.set), arguments.target)
     data = next((name for name in ("tuning", "calibration") if name in recipe.data), next(iter(recipe.data)))
-    steps = plan_steps(recipe, diagnosis=data)
+    with recipe.document.secrets.hidden_in_errors():
+        steps = plan_steps(recipe, diagnosis=data)
     subjects = [step for step in steps.values() if step.definition.diagnose]
     if not subjects:
         raise InputError(

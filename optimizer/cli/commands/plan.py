@@ -13,12 +13,17 @@ from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.explain import explain
 from optimizer.pipeline.planning import preflight
 from optimizer.pipeline.planning.dag import plan_steps
-from optimizer.recipe.parse import read_recipe
+from optimizer.recipe.parse import Recipe, read_recipe
 from optimizer.storage import remote
 
 
 def main(arguments: Namespace) -> None:
     recipe = read_recipe(arguments.recipe, dict(arguments.set), arguments.target)
+    with recipe.document.secrets.hidden_in_errors():
+        _show(recipe, arguments)
+
+
+def _show(recipe: Recipe, arguments: Namespace) -> None:
     steps = plan_steps(replace(recipe, baseline=arguments.baseline and remote.local_path(arguments.baseline)))
     cache = Cache(arguments.cache_dir)
     with cache.scratch():

@@ -69,14 +69,17 @@ class Store:
         if stored := self.cache.read("verdicts", name):
             return Verdict([Gate(**gate) for gate in stored["gates"]], stored["measured"], stored["caveats"])
         verdict = step.definition.judge(step.options, artifacts)
-        self.cache.write("verdicts", name, asdict(verdict))
+        record = asdict(verdict)
+        # One that repeats a secret is judged again each time.
+        if not self.recipe.document.secrets.found_in(record):
+            self.cache.write("verdicts", name, record)
         return verdict
 
     def shown(self, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
         """A fingerprint that may be written down."""
         return {
             **fingerprint,
-            **{part: self.recipe.document.redact(fingerprint[part]) for part in ("options", "facts")},
+            **{part: self.recipe.document.secrets.redact_options(fingerprint[part]) for part in ("options", "facts")},
         }
 
     def _history(self, step: Step) -> str:

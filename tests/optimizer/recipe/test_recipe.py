@@ -118,3 +118,25 @@ def test_the_printed_schema_refuses_a_misspelt_option(project):
     schema = json.loads(project.main("schema")[1])
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"model": "m.onnx", "passes": [{"int8": {"metod": "mse"}}]}, schema)
+
+
+@pytest.mark.parametrize(
+    ("first", "following", "limit"),
+    [
+        ("x" * 500_000, "'" + "${@}" * 10 + "'", "1,000,000 bytes"),
+        ("é" * 60, "'" + "${@}" * 10 + "'", "1,000,000 bytes"),
+        (str([0] * 5000), str(["${@}"] * 10), "100,000 values"),
+        ("{" + "k" * 1000 + ": 0}", str(["${@}"] * 10), "1,000,000 bytes"),
+        ("[" * 20 + "]" * 20, "[[[['${@}']]]]", "32 levels"),
+    ],
+    ids=["text", "bytes", "lists", "keys", "depth"],
+)
+def test_variables_cannot_expand_past_the_limits(project, first, following, limit):
+    lines = [f"  a{level + 1}: {following.replace('@', f'a{level}')}\n" for level in range(4)]
+    with pytest.raises(InputError, match=f"expand too far, past {limit}"):
+        steps(project, f"name: ${{a4}}\nvars:\n  a0: {first}\n{''.join(lines)}")
+
+
+def test_aliases_cannot_repeat_a_long_text_past_the_limit(project):
+    with pytest.raises(InputError, match="past 1,000,000 bytes"):
+        steps(project, f"name: [&long {'x' * 100_000}, {'*long, ' * 20}]")
