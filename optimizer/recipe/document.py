@@ -12,19 +12,14 @@ from typing import Any
 import yaml
 
 from optimizer.errors import InputError, suggest
+from optimizer.recipe.places import Place, dotted
 from optimizer.recipe.secrets import Secrets, reference
 from optimizer.storage.files import read_text
-
-Place = tuple[str | int, ...]
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 _VARIABLE = re.compile(r"\$(\$?)\{([^{}]*)\}")
-
-
-def dotted(place: Place) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
 
 
 @dataclass

@@ -17,7 +17,8 @@ from optimizer.frameworks import hub
 from optimizer.frameworks.companions import Companions
 from optimizer.options import Names, Options
 from optimizer.recipe import defaults, registry
-from optimizer.recipe.document import Document, Place, read
+from optimizer.recipe.document import Document, read
+from optimizer.recipe.places import Place
 from optimizer.recipe.secrets import variables_in
 from optimizer.recipe.validation import validate
 from optimizer.storage import remote

@@ -10,16 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 from pydantic import BaseModel
 
 from optimizer.errors import OptimizeError
+from optimizer.recipe.places import Place
 from optimizer.storage import remote
-
-if TYPE_CHECKING:
-    from optimizer.recipe.document import Place
 
 _REFERENCE = re.compile(r"\$\{env:([^{}]*)\}")
 _DIGEST = re.compile("[0-9a-f]{64}")

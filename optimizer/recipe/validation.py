@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from optimizer.errors import InputError, suggest
-from optimizer.recipe.document import Document, Place
+from optimizer.recipe.document import Document
+from optimizer.recipe.places import Place
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails

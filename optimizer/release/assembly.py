@@ -14,8 +14,8 @@ from optimizer.pipeline.caching.keys import plain
 from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.plan import Plan
 from optimizer.pipeline.planning.steps import Result, Step
-from optimizer.recipe.document import Place
 from optimizer.recipe.parse import Recipe
+from optimizer.recipe.places import Place
 from optimizer.recipe.secrets import Secrets
 from optimizer.release import manifest as records
 from optimizer.release.contents import Contents

@@ -11,8 +11,8 @@ from optimizer.options import Options, paths_in, usercode
 from optimizer.pipeline.planning.steps import Link, Step, gates_of
 from optimizer.recipe import gates, registry
 from optimizer.recipe.chain import Chain, in_order
-from optimizer.recipe.document import dotted
 from optimizer.recipe.parse import Entry, Recipe, free_id
+from optimizer.recipe.places import dotted
 from optimizer.system.targets import Target
 
 
