@@ -104,8 +104,8 @@ def redact_engine(engine: records.EngineEntry, secrets: Secrets) -> None:
     engine.caveats = secrets.redact(engine.caveats)
     if engine.changed:
         engine.changed = [{key: secrets.redact(item) for key, item in sample.items()} for sample in engine.changed]
-    for key, item in dict(engine.model_extra or {}).items():
-        setattr(engine, key, secrets.redact(item))
+    if extra := engine.model_extra:
+        extra.update({key: secrets.redact(item) for key, item in extra.items()})
 
 
 def _redacted_gate(gate: dict[str, Any], secrets: Secrets) -> Any:
