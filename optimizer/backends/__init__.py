@@ -13,9 +13,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Protocol, Self, TypeVar, cast
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationError
 
 from optimizer.backends.description import Conversion, EngineDescription
+from optimizer.errors import InputError
 from optimizer.options import Options
 from optimizer.storage import digests
 from optimizer.storage.records import Record
@@ -196,7 +197,14 @@ class Engine:
 
     def load(self) -> Runner:
         self.target.require()
-        return backend(self.target).load(self)
+        try:
+            return backend(self.target).load(self)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = ".".join(map(str, problem["loc"]))
+            raise InputError(
+                f"the engine's setting `{name}` is damaged ({problem['msg']}). Copy or build the release again."
+            ) from error
 
     def fitted(self, runner: Runner) -> Callable[[Feed], Feed]:
         """Runs batches of any size, split or padded as the engine needs."""

@@ -36,7 +36,7 @@ def read_manifest(folder: Path, *, allow_failed: bool = False) -> Manifest:
         raise InputError(
             f"{path}: cannot be read ({error.strerror}). Name a folder that `optimize run` wrote."
         ) from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         cause = first_problem(error) if isinstance(error, ValidationError) else error
         raise InputError(
             f"{path} is damaged or is not a manifest ({cause}). Copy or build the release again."

@@ -56,7 +56,7 @@ def _written_by_us(folder: Folder) -> set[str]:
     present = folder.names()
     names = in_transit(folder) | set(filter(_PARTIAL.fullmatch, present))
     if MANIFEST in present:
-        with suppress(ValueError, TypeError, KeyError):
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
             # Not validated, since a damaged release is one to replace.
             manifest = json.loads(folder.read(MANIFEST) or b"")
             if manifest["schema_version"] and manifest["steps"]:

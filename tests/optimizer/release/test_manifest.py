@@ -44,6 +44,14 @@ def test_every_reader_names_the_damaged_field(project, release, damage, message)
         optimizer.load(release)
 
 
+def test_a_damaged_setting_or_endless_nesting_is_bad_input(project, release):
+    rewrite(project, lambda m: m["engines"][0]["settings"].update(threads="many"))
+    with pytest.raises(InputError, match="setting `threads` is damaged"):
+        optimizer.load(release)
+    (release / "manifest.json").write_text("[" * 100_000)
+    assert project.main("verify", release)[0] == 2
+
+
 def test_a_later_schema_or_backend_asks_for_an_upgrade(project, release):
     rewrite(project, lambda m: m["engines"][0].update(backend="abacus"))
     with pytest.raises(InputError, match="`abacus`, is unknown"):
