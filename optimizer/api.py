@@ -196,6 +196,8 @@ class Context(Generic[Facts]):
     discovered: set[Path] = field(default_factory=set)
     # Outputs that are an input unchanged: kind to the input's name.
     unchanged: dict[str, str] = field(default_factory=dict)
+    # False if the result depends on more than the key covers, as that of users' code may. The step then always runs.
+    reusable: bool = True
 
     @property
     def profiles(self) -> list[Profile]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 # 0.85 - 0.01 is not quite 0.84 in binary.
@@ -38,7 +39,8 @@ class Gate:
         """A gate with the usual wording. `key` is how the recipe spells the threshold."""
         side = "at least" if bound == "min" else "at most"
         failure = f"{name} is {value:.6g}, and must be {side} {threshold:g}."
-        if math.isfinite(value):
+        # A floor of zero is no gate at all.
+        if math.isfinite(value) and (bound == "max" or value > 0):
             failure += f" `{key or bound}: {passing(value, bound)}` would have passed."
         return cls(name, value, bound, threshold, failure, details)
 
@@ -58,6 +60,13 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return all(gate.passed for gate in self.gates)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Verdict:
+        return cls([Gate(**gate) for gate in stored["gates"]], stored["measured"], stored["caveats"])
 
 
 def finite(value: float) -> float | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import site
 import sys
@@ -163,13 +164,24 @@ class Function(Options):
     def __str__(self) -> str:
         return f"{self.path.name}:{self.name}"
 
+    def may_take(self, parameter: str) -> bool:
+        """False only if the file shows, without being run, that the function has no such parameter."""
+        definitions = [node for node in _parse(self.path).body if getattr(node, "name", None) == self.name]
+        match definitions:
+            case [ast.FunctionDef(decorator_list=[], args=arguments)]:
+                return parameter in [argument.arg for argument in (*arguments.args[1:], *arguments.kwonlyargs)]
+        return True
+
     def load(self) -> Callable[..., Any]:
+        """The function, guarded. Of the keyword arguments that it is called with, it gets those that it names."""
         with _guarded(self.path, self.name, self._folder):
             function = _function(self.path, self.name)
+            parameters = list(inspect.signature(function).parameters)
 
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: Any, **offered: Any) -> Any:
+            asked = {name: value for name, value in offered.items() if name in parameters[len(arguments) :]}
             with _guarded(self.path, self.name, self._folder):
-                return function(*arguments)
+                return function(*arguments, **asked)
 
         return call
 

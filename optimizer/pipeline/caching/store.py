@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from optimizer.api import Artifact
 from optimizer.errors import StepError
-from optimizer.metrics.verdicts import Gate, Verdict
+from optimizer.metrics.verdicts import Verdict
 from optimizer.options import usercode
 from optimizer.pipeline.caching.cache import Cache
 from optimizer.pipeline.caching.keys import Keys, plain
@@ -56,7 +55,10 @@ class Store:
             "fingerprint": self.shown(fingerprint),
             "outputs": {kind: found.digest for kind, found in outputs.items()},
         }
-        self.cache.write("records", key, record | {"notes": notes, "warnings": warnings, "seconds": outcome.seconds})
+        if context.reusable:
+            self.cache.write(
+                "records", key, record | {"notes": notes, "warnings": warnings, "seconds": outcome.seconds}
+            )
         return Result("ran", key, outcome.seconds, fingerprint, outputs, notes, warnings)
 
     def judge(self, step: Step, key: str | None, artifacts: Mapping[str, Artifact]) -> Verdict:
@@ -67,9 +69,9 @@ class Store:
         thresholds = plain(step.options.model_dump(), self.keys.content)
         name = digests.of_value([key, thresholds, {kind: artifact.digest for kind, artifact in artifacts.items()}])
         if stored := self.cache.read("verdicts", name):
-            return Verdict([Gate(**gate) for gate in stored["gates"]], stored["measured"], stored["caveats"])
+            return Verdict.from_json(stored)
         verdict = step.definition.judge(step.options, artifacts)
-        record = asdict(verdict)
+        record = verdict.to_json()
         # One that repeats a secret is judged again each time.
         if not self.recipe.document.secrets.found_in(record):
             self.cache.write("verdicts", name, record)

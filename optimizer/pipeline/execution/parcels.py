@@ -92,5 +92,7 @@ def receive(job: Job, reply: Reply) -> Outcome:
     if error:
         for place, original in reply.places.items():
             error = type(error)(str(error).replace(place, original))
-    context = replace(job.context, notes=there.notes, warnings=there.warnings, unchanged=there.unchanged)
+    context = replace(
+        job.context, notes=there.notes, warnings=there.warnings, unchanged=there.unchanged, reusable=there.reusable
+    )
     return Outcome(context, reply.outcome.seconds, error)
