@@ -18,7 +18,7 @@ Each entry of a recipe becomes a step, which goes through these functions in ord
     prepare(options, Setting) -> Uses       while planning: the data, files, tools and device that the step needs
     check(options, model, data)             before any long step: refuse what cannot work
     run(options, Context)                   in a worker process, unless the cache has the result
-    judge(options, artifacts) -> Verdict    for a gate: hold what `run` measured against the thresholds
+    judge(options, artifacts) -> Verdict    for a gate, in a worker too: hold what `run` measured against the thresholds
 
 Steps hand each other `Artifact`s, which are folders. Each has a kind:
 
@@ -135,8 +135,11 @@ class Pass(Generic[T]):
     isolated: bool = False
     # Only other passes add it, through `Uses.implied`.
     internal: bool = False
-    # Its results outlive changes to its code. Raise `version` when the same inputs would give another result.
+    # Its results outlive changes to its code, though not to how its data is decoded. Raise `version` when the same
+    # inputs would give another result.
     lasting: bool = False
+    # The model that it gives computes what its input did, rounding aside, so it need not be calibrated again.
+    keeps_statistics: bool = False
 
 
 @dataclass(frozen=True)

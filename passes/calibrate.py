@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -16,6 +17,8 @@ from optimizer.tensors.signature import Signature
 from optimizer.tuning import devices
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from calibration.statistics import Statistics
 
 STATISTICS = "statistics.npz"
@@ -60,7 +63,41 @@ def _halves(batch: Batch, inputs: Signature) -> list[Batch]:
     return [Batch({name: array[part::2].copy() for name, array in batch.feed.items()}) for part in (0, 1)]
 
 
+def _computation(model: ir.Model) -> str:
+    """A digest of the nodes and the weights. Metadata and declared shapes, which change no tensor, are left out."""
+    import onnx_ir as ir
+
+    digest = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
+    for node in model.graph:
+        digest.update(ir.serde.serialize_node(node).SerializeToString(deterministic=True))
+    for graph in model.graphs():
+        for name, value in sorted(graph.initializers.items()):
+            if (weight := value.const_value) is not None:
+                digest.update(f"{name} {weight.dtype} {weight.shape}".encode())
+                digest.update(weight.tobytes())
+    return digest.hexdigest()
+
+
+def _keep_earlier(context: Context[CalibrateFacts]) -> bool:
+    """Give the earlier statistics if they fit the model, and return whether they do.
+
+    Planning repeats the step, with these inputs, where a pass stands between it and the one that reads its statistics.
+    """
+    if "earlier_statistics" not in context.inputs:
+        return False
+    if _computation(context.load_model("earlier_model")) == _computation(context.load_model()):
+        context.unchanged["statistics"] = "earlier_statistics"
+        return True
+    context.warnings.append(
+        "the model's graph or weights changed after `calibrate`, so it was calibrated again. "
+        "To calibrate once, put `calibrate` after the pass that changes them"
+    )
+    return False
+
+
 def run(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
+    if _keep_earlier(context):
+        return
     devices.start_in_background(context.facts.device)
     from calibration import half
     from calibration.quantize import int8
@@ -87,6 +124,8 @@ def run(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
 def merge(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
     from calibration.statistics import Statistics
 
+    if _keep_earlier(context):
+        return
     statistics = Statistics()
     for part in context.parts:
         statistics.merge(Statistics.load(part / "statistics" / STATISTICS))

@@ -97,4 +97,5 @@ PASS = Pass(
     gives=("model",),
     tools=("onnx", "onnx-ir"),
     diagnose=diagnose,
+    keeps_statistics=True,
 )

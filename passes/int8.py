@@ -14,7 +14,7 @@ from optimizer.api import MODEL, Context, InputPath, ModelDescription, Names, Op
 from optimizer.errors import InputError
 from optimizer.metrics.limits import Metrics
 from optimizer.options import AnyCase
-from optimizer.options.usercode import Function, named_in
+from optimizer.options.usercode import Function, named_in, uncached
 from optimizer.storage.files import read_text
 from optimizer.tuning import devices
 from passes.calibrate import STATISTICS, StatisticsDescription
@@ -102,7 +102,7 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
         tools=["onnxruntime"],
         device=device.name,
         facts=replace(uses.facts, device=device.kind),
-        local=named_in(options),
+        local=bool(named_in(options)),
     )
 
 
@@ -193,6 +193,7 @@ def run(options: Int8Options, context: Context[Int8Facts]) -> None:
         why = why or "it has no Conv, Gemm or MatMul"
         raise InputError(f"no layer of the model can be INT8 ({why}). Use `include`, or remove this entry.")
     if options.budget:
+        context.reusable = not uncached(options)
         in_float = search.meet_budget(
             quantizer,
             options.budget,
@@ -240,4 +241,5 @@ PASS = Pass(
     prepare=prepare,
     check=check,
     diagnose=diagnose,
+    keeps_statistics=True,
 )

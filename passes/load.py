@@ -1,4 +1,4 @@
-"""`load`: runs a data set's loader once, and keeps its samples for every step that reads them."""
+"""`load`: runs a data set's loader once a run, and keeps its samples for every step that reads them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from optimizer.data.loader import Loader
 
 
 def run(options: Loader, context: Context) -> None:
-    context.discovered |= options.store(context.output("samples"), context.folder)
+    options.store(context.output("samples"), context.folder)
+    context.reusable = options.cache
 
 
 PASS = Pass(

@@ -92,5 +92,11 @@ def run(options: ShapesOptions, context: Context) -> None:
 
 
 PASS = Pass(
-    ShapesOptions, run, takes=("model", "fp32"), gives=("profiles", "model", "fp32"), prepare=prepare, check=check
+    ShapesOptions,
+    run,
+    takes=("model", "fp32"),
+    gives=("profiles", "model", "fp32"),
+    prepare=prepare,
+    check=check,
+    keeps_statistics=True,
 )

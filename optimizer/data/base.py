@@ -12,6 +12,7 @@ from pydantic import Field, PrivateAttr
 
 from optimizer.errors import InputError
 from optimizer.options import Options, Share
+from optimizer.storage import digests
 from optimizer.system.lazy import np
 from optimizer.tensors import profiles
 from optimizer.tensors.arrays import Array, Feed
@@ -75,6 +76,10 @@ class DataSet(Options):
     def read(self, inputs: Signature) -> Iterator[Batch]:
         """The source's batches, unchecked."""
         raise NotImplementedError
+
+    def files_read(self, folder: Path) -> list[Path]:
+        """The files that it reads in a folder that its options name. Its digest covers these and no others."""
+        return digests.files_in(folder)
 
     def completed(self, model: Companions) -> Self:
         """With what the recipe left out filled in from the files that come with the model."""

@@ -210,6 +210,15 @@ class Images(Preprocessing):
             ) from error
         return _Listing(files, boxes=list(boxes.values()))
 
+    def files_read(self, folder: Path) -> list[Path]:
+        if self.annotations:
+            return self._by_annotations(self.annotations).files
+        if self.labels:
+            table = self._table()
+            rows = zip(table.lines, table.columns[self.column], strict=True)
+            return [self._located(name, f"{self.labels}:{line}") for line, name in rows]
+        return self._files()
+
     def outline(self) -> list[dict[str, Any]]:
         if self.size is None:
             return []

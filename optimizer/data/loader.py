@@ -1,4 +1,4 @@
-"""A Python function that yields batches. It runs once, in a step of its own, and every reader gets the same samples."""
+"""A Python function that yields batches. It runs in a step of its own, and every reader gets the same samples."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ class Loader(DataSet):
     group: str | None = None
     """The key that `slices: group` divides the samples by."""
     files: Paths = ()
-    """More files or folders that the samples depend on, where a native library opens them."""
+    """More files or folders that the samples depend on, the modules that the function imports among them."""
+    cache: bool = False
+    """Promise that the samples depend only on `loader`, `args` and `files`, so that it need not run every time."""
 
     @model_validator(mode="before")
     @classmethod
@@ -63,13 +65,13 @@ class Loader(DataSet):
     def staging(self) -> Implied:
         return Implied("load", self)
 
-    def store(self, folder: Path, recipe_folder: Path) -> set[Path]:
-        """Run the function and write its batches in `folder`. Returns the paths that it read."""
+    def store(self, folder: Path, recipe_folder: Path) -> None:
+        """Run the function and write its batches in `folder`."""
         where = f"{self.loader.name}:{self.function}"
         count = 0
         with (
             arrays.writing(folder / SAMPLES) as write,
-            usercode.calling(self.loader, self.function, recipe_folder, self.args) as (result, reads),
+            usercode.calling(self.loader, self.function, recipe_folder, self.args) as result,
         ):
             if isinstance(result, Mapping) or not hasattr(result, "__iter__"):
                 raise self.error(f"{where} returned a {type(result).__name__}. Yield one name-to-array dict a batch.")
@@ -83,7 +85,6 @@ class Loader(DataSet):
                 count += keep
                 if count == self.limit:
                     break
-        return reads.paths()
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
         assert self._stored is not None

@@ -6,7 +6,6 @@ import inspect
 import sys
 from ast import literal_eval
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -201,11 +200,10 @@ def export(request: Request) -> Exported:
     if source.name is None:
         return _program(request)
     torch.manual_seed(0)
-    with usercode.calling(source.path, source.name, request.folder, request.options.args) as (result, reads):
+    with usercode.calling(source.path, source.name, request.folder, request.options.args) as result:
         module, given = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not isinstance(module, torch.nn.Module):
         raise InputError(
             f"{source.path.name}:{source.name} must return a torch.nn.Module, or one with its example inputs."
         )
-    discovered = reads.paths()
-    return replace(convert(module, *_example(module, given, request), request.options), discovered=discovered)
+    return convert(module, *_example(module, given, request), request.options)

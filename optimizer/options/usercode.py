@@ -1,4 +1,4 @@
-"""Calls the functions that a recipe names, and notes which files they read so that the cache can watch those too."""
+"""Calls the functions that a recipe names. What they read cannot be known, so by default they run every time."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import ast
 import importlib.machinery
 import importlib.util
 import inspect
-import os
-import site
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import chdir, contextmanager, redirect_stdout
@@ -18,7 +17,7 @@ from typing import Any
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from optimizer.errors import InputError, OptimizeError, SetupError, suggest
-from optimizer.options import InputPath, Options
+from optimizer.options import InputPath, Options, Paths
 from optimizer.storage.files import read_text
 
 
@@ -46,61 +45,6 @@ def check(path: Path, function: str) -> None:
         raise InputError(f"{path} has no function `{function}`. {suggest(function, names)}")
 
 
-def _named_files(path: Path, folder: Path, arguments: Mapping[str, Any]) -> set[Path]:
-    """Files named in the code or its arguments: native libraries open them without Python noticing."""
-    texts = [n.value for n in ast.walk(_parse(path)) if isinstance(n, ast.Constant)] + list(arguments.values())
-    names = [t for t in texts if isinstance(t, str) and len(t) < 260 and t.isprintable()]
-    return {Path(os.path.normpath(b / n)) for n in names for b in (folder, path.parent) if os.path.isfile(b / n)}  # noqa: PTH113
-
-
-def _library_folders() -> tuple[str, ...]:
-    ours = [str(Path(__file__).parents[2] / package) for package in ("optimizer", "calibration", "passes")]
-    system = ["/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", site.getusersitepackages()]
-    return tuple(folder + os.sep for folder in (sys.prefix, sys.base_prefix, *ours, *system))
-
-
-class Reads:
-    """Paths that user code opened or listed. Those that it also wrote are its own scratch, not inputs."""
-
-    def __init__(self) -> None:
-        self.active = True
-        self._read: set[str] = set()
-        self._written: set[str] = set()
-        self._listed: set[str] = set()
-        self.named: set[Path] = set()
-        sys.addaudithook(self._hear)
-
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if not self.active or event not in ("open", "os.listdir", "os.scandir") or isinstance(arguments[0], int):
-            return
-        path = os.path.abspath(os.fsdecode(arguments[0] or "."))  # noqa: PTH100
-        if event != "open":
-            # The import system and package metadata list every folder on the module path.
-            if not sys._getframe(1).f_globals.get("__name__", "").startswith(("importlib", "_frozen_importlib")):
-                self._listed.add(path)
-        elif arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            self._written.add(path)
-        else:
-            self._read.add(path)
-
-    def paths(self) -> set[Path]:
-        modules = {
-            file for module in list(sys.modules.values()) if isinstance(file := vars(module).get("__file__"), str)
-        }
-        libraries = _library_folders()
-        files = (self._read | modules | set(map(str, self.named))) - self._written
-        found = {Path(f) for f in files if not f.startswith(libraries) and not f.endswith(".pyc")}
-        found = {
-            p for p in found if p.is_absolute() and p.is_file() and not p.parent.name.endswith(("-info", "-packages"))
-        }
-        for folder in (Path(f) for f in self._listed if not (f + os.sep).startswith(libraries) and Path(f).is_dir()):
-            found.add(folder)
-            # Where Python itself opened none of a listed folder's files, a native library may have.
-            if not any(Path(f).parent == folder for f in self._read):
-                found.update(p for p in folder.iterdir() if p.is_file() and str(p) not in self._written)
-        return found
-
-
 @contextmanager
 def _guarded(path: Path, function: str, folder: Path) -> Iterator[None]:
     """Runs in the recipe's folder, prints to standard error, and names the user's own line in any error."""
@@ -120,22 +64,23 @@ def _guarded(path: Path, function: str, folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def calling(path: Path, function: str, folder: Path, arguments: Mapping[str, Any]) -> Iterator[tuple[Any, Reads]]:
+def calling(path: Path, function: str, folder: Path, arguments: Mapping[str, Any]) -> Iterator[Any]:
     """The function's result. The block is guarded too, since a generator's work happens there."""
-    reads = Reads()
-    reads.named = _named_files(path, folder, arguments)
-    try:
-        with _guarded(path, function, folder):
-            yield _function(path, function)(**arguments), reads
-    finally:
-        reads.active = False
+    with _guarded(path, function, folder):
+        yield _function(path, function)(**arguments)
 
 
 class Function(Options):
-    """`file.py:function`"""
+    """`file.py:function`, or the long form with these keys."""
 
     path: InputPath
+    """The Python file."""
     name: str
+    """The function in it."""
+    files: Paths = ()
+    """More files or folders that its result depends on, the modules that it imports among them."""
+    cache: bool = False
+    """Promise that `path` and `files` are all that it depends on, so that it need not run every time."""
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
     @model_validator(mode="before")
@@ -159,7 +104,11 @@ class Function(Options):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, *_: Any) -> dict[str, Any]:
-        return {"type": "string", "pattern": r"\.py:\w+$"}
+        text = {"type": "string"}
+        files = {"anyOf": [text, {"type": "array", "items": text}]}
+        keys = {"path": text, "name": text, "files": files, "cache": {"type": "boolean"}}
+        long_form = {"type": "object", "properties": keys, "required": ["path", "name"], "additionalProperties": False}
+        return {"anyOf": [text | {"pattern": r"\.py:\w+$"}, long_form]}
 
     def __str__(self) -> str:
         return f"{self.path.name}:{self.name}"
@@ -186,11 +135,20 @@ class Function(Options):
         return call
 
 
-def named_in(value: Any) -> bool:
-    """Whether these options name a function, whose result may depend on anything that it imports or reads."""
+def named_in(value: Any) -> list[Function]:
+    """The functions that a block of options names, at any depth."""
+    if isinstance(value, Function):
+        return [value]
     if isinstance(value, Options):
-        return isinstance(value, Function) or any(map(named_in, vars(value).values()))
-    return isinstance(value, tuple) and any(map(named_in, value))
+        value = vars(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return [function for item in value for function in named_in(item)] if isinstance(value, list | tuple) else []
+
+
+def uncached(options: Options) -> list[Function]:
+    """The functions in `options` whose inputs are not all listed. Nothing that they had a part in may be reused."""
+    return [function for function in named_in(options) if not function.cache]
 
 
 class _SourceLoader(importlib.machinery.SourceFileLoader):
@@ -200,11 +158,31 @@ class _SourceLoader(importlib.machinery.SourceFileLoader):
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
 
+def _is_library(folder: Path) -> bool:
+    ours = [Path(__file__).parents[2] / package for package in ("optimizer", "calibration", "passes")]
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(folder.parts)
+    return installed or any(folder.is_relative_to(home) for home in (*ours, Path(sysconfig.get_path("stdlib"))))
+
+
+def _source_finder(folder: str) -> importlib.machinery.FileFinder:
+    """A hook for `sys.path_hooks`, by which every module that is not an installed library's comes from its source."""
+    if not Path(folder).is_dir() or _is_library(Path(folder).absolute()):
+        raise ImportError(f"{folder} is left to Python's own finders")
+    return importlib.machinery.FileFinder(
+        folder,
+        (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES),
+        (_SourceLoader, importlib.machinery.SOURCE_SUFFIXES),
+        (importlib.machinery.SourcelessFileLoader, importlib.machinery.BYTECODE_SUFFIXES),
+    )
+
+
 def _function(path: Path, function: str) -> Callable[..., Any]:
     name, home = f"recipe_code_{path.stem}", str(path.parent)
     if home not in sys.path:
         sys.path.append(home)
-    sys.path_importer_cache[home] = importlib.machinery.FileFinder(home, (_SourceLoader, [".py"]))
+    if _source_finder not in sys.path_hooks:
+        sys.path_hooks.insert(0, _source_finder)
+    sys.path_importer_cache.clear()
     spec = importlib.util.spec_from_file_location(name, path, loader=_SourceLoader(name, str(path)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

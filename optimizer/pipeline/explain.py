@@ -6,9 +6,12 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from optimizer.options import usercode
 from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.plan import available
 from optimizer.pipeline.planning.steps import Result, Step
+
+_EVERY_TIME = "it runs every time, since it may read what no key covers, as code without `cache: true` does"
 
 
 def explain(steps: dict[str, Step], store: Store) -> list[dict[str, Any]]:
@@ -26,8 +29,13 @@ def explain(steps: dict[str, Step], store: Store) -> list[dict[str, Any]]:
             reasons = ["it has not run before"]
         else:
             reasons = list(_changes(step, last, store.shown(store.fingerprint(step, inputs)), complete=not pending))
-            reasons += [f"after {', '.join(pending)}, if its inputs change"] if pending else []
+            if not last.get("reusable", True):
+                reasons.append(_EVERY_TIME)
+            elif pending:
+                reasons.append(f"after {', '.join(pending)}, if its inputs change")
             reasons = reasons or ["its result is no longer in the cache"]
+        if step.definition.judge and (functions := usercode.uncached(step.options)):
+            reasons.append(f"it is judged every time, since it calls {functions[0]} without `cache: true`")
         rows.append({"id": step.id, "pass": step.name, "needs": step.waits_for, "status": status, "reasons": reasons})
     return rows
 

@@ -60,6 +60,13 @@ def own_code() -> str:
     return provenance(SOURCE)[1]
 
 
+def decoding_code() -> str:
+    """The digest of the code that turns a data set's files into batches."""
+    return digests.of_value(
+        list(map(_source, ("optimizer.data", "optimizer.tensors.arrays", "optimizer.tensors.feeds")))
+    )
+
+
 @cache
 def _source(package: str) -> list[str]:
     module = import_module(package)

@@ -153,7 +153,7 @@ def _data_set(name: str, store: Store, steps: dict[str, Step], results: dict[str
     ]
     samples = results[staged[0].step].outputs.get("samples") if staged[0] else None
     try:
-        digest = samples.digest if samples else store.keys.data(data)
+        digest = samples.digest if samples else store.keys.data(name)
     except OptimizeError:
         digest = None
     return {"sha256": digest, "random": data.synthetic, "options": _options(data, ("data", name), store)}

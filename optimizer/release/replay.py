@@ -6,6 +6,7 @@ import json
 import shutil
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from pydantic import ValidationError
 from optimizer.api import META, Artifact, Context, Gate, Options, Pass, Verdict
 from optimizer.errors import InputError, OptimizeError
 from optimizer.metrics import limits
-from optimizer.pipeline.execution.executor import Executor, Job, LocalExecutor
+from optimizer.pipeline.execution.executor import Executor, Job, LocalExecutor, Outcome
 from optimizer.recipe import registry
 from optimizer.recipe.secrets import Secrets, variables_in
 from optimizer.release.assembly import redact_engine, this_host
@@ -95,6 +96,13 @@ def _installed_gate(gate: DeferredGate, folder: Path) -> tuple[Pass[Any], Option
         ) from error
 
 
+def _completed(job: Job, gate: DeferredGate, executor: Executor) -> Outcome:
+    outcome = executor.submit(job).result()
+    if outcome.error:
+        raise type(outcome.error)(f"{gate.step} failed: {outcome.error}")
+    return outcome
+
+
 def _run_deferred(engine: EngineEntry, folder: Path, scratch: Path, executor: Executor, manifest: Manifest) -> None:
     """Run and judge the gates that were left to this host. Updates `engine` and the manifest's steps in place."""
     target = published_engine(folder, engine).target
@@ -104,12 +112,11 @@ def _run_deferred(engine: EngineEntry, folder: Path, scratch: Path, executor: Ex
         inputs = {kind: Artifact(folder.absolute() / path, "") for kind, path in gate.inputs.items()}
         inputs["engine"] = Artifact(scratch / "engine", "")
         context = Context(inputs, scratch / str(number), target=target)
-        outcome = executor.submit(
-            Job(gate.pass_name, options, context, scratch / f"{number}.log", isolated=True)
-        ).result()
-        if outcome.error:
-            raise type(outcome.error)(f"{gate.step} failed: {outcome.error}")
-        verdict = definition.judge(options, inputs | {"gate": Artifact(context.workspace / "gate", "")})
+        job = Job(gate.pass_name, options, context, scratch / f"{number}.log", isolated=True)
+        outcome = _completed(job, gate, executor)
+        measured = replace(context, inputs=inputs | {"gate": Artifact(context.workspace / "gate", "")})
+        verdict = _completed(replace(job, context=measured, isolated=False, judging=True), gate, executor).verdict
+        assert verdict is not None
         apply_verdict(engine, gate.step, verdict)
         for step in manifest.steps:
             if step.id == gate.step:

@@ -3,7 +3,7 @@
 objects/DIGEST/   one output folder, named by its content
 records/KEY.json  a finished step: its fingerprint and the digests of its outputs
 verdicts/         what a gate made of its measurements, for one set of thresholds
-reads/, last/     which files a step was seen to read, and what each step of a recipe last was
+reads/, last/     which files a step said that it read, and what each step of a recipe last was
 runs/, hints/     the scratch space of live runs with the objects that they hold, and what only saves time
 shared/           which records and objects the mirror has
 """
@@ -26,6 +26,7 @@ from filelock import FileLock, Timeout
 from optimizer.api import Artifact
 from optimizer.errors import SetupError
 from optimizer.pipeline.caching.mirror import Mirror
+from optimizer.pipeline.planning.steps import Result
 from optimizer.storage import digests, remote
 from optimizer.storage.files import replacing
 from optimizer.system import host
@@ -55,6 +56,8 @@ class Cache:
             location = host.cache_folder() / "mirrors" / remote.local_name(str(location))
         self.folder = Path(location or host.cache_folder()).absolute()
         self.hints = self.folder / "hints"
+        # The results of steps that are not reusable. They serve this run alone, and are never written.
+        self.transient: dict[str, Result] = {}
         self._sound: set[str] = set()
         self._run: Path | None = None
 
@@ -166,6 +169,7 @@ class Cache:
             yield folder
         finally:
             self._run = None
+            self.transient.clear()
             with self._lock():
                 alive.release()
                 shutil.rmtree(folder, ignore_errors=True)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from optimizer.data import DataSet
-from optimizer.errors import InputError
+from optimizer.pipeline.caching.sources import Source, Sources
 from optimizer.pipeline.planning.steps import Step
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Recipe
@@ -33,42 +32,65 @@ def plain(value: Any, path: Callable[[Path], Any]) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-class Keys:
-    """Reads each file once a run."""
+def _paths(value: Any) -> list[Path]:
+    found: list[Path] = []
+    plain(value, found.append)
+    return found
 
-    def __init__(self, recipe: Recipe) -> None:
+
+def _keyed_options(step: Step) -> dict[str, Any]:
+    return step.options.model_dump(exclude={"data", *step.definition.unkeyed})
+
+
+class Keys:
+    def __init__(self, recipe: Recipe, cache_folder: Path | None = None) -> None:
         self._recipe = recipe
-        self._digests: dict[Path, str] = {}
+        self.sources = Sources(recipe.data, cache_folder)
 
     def content(self, path: Path) -> str:
-        if path not in self._digests:
-            try:
-                self._digests[path] = digests.of_path(path)
-            except OSError as error:
-                raise InputError(f"{error.filename or path}: cannot be read ({error.strerror}).") from error
-        return self._digests[path]
+        return self.sources.digest(Source(path))
 
-    def data(self, data: DataSet) -> str:
-        return digests.of_value(plain(data.model_dump(), self.content))
+    def data(self, name: str) -> str:
+        options = self._recipe.data[name].model_dump()
+        return digests.of_value(plain(options, lambda path: self.sources.digest(Source(path, name))))
 
-    def _data_key(self, data: DataSet) -> str:
+    def _data_key(self, name: str) -> str:
+        data = self._recipe.data[name]
         # Staged samples are an input of their own, so a change to the loader that keeps them changes nothing.
         if data.staging():
             return digests.of_value(plain(data.model_dump(include={"label", "group", "batch_size"}), self.content))
-        return self.data(data)
+        return self.data(name)
+
+    def _own_paths(self, step: Step) -> list[Path]:
+        return _paths([step.uses.files, step.uses.facts, _keyed_options(step)])
+
+    def sources_of(self, step: Step) -> list[Source]:
+        """The user's files whose content is in the step's fingerprint."""
+        found = [Source(path) for path in self._own_paths(step)]
+        for name in step.uses.data.values():
+            if not self._recipe.data[name].staging():
+                found += [Source(path, name) for path in _paths(self._recipe.data[name])]
+        return found
+
+    def thresholds(self, step: Step) -> dict[str, Any]:
+        """All that a gate's verdict depends on besides its artifacts."""
+        return {"options": plain(step.options, self.content), "code": registry.provenance(step.name)}
 
     def fingerprint(self, step: Step, inputs: Mapping[str, str]) -> dict[str, Any]:
         """`inputs` are the digests of the artifacts that the step takes."""
         definition, uses = step.definition, step.uses
-        package, code = ({}, "") if definition.lasting else registry.provenance(step.name)
-        options = step.options.model_dump(exclude={"data", *definition.unkeyed})
+        if definition.lasting:
+            package: dict[str, str] = {}
+            code = registry.decoding_code() if uses.data else ""
+        else:
+            package, code = registry.provenance(step.name)
         return {
             "pass": step.name,
             "version": definition.version,
             "code": code,
-            "options": plain(options, self.content),
+            "options": plain(_keyed_options(step), self.content),
             "inputs": {str(n): d for n, d in enumerate(inputs.values())} if definition.gathers else dict(inputs),
-            "data": {role: self._data_key(self._recipe.data[name]) for role, name in uses.data.items()},
+            "data": {role: self._data_key(name) for role, name in uses.data.items()},
             "files": {role: self.content(path) for role, path in uses.files.items()},
             "tools": package | step.versions,
             "device": uses.device,
@@ -83,20 +105,21 @@ class Keys:
 
     def discovery_key(self, step: Step, fingerprint: Mapping[str, Any]) -> str:
         """Names the list of files that the step was last seen to read, which depends on where its own files lie."""
-        own = plain(
-            [step.uses.files, step.options.model_dump(exclude={"data", *step.definition.unkeyed})], self._relative
-        )
-        return digests.of_value([fingerprint, own])
+        return digests.of_value([fingerprint, list(map(self._relative, self._own_paths(step)))])
 
     def relative(self, paths: Iterable[Path]) -> list[str]:
         return sorted(map(self._relative, paths))
 
-    def discovered(self, names: Iterable[str]) -> list[str]:
+    def located(self, names: Iterable[str]) -> list[Path]:
+        """The reverse of `relative`."""
+        return [Path(os.path.normpath(self._recipe.folder / name)) for name in names]
+
+    def discovered(self, names: Sequence[str]) -> dict[str, str]:
         """The content of each file, and the names in each folder."""
-        found = []
-        for path in (Path(os.path.normpath(self._recipe.folder / name)) for name in names):
+        found = {}
+        for name, path in zip(names, self.located(names), strict=True):
             if path.is_dir():
-                found.append(digests.of_value(sorted(p.name for p in path.iterdir() if p.name != "__pycache__")))
+                found[name] = digests.of_value(sorted(p.name for p in path.iterdir() if p.name != "__pycache__"))
             else:
-                found.append(self.content(path) if path.exists() else "missing")
+                found[name] = self.content(path) if path.exists() else "missing"
         return found

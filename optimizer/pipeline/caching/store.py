@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from optimizer.api import Artifact
 from optimizer.errors import StepError
 from optimizer.metrics.verdicts import Verdict
-from optimizer.options import usercode
+from optimizer.options import paths_in, usercode
 from optimizer.pipeline.caching.cache import Cache
-from optimizer.pipeline.caching.keys import Keys, plain
+from optimizer.pipeline.caching.keys import Keys
+from optimizer.pipeline.caching.sources import Source
+from optimizer.pipeline.caching.watch import Watch
 from optimizer.pipeline.execution.executor import Outcome
 from optimizer.pipeline.planning.steps import Result, Step
 from optimizer.recipe.parse import Recipe
@@ -19,19 +23,40 @@ from optimizer.storage import digests
 
 class Store:
     def __init__(self, recipe: Recipe, cache: Cache) -> None:
-        self.recipe, self.cache, self.keys = recipe, cache, Keys(recipe)
+        self.recipe, self.cache, self.keys = recipe, cache, Keys(recipe, cache.folder)
 
-    def fingerprint(self, step: Step, inputs: Mapping[str, Artifact], reads: list[str] | None = None) -> dict[str, Any]:
-        """With the files that the step reads of its own accord: `reads`, or those that it read last time."""
-        known = self.keys.fingerprint(step, {name: artifact.digest for name, artifact in inputs.items()})
-        name = self.keys.discovery_key(step, known)
-        if reads is None:
-            reads = self.cache.read("reads", name) or []
-        elif reads:
-            self.cache.write("reads", name, reads)
-        return known | {"discovered": self.keys.discovered(reads)}
+    def _known(self, step: Step, inputs: Mapping[str, Artifact]) -> dict[str, Any]:
+        return self.keys.fingerprint(step, {name: artifact.digest for name, artifact in inputs.items()})
+
+    def identity(self, step: Step, inputs: Mapping[str, Artifact]) -> str:
+        """Equal for steps, of any recipe, that may do the same work."""
+        return digests.of_value(self._known(step, inputs))
+
+    def _discovery_key(self, step: Step, inputs: Mapping[str, Artifact]) -> str:
+        return self.keys.discovery_key(step, self._known(step, inputs))
+
+    def _transient_key(self, step: Step, inputs: Mapping[str, Artifact]) -> str:
+        """Users' code reads what lies around it, so the same code in another folder does other work."""
+        return digests.of_value([self._discovery_key(step, inputs), str(self.recipe.folder)])
+
+    def _reads(self, step: Step, inputs: Mapping[str, Artifact]) -> list[str]:
+        """The files that the step discovered when it last ran."""
+        return self.cache.read("reads", self._discovery_key(step, inputs)) or []
+
+    def fingerprint(self, step: Step, inputs: Mapping[str, Artifact]) -> dict[str, Any]:
+        return self._known(step, inputs) | {"discovered": self.keys.discovered(self._reads(step, inputs))}
+
+    def watch(self, step: Step, inputs: Mapping[str, Artifact], discovered: Iterable[Path] = ()) -> Watch:
+        """On the files that the step's `run` reads. `discovered` are those that an attempt in this run named."""
+        expected = [*self.keys.located(self._reads(step, inputs)), *discovered]
+        return Watch(self.keys.sources, self.keys.sources_of(step), expected)
+
+    def watch_judge(self, step: Step) -> Watch:
+        return Watch(self.keys.sources, [Source(path) for path in paths_in(step.options)])
 
     def find(self, step: Step, inputs: Mapping[str, Artifact]) -> Result | None:
+        if twin := self.cache.transient.get(self._transient_key(step, inputs)):
+            return replace(twin, status="cached", seconds=0.0)
         fingerprint = self.fingerprint(step, inputs)
         key = digests.of_value(fingerprint)
         if (found := self.cache.lookup(key)) is None:
@@ -49,33 +74,38 @@ class Store:
                 outputs[kind] = self.cache.adopt(context.workspace / kind)
             else:
                 raise StepError(f"the pass `{step.name}` says that it gives `{kind}`, and wrote none.")
-        fingerprint = self.fingerprint(step, inputs, self.keys.relative(context.discovered))
+        reads = self.keys.relative(context.discovered)
+        fingerprint = self._known(step, inputs) | {"discovered": self.keys.discovered(reads)}
         key, notes, warnings = digests.of_value(fingerprint), redact(context.notes), redact(context.warnings)
+        result = Result("ran", key, outcome.seconds, fingerprint, outputs, notes, warnings, reusable=context.reusable)
+        if not context.reusable:
+            self.cache.transient[self._transient_key(step, inputs)] = replace(result)
+            return result
+        if reads != self._reads(step, inputs):
+            self.cache.write("reads", self._discovery_key(step, inputs), reads)
         record = {
             "fingerprint": self.shown(fingerprint),
             "outputs": {kind: found.digest for kind, found in outputs.items()},
+            "notes": notes,
+            "warnings": warnings,
+            "seconds": outcome.seconds,
         }
-        if context.reusable:
-            self.cache.write(
-                "records", key, record | {"notes": notes, "warnings": warnings, "seconds": outcome.seconds}
-            )
-        return Result("ran", key, outcome.seconds, fingerprint, outputs, notes, warnings)
+        self.cache.write("records", key, record)
+        return result
 
-    def judge(self, step: Step, key: str | None, artifacts: Mapping[str, Artifact]) -> Verdict:
-        """A gate's verdict on its measurements. It is kept too, under its thresholds, since outputs can be large."""
-        assert step.definition.judge is not None
-        if usercode.named_in(step.options):
-            return step.definition.judge(step.options, artifacts)
-        thresholds = plain(step.options.model_dump(), self.keys.content)
-        name = digests.of_value([key, thresholds, {kind: artifact.digest for kind, artifact in artifacts.items()}])
-        if stored := self.cache.read("verdicts", name):
-            return Verdict.from_json(stored)
-        verdict = step.definition.judge(step.options, artifacts)
-        record = verdict.to_json()
-        # One that repeats a secret is judged again each time.
-        if not self.recipe.document.secrets.found_in(record):
-            self.cache.write("verdicts", name, record)
-        return verdict
+    def _verdict_key(self, step: Step, result: Result, artifacts: Mapping[str, Artifact]) -> str:
+        judged = {kind: artifact.digest for kind, artifact in artifacts.items()}
+        return digests.of_value([result.key, self.keys.thresholds(step), judged])
+
+    def find_verdict(self, step: Step, result: Result, artifacts: Mapping[str, Artifact]) -> Verdict | None:
+        """What the gate made of these measurements under these thresholds. It is kept since outputs can be large."""
+        stored = self.cache.read("verdicts", self._verdict_key(step, result, artifacts))
+        return Verdict.from_json(stored) if stored else None
+
+    def save_verdict(self, step: Step, result: Result, artifacts: Mapping[str, Artifact]) -> None:
+        assert result.verdict is not None
+        if result.reusable and not usercode.uncached(step.options):
+            self.cache.write("verdicts", self._verdict_key(step, result, artifacts), result.verdict.to_json())
 
     def shown(self, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
         """A fingerprint that may be written down."""
@@ -90,10 +120,11 @@ class Store:
     def remember(self, step: Step, result: Result) -> None:
         assert result.key is not None
         self.cache.touch(result.key)
-        if self.last(step) != (shown := self.shown(result.fingerprint)):
+        shown = self.shown(result.fingerprint) | {"reusable": result.reusable}
+        if self.last(step) != shown:
             self.cache.write("last", self._history(step), shown)
 
     def last(self, step: Step) -> dict[str, Any] | None:
-        """The step's fingerprint when it last finished in a recipe of this name."""
+        """The step's fingerprint when it last finished in a recipe of this name, and whether that was `reusable`."""
         found: dict[str, Any] | None = self.cache.read("last", self._history(step))
         return found

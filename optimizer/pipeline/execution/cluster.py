@@ -19,7 +19,7 @@ from optimizer.pipeline.planning import placing
 from optimizer.pipeline.planning.steps import Step
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Recipe
-from optimizer.storage import remote
+from optimizer.storage import digests, remote
 from optimizer.system import tools
 
 _ATTEMPTS = 3
@@ -55,7 +55,8 @@ class RayExecutor:
     def __init__(self, address: str, local: LocalExecutor) -> None:
         self._local, self.jobs, self._ray = local, local.jobs, _connect(address)
         self._steps, self._shards = ThreadPoolExecutor(_IN_FLIGHT), ThreadPoolExecutor(_IN_FLIGHT)
-        self._sent: dict[Path, Any] = {}
+        self._sent: dict[tuple[Path, str], Any] = {}
+        self._cancelled: set[Path] = set()
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._perform = self._ray.remote(parcels.perform)
         probe = self._ray.remote(max_calls=1, num_cpus=0)(placing.probe)
@@ -79,6 +80,10 @@ class RayExecutor:
         divisible = registry.get(job.name).merge is not None and len(job.demand.nodes) > 1
         return self._steps.submit(self._sharded if divisible else self._run, job)
 
+    def cancel(self, job: Job) -> None:
+        self._cancelled.add(job.log)
+        self._local.cancel(job)
+
     def _sharded(self, job: Job) -> Outcome:
         assert job.demand is not None
         count, home = len(job.demand.nodes), job.context.workspace
@@ -87,14 +92,18 @@ class RayExecutor:
         outcomes = list(self._shards.map(self._run, (replace(job, context=context) for context in shards)))
         if failed := next((outcome for outcome in outcomes if outcome.error), None):
             return failed
-        merged = self._local.submit(replace(job, context=replace(job.context, parts=parts))).result()
+        reusable = all(outcome.context.reusable for outcome in outcomes)
+        merged = self._local.submit(replace(job, context=replace(job.context, parts=parts, reusable=reusable))).result()
         return replace(merged, seconds=merged.seconds + max(outcome.seconds for outcome in outcomes))
 
-    def _send(self, path: Path) -> Any:
+    def _send(self, path: Path, job: Job) -> Any:
+        """The object that holds `path`. It is sent once, unless it has been written to since."""
+        files = parcels.files_of(path, job)
+        name = path, digests.of_value([[str(file), digests.stamp(file)] for file in files])
         with self._lock:
-            if path not in self._sent:
-                self._sent[path] = self._ray.put(parcels.read(path))
-            return self._sent[path]
+            if name not in self._sent:
+                self._sent[name] = self._ray.put(parcels.read(path, files))
+            return self._sent[name]
 
     def _run(self, job: Job) -> Outcome:
         assert job.demand is not None
@@ -103,8 +112,12 @@ class RayExecutor:
         trouble = ""
         for _ in range(_ATTEMPTS):
             try:
-                task = self._perform.options(**needs, **_on(job.demand.nodes)).remote(packed, *map(self._send, paths))
+                sent = [self._send(path, job) for path in paths]
+                task = self._perform.options(**needs, **_on(job.demand.nodes)).remote(packed, *sent)
                 while not self._ray.wait([task], timeout=2)[0]:
+                    if job.log in self._cancelled:
+                        self._ray.cancel(task, force=True)
+                        return Outcome(job.context, 0, StepError("the run was stopped."), cancelled=True)
                     alive = {node["NodeID"] for node in self._ray.nodes() if node["Alive"]}
                     if self._closed.is_set() or alive.isdisjoint(job.demand.nodes):
                         self._ray.cancel(task, force=True)

@@ -11,13 +11,16 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from optimizer.api import Context
 from optimizer.errors import OptimizeError, StepError
+from optimizer.metrics.verdicts import Verdict
 from optimizer.options import Options
+from optimizer.pipeline.execution import reaper
+from optimizer.pipeline.execution.reaper import kill_tree
 from optimizer.pipeline.planning.steps import Demand, Step
 
 if TYPE_CHECKING:
@@ -34,6 +37,8 @@ class Job:
     isolated: bool
     timeout: float | None = None
     demand: Demand | None = None
+    # Call the pass's `judge` on the context's inputs, and not its `run`.
+    judging: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,10 @@ class Outcome:
     error: OptimizeError | None = None
     # The worker holds too much memory, or too uncertain a state, to be given another job.
     spent: bool = False
+    # Of a job that was judging.
+    verdict: Verdict | None = None
+    # The job ended because it was cancelled.
+    cancelled: bool = False
 
 
 class Executor(Protocol):
@@ -53,6 +62,9 @@ class Executor(Protocol):
         """The recipe's steps, each with where it is to run."""
 
     def submit(self, job: Job) -> Future[Outcome]: ...
+
+    def cancel(self, job: Job) -> None:
+        """End this job at once. Its future still gives an outcome."""
 
     def close(self) -> None:
         """End all work at once."""
@@ -66,6 +78,10 @@ class LocalExecutor:
         self._lock = threading.Lock()
         self._idle: list[subprocess.Popen[bytes]] = []
         self._alive: set[subprocess.Popen[bytes]] = set()
+        # A job is known by its log.
+        self._busy: dict[Path, subprocess.Popen[bytes]] = {}
+        self._cancelled: set[Path] = set()
+        self._reaper: subprocess.Popen[bytes] | None = None
         self._closed = False
 
     def place(self, recipe: Recipe) -> dict[str, Step]:
@@ -76,75 +92,100 @@ class LocalExecutor:
     def submit(self, job: Job) -> Future[Outcome]:
         return self._threads.submit(self._run, job)
 
-    def _worker(self, job: Job) -> subprocess.Popen[bytes]:
-        with self._lock, job.log.open("ab") as log:
-            if self._closed:
-                raise StepError("the run was stopped.")
-            if self._idle and not job.isolated:
-                return self._idle.pop()
-            # -P keeps the current folder, which may hold a `calibration` or `passes` of its own, off the module path.
-            command = [sys.executable, "-P", "-X", "faulthandler", "-m", "optimizer.pipeline.execution.worker"]
-            environment = os.environ | {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
-            worker = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment
+    def cancel(self, job: Job) -> None:
+        with self._lock:
+            self._cancelled.add(job.log)
+            if worker := self._busy.get(job.log):
+                kill_tree(worker.pid)
+
+    def _tell_reaper(self, line: str) -> None:
+        """Call with the lock. The reaper has a session of its own, so that a signal to our group leaves it to work."""
+        if self._reaper is None:
+            command = [sys.executable, "-P", reaper.__file__]
+            self._reaper = subprocess.Popen(
+                command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
             )
-            self._alive.add(worker)
-            return worker
+        assert self._reaper.stdin is not None
+        with suppress(OSError):
+            self._reaper.stdin.write(f"{line}\n".encode())
+
+    def _spawn(self, job: Job) -> subprocess.Popen[bytes]:
+        """Call with the lock."""
+        # -P keeps the current folder, which may hold a `calibration` or `passes` of its own, off the module path.
+        command = [sys.executable, "-P", "-X", "faulthandler", "-m", "optimizer.pipeline.execution.worker"]
+        environment = os.environ | {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
+        with job.log.open("ab") as log:
+            worker = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
+            )
+        self._alive.add(worker)
+        self._tell_reaper(f"+{worker.pid}")
+        return worker
 
     def _run(self, job: Job) -> Outcome:
-        worker, start = self._worker(job), time.perf_counter()
-        assert worker.stdin is not None and worker.stdout is not None
-        alarm = threading.Timer(job.timeout or 0, kill_tree, [worker.pid])
-        if job.timeout:
-            alarm.start()
-        try:
-            worker.stdin.write(pickle.dumps(pickle.dumps(job)))
-            worker.stdin.flush()
-            outcome: Outcome = pickle.load(worker.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            seconds, cause = time.perf_counter() - start, _death(worker.wait())
-            if job.timeout and seconds >= job.timeout:
-                cause = f"it passed its `timeout` of {job.timeout:g} s. Raise that, or give it less to do."
-            outcome = Outcome(job.context, seconds, StepError(cause), spent=True)
-        finally:
-            alarm.cancel()
-        if outcome.spent or job.isolated or job.timeout:
-            self._end(worker)
-        else:
-            with self._lock:
+        with self._lock:
+            if self._closed or job.log in self._cancelled:
+                return Outcome(job.context, 0, StepError("the run was stopped."), cancelled=True)
+            worker = self._idle.pop() if self._idle and not job.isolated else self._spawn(job)
+            self._busy[job.log] = worker
+        outcome = _exchange(worker, job)
+        with self._lock:
+            del self._busy[job.log]
+            cancelled = job.log in self._cancelled
+            if not (cancelled or outcome.spent or job.isolated or job.timeout):
                 self._idle.append(worker)
-        return outcome
+                return outcome
+        self._end(worker)
+        return replace(outcome, cancelled=cancelled and outcome.error is not None)
 
     def _end(self, worker: subprocess.Popen[bytes]) -> None:
-        if worker.poll() is None:
-            kill_tree(worker.pid)
+        kill_tree(worker.pid)
+        with self._lock:
+            self._alive.discard(worker)
+            self._tell_reaper(f"-{worker.pid}")
         worker.wait()
         for pipe in filter(None, (worker.stdin, worker.stdout)):
             with suppress(OSError):
                 pipe.close()
-        with self._lock:
-            self._alive.discard(worker)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             for worker in self._alive:
-                if worker.poll() is None:
-                    kill_tree(worker.pid)
+                kill_tree(worker.pid)
         self._threads.shutdown(cancel_futures=True)
         for worker in list(self._alive):
             self._end(worker)
+        if self._reaper:
+            self._reaper.kill()
+            self._reaper.communicate()
+            self._reaper = None
 
 
-def kill_tree(pid: int) -> None:
-    """A worker, and whatever it has started."""
-    import psutil
-
-    with suppress(psutil.Error):
-        worker = psutil.Process(pid)
-        for process in (*worker.children(recursive=True), worker):
-            with suppress(psutil.Error):
-                process.kill()
+def _exchange(worker: subprocess.Popen[bytes], job: Job) -> Outcome:
+    """Send `job` to `worker`, and wait for its outcome, its death or the job's timeout."""
+    assert worker.stdin is not None and worker.stdout is not None
+    start = time.perf_counter()
+    alarm = threading.Timer(job.timeout or 0, kill_tree, [worker.pid])
+    if job.timeout:
+        alarm.start()
+    try:
+        worker.stdin.write(pickle.dumps(pickle.dumps(job)))
+        worker.stdin.flush()
+        outcome: Outcome = pickle.load(worker.stdout)
+    except (EOFError, OSError, pickle.UnpicklingError):
+        seconds, cause = time.perf_counter() - start, _death(worker.wait())
+        if job.timeout and seconds >= job.timeout:
+            cause = f"it passed its `timeout` of {job.timeout:g} s. Raise that, or give it less to do."
+        outcome = Outcome(job.context, seconds, StepError(cause), spent=True)
+    finally:
+        alarm.cancel()
+    return outcome
 
 
 def _death(code: int) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from optimizer.options import paths_in
 from optimizer.pipeline.execution.executor import Job, LocalExecutor, Outcome
 from optimizer.storage import digests
 from optimizer.system import host
@@ -31,10 +32,20 @@ class Reply:
     places: dict[str, str]
 
 
-def read(path: Path) -> Parcel:
+def files_of(path: Path, job: Job) -> list[Path]:
+    """The files to send for `path`. Of a data folder, those that the job's data sets read, even if they are hidden."""
+    if not path.is_dir():
+        return [path]
+    readers = [data for data in job.context.data.values() if path in paths_in(data)]
+    if readers and path not in paths_in(job.options):
+        return sorted({file for data in readers for file in data.files_read(path)})
+    return digests.files_in(path)
+
+
+def read(path: Path, files: Iterable[Path]) -> Parcel:
     if not path.is_dir():
         return {"": np.fromfile(path, np.uint8)}
-    return {file.relative_to(path).as_posix(): np.fromfile(file, np.uint8) for file in digests.files_in(path)}
+    return {file.relative_to(path).as_posix(): np.fromfile(file, np.uint8) for file in files}
 
 
 def _write(parcel: Parcel, path: Path) -> None:
@@ -79,7 +90,11 @@ def perform(packed: bytes, *parcels: Parcel) -> Reply:
         (home / "work").mkdir()
         context = replace(job.context, workspace=home / "work", folder=home, hints=host.cache_folder() / "hints")
         outcome = executor.submit(replace(job, context=context, log=home / "log")).result()
-        outputs = {} if outcome.error else {path.name: read(path) for path in context.workspace.iterdir()}
+        outputs = (
+            {}
+            if outcome.error
+            else {path.name: read(path, files_of(path, job)) for path in context.workspace.iterdir()}
+        )
         return Reply(outcome, outputs, (home / "log").read_bytes(), places)
 
 
@@ -92,7 +107,9 @@ def receive(job: Job, reply: Reply) -> Outcome:
     if error:
         for place, original in reply.places.items():
             error = type(error)(str(error).replace(place, original))
+    # What it discovered there are files of that node, which no key made here can cover.
+    reusable = there.reusable and not there.discovered
     context = replace(
-        job.context, notes=there.notes, warnings=there.warnings, unchanged=there.unchanged, reusable=there.reusable
+        job.context, notes=there.notes, warnings=there.warnings, unchanged=there.unchanged, reusable=reusable
     )
     return Outcome(context, reply.outcome.seconds, error)

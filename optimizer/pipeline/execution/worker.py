@@ -5,20 +5,17 @@ from __future__ import annotations
 import errno
 import os
 import pickle
-import queue
 import signal
 import sys
-import threading
 import time
 import traceback
 from contextlib import suppress
-from typing import IO
 
 import psutil
 
 from calibration import GraphError
 from optimizer.errors import InputError, OptimizeError, SetupError, StepError
-from optimizer.pipeline.execution.executor import Job, Outcome, kill_tree
+from optimizer.pipeline.execution.executor import Job, Outcome
 from optimizer.recipe import registry
 
 _REUSABLE_BYTES = 400 * 2**20
@@ -44,37 +41,35 @@ def _translated(error: BaseException) -> OptimizeError:
 
 
 def perform(job: Job) -> Outcome:
-    start, error = time.perf_counter(), None
+    start = time.perf_counter()
+    error = verdict = None
     try:
         definition = registry.get(job.name)
-        (definition.merge if definition.merge and job.context.parts else definition.run)(job.options, job.context)
+        if job.judging and definition.judge:
+            verdict = definition.judge(job.options, job.context.inputs)
+        elif job.context.parts and definition.merge:
+            definition.merge(job.options, job.context)
+        else:
+            definition.run(job.options, job.context)
     except BaseException as raised:
         with suppress(OSError):
             traceback.print_exc()
         error = _translated(raised)
     spent = error is not None or psutil.Process().memory_info().rss > _REUSABLE_BYTES
-    return Outcome(job.context, time.perf_counter() - start, error, spent)
-
-
-def _listen(source: IO[bytes], jobs: queue.Queue[bytes]) -> None:
-    """The pipe closes when the parent ends, however it ends, and then so does this process."""
-    try:
-        while True:
-            jobs.put(pickle.load(source))
-    finally:
-        kill_tree(os.getpid())
-        os._exit(1)
+    return Outcome(job.context, time.perf_counter() - start, error, spent=spent, verdict=verdict)
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
     os.dup2(2, 1)
-    jobs: queue.Queue[bytes] = queue.Queue()
-    threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
-    while True:
-        job: Job = pickle.loads(jobs.get())
+    if sys.platform != "win32":
+        # A forked child that kept the pipe open would hide this process's crash from the parent.
+        os.register_at_fork(after_in_child=lambda: os.dup2(nothing, replies.fileno(), inheritable=False))
+    while requests.peek(1):
+        job: Job = pickle.loads(pickle.load(requests))
         with job.log.open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)

@@ -107,6 +107,8 @@ class _Planner:
                 sources = [n for n in registry.names() if kind in registry.get(n).gives and not registry.get(n).gathers]
                 problem = f" takes the {kind} of an earlier entry. Put `{sources[0]}` before it."
                 raise self.recipe.document.error(entry.place, problem)
+        if "statistics" in inputs and "model" in inputs and "statistics" not in known:
+            inputs["statistics"] = self._fitting_statistics(entry, target, inputs["statistics"], inputs["model"])
         # A gate judges an engine by what that engine was built from, whatever stands between them.
         built = self.steps[inputs["engine"].step].inputs if "engine" in inputs else {}
         inherited = {kind: link for kind, link in (known | built).items() if kind == "profiles"}
@@ -114,8 +116,21 @@ class _Planner:
             inputs[kind] = Link(self._imply(entry, implied, target, inherited), kind)
         for role, data in uses.data.items():
             if staging := self.recipe.data[data].staging():
-                inputs[f"data:{role}"] = Link(self._imply(entry, staging, None, {}, data), "samples")
+                inputs[f"data:{role}"] = Link(self._imply(entry, staging, None, {}, label=data), "samples")
         return inputs
+
+    def _fitting_statistics(self, entry: Entry, target: Target | None, statistics: Link, model: Link) -> Link:
+        """`statistics`, unless a pass may have changed the model since. Then the step that gave them is repeated."""
+        measuring = self.steps[statistics.step]
+        measured = measuring.inputs.get("model")
+        while model != measured and self.steps[model.step].definition.keeps_statistics:
+            model = self.steps[model.step].inputs["model"]
+        if measured is None or model == measured or model.step == measuring.id:
+            return statistics
+        again = Implied(measuring.name, measuring.options)
+        earlier = {"earlier_statistics": statistics, "earlier_model": measured}
+        known = measuring.inputs | {"model": model}
+        return Link(self._imply(entry, again, target, known, label="again", more_inputs=earlier), "statistics")
 
     def _defer(self, gate: Step, entry: Entry) -> None:
         """Mark `gate` to run on another host, which will have its options and its input artifacts and nothing else."""
@@ -126,6 +141,10 @@ class _Planner:
         read_here = uses.data or uses.files or uses.facts or paths_in(gate.options, without=definition.unkeyed)
         if not definition.replayable or usercode.named_in(gate.options) or read_here:
             problem = " cannot be replayed on another host, and its engine has `validate: deferred`. Remove one."
+            raise document.error(entry.place, problem)
+        written = gate.options.model_dump(mode="json", exclude_unset=True)
+        if document.redact(written) != written:
+            problem = " holds an `${env:}` value, and `validate: deferred` has to publish its options. Use `vars`."
             raise document.error(entry.place, problem)
         gate.deferred = True
 
@@ -140,10 +159,18 @@ class _Planner:
         return {link.step: link for link in links}
 
     def _imply(
-        self, entry: Entry, implied: Implied, target: Target | None, known: dict[str, Link], label: str = ""
+        self,
+        entry: Entry,
+        implied: Implied,
+        target: Target | None,
+        known: dict[str, Link],
+        *,
+        label: str = "",
+        more_inputs: dict[str, Link] | None = None,
     ) -> str:
         definition = registry.get(implied.name)
         step = self._step(entry, implied.name, implied.options or definition.options(), target, known)
+        step.inputs |= more_inputs or {}
         if not definition.per_target and not any(self.steps[link.step].target for link in step.inputs.values()):
             step.target = None
         for other in self._implied:

@@ -89,6 +89,8 @@ class Result:
     log: Path | None = None
     # Why it was skipped.
     reason: str | None = None
+    # False for a step that runs every time.
+    reusable: bool = True
 
     @property
     def done(self) -> bool:

@@ -61,14 +61,6 @@ def test_external_weights_are_part_of_the_key(project):
     assert project.run()["engines"][0]["sha256"] != first["engines"][0]["sha256"]
 
 
-def test_files_that_a_loader_reads_are_part_of_the_key(project):
-    project.file("load.py", "import numpy as np\ndef load_data():\n    yield dict(np.load('calibration.npz'))\n")
-    project.run("[build]", data="{validation: {loader: load.py}}")
-    assert not project.ran(project.run())
-    np.savez(project.folder / "calibration.npz", **graphs.images(4, 3))
-    assert project.run()["engines"][0]["metrics"]["samples"] == 4
-
-
 def test_plan_says_why_each_step_would_run(project, monkeypatch):
     assert project.write("[simplify, build]").plan()["simplify"]["reasons"] == ["it has not run before"]
     project.run()

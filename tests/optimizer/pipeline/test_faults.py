@@ -105,6 +105,34 @@ def test_ctrl_c_leaves_no_process_behind(released):
     assert optimizer.verify(released.out)["status"] == "validated"
 
 
+def test_nothing_outlives_a_killed_parent_while_native_code_holds_the_interpreter(isolated):
+    fault = "os.system('sleep 100 & echo $! > pid.tmp; mv pid.tmp pid'); ctypes.PyDLL(None).sleep(100)"
+    with start(with_loader(isolated), env=os.environ | {"FAULT": fault}) as process:
+        wait_for((isolated.folder / "pid").exists)
+        detached = psutil.Process(int((isolated.folder / "pid").read_text()))
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    wait_for(lambda: gone([detached, *children]), 8)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("ctypes.string_at(0)", "crashed with SIGSEGV"),
+        ("os.fork() and ctypes.string_at(0); time.sleep(100)", "crashed with SIGSEGV"),
+        ("time.sleep(100)", "passed its `timeout` of 8 s"),
+    ],
+    ids=["segfault", "segfault with a forked child", "timeout"],
+)
+def test_a_judge_that_dies_is_exit_3_with_a_log_and_a_report(isolated, body, message):
+    isolated.file("after.py", f"import ctypes, os, time\ndef f(outputs):\n    {body}\n")
+    isolated.write("[build, parity: {timeout: 8, postprocess: 'after.py:f'}]")
+    done = isolated.spawn("--junit", isolated.folder / "junit.xml")
+    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (3, True, False)
+    assert list(isolated.failed.glob("logs/parity*.log"))
+    assert message in (isolated.folder / "junit.xml").read_text()
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -121,7 +149,7 @@ def test_a_step_that_dies_is_exit_3_with_a_log(released, fault, message):
     assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (3, True, False)
     assert (released.failed / "logs" / "load-validation.log").exists()
     assert digests.listing(released.out) == before
-    assert "build" not in released.ran(released.run())
+    assert {"fp16", "build"} <= released.ran(released.run())
 
 
 @pytest.mark.parametrize(("full", "size"), [("cache", "300k"), ("out", "160k")])

@@ -17,9 +17,15 @@ STORED = ROOT / "tests" / "data" / "statistics"
 
 
 @pytest.mark.parametrize(
-    "module", ["calibration/quantize/scales.py", "optimizer/metrics/measures.py", "passes/calibrate.py"]
+    ("module", "more"),
+    [
+        ("calibration/quantize/scales.py", set()),
+        ("optimizer/metrics/measures.py", set()),
+        ("passes/calibrate.py", set()),
+        ("optimizer/data/npz.py", {"calibrate"}),
+    ],
 )
-def test_new_code_of_the_same_version_measures_again_and_keeps_the_statistics(isolated, tmp_path_factory, module):
+def test_new_code_measures_again_and_keeps_the_statistics_unless_it_decodes(isolated, tmp_path_factory, module, more):
     isolated.run("[calibrate, int8, build, parity: {metrics: {cosine: {min: 0.9}}}]")
     source = tmp_path_factory.mktemp("source")
     for name in ("optimizer", "calibration", "passes"):
@@ -33,7 +39,7 @@ def test_new_code_of_the_same_version_measures_again_and_keeps_the_statistics(is
     assert not ran()
     with (source / module).open("a") as file:
         file.write("CHANGED = True\n")
-    assert ran() == {"export", "reference", "int8", "build", "parity"}
+    assert ran() == {"export", "reference", "int8", "build", "parity"} | more
 
 
 def convolutions():
