@@ -128,9 +128,19 @@ class _Planner:
         if measured is None or model == measured or model.step == measuring.id:
             return statistics
         again = Implied(measuring.name, measuring.options)
-        earlier = {"earlier_statistics": statistics, "earlier_model": measured}
+        earlier = self._last_fit(measuring, model)
         known = measuring.inputs | {"model": model}
         return Link(self._imply(entry, again, target, known, label="again", more_inputs=earlier), "statistics")
+
+    def _last_fit(self, measuring: Step, model: Link) -> dict[str, Link]:
+        """The latest of the models that `model` was made from to have statistics which fit it, with those."""
+        measured = measuring.inputs["model"]
+        while model != measured and "model" in (giver := self.steps[model.step]).inputs:
+            used = giver.inputs.get("statistics")
+            if used and giver.definition.keeps_statistics and self.steps[used.step].options == measuring.options:
+                return {"earlier_statistics": used, "earlier_model": model}
+            model = giver.inputs["model"]
+        return {"earlier_statistics": Link(measuring.id, "statistics"), "earlier_model": measured}
 
     def _defer(self, gate: Step, entry: Entry) -> None:
         """Mark `gate` to run on another host, which will have its options and its input artifacts and nothing else."""
