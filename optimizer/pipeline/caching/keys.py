@@ -114,12 +114,13 @@ class Keys:
         """The reverse of `relative`."""
         return [Path(os.path.normpath(self._recipe.folder / name)) for name in names]
 
-    def discovered(self, names: Sequence[str]) -> dict[str, str]:
-        """The content of each file, and the names in each folder."""
-        found = {}
+    def discovered(self, names: Sequence[str]) -> list[str]:
+        """A digest of each name with what is there: a file's content, or the names in a folder."""
+        found = []
         for name, path in zip(names, self.located(names), strict=True):
             if path.is_dir():
-                found[name] = digests.of_value(sorted(p.name for p in path.iterdir() if p.name != "__pycache__"))
+                there = digests.of_value(sorted(p.name for p in path.iterdir() if p.name != "__pycache__"))
             else:
-                found[name] = self.content(path) if path.exists() else "missing"
+                there = self.content(path) if path.exists() else "missing"
+            found.append(digests.of_value([name, there]))
         return found

@@ -103,9 +103,15 @@ class Store:
         return Verdict.from_json(stored) if stored else None
 
     def save_verdict(self, step: Step, result: Result, artifacts: Mapping[str, Artifact]) -> None:
+        """Unless it depends on more than its key, or repeats a secret. Then it is judged again each time."""
         assert result.verdict is not None
-        if result.reusable and not usercode.uncached(step.options):
-            self.cache.write("verdicts", self._verdict_key(step, result, artifacts), result.verdict.to_json())
+        record = result.verdict.to_json()
+        if (
+            result.reusable
+            and not usercode.uncached(step.options)
+            and not self.recipe.document.secrets.found_in(record)
+        ):
+            self.cache.write("verdicts", self._verdict_key(step, result, artifacts), record)
 
     def shown(self, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
         """A fingerprint that may be written down."""

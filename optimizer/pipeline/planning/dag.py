@@ -152,10 +152,6 @@ class _Planner:
         if not definition.replayable or usercode.named_in(gate.options) or read_here:
             problem = " cannot be replayed on another host, and its engine has `validate: deferred`. Remove one."
             raise document.error(entry.place, problem)
-        written = gate.options.model_dump(mode="json", exclude_unset=True)
-        if document.redact(written) != written:
-            problem = " holds an `${env:}` value, and `validate: deferred` has to publish its options. Use `vars`."
-            raise document.error(entry.place, problem)
         gate.deferred = True
 
     def _gathered(self, entry: Entry) -> dict[str, Link]:

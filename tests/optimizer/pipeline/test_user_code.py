@@ -108,9 +108,3 @@ def test_no_module_of_the_user_comes_from_a_stale_pyc(isolated):
     imports = "import sys\nsys.path.append('lib')\nfrom pack.deep.size import COUNT\n"
     isolated.file("load.py", imports + LOADER.replace('"COUNT", 64', '"COUNT", COUNT'))
     assert samples(isolated.run("[build]", data="{validation: {loader: load.py}}")) == 5
-
-
-def test_a_deferred_gate_may_hold_no_secret(project, monkeypatch):
-    monkeypatch.setenv("SET", "validation")
-    passes = "[build: {validate: deferred}, parity: {data: '${env:SET}'}]"
-    project.fails(optimizer.InputError, "has to publish its options", passes, target="onnxruntime-cuda")
