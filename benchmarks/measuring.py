@@ -14,7 +14,10 @@ from calibration.graphs import graph, precision
 from calibration.graphs.session import Session
 from calibration.rewrites import widen
 from optimizer.backends import layers
-from optimizer.tensors.comparison import Comparison
+from optimizer.metrics import summary
+from optimizer.metrics.evaluation import Evaluator
+from optimizer.metrics.reference import Expected
+from optimizer.metrics.request import Request
 
 BATCH = 8
 # A child starts with its parent's peak memory as its own, so a small process stands between.
@@ -71,11 +74,9 @@ def scores(got: Any, folder: Path) -> dict[str, float]:
     if not (folder / "reference.npy").exists():
         np.save(folder / "reference.npy", outputs(folder / "model.onnx", folder))
     labels = np.load(folder / "validation.npz").get("label")
-    found = Comparison([np.load(folder / "reference.npy")], [got], [len(got)], None if labels is None else [labels])
-    result = {"relative_error": found.relative_error, "cosine": float(found.cosines.mean())}
-    if found.fits_labels():
-        result |= {"top1": found.hits(1).mean(), "agreement": found.agreements.mean(), "kl": found.divergences.mean()}
-    return result | {"non_finite": found.non_finite}
+    expected = Expected({"y": np.load(folder / "reference.npy")}, len(got), labels)
+    found = Evaluator(lambda: [expected], Request()).evaluate([{"y": got}])
+    return summary.figures(found, []) | {"non_finite": sum(found.non_finite.values())}
 
 
 def share(model: Path, wanted: str) -> float:

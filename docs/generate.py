@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 from optimizer.data import SOURCES, DataSet
 from optimizer.data.random import RandomOptions
 from optimizer.frameworks import InputSpec
-from optimizer.metrics import limits
+from optimizer.metrics import defaults, limits
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
 from optimizer.release import manifest
@@ -66,20 +67,23 @@ def _metrics() -> Iterator[str]:
     yield from (*_table(limits.Metrics), "Every limit takes these.\n", *_table(limits.Limit))
     for title, model, base in (
         ("A score, where higher is better:", limits.Floor, limits.Limit),
-        ("An error (`kl`, `relative_error`, `max_abs_error`):", limits.Ceiling, limits.Limit),
+        ("An error, where lower is better:", limits.Ceiling, limits.Limit),
         (
             "`allclose` is a score, whose `min` is the share of samples and defaults to all:",
             limits.Closeness,
             limits.Floor,
         ),
-        ("`box_agreement` is a score with:", limits.Matching, limits.Floor),
+        ("`box_agreement`, `box_recall`, `box_precision` and `score_drift` also take:", limits.Matching, limits.Floor),
         ("`custom`:", limits.Custom, limits.Limit),
     ):
         yield from (f"{title}\n", *_table(model, base.model_fields))
-    yield from ("### Default gates\n", "For recipe version 1, by the lowest precision in the engine.\n")
-    yield "| Precision | `cosine` at least | `relative_error` at most | `top1` or `map` drop | `agreement` at least |"
-    yield "|---|---|---|---|---|"
-    yield from (f"| {' | '.join(map(str, (name, *vars(row).values())))} |" for name, row in limits.TOLERANCES.items())
+    yield from ("### Default gates\n", "For recipe version 1, by the lowest precision in the engine. `drop` is the")
+    yield "`max_drop` of a score against the labels. [Gating](gating.md#default-gates) says where each applies.\n"
+    yield f"| Limit | {' | '.join(defaults.TOLERANCES)} |"
+    yield "|---" * (len(defaults.TOLERANCES) + 1) + "|"
+    for field in fields(defaults.Tolerance):
+        values = (str(getattr(row, field.name)) for row in defaults.TOLERANCES.values())
+        yield f"| `{field.name}` | {' | '.join(values)} |"
 
 
 def reference() -> str:

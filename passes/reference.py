@@ -7,17 +7,36 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from optimizer.api import MODEL, Artifact, Context, InputPath, Options, Pass, Setting, Uses
+from optimizer.api import MODEL, Context, InputPath, Options, Pass, Setting, Uses
 from optimizer.errors import InputError
-from optimizer.metrics.evaluation import Evaluation, joined
+from optimizer.metrics.reference import (
+    CORNER_INPUTS,
+    CORNER_OUTPUTS,
+    EXTRAS,
+    INPUTS,
+    LABELS,
+    OUTPUTS,
+    ReferenceDescription,
+    padding_extras,
+    sequences,
+)
 from optimizer.storage import onnx_files
 from optimizer.system.lazy import np
 from optimizer.tensors import arrays, feeds, profiles
 from optimizer.tensors.arrays import Array, Feed
+from optimizer.tensors.comparison import distance
+from optimizer.tensors.corners import CornerRun, CornerSamples
 from optimizer.tuning import devices
 
-OUTPUTS, INPUTS, LABELS = "outputs.arrays", "inputs.arrays", "labels.arrays"
-EXTRAS, CORNER_OUTPUTS, CORNER_INPUTS = "extras.arrays", "corner-outputs.arrays", "corner-inputs.arrays"
+_RANDOM = (
+    "RandomNormal",
+    "RandomUniform",
+    "RandomNormalLike",
+    "RandomUniformLike",
+    "Bernoulli",
+    "Multinomial",
+    "Dropout",
+)
 
 
 class ReferenceOptions(Options):
@@ -99,59 +118,65 @@ def _real(array: Array) -> bool:
     return array.dtype.kind == "f" and array.size > 0
 
 
+def _random_nodes(context: Context[ReferenceFacts], first: Feed, again: Feed) -> list[str]:
+    """The nodes to blame if two runs on one batch gave different outputs."""
+    if distance(first, again) < 1e-6:
+        return []
+    nodes = context.load_model("original").graph.all_nodes()
+    return [f"{node.op_type} (node {node.name})" for node in nodes if node.op_type in _RANDOM]
+
+
+def _write_corners(runs: Iterable[CornerRun], described: ReferenceDescription, folder: Path) -> None:
+    with arrays.writing(folder / CORNER_INPUTS) as write_feed, arrays.writing(folder / CORNER_OUTPUTS) as write_outputs:
+        for corner in runs:
+            if corner.caveat:
+                described.corner_caveats.append(corner.caveat)
+            if corner.feed is not None and corner.outputs is not None:
+                described.corners.append(corner.label)
+                write_feed(corner.feed)
+                write_outputs(corner.outputs)
+
+
 def run(options: ReferenceOptions, context: Context[ReferenceFacts]) -> None:
     original, data, folder = context.inputs["original"], context.data["validation"], context.output("reference")
     names = original.model.output_names
     stored = options.source if options.source and options.source.suffix.lower() == ".npz" else None
     inputs = profiles.narrowed(original.inputs, context.profiles) if data.adapts else original.inputs
-    sizes, fingerprints, corners = [], [], list[str]()
-    spans: dict[str, list[float]] = {}
+    described = ReferenceDescription(
+        inputs=inputs,
+        accepted=original.model.accepted,
+        sizes=[],
+        corners=[],
+        spans={},
+        random=data.synthetic,
+        fingerprints=[],
+        sequences=sequences(original.model.outputs),
+    )
+    samples = CornerSamples()
     with (
         _stored(stored, names) if stored else _computed(options, context, names) as compute,
         arrays.writing(folder / OUTPUTS) as write_outputs,
         arrays.writing(folder / INPUTS) as write_inputs,
         arrays.writing(folder / LABELS) as write_labels,
         arrays.writing(folder / EXTRAS) as write_extras,
-        arrays.writing(folder / CORNER_INPUTS) as write_corner,
-        arrays.writing(folder / CORNER_OUTPUTS) as write_corner_outputs,
     ):
-        for number, batch in enumerate(data.batches(inputs)):
-            write_outputs(compute(batch.feed))
-            write_extras(batch.extras)
-            spans = spans or {n: [float(a.min()), float(a.max())] for n, a in batch.feed.items() if _real(a)}
-            sizes.append(feeds.batch_size(batch.feed))
-            fingerprints += batch.fingerprints()
+        for batch in data.batches(inputs):
+            write_outputs(outputs := compute(batch.feed))
+            write_extras(batch.extras | padding_extras(batch.feed))
             if options.keep_inputs:
                 write_inputs(batch.feed)
             if batch.labels is not None:
                 write_labels({"labels": batch.labels})
-            if number > 0:
-                continue
-            for label, feed in feeds.corners(batch.feed, context.profiles):
-                corners.append(label)
-                write_corner(feed)
-                write_corner_outputs({} if stored else compute(feed))
-    described = {
-        "inputs": [tensor.to_json() for tensor in inputs],
-        "accepted": original.model.accepted,
-        "sizes": sizes,
-        "corners": corners,
-    }
-    context.describe("reference", **described, spans=spans, random=data.synthetic, fingerprints=fingerprints)
-    context.notes["samples"] = sum(sizes)
-
-
-def evaluation(reference: Artifact, outputs: Path) -> Evaluation:
-    """The stored reference beside an engine's `outputs`."""
-    wanted, labels, extras = (list(arrays.read(reference.folder / name)) for name in (OUTPUTS, LABELS, EXTRAS))
-    known = [batch["labels"] for batch in labels] or None
-    return Evaluation(wanted, list(arrays.read(outputs)), reference.meta["sizes"], known, joined(extras))
-
-
-def record(compute: Callable[[Feed], Feed], batches: Iterable[Feed], path: Path) -> None:
-    with arrays.writing(path) as write:
-        for feed in batches:
-            write(compute(feed))
+            if not described.sizes:
+                described.spans = {n: [float(a.min()), float(a.max())] for n, a in batch.feed.items() if _real(a)}
+                described.random_nodes = [] if stored else _random_nodes(context, outputs, compute(batch.feed))
+            described.sizes.append(feeds.batch_size(batch.feed))
+            described.fingerprints += batch.fingerprints()
+            described.input_bytes += sum(array.nbytes for array in batch.feed.values())
+            samples.add(batch.feed)
+        _write_corners(samples.run((lambda _: {}) if stored else compute, context.profiles), described, folder)
+    context.describe("reference", **described.model_dump(mode="json"))
+    context.notes["samples"] = sum(described.sizes)
 
 
 PASS = Pass(

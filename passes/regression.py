@@ -5,13 +5,13 @@ The baseline's stored figures are never used. Its engine runs again, here and on
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveFloat
 
@@ -19,20 +19,23 @@ from optimizer.api import Artifact, Context, Gate, Pass, Setting, Uses, Verdict
 from optimizer.backends import Engine, timing
 from optimizer.backends.description import EngineDescription
 from optimizer.errors import InputError
-from optimizer.metrics import gates, limits, summary
 from optimizer.metrics.limits import Floor, Metrics, NonNegative
+from optimizer.metrics.reference import Reference
 from optimizer.release.loading import engine_problems, pick, published_engine, read_manifest
 from optimizer.release.manifest import EngineEntry
 from optimizer.tensors import feeds
+from optimizer.tensors.arrays import Feed
 from passes import parity
-from passes import reference as stored
-from passes.parity import ParityOptions
+from passes.parity import AccuracyOptions, Measuring, ParityOptions
+
+if TYPE_CHECKING:
+    from optimizer.metrics.evaluation import Evaluation
+    from optimizer.metrics.recording import Recording
 
 _DROP = 0.01
-_SIDES = ("engine", "baseline")
 
 
-class RegressionOptions(ParityOptions):
+class RegressionOptions(AccuracyOptions):
     metrics: Metrics | None = None
     """`max_drop` is from the baseline's score. The default is one point, on the scores that `parity` gates."""
     max_slowdown: NonNegative | None = 0.1
@@ -53,10 +56,12 @@ class RegressionFacts:
     id: str = ""
     # An `EngineDescription` as JSON.
     description: dict[str, Any] = field(default_factory=dict)
+    measuring: Measuring | None = None
 
 
 def inherit(options: RegressionOptions, gate: ParityOptions) -> RegressionOptions:
-    given = {name: getattr(gate, name) for name in gate.model_fields_set - options.model_fields_set}
+    names = (gate.model_fields_set & AccuracyOptions.model_fields.keys()) - options.model_fields_set
+    given = {name: getattr(gate, name) for name in names}
     if "metrics" in given:
         given["metrics"] = gate.metrics and gate.metrics.as_drops(_DROP)
     return options.model_copy(update=given)
@@ -91,8 +96,39 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     described = {key: value for key, value in engine.to_json().items() if key in EngineDescription.model_fields}
     target = replace(Engine(folder, EngineDescription.model_validate(described)).target, node=setting.targets[0].node)
     tools = [*uses.tools, *target.runtime.tools]
-    facts = RegressionFacts(folder, engine.id, described)
+    facts = RegressionFacts(folder, engine.id, described, uses.facts)
     return replace(uses, facts=facts, tools=tools, alone=True, require=target.require)
+
+
+def _accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation]) -> Verdict:
+    from optimizer.metrics import defaults, gates, summary
+
+    new, old = evaluations["engine"], evaluations["baseline"]
+    if old.non_finite:
+        raise InputError("the baseline gives NaN or infinity on this data, so the two do not compare.")
+    scores: dict[str, Any] = defaults.label_scores(new, _DROP) or {"cosine": (Floor(max_drop=_DROP),)}
+    metrics = options.metrics or Metrics(**scores)
+    judged = [gates.finite_gate(new)] if new.non_finite else gates.judge(metrics, new, options.confidence, before=old)
+    named = [replace(g, name=f"baseline_{g.name}", failure=f"against the baseline, {g.failure}") for g in judged]
+    return Verdict(named, {"metrics": summary.figures(old, [])}, gates.caveats(metrics, named))
+
+
+def _recording(options: RegressionOptions, reference: Artifact, folder: Path) -> Recording:
+    from optimizer.metrics.recording import Recording
+
+    return Recording(
+        folder, Reference.at(reference.folder, reference.meta), options.request, partial(_accuracy, options)
+    )
+
+
+def _as_baseline(run: Callable[[Feed], Feed]) -> Callable[[Feed], Feed]:
+    def call(feed: Feed) -> Feed:
+        try:
+            return run(feed)
+        except Exception as error:
+            raise InputError(f"the baseline cannot run on this data, so the two do not compare: {error}") from error
+
+    return call
 
 
 def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
@@ -100,7 +136,6 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
         context.describe("gate", baseline=None)
         return
     data = context.data["validation"]
-    folder = context.output("gate")
     own = context.inputs["engine"].engine.description
     baseline = EngineDescription.model_validate(context.facts.description)
     engines = [context.inputs["engine"].engine, Engine(context.facts.folder, baseline)]
@@ -110,18 +145,17 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
             raise InputError(
                 f"the baseline's {side} are {sorted(old)}, and these are {sorted(new)}, so they do not compare."
             )
-    inputs = context.inputs["reference"].inputs
+    recording = _recording(options, context.inputs["reference"], context.output("gate"))
+
+    def batches() -> Iterator[Feed]:
+        return (batch.feed for batch in data.batches(context.inputs["reference"].inputs))
+
     with ExitStack() as stack:
         runners = [stack.enter_context(closing(engine.load())) for engine in engines]
-        for side, engine, runner in zip(_SIDES, engines, runners, strict=True):
-            try:
-                stored.record(engine.fitted(runner), (batch.feed for batch in data.batches(inputs)), folder / side)
-            except Exception as error:
-                if side == _SIDES[0]:
-                    raise
-                raise InputError(f"the baseline cannot run on this data, so the two do not compare: {error}") from error
+        sides = {"engine": engines[0].fitted(runners[0]), "baseline": _as_baseline(engines[1].fitted(runners[1]))}
+        context.reusable = recording.record(sides, batches, corners=False)
         # A batch that both engines take whole.
-        feed = feeds.typical(next(data.batches(inputs)).feed, engines[0].inputs, engines[0].profiles)
+        feed = feeds.typical(next(batches()), engines[0].inputs, engines[0].profiles)
         feed = next(feeds.rebatch(feed, engines[1].inputs, engines[1].profiles))[0]
         whole = next(feeds.rebatch(feed, engines[0].inputs, engines[0].profiles))[0] is feed
         resident = [timer for runner in runners if whole and (timer := runner.resident(feed))]
@@ -137,13 +171,8 @@ def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verd
     found = artifacts["gate"].meta
     if found["baseline"] is None:
         return Verdict([], caveats=["not compared with a release in production, since there is no `--baseline`"])
-    new, old = (
-        stored.evaluation(artifacts["reference"], artifacts["gate"].folder / side).processed(options.postprocess)
-        for side in _SIDES
-    )
-    scores: dict[str, Any] = limits.task_scores(new, _DROP) or {"cosine": (Floor(max_drop=_DROP),)}
-    judged = gates.judge(options.metrics or Metrics(**scores), new, options.confidence, before=old)
-    judged = [replace(g, name=f"baseline_{g.name}", failure=f"against the baseline, {g.failure}") for g in judged]
+    accuracy = _recording(options, artifacts["reference"], artifacts["gate"].folder).verdict()
+    judged = list(accuracy.gates)
     growth = {
         # The same bytes with the same settings differ only by noise.
         "slowdown": 0 if found["same"] else found["latency_ms"] / found["baseline"]["latency_ms"] - 1,
@@ -152,8 +181,8 @@ def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verd
     for name, value in growth.items():
         if (limit := getattr(options, f"max_{name}")) is not None:
             judged.append(Gate.limit(f"baseline_{name}", value, "max", limit, f"regression.max_{name}"))
-    measured = found["baseline"] | {"metrics": summary.figures(old, []), "engine_latency_ms": found["latency_ms"]}
-    return Verdict(judged, {"baseline": measured}, gates.caveats(judged))
+    measured = found["baseline"] | accuracy.measured | {"engine_latency_ms": found["latency_ms"]}
+    return Verdict(judged, {"baseline": measured}, accuracy.caveats)
 
 
 PASS = Pass(
@@ -165,5 +194,5 @@ PASS = Pass(
     check=parity.check,
     inherit=inherit,
     judge=judge,
-    unkeyed=(*parity.PASS.unkeyed, "max_slowdown", "max_growth", "engine"),
+    unkeyed=(*parity.UNKEYED, "max_slowdown", "max_growth", "engine"),
 )

@@ -1,41 +1,63 @@
-"""How each metric is computed."""
+"""How each metric is had from an evaluation."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable
 
-from optimizer.data.base import FRAMES, TRUTH
+import numpy as np
+
+from optimizer.data.base import TRUTH
 from optimizer.errors import InputError
 from optimizer.metrics import detection
-from optimizer.metrics.evaluation import Evaluation, stacked
-from optimizer.metrics.limits import Closeness, Custom, Limit, Matching
-from optimizer.metrics.measures import Averaged, Maximum, Measure, Pooled, Ratio
-from optimizer.system.lazy import np
+from optimizer.metrics.comparison import Comparison, Worst
+from optimizer.metrics.evaluation import Evaluation
+from optimizer.metrics.limits import BOX_METRICS, Closeness, Custom, Drift, Limit, Matching
+from optimizer.metrics.measures import Averaged, Counted, Maximum, Measure, Pooled, Ratio, Single, Tail
 from optimizer.tensors.arrays import Array
-from optimizer.tensors.comparison import Comparison
 
 # These judge one output unless told otherwise, and the other comparisons judge each.
-FOR_ONE_OUTPUT = frozenset({"top1", "top5", "agreement", "kl", "mask_iou", "spearman"})
+FOR_ONE_OUTPUT = frozenset({"top1", "top5", "agreement", "decisions", "kl", "mask_iou", "spearman"})
 # These read the outputs together, whatever their shapes.
-FOR_ALL_OUTPUTS = frozenset({"map", "box_agreement", "custom"})
+FOR_ALL_OUTPUTS = BOX_METRICS | {"custom"}
+
+
+def _hits(name: str, column: Array | None, found: Comparison, evaluation: Evaluation) -> Measure:
+    if found.label_problem:
+        raise InputError(f"{found.label_problem}. Correct the labels, or mark those to ignore with -100.")
+    if column is None or np.isnan(column).all():
+        problem = "the labels are not one class number a prediction" if column is None else "every label is ignored"
+        raise InputError(
+            f"{name} cannot be measured: {problem if evaluation.labelled else 'the data has no labels'}. "
+            "Give the data set integer labels, or use `agreement`."
+        )
+    return Counted(column, decisions=True)
+
+
+def _scaled_error(found: Comparison) -> Measure:
+    if found.scaled_errors is None or found.typical_variations is None or not found.typical_variations.any():
+        return _relative_error(found)
+    return Ratio(found.scaled_errors, found.typical_variations, 0.5)
 
 
 def _relative_error(found: Comparison) -> Measure:
-    errors, signals = found.powers.T
-    return Ratio(errors, signals if signals.any() else np.ones_like(signals), 0.5)
+    return Ratio(found.squared_errors, found.powers if found.powers.any() else np.ones_like(found.powers), 0.5)
 
 
-def _mask_iou(found: Comparison) -> Measure:
-    scores = []
-    for number, array in enumerate(found.engine):
-        got = found.predictions(array)
-        labelled = found.labels is not None and found.fits_labels() and got.ndim > 1
-        wanted = found.labels[number] if found.labels and labelled else found.predictions(found.reference[number])
-        for a, b in zip(wanted.reshape(got.shape), got, strict=True):
-            overlaps = [((a == k) & (b == k)).sum() / ((a == k) | (b == k)).sum() for k in np.union1d(a, b) if k]
-            scores.append(np.mean(overlaps) if overlaps else 1.0)
-    return Averaged(np.array(scores))
+def _decisions(found: Comparison) -> Measure:
+    if found.clear is None or found.kept is None or not found.clear.any():
+        raise InputError("decisions cannot be measured: the output is not class scores. Name another with `output`.")
+    return Counted(np.where(found.clear > 0, found.kept / np.maximum(found.clear, 1), np.nan), decisions=True)
+
+
+def _single(found: Worst | None, otherwise: float) -> Measure:
+    return Single(found.value, found.where) if found else Single(otherwise, "")
+
+
+def _rare_values(found: Comparison) -> Measure:
+    if found.rarest is None:
+        raise InputError("rare_values is for boolean, integer and text outputs. Name one with `output`.")
+    return _single(found.rarest, 1)
 
 
 def _ranks(values: Array) -> Array:
@@ -43,24 +65,23 @@ def _ranks(values: Array) -> Array:
     return np.asarray((counts.cumsum() - (counts - 1) / 2)[index])
 
 
-def _similarities(batches: list[Array]) -> Array:
-    if len({batch.shape[1:] for batch in batches}) > 1 or not batches[0].ndim:
+def _similarities(rows: Array | None) -> Array:
+    if rows is None:
         raise InputError("spearman needs one score or one embedding a sample. Try `export: {pooling: mean}`.")
-    rows = np.concatenate([batch.reshape(len(batch), -1) for batch in batches]).astype(np.float64)
     if rows.shape[1] == 1:
         return np.asarray(rows[:, 0])
-    rows = rows[: len(rows) // 2 * 2] / np.maximum(np.linalg.norm(rows[: len(rows) // 2 * 2], axis=1), 1e-30)[:, None]
+    rows = rows[: len(rows) // 2 * 2].astype(np.float64)
+    rows /= np.maximum(np.linalg.norm(rows, axis=1), 1e-30)[:, None]
     return np.asarray(np.einsum("ij,ij->i", rows[0::2], rows[1::2]))
 
 
-def _spearman(found: Comparison) -> Measure:
-    got, wanted = _similarities(list(found.engine)), _similarities(list(found.reference))
-    if found.labels is not None:
-        wanted = np.concatenate(found.labels).reshape(-1)
-        if len(wanted) != len(got):
-            if not np.array_equal(wanted[0::2], wanted[1::2]) or len(wanted) != 2 * len(got):
-                raise InputError("spearman takes embeddings two by two, with one label. Use `pairs: separate`.")
-            wanted = wanted[0::2]
+def _spearman(found: Comparison, labels: Array | None) -> Measure:
+    got = _similarities(found.engine.vectors)
+    wanted = _similarities(found.reference.vectors) if labels is None else labels
+    if len(wanted) != len(got):
+        if not np.array_equal(wanted[0::2], wanted[1::2]) or len(wanted) != 2 * len(got):
+            raise InputError("spearman takes embeddings two by two, with one label. Use `pairs: separate`.")
+        wanted = wanted[0::2]
 
     def correlation(rows: Array) -> float:
         with np.errstate(all="ignore"):
@@ -70,48 +91,39 @@ def _spearman(found: Comparison) -> Measure:
 
 
 _COMPARED: dict[str, Callable[[Comparison], Measure]] = {
-    "top1": lambda found: Averaged(found.hits(1), decisions=True),
-    "top5": lambda found: Averaged(found.hits(5), decisions=True),
     "agreement": lambda found: Averaged(found.agreements, decisions=True),
+    "decisions": _decisions,
+    "rare_values": _rare_values,
     "cosine": lambda found: Averaged(found.cosines),
     "kl": lambda found: Averaged(found.divergences),
     "relative_error": _relative_error,
+    "scaled_error": _scaled_error,
+    "channel_error": lambda found: _single(found.worst_channel, found.relative_error),
+    "sample_error": lambda found: Tail(found.sample_errors),
+    "score_shift": lambda found: _single(found.score_shift, 0),
     "max_abs_error": lambda found: Maximum(found.largest_errors),
-    "mask_iou": _mask_iou,
-    "spearman": _spearman,
+    "mask_iou": lambda found: Averaged(np.asarray(found.engine.mask_iou)),
 }
 
 
-def _boxes(evaluation: Evaluation) -> list[detection.Boxes]:
-    return detection.decode(evaluation.samples(), evaluation.extras.get(FRAMES))
-
-
-def _custom(limit: Custom, evaluation: Evaluation) -> Measure:
-    sides, labels = (evaluation.samples(), evaluation.of_reference.samples()), evaluation.label_rows()
-    function = limit.function.load()
-
-    def call(rows: Array) -> Array:
-        outputs, reference = ({name: stacked([a[i] for i in rows]) for name, a in side.items()} for side in sides)
-        result = np.asarray(function(outputs, reference, labels and stacked([labels[i] for i in rows])))
-        if result.shape not in ((), rows.shape) or result.dtype.kind not in "fiub":
-            raise InputError(
-                f"{limit.function} returned {result.dtype} of shape {list(result.shape)}. "
-                f"Return one number, or one for each of the {len(rows)} samples."
-            )
-        return result
-
-    whole = call(np.arange(evaluation.count))
-    return Averaged(whole, decisions=True) if whole.ndim else Pooled(lambda rows: float(call(rows)), evaluation.count)
+def _of_boxes(name: str, limit: Limit, evaluation: Evaluation) -> Measure:
+    reference, engine = (list(map(detection.Boxes.of, s or ())) for s in (evaluation.reference_boxes, evaluation.boxes))
+    if isinstance(limit, Matching | Drift):
+        return detection.MATCHED[name](detection.match(reference, engine, limit.score, limit.iou))
+    return detection.average_precision(engine, list(map(json.loads, evaluation.extras[TRUTH])))
 
 
 def measure(name: str, limit: Limit, evaluation: Evaluation, output: str) -> Measure:
     if isinstance(limit, Custom):
-        return _custom(limit, evaluation)
-    if isinstance(limit, Matching):
-        return detection.agreement(_boxes(evaluation.of_reference), _boxes(evaluation), limit.score, limit.iou)
-    if name == "map":
-        return detection.average_precision(_boxes(evaluation), list(map(json.loads, evaluation.extras[TRUTH])))
+        scored: Measure = evaluation.custom[limit.key].engine
+        return scored
+    if name in BOX_METRICS:
+        return _of_boxes(name, limit, evaluation)
     found = evaluation.comparisons[output]
     if isinstance(limit, Closeness):
-        return Averaged(found.needed_atol(limit.rtol) <= limit.atol, decisions=True)
+        return Averaged(found.needed_atols[str(limit.rtol)] <= limit.atol, decisions=True)
+    if name in ("top1", "top5"):
+        return _hits(name, getattr(found.engine, name), found, evaluation)
+    if name == "spearman":
+        return _spearman(found, evaluation.labels)
     return _COMPARED[name](found)

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from optimizer.data.base import GROUPS
 from optimizer.errors import InputError
 from optimizer.metrics import catalogue
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.intervals import Estimate
-from optimizer.metrics.limits import Closeness, Custom, Limit, Metrics
-from optimizer.metrics.measures import Measure
+from optimizer.metrics.limits import WITHOUT_INTERVAL, Ceiling, Closeness, Custom, Floor, Limit, Metrics
+from optimizer.metrics.measures import Measure, Single
 from optimizer.metrics.verdicts import Gate, finite, passing
-from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 
 _USUAL_CONFIDENCE = 0.95
 _SLICES_LISTED = 20
+# By `scaled_error`: an engine this close has only met a strict threshold, and one this far is not worth a looser one.
+_CLOSE, _RUINED = 0.1, 0.7
+_TENSOR_METRICS = ("cosine", "kl", "relative_error", "scaled_error", "max_abs_error")
+# In a gate's details until `advised` words it.
+_ADVICE = "advice"
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Check:
     def label(self) -> str:
         if isinstance(self.limit, Custom):
             return self.limit.function.name
-        return f"{self.metric}[{self.output}]" if self.output and len(self.evaluation.reference[0]) > 1 else self.metric
+        return f"{self.metric}[{self.output}]" if self.output and len(self.evaluation.outputs) > 1 else self.metric
 
     @cached_property
     def measure(self) -> Measure:
@@ -49,50 +55,95 @@ class Check:
     def earlier(self) -> Measure:
         return catalogue.measure(self.metric, self.limit, self.before, self.output)
 
-    def _judged(self, estimate: Estimate, key: str, threshold: float) -> tuple[float, list[float | None], str]:
+    @property
+    def rises(self) -> bool:
+        """Whether a higher value is the worse one, so that `max_drop` limits a rise."""
+        return isinstance(self.limit, Ceiling) or bool(getattr(self.limit, "lower_is_better", False))
+
+    def _possible(self, low: float, high: float) -> list[float | None]:
+        """An interval, cut to the values that the metric can take."""
+        least, most = -math.inf, math.inf
+        if isinstance(self.limit, Ceiling):
+            least = 0
+        elif isinstance(self.limit, Floor):
+            least, most = (-1 if self.metric in ("cosine", "spearman") else 0), 1
+        return [finite(min(max(end, least), most)) if math.isfinite(end) else None for end in (low, high)]
+
+    def _judged(self, estimate: Estimate, key: str, threshold: float) -> tuple[float, tuple[float, float], str]:
         """The number that decides, the interval, and what to add if the data is too small to decide."""
-        confident = self.confidence is not None and self.metric != "max_abs_error"
         low, high = estimate.interval(self.confidence or _USUAL_CONFIDENCE)
-        advice = ""
-        if self.confidence and confident and low <= threshold <= high:
+        if self.confidence is None:
+            return estimate.value, (low, high), ""
+        remark = ""
+        if low <= threshold <= high:
             needed = estimate.samples_to_decide(threshold, self.confidence)
-            advice = f" {estimate.samples:g} samples are too few to decide"
-            advice += f": about {needed:,} would." if needed else ", and no number would at this threshold."
-        return (low if key == "min" else high) if confident else estimate.value, [finite(low), finite(high)], advice
+            remark = f" {estimate.samples:g} samples are too few to decide"
+            remark += f": about {needed:,} would." if needed else ", and no number would at this threshold."
+        return low if key == "min" else high, (low, high), remark
+
+    def _span(self, interval: Sequence[float | None], scale: float, digits: int) -> str:
+        low, high = interval
+        if low is None or high is None:
+            return ""
+        confidence = 100 * (self.confidence or _USUAL_CONFIDENCE)
+        return f" ({confidence:g}% interval {scale * low:.{digits}g} to {scale * high:.{digits}g})"
 
     def gate(self, key: str, threshold: float, rows: Array, label: str) -> Gate:
-        confidence, dropping = self.confidence or _USUAL_CONFIDENCE, key == "max_drop"
-        estimate = self.measure.drop_from(self.earlier, rows) if dropping else self.measure.estimate(rows)
-        judged, interval, advice = self._judged(estimate, key, threshold)
-        value, bound = self.measure.value(rows), "max" if key == "max" else "min"
         details: dict[str, Any] = {"metric": self.metric, "output": self.output or None, "samples": len(rows)}
-        details |= {"confidence": confidence, "judged_on": "value" if judged is estimate.value else "bound"}
-        if math.isfinite(judged):
-            advice += f" `{key}: {passing(judged, 'min' if key == 'min' else 'max')}` would have passed."
-        scale, digits = (100, 3) if dropping and self.metric != "custom" else (1, 6)
-        ends = " to ".join(f"{scale * end:.{digits}g}" for end in interval if end is not None)
-        span = f" ({100 * confidence:g}% interval {ends})" if None not in interval else ""
-        if not dropping:
-            side = "at least" if key == "min" else "at most"
-            failure = f"{label} is {value:.6g}{span}, and must be {side} {threshold:g}.{advice}"
-            return Gate(label, value, bound, threshold, failure, details | {"interval": interval}, judged)
-        before = self.earlier.value(rows)
-        unit = " points" if scale > 1 else ""
-        failure = f"{label} fell {scale * estimate.value:.3g}{unit}{span}, "
-        failure += f"from {before:.4g} to {value:.4g}; the limit is {scale * threshold:g}.{advice}"
-        details |= {"reference": finite(before), "drop": finite(estimate.value), "max_drop": threshold}
-        details |= {"drop_interval": interval, "interval": [e if e is None else before - e for e in interval[::-1]]}
-        return Gate(label, value, "min", before - threshold, failure, details, before - judged)
+        details["confidence"] = self.confidence or _USUAL_CONFIDENCE
+        details["judged_on"] = "value" if self.confidence is None else "bound"
+        if key == "max_drop":
+            return self._drop_gate(threshold, rows, label, details)
+        value = self.measure.value(rows)
+        judged, ends, remark = self._judged(self.measure.estimate(rows), key, threshold)
+        details["interval"] = interval = self._possible(*ends)
+        if isinstance(self.measure, Single):
+            details |= {"samples": self.evaluation.count, "where": self.measure.where}
+            remark += f" It is worst for {self.measure.where}."
+        side = "at least" if key == "min" else "at most"
+        failure = f"{label} is {value:.6g}{self._span(interval, 1, 6)}, and must be {side} {threshold:g}.{remark}"
+        return Gate(label, value, key, threshold, failure, details | self._advice(key, threshold, judged), judged)
+
+    def _drop_gate(self, limit: float, rows: Array, label: str, details: dict[str, Any]) -> Gate:
+        value, before = self.measure.value(rows), self.earlier.value(rows)
+        worse, better = (self.earlier, self.measure) if self.rises else (self.measure, self.earlier)
+        estimate, sign = worse.drop_from(better, rows), 1 if self.rises else -1
+        judged, ends, remark = self._judged(estimate, "max_drop", limit)
+        interval = self._possible(*sorted(before + sign * end for end in ends))
+        drops = [None if end is None else sign * (end - before) for end in interval[::sign]]
+        scale, digits, unit = (1, 6, "") if isinstance(self.limit, Custom) else (100, 3, " points")
+        failure = (
+            f"{label} {'rose' if self.rises else 'fell'} {scale * estimate.value:.3g}{unit}"
+            f"{self._span(drops, scale, digits)}, from {before:.4g} to {value:.4g}; the limit is {scale * limit:g}."
+        )
+        details |= {"reference": finite(before), "drop": finite(estimate.value), "max_drop": limit}
+        details |= {"drop_interval": drops, "interval": interval} | self._advice("max_drop", limit, judged)
+        bound = "max" if self.rises else "min"
+        return Gate(label, value, bound, before + sign * limit, failure + remark, details, before + sign * judged)
+
+    def _advice(self, key: str, threshold: float, judged: float) -> dict[str, str]:
+        """The threshold that would have passed, if this is a near miss or the engine is close to the reference."""
+        if isinstance(self.limit, Custom):
+            near = abs(judged - threshold) <= abs(threshold) * (0.5 if key == "max_drop" else 0.1)
+        elif key == "min":
+            near = threshold - judged <= max(0.02, min(1 - threshold, 0.05))
+        else:
+            near = judged <= 1.5 * threshold + (0.01 if key == "max_drop" else 0)
+        found = self.evaluation.comparisons.get(self.output)
+        close = found is not None and found.scaled_error < _CLOSE and self.metric in _TENSOR_METRICS
+        if not math.isfinite(judged) or not (near or close) or (found and found.scaled_error > _RUINED):
+            return {}
+        return {_ADVICE: f"{key}: {passing(judged, 'min' if key == 'min' else 'max')}"}
 
     def _slices(self) -> Array:
         """The slice of each of the measure's units."""
         evaluation, names = self.evaluation, None
         if self.limit.slices == "group":
             names = evaluation.extras.get(GROUPS)
-        elif evaluation.labels is not None:
-            names = np.concatenate([labels.reshape(-1) for labels in evaluation.labels])
+        elif evaluation.labelled:
+            names = evaluation.labels
         elif main := evaluation.comparisons.get(evaluation.class_output):
-            names = np.concatenate([main.predictions(array).reshape(-1) for array in main.reference])
+            names = main.reference.predictions
         step = evaluation.count // self.measure.count if self.metric == "spearman" else 1
         if names is None or len(names) != evaluation.count or len(names) // step != self.measure.count:
             raise InputError(
@@ -104,7 +155,8 @@ class Check:
     def worst_slice(self, key: str, threshold: float) -> Gate:
         """Every slice must pass by itself, so their number needs no correction to the confidence."""
         names, kind, least = self._slices(), self.limit.slices, self.limit.min_samples
-        members = {str(name): np.flatnonzero(names == name) for name in np.unique(names)}
+        scored = self.measure.rows
+        members = {str(name): scored[names[scored] == name] for name in np.unique(names[scored])}
         gates = {
             name: self.gate(key, threshold, rows, f"{self.label} of {kind} {name}")
             for name, rows in members.items()
@@ -127,11 +179,15 @@ class Check:
 
     def _all_close(self, limit: Closeness) -> Gate:
         gate = replace(self, confidence=None).gate("min", 1.0, self.measure.rows, self.label)
-        needed = float(self.evaluation.comparisons[self.output].needed_atol(limit.rtol).max())
+        found = self.evaluation.comparisons[self.output]
+        needed = float(found.needed_atols[str(limit.rtol)].max())
         failure = f"{self.label} holds for {gate.value:.1%} of the samples at rtol {limit.rtol:g}, atol {limit.atol:g}."
-        failure += f" `atol: {passing(needed, 'max')}` would have passed." if math.isfinite(needed) else ""
-        details = {"rtol": limit.rtol, "atol": limit.atol, "needed_atol": finite(needed)}
-        return replace(gate, failure=failure, details=gate.details | details)
+        details: dict[str, Any] = {"rtol": limit.rtol, "atol": limit.atol, "needed_atol": finite(needed)}
+        details = gate.details | details
+        details.pop(_ADVICE, None)
+        if math.isfinite(needed) and (needed <= 2 * limit.atol or found.scaled_error < _CLOSE):
+            details[_ADVICE] = f"atol: {passing(needed, 'max')}"
+        return replace(gate, failure=failure, details=details)
 
     def gates(self) -> Iterator[Gate]:
         if isinstance(self.limit, Closeness) and not self.limit.thresholds():
@@ -146,13 +202,17 @@ def checks(
     metrics: Metrics, evaluation: Evaluation, confidence: float | None = None, before: Evaluation | None = None
 ) -> tuple[list[Check], list[Gate]]:
     """Each limit with each output that it applies to, and a failed gate if some of those cannot be compared."""
-    names, found = list(evaluation.reference[0]), []
-    metrics.check_outputs(names)
-    before = before or evaluation.of_reference
-    for metric, limit in metrics.each():
-        implied = [evaluation.class_output] if metric in catalogue.FOR_ONE_OUTPUT else names
-        outputs = [""] if metric in catalogue.FOR_ALL_OUTPUTS else [limit.output] if limit.output else implied
-        found += [Check(metric, limit, name, evaluation, before, limit.confidence or confidence) for name in outputs]
+    metrics.check_outputs(evaluation.outputs)
+    before, found = before or evaluation.of_reference(), []
+    for metric, limit in metrics.with_implied().each():
+        outputs = [limit.output] if limit.output else evaluation.outputs
+        if metric in catalogue.FOR_ALL_OUTPUTS:
+            outputs = [""]
+        elif metric in catalogue.FOR_ONE_OUTPUT and not limit.output:
+            outputs = [evaluation.class_output]
+        # `decisions` leaves near ties out, which is its margin already.
+        shared = None if metric in WITHOUT_INTERVAL or metric == "decisions" else confidence
+        found += [Check(metric, limit, name, evaluation, before, limit.confidence or shared) for name in outputs]
     odd = list(dict.fromkeys(check.output for check in found if check.output in evaluation.odd + before.odd))
     failure = (
         f"{', '.join(odd)} is missing or has another shape than the reference's. No threshold passes that: "
@@ -169,15 +229,38 @@ def finite_gate(evaluation: Evaluation) -> Gate:
 
 
 def judge(
-    metrics: Metrics, evaluation: Evaluation, confidence: float | None = None, before: Evaluation | None = None
+    metrics: Metrics,
+    evaluation: Evaluation,
+    confidence: float | None = None,
+    before: Evaluation | None = None,
+    *,
+    advise: bool = True,
 ) -> list[Gate]:
     found, misshapen = checks(metrics, evaluation, confidence, before)
-    return misshapen + [gate for check in found for gate in check.gates()]
+    return advised(misshapen + [gate for check in found for gate in check.gates()], offer=advise)
 
 
-def caveats(gates: list[Gate]) -> list[str]:
-    return [
-        f"{gate.name}: {gate.details['slices_too_small']} slices were too small to judge"
-        for gate in gates
-        if gate.details.get("slices_too_small")
-    ]
+def advised(gates: Sequence[Gate], *, offer: bool = True) -> list[Gate]:
+    """With the thresholds that would have passed, if every failure is a near miss. Otherwise the engine is at fault."""
+    offer = offer and all(gate.passed or _ADVICE in gate.details for gate in gates)
+    worded = []
+    for gate in gates:
+        details = dict(gate.details)
+        advice = details.pop(_ADVICE, None)
+        failure = f"{gate.failure} `{advice}` would have passed." if offer and advice else gate.failure
+        worded.append(replace(gate, failure=failure, details=details))
+    return worded
+
+
+def caveats(metrics: Metrics, gates: Sequence[Gate]) -> list[str]:
+    found = []
+    unstated = {limit.function.name for limit in metrics.custom if limit.lower_is_better is None}
+    for gate in gates:
+        if small := gate.details.get("slices_too_small"):
+            found.append(f"{gate.name}: {small} slices were too small to judge")
+        if gate.name in unstated and (gate.details.get("drop") or 0) < -gate.details.get("max_drop", math.inf):
+            found.append(
+                f"{gate.name} rose from {gate.details['reference']:.4g} to {gate.value:.4g}, which `max_drop` takes "
+                "for a gain. Say which way is better with `lower_is_better`"
+            )
+    return found

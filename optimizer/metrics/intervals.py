@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 
-from optimizer.system.lazy import np
+import numpy as np
+
 from optimizer.tensors.arrays import Array
 
 _MOST_SAMPLES = 10**8

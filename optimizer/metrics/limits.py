@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from calibration.precisions import BF16, FP16, FP32, INT8
 from optimizer.errors import InputError, suggest
-from optimizer.metrics import detection
-from optimizer.metrics.evaluation import Evaluation
 from optimizer.options import AnyCase, Number, Options, Share
 from optimizer.options.usercode import Function
 
@@ -21,6 +17,11 @@ if TYPE_CHECKING:
 Confidence = Annotated[Number, Field(ge=0.5, lt=1)]
 NonNegative = Annotated[Number, Field(ge=0)]
 THRESHOLDS = ("min", "max", "max_drop")
+BOX_METRICS = frozenset({"map", "box_agreement", "box_recall", "box_precision", "score_drift"})
+# These are of the worst sample, channel or value, and have no interval to judge.
+WITHOUT_INTERVAL = frozenset({"max_abs_error", "channel_error", "sample_error", "score_shift", "rare_values"})
+_NO_DROP = ("allclose", "rare_values", "decisions")
+_DRIFT = 0.1
 
 
 class Limit(Options):
@@ -69,11 +70,19 @@ class Closeness(Floor):
     needs_threshold: ClassVar[bool] = False
 
 
-class Matching(Floor):
+class BoxOptions(Options):
     score: Share = 0.5
-    """Boxes with a lower score need no match."""
+    """The threshold that the detector is deployed with."""
     iou: Annotated[Share, Field(gt=0)] = 0.5
     """The overlap at which two boxes of one class match."""
+
+
+class Matching(BoxOptions, Floor):
+    pass
+
+
+class Drift(BoxOptions, Ceiling):
+    pass
 
 
 class Custom(Limit):
@@ -84,7 +93,13 @@ class Custom(Limit):
     max: Number | None = None
     """The most that passes."""
     max_drop: NonNegative | None = None
-    """The most that it may fall below its value for the reference."""
+    """The most that it may be worse than its value for the reference."""
+    lower_is_better: bool | None = None
+    """For an error rate or a loss: `max_drop` is then the most that it may rise. Left out, higher is better."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.function.path}:{self.function.name}:{self.max_drop is not None}"
 
 
 def _several(kind: Any) -> BeforeValidator:
@@ -106,12 +121,24 @@ class Metrics(Options):
     """The share of samples whose label is among the five highest."""
     agreement: Floors = ()
     """The share of predictions equal to the reference's. It needs no labels."""
+    decisions: Floors = ()
+    """The share of top classes equal to the reference's, where those are no near tie. It needs no labels."""
+    rare_values: Floors = ()
+    """For a boolean, integer or text output: the lowest recall or precision of any value, against the reference."""
     cosine: Floors = ()
     """The mean cosine similarity of each sample's output with the reference's."""
     kl: Ceilings = ()
     """The mean Kullback-Leibler divergence from the reference's class probabilities."""
     relative_error: Ceilings = ()
     """The norm of the error over the norm of the reference, on all samples together."""
+    scaled_error: Ceilings = ()
+    """The error over how much the reference varies between samples, with every channel on its own scale."""
+    channel_error: Ceilings = ()
+    """`scaled_error` of the worst channel, along any axis."""
+    sample_error: Ceilings = ()
+    """`scaled_error` of the worst sample, once one in 200 is set aside."""
+    score_shift: Ceilings = ()
+    """For values between 0 and 1: the share by which those of 0.25 or more have moved one way, in the worst channel."""
     max_abs_error: Ceilings = ()
     """The largest error of any value. More samples can only raise it, so `confidence` does not apply."""
     allclose: Annotated[tuple[Closeness, ...], _several(Closeness)] = ()
@@ -119,7 +146,13 @@ class Metrics(Options):
     map: Floors = ()
     """COCO's mean average precision over IoU 0.5 to 0.95. It needs `annotations`."""
     box_agreement: Annotated[tuple[Matching, ...], _several(Matching)] = ()
-    """The share of the engine's and the reference's confident boxes that the other has too. It needs no labels."""
+    """The share of both sides' boxes at `score` that the other has too. It implies the next three limits."""
+    box_recall: Annotated[tuple[Matching, ...], _several(Matching)] = ()
+    """The share of the reference's boxes at `score` that the engine has too."""
+    box_precision: Annotated[tuple[Matching, ...], _several(Matching)] = ()
+    """The share of the engine's boxes at `score` that the reference has too."""
+    score_drift: Annotated[tuple[Drift, ...], _several(Drift)] = ()
+    """The mean change in the score of a box that both have. `box_agreement` implies a limit of 0.1."""
     mask_iou: Floors = ()
     """The overlap of foreground masks, by class: with the labels if they are masks, and else with the reference's."""
     spearman: Floors = ()
@@ -131,19 +164,38 @@ class Metrics(Options):
     def _usable(self) -> Metrics:
         if not any(True for _ in self.each()):
             raise ValueError("it is empty. Name a metric, or leave it out for the defaults.")
-        if any(limit.confidence for limit in self.max_abs_error):
-            raise ValueError("a maximum has no upper bound to judge. Use `allclose` with `min` and `confidence`.")
+        if extreme := [name for name, limit in self.each() if name in WITHOUT_INTERVAL and limit.confidence]:
+            raise ValueError(f"`{extreme[0]}` has no interval to judge. Use `allclose` with `min` and `confidence`.")
         return self
 
     def each(self) -> Iterator[tuple[str, Limit]]:
         return ((name, limit) for name in type(self).model_fields for limit in getattr(self, name))
+
+    def with_implied(self) -> Metrics:
+        """With the limits that `box_agreement` stands for, since lost boxes hide in a share of both sides'."""
+        drifts = (
+            Drift(max=_DRIFT, score=limit.score, iou=limit.iou) for limit in self.box_agreement if limit.min is not None
+        )
+        implied = {"box_recall": self.box_agreement, "box_precision": self.box_agreement, "score_drift": tuple(drifts)}
+        return self.model_copy(update={name: limits for name, limits in implied.items() if not getattr(self, name)})
+
+    def over(self, defaults: Metrics) -> Metrics:
+        """These, and `defaults` for each metric and output that they do not name."""
+
+        def kept(name: str) -> tuple[Limit, ...]:
+            named = {limit.output for limit in getattr(self, name)}
+            return tuple(limit for limit in getattr(defaults, name) if named.isdisjoint({None, limit.output}))
+
+        return self.model_copy(update={name: getattr(self, name) + kept(name) for name in type(self).model_fields})
 
     def as_drops(self, drop: float) -> Metrics | None:
         """The scores among these, each allowed to fall by `drop`, or by its own `max_drop`. None if there are none."""
         scores: dict[str, Any] = {}
         for name, limit in self.each():
             # A function of the user's own has no known scale.
-            own = limit.thresholds().get("max_drop", drop if isinstance(limit, Floor) and name != "allclose" else None)
+            own = limit.thresholds().get(
+                "max_drop", drop if isinstance(limit, Floor) and name not in _NO_DROP else None
+            )
             if own is not None:
                 scores[name] = (
                     *scores.get(name, ()),
@@ -164,51 +216,3 @@ class Metrics(Options):
                 raise InputError("map needs true boxes. Give the images `annotations`, or use `box_agreement`.")
             if limit.slices == "group" and getattr(data, "group", None) is None:
                 raise InputError(f"{name} has `slices: group`. Name that column with `group` in the data set.")
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """The default limits for one precision."""
-
-    cosine: float
-    relative_error: float
-    # Of a score against the labels.
-    drop: float
-    agreement: float
-
-
-# For recipe version 1, by the lowest precision in the engine.
-TOLERANCES = {
-    FP32.name: Tolerance(cosine=0.99999, relative_error=0.001, drop=0.001, agreement=0.995),
-    FP16.name: Tolerance(cosine=0.999, relative_error=0.03, drop=0.005, agreement=0.98),
-    BF16.name: Tolerance(cosine=0.995, relative_error=0.1, drop=0.01, agreement=0.95),
-    INT8.name: Tolerance(cosine=0.98, relative_error=0.2, drop=0.01, agreement=0.95),
-}
-
-
-def tolerance(asked: str, *, tf32: bool) -> Tolerance:
-    """For an engine whose lowest precision is `asked`. FP32 layers that may multiply in TF32 have FP16's digits."""
-    return TOLERANCES[FP16.name if tf32 and asked == FP32.name else asked]
-
-
-def task_scores(evaluation: Evaluation, drop: float) -> dict[str, tuple[Floor, ...]]:
-    """Limits on the scores that the data's own labels allow."""
-    found: dict[str, tuple[Floor, ...]] = {}
-    if (main := evaluation.comparisons.get(evaluation.class_output)) and main.fits_labels():
-        found["top1"] = (Floor(output=evaluation.class_output, max_drop=drop),)
-    if "truth" in evaluation.extras and detection.readable(evaluation.reference[0]):
-        found["map"] = (Floor(max_drop=drop),)
-    return found
-
-
-def default_metrics(allowed: Tolerance, evaluation: Evaluation) -> Metrics:
-    scores: dict[str, Any] = task_scores(evaluation, allowed.drop)
-    discrete = [name for name, found in evaluation.comparisons.items() if found.discrete]
-    floats = [name for name in evaluation.reference[0] if name not in discrete]
-    decided = dict.fromkeys([evaluation.class_output, *discrete] if "top1" in scores else discrete)
-    return Metrics(
-        **scores,
-        agreement=tuple(Floor(output=name, min=allowed.agreement) for name in decided),
-        cosine=tuple(Floor(output=name, min=allowed.cosine) for name in floats),
-        relative_error=tuple(Ceiling(output=name, max=allowed.relative_error) for name in floats),
-    )

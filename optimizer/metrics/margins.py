@@ -8,15 +8,23 @@ from dataclasses import replace
 import numpy as np
 
 from optimizer.metrics import gates
+from optimizer.metrics.comparison import Comparison
 from optimizer.metrics.evaluation import Evaluation
-from optimizer.metrics.limits import Closeness, Metrics
+from optimizer.metrics.limits import WITHOUT_INTERVAL, Closeness, Floor, Metrics
+from optimizer.metrics.request import Request
 from optimizer.metrics.verdicts import Gate
-from optimizer.tensors.comparison import Comparison
+from optimizer.options.usercode import Function
 
 # The gate's own sampling error is allowed for as if it read this many samples.
 _GATE_SAMPLES = 1000
 # The largest error over unseen samples is taken to be this much larger.
 _EXTREME_MARGIN = 1.25
+
+
+def request(metrics: Metrics, postprocess: Function | None) -> Request:
+    """What to measure for `judge`."""
+    tighter = tuple(limit.model_copy(update={"rtol": limit.rtol / _EXTREME_MARGIN}) for limit in metrics.allclose)
+    return Request(metrics.model_copy(update={"allclose": metrics.allclose + tighter}), postprocess, leads=True)
 
 
 def flip_rate(comparison: Comparison) -> float:
@@ -25,12 +33,9 @@ def flip_rate(comparison: Comparison) -> float:
     Counting flips is too coarse: 1.5% of 256 samples is four. So the closest fifth of the decisions is taken to be
     spread evenly, and each is paired with every observed change in a lead.
     """
-    wanted, got = (
-        np.concatenate([s.reshape(-1, s.shape[-1]) for s in map(comparison.scores, arrays)])
-        for arrays in (comparison.reference, comparison.engine)
-    )
-    top = np.arange(wanted.shape[1]) == wanted.argmax(axis=1)[:, None]
-    before, after = (scores[top] - np.where(top, -np.inf, scores).max(axis=1) for scores in (wanted, got))
+    before, after = comparison.reference.leads, comparison.engine.leads
+    if before is None or after is None or not len(before):
+        return 0.0
     order, close = np.argsort(before), max(len(before) // 5, 1)
     losses = np.sort((before - after)[order[: max(len(order) // 2, 1)]])
     reach = before[order[close - 1]]
@@ -43,19 +48,23 @@ def flip_rate(comparison: Comparison) -> float:
 def cautious(check: gates.Check) -> float:
     measure, limit = check.measure, check.limit
     value, found = measure.value(measure.rows), check.evaluation.comparisons.get(check.output)
-    if not math.isfinite(value) or check.metric == "max_abs_error":
+    if not math.isfinite(value) or (check.metric in WITHOUT_INTERVAL and check.rises):
         return value * _EXTREME_MARGIN
+    if check.metric in WITHOUT_INTERVAL:
+        return value
     if found and isinstance(limit, Closeness):
-        return float((found.needed_atol(limit.rtol / _EXTREME_MARGIN) <= limit.atol / _EXTREME_MARGIN).mean())
+        return float((found.needed_atols[str(limit.rtol / _EXTREME_MARGIN)] <= limit.atol / _EXTREME_MARGIN).mean())
     if found and not found.discrete and check.metric in ("agreement", "top1"):
         flips = flip_rate(found)
         if check.metric == "agreement":
             return min(value, 1 - flips)
         # Each flip is a point gained or lost, so the drop is no larger than the flips, and varies as their root.
         return min(value, max(check.earlier.value(measure.rows) - flips, value - math.sqrt(flips / measure.count)))
-    spread = measure.spread(measure.rows) - check.earlier.spread(measure.rows)
+    spread = measure.spread(measure.rows)
+    if isinstance(limit, Floor) or "max_drop" in limit.thresholds():
+        spread = spread - check.earlier.spread(measure.rows)
     error = float(np.std(spread)) * math.sqrt(1 / len(spread)) * math.sqrt(1 + min(measure.count / _GATE_SAMPLES, 1))
-    return value + 2 * error if "max" in limit.thresholds() else value - 2 * error
+    return value + 2 * error if check.rises or "max" in limit.thresholds() else value - 2 * error
 
 
 def judge(metrics: Metrics, evaluation: Evaluation) -> list[Gate]:
@@ -68,4 +77,4 @@ def judge(metrics: Metrics, evaluation: Evaluation) -> list[Gate]:
             # A gate on a confidence bound has its margin already.
             exact = gate.details["judged_on"] == "bound"
             found.append(gate if exact else replace(gate, value=gate.value + shift, judged=None))
-    return found
+    return gates.advised(found, offer=False)

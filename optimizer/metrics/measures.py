@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from optimizer.metrics.intervals import Estimate, Flips, Largest, Mean, Proportion
-from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 
 _JACKKNIFE_GROUPS = 20
+_TAIL = 200
 
 
 class Measure:
@@ -61,12 +63,42 @@ class Averaged(Measure):
         return self._decisions and bool(np.isin(self._values, (0, 1)).all())
 
 
+class Counted(Averaged):
+    """NaN stands for a sample that has nothing to score, such as one whose label is ignored."""
+
+    @property
+    def rows(self) -> Array:
+        return np.flatnonzero(~np.isnan(self._values))
+
+    @property
+    def binary(self) -> bool:
+        return self._decisions and bool(np.isin(self._values[self.rows], (0, 1)).all())
+
+
 class Maximum(Averaged):
     def value(self, rows: Array) -> float:
         return float(self.spread(rows).max())
 
     def estimate(self, rows: Array) -> Estimate:
         return Largest(self.value(rows), len(rows))
+
+
+class Tail(Averaged):
+    """The largest value, once the worst of every `_TAIL` is set aside. A maximum would grow with the data."""
+
+    def value(self, rows: Array) -> float:
+        return float(np.sort(self.spread(rows))[-1 - len(rows) // _TAIL])
+
+    def estimate(self, rows: Array) -> Estimate:
+        return Estimate(self.value(rows), len(rows))
+
+
+class Single(Tail):
+    """One number for the whole data set, with the channel or value that it is of."""
+
+    def __init__(self, value: float, where: str) -> None:
+        super().__init__(np.array([value]))
+        self.where = where
 
 
 class Ratio(Measure):

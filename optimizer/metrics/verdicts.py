@@ -45,9 +45,12 @@ class Gate:
         return cls(name, value, bound, threshold, failure, details)
 
     def to_json(self) -> dict[str, Any]:
+        """The details cannot replace the outcome."""
         record = {"name": self.name, "value": finite(self.value), "bound": self.bound}
         record |= {"threshold": finite(self.threshold), "passed": self.passed}
-        return record | self.details | ({} if self.passed else {"message": self.failure})
+        if not self.passed:
+            record["message"] = self.failure
+        return record | self.details | record
 
 
 @dataclass(frozen=True)

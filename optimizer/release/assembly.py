@@ -54,7 +54,7 @@ def assemble(plan: Plan) -> Release:
     error = None
     logs = {}
     if errors:
-        if any(gate.judges_accuracy and not gate.passed for engine in published + rejected for gate in engine.gates):
+        if any(gate.may_blame_layers and not gate.passed for engine in published + rejected for gate in engine.gates):
             errors.append(GateError(f"  `optimize diagnose {recipe.document.path.name}` ranks the layers responsible."))
         error = combined(errors)
         error = type(error)(redact(str(error)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -27,6 +27,17 @@ def writing(path: Path) -> Iterator[Callable[[Mapping[str, Array]], None]]:
                 np.lib.format.write_array(file, np.asarray(array, order="C"), allow_pickle=False)
 
         yield write
+
+
+def write_all(path: Path, batches: Iterable[Mapping[str, Array]]) -> None:
+    with writing(path) as write:
+        for batch in batches:
+            write(batch)
+
+
+def with_text(arrays: Mapping[str, Array]) -> Feed:
+    """Runtimes give strings as Python objects, which can be neither stored nor compared as arrays."""
+    return {name: array.astype(str) if array.dtype == object else array for name, array in arrays.items()}
 
 
 def read(path: Path) -> Iterator[Feed]:

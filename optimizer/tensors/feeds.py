@@ -8,7 +8,7 @@ from math import prod
 
 from optimizer.errors import InputError
 from optimizer.system.lazy import np
-from optimizer.tensors.arrays import Array, Feed
+from optimizer.tensors.arrays import Array, Feed, with_text
 from optimizer.tensors.profiles import CORNERS, Profile, contains, measured_for, outside
 from optimizer.tensors.signature import Signature, batch_axis
 
@@ -51,7 +51,7 @@ def run_fitted(run: Callable[[Feed], Feed], feed: Feed, inputs: Signature, profi
     """The outputs for `feed`, however the engine needs it split or padded."""
     parts = []
     for part, real in rebatch(feed, inputs, profiles):
-        outputs = run(part)
+        outputs = with_text(run(part))
         if part is feed:
             return outputs
         if odd := [name for name, array in outputs.items() if array.shape[:1] != (batch_size(part),)]:
@@ -66,7 +66,9 @@ def run_fitted(run: Callable[[Feed], Feed], feed: Feed, inputs: Signature, profi
 def stretch(array: Array, shape: Sequence[int]) -> Array:
     """`array` cut or repeated to `shape`, which keeps token ids valid and values realistic."""
     for axis, size in enumerate(shape):
-        if size != array.shape[axis]:
+        if not array.shape[axis]:
+            array = np.zeros((*array.shape[:axis], size, *array.shape[axis + 1 :]), array.dtype)
+        elif size != array.shape[axis]:
             array = array.take(np.arange(size) % array.shape[axis], axis)
     return array
 

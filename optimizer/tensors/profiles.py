@@ -127,14 +127,18 @@ def measure(feed: Feed, inputs: Signature) -> dict[str, list[int]]:
 
 
 def infer(seen: Iterable[Mapping[str, Sequence[int]]], inputs: Signature) -> Profile:
-    """The span of the measured batches, with the commonest size as `opt` and a batch of one as `min`."""
+    """The span of the measured batches, with a batch of one as `min`.
+
+    `opt` is the commonest shapes of one batch, since sizes that depend on each other fit only as they were seen.
+    """
     seen, profile = list(seen), {}
+    usual = dict(mode(tuple((name, tuple(sizes)) for name, sizes in batch.items()) for batch in seen))
     # Where an input has its batch on another axis, as a recurrent state does, only what was seen is known to fit.
     batched = not any(batch_axis(tensor, inputs) for tensor in inputs)
     for tensor in inputs:
         if tensor.dynamic or may_be_shape_tensor(tensor):
             axes = list(zip(*(batch[tensor.name] for batch in seen), strict=True))
-            span: dict[str, Any] = {"min": [*map(min, axes)], "opt": [*map(mode, axes)], "max": [*map(max, axes)]}
+            span: dict[str, Any] = {"min": [*map(min, axes)], "opt": list(usual[tensor.name]), "max": [*map(max, axes)]}
             if not tensor.dynamic:
                 span["values"] = True
             elif tensor.shape and isinstance(tensor.shape[0], str):

@@ -16,8 +16,9 @@ from optimizer.api import Context
 from optimizer.data import Batch
 from optimizer.errors import GateError
 from optimizer.metrics import margins
-from optimizer.metrics.evaluation import Evaluation, joined
+from optimizer.metrics.evaluation import Evaluator
 from optimizer.metrics.limits import Metrics
+from optimizer.metrics.reference import Expected, padding_extras, sequences
 from optimizer.metrics.verdicts import Gate
 from optimizer.options.usercode import Function
 from optimizer.tensors import feeds
@@ -65,19 +66,23 @@ def meet_budget(
     inputs = context.inputs["model"].inputs
     batches = _read(context, "tuning")
     sizes = [feeds.batch_size(batch.feed) for batch in batches]
-    labels = [batch.labels for batch in batches if batch.labels is not None] or None
-    extras = joined([batch.extras for batch in batches])
 
     def outputs(session: Session) -> list[Feed]:
         return [feeds.run_fitted(session.run, batch.feed, inputs) for batch in batches]
 
     reference = outputs(Session(quantizer.model, device))
+    expected = [
+        Expected(wanted, size, batch.labels, batch.extras | padding_extras(batch.feed), batch.feed)
+        for wanted, size, batch in zip(reference, sizes, batches, strict=True)
+    ]
+    by_token = sequences(context.inputs["model"].model.outputs)
+    evaluator = Evaluator(lambda: expected, margins.request(budget, postprocess), sequences=by_token)
     total = sum(quantizer.costs.values())
     trials: list[_Trial] = []
 
     def meets(in_float: Sequence[str]) -> bool:
         results = outputs(quantizer.session([name for name in quantizer.chosen if name not in in_float], device))
-        gates = margins.judge(budget, Evaluation(reference, results, sizes, labels, extras).processed(postprocess))
+        gates = margins.judge(budget, evaluator.evaluate(results))
         trials.append(_Trial(search.cost(in_float) / total, gates))
         return all(gate.passed for gate in gates)
 

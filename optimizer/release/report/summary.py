@@ -10,7 +10,9 @@ from optimizer.release.manifest import EngineEntry, GateEntry, Manifest
 COLUMNS = ("Engine", "Size", "Precision", "Accuracy", "Latency", "Verdict")
 GATE_COLUMNS = ("Step", "Gate", "Value", "Interval", "Threshold", "Result")
 # The one that says most of a model comes first.
-SCORES = ("top1", "map", "spearman", "box_agreement", "mask_iou", "cosine")
+SCORES = ("top1", "map", "spearman", "box_agreement", "mask_iou", "agreement", "decisions", "cosine", "scaled_error")
+_SCORES_SHOWN = 2
+_SHARES = ("top1", "top5", "agreement", "decisions", "allclose")
 
 
 def figure(value: float) -> str:
@@ -30,18 +32,27 @@ def mix(shares: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {share:.1%}".replace(".0%", "%") for name, share in ranked if share >= 0.0005) or "-"
 
 
-def _accuracy(metrics: Mapping[str, float | None]) -> str:
-    known = {name: value for name, value in metrics.items() if value is not None}
-    if known.keys() >= {"top1", "reference_top1", "agreement"}:
-        points = 100 * (known["top1"] - known["reference_top1"])
-        return f"top-1 {known['top1']:.1%} ({points:+.1f}), agreement {known['agreement']:.1%}"
-    parts = []
-    for name in [name for name in SCORES if name in known][:2]:
-        text = f"{name} {known[name]:.{5 if name == 'cosine' else 4}f}"
-        if before := known.get(f"reference_{name}"):
-            text += f" ({known[name] - before:+.4f})"
-        parts.append(text)
-    return ", ".join(parts) or "-"
+def _score(gate: GateEntry) -> str:
+    name = gate.name.replace("top1", "top-1").replace("top5", "top-5")
+    if gate.value is None:
+        return f"{name} -"
+    before = gate.to_json().get("reference")
+    if gate.metric in _SHARES:
+        return f"{name} {gate.value:.1%}" + ("" if before is None else f" ({100 * (gate.value - before):+.1f})")
+    digits = f"{gate.value:.5f}" if gate.metric == "cosine" else f"{gate.value:.4g}"
+    return f"{name} {digits}" + ("" if before is None else f" ({gate.value - before:+.4f})")
+
+
+def _accuracy(engine: EngineEntry) -> str:
+    """The metrics that were gated: those that failed, then those that say most."""
+
+    def rank(gate: GateEntry) -> tuple[bool, bool, int]:
+        known = SCORES.index(gate.metric) if gate.metric in SCORES else len(SCORES)
+        return gate.passed, gate.name.startswith("baseline_"), -1 if gate.metric == "custom" else known
+
+    gated = sorted((gate for gate in engine.gates if gate.metric and gate.slice is None), key=rank)
+    shown = {gate.name: gate for gate in gated}
+    return ", ".join(map(_score, list(shown.values())[:_SCORES_SHOWN])) or "-"
 
 
 def _latency(benchmark: Benchmark | None) -> str:
@@ -58,7 +69,7 @@ def _row(engine: EngineEntry, verdict: str) -> tuple[str, ...]:
         engine.id,
         size(engine.bytes),
         mix(engine.precision),
-        _accuracy(engine.metrics),
+        _accuracy(engine),
         _latency(engine.benchmark),
         verdict,
     )

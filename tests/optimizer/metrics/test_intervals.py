@@ -3,17 +3,16 @@
 import numpy as np
 import pytest
 
-from optimizer.metrics import gates
-from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.limits import Metrics
 from optimizer.metrics.measures import Averaged, Pooled, Ratio
+from tests.support.judging import judged
 
 TRIALS = 1000
 
 
-def classified(reference_right, engine_right):
-    scores = [[{"y": np.eye(2)[1 - right.astype(int)]}] for right in (reference_right, engine_right)]
-    return Evaluation(*scores, [len(engine_right)], [np.zeros(len(engine_right), int)])
+def classified(metrics, reference_right, engine_right):
+    scores = [np.eye(2)[1 - right.astype(int)] for right in (reference_right, engine_right)]
+    return judged(metrics, *scores, np.zeros(len(engine_right), int))
 
 
 @pytest.mark.parametrize(("count", "gained"), [(50, 0), (300, 0), (1000, 0.02)])
@@ -22,8 +21,7 @@ def test_a_drop_at_the_limit_passes_at_most_as_often_as_stated(count, gained):
     metrics = Metrics(top1=[{"max_drop": 0.01, "confidence": 0.95}, {"max_drop": 0.01}])
     for _ in range(TRIALS):
         kind = random.choice(4, count, p=[0.8, gained + 0.01, gained, 0.19 - 2 * gained])
-        evaluation = classified(kind <= 1, np.isin(kind, (0, 2)))
-        passes += [gate.passed for gate in gates.judge(metrics, evaluation)]
+        passes += [gate.passed for gate in classified(metrics, kind <= 1, np.isin(kind, (0, 2)))]
     assert passes[0] / TRIALS <= 0.05 < 0.4 < passes[1] / TRIALS
 
 
@@ -57,7 +55,7 @@ def test_intervals_cover_the_true_value(name):
 def test_too_few_samples_say_how_many_would_decide():
     def gate(count):
         right = np.ones(count, bool)
-        return gates.judge(Metrics(top1={"max_drop": "1%", "confidence": 0.95}), classified(right, right))[0]
+        return classified({"top1": {"max_drop": "1%", "confidence": 0.95}}, right, right)[0]
 
     needed = int(gate(50).failure.partition("about ")[2].split()[0])
     assert "50 samples are too few" in gate(50).failure
@@ -68,8 +66,7 @@ def test_too_few_samples_say_how_many_would_decide():
 def test_one_ruined_class_cannot_hide_in_the_average():
     labels = np.arange(1000) % 100
     reference, engine = np.eye(100)[labels], np.eye(100)[np.where(labels == 7, 8, labels)]
-    evaluation = Evaluation([{"y": reference}], [{"y": engine}], [1000], [labels])
-    overall, worst = gates.judge(Metrics(top1={"max_drop": 0.05, "slices": "class"}), evaluation)
+    overall, worst = judged({"top1": {"max_drop": 0.05, "slices": "class"}}, reference, engine, labels)
     assert (overall.passed, worst.passed) == (True, False)
     assert (worst.details["failed_slices"], worst.details["slices"]) == (["7"], 100)
     assert "top1 of class 7 fell 100 points" in worst.failure

@@ -5,16 +5,12 @@ import pytest
 from PIL import Image
 
 from optimizer import GateError, InputError
-from optimizer.metrics import gates
-from optimizer.metrics.evaluation import Evaluation
-from optimizer.metrics.limits import Metrics
 from tests.support import graphs
+from tests.support.judging import judged
 
 
 def value(name, reference, engine, labels=None, **extras):
-    size = len(next(iter(reference.values())))
-    evaluation = Evaluation([reference], [engine], [size], None if labels is None else [labels], extras)
-    return gates.judge(Metrics(**{name: {"min": 0}}), evaluation)[0].value
+    return judged({name: {"min": 0}}, reference, engine, labels, **extras)[0].value
 
 
 def detections(*images):
@@ -28,6 +24,20 @@ def test_box_agreement_counts_lost_and_invented_boxes_but_not_wavering_ones():
     assert value("box_agreement", reference, wavering) == 1
     wrong = detections([[0, 0, 10, 10, 0.9, 1]], [[0, 0, 5, 5, 0.9, 3]])
     assert value("box_agreement", reference, wrong) == pytest.approx(2 / 5)
+
+
+def test_boxes_whose_scores_fall_below_the_deployed_threshold_are_lost():
+    def scored(*scores):
+        return detections([[20 * n, 0, 20 * n + 10, 10, score, 1] for n, score in enumerate(scores)])
+
+    limit = {"box_agreement": {"min": 0.9}}
+    found = {gate.name: gate for gate in judged(limit, scored(0.9, 0.9, 0.6, 0.6), scored(0.55, 0.55, 0.35, 0.35))}
+    assert [found[name].value for name in ("box_recall", "box_precision", "score_drift")] == pytest.approx(
+        [0.5, 1, 0.3]
+    )
+    assert [name for name, gate in found.items() if gate.passed] == ["box_precision"]
+    failed = [gate.name for gate in judged(limit, scored(0.9, 0.1), scored(0.9, 0.9)) if not gate.passed]
+    assert failed == ["box_agreement", "box_precision"]
 
 
 def test_map_is_cocos():
@@ -61,6 +71,46 @@ def test_a_users_own_metric_and_postprocessing_are_judged_without_running_again(
     assert not project.ran(project.fails(GateError, "mean is 1").manifest)
     project.file("own.py", code % "missing")
     project.fails(InputError, "own.py:3: NameError")
+
+
+def test_an_error_rate_of_the_users_may_not_rise(project):
+    project.file(
+        "own.py", "def error(outputs, reference, labels):\n    return 0.4 + (outputs['y'] != reference['y']).mean()\n"
+    )
+    passes = "[fp16, build, parity: {metrics: {custom: {function: 'own.py:error', max_drop: 0.05%s}}}]"
+    project.fails(GateError, "error rose .* from 0.4 to 1.*the limit is 0.05", passes % ", lower_is_better: true")
+    assert "`lower_is_better`" in project.run(passes % "")["engines"][0]["caveats"][-1]
+
+
+ASKING = """
+def scaled(outputs, group, inputs):
+    return {"y": outputs["y"] * 0 + (group == "rear")[:, None] + inputs["x"][:, :1, 0, 0]}
+def each(outputs, reference, labels, *, inputs, group):
+    return outputs["y"][:, 0] - inputs["x"][:, 0, 0, 0] + (group == "rear")
+def pooled(outputs, reference, labels):
+    return len(labels)
+def centred(outputs, reference, labels):
+    return abs(outputs["y"][:, 0] - outputs["y"][:, 0].mean())
+"""
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_functions_get_the_inputs_and_the_group_and_the_same_result_when_outputs_stream(project, monkeypatch, large):
+    if large:
+        monkeypatch.setattr("optimizer.metrics.recording._KEPT_BYTES", 0)
+        monkeypatch.setattr("optimizer.metrics.functions._HELD_BYTES", 0)
+    rear = np.arange(64) % 4 == 0
+    np.savez(project.folder / "v.npz", **project.samples, label=np.zeros(64), camera=np.where(rear, "rear", "front"))
+    project.file("own.py", ASKING)
+    custom = [{"function": f"own.py:{name}", "min": 0} for name in ("each", "pooled", "centred")]
+    passes = json.dumps(["build", {"parity": {"postprocess": "own.py:scaled", "metrics": {"custom": custom}}}])
+    found = project.gates(
+        project.run(passes, data={"validation": {"npz": "v.npz", "label": "label", "group": "camera"}})
+    )
+    scaled = rear + project.samples["x"][:, 0, 0, 0]
+    wanted = [0.5, 64, np.abs(scaled - scaled.mean()).mean()]
+    assert [found[name]["value"] for name in ("each", "pooled", "centred")] == pytest.approx(wanted, rel=1e-5)
+    assert ("parity" in project.ran(project.run())) == large
 
 
 def test_slices_follow_a_column_and_the_report_names_changed_samples(project):

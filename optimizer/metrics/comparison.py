@@ -1,0 +1,267 @@
+"""How one output of an engine compares with the reference's. A few numbers are kept of each sample, and no output."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
+
+from optimizer.metrics import decisions
+from optimizer.metrics.decisions import ClassLabels, RareValues
+from optimizer.metrics.errors import ChannelErrors, Deviations, ScoreShift, by_row
+from optimizer.metrics.request import Extras
+from optimizer.metrics.values import parts, spread
+from optimizer.metrics.variation import Variation
+from optimizer.tensors.arrays import Array
+from optimizer.tensors.comparison import FAINT, SIGMOID_ERROR, on_sigmoid_grid
+
+Column = Annotated[NDArray[Any], PlainValidator(np.asarray), PlainSerializer(lambda array: array.tolist())]
+
+
+class Measured(BaseModel):
+    """Stored as JSON between a gate's `run` and its `judge`, and never published."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="constants", arbitrary_types_allowed=True)
+
+
+class Worst(Measured):
+    value: float
+    # The channel or the value that it is of.
+    where: str
+
+
+class Side(Measured):
+    """What is scored of the engine and of the reference alike."""
+
+    # The share of a sample's labels that are the top class, or among the top five. NaN where all are ignored.
+    top1: Column | None = None
+    top5: Column | None = None
+    mask_iou: Column | None = None
+    # The top class, where a sample has just one.
+    predictions: Column | None = None
+    vectors: Column | None = None
+    leads: Column | None = None
+
+
+class Comparison(Measured):
+    """Each column has an entry for each sample, or for each batch if the output has no batch axis."""
+
+    discrete: bool
+    non_finite: int
+    # How many values count, the sums of squares of their errors and of the reference's, and the largest error.
+    values: Column
+    squared_errors: Column
+    powers: Column
+    largest_errors: Column
+    cosines: Column
+    # By `rtol`: the least `atol` at which `numpy.allclose` holds.
+    needed_atols: dict[str, Column] = {}
+    agreements: Column
+    divergences: Column
+    engine: Side
+    reference: Side
+    # Why labels that are class numbers cannot be those of this output.
+    label_problem: str | None = None
+
+    # Of a float output: the three results of `Deviations.scaled`.
+    scaled_errors: Column | None = None
+    variations: Column | None = None
+    typical_variations: Column | None = None
+    worst_channel: Worst | None = None
+    score_shift: Worst | None = None
+    # Of class scores: the decisions that are no near tie, and how many of them the engine keeps.
+    clear: Column | None = None
+    kept: Column | None = None
+    # Of a discrete output.
+    rarest: Worst | None = None
+
+    @property
+    def fits_labels(self) -> bool:
+        return self.engine.top1 is not None
+
+    @property
+    def relative_error(self) -> float:
+        return math.sqrt(self.squared_errors.sum() / (self.powers.sum() or 2 * len(self.powers)))
+
+    @property
+    def scaled_error(self) -> float:
+        if self.scaled_errors is None or self.typical_variations is None:
+            return self.relative_error
+        return math.sqrt(self.scaled_errors.sum() / (self.typical_variations.sum() or 1))
+
+    @property
+    def sample_errors(self) -> Array:
+        """Each sample's error over its own variation, or over a typical sample's if that is more."""
+        if self.scaled_errors is None or self.variations is None or self.typical_variations is None:
+            return np.asarray(1 - self.agreements)
+        scales = np.maximum(self.variations, self.typical_variations)
+        return np.asarray(np.sqrt(self.scaled_errors / np.where(scales > 0, scales, 1)))
+
+    def of_reference(self) -> Comparison:
+        """As if the engine were the reference, for the score that a drop is measured from."""
+        ones, zeros = np.ones(len(self.values)), np.zeros(len(self.values))
+        perfect = {"cosines": ones, "agreements": ones, "needed_atols": dict.fromkeys(self.needed_atols, zeros)}
+        return self.model_copy(update=perfect | {"engine": self.reference, "kept": self.clear})
+
+
+class Comparer:
+    """Takes one output batch by batch. `variation` is None for one that is not floating point."""
+
+    def __init__(self, name: str, variation: Variation | None, extras: Extras) -> None:
+        self._name, self._variation, self._extras = name, variation, extras
+        self._columns: dict[str, list[Array]] = defaultdict(list)
+        self._parts = 0
+        self.non_finite = 0
+        self._label_problem: str | None = None
+        self._rare = RareValues()
+        self._channels = ChannelErrors(variation) if variation else None
+        self._shift = ScoreShift(variation) if variation else None
+
+    def add(self, wanted: Array, got: Array, samples: int, labels: Array | None, real: Array | None) -> None:
+        """`real` is false at padding, and has the first two axes of the output."""
+        wanted, got = np.atleast_1d(wanted, got)
+        batched = len(wanted) == samples
+        for part in parts(wanted, samples):
+            rows = len(wanted[part]) if batched else 1
+            own_labels = labels if labels is None or len(labels) != samples else labels[part]
+            own_real = None if real is None else real[part]
+            with np.errstate(all="ignore"):
+                found = self._distances(wanted[part], got[part], rows, own_real)
+                found |= self._decisions(wanted[part], got[part], rows, own_labels, own_real)
+            if self._extras.vectors:
+                found |= {"reference.vectors": by_row(wanted[part], rows), "engine.vectors": by_row(got[part], rows)}
+            for name, column in found.items():
+                self._columns[name].append(column)
+            self._parts += 1
+
+    def _distances(self, wanted: Array, got: Array, rows: int, real: Array | None) -> dict[str, Array]:
+        counted = np.broadcast_to(True if real is None else spread(real, wanted.ndim), wanted.shape)
+        if wanted.dtype.kind not in "fiub":
+            # Text is right or wrong.
+            wanted, got = np.ones(wanted.shape), (wanted == got).astype(float)
+        self.non_finite += int((counted & (np.isnan(wanted) | (~np.isfinite(got) & (wanted != got)))).sum())
+        # An infinity that the reference has too is no error.
+        counted = counted & ~(np.isinf(wanted) & (wanted == got))
+        a, b = (by_row(np.where(counted, side, 0).astype(np.float64), rows) for side in (wanted, got))
+        errors = np.abs(a - b)
+        powers = np.einsum("ij,ij->i", a, a)
+        norms = np.sqrt(powers) * np.sqrt(np.einsum("ij,ij->i", b, b))
+        found = {
+            "values": by_row(counted, rows).sum(axis=1),
+            "squared_errors": np.einsum("ij,ij->i", errors, errors),
+            "powers": powers,
+            "largest_errors": errors.max(axis=1, initial=0),
+            "cosines": np.where(norms == 0, ~errors.any(axis=1), np.einsum("ij,ij->i", a, b) / norms),
+            "faint": (a.min(axis=1, initial=0) >= 0) & (a.max(axis=1, initial=0) < FAINT),
+        }
+        found["on_grid"] = np.array(
+            [faint and on_sigmoid_grid(row) for faint, row in zip(found["faint"], a, strict=True)]
+        )
+        for rtol in self._extras.rtols:
+            found[f"atol.{rtol}"] = (errors - rtol * np.abs(a)).max(axis=1, initial=0)
+        if self._variation and self._channels and self._shift:
+            if found["on_grid"].all() and errors.max(initial=0) <= SIGMOID_ERROR:
+                got = wanted
+            deviations = Deviations.of(wanted, got, real, self._variation)
+            if wanted.size:
+                self._channels.add(deviations)
+                self._shift.add(wanted, got, deviations.counted)
+            names = ("scaled_errors", "variations", "typical_variations")
+            found |= dict(zip(names, deviations.scaled(self._variation, rows), strict=True))
+        return found
+
+    def _decisions(
+        self, wanted: Array, got: Array, rows: int, labels: Array | None, real: Array | None
+    ) -> dict[str, Array]:
+        if not wanted.size:
+            return {"agreements": np.ones(rows), "divergences": np.zeros(rows)}
+        sides, scores = {"reference": wanted, "engine": got}, {}
+        classes = decisions.class_count(wanted.shape) if self._variation else None
+        if self._variation:
+            for side, array in sides.items():
+                # Padding along the class axis, as in the start and end of an answer, is no class to choose.
+                if real is not None and array.ndim == 2:
+                    array = np.where(real, array, 0 if self._variation.probabilities else -np.inf)
+                scores[side] = decisions.log_probabilities(array, probabilities=self._variation.probabilities)
+            sides = {side: found.argmax(axis=-1) for side, found in scores.items()}
+        shape = sides["reference"].shape
+        padded = real is not None and shape[:2] == real.shape
+        counted = np.broadcast_to(spread(real, len(shape)) if real is not None and padded else True, shape)
+
+        def mean(values: Array, where: Array = counted, empty: float = np.nan) -> Array:
+            count = by_row(where, rows).sum(axis=1)
+            return np.asarray(np.where(count, by_row(np.where(where, values, 0), rows).sum(axis=1) / count, empty))
+
+        same = sides["reference"] == sides["engine"]
+        found = {"agreements": mean(same, empty=1), "divergences": np.zeros(rows)}
+        if same.size == rows:
+            found |= {f"{side}.predictions": top.reshape(-1) for side, top in sides.items()}
+        known = self._class_labels(labels, sides["reference"], classes)
+        for side, top in sides.items():
+            if known:
+                ranks = known.ranks(scores[side]) if scores else np.where(known.numbers == top, 0, np.inf)
+                found |= {f"{side}.top{k}": mean(ranks < k, counted & known.counted) for k in (1, 5)}
+            if self._extras.masks:
+                truth = known if known and top.ndim > 1 else ClassLabels(sides["reference"], counted)
+                masks = (by_row(array, rows) for array in (truth.numbers, top, truth.counted & counted))
+                found[f"{side}.mask_iou"] = decisions.mask_overlaps(*masks)
+        if not self._variation:
+            self._rare.add(wanted[counted], got[counted])
+            return found
+        p, q = scores["reference"], scores["engine"]
+        found["divergences"] = mean(np.where(np.isneginf(p), 0, np.exp(p) * (p - q)).sum(axis=-1), empty=0)
+        margin = decisions.tie_margin(self._name, wanted.shape, self._variation, labelled=known is not None)
+        if margin is not None or self._extras.leads:
+            before, after = decisions.leads(p, q)
+            if self._extras.leads:
+                found |= {"reference.leads": before[counted], "engine.leads": after[counted]}
+            if margin is not None:
+                clear = counted & (before > margin)
+                found |= {"clear": by_row(clear, rows).sum(axis=1), "kept": by_row(clear & same, rows).sum(axis=1)}
+        return found
+
+    def _class_labels(self, labels: Array | None, predictions: Array, classes: int | None) -> ClassLabels | None:
+        known = ClassLabels.of(labels, predictions, classes)
+        if known is None or classes in (None, 1) or not known.counted.any():
+            return known
+        low, high = known.numbers[known.counted].min(), known.numbers[known.counted].max()
+        if classes and (low < 0 or high >= classes):
+            self._label_problem = f"labels run from {low} to {high}, and the model has classes 0 to {classes - 1}"
+            return None
+        return known
+
+    def finish(self) -> Comparison:
+        # A column that some batches lack says nothing of the data set.
+        columns: dict[str, Any] = {
+            name: np.concatenate(pieces)
+            for name, pieces in self._columns.items()
+            if len(pieces) == self._parts and len({piece.shape[1:] for piece in pieces}) == 1
+        }
+        # Runtimes approximate a sigmoid to an absolute error, which is all there is where it is off everywhere.
+        faint, on_grid = columns.pop("faint"), columns.pop("on_grid")
+        forgiven = faint & (on_grid | ~faint.all()) & (columns["largest_errors"] <= SIGMOID_ERROR)
+        columns["cosines"] = np.where(forgiven, 1, columns["cosines"])
+        columns["squared_errors"] = np.where(forgiven, 0, columns["squared_errors"])
+
+        def group(prefix: str) -> dict[str, Array]:
+            return {name.removeprefix(prefix): columns.pop(name) for name in list(columns) if name.startswith(prefix)}
+
+        def worst(found: tuple[float, str] | None) -> Worst | None:
+            return found and Worst(value=found[0], where=found[1])
+
+        return Comparison(
+            discrete=self._variation is None,
+            non_finite=self.non_finite,
+            needed_atols=group("atol."),
+            engine=Side(**group("engine.")),
+            reference=Side(**group("reference.")),
+            label_problem=self._label_problem,
+            worst_channel=worst(self._channels.worst() if self._channels else None),
+            score_shift=worst(self._shift.worst() if self._shift else None),
+            rarest=None if self._variation else worst(self._rare.worst()),
+            **columns,
+        )

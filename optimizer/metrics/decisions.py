@@ -1,0 +1,135 @@
+"""The decisions in one output: its top classes, how they meet the labels, and the rare values of a discrete one."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from optimizer.metrics.intervals import Proportion
+from optimizer.metrics.values import class_axis
+from optimizer.metrics.variation import Variation
+from optimizer.tensors.arrays import Array
+
+# Two classes are in a near tie when they are closer than this share of the scores' contrast.
+_TIE = 0.25
+# Where scores are known to be logits or probabilities, a lead of this many nats is clear whatever the contrast.
+_CLEAR_LEAD = 0.5
+_NAMED_SCORES = re.compile("logit|prob|score|class", re.IGNORECASE)
+_NAMED_OTHERWISE = re.compile("embed|hidden|feat|pool|box|present|state", re.IGNORECASE)
+_IGNORED = (-100, 255)
+# Of many values, one will look bad by chance, so each is given the benefit of this much doubt.
+_RARE_CONFIDENCE = 0.997
+_MOST_VALUES = 2**16
+
+
+def log_probabilities(array: Array, *, probabilities: bool) -> Array:
+    """With the classes last. One score is a choice between two classes."""
+    axis = class_axis(array.shape)
+    scores = (array[:, None] if axis is None else np.moveaxis(array, axis, -1)).astype(np.float64)
+    if scores.shape[-1] == 1:
+        scores = np.concatenate([1 - scores if probabilities else np.zeros_like(scores), scores], axis=-1)
+    if probabilities:
+        scores = np.log(np.maximum(scores, 1e-12))
+    scores -= scores.max(axis=-1, keepdims=True)
+    return np.asarray(scores - np.log(np.exp(scores).sum(axis=-1, keepdims=True)))
+
+
+def class_count(shape: tuple[int, ...]) -> int:
+    axis = class_axis(shape)
+    return 1 if axis is None else shape[axis]
+
+
+def tie_margin(name: str, shape: tuple[int, ...], variation: Variation, *, labelled: bool) -> float | None:
+    """The lead under which the reference's top class is a near tie. None unless the output may be class scores."""
+    count = class_count(shape)
+    if count < 2:
+        return None
+    if labelled or variation.softmax or "logit" in name.lower():
+        return min(_TIE * variation.contrast, _CLEAR_LEAD)
+    picture = len(shape) == 4 and count <= 3
+    if not _NAMED_SCORES.search(name) and (picture or _NAMED_OTHERWISE.search(name)):
+        return None
+    # Scores that each stand alone, as a detector's do, have no top class where all of them are low.
+    return None if variation.mixed or variation.probabilities else _TIE * variation.contrast
+
+
+def leads(wanted: Array, got: Array) -> tuple[Array, Array]:
+    """How far the reference's top class is ahead of the best other one: in the reference, and in the engine."""
+    top = wanted.argmax(axis=-1)[..., None]
+    found = []
+    for scores in (wanted, got):
+        others = scores.copy()
+        np.put_along_axis(others, top, -np.inf, axis=-1)
+        found.append(np.take_along_axis(scores, top, axis=-1)[..., 0] - others.max(axis=-1))
+    return found[0], found[1]
+
+
+@dataclass(frozen=True)
+class ClassLabels:
+    """Labels that are one class number for each prediction."""
+
+    numbers: Array
+    # False for a label that says "ignore this".
+    counted: Array
+
+    @classmethod
+    def of(cls, labels: Array | None, predictions: Array, classes: int | None) -> ClassLabels | None:
+        """None for labels of another kind. `classes` is None for an output that is class numbers itself."""
+        if labels is None or labels.dtype.kind not in "fiub" or labels.size != predictions.size:
+            return None
+        if predictions.dtype.kind not in "iub" or (labels != np.rint(labels.astype(float))).any():
+            return None
+        numbers = labels.astype(np.int64).reshape(predictions.shape)
+        if classes == 1:
+            counted = ~np.isin(numbers, _IGNORED)
+            # Beside a single number, any labels but 0 and 1 are the targets of a regression.
+            return cls(numbers, counted) if np.isin(numbers[counted], (0, 1)).all() else None
+        void = 255 if (classes or int(predictions.max(initial=0)) + 1) <= 255 else -1
+        return cls(numbers, ~np.isin(numbers, (-1, -100, void)))
+
+    def ranks(self, scores: Array) -> Array:
+        """How many classes come before each label. Of equal scores, the lower class comes first."""
+        index = np.clip(self.numbers, 0, scores.shape[-1] - 1)[..., None]
+        own = np.take_along_axis(scores, index, axis=-1)
+        return np.asarray(((scores > own) | ((scores == own) & (np.arange(scores.shape[-1]) < index))).sum(axis=-1))
+
+
+def mask_overlaps(wanted: Array, got: Array, counted: Array) -> Array:
+    """For each sample, the mean IoU of the classes other than 0 that either side has."""
+    found = []
+    for first, second, kept in zip(wanted, got, counted, strict=True):
+        a, b = first[kept], second[kept]
+        overlaps = [((a == k) & (b == k)).sum() / ((a == k) | (b == k)).sum() for k in np.union1d(a, b) if k]
+        found.append(np.mean(overlaps) if overlaps else 1.0)
+    return np.array(found)
+
+
+class RareValues:
+    """Counts each value of a discrete output, since agreement on the commonest one hides the loss of all others."""
+
+    def __init__(self) -> None:
+        self._wanted, self._got, self._both = Counter[object](), Counter[object](), Counter[object]()
+
+    def add(self, wanted: Array, got: Array) -> None:
+        # So many values are indices or measurements, of which none is common.
+        if len(self._wanted) < _MOST_VALUES:
+            for counter, values in ((self._wanted, wanted), (self._got, got), (self._both, wanted[wanted == got])):
+                distinct, counts = np.unique(values, return_counts=True)
+                counter.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+
+    def worst(self) -> tuple[float, str]:
+        """The lowest recall or precision that a value can be shown to have, and what became of that value."""
+        rows = [(repr(v), self._wanted[v], self._got[v], self._both[v]) for v in self._wanted | self._got]
+        if len(rows) > 2 and self._wanted:
+            commonest = max(rows, key=lambda row: row[1])
+            wanted, got, both = (sum(row[column] for row in rows) - commonest[column] for column in (1, 2, 3))  # type: ignore[misc, operator]
+            rows.append((f"anything but {commonest[0]}", wanted, got, both))
+        found = [(1.0, "every value")]
+        for value, wanted, got, both in rows:
+            if both < (most := max(wanted, got)):
+                share = Proportion(both / most, most).interval(_RARE_CONFIDENCE)[1]
+                found.append((share, f"{value}: the reference has {wanted}, the engine {got}, and {both} are shared"))
+        return min(found, key=lambda pair: pair[0])

@@ -1,0 +1,71 @@
+"""What can be told of an output from its values and shape: where its classes lie, and which values are only filling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from optimizer.tensors.arrays import Array
+
+# Large outputs are worked on in parts of about this many values, or one sample.
+_PART = 2**19
+# Filling lies at least this many times further from zero than any other value on its side.
+_GAP = 16
+
+
+def class_axis(shape: tuple[int, ...]) -> int | None:
+    """Axis 1 of a map, unless its height and width come first; else the last. None for one number a sample."""
+    if len(shape) < 2:
+        return None
+    channels_last = len(shape) == 4 and shape[1] == shape[2] != shape[3]
+    return 1 if len(shape) >= 4 and not channels_last else len(shape) - 1
+
+
+def sums_to_one(values: Array) -> bool:
+    axis = class_axis(values.shape)
+    if axis is None or values.shape[axis] < 2 or not values.min() >= 0:
+        return False
+    return bool(np.allclose(values.sum(axis), 1, atol=1e-2))
+
+
+def filling(values: Array) -> Array | None:
+    """Where `values` holds a mask constant, such as -10,000 or the largest float, perhaps with a score added."""
+    finite = values[np.isfinite(values)]
+    found = None
+    for sign in (-1, 1):
+        extreme = float((sign * finite).max(initial=0))
+        if extreme < 90:
+            continue
+        far = sign * values > extreme / 4
+        rest = float((sign * values[~far & np.isfinite(values)]).max(initial=0))
+        level = float(np.median(sign * values[far & np.isfinite(values)].astype(np.float64)))
+        # A channel with a large offset is no mask, so the number must be one that a programmer would write.
+        round_number = abs(level / 10 ** round(math.log10(level)) - 1) < 0.05
+        written = (round_number or level >= 3e4) if sign < 0 else (level >= 1e4 and level == extreme)
+        if written and rest * _GAP < extreme and not far.all():
+            found = far if found is None else found | far
+    return found
+
+
+def unmasked(values: Array, real: Array | None) -> Array:
+    """Where `values` holds neither filling, infinity nor padding. `real` has its first two axes."""
+    counted = np.isfinite(values)
+    if (filled := filling(values)) is not None:
+        counted &= ~filled
+    return np.asarray(counted if real is None else counted & spread(real, values.ndim))
+
+
+def spread(real: Array, rank: int) -> Array:
+    return real.reshape(real.shape + (1,) * (rank - real.ndim))
+
+
+def parts(array: Array, samples: int) -> Iterator[slice]:
+    """Slices of a batch that are small enough to work on. An output with no batch axis is one part."""
+    if array.shape[:1] != (samples,):
+        yield slice(None)
+        return
+    step = max(_PART * samples // max(array.size, 1), 1)
+    for start in range(0, samples, step):
+        yield slice(start, start + step)
