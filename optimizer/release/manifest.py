@@ -40,9 +40,13 @@ class GateEntry(Record):
     drop_interval: Interval | None = None
 
     @property
+    def judges_accuracy(self) -> bool:
+        return self.metric is not None or self.name == "finite"
+
+    @property
     def may_blame_layers(self) -> bool:
         """Whether, if it fails, the layers' precision may be the cause."""
-        return (self.metric is not None or self.name == "finite") and "cause" not in (self.model_extra or {})
+        return self.judges_accuracy and "cause" not in (self.model_extra or {})
 
 
 class DeferredGate(Record):

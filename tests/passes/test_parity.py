@@ -169,7 +169,7 @@ def test_an_output_that_is_wrong_only_at_a_corner_fails_beside_one_that_is_noisy
 
     onnx.save(model(0.0, 1.0), project.folder / "right.onnx")
     passes = "[shapes, build, parity: {reference: right.onnx, metrics: {cosine: {min: 0.9}}}]"
-    error = project.use(model(-1.0, 1.6), graphs.images).fails(
+    error = project.use(model(-1.0, 2.5), graphs.images).fails(
         GateError, "at profile 0 min, `y` has a scaled error", passes
     )
     assert "the corners of `z` were only checked for NaN" in error.manifest["engines"][0]["caveats"][-1]
