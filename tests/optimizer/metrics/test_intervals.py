@@ -19,9 +19,11 @@ def classified(metrics, reference_right, engine_right):
 def test_a_drop_at_the_limit_passes_at_most_as_often_as_stated(count, gained):
     random, passes = np.random.default_rng(0), np.zeros(2)
     metrics = Metrics(top1=[{"max_drop": 0.01, "confidence": 0.95}, {"max_drop": 0.01}])
-    for _ in range(TRIALS):
-        kind = random.choice(4, count, p=[0.8, gained + 0.01, gained, 0.19 - 2 * gained])
-        passes += [gate.passed for gate in classified(metrics, kind <= 1, np.isin(kind, (0, 2)))]
+    # The verdict depends only on how many samples were lost and gained, so each such outcome is judged once.
+    trials = random.multinomial(count, [gained + 0.01, gained, 0.99 - 2 * gained], TRIALS)
+    for outcome, times in zip(*np.unique(trials, axis=0, return_counts=True), strict=True):
+        kind = np.repeat(["lost", "gained", "kept"], outcome)
+        passes += [times * gate.passed for gate in classified(metrics, kind != "gained", kind != "lost")]
     assert passes[0] / TRIALS <= 0.05 < 0.4 < passes[1] / TRIALS
 
 
