@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from optimizer.data import SOURCES, DataSet
 from optimizer.data.random import RandomOptions
 from optimizer.frameworks import InputSpec
-from optimizer.metrics import defaults, limits
+from optimizer.metrics import limits, tolerances
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
 from optimizer.release import manifest
@@ -79,10 +79,10 @@ def _metrics() -> Iterator[str]:
         yield from (f"{title}\n", *_table(model, base.model_fields))
     yield from ("### Default gates\n", "For recipe version 1, by the lowest precision in the engine. `drop` is the")
     yield "`max_drop` of a score against the labels. [Gating](gating.md#default-gates) says where each applies.\n"
-    yield f"| Limit | {' | '.join(defaults.TOLERANCES)} |"
-    yield "|---" * (len(defaults.TOLERANCES) + 1) + "|"
-    for field in fields(defaults.Tolerance):
-        values = (str(getattr(row, field.name)) for row in defaults.TOLERANCES.values())
+    yield f"| Limit | {' | '.join(tolerances.TOLERANCES)} |"
+    yield "|---" * (len(tolerances.TOLERANCES) + 1) + "|"
+    for field in fields(tolerances.Tolerance):
+        values = (str(getattr(row, field.name)) for row in tolerances.TOLERANCES.values())
         yield f"| `{field.name}` | {' | '.join(values)} |"
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from optimizer.api import SAMPLES, Artifact, Context, Implied, InputPath, Options, Pass, Setting, Uses, Verdict
 from optimizer.backends import Engine
 from optimizer.errors import InputError
+from optimizer.metrics import tolerances
 from optimizer.metrics.limits import Confidence, Metrics
 from optimizer.metrics.reference import INPUTS, Reference
 from optimizer.metrics.request import Extras, Request
@@ -84,7 +85,6 @@ def check(options: AccuracyOptions, model: Mapping[str, Any], data: object) -> N
 
 
 def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
-    from optimizer.metrics import defaults
     from optimizer.metrics.accuracy import Accuracy
     from optimizer.metrics.recording import Recording
 
@@ -92,7 +92,7 @@ def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder
     engine = artifacts["engine"].engine.description
     accuracy = Accuracy(
         reference.description,
-        defaults.tolerance(engine.asked, tf32=engine.tf32),
+        tolerances.tolerance(engine.asked, tf32=engine.tf32),
         options.metrics,
         keep_defaults=options.keep_defaults,
         confidence=options.confidence,

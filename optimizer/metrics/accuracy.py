@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from optimizer.metrics import corners, defaults, gates, summary
-from optimizer.metrics.defaults import Tolerance
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.limits import Metrics
 from optimizer.metrics.reference import ReferenceDescription
+from optimizer.metrics.tolerances import Tolerance
 from optimizer.metrics.verdicts import Gate, Verdict
 
 # The engine as it runs here, and on a CPU that emulates FP16, the same graph with real FP16 rounding.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from optimizer.metrics.defaults import Tolerance
 from optimizer.metrics.evaluation import Corner, Evaluation
+from optimizer.metrics.tolerances import Tolerance
 from optimizer.metrics.verdicts import Gate
 
 # A corner may be this many times as wrong as the worst real sample, since its inputs are only made to fit.

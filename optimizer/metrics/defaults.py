@@ -1,91 +1,15 @@
-"""The gates of a recipe that names no metrics: their limits for each precision, and which apply to which output."""
+"""The gates of a recipe that names no metrics: which apply to which output."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
-from calibration.precisions import BF16, FP16, FP32, INT8
 from optimizer.data.base import TRUTH
 from optimizer.metrics.comparison import Comparison
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.limits import Ceiling, Floor, Limit, Metrics
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """The default limits for one precision, each under its metric's name."""
-
-    # Of a score against the labels.
-    drop: float
-    agreement: float
-    decisions: float
-    rare_values: float
-    cosine: float
-    relative_error: float
-    scaled_error: float
-    channel_error: float
-    sample_error: float
-    score_shift: float
-
-
-# For recipe version 1, by the lowest precision in the engine.
-TOLERANCES = {
-    FP32.name: Tolerance(
-        drop=0.001,
-        agreement=0.995,
-        decisions=0.995,
-        rare_values=0.98,
-        cosine=0.99999,
-        relative_error=0.001,
-        scaled_error=0.02,
-        channel_error=0.1,
-        sample_error=0.1,
-        score_shift=0.01,
-    ),
-    FP16.name: Tolerance(
-        drop=0.005,
-        agreement=0.98,
-        decisions=0.99,
-        rare_values=0.9,
-        cosine=0.999,
-        relative_error=0.03,
-        scaled_error=0.1,
-        channel_error=0.3,
-        sample_error=0.3,
-        score_shift=0.03,
-    ),
-    BF16.name: Tolerance(
-        drop=0.01,
-        agreement=0.95,
-        decisions=0.98,
-        rare_values=0.85,
-        cosine=0.995,
-        relative_error=0.1,
-        scaled_error=0.25,
-        channel_error=0.5,
-        sample_error=0.5,
-        score_shift=0.08,
-    ),
-    INT8.name: Tolerance(
-        drop=0.01,
-        agreement=0.95,
-        decisions=0.98,
-        rare_values=0.85,
-        cosine=0.98,
-        relative_error=0.2,
-        scaled_error=0.25,
-        channel_error=0.5,
-        sample_error=0.5,
-        score_shift=0.08,
-    ),
-}
-
-
-def tolerance(asked: str, *, tf32: bool) -> Tolerance:
-    """For an engine whose lowest precision is `asked`. FP32 layers that may multiply in TF32 have FP16's digits."""
-    return TOLERANCES[FP16.name if tf32 and asked == FP32.name else asked]
+from optimizer.metrics.tolerances import Tolerance
 
 
 def label_scores(evaluation: Evaluation, drop: float) -> dict[str, tuple[Floor, ...]]:

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 
-import numpy as np
-
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 
 _MOST_SAMPLES = 10**8

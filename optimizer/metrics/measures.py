@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from optimizer.metrics.intervals import Estimate, Flips, Largest, Mean, Proportion
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 
 _JACKKNIFE_GROUPS = 20

@@ -6,7 +6,7 @@ import pytest
 
 from calibration.graphs.session import Session
 from optimizer import GateError, InputError
-from optimizer.metrics import corners, defaults
+from optimizer.metrics import corners, tolerances
 from optimizer.metrics.evaluation import Corner
 from tests.support import graphs
 from tests.support.judging import evaluated
@@ -180,7 +180,7 @@ def test_a_corners_limit_follows_the_real_samples_only_so_far(seen, limit):
     errors = {"relative": 0.6, "scaled": 0, "worst_relative": seen, "worst_scaled": 0}
     corner = Corner(label="min", output="y", misshapen=False, **errors)
     evaluation = evaluated(np.ones((1, 1)), np.ones((1, 1))).model_copy(update={"corners": [corner]})
-    (gate,), _ = corners.judge(evaluation, defaults.TOLERANCES["int8"], ["y"])
+    (gate,), _ = corners.judge(evaluation, tolerances.TOLERANCES["int8"], ["y"])
     assert (gate.passed, gate.threshold) == (False, pytest.approx(limit))
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optimizer.metrics import defaults, gates
+from optimizer.metrics import defaults, gates, tolerances
 from optimizer.metrics.evaluation import Evaluation, Evaluator
 from optimizer.metrics.limits import Metrics
 from optimizer.metrics.reference import Expected
@@ -34,5 +34,5 @@ def failures(reference, engine, labels=None, *, precision="int8", size=16, **opt
     """The default gates that fail, by metric, after the evaluation has been through its file."""
     found = evaluated(reference, engine, labels, size=size, **options)
     found = Evaluation.model_validate_json(found.model_dump_json())
-    metrics = defaults.default_metrics(defaults.TOLERANCES[precision], found)
+    metrics = defaults.default_metrics(tolerances.TOLERANCES[precision], found)
     return {gate.details["metric"]: gate for gate in gates.judge(metrics, found) if not gate.passed}
