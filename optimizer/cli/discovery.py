@@ -55,7 +55,7 @@ def _text(path: Path) -> Spec:
         name for name in names if re.search("text|sentence|question|premise|hypothesis|query|review", name.lower())
     ]
     if not wordy:
-        cells = tables.read(path, names).columns
+        cells = tables.read(path, names, nested=names).columns
         wordy = [max((name for name in names if name != label), key=lambda name: sum(map(len, cells[name])))]
     return {"text": path, "column": wordy[0] if len(wordy) == 1 else wordy[:2]} | ({"label": label} if label else {})
 

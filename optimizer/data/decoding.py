@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from optimizer.system.lazy import np
 
@@ -43,7 +43,9 @@ def _stated_bits(image: Image) -> int | None:
 def peak_of_16_bits(path: Path, max_pixels: int) -> int | None:
     """The brightest pixel of a 16-bit image, or None for any other depth."""
     with _opened(path, max_pixels) as image:
-        return int(np.asarray(image).max()) if _stated_bits(image) == 16 else None
+        if _stated_bits(image) != 16:
+            return None
+        return int(cast(float, image.convert("I").getextrema()[1]))
 
 
 def decode(path: Path, mode: str, *, pixel_range: tuple[float, float] | None, max_pixels: int) -> Image:

@@ -15,6 +15,7 @@ from pydantic import NonNegativeInt, model_validator
 from optimizer.data import tables
 from optimizer.data.base import FRAMES, GROUPS, NAMES, TRUTH, Batch
 from optimizer.data.preprocessing import OPTION_GROUPS, Prepared, Preprocessing
+from optimizer.errors import InputError
 from optimizer.frameworks.companions import Companions
 from optimizer.options import InputPath
 from optimizer.storage import digests
@@ -110,6 +111,14 @@ class Images(Preprocessing):
         return f"{loose[0].name}{more} is in no class folder"
 
     def warnings(self) -> list[str]:
+        try:
+            files = self.files_read(self.images)
+        except InputError:
+            # The step that reads the data reports it.
+            files = []
+        return self._folder_warnings() + self.depth_warnings(files)
+
+    def _folder_warnings(self) -> list[str]:
         if self.labels or self.annotations:
             return []
         every = [path for path in digests.files_in(self.images) if "__MACOSX" not in path.parts]
@@ -165,7 +174,8 @@ class Images(Preprocessing):
 
     def _table(self) -> tables.Table:
         assert self.labels is not None
-        return tables.read(self.labels, [self.column, self.label, *filter(None, [self.group])])
+        groups = [self.group] if self.group else []
+        return tables.read(self.labels, [self.column, self.label, *groups], nested=groups)
 
     def _located(self, name: str, place: str) -> Path:
         path = self.images / name.strip().replace("\\", "/")
@@ -246,7 +256,6 @@ class Images(Preprocessing):
             listing = self._by_annotations(self.annotations)
         else:
             listing = self._by_table() if self.labels else self._by_folder()
-        self.check_depth(listing.files)
         chosen = self.chosen(len(listing.files), listing.labels)
         size = self.size_for(inputs)
         with ThreadPoolExecutor(min(host.cores(), 8)) as pool:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Size = PositiveInt | tuple[PositiveInt, PositiveInt]
 MAX_PIXELS = 150_000_000
+_DEPTH_PROBES = 8
 # The model's own preprocessing fills in each of these groups, unless the recipe gives any option of it.
 OPTION_GROUPS = (
     ("resize", "crop", "letterbox", "max_side", "multiple_of", "interpolation"),
@@ -107,25 +108,26 @@ class Preprocessing(DataSet):
         except decoding.UnusableImageError as error:
             raise self.error(str(error)) from error
 
-    def check_depth(self, files: Sequence[Path]) -> None:
-        """Refuse 16-bit files that all use 12 bits or fewer: read at full range, they would be almost black."""
+    def depth_warnings(self, files: Sequence[Path]) -> list[str]:
+        """Of 16-bit files that use 12 bits or fewer. A cached run asks too, so only a few, evenly spread, are read."""
         if self.pixel_range:
-            return
-        brightest = 0
-        for path in files:
+            return []
+        probed, brightest = files[:: len(files) // _DEPTH_PROBES + 1], 0
+        for path in probed:
             try:
                 peak = decoding.peak_of_16_bits(path, MAX_PIXELS)
             except decoding.UnusableImageError:
                 # It is reported if it is among the samples.
                 continue
             if peak is None or peak >= 2**12:
-                return
+                return []
             brightest = max(brightest, peak)
-        if brightest:
-            raise self.error(
-                f"{files[0]} and the other images have 16 bits, and no pixel is above {brightest}. "
-                "Say which values are black and white, as in `pixel_range: [0, 4095]`."
-            )
+        if not brightest:
+            return []
+        return [
+            f"the images have 16 bits, and {len(probed)} of them have no pixel above {brightest}, so they are read as "
+            "almost black. Say which values are black and white, as in `pixel_range: [0, 4095]`"
+        ]
 
     def _resized(self, height: int, width: int, sides: Any) -> tuple[int, int]:
         if self.letterbox:

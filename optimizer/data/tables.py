@@ -91,13 +91,13 @@ def class_names(path: Path) -> list[str]:
     return lines
 
 
-def read(path: Path, wanted: Sequence[str]) -> Table:
-    """The `wanted` columns, found by their headers in any case."""
+def read(path: Path, wanted: Sequence[str], *, nested: Sequence[str] = ()) -> Table:
+    """The `wanted` columns, found by their headers in any case. The `nested` ones may hold JSON lists and objects."""
     csv.field_size_limit(_LARGEST_CELL)
     text = read_text(path)
     separator = None
     if text.lstrip().startswith("{"):
-        rows = _json_rows(path, text, wanted)
+        rows = _json_rows(path, text, wanted, nested)
     else:
         separator, rows = _delimited_rows(path, text, wanted)
     columns = {name: [row[i] for _, row in rows] for i, name in enumerate(wanted)}
@@ -123,7 +123,7 @@ def read_lines(path: Path, name: str) -> Table:
     return Table(path, [number for number, _ in rows], {name: [line for _, line in rows]})
 
 
-def _json_rows(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[int, list[str]]]:
+def _json_rows(path: Path, text: str, wanted: Sequence[str], nested: Sequence[str]) -> list[tuple[int, list[str]]]:
     rows = []
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
@@ -134,6 +134,7 @@ def _json_rows(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[int, 
             raise InputError(f"{path}:{number}: this is not a JSON object on one line ({error}).") from error
         if missing := [name for name in wanted if record.get(_key(name)) is None]:
             raise InputError(f"{path}:{number}: there is no `{missing[0]}`. {suggest(missing[0], record)}")
+        record |= {_key(name): str(record[_key(name)]) for name in nested}
         rows.append((number, [_json_cell(record[_key(name)], f"{path}:{number}: `{name}`") for name in wanted]))
     return rows
 

@@ -114,8 +114,9 @@ class Text(DataSet):
     def read(self, inputs: Signature) -> Iterator[Batch]:
         fields = {tensor.name: self._field(tensor) for tensor in inputs}
         tokenizer = self._tokenizer(next((t.shape[1] for t in inputs if t.shape and isinstance(t.shape[1], int)), None))
-        wanted = [*self.column, *filter(None, (self.label, self.group))]
-        table = tables.read(self.text, wanted) if self.column else tables.read_lines(self.text, _LINE)
+        groups = [self.group] if self.group else []
+        wanted = [*self.column, *filter(None, [self.label]), *groups]
+        table = tables.read(self.text, wanted, nested=groups) if self.column else tables.read_lines(self.text, _LINE)
         texts = [table.columns[name] for name in self.column or [_LINE]]
         for line, *cells in zip(table.lines, *texts, strict=True):
             if not "".join(cells).strip():

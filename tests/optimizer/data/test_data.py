@@ -4,6 +4,7 @@ from PIL import Image
 
 from optimizer import InputError
 from optimizer.data import SOURCES, preprocessing, tables
+from optimizer.data.base import GROUPS
 from optimizer.tensors.signature import Tensor
 from tests.support import graphs
 
@@ -53,6 +54,13 @@ def test_a_broken_table_is_named_by_line(tmp_path, content, message):
     (path := tmp_path / "labels.csv").write_text(content, encoding="utf-8")
     with pytest.raises(InputError, match=message):
         tables.read(path, ["file", "label"]).labels("label", {})
+
+
+def test_a_json_list_can_name_a_group(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    (path := tmp_path / "rows.jsonl").write_text('{"file": "a.png", "label": 1, "tags": ["dusk"], "unread": [1]}')
+    (batch,) = read(images=tmp_path, labels=path, group="tags")
+    assert batch.extras[GROUPS].tolist() == ["['dusk']"]
 
 
 def test_a_decimal_comma_is_known_by_the_rest_of_its_column(tmp_path):

@@ -27,7 +27,7 @@ def test_16_bit_images_give_their_high_byte(tmp_path, name, dtype):
     np.testing.assert_array_equal(pixels(tmp_path, "uint8")[0, 0], values >> 8)
 
 
-@pytest.mark.parametrize(("dtype", "black", "white"), [("f4", 0, 1), ("i4", -63_000, 63_000), ("u2", 0, 4032)])
+@pytest.mark.parametrize(("dtype", "black", "white"), [("f4", 0, 1), ("i4", -63_000, 63_000)])
 def test_deep_images_need_their_range_and_share_one_scale(tmp_path, dtype, black, white):
     for name, ramp in (("bright.tif", RAMP), ("dim.tif", RAMP / 8)):
         Image.fromarray((black + ramp * (white - black)).astype(dtype)).save(tmp_path / name)
@@ -39,6 +39,19 @@ def test_deep_images_need_their_range_and_share_one_scale(tmp_path, dtype, black
     np.testing.assert_allclose(boxed[0, 0], RAMP * 255, atol=0.6)
     with pytest.raises(InputError, match="outside `pixel_range`"):
         pixels(tmp_path, pixel_range=(black, white / 2))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.png", "<u2"), ("a.pgm", "<u2"), ("a.tif", ">u2")])
+def test_12_bits_in_16_are_read_with_a_warning_until_their_range_is_given(tmp_path, name, dtype):
+    values = (RAMP * 4032).astype(dtype)
+    Image.fromarray(values).save(tmp_path / name)
+    np.testing.assert_array_equal(pixels(tmp_path, "uint8")[0, 0], values >> 8)
+    (warning,) = Images(images=tmp_path).warnings()
+    assert "no pixel above 4032" in warning
+    assert not Images(images=tmp_path, pixel_range=(0, 4032)).warnings()
+    np.testing.assert_allclose(pixels(tmp_path, pixel_range=(0, 4032))[0, 0], RAMP, atol=3e-4)
+    Image.fromarray(values * 16).save(tmp_path / "bright.tif")
+    assert not Images(images=tmp_path).warnings()
 
 
 @pytest.mark.parametrize(

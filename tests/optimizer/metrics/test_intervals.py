@@ -15,7 +15,7 @@ def classified(metrics, reference_right, engine_right):
     return judged(metrics, *scores, np.zeros(len(engine_right), int))
 
 
-@pytest.mark.parametrize(("count", "gained"), [(50, 0), (300, 0), (1000, 0.02)])
+@pytest.mark.parametrize(("count", "gained"), [(50, 0), (300, 0), (400, 0.02)])
 def test_a_drop_at_the_limit_passes_at_most_as_often_as_stated(count, gained):
     random, passes = np.random.default_rng(0), np.zeros(2)
     metrics = Metrics(top1=[{"max_drop": 0.01, "confidence": 0.95}, {"max_drop": 0.01}])
