@@ -1,6 +1,6 @@
 """How time and memory grow with the samples, the nodes and the size of a model.
 
-    python benchmarks/growth.py --data DIR --work DIR [samples] [nodes] [size]
+    python benchmarks/growth.py --data DIR --work DIR [samples] [judging] [nodes] [size]
 
 Memory is the peak of the largest process, with one step at a time. `size` needs about 25 GB of disk.
 """
@@ -22,10 +22,18 @@ DATA = {"calibration": {"npz": "samples.npz"}, "validation": {"npz": "samples.np
 PASSES = ["shapes", "calibrate", "int8", "build", "inspect", measuring.OPEN_GATE]
 HALF = [{"fp16": {"needs": "calibrate"}}, "build", measuring.OPEN_GATE]
 
+OWN_CODE = """
+def same(outputs):
+    return outputs
+def error(outputs, reference, labels):
+    return abs(outputs["y"] - reference["y"]).max((1, 2))
+"""
+OWN_GATE = {"postprocess": "own.py:same", "metrics": {"custom": {"function": "own.py:error", "max": 1}}}
 
-def _run(folder: Path, passes: list[Any], model: Any = "model.onnx") -> tuple[dict[str, Any], int]:
+
+def _run(folder: Path, passes: list[Any], model: Any = "model.onnx", data: Any = DATA) -> tuple[dict[str, Any], int]:
     shutil.rmtree(folder / "cache", ignore_errors=True)
-    return measuring.optimize(write_recipe(folder / "growth.yaml", model=model, data=DATA, passes=passes))
+    return measuring.optimize(write_recipe(folder / "growth.yaml", model=model, data=data, passes=passes))
 
 
 def _report(rows: list[dict[str, Any]]) -> None:
@@ -73,6 +81,31 @@ def samples(data: Path, work: Path) -> None:
     _report(rows)
 
 
+def judging(data: Path, work: Path) -> None:
+    """On a vocabulary-sized output of 2 MB a sample, by the default gates and by a user's functions."""
+    random, folder = np.random.default_rng(0), work / "judging"
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = numpy_helper.from_array(random.standard_normal((64, 32000), np.float32), "w")
+    ports = [
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", 16, width])]
+        for name, width in (("x", 64), ("y", 32000))
+    ]
+    graph = helper.make_graph([helper.make_node("MatMul", ["x", "w"], ["y"])], "head", *ports, [weights])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+    onnx.save(model, folder / "model.onnx")
+    (folder / "own.py").write_text(OWN_CODE)
+    for gate in ({}, OWN_GATE):
+        rows = []
+        for count in (64, 640):
+            np.savez(folder / "samples.npz", x=random.standard_normal((count, 16, 64), np.float32))
+            _, peak = _run(folder, ["build", {"parity": gate}], data={"validation": {"npz": "samples.npz"}})
+            cached = sum(path.stat().st_size for path in (folder / "cache").rglob("*") if path.is_file())
+            rows.append(
+                {"samples": count, "gib": peak / 2**30, "cache_over_outputs": cached / (count * 16 * 32000 * 4)}
+            )
+        _report(rows)
+
+
 def nodes(data: Path, work: Path) -> None:
     rows = []
     for count in (2000, 20000):
@@ -91,7 +124,7 @@ def size(data: Path, work: Path) -> None:
 
 
 def main() -> None:
-    ways = {"samples": samples, "nodes": nodes, "size": size}
+    ways = {"samples": samples, "judging": judging, "nodes": nodes, "size": size}
     given = measuring.arguments(__doc__, list(ways)).parse_args()
     for name in given.models:
         ways[name](given.data, given.work.absolute())
