@@ -1,12 +1,14 @@
-"""`export`: a model from any framework as ONNX, checked against that framework's own outputs."""
+"""`export`: a model from any framework as ONNX, checked against that framework's own outputs on its example.
+
+`trace` goes before it for `net.py:build`, and `fidelity` repeats the check on the recipe's data.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from optimizer import frameworks
-from optimizer.api import MODEL, Context, Pass, Setting, Uses
+from optimizer.api import MODEL, Context, Implied, Pass, Setting, Uses
 from optimizer.errors import InputError
 from optimizer.frameworks import ExportOptions, Request, Sides, Source, paddle_setup, sources
 from optimizer.frameworks.companions import Companions
@@ -18,29 +20,37 @@ _FOR_ANY_SOURCE = {"tolerance", "files", "file", "pooling"}
 
 @dataclass(frozen=True)
 class ExportFacts:
-    """What planning learns about the source. `Source` and `Request` describe the fields that they share."""
+    """What planning learns about the source. `Request` describes the fields that it shares."""
 
-    framework: str
-    path: Path | None
-    name: str | None
-    revision: str | None
-    data_inputs: signature.Signature
-    resize: Sides | None
-    crop: Sides | None
+    # None where the key must not follow the file's content. `reference`, the recipe's `model`, then names it.
+    source: Source | None
+    reference: str | None = None
+    data_inputs: signature.Signature = ()
+    resize: Sides | None = None
+    crop: Sides | None = None
     # The sentence-embedding head to add, and whether it scales its vectors to length 1.
-    pooling: str
-    normalize: bool
+    pooling: str = "none"
+    normalize: bool = False
     # Paddle's distributions. They are here for the key, since they lie in another interpreter.
-    packages: list[str]
+    packages: tuple[str, ...] = ()
 
 
-def prepare(options: ExportOptions, setting: Setting) -> Uses:
-    model = Companions(setting.model, setting.folder)
-    source = sources.identify(model, options)
-    if source.framework == "onnx_file" and (ignored := sorted(options.model_fields_set - _FOR_ANY_SOURCE)):
+def identify(options: ExportOptions, setting: Setting) -> Source:
+    """The recipe's model, or an InputError if these options do not suit it."""
+    source = sources.identify(Companions(setting.model, setting.folder), options)
+    if options.cache and not source.is_code:
+        raise InputError("`export.cache` is for `net.py:build`. Any other model is cached by its content. Remove it.")
+    ignored = sorted(options.model_fields_set - _FOR_ANY_SOURCE)
+    if source.framework == "onnx_file" and ignored:
         raise InputError(f"`export.{ignored[0]}` has no effect on a model that is ONNX already. Remove it.")
+    return source
+
+
+def source_uses(options: ExportOptions, setting: Setting) -> Uses:
+    """For a step that loads the source, and is keyed by its files."""
+    model, source = Companions(setting.model, setting.folder), identify(options, setting)
     data_inputs = []
-    if source.framework == "pytorch" and source.name and not options.inputs:
+    if source.is_code and not options.inputs:
         # Only names, types and shapes, so that editing the data does not export the model again.
         outlines = (data.outline() for data in setting.data.values())
         data_inputs = signature.from_json(next(filter(None, outlines), []))
@@ -53,28 +63,30 @@ def prepare(options: ExportOptions, setting: Setting) -> Uses:
         packages = named.packages() if named else [*paddle_setup.PACKAGES, paddle_setup.LEGACY]
     preprocessing = model.preprocessing() if source.framework == "huggingface" else {}
     facts = ExportFacts(
-        framework=source.framework,
-        path=source.path,
-        name=source.name,
-        revision=source.revision,
+        source,
         data_inputs=data_inputs,
         resize=preprocessing.get("resize"),
         crop=preprocessing.get("crop"),
         pooling=options.pooling or ("none" if options.outputs else stated_pooling),
         normalize=normalize,
-        packages=packages,
+        packages=tuple(packages),
     )
     return Uses(files={"model": source.path} if source.path else {}, tools=source.tools, facts=facts, local=True)
 
 
-def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
-    from calibration.graphs.session import Session
-    from optimizer.frameworks import pooling
+def prepare(options: ExportOptions, setting: Setting) -> Uses:
+    uses = source_uses(options, setting)
+    if options.cache or not uses.facts.source.is_code:
+        return uses
+    # What the function gave stands in the key for its file, and for the data.
+    facts = replace(uses.facts, source=None, reference=setting.model, data_inputs=())
+    return replace(uses, files={}, facts=facts, implied={"program": Implied("trace", options)})
 
+
+def request_for(options: ExportOptions, context: Context[ExportFacts]) -> Request:
     facts = context.facts
-    source = Source(facts.framework, path=facts.path, name=facts.name, revision=facts.revision)
-    request = Request(
-        source,
+    return Request(
+        facts.source or sources.identify(Companions(facts.reference or "", context.folder), options),
         options,
         context.folder,
         hints=context.hints,
@@ -82,6 +94,18 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
         resize=facts.resize,
         crop=facts.crop,
     )
+
+
+def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
+    from calibration.graphs.session import Session
+    from optimizer.frameworks import faithful, pooling
+
+    facts, request = context.facts, request_for(options, context)
+    source = request.source
+    if "program" in context.inputs:
+        traced = context.inputs["program"].meta
+        request = replace(request, program=traced["digest"], data_inputs=signature.from_json(traced["data_inputs"]))
+        context.reusable = request.program is not None
     exported = frameworks.exporter(source)(request)
     if facts.pooling != "none":
         exported = pooling.add(exported, facts.pooling, normalize=facts.normalize)
@@ -100,7 +124,7 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
         if error > options.tolerance:
             raise InputError(
                 f"the ONNX model's outputs differ from the source's by a relative error of {error:.3g}, and "
-                f"`tolerance` is {options.tolerance:g}. Look for randomness, or control flow that depends on the input."
+                f"`tolerance` is {options.tolerance:g}.\n  {faithful.advice(exported.model, error, options.tolerance)}"
             )
         context.notes["relative_error"] = error
 

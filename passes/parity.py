@@ -21,6 +21,7 @@ from optimizer.options.usercode import Function
 from optimizer.tensors import arrays, feeds
 from optimizer.tensors.arrays import Feed
 from optimizer.tuning import devices
+from passes import fidelity
 from passes.reference import ReferenceOptions
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def prepare(options: AccuracyOptions, setting: Setting) -> Uses:
     if options.metrics:
         options.metrics.check_data(setting.data[name])
     wanted = ReferenceOptions(data=name, device=options.device, source=options.reference, keep_inputs=setting.deferred)
-    implied = {"reference": Implied("reference", wanted)}
+    implied = fidelity.implied(name, setting) | {"reference": Implied("reference", wanted)}
     if setting.deferred:
         return replace(setting.engine_uses(), implied=implied)
     uses = setting.engine_uses(validation=name)

@@ -1,4 +1,8 @@
-"""Where models come from. A framework is a module with `export`, which gives ONNX and proof that it is faithful."""
+"""Where models come from. A framework is a module with two functions.
+
+export(Request) -> Exported             converts the model to ONNX
+load(Request, input names) -> Runner    runs the model as it was trained, to hold the export against
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from optimizer.options import Names, Options, Paths
-from optimizer.tensors.arrays import Feed
+from optimizer.tensors.arrays import Array, Feed
 from optimizer.tensors.signature import Signature
 
 if TYPE_CHECKING:
@@ -19,6 +23,8 @@ if TYPE_CHECKING:
 
 # An image's size: one side, or its height and width.
 Sides = int | list[int]
+# A model in its own framework. It gives its outputs in the order of the export's, and raises what the framework does.
+Runner = Callable[[Feed], list[Array]]
 
 
 class InputSpec(Options):
@@ -50,7 +56,9 @@ class ExportOptions(Options):
     python: str | None = None
     """Paddle: an interpreter that has paddlepaddle and paddle2onnx. The default is one set up on first use."""
     files: Paths = ()
-    """More files that the model depends on, where a native library opens them."""
+    """More files or folders that the model depends on."""
+    cache: bool = False
+    """`net.py:build`: it reads nothing but its own file, `args` and `files`, so it runs only when those change."""
     tolerance: float = Field(1e-3, gt=0)
     """The relative error allowed between ONNX Runtime's outputs and the framework's."""
 
@@ -65,6 +73,11 @@ class Source:
     # A function, a repository or a timm model.
     name: str | None = None
     revision: str | None = None
+
+    @property
+    def is_code(self) -> bool:
+        """Whether it is a function of the user's, which may read anything."""
+        return self.framework == "torch_code"
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,8 @@ class Request:
     # The image sizes that the model's own preprocessing states.
     resize: Sides | None = None
     crop: Sides | None = None
+    # The digest that the traced program of `net.py:build` must have, if the export is keyed by it.
+    program: str | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +105,7 @@ class Exported:
     model: ir.Model
     # Inputs, each with the framework's own outputs for them.
     checks: Sequence[tuple[Feed, Feed]] = ()
+    # The external weights of an ONNX file.
     discovered: set[Path] = field(default_factory=set)
     notes: dict[str, Any] = field(default_factory=dict)
     warnings: Sequence[str] = ()
@@ -101,3 +117,9 @@ def exporter(source: Source) -> Callable[[Request], Exported]:
     """The `export` function of the source's framework, which is imported only now."""
     found: Callable[[Request], Exported] = import_module(f"{__name__}.{source.framework}").export
     return found
+
+
+def load(request: Request, inputs: Sequence[str]) -> Runner:
+    """The source in its own framework. `inputs` are the names of its export's inputs, in order."""
+    runner: Runner = import_module(f"{__name__}.{request.source.framework}").load(request, inputs)
+    return runner

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from optimizer.errors import InputError, suggest
-from optimizer.frameworks import Exported, InputSpec, Request, pytorch
+from optimizer.frameworks import Exported, InputSpec, Request, Runner, pytorch
 
 _TOKENS = InputSpec(shape=("batch", "sequence"), dtype="int64", example=(2, 16))
 
@@ -59,7 +60,8 @@ def _inputs(module: Any, request: Request) -> dict[str, InputSpec]:
     return specs
 
 
-def export(request: Request) -> Exported:
+def _pretrained(request: Request) -> tuple[Any, str]:
+    """The model, and the name of the class that loaded it."""
     pytorch.tolerate_torchvision()
     import transformers
 
@@ -78,12 +80,24 @@ def export(request: Request) -> Exported:
     except (OSError, ValueError) as error:
         raise InputError(f"Transformers cannot load {where}: {error}") from error
     module.config.use_cache = False
+    return module, architecture
+
+
+def load(request: Request, inputs: Sequence[str]) -> Runner:
+    module, _ = _pretrained(request)
+    return pytorch.runner(_Positional(module, list(inputs), request.options.outputs).eval().cpu(), inputs)
+
+
+def export(request: Request) -> Exported:
+    options = request.options
+    module, architecture = _pretrained(request)
     example, axes = pytorch.from_specs(options.inputs or _inputs(module, request))
     generator = torch.Generator().manual_seed(0)
     if "input_ids" in example:
-        example["input_ids"] = torch.randint(config.vocab_size, example["input_ids"].shape, generator=generator)
+        example["input_ids"] = torch.randint(module.config.vocab_size, example["input_ids"].shape, generator=generator)
     if "attention_mask" in example:
         # With padding in the example, the check covers the mask as well.
         example["attention_mask"][0, -3:] = 0
-    exported = pytorch.convert(_Positional(module, list(example), options.outputs), example, axes, options)
+    prepared = pytorch.prepare(_Positional(module, list(example), options.outputs), example, axes, options)
+    exported = pytorch.convert(prepared, options.opset)
     return replace(exported, notes=exported.notes | {"architecture": architecture})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +14,12 @@ import onnx_ir as ir
 
 from calibration.graphs import graph
 from optimizer.errors import InputError, SetupError
-from optimizer.frameworks import Exported, Request, paddle_setup, paddle_weights
+from optimizer.frameworks import Exported, Request, Runner, paddle_setup, paddle_weights
 from optimizer.frameworks.paddle_setup import Interpreter
 from optimizer.frameworks.sources import paddle_program
 from optimizer.storage import onnx_files
 from optimizer.tensors import signature, trials
+from optimizer.tensors.arrays import Array, Feed
 from optimizer.tensors.comparison import distance
 
 _SCRIPT = Path(__file__).with_name("paddle_script.py")
@@ -40,6 +42,18 @@ def _failure_cause(done: subprocess.CompletedProcess[str]) -> str:
     return lines[-1][:300] if lines else f"it ended with code {done.returncode}"
 
 
+def _infer(python: Interpreter, program: Path, weights: Path, feed: Feed) -> tuple[list[Array], str]:
+    """Paddle Inference's outputs for `feed`, and what it printed."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        inputs, outputs = Path(folder, "inputs.npz"), Path(folder, "outputs.npz")
+        np.savez(inputs, allow_pickle=False, **feed)
+        done = python.run(_SCRIPT, "infer", program, weights, outputs, inputs)
+        if done.returncode:
+            raise InputError(f"Paddle Inference cannot run {program.name} with {weights.name}: {_failure_cause(done)}")
+        with np.load(outputs) as stored:
+            return list(stored.values()), done.stdout
+
+
 def _attempt(
     python: Interpreter, program: Path, weights: Path, folder: Path, *, tolerance: float, legacy: bool
 ) -> Exported | str:
@@ -57,18 +71,14 @@ def _attempt(
     if trial is None:
         return "it wrote a model that ONNX Runtime cannot run"
     feed, outputs = trial
-    np.savez(folder / "inputs.npz", allow_pickle=False, **feed)
-    inferred = python.run(_SCRIPT, "infer", program, weights, folder / "outputs.npz", folder / "inputs.npz")
-    if inferred.returncode:
-        raise InputError(
-            f"Paddle Inference cannot run {program.name} with {weights.name}: {_failure_cause(inferred)}\n"
-            "  If the weights were cut short, copy them again."
-        )
-    with np.load(folder / "outputs.npz") as stored:
-        wanted = dict(zip(outputs, stored.values(), strict=True))
+    try:
+        results, printed = _infer(python, program, weights, feed)
+    except InputError as refusal:
+        raise InputError(f"{refusal}\n  If the weights were cut short, copy them again.") from refusal
+    wanted = dict(zip(outputs, results, strict=True))
     if (error := distance(wanted, outputs)) > tolerance:
         return f"its outputs differ from Paddle's by a relative error of {error:.3g}"
-    versions = {"framework": inferred.stdout, "converter": converted.stdout}
+    versions = {"framework": printed, "converter": converted.stdout}
     notes = {role: re.findall(r"^paddle\w+ [\w.]+$", text, re.MULTILINE)[-1] for role, text in versions.items()}
     return Exported(_batch_named(graph.normalize(model)), [(feed, wanted)], notes=notes)
 
@@ -88,8 +98,9 @@ def _batch_named(model: ir.Model) -> ir.Model:
     return graph.infer_types(model)
 
 
-def export(request: Request) -> Exported:
-    assert request.source.path is not None and request.hints is not None
+def _files(request: Request) -> tuple[Path, Path]:
+    """The program and its weights, both whole."""
+    assert request.source.path is not None
     program = paddle_program(request.source.path)
     assert program is not None
     weights = next(
@@ -100,12 +111,28 @@ def export(request: Request) -> Exported:
     for path in (program, weights):
         onnx_files.refuse_pointer(path)
     paddle_weights.refuse_truncated(weights)
-    python = paddle_setup.named(request.options.python, request.folder)
+    return program, weights
+
+
+def _interpreter(request: Request) -> tuple[Interpreter, bool]:
+    """The interpreter that has Paddle, and whether it had to be set up now."""
+    assert request.hints is not None
+    named = paddle_setup.named(request.options.python, request.folder)
+    return (named, False) if named else paddle_setup.managed(request.hints)
+
+
+def load(request: Request, inputs: Sequence[str]) -> Runner:
+    program, weights = _files(request)
+    python, _ = _interpreter(request)
+    return lambda feed: _infer(python, program, weights, {name: feed[name] for name in inputs})[0]
+
+
+def export(request: Request) -> Exported:
+    program, weights = _files(request)
+    python, fresh = _interpreter(request)
     warnings = []
-    if python is None:
-        python, fresh = paddle_setup.managed(request.hints)
-        if fresh:
-            warnings.append(f"installed {' and '.join(paddle_setup.PACKAGES[:2])} in the cache, for later runs too")
+    if fresh:
+        warnings.append(f"installed {' and '.join(paddle_setup.PACKAGES[:2])} in the cache, for later runs too")
     has_legacy = program.suffix == ".pdmodel" and python.legacy.is_dir()
     problems = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from calibration.graphs import graph
 from optimizer.errors import InputError
-from optimizer.frameworks import Exported
+from optimizer.frameworks import Exported, Runner
 from optimizer.tensors.arrays import Array, Feed
 
 OUTPUT = "embedding"
@@ -20,6 +20,11 @@ def _expected(feed: Feed, tokens: Array, method: str, normalize: bool) -> Feed:
     weights = feed[_MASK][..., None].astype(tokens.dtype)
     pooled = tokens[:, 0] if method == "cls" else (tokens * weights).sum(axis=1) / weights.sum(axis=1)
     return {OUTPUT: pooled / np.linalg.norm(pooled, axis=1, keepdims=True) if normalize else pooled}
+
+
+def after(source: Runner, method: str, *, normalize: bool) -> Runner:
+    """`source` with the head that `add` gives its export, computed by NumPy."""
+    return lambda feed: [_expected(feed, source(feed)[0], method, normalize)[OUTPUT]]
 
 
 def add(exported: Exported, method: str, *, normalize: bool) -> Exported:

@@ -1,24 +1,25 @@
-"""PyTorch modules and `.pt2` programs, through `torch.onnx.export`."""
+"""`.pt2` programs, and the conversion that every kind of PyTorch module shares, through `torch.onnx.export`."""
 
 from __future__ import annotations
 
 import inspect
 import sys
 from ast import literal_eval
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
+from torch.utils import _pytree
 
 from calibration.graphs.graph import Editor
 from optimizer.errors import InputError, suggest
-from optimizer.frameworks import Exported, ExportOptions, InputSpec, Request
-from optimizer.options import usercode
+from optimizer.frameworks import Exported, ExportOptions, InputSpec, Request, Runner
 from optimizer.tensors import feeds
-from optimizer.tensors.arrays import Feed
+from optimizer.tensors.arrays import Array, Feed
 from optimizer.tensors.signature import Tensor
 
 Axes = Mapping[str, Mapping[int, str]]
@@ -49,7 +50,7 @@ def from_specs(specs: Mapping[str, InputSpec]) -> tuple[dict[str, Any], Axes]:
 
 def _flattened(result: Any) -> dict[str, Any]:
     """A module's output tensors in the exporter's order, by key where they have one."""
-    leaves = [leaf for leaf in torch.utils._pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    leaves = [leaf for leaf in _pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
     if isinstance(result, Mapping) and all(isinstance(value, torch.Tensor) for value in result.values()):
         return dict(result)
     return {"output" if len(leaves) == 1 else f"output_{index}": leaf for index, leaf in enumerate(leaves)}
@@ -81,15 +82,22 @@ def _onnx(module: Any, arguments: tuple[Any, ...], **options: Any) -> ir.Model:
     return model
 
 
-def _checks(module: Any, model: ir.Model, examples: Iterable[Feed]) -> list[tuple[Feed, Feed]]:
-    """Each of the `examples`, with the module's outputs for it under the ONNX model's names."""
-    names = [value.name or "" for value in model.graph.outputs]
-    checks = []
-    for feed in examples:
+def runner(module: Callable[..., Any], inputs: Sequence[str]) -> Runner:
+    """Calls `module` with these inputs as its positional arguments."""
+
+    def run(feed: Feed) -> list[Array]:
         with torch.no_grad():
-            outputs = _flattened(module(*map(torch.tensor, feed.values())))
-        checks.append((feed, {name: t.numpy() for name, t in zip(names, outputs.values(), strict=True)}))
-    return checks
+            outputs = _flattened(module(*(torch.tensor(feed[name]) for name in inputs)))
+        return [tensor.detach().numpy().copy() for tensor in outputs.values()]
+
+    return run
+
+
+def _exported(model: ir.Model, source: Runner, examples: Iterable[Feed]) -> Exported:
+    """`model` with each of the `examples`, and the source's outputs for it under the ONNX model's names."""
+    names = [value.name or "" for value in model.graph.outputs]
+    checks = [(feed, dict(zip(names, source(feed), strict=True))) for feed in examples]
+    return Exported(model, checks, notes={"framework": f"torch {torch.__version__}"})
 
 
 def _resized(feed: Feed, axes: Axes, change: Mapping[str, int]) -> Feed:
@@ -100,8 +108,32 @@ def _resized(feed: Feed, axes: Axes, change: Mapping[str, int]) -> Feed:
     return {name: feeds.stretch(array, grown[name]) for name, array in feed.items()}
 
 
-def convert(module: Any, example: Mapping[str, Any], axes: Axes, options: ExportOptions) -> Exported:
-    """`example` holds the module's positional arguments, under the names that the inputs will have."""
+@dataclass(frozen=True)
+class Prepared:
+    """A module that has run on its example, with all that the exporter is told of it."""
+
+    module: Any
+    # The positional arguments, under the names that the inputs will have.
+    feed: Feed
+    axes: Axes
+    outputs: list[str]
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return tuple(map(torch.tensor, self.feed.values()))
+
+    def dynamic_shapes(self, dimension: Callable[[str], Any] = str) -> tuple[Any, ...] | None:
+        """The axes as `torch.export` takes them, with `dimension` saying what stands for each name."""
+        axes = [self.axes.get(name, {}) for name in self.feed]
+        if not any(axes):
+            return None
+        dynamic = tuple({axis: dimension(label) for axis, label in dims.items()} or None for dims in axes)
+        packed = any(p.kind is p.VAR_POSITIONAL for p in inspect.signature(self.module.forward).parameters.values())
+        return (dynamic,) if packed else dynamic
+
+
+def prepare(module: Any, example: Mapping[str, Any], axes: Axes, options: ExportOptions) -> Prepared:
+    """Check the options against `module`, and that it takes `example`, which holds its positional arguments."""
     axes = axes if options.dynamic_axes is None else options.dynamic_axes
     for name, dims in axes.items():
         if name not in example:
@@ -113,11 +145,10 @@ def convert(module: Any, example: Mapping[str, Any], axes: Axes, options: Export
     feed = _resized(
         feed, axes, {label: 1 for n, dims in axes.items() for i, label in dims.items() if feed[n].shape[i] == 1}
     )
-    arguments = tuple(map(torch.tensor, feed.values()))
     module = module.eval().cpu()
     try:
         with torch.no_grad():
-            outputs = list(_flattened(module(*arguments)))
+            outputs = list(_flattened(module(*map(torch.tensor, feed.values()))))
     except Exception as error:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
         raise InputError(
@@ -125,85 +156,58 @@ def convert(module: Any, example: Mapping[str, Any], axes: Axes, options: Export
         ) from error
     if options.outputs and len(options.outputs) != len(outputs):
         raise InputError(f"`outputs` has {len(options.outputs)} names, and the model has {len(outputs)} outputs.")
-    dynamic = tuple(dict(axes.get(name, {})) or None for name in feed)
-    packed = any(p.kind is p.VAR_POSITIONAL for p in inspect.signature(module.forward).parameters.values())
+    return Prepared(module, feed, axes, list(options.outputs or outputs))
+
+
+def convert(prepared: Prepared, opset: int) -> Exported:
+    feed, axes = prepared.feed, prepared.axes
     model = _onnx(
-        module,
-        arguments,
+        prepared.module,
+        prepared.arguments,
         input_names=list(feed),
-        output_names=list(options.outputs or outputs),
-        dynamic_shapes=((dynamic,) if packed else dynamic) if any(dynamic) else None,
-        opset_version=options.opset,
+        output_names=prepared.outputs,
+        dynamic_shapes=prepared.dynamic_shapes(),
+        opset_version=opset,
     )
     # A second shape shows that no size was traced in as a constant.
     free = {d.value for value in model.graph.inputs for d in value.shape or () if not isinstance(d, int)}
     other = _resized(
         feed, axes, {label: 1 for label in free & {"batch", "sequence", *(d.get(0) for d in axes.values())} if label}
     )
-    return Exported(model, _checks(module, model, [feed, other]), notes={"framework": f"torch {torch.__version__}"})
+    return _exported(model, runner(prepared.module, list(feed)), [feed, other])
 
 
-def _example(module: Any, given: Any, request: Request) -> tuple[dict[str, Any], Axes]:
-    """The module's inputs and their dynamic axes: from the options, else the example `given`, else the data."""
-    if request.options.inputs:
-        return from_specs(request.options.inputs)
-    parameters = [
-        p.name for p in inspect.signature(module.forward).parameters.values() if p.kind is not p.VAR_POSITIONAL
-    ]
-    from_data = {tensor.name: tensor for tensor in request.data_inputs}
-    if given is None and not from_data:
-        raise InputError(
-            f"the model's input shapes are not known. Return `model, example_inputs` from `{request.source.name}`, "
-            "or write `export: {inputs: {x: {shape: [batch, 3, 224, 224]}}}`."
-        )
-    if given is None:
-        names = [name for name in parameters if name in from_data] or list(from_data)[: len(parameters) or None]
-        specs = {name or (parameters or ["input"])[0]: from_data[name] for name in names}
-        return from_specs({name: InputSpec(shape=t.shape or (), dtype=t.dtype) for name, t in specs.items()})
-    if isinstance(given, Mapping):
-        example = {
-            name: given[name] for name in (parameters if set(given) <= set(parameters) else given) if name in given
-        }
-    else:
-        tensors = list(given) if isinstance(given, tuple | list) else [given]
-        names = [*parameters, *(f"input_{index}" for index in range(len(parameters), len(tensors)))][: len(tensors)]
-        if not set(names) <= from_data.keys() and len(from_data) == len(tensors) and all(from_data):
-            names = list(from_data)
-        example = dict(zip(names, tensors, strict=True))
-    example = {name: torch.as_tensor(tensor) for name, tensor in example.items()}
-    return example, {name: {0: "batch"} for name, tensor in example.items() if tensor.ndim}
-
-
-def _program(request: Request) -> Exported:
+def _read_program(request: Request) -> Any:
+    tolerate_torchvision()
     try:
-        program = torch.export.load(request.source.path)
+        return torch.export.load(request.source.path)
     except Exception as error:
         raise InputError(f"{request.source.path} is not a program from `torch.export.save` ({error}).") from error
-    outputs = len(program.graph_signature.user_outputs)
-    names = request.options.outputs or (["output"] if outputs == 1 else [f"output_{i}" for i in range(outputs)])
-    model = _onnx(program, (), output_names=list(names), opset_version=request.options.opset)
-    arguments, keywords = program.example_inputs
-    tensors = [
-        leaf for leaf in torch.utils._pytree.tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor)
-    ]
-    feed = {
-        value.name or "": tensor.detach().numpy() for value, tensor in zip(model.graph.inputs, tensors, strict=True)
-    }
-    checks = _checks(lambda *_: program.module()(*arguments, **keywords), model, [feed])
-    return Exported(model, checks, notes={"framework": f"torch {torch.__version__}"})
+
+
+def _program_runner(program: Any, inputs: Sequence[str]) -> Runner:
+    """The inputs take the places of the tensors in the program's example, however that nests them."""
+    module = program.module()
+
+    def call(*tensors: Any) -> Any:
+        given = iter(tensors)
+        arguments, keywords = _pytree.tree_map_only(torch.Tensor, lambda _: next(given), program.example_inputs)
+        return module(*arguments, **keywords)
+
+    return runner(call, inputs)
+
+
+def load(request: Request, inputs: Sequence[str]) -> Runner:
+    return _program_runner(_read_program(request), inputs)
 
 
 def export(request: Request) -> Exported:
-    source = request.source
-    assert source.path is not None
-    tolerate_torchvision()
-    if source.name is None:
-        return _program(request)
-    torch.manual_seed(0)
-    with usercode.calling(source.path, source.name, request.folder, request.options.args) as result:
-        module, given = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    if not isinstance(module, torch.nn.Module):
-        raise InputError(
-            f"{source.path.name}:{source.name} must return a torch.nn.Module, or one with its example inputs."
-        )
-    return convert(module, *_example(module, given, request), request.options)
+    program = _read_program(request)
+    outputs = len(program.graph_signature.user_outputs)
+    names = request.options.outputs or (["output"] if outputs == 1 else [f"output_{i}" for i in range(outputs)])
+    model = _onnx(program, (), output_names=list(names), opset_version=request.options.opset)
+    tensors = [leaf for leaf in _pytree.tree_leaves(program.example_inputs) if isinstance(leaf, torch.Tensor)]
+    feed = {
+        value.name or "": tensor.detach().numpy() for value, tensor in zip(model.graph.inputs, tensors, strict=True)
+    }
+    return _exported(model, _program_runner(program, list(feed)), [feed])

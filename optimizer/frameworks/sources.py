@@ -76,7 +76,7 @@ def identify(model: Companions, options: ExportOptions) -> Source:
             return Source("pytorch", _TORCH, path)
         case ".py":
             usercode.check(path, function)
-            return Source("pytorch", _TORCH, path, function)
+            return Source("torch_code", _TORCH, path, function)
         case ".keras" | ".h5":
             return Source("tensorflow", _TENSORFLOW, path)
         case ".pdmodel" | ".pdiparams" | ".json" if paddle_program(path.parent):

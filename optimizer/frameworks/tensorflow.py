@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from calibration.graphs import graph
 from optimizer.errors import InputError
-from optimizer.frameworks import Exported, Request
+from optimizer.frameworks import Exported, Request, Runner
 from optimizer.storage import onnx_files
 from optimizer.tensors import feeds, signature
-from optimizer.tensors.arrays import Feed
+from optimizer.tensors.arrays import Array, Feed
 
 _NEWEST_OPSET = 18
 Loaded = tuple[Callable[..., dict[str, Any]], list[Any]]
@@ -62,18 +62,37 @@ def _named(model: ir.Model, inputs: list[str], outputs: list[str]) -> ir.Model:
     return graph.infer_types(model)
 
 
-def export(request: Request) -> Exported:
+def _read(path: Path) -> Loaded:
+    """The model as a function from its inputs in order to its outputs by name, and the inputs' specs."""
     os.environ.update(KERAS_BACKEND="tensorflow", CUDA_VISIBLE_DEVICES="")
+    import tensorflow as tf
+
+    onnx_files.refuse_pointer(path / "saved_model.pb" if path.is_dir() else path)
+    try:
+        return (_saved_model if path.is_dir() else _keras)(tf, path)
+    except Exception as error:
+        raise InputError(f"TensorFlow cannot load {path}: {str(error).strip()[:500]}") from error
+
+
+def load(request: Request, inputs: Sequence[str]) -> Runner:
+    assert request.source.path is not None
+    call, _ = _read(request.source.path)
+    import tensorflow as tf
+
+    def run(feed: Feed) -> list[Array]:
+        outputs = call(*(tf.constant(feed[name]) for name in inputs))
+        return [outputs[name].numpy() for name in sorted(outputs)]
+
+    return run
+
+
+def export(request: Request) -> Exported:
+    path = request.source.path
+    assert path is not None
+    call, specs = _read(path)
     import tensorflow as tf
     import tf2onnx
 
-    path = request.source.path
-    assert path is not None
-    onnx_files.refuse_pointer(path / "saved_model.pb" if path.is_dir() else path)
-    try:
-        call, specs = (_saved_model if path.is_dir() else _keras)(tf, path)
-    except Exception as error:
-        raise InputError(f"TensorFlow cannot load {path}: {str(error).strip()[:500]}") from error
     function = tf.function(call, input_signature=specs)
     names = sorted(function.get_concrete_function().structured_outputs)
     try:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from optimizer.errors import InputError
-from optimizer.frameworks import Exported, InputSpec, Request, pytorch
+from optimizer.frameworks import Exported, InputSpec, Request, Runner, pytorch
 
 
-def export(request: Request) -> Exported:
+def _pretrained(request: Request) -> tuple[Any, dict[str, Any]]:
+    """The model, and how its images are prepared."""
     pytorch.tolerate_torchvision()
     import timm
 
@@ -18,7 +21,17 @@ def export(request: Request) -> Exported:
         module = timm.create_model(where, pretrained=True, exportable=True, **options.args)
     except (OSError, RuntimeError, KeyError, TypeError) as error:
         raise InputError(f"timm cannot load {source.name or source.path}: {error}") from error
-    config = timm.data.resolve_model_data_config(module)
+    return module, timm.data.resolve_model_data_config(module)
+
+
+def load(request: Request, inputs: Sequence[str]) -> Runner:
+    module, _ = _pretrained(request)
+    return pytorch.runner(module.eval().cpu(), inputs)
+
+
+def export(request: Request) -> Exported:
+    options = request.options
+    module, config = _pretrained(request)
     specs = options.inputs or {"x": InputSpec(shape=("batch", *config["input_size"]))}
-    exported = pytorch.convert(module, *pytorch.from_specs(specs), options)
+    exported = pytorch.convert(pytorch.prepare(module, *pytorch.from_specs(specs), options), options.opset)
     return replace(exported, notes=exported.notes | {"preprocessing": config})

@@ -53,9 +53,8 @@ class Plan:
     _wasted: dict[str, str] = field(default_factory=dict)
 
     def unblocked(self, step: Step) -> bool:
-        """Exporting and loading come first, so that all the rest can be checked against what they give."""
-        roots = (other.id for other in self.steps.values() if step.waits_for and not other.waits_for)
-        return all(need in self.results for need in (*step.waits_for, *roots))
+        early = (other.id for other in self.steps.values() if other.early and not step.early)
+        return all(need in self.results for need in (*step.waits_for, *early))
 
     def input_problems(self, model: Mapping[str, Any] | None) -> list[OptimizeError]:
         steps = self.steps.values()
@@ -63,8 +62,8 @@ class Plan:
         return preflight.input_problems(self.steps, model, data)
 
     def check_before(self, step: Step) -> None:
-        """Once before the first root that has to run, and once before the first of the others."""
-        exported = bool(step.waits_for)
+        """Once before the first early step that has to run, and once before the first of the others."""
+        exported = not step.early
         if exported not in self._checked and not self.awaits_verdict(step):
             self._checked.add(exported)
             models = (

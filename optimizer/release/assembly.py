@@ -133,10 +133,13 @@ def _options(options: Options, place: Place | None, store: Store) -> Any:
 
 
 def _source(recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) -> dict[str, Any]:
-    result = next(results[step.id] for step in steps.values() if "original" in step.definition.gives)
+    export = next(step for step in steps.values() if "original" in step.definition.gives)
+    # The export of `net.py:build` is keyed by its traced program, so only the step that traced it names the file.
+    reader = export.inputs["program"].step if "program" in export.inputs else export.id
+    digest = results[reader].fingerprint.get("files", {}).get("model")
     model = recipe.url or (recipe.model if "://" in recipe.model else Path(recipe.model).name)
-    digest = result.fingerprint.get("files", {}).get("model")
-    return {"model": recipe.shown("model", model), "sha256": digest, **recipe.document.redact(result.notes)}
+    notes = recipe.document.redact(results[export.id].notes)
+    return {"model": recipe.shown("model", model), "sha256": digest, **notes}
 
 
 def _environment(recipe: Recipe, steps: dict[str, Step]) -> dict[str, Any]:

@@ -71,6 +71,11 @@ class Step:
         return list(dict.fromkeys([link.step for link in self.inputs.values()] + self.after))
 
     @property
+    def early(self) -> bool:
+        """Exporting and loading come first, so that all the rest can be checked against what they give."""
+        return not self.waits_for or "original" in self.definition.gives
+
+    @property
     def tools(self) -> list[str]:
         return list(dict.fromkeys([*self.definition.tools, *self.uses.tools]))
 

@@ -1,0 +1,134 @@
+"""`net.py:build`: a function of the user's that gives a PyTorch module.
+
+The function may read anything, so no list of files can say whether its module has changed. Its traced program can: that
+holds the weights, and whatever helper modules, attributes and the environment made of `forward`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.onnx._internal.exporter import _capture_strategies, _flags
+
+from optimizer.errors import InputError
+from optimizer.frameworks import Exported, InputSpec, Request, Runner, pytorch
+from optimizer.frameworks.pytorch import Axes, Prepared, from_specs
+from optimizer.options import usercode
+from optimizer.storage import digests
+from optimizer.tensors.signature import Signature
+
+# PyTorch's own operators. A program only names any other, so its text does not say what that computes.
+_NAMESPACES = ("aten", "prims", "onnx", "onnx_symbolic", "higher_order", "torchvision", "quantized_decomposed")
+
+
+def _build(request: Request) -> tuple[Any, Any]:
+    """The function's module, and its example inputs or None."""
+    source = request.source
+    assert source.path is not None and source.name is not None
+    pytorch.tolerate_torchvision()
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0)
+    with usercode.calling(source.path, source.name, request.folder, request.options.args) as result:
+        module, given = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(
+            f"{source.path.name}:{source.name} must return a torch.nn.Module, or one with its example inputs."
+        )
+    return module, given
+
+
+def _example(module: Any, given: Any, request: Request) -> tuple[dict[str, Any], Axes]:
+    """The module's inputs and their dynamic axes: from the options, else the example `given`, else the data."""
+    if request.options.inputs:
+        return from_specs(request.options.inputs)
+    parameters = [
+        p.name for p in inspect.signature(module.forward).parameters.values() if p.kind is not p.VAR_POSITIONAL
+    ]
+    from_data = {tensor.name: tensor for tensor in request.data_inputs}
+    if given is None and not from_data:
+        raise InputError(
+            f"the model's input shapes are not known. Return `model, example_inputs` from `{request.source.name}`, "
+            "or write `export: {inputs: {x: {shape: [batch, 3, 224, 224]}}}`."
+        )
+    if given is None:
+        names = [name for name in parameters if name in from_data] or list(from_data)[: len(parameters) or None]
+        specs = {name or (parameters or ["input"])[0]: from_data[name] for name in names}
+        return from_specs({name: InputSpec(shape=t.shape or (), dtype=t.dtype) for name, t in specs.items()})
+    if isinstance(given, Mapping):
+        example = {
+            name: given[name] for name in (parameters if set(given) <= set(parameters) else given) if name in given
+        }
+    else:
+        tensors = list(given) if isinstance(given, tuple | list) else [given]
+        names = [*parameters, *(f"input_{index}" for index in range(len(parameters), len(tensors)))][: len(tensors)]
+        if not set(names) <= from_data.keys() and len(from_data) == len(tensors) and all(from_data):
+            names = list(from_data)
+        example = dict(zip(names, tensors, strict=True))
+    example = {name: torch.as_tensor(tensor) for name, tensor in example.items()}
+    return example, {name: {0: "batch"} for name, tensor in example.items() if tensor.ndim}
+
+
+def _tensor_digest(tensor: Any) -> str:
+    content = tensor.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha256(content).hexdigest()}"
+
+
+def _digest(prepared: Prepared) -> str | None:
+    """Of all that the exporter would convert. None if the module cannot be traced, or its program does not say all."""
+    # The exporter's own first step, so that the module takes the branches that it would take there.
+    capture = _flags.set_onnx_exporting_flag(_capture_strategies.TorchExportNonStrictStrategy())
+    dynamic = prepared.dynamic_shapes(lambda _: torch.export.Dim.DYNAMIC)
+    program = capture(prepared.module, prepared.arguments, None, dynamic).exported_program
+    if program is None:
+        return None
+    graphs = [part for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]
+    nodes = [node for part in graphs for node in part.graph.nodes]
+    tensors = {**program.state_dict, **program.constants}
+    if any(getattr(node.target, "namespace", "aten") not in _NAMESPACES for node in nodes):
+        return None
+    if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors.values()):
+        return None
+    return digests.of_value(
+        {
+            "code": [part.code for part in graphs],
+            # The ONNX nodes are named after these.
+            "modules": [list(node.meta.get("nn_module_stack", {}).values()) for node in nodes],
+            "signature": str(program.graph_signature),
+            "ranges": str(program.range_constraints),
+            "tensors": {name: _tensor_digest(tensor) for name, tensor in tensors.items()},
+            "inputs": [[name, array.dtype.name, array.shape] for name, array in prepared.feed.items()],
+            "axes": prepared.axes,
+            "outputs": prepared.outputs,
+        }
+    )
+
+
+def trace(request: Request) -> tuple[str | None, Signature]:
+    """Run the function. Returns its program's digest, and as much of `request.data_inputs` as the export depends on."""
+    module, given = _build(request)
+    prepared = pytorch.prepare(module, *_example(module, given, request), request.options)
+    if given is None:
+        return _digest(prepared), request.data_inputs
+    return _digest(prepared), [replace(tensor, shape=None) for tensor in request.data_inputs]
+
+
+def load(request: Request, inputs: Sequence[str]) -> Runner:
+    return pytorch.runner(_build(request)[0].eval().cpu(), inputs)
+
+
+def export(request: Request) -> Exported:
+    module, given = _build(request)
+    prepared = pytorch.prepare(module, *_example(module, given, request), request.options)
+    if request.program is not None and _digest(prepared) != request.program:
+        raise InputError(
+            f"`{request.source.name}` gave two different models in one run, so no export can be held against it. "
+            "Seed what it draws at random, or have it load saved weights, and leave its files alone during a run."
+        )
+    return pytorch.convert(prepared, request.options.opset)

@@ -1,0 +1,142 @@
+"""`fidelity`: the export against its framework, on real batches and at the profiles' corners.
+
+`parity` holds an engine against the export, and takes this step's empty output, so that it waits for this link too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from optimizer import frameworks
+from optimizer.api import MODEL, Context, Implied, Options, Pass, Setting, Uses
+from optimizer.errors import InputError
+from optimizer.frameworks import ExportOptions, Runner
+from optimizer.tensors import feeds, profiles
+from optimizer.tensors.arrays import Array, Feed
+from optimizer.tensors.corners import CornerSamples
+from optimizer.tensors.signature import spell
+from passes import export
+from passes.export import ExportFacts
+
+if TYPE_CHECKING:
+    from optimizer.frameworks.faithful import Judge
+
+
+class FidelityOptions(Options):
+    data: str
+    export: ExportOptions
+
+
+def implied(data: str, setting: Setting) -> dict[str, Implied]:
+    """For the `Uses.implied` of a gate that reads this data set. An ONNX source is its own export, and needs none."""
+    options = setting.upstream.get("original")
+    if not isinstance(options, ExportOptions) or export.identify(options, setting).framework == "onnx_file":
+        return {}
+    return {"fidelity": Implied("fidelity", FidelityOptions(data=data, export=options))}
+
+
+def prepare(options: FidelityOptions, setting: Setting) -> Uses:
+    return replace(export.source_uses(options.export, setting), data={"validation": setting.data_set(options.data)})
+
+
+def _shapes(feed: Feed) -> str:
+    return ", ".join(f"{name} {spell(array.shape)}" for name, array in feed.items())
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def _real_batches(context: Context[ExportFacts]) -> Iterator[tuple[int, Feed]]:
+    """The data as the engine gets it, each part with the number of its batch."""
+    data, original = context.data["validation"], context.inputs["original"]
+    inputs = profiles.narrowed(original.inputs, context.profiles) if data.adapts else original.inputs
+    for number, batch in enumerate(data.batches(inputs)):
+        for feed, _ in feeds.rebatch(batch.feed, inputs, context.profiles):
+            yield number, feed
+
+
+def _run_real(source: Runner, feed: Feed, place: str, context: Context[ExportFacts]) -> tuple[Feed, list[Array]]:
+    """`feed` and the source's outputs for it. If it takes no batch of that size, as many samples as its example has."""
+    try:
+        return feed, source(feed)
+    except Exception as error:
+        refusal = f"the source model fails on {place}, {_shapes(feed)}: {_first_line(error)}"
+    size, example = feeds.batch_size(feed), context.inputs["original"].model.example
+    resized = {n: feeds.stretch(a, example[n][:1]) if a.shape[:1] == (size,) else a for n, a in feed.items()}
+    try:
+        outputs = source(resized)
+    except Exception as error:
+        raise InputError(
+            f"{refusal}\n  Nothing then shows that the export is right there. Change the data or the model."
+        ) from error
+    context.warnings.append(f"{refusal}. The export was checked on {_shapes(resized)} in its place")
+    return resized, outputs
+
+
+def _run_corner(source: Runner, feed: Feed) -> Feed:
+    try:
+        return {str(index): array for index, array in enumerate(source(feed))}
+    except Exception as error:
+        print(f"The source fails on {_shapes(feed)}: {error}")
+        raise InputError(_first_line(error)) from error
+
+
+def _compare(judge: Judge, feed: Feed, wanted: list[Array], place: str) -> float:
+    """The export's error on `feed`, or an InputError if that is beyond the tolerance."""
+    from optimizer.backends.onnxruntime.cpu_runner import REFUSALS
+
+    try:
+        difference = judge.difference(feed, wanted)
+    except REFUSALS as error:
+        problem, advice = f"the export fails where the source does not ({_first_line(error)})", judge.advice()
+    else:
+        if difference.error <= judge.tolerance:
+            return difference.error
+        problem, advice = difference.description, judge.advice(difference.error)
+    raise InputError(f"the export differs from the source on {place}, {_shapes(feed)}: {problem}.\n  {advice}")
+
+
+def run(options: FidelityOptions, context: Context[ExportFacts]) -> None:
+    from optimizer.frameworks import faithful, pooling, spanning
+
+    facts, original = context.facts, context.inputs["original"]
+    request = export.request_for(options.export, context)
+    # An edit to a branch that tracing did not take leaves the export as it was, and makes it wrong.
+    context.reusable = options.export.cache or not request.source.is_code
+    source = frameworks.load(request, [tensor.name for tensor in original.inputs])
+    if facts.pooling != "none":
+        source = pooling.after(source, facts.pooling, normalize=facts.normalize)
+    judge = faithful.Judge(original.folder / MODEL, options.export.tolerance)
+
+    chosen, samples = spanning.choose(_real_batches(context)), CornerSamples()
+    errors = []
+    for number, feed in chosen:
+        place = f"batch {number} of data.{options.data}"
+        errors.append(_compare(judge, *_run_real(source, feed, place, context), place))
+        samples.add(feed)
+    corners = []
+    for corner in samples.run(partial(_run_corner, source), context.profiles):
+        if corner.caveat:
+            context.warnings.append(f"the export was not checked at the corner {corner.label}, where the source fails")
+        elif corner.feed is not None and corner.outputs is not None:
+            errors.append(_compare(judge, corner.feed, list(corner.outputs.values()), f"the corner {corner.label}"))
+            corners.append(corner.label)
+    context.describe("fidelity")
+    context.notes |= {"error": max(errors), "batches": len(chosen), "corners": corners}
+
+
+PASS = Pass(
+    FidelityOptions,
+    run,
+    takes=("original",),
+    may_take=("profiles",),
+    gives=("fidelity",),
+    tools=("onnxruntime",),
+    prepare=prepare,
+    isolated=True,
+    internal=True,
+)
