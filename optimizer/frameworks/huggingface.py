@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from optimizer.errors import InputError, suggest
-from optimizer.frameworks import Exported, InputSpec, Request, Runner, pytorch
+from optimizer.frameworks import Exported, InputSpec, Request, Runner, Source, pytorch
 
 _TOKENS = InputSpec(shape=("batch", "sequence"), dtype="int64", example=(2, 16))
+_WAVEFORM = InputSpec(shape=("batch", "samples"), example=(2, 16000))
 
 
 class _Positional(torch.nn.Module):  # type: ignore[misc]
@@ -34,8 +35,23 @@ class _Positional(torch.nn.Module):  # type: ignore[misc]
         return {name: found[name] for name in self.outputs or kept}
 
 
+def _audio_inputs(source: Source) -> dict[str, InputSpec]:
+    """A model that was trained without a mask gets none: it expects to be padded with silence."""
+    import transformers
+
+    try:
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(
+            str(source.path or source.name), revision=source.revision
+        )
+    except OSError:
+        return {"input_values": _WAVEFORM}
+    if getattr(extractor, "return_attention_mask", False):
+        return {"input_values": _WAVEFORM, "attention_mask": _WAVEFORM.model_copy(update={"dtype": "int64"})}
+    return {"input_values": _WAVEFORM}
+
+
 def _inputs(module: Any, request: Request) -> dict[str, InputSpec]:
-    """The inputs to export with, for an image or a text model."""
+    """The inputs to export with, for an image, audio or text model."""
     config = module.config
     accepted = inspect.signature(module.forward).parameters
     if module.main_input_name == "pixel_values":
@@ -48,6 +64,8 @@ def _inputs(module: Any, request: Request) -> dict[str, InputSpec]:
         return {
             "pixel_values": InputSpec(shape=("batch", channels, *((size, size) if isinstance(size, int) else size)))
         }
+    if module.main_input_name == "input_values":
+        return _audio_inputs(request.source)
     if module.main_input_name != "input_ids":
         raise InputError(
             f"the model takes `{module.main_input_name}`. Describe its inputs with `export: {{inputs: ...}}`."
@@ -65,6 +83,8 @@ def _pretrained(request: Request) -> tuple[Any, str]:
     pytorch.tolerate_torchvision()
     import transformers
 
+    # Weights that the checkpoint lacks are drawn at random, and must be the same each time that it is loaded.
+    torch.manual_seed(0)
     source, options = request.source, request.options
     where = str(source.path or source.name)
     try:
@@ -100,4 +120,6 @@ def export(request: Request) -> Exported:
         example["attention_mask"][0, -3:] = 0
     prepared = pytorch.prepare(_Positional(module, list(example), options.outputs), example, axes, options)
     exported = pytorch.convert(prepared, options.opset)
-    return replace(exported, notes=exported.notes | {"architecture": architecture})
+    # A waveform of the usual guess's length is shorter than the model's first window.
+    accepted = {name: list(tensor.shape) for name, tensor in example.items()} if "input_values" in example else {}
+    return replace(exported, notes=exported.notes | {"architecture": architecture}, accepted=accepted)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from optimizer.errors import InputError
 from optimizer.frameworks import Exported, InputSpec, Request, Runner, pytorch
 
@@ -15,6 +17,8 @@ def _pretrained(request: Request) -> tuple[Any, dict[str, Any]]:
     pytorch.tolerate_torchvision()
     import timm
 
+    # A head that `args` replaces is drawn at random, and must be the same each time that it is loaded.
+    torch.manual_seed(0)
     source, options = request.source, request.options
     where = f"local-dir:{source.path}" if source.path else f"hf-hub:{source.name}@{source.revision}"
     try:

@@ -52,7 +52,7 @@ def test_a_pytorch_module_is_exported_with_a_dynamic_batch_and_its_imports_in_th
     assert manifest["engines"][0]["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["batch", 3, 16, 16]}]
     assert manifest["source"]["relative_error"] < 1e-5
     isolated.file("widths.py", "WIDTH = 12\n")
-    assert isolated.plan()["export"]["reasons"] == ["a file that it reads changed"]
+    assert isolated.run()["engines"][0]["outputs"][0]["shape"] == ["batch", 12]
 
 
 def test_a_pt2_program_and_a_model_that_does_not_match_itself(project):
@@ -92,6 +92,31 @@ def test_a_hugging_face_folder_brings_its_task_tokenizer_and_classes(project):
     assert [tensor["name"] for tensor in engine["inputs"]] == ["input_ids", "attention_mask", "token_type_ids"]
     assert (engine["profiles"][0]["input_ids"]["min"], engine["profiles"][0]["input_ids"]["max"]) == ([1, 3], [2, 7])
     assert engine["metrics"]["top1"] == engine["metrics"]["reference_top1"]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_speech_model_takes_waveforms_and_a_mask_only_if_it_was_trained_with_one(project, masked):
+    from optimizer.frameworks.pytorch import tolerate_torchvision
+
+    tolerate_torchvision()
+    import transformers
+
+    config = transformers.Wav2Vec2Config(
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+        conv_dim=(8, 8),
+        conv_stride=(20, 16),
+        conv_kernel=(40, 20),
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
+    )
+    transformers.Wav2Vec2ForCTC(config).save_pretrained(project.folder / "speech")
+    transformers.Wav2Vec2FeatureExtractor(return_attention_mask=masked).save_pretrained(project.folder / "speech")
+    inputs = project.run("[build]", model="speech", data=None)["engines"][0]["inputs"]
+    names = ["input_values", "attention_mask"] if masked else ["input_values"]
+    assert [(tensor["name"], tensor["shape"]) for tensor in inputs] == [(n, ["batch", "samples"]) for n in names]
 
 
 @pytest.mark.network

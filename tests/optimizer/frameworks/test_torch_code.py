@@ -1,15 +1,20 @@
+import hashlib
+
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
+import optimizer
 from optimizer import InputError
 from optimizer.frameworks import ExportOptions, Request, Source
 
 NET = """
-import os, numpy, torch
+import os, torch
+from safetensors.torch import load_file
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.gain = torch.nn.Parameter(torch.tensor(numpy.load("gain.npy")))
+        self.gain = torch.nn.Parameter(load_file("gain.safetensors")["gain"])
         self.register_buffer("shift", torch.tensor(float(os.environ.get("SHIFT", 0))), persistent=False)
         self.power = int(os.environ.get("POWER", 1))
     def forward(self, x):
@@ -30,9 +35,19 @@ RECIPE = {"model": "net.py:build", "data": "{validation: {npz: v.npz}}"}
 @pytest.fixture
 def net(project):
     project.file("net.py", NET)
-    np.save(project.folder / "gain.npy", np.float32(1))
+    gain(project, 1)
     samples(project, 32)
     return project
+
+
+def gain(project, value):
+    save_file({"gain": np.float32([value])}, project.folder / "gain.safetensors")
+
+
+def released(project):
+    """What the published engine makes of ones."""
+    with optimizer.load(project.out) as engine:
+        return engine.run({"x": np.ones((8, 48, 8), "f4")})["output"].flat[0]
 
 
 def samples(project, length):
@@ -47,7 +62,7 @@ def test_the_digest_follows_weights_buffers_attributes_and_branches_and_not_comm
     seen = [torch_code.trace(request)[0]]
     net.file("net.py", f"# A comment.\n{NET}")
     assert torch_code.trace(request)[0] == seen[0]
-    np.save(net.folder / "gain.npy", np.float32(2))
+    gain(net, 2)
     seen.append(torch_code.trace(request)[0])
     for name in ("SHIFT", "POWER", "FLIP", "WINDOW"):
         monkeypatch.setenv(name, "2")
@@ -59,32 +74,35 @@ def test_the_digest_follows_weights_buffers_attributes_and_branches_and_not_comm
 
 def test_the_function_runs_every_time_and_the_export_only_when_its_program_changes(net, monkeypatch):
     first = net.run(f"[export: {{{AXES}}}, build]", **RECIPE)
-    assert len(first["source"]["sha256"]) == 64
+    assert first["source"]["sha256"] == hashlib.sha256(NET.encode()).hexdigest()
     assert first["source"]["relative_error"] < 1e-5
     assert "runs every time" in net.plan()["trace"]["reasons"][0]
     samples(net, 48)
     assert net.ran(net.run()) & {"trace", "export", "build", "fidelity"} == {"trace", "fidelity"}
+    assert released(net) == 1
+    gain(net, 2)
+    monkeypatch.setenv("SHIFT", "3")
+    net.run()
+    assert released(net) == 5
     # The example is on the same side of the branch as before, and the data no longer is.
     monkeypatch.setenv("WINDOW", "40")
-    np.save(net.folder / "gain.npy", np.float32(2))
     error = net.fails(InputError, r"batch 0 of data.validation, x \[8, 48, 8\]: `output` is off .*\n.*branches")
-    assert "export" in net.ran(error.manifest)
     assert "validated" not in [engine["status"] for engine in error.manifest["engines"]]
 
 
 def test_corners_are_checked_and_a_listed_function_is_cached(net, monkeypatch):
     def passes(longest):
         profile = f"{{x: {{min: 1x1x8, opt: 8x32x8, max: 8x{longest}x8}}}}"
-        return f"[export: {{{AXES}, files: [gain.npy], cache: true}}, shapes: {{profiles: {profile}}}, build]"
+        return f"[export: {{{AXES}, files: [gain.safetensors], cache: true}}, shapes: {{profiles: {profile}}}, build]"
 
     monkeypatch.setenv("WINDOW", "600")
     manifest = net.run(passes(550), **RECIPE)
-    assert manifest["source"]["checks"][0]["corners"] == ["profile 0 min", "profile 0 opt"]
-    assert any("not checked at the corner profile 0 max" in w and "too long" in w for w in manifest["warnings"])
+    assert net.step(manifest, "fidelity")["notes"]["corners"] == ["profile 0 min", "profile 0 opt"]
+    assert any("not checked at the corner profile 0 max" in w for w in manifest["warnings"])
     assert net.ran(net.run()) == set()
     error = net.fails(InputError, r"on the corner profile 0 max, x \[8, 700, 8\]", passes(700), **RECIPE)
     assert "export" not in net.ran(error.manifest)
-    np.save(net.folder / "gain.npy", np.float32(2))
+    gain(net, 2)
     assert net.plan()["export"]["status"] == "run"
 
 
