@@ -25,6 +25,7 @@ Steps hand each other `Artifact`s, which are folders. Each has a kind:
     model       `model.onnx`, described by a `ModelDescription`
     original    the model as it was exported
     fp32        the model before any pass lowered its precision
+    task        the model's task and preprocessing, in `Artifact.processor`. Take it with `Setting.task_step`
     profiles    the shapes to build for, in `Context.profiles`
     statistics  what `calibrate` measured
     engine      the runtime's own files, described by an `EngineDescription`
@@ -50,9 +51,10 @@ from typing_extensions import TypeVar
 from optimizer.backends import Engine
 from optimizer.backends.description import EngineDescription
 from optimizer.errors import InputError, suggest
+from optimizer.metrics.processor import Processor
 from optimizer.metrics.verdicts import Gate, Verdict
 from optimizer.options import InputPath, Names, Number, Options, Share
-from optimizer.options.implied import Implied
+from optimizer.options.implied import ForData, Implied
 from optimizer.tensors import signature
 from optimizer.tensors.description import ModelDescription
 
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from optimizer.data import DataSet
+    from optimizer.metrics.task import Task
     from optimizer.system.targets import Target
     from optimizer.tensors.arrays import Feed
     from optimizer.tensors.profiles import Profile
@@ -170,6 +173,11 @@ class Artifact:
         """An engine's `description`, which is its `meta` typed, its main file's `path`, and all of its `files`."""
         return Engine(self.folder, EngineDescription.model_validate(self.meta))
 
+    @cached_property
+    def processor(self) -> Processor:
+        """A task's `task`, which decodes outputs, and its `preparation`, which makes inputs."""
+        return Processor.restored(self.folder)
+
 
 @dataclass
 class Context(Generic[Facts]):
@@ -269,6 +277,9 @@ class Setting:
     baseline: Path | None = None
     # The id of the step that gives the engine.
     engine: str = ""
+    # The task that the recipe names, and whether a task may choose how images are prepared.
+    task: Task | None = None
+    guesses: bool = True
 
     def engine_uses(self, **data: str) -> Uses:
         """For a step that runs an engine: its target's tools and device, or after `select`, every target's.
@@ -281,6 +292,10 @@ class Setting:
             tools=[tool for target in targets for tool in target.runtime.tools],
             device=", ".join(dict.fromkeys(target.hardware() for target in targets)),
         )
+
+    def task_step(self, data: str) -> dict[str, Implied]:
+        """For `Uses.implied`: the input "task", with the preprocessing of this data set."""
+        return {"task": Implied("task", ForData(data=self.data_set(data)))}
 
     def data_set(self, name: str) -> str:
         """`name`, or an InputError if the recipe has no such data set."""

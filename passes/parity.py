@@ -42,9 +42,10 @@ class AccuracyOptions(Options):
     device: devices.DeviceOption = "auto"
     """Where the reference runs. `auto` is the GPU if a target needs one and onnxruntime-gpu is installed."""
 
-    @property
-    def request(self) -> Request:
-        return Request(self.metrics, self.postprocess)
+    def request(self, artifacts: Mapping[str, Artifact]) -> Request:
+        """A gate that was deferred by an earlier release has no task."""
+        task = artifacts["task"].processor.task if "task" in artifacts else None
+        return Request(self.metrics, self.postprocess, task=task)
 
 
 class ParityOptions(AccuracyOptions):
@@ -73,11 +74,11 @@ def prepare(options: AccuracyOptions, setting: Setting) -> Uses:
     if options.metrics:
         options.metrics.check_data(setting.data[name])
     wanted = ReferenceOptions(data=name, device=options.device, source=options.reference, keep_inputs=setting.deferred)
-    implied = fidelity.implied(name, setting) | {"reference": Implied("reference", wanted)}
+    implied = fidelity.implied(name, setting) | {"reference": Implied("reference", wanted)} | setting.task_step(name)
     if setting.deferred:
         return replace(setting.engine_uses(), implied=implied)
     uses = setting.engine_uses(validation=name)
-    return replace(uses, implied=implied, facts=Measuring.of(options.request))
+    return replace(uses, implied=implied, facts=Measuring.of(options.request({})))
 
 
 def check(options: AccuracyOptions, model: Mapping[str, Any], data: object) -> None:
@@ -99,7 +100,7 @@ def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder
         confidence=options.confidence,
         postprocessed=options.postprocess is not None,
     )
-    return Recording(folder, reference, options.request, accuracy.judge)
+    return Recording(folder, reference, options.request(artifacts), accuracy.judge)
 
 
 def _can_round(engine: Engine) -> bool:

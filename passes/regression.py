@@ -113,12 +113,11 @@ def _accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation])
     return Verdict(named, {"metrics": summary.figures(old, [])}, gates.caveats(metrics, named))
 
 
-def _recording(options: RegressionOptions, reference: Artifact, folder: Path) -> Recording:
+def _recording(options: RegressionOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
     from optimizer.metrics.recording import Recording
 
-    return Recording(
-        folder, Reference.at(reference.folder, reference.meta), options.request, partial(_accuracy, options)
-    )
+    reference = Reference.at(artifacts["reference"].folder, artifacts["reference"].meta)
+    return Recording(folder, reference, options.request(artifacts), partial(_accuracy, options))
 
 
 def _as_baseline(run: Callable[[Feed], Feed]) -> Callable[[Feed], Feed]:
@@ -145,7 +144,7 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
             raise InputError(
                 f"the baseline's {side} are {sorted(old)}, and these are {sorted(new)}, so they do not compare."
             )
-    recording = _recording(options, context.inputs["reference"], context.output("gate"))
+    recording = _recording(options, context.inputs, context.output("gate"))
 
     def batches() -> Iterator[Feed]:
         return (batch.feed for batch in data.batches(context.inputs["reference"].inputs))
@@ -171,7 +170,7 @@ def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verd
     found = artifacts["gate"].meta
     if found["baseline"] is None:
         return Verdict([], caveats=["not compared with a release in production, since there is no `--baseline`"])
-    accuracy = _recording(options, artifacts["reference"], artifacts["gate"].folder).verdict()
+    accuracy = _recording(options, artifacts, artifacts["gate"].folder).verdict()
     judged = list(accuracy.gates)
     growth = {
         # The same bytes with the same settings differ only by noise.

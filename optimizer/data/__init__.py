@@ -1,13 +1,24 @@
 """Data sources. Each is a block of options that can stream batches for a model's inputs."""
 
-from optimizer.data.base import Batch, DataSet
+from optimizer.data.base import DataSet
 from optimizer.data.images import Images
 from optimizer.data.loader import Loader
 from optimizer.data.npz import Npz
+from optimizer.data.preparation import Batch, Preparation
+from optimizer.data.preprocessing import Preprocessing
 from optimizer.data.random import Random
 from optimizer.data.text import Text
+from optimizer.data.tokenizing import Tokenizing
 
-__all__ = ["SOURCES", "Batch", "DataSet"]
+__all__ = ["PREPARATIONS", "SOURCES", "Batch", "DataSet", "Preparation", "preparation_of"]
 
 # By the key that selects each in a recipe.
 SOURCES: dict[str, type[DataSet]] = {"npz": Npz, "images": Images, "text": Text, "loader": Loader, "random": Random}
+# The last suits any model.
+PREPARATIONS: dict[str, type[Preparation]] = {kind.kind: kind for kind in (Preprocessing, Tokenizing, Preparation)}
+
+
+def preparation_of(data: DataSet) -> Preparation:
+    """How `data` prepares its items, without those items."""
+    kind = PREPARATIONS[data.kind]
+    return kind.model_validate({name: getattr(data, name) for name in data.model_fields_set & kind.model_fields.keys()})

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeInt, model_validator
 
 from optimizer.data import tables
-from optimizer.data.base import FRAMES, GROUPS, NAMES, TRUTH, Batch
-from optimizer.data.preprocessing import OPTION_GROUPS, Prepared, Preprocessing
+from optimizer.data.base import GROUPS, NAMES, TRUTH, DataSet
+from optimizer.data.preparation import Batch
+from optimizer.data.preprocessing import PLACEMENTS, Placement, Preprocessing
 from optimizer.errors import InputError
 from optimizer.frameworks.companions import Companions
 from optimizer.options import InputPath
 from optimizer.storage import digests
 from optimizer.storage.files import read_text
-from optimizer.system import host
 from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 from optimizer.tensors.signature import Signature, Tensor
@@ -38,7 +36,7 @@ class _Listing:
     boxes: list[list[list[float]]] | None = None
 
 
-class Images(Preprocessing):
+class Images(DataSet, Preprocessing):
     images: InputPath
     """The folder. Files that are not images by their extension are passed over."""
     classes: InputPath | dict[str, NonNegativeInt] | None = None
@@ -54,6 +52,8 @@ class Images(Preprocessing):
     """The table's column that `slices: group` divides the samples by."""
     annotations: InputPath | None = None
     """COCO JSON that lists the images with their boxes, for `map`."""
+
+    raw: ClassVar[bool] = True
 
     @model_validator(mode="before")
     @classmethod
@@ -73,22 +73,18 @@ class Images(Preprocessing):
         return self
 
     @property
-    def packages(self) -> tuple[str, ...]:
-        return ("pillow",)
+    def adapts(self) -> bool:  # type: ignore[override]
+        return not (self.resize or self.crop or self.letterbox or self.max_side)
 
     def completed(self, model: Companions) -> Self:
-        given = self.model_fields_set
-        unset = [group for group in OPTION_GROUPS if given.isdisjoint(set(group) - {"interpolation"})]
-        # The default colour order is no reason to look for files.
-        stated = model.preprocessing() if any(group != ("color",) for group in unset) else {}
-        update = {key: stated[key] for group in unset for key in group if key in stated and key not in given}
+        update = {}
         if self.classes is None and not self.annotations:
             named = self._table().columns[self.label] if self.labels else self._folders(self._files())
             wanted = {name.strip() for name in named if not name.strip().isdecimal()}
             known = {name.casefold(): n for n, name in enumerate(model.classes())} if wanted else {}
             if wanted and all(name.casefold() in known for name in wanted):
                 update["classes"] = {name: known[name.casefold()] for name in sorted(wanted)}
-        return self.revised(update)
+        return super().completed(model).revised(update)
 
     def _files(self) -> list[Path]:
         files = [path for path in digests.files_in(self.images) if path.suffix.lower() in EXTENSIONS]
@@ -163,7 +159,6 @@ class Images(Preprocessing):
         return {line.split()[0]: n for n, line in enumerate(lines)} | {line: n for n, line in enumerate(lines)}
 
     def class_names(self) -> list[str]:
-        """From label 0, where the data names them all."""
         if isinstance(self.classes, Path):
             return tables.class_names(self.classes)
         folders = [] if self.classes or self.labels or self.annotations else sorted(set(self._folders(self._files())))
@@ -235,36 +230,35 @@ class Images(Preprocessing):
         shape = ("batch", *self.size, 3) if self.layout == "nhwc" else ("batch", 3, *self.size)
         return [Tensor("", "float32", shape).to_json()]
 
-    def _batch(self, name: str, listing: _Listing, rows: Sequence[int], prepared: Sequence[Prepared]) -> Batch:
-        extras = {
-            NAMES: np.array([listing.files[row].relative_to(self.images).as_posix() for row in rows]),
-            FRAMES: np.array([(image.height, image.width) for image in prepared]),
-        }
+    def _listing(self) -> _Listing:
+        if self.annotations:
+            return self._by_annotations(self.annotations)
+        return self._by_table() if self.labels else self._by_folder()
+
+    def some_labels(self, inputs: Signature) -> Array | None:
+        return self._listing().labels
+
+    def _described(self, batch: Batch, listing: _Listing, rows: Array) -> Batch:
+        """With what the listing says of its images."""
+        extras = {NAMES: np.array([listing.files[row].relative_to(self.images).as_posix() for row in rows])}
         if listing.groups is not None:
             extras[GROUPS] = np.array([listing.groups[row] for row in rows])
         if listing.boxes is not None:
-            moved = (image.moved(listing.boxes[row]) for row, image in zip(rows, prepared, strict=True))
+            placed = zip(rows, batch.extras[PLACEMENTS], strict=True)
+            moved = (Placement(*placement).moved(listing.boxes[row]) for row, placement in placed)
             extras[TRUTH] = np.array([json.dumps(boxes.tolist()) for boxes in moved])
-        labels = None if listing.labels is None else listing.labels[list(rows)]
-        return Batch({name: np.stack([image.pixels for image in prepared])}, labels, extras)
+        return Batch(batch.feed, None if listing.labels is None else listing.labels[rows], batch.extras | extras)
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
-        if len(inputs) != 1 or (inputs[0].shape is not None and len(inputs[0].shape) != 4):
-            listed = ", ".join(map(str, inputs))
-            raise self.error(f"images feed one input of four axes, and the model has {listed}. Use `npz` or `loader`.")
-        if self.annotations:
-            listing = self._by_annotations(self.annotations)
-        else:
-            listing = self._by_table() if self.labels else self._by_folder()
+        listing = self._listing()
         chosen = self.chosen(len(listing.files), listing.labels)
         size = self.size_for(inputs)
-        with ThreadPoolExecutor(min(host.cores(), 8)) as pool:
-            for start in range(0, len(chosen), size):
-                rows = chosen[start : start + size]
-                decoded = pool.map(lambda row: self.prepare(listing.files[row], inputs[0]), rows)
-                # Images of different sizes cannot share a batch.
-                for _, group in groupby(zip(rows, decoded, strict=True), key=lambda pair: pair[1].pixels.shape):
-                    yield self._batch(inputs[0].name, listing, *zip(*group, strict=True))
+        for start in range(0, len(chosen), size):
+            rows = chosen[start : start + size]
+            for batch in self.prepare([listing.files[row] for row in rows], inputs):
+                count = len(batch.extras[PLACEMENTS])
+                yield self._described(batch, listing, rows[:count])
+                rows = rows[count:]
 
     def measures(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
         every = super().measures(inputs)

@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from optimizer.data.base import GROUPS, Batch, DataSet
+from optimizer.data.base import GROUPS, DataSet
+from optimizer.data.preparation import Batch
 from optimizer.errors import InputError, suggest
 from optimizer.options import InputPath, Paths, usercode
 from optimizer.options.implied import Implied

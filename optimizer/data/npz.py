@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from math import prod
 from typing import Any
 
-from optimizer.data.base import GROUPS, NAMES, Batch, DataSet
+from optimizer.data.base import GROUPS, NAMES, DataSet
+from optimizer.data.preparation import Batch
 from optimizer.errors import suggest
 from optimizer.options import InputPath
 from optimizer.system.lazy import np

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from optimizer.data import decoding
-from optimizer.data.base import DataSet
+from optimizer.data.preparation import Batch, Preparation
+from optimizer.frameworks.companions import Companions
 from optimizer.options import AnyCase, Numbers
+from optimizer.system import host
 from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
-from optimizer.tensors.signature import Tensor
+from optimizer.tensors.signature import Signature, Tensor
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -28,6 +32,24 @@ OPTION_GROUPS = (
     ("scale", "mean", "std"),
     ("color",),
 )
+# Among a batch's extras: each image's height and width as the model sees it, and the numbers of its `Placement`.
+FRAMES, PLACEMENTS = "frames", "placements"
+
+
+class Placement(NamedTuple):
+    """An image's own size, and where it lies in the model's input: its point (x, y) is at (x, y) * zoom + shift."""
+
+    height: float
+    width: float
+    zoom_x: float
+    zoom_y: float
+    shift_x: float
+    shift_y: float
+
+    def moved(self, boxes: list[list[float]]) -> Array:
+        """Rows of x, y, width, height, class and crowd, moved from the image's own pixels to the input's."""
+        zoom = (self.zoom_x, self.zoom_y)
+        return np.asarray(np.reshape(boxes, (-1, 6)) * (*zoom, *zoom, 1, 1) + (self.shift_x, self.shift_y, 0, 0, 0, 0))
 
 
 @dataclass(frozen=True)
@@ -35,20 +57,16 @@ class Prepared:
     pixels: Array
     height: int
     width: int
-    # A point (x, y) of the file's image lies at (x, y) * zoom + shift.
-    zoom: tuple[float, float]
-    shift: tuple[float, float]
-
-    def moved(self, boxes: list[list[float]]) -> Array:
-        """Rows of x, y, width, height, class and crowd, moved from the file's pixels to the prepared image's."""
-        return np.asarray(np.reshape(boxes, (-1, 6)) * (*self.zoom, *self.zoom, 1, 1) + (*self.shift, 0, 0, 0, 0))
+    placement: Placement
 
 
 def _pair(size: Size) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
 
 
-class Preprocessing(DataSet):
+class Preprocessing(Preparation):
+    kind: ClassVar[str] = "images"
+
     resize: Size | None = None
     """The short side, or `[height, width]`. The default is the model's own, or else a fixed input's size."""
     crop: Size | None = None
@@ -76,10 +94,44 @@ class Preprocessing(DataSet):
     """The default is read from the model's input."""
     color: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
     """The order of the channels, and of `mean` and `std`. A one-channel input gets grey."""
+    guessed: bool = False
+    """These settings are a guess, and every run warns of that. `optimize init` writes it. Remove it to confirm them."""
 
     @property
-    def adapts(self) -> bool:  # type: ignore[override]
-        return not (self.resize or self.crop or self.letterbox or self.max_side)
+    def packages(self) -> tuple[str, ...]:
+        return ("pillow",)
+
+    @classmethod
+    def for_model(cls, model: Companions, inputs: Signature) -> Self | None:
+        shape = inputs[0].shape if len(inputs) == 1 else None
+        if shape and len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
+            return cls().completed(model)
+        return None
+
+    def _open_groups(self) -> list[tuple[str, ...]]:
+        return [group for group in OPTION_GROUPS if self.model_fields_set.isdisjoint(set(group) - {"interpolation"})]
+
+    def _left_out(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        keys = (key for group in self._open_groups() for key in group if key not in self.model_fields_set)
+        return {key: options[key] for key in keys if key in options}
+
+    def with_defaults(self, options: Mapping[str, Any]) -> Self:
+        return self.revised(self._left_out(options))
+
+    def completed(self, model: Companions) -> Self:
+        # The default colour order is no reason to look for files.
+        if any(group != ("color",) for group in self._open_groups()):
+            return self.with_defaults(model.preprocessing())
+        return self
+
+    def guess(self, defaults: Mapping[str, Any], inputs: Signature) -> dict[str, Any]:
+        settings = self.with_defaults(defaults)
+        if self.guessed or len(self._open_groups()) == len(OPTION_GROUPS):
+            keys = settings.model_fields_set - {"guessed"}
+            keys |= {"scale", "mean", "std"} if inputs[0].dtype.startswith("float") else {"color"}
+        else:
+            keys = set(self._left_out(defaults))
+        return settings.model_dump(mode="json", include=keys)
 
     @model_validator(mode="after")
     def _usable(self) -> Preprocessing:
@@ -102,7 +154,7 @@ class Preprocessing(DataSet):
         shape = tensor.shape or ("?", 3, "?", "?")
         return self.layout == "nhwc" or (self.layout is None and shape[1] not in (1, 3) and shape[3] in (1, 3))
 
-    def _open(self, path: Path, mode: str) -> Image:
+    def _open(self, path: Any, mode: str) -> Image:
         try:
             return decoding.decode(path, mode, pixel_range=self.pixel_range, max_pixels=MAX_PIXELS)
         except decoding.UnusableImageError as error:
@@ -143,7 +195,23 @@ class Preprocessing(DataSet):
         step = self.multiple_of or 1
         return max(round(height * zoom / step), 1) * step, max(round(width * zoom / step), 1) * step
 
-    def prepare(self, path: Path, tensor: Tensor) -> Prepared:
+    def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
+        """Each item is an image's path."""
+        if len(inputs) != 1 or (inputs[0].shape is not None and len(inputs[0].shape) != 4):
+            listed = ", ".join(map(str, inputs))
+            raise self.error(f"images feed one input of four axes, and the model has {listed}. Use `npz` or `loader`.")
+        with ThreadPoolExecutor(min(host.cores(), 8)) as pool:
+            prepared = list(pool.map(lambda item: self.prepare_one(item, inputs[0]), items))
+        # Images of different sizes cannot share a batch.
+        for _, group in groupby(prepared, key=lambda image: image.pixels.shape):
+            images = list(group)
+            extras = {
+                FRAMES: np.array([(image.height, image.width) for image in images]),
+                PLACEMENTS: np.array([image.placement for image in images], float),
+            }
+            yield Batch({inputs[0].name: np.stack([image.pixels for image in images])}, extras=extras)
+
+    def prepare_one(self, path: Any, tensor: Tensor) -> Prepared:
         from PIL import Image
 
         shape = tensor.shape or ("?", 3, "?", "?")
@@ -173,4 +241,5 @@ class Preprocessing(DataSet):
         if tensor.dtype.startswith("float"):
             mean, std = (np.array(values, np.float32)[:, None, None] for values in (self.mean, self.std))
             pixels = (pixels.astype(np.float32, order="C") * np.float32(self.scale) - mean) / std
-        return Prepared(pixels.transpose(1, 2, 0) if last else pixels, height, width, zoom, shift)
+        placement = Placement(original.height, original.width, *zoom, *shift)
+        return Prepared(pixels.transpose(1, 2, 0) if last else pixels, height, width, placement)

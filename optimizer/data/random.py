@@ -7,7 +7,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from optimizer.data.base import Batch, DataSet
+from optimizer.data.base import DataSet
+from optimizer.data.preparation import Batch
 from optimizer.errors import suggest
 from optimizer.options import Options
 from optimizer.system.lazy import np

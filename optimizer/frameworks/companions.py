@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ class Companions:
 
     reference: str
     folder: Path
+    # The local files that were asked for, whether or not they are there.
+    looked_for: set[Path] = field(default_factory=set, compare=False)
 
     @cached_property
     def repository(self) -> hub.Repository | None:
@@ -46,6 +48,7 @@ class Companions:
         if path.is_file() and path.suffix not in (".pdmodel", ".pdiparams", ".json"):
             return None
         found = (path if path.is_dir() else path.parent) / name
+        self.looked_for.add(found)
         return found if path.exists() and found.is_file() else None
 
     def settings(self, name: str) -> dict[str, Any]:

@@ -93,6 +93,8 @@ def _worse(first: Gate, second: Gate) -> Gate:
 
 
 def _unused_labels(evaluation: Evaluation, metrics: Metrics) -> list[str]:
+    if any(score.labelled for name, _ in metrics.each() if (score := evaluation.task_score(name))):
+        return []
     if not evaluation.labelled or metrics.top1 or metrics.spearman or metrics.mask_iou or metrics.custom:
         return []
     return ["the labels were not used, since they are not one class number for each prediction of any output"]

@@ -12,8 +12,9 @@ from optimizer.errors import InputError
 from optimizer.metrics import detection
 from optimizer.metrics.comparison import Comparison, Worst
 from optimizer.metrics.evaluation import Evaluation
-from optimizer.metrics.limits import BOX_METRICS, Closeness, Custom, Drift, Limit, Matching
+from optimizer.metrics.limits import BOX_METRICS, Closeness, Custom, Drift, Limit, Matching, Metrics
 from optimizer.metrics.measures import Averaged, Counted, Maximum, Measure, Pooled, Ratio, Single, Tail
+from optimizer.metrics.task import task_named, task_names
 from optimizer.tensors.arrays import Array
 
 # These judge one output unless told otherwise, and the other comparisons judge each.
@@ -117,6 +118,11 @@ def measure(name: str, limit: Limit, evaluation: Evaluation, output: str) -> Mea
     if isinstance(limit, Custom):
         scored: Measure = evaluation.custom[limit.key].engine
         return scored
+    if evaluation.scored and (score := evaluation.task_score(name)):
+        return score.measure(evaluation.scored.task, evaluation.scored.engine, limit)
+    if name not in Metrics.model_fields:
+        tasks = " or ".join(task for task in task_names() if name in task_named(task).scores)
+        raise InputError(f"{name} is a metric of the task {tasks}. Name that with `task:`, and give no `postprocess`.")
     if name in BOX_METRICS:
         return _of_boxes(name, limit, evaluation)
     found = evaluation.comparisons[output]

@@ -22,6 +22,13 @@ def label_scores(evaluation: Evaluation, drop: float) -> dict[str, tuple[Floor, 
     return found
 
 
+def task_limits(allowed: Tolerance, evaluation: Evaluation) -> dict[str, tuple[Limit, ...]]:
+    if (scored := evaluation.scored) is None:
+        return {}
+    limits = scored.task.limits(scored.reference, allowed, labelled=scored.labelled)
+    return {name: (limit,) for name, limit in limits.items()}
+
+
 def _for_output(name: str, found: Comparison | None, allowed: Tolerance, *, labelled: bool) -> dict[str, Limit]:
     limits: dict[str, Limit] = {}
     if labelled or (found and found.discrete):
@@ -42,8 +49,12 @@ def _for_output(name: str, found: Comparison | None, allowed: Tolerance, *, labe
 
 
 def default_metrics(allowed: Tolerance, evaluation: Evaluation) -> Metrics:
+    alone = evaluation.scored.task.judged_alone(evaluation.scored.reference) if evaluation.scored else ()
     limits: dict[str, Any] = defaultdict(tuple, label_scores(evaluation, allowed.drop))
-    for name in evaluation.outputs:
+    if evaluation.class_output in alone:
+        limits.pop("top1", None)
+    limits |= task_limits(allowed, evaluation)
+    for name in (name for name in evaluation.outputs if name not in alone):
         labelled = "top1" in limits and name == evaluation.class_output
         for metric, limit in _for_output(name, evaluation.comparisons.get(name), allowed, labelled=labelled).items():
             limits[metric] += (limit,)

@@ -12,13 +12,16 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from optimizer.data.base import FRAMES, GROUPS, NAMES, TRUTH
+from optimizer.data.base import GROUPS, NAMES, TRUTH
+from optimizer.data.preprocessing import FRAMES
 from optimizer.metrics import detection
 from optimizer.metrics.comparison import Column, Comparer, Comparison, Measured
 from optimizer.metrics.errors import Deviations
 from optimizer.metrics.functions import CustomMetric, CustomScores, Postprocess, by_sample
 from optimizer.metrics.reference import REAL, Expected, Outputs
 from optimizer.metrics.request import Extras, Request
+from optimizer.metrics.scoring import Scored, Scoring
+from optimizer.metrics.task import Score, Task
 from optimizer.metrics.values import parts, spread
 from optimizer.metrics.variation import Survey, Variation
 from optimizer.tensors.arrays import Array, Feed
@@ -64,6 +67,8 @@ class Evaluation(Measured):
     boxes: list[Column] | None = None
     reference_boxes: list[Column] | None = None
     corners: list[Corner] = []
+    # What the task made of the outputs.
+    scored: Scored | None = None
     # By `Custom.key`. Their functions run each time, so these are not stored.
     custom: dict[str, Any] = Field({}, exclude=True)
 
@@ -83,7 +88,17 @@ class Evaluation(Measured):
         """As if the engine were the reference, for the score that a drop is measured from."""
         comparisons = {name: found.of_reference() for name, found in self.comparisons.items()}
         custom = {key: replace(s, engine=s.reference) for key, s in self.custom.items() if s.reference is not None}
-        return self.model_copy(update={"comparisons": comparisons, "boxes": self.reference_boxes, "custom": custom})
+        scored = self.scored and self.scored.of_reference()
+        return self.model_copy(
+            update={"comparisons": comparisons, "boxes": self.reference_boxes, "custom": custom, "scored": scored}
+        )
+
+    def for_task(self, task: Task | None) -> Evaluation:
+        """After it is read from its file."""
+        return self.model_copy(update={"scored": self.scored and self.scored.model_copy(update={"task": task})})
+
+    def task_score(self, name: str) -> Score | None:
+        return self.scored.task.scores.get(name) if self.scored else None
 
 
 def _is_float(value: Any) -> bool:
@@ -186,6 +201,8 @@ class Evaluator:
         labels: list[Array | None] = []
         extras: dict[str, list[Array]] = defaultdict(list)
         boxes: dict[str, list[Array]] = defaultdict(list)
+        scoring = request.scored_by and Scoring(request.scored_by)
+        task_has_boxes = request.scored_by is not None and "map" in request.scored_by.scores
         broken = False
         for batch, got in zip(self._batches(), outputs, strict=True):
             count += batch.size
@@ -195,15 +212,17 @@ class Evaluator:
             labels.append(batch.labels if batch.labels is None or batch.labels.size == batch.size else np.zeros(0))
             for name in batch.extras.keys() & {NAMES, GROUPS, TRUTH}:
                 extras[name].append(batch.extras[name])
-            # NaN fails the engine whatever else is measured, and the user's functions need not cope with it.
-            if request.functions and (broken := broken or self._raw.has_non_finite):
+            # NaN fails the engine whatever else is measured, and decoding and the user's functions need not cope with it.
+            if (request.functions or scoring) and (broken := broken or self._raw.has_non_finite):
                 continue
             if self._postprocess:
                 wanted, judged = self._postprocess(wanted, batch), self._postprocess(got, batch)
                 self._judged.add(wanted, judged, batch)
             for metric in custom.values():
                 metric.add(batch, wanted, judged)
-            if request.boxes or (TRUTH in batch.extras and detection.readable(wanted)):
+            if scoring:
+                scoring.add(batch, got)
+            if not task_has_boxes and (request.boxes or (TRUTH in batch.extras and detection.readable(wanted))):
                 for field, side in (("reference_boxes", wanted), ("boxes", judged)):
                     boxes[field] += detection.decode(by_sample(side, batch.size), batch.extras.get(FRAMES))
         view = self._raw if broken else self._judged
@@ -221,6 +240,7 @@ class Evaluator:
             extras={name: np.concatenate(pieces) for name, pieces in extras.items()},
             corners=[found for corner in corners for found in self._corner(corner, raw)],
             custom=scores,
+            scored=scoring.finish() if scoring and not broken else None,
             **boxes,
         )
 

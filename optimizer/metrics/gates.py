@@ -138,7 +138,10 @@ class Check:
     def _slices(self) -> Array:
         """The slice of each of the measure's units."""
         evaluation, names = self.evaluation, None
-        if self.limit.slices == "group":
+        if evaluation.scored and evaluation.task_score(self.metric) and self.limit.slices == "group":
+            if len(evaluation.scored.groups) == self.measure.count:
+                return np.array(evaluation.scored.groups)
+        elif self.limit.slices == "group":
             names = evaluation.extras.get(GROUPS)
         elif evaluation.labelled:
             names = evaluation.labels
@@ -206,7 +209,7 @@ def checks(
     before, found = before or evaluation.of_reference(), []
     for metric, limit in metrics.with_implied().each():
         outputs = [limit.output] if limit.output else evaluation.outputs
-        if metric in catalogue.FOR_ALL_OUTPUTS:
+        if metric in catalogue.FOR_ALL_OUTPUTS or evaluation.task_score(metric) or metric not in Metrics.model_fields:
             outputs = [""]
         elif metric in catalogue.FOR_ONE_OUTPUT and not limit.output:
             outputs = [evaluation.class_output]

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, TypeAdapter, create_model, model_validator
 
 from optimizer.errors import InputError, suggest
 from optimizer.options import AnyCase, Number, Options, Share
 from optimizer.options.usercode import Function
+from optimizer.system import plugins
 
 if TYPE_CHECKING:
     from optimizer.data import DataSet
@@ -57,6 +58,11 @@ class Floor(Limit):
 class Ceiling(Limit):
     max: NonNegative | None = None
     """The most that passes."""
+
+
+class ErrorRate(Ceiling):
+    max_drop: NonNegative | None = None
+    """The most that it may rise above the reference's own. `0.01` and `1%` are one point."""
 
 
 class Closeness(Floor):
@@ -112,8 +118,16 @@ Floors = Annotated[tuple[Floor, ...], _several(Floor)]
 Ceilings = Annotated[tuple[Ceiling, ...], _several(Ceiling)]
 
 
+def task_scores() -> dict[str, Any]:
+    """The `Score` of each metric that some task has, and that is not a field of `Metrics`."""
+    tasks = (plugins.load(plugins.TASKS, name) for name in plugins.names(plugins.TASKS))
+    return {name: score for task in tasks for name, score in task.scores.items() if name not in Metrics.model_fields}
+
+
 class Metrics(Options):
-    """Each takes one limit, or a list of limits."""
+    """Each takes one limit, or a list of limits. So do the tasks' own metrics."""
+
+    model_config = ConfigDict(extra="allow")
 
     top1: Floors = ()
     """The share of samples whose label has the highest score."""
@@ -160,6 +174,31 @@ class Metrics(Options):
     custom: Annotated[tuple[Custom, ...], _several(Custom)] = ()
     """A function of your own."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_task_scores(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not (others := {n: v for n, v in given.items() if n not in cls.model_fields}):
+            return given
+        limits: dict[str, Any] = {
+            name: (Annotated[tuple[score.limit, ...], _several(score.limit)], ())  # type: ignore[name-defined]
+            for name, score in task_scores().items()
+            if name in others
+        }
+        return given | dict(create_model("Scores", __base__=Options, **limits).model_validate(others))
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        schema = super().__get_pydantic_json_schema__(core_schema, handler)
+        own = handler.resolve_ref_schema(schema)
+        for name, score in task_scores().items():
+            limit = handler(TypeAdapter(score.limit).core_schema)
+            own["properties"][name] = {
+                "anyOf": [limit, {"type": "array", "items": limit}],
+                "description": score.meaning,
+            }
+        own["additionalProperties"] = False
+        return schema
+
     @model_validator(mode="after")
     def _usable(self) -> Metrics:
         if not any(True for _ in self.each()):
@@ -169,7 +208,7 @@ class Metrics(Options):
         return self
 
     def each(self) -> Iterator[tuple[str, Limit]]:
-        return ((name, limit) for name in type(self).model_fields for limit in getattr(self, name))
+        return ((name, limit) for name, limits in self for limit in limits)
 
     def with_implied(self) -> Metrics:
         """With the limits that `box_agreement` stands for, since lost boxes hide in a share of both sides'."""
@@ -183,10 +222,10 @@ class Metrics(Options):
         """These, and `defaults` for each metric and output that they do not name."""
 
         def kept(name: str) -> tuple[Limit, ...]:
-            named = {limit.output for limit in getattr(self, name)}
+            named = {limit.output for limit in getattr(self, name, ())}
             return tuple(limit for limit in getattr(defaults, name) if named.isdisjoint({None, limit.output}))
 
-        return self.model_copy(update={name: getattr(self, name) + kept(name) for name in type(self).model_fields})
+        return self.model_copy(update={name: getattr(self, name, ()) + kept(name) for name, _ in defaults})
 
     def as_drops(self, drop: float) -> Metrics | None:
         """The scores among these, each allowed to fall by `drop`, or by its own `max_drop`. None if there are none."""
@@ -194,7 +233,7 @@ class Metrics(Options):
         for name, limit in self.each():
             # A function of the user's own has no known scale.
             own = limit.thresholds().get(
-                "max_drop", drop if isinstance(limit, Floor) and name not in _NO_DROP else None
+                "max_drop", drop if isinstance(limit, Floor | ErrorRate) and name not in _NO_DROP else None
             )
             if own is not None:
                 scores[name] = (
@@ -212,6 +251,12 @@ class Metrics(Options):
         for name, limit in self.each():
             if name in ("top1", "top5") and not data.labelled:
                 raise InputError(f"{name} needs labels, and the data has none. Give it some, or use `agreement`.")
+            if (
+                name not in Metrics.model_fields
+                and task_scores()[name].labelled
+                and not (data.labelled or data.annotated)
+            ):
+                raise InputError(f"{name} needs labels, and the data has none. Give it some, or leave `metrics` out.")
             if name == "map" and not data.annotated:
                 raise InputError("map needs true boxes. Give the images `annotations`, or use `box_agreement`.")
             if limit.slices == "group" and getattr(data, "group", None) is None:

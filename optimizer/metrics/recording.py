@@ -73,8 +73,8 @@ class Recording:
         if (self.folder / _VERDICT).exists():
             return Verdict.from_json(json.loads((self.folder / _VERDICT).read_bytes()))
         if not self.request.functions:
-            stored = self.folder.glob("*.evaluation")
-            return self.judge({path.stem: Evaluation.model_validate_json(path.read_bytes()) for path in stored})
+            stored = {p.stem: Evaluation.model_validate_json(p.read_bytes()) for p in self.folder.glob("*.evaluation")}
+            return self.judge({name: found.for_task(self.request.scored_by) for name, found in stored.items()})
         evaluator, found = self._evaluator(lambda: arrays.read(self.folder / INPUTS)), {}
         for path in self.folder.glob("*.corners"):
             outputs = arrays.read(path.with_suffix(".arrays"))

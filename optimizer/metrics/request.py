@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from optimizer.metrics.limits import BOX_METRICS, Metrics
+from optimizer.metrics.task import Task
 from optimizer.options.usercode import Function
 
 
@@ -29,6 +30,12 @@ class Request:
     postprocess: Function | None = None
     # For a search, which estimates how many decisions will change on other data.
     leads: bool = False
+    task: Task | None = None
+
+    @property
+    def scored_by(self) -> Task | None:
+        """The task that decodes and scores the outputs. None where the user's `postprocess` does the decoding."""
+        return self.task if self.task and self.task.judges and not self.postprocess else None
 
     @property
     def extras(self) -> Extras:

@@ -30,7 +30,8 @@ def figures(evaluation: Evaluation, gates: list[Gate]) -> dict[str, Any]:
         if not main.discrete:
             values["kl"] = main.divergences.mean()
     for gate in gates:
-        if (metric := gate.details.get("metric")) in _TASK_METRICS and "slice" not in gate.details:
+        metric = gate.details.get("metric", "")
+        if (metric in _TASK_METRICS or evaluation.task_score(metric)) and "slice" not in gate.details:
             values[metric] = gate.value
             if before := gate.details.get("reference"):
                 values[f"reference_{metric}"] = before
@@ -39,6 +40,13 @@ def figures(evaluation: Evaluation, gates: list[Gate]) -> dict[str, Any]:
 
 def most_changed(evaluation: Evaluation) -> list[dict[str, Any]]:
     """Those whose prediction changed come first, and then by their error against a typical sample's size."""
+    if evaluation.scored and evaluation.scored.changed:
+        return [
+            {"index": found.index, "error": found.change}
+            | ({"name": found.name} if found.name else {})
+            | {"views": {"reference": found.reference.to_json(), "engine": found.engine.to_json()}}
+            for found in evaluation.scored.changed
+        ]
     main = evaluation.comparisons.get(evaluation.class_output)
     if main is None or len(main.powers) != evaluation.count:
         return []

@@ -13,3 +13,9 @@ class Implied:
 
     name: str
     options: Options | None = None
+
+
+class ForData(Options):
+    """The options of an implied step that only names a data set."""
+
+    data: str

@@ -74,6 +74,10 @@ def _changes(step: Step, last: Mapping[str, Any], now: Mapping[str, Any], *, com
     for name in _differing(last["inputs"], now["inputs"]):
         if complete or name in now["inputs"]:
             staged = step.uses.data.get(name.removeprefix("data:")) if name.startswith("data:") else None
-            yield f"{staged} data changed" if staged else f"its {'engines' if name.isdigit() else name} changed"
+            yield (
+                f"{staged} data changed"
+                if staged
+                else f"its {'engines' if name.isdigit() else name.removeprefix('data:')} changed"
+            )
     if complete and now["discovered"] and last["discovered"] != now["discovered"]:
         yield "a file that it reads changed"

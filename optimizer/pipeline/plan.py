@@ -57,7 +57,8 @@ class Plan:
         return all(need in self.results for need in (*step.waits_for, *early))
 
     def input_problems(self, model: Mapping[str, Any] | None) -> list[OptimizeError]:
-        steps = self.steps.values()
+        # `task` reads its data as it is written, and all the others as `task` completes it.
+        steps = [step for step in self.steps.values() if "task" not in step.definition.gives]
         data = {step.uses.data[role]: found for step in steps for role, found in self.data(step).items()}
         return preflight.input_problems(self.steps, model, data)
 
@@ -104,7 +105,12 @@ class Plan:
         inputs, found = self._inputs(step), {}
         for role, name in step.uses.data.items():
             data, staged = self.store.recipe.data[name], inputs.get(f"data:{role}")
-            if staged or not data.staging():
+            if data.raw and "data:preparation" in step.inputs:
+                if defaults := inputs.get("data:preparation"):
+                    found[role] = data.with_defaults(
+                        defaults.meta["options"] if defaults.meta["kind"] == data.kind else {}
+                    )
+            elif staged or not data.staging():
                 found[role] = data.stored_in(staged.folder) if staged else data
         return found
 

@@ -11,6 +11,7 @@ from optimizer.system.targets import Target
 
 SOURCE = "export"
 ACCURACY_GATE = "parity"
+TASK = "task"
 BASELINE_GATE = "regression"
 
 

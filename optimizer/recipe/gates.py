@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from optimizer.options import usercode
 from optimizer.recipe import registry
 from optimizer.recipe.chain import Chain
 from optimizer.recipe.defaults import ACCURACY_GATE, BASELINE_GATE
@@ -22,6 +23,13 @@ def gated_data(recipe: Recipe) -> frozenset[str]:
     """The data sets that accuracy is judged on."""
     gates = (entry for entry in recipe.entries.values() if entry.name == ACCURACY_GATE)
     return frozenset(getattr(entry.options, "data", "") for entry in gates)
+
+
+def leaves_images_to_the_task(recipe: Recipe) -> bool:
+    """Not if its own functions or shapes count on how images are prepared by default, unless it names the task."""
+    options = [entry.options for entry in recipe.entries.values()]
+    shaped = any(getattr(given, "fix", None) or getattr(given, "profiles", None) for given in options)
+    return recipe.task is not None or not (shaped or any(map(usercode.named_in, options)))
 
 
 def _with_default_gate(recipe: Recipe, gate: str) -> Recipe:

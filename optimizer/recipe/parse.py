@@ -15,6 +15,7 @@ from optimizer.data import SOURCES, DataSet
 from optimizer.errors import InputError, OptimizeError, combined, suggest
 from optimizer.frameworks import hub
 from optimizer.frameworks.companions import Companions
+from optimizer.metrics.task import Task, task_named
 from optimizer.options import Names, Options
 from optimizer.recipe import defaults, registry
 from optimizer.recipe.document import Document, read
@@ -45,6 +46,9 @@ class TopLevel(Options):
     Hugging Face folder."""
     target: Any = "onnxruntime-cpu"
     """A backend, a list of backends, or a map of names to targets."""
+    task: str | dict[str, Any] | None = None
+    """What the model does: a task's name, or `{name: ..., ...}` with its settings. The default is to recognise it.
+    `none` judges tensors alone."""
     data: dict[str, Any] | None = None
     """Data sets by name."""
     passes: list[Any] | None = None
@@ -104,6 +108,8 @@ class Recipe:
     baseline: Path | None = None
     # Where the model was fetched from.
     url: str | None = None
+    # None if it is to be recognised.
+    task: Task | None = None
 
     @property
     def folder(self) -> Path:
@@ -174,7 +180,20 @@ def _recipe(document: Document, only: Sequence[str]) -> Recipe:
     for name, data_set in data.items():
         if variables_in([document.written_at(("data", name, kind)) for kind in SOURCES]):
             data_set.conceal_file()
-    return Recipe(document, top.name or path.stem, model.reference, targets, data, entries, top.store_samples, url=url)
+    task = None if top.task is None else _task(top.task, document)
+    name = top.name or path.stem
+    return Recipe(document, name, model.reference, targets, data, entries, top.store_samples, url=url, task=task)
+
+
+def _task(spec: str | dict[str, Any], document: Document) -> Task:
+    settings = {"name": spec} if isinstance(spec, str) else dict(spec)
+    if "name" not in settings:
+        raise document.error(("task",), " has settings and no `name`. Add it.")
+    try:
+        kind = task_named(str(settings.pop("name")).lower())
+    except InputError as error:
+        raise document.error(("task",), f": {error}") from error
+    return validate(kind, settings, document, ("task",), also=["name"])
 
 
 def _target(name: str, spec: Any, document: Document, place: Place | None) -> Target:

@@ -12,36 +12,17 @@ from optimizer.api import Pass
 from optimizer.errors import SetupError
 from optimizer.recipe.defaults import SOURCE
 from optimizer.storage import digests
-from optimizer.system import tools
-
-GROUP = "optimizer.passes"
-
-
-@cache
-def _entry_points() -> metadata.EntryPoints:
-    found = metadata.entry_points(group=GROUP)
-    if SOURCE not in found.names:
-        raise SetupError(f"no passes are registered, because {tools.DISTRIBUTION} is not installed. Run: pip install .")
-    return found
+from optimizer.system import plugins
 
 
 def names() -> list[str]:
-    return sorted(_entry_points().names)
+    return plugins.names(plugins.PASSES)
 
 
-@cache
 def get(name: str) -> Pass[Any]:
-    first, *others = _entry_points().select(name=name)
-    if rivals := [point.value for point in others if point.value != first.value]:
-        raise SetupError(f"two packages register the pass `{name}`: {first.value} and {rivals[0]}. Uninstall one.")
-    try:
-        found = first.load()
-    except Exception as error:
-        raise SetupError(
-            f"the pass `{name}` ({first.value}) cannot be loaded: {type(error).__name__}: {error}"
-        ) from error
-    if not isinstance(found, Pass):
-        raise SetupError(f"the entry point `{name}` ({first.value}) is not an optimizer.api.Pass.")
+    if not isinstance(found := plugins.load(plugins.PASSES, name), Pass):
+        point = plugins.entry_points(plugins.PASSES)[name]
+        raise SetupError(f"the entry point `{name}` ({point.value}) is not an optimizer.api.Pass.")
     return found
 
 
@@ -52,12 +33,18 @@ def provenance(name: str) -> tuple[dict[str, str], str]:
     A version alone would not do: installs from a git URL or a checkout share one.
     """
     packages = ("optimizer", "calibration", get(name).run.__module__.partition(".")[0])
-    return _package(_entry_points()[name].dist), digests.of_value(list(map(_source, packages)))
+    return _package(plugins.entry_points(plugins.PASSES)[name].dist), digests.of_value(list(map(_source, packages)))
 
 
 def own_code() -> str:
     """The digest of optimize's own code."""
     return provenance(SOURCE)[1]
+
+
+def tasks_code() -> str:
+    """The digest of the code of third parties' tasks."""
+    packages = {point.module.partition(".")[0] for point in plugins.entry_points(plugins.TASKS)} - {"optimizer"}
+    return digests.of_value(list(map(_source, sorted(packages))))
 
 
 def decoding_code() -> str:

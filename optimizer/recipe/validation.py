@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from optimizer.errors import InputError, suggest
+from optimizer.metrics.limits import Metrics, task_scores
 from optimizer.recipe.document import Document
 from optimizer.recipe.places import Place
 
@@ -59,6 +60,9 @@ def _wording(detail: ErrorDetails, model: type[BaseModel], also: Iterable[str]) 
             for part in detail["loc"][:-1]:
                 if isinstance(part, str) and part in model.model_fields:
                     model, also = next(_models(model.model_fields[part].annotation), model), ()
+                elif model is Metrics and part in task_scores():
+                    model = task_scores()[part].limit
+            also = task_scores() if model is Metrics else also
             return f" is not an option. {suggest(detail['loc'][-1], [*model.model_fields, *also])}"
         case "missing":
             return " is required."

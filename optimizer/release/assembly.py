@@ -84,6 +84,7 @@ def assemble(plan: Plan) -> Release:
             "sha256": digests.of_file(recipe.document.path),
         },
         "source": _source(recipe, steps, results),
+        **_present(task=_task(results, recipe)),
         "targets": [_present(name=t.name, backend=t.backend, reason=t.reason) for t in recipe.targets],
         "data": {name: _data_set(name, store, steps, results) for name in recipe.data if name in used},
         "environment": _environment(recipe, steps),
@@ -114,11 +115,12 @@ def _redacted_gate(gate: dict[str, Any], secrets: Secrets) -> Any:
 
 
 def _hide_private(engine: records.EngineEntry, recipe: Recipe) -> None:
-    """Take the recipe's secrets out of `engine`, in place, and its samples' names if samples are not to be stored."""
+    """Take the recipe's secrets out of `engine`, in place, and its samples' names and results if they are not to be stored."""
     redact_engine(engine, recipe.document.secrets)
     if not recipe.store_samples:
         for sample in engine.changed:
             sample.pop("name", None)
+            sample.pop("views", None)
 
 
 def _portable(text: str, store: Store) -> str:
@@ -140,6 +142,15 @@ def _source(recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) 
     model = recipe.url or (recipe.model if "://" in recipe.model else Path(recipe.model).name)
     notes = recipe.document.redact(results[export.id].notes)
     return {"model": recipe.shown("model", model), "sha256": digest, **notes}
+
+
+def _task(results: dict[str, Result], recipe: Recipe) -> Any:
+    """Without its class names, which may be thousands, and are in the release's `task.json`."""
+    meta = next((result.outputs["task"].meta for result in results.values() if "task" in result.outputs), None)
+    if meta is None:
+        return None
+    settings = {key: value for key, value in meta["task"].items() if key != "labels"}
+    return recipe.document.redact(settings) | {"choices": meta["choices"], "guessed": meta["guessed"]}
 
 
 def _environment(recipe: Recipe, steps: dict[str, Step]) -> dict[str, Any]:

@@ -37,6 +37,10 @@ class Contents:
         engine.files = self._add(artifact, folder, meta=False)
         engine.path = f"{folder}/{engine.file}"
         gates = gates_of(engine.id, self._steps)
+        if link := next((gate.inputs["task"] for gate in gates if "task" in gate.inputs), None):
+            task = self._results[link.step].outputs["task"]
+            engine.task = f"tasks/{task.digest[:12]}"
+            engine.files |= self._add(task, engine.task, meta=False)
         stored = (found.folder / SAMPLES for gate in gates for found in self._results[gate.id].outputs.values())
         if self._recipe.store_samples and (path := next(filter(Path.exists, stored), None)):
             digest = digests.of_file(path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +12,8 @@ from pydantic import ValidationError
 
 from optimizer import backends
 from optimizer.errors import GateError, InputError, SetupError, suggest
+from optimizer.metrics.processor import Processor
+from optimizer.release import prediction
 from optimizer.release.manifest import SCHEMA_VERSION, EngineEntry, Manifest, first_problem
 from optimizer.storage import digests, remote
 from optimizer.storage.files import is_inside
@@ -46,7 +48,7 @@ def read_manifest(folder: Path, *, allow_failed: bool = False) -> Manifest:
     names = list(manifest.files)
     for engine in manifest.engines:
         if engine.path:
-            names += [engine.path, engine.file, *engine.files]
+            names += [engine.path, engine.file, engine.task or engine.path, *engine.files]
     if escaping := [name for name in names if not is_inside(name)]:
         raise InputError(f"{path} names {escaping[0]}, which is outside its folder.")
     return manifest
@@ -99,7 +101,8 @@ def pick(manifest: Manifest, name: str | None) -> EngineEntry:
 class LoadedEngine:
     """A published engine, with the settings that it was validated under. Use it from one thread at a time."""
 
-    def __init__(self, engine: backends.Engine) -> None:
+    def __init__(self, engine: backends.Engine, task: Path | None = None) -> None:
+        self._engine, self._task = engine, task
         self.inputs = engine.inputs
         self.description = engine.description.to_json()
         self._profiles = engine.profiles if engine.target.runtime.gpu else []
@@ -119,6 +122,13 @@ class LoadedEngine:
         if self._profiles and not any(profiles.contains(p, profiles.measured_for(p, arrays)) for p in self._profiles):
             raise InputError(f"{profiles.outside(profiles.measured_for(self._profiles[0], arrays), self._profiles)}.")
         return self._runner.run(arrays)
+
+    def predict(self, items: Sequence[Any]) -> list[Any]:
+        """One plain JSON value for each raw item, in the form of the release's task."""
+        if self._task is None:
+            raise InputError("this release holds no preprocessing. Run its recipe again, or call `run` with arrays.")
+        processor = Processor.restored(self._task)
+        return list(prediction.predict(items, processor, self.inputs, self._engine.fitted(self._runner)))
 
     def close(self) -> None:
         self._runner.close()
@@ -141,4 +151,4 @@ def load(folder: str | PathLike[str], engine: str | None = None, *, allow_unvali
             f"{chosen.id} has not been validated. Run `optimize verify {root} --run --out DIR` on this host, "
             "or pass `allow_unvalidated=True`."
         )
-    return LoadedEngine(published_engine(root, chosen))
+    return LoadedEngine(published_engine(root, chosen), root / chosen.task if chosen.task else None)

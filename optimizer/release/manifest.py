@@ -99,6 +99,8 @@ class EngineEntry(Measurements, EngineDescription, _Outcome):
 
     files: dict[RelativePath, Digest] = {}
     samples: RelativePath | None = None
+    # The folder of its task and preprocessing.
+    task: RelativePath | None = None
     # Why it was chosen or passed over.
     selection: str | None = None
     deferred: list[DeferredGate] = []
@@ -144,6 +146,18 @@ class SourceEntry(Record):
     relative_error: float | None = None
 
 
+class TaskEntry(Record):
+    """What the model does, with the task's own settings."""
+
+    name: str
+    # Its `kind`, and that kind's settings.
+    preprocessing: dict[str, Any]
+    # All that the task may be, where that was not sure.
+    choices: list[str] = []
+    # The settings of `preprocessing` that nobody has confirmed.
+    guessed: list[str] = []
+
+
 class TargetEntry(Record):
     name: str
     backend: str
@@ -174,6 +188,7 @@ class Manifest(Record):
     created: str = Field(json_schema_extra={"format": "date-time"})
     recipe: RecipeEntry
     source: SourceEntry
+    task: TaskEntry | None = None
     targets: list[TargetEntry]
     data: dict[str, DataEntry]
     environment: Environment

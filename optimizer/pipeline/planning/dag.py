@@ -8,9 +8,11 @@ from typing import Any
 from optimizer.api import Implied, Pass, Setting, Uses
 from optimizer.errors import InputError
 from optimizer.options import Options, paths_in, usercode
+from optimizer.options.implied import ForData
 from optimizer.pipeline.planning.steps import Link, Step, gates_of
 from optimizer.recipe import gates, registry
 from optimizer.recipe.chain import Chain, in_order
+from optimizer.recipe.defaults import TASK
 from optimizer.recipe.parse import Entry, Recipe, free_id
 from optimizer.recipe.places import dotted
 from optimizer.system.targets import Target
@@ -72,6 +74,8 @@ class _Planner:
             name=recipe.name,
             baseline=recipe.baseline,
             engine=next(iter(engines), ""),
+            task=recipe.task,
+            guesses=gates.leaves_images_to_the_task(recipe),
         )
 
     def _step(self, entry: Entry, name: str, options: Options, target: Target | None, known: dict[str, Link]) -> Step:
@@ -117,6 +121,10 @@ class _Planner:
         for role, data in uses.data.items():
             if staging := self.recipe.data[data].staging():
                 inputs[f"data:{role}"] = Link(self._imply(entry, staging, None, {}, label=data), "samples")
+            if self.recipe.data[data].raw and "task" not in definition.gives:
+                judged = min(self._gated & self.recipe.data.keys(), default=data)
+                task = Implied(TASK, ForData(data=judged))
+                inputs["data:preparation"] = Link(self._imply(entry, task, None, {}), "preparation")
         return inputs
 
     def _fitting_statistics(self, entry: Entry, target: Target | None, statistics: Link, model: Link) -> Link:

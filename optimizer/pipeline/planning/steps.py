@@ -41,7 +41,8 @@ class Step:
     options: Options
     uses: Uses
     target: Target | None
-    # By the name under which the pass gets each. Staged samples are "data:ROLE".
+    # By the name under which the pass gets each. Staged samples are "data:ROLE", and what the task
+    # adds to raw data sets' options is "data:preparation".
     inputs: dict[str, Link]
     # `file:line: passes[3].int8`, for messages.
     where: str

@@ -1,0 +1,44 @@
+"""All that lies between a raw item and an engine, and between the engine and a result. It is a folder of data.
+
+task.json       the task's name and settings, and under `preprocessing`, the preparation's kind and settings
+tokenizer.json  for text, with its `tokenizer_config.json`
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from optimizer.data import PREPARATIONS, Preparation
+from optimizer.errors import InputError
+from optimizer.metrics.task import Task, task_named
+
+FILE = "task.json"
+
+
+@dataclass(frozen=True)
+class Processor:
+    task: Task
+    preparation: Preparation
+
+    def store(self, folder: Path) -> dict[str, Any]:
+        """Returns what `task.json` holds."""
+        preprocessing = {"kind": self.preparation.kind} | self.preparation.store(folder)
+        stored = self.task.to_json() | {"preprocessing": preprocessing}
+        (folder / FILE).write_text(json.dumps(stored, indent=1), encoding="utf-8")
+        return stored
+
+    @classmethod
+    def restored(cls, folder: Path) -> Processor:
+        try:
+            settings = json.loads((folder / FILE).read_bytes())
+            name, preprocessing = settings.pop("name"), settings.pop("preprocessing")
+            preparation = PREPARATIONS[preprocessing.pop("kind")].restored(preprocessing, folder)
+            return cls(task_named(name).model_validate(settings, context={"inert": True}), preparation)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, InputError) as error:
+            raise InputError(
+                f"{folder / FILE} cannot be used ({' '.join(str(error).split())}). "
+                "Upgrade optimize, install the package that has its task, or copy the release again."
+            ) from error
