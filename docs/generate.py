@@ -13,6 +13,7 @@ from optimizer.data import SOURCES, DataSet
 from optimizer.data.random import RandomOptions
 from optimizer.frameworks import InputSpec
 from optimizer.metrics import limits, tolerances
+from optimizer.metrics.task import task_named, task_names
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
 from optimizer.release import manifest
@@ -62,6 +63,21 @@ def _passes() -> Iterator[str]:
                 yield from (f"{title}\n", *_table(model)) if name == owner else ()
 
 
+def _tasks() -> Iterator[str]:
+    yield from (
+        "## Tasks\n",
+        "The settings of `task:`, and the scores that each task adds to the [metrics](#metrics).\n",
+    )
+    for task in map(task_named, task_names()):
+        if task.model_fields or task.scores:
+            yield f"### {task.name}\n"
+        if task.model_fields:
+            yield from _table(task)
+        if task.scores:
+            yield from ("| Score | Meaning |", "|---|---|")
+            yield from (*(f"| `{name}` | {score.meaning} |" for name, score in task.scores.items()), "")
+
+
 def _metrics() -> Iterator[str]:
     yield from ("## Metrics\n", "For `parity.metrics`, `regression.metrics` and `int8.budget`.\n")
     yield from (*_table(limits.Metrics), "Every limit takes these.\n", *_table(limits.Limit))
@@ -93,7 +109,7 @@ def reference() -> str:
     for name, source in SOURCES.items():
         lines += [f"### {name}\n", *_table(source, DataSet.model_fields)]
     lines += ["The block of options:\n", *_table(RandomOptions)]
-    return "\n".join([*lines, *_passes(), *_metrics(), ""])
+    return "\n".join([*lines, *_tasks(), *_passes(), *_metrics(), ""])
 
 
 def pages() -> dict[str, str]:

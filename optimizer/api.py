@@ -293,9 +293,10 @@ class Setting:
             device=", ".join(dict.fromkeys(target.hardware() for target in targets)),
         )
 
-    def task_step(self, data: str) -> dict[str, Implied]:
-        """For `Uses.implied`: the input "task", with the preprocessing of this data set."""
-        return {"task": Implied("task", ForData(data=self.data_set(data)))}
+    def task_step(self, data: str | None = None) -> dict[str, Implied]:
+        """For `Uses.implied`: the input "task", with the preprocessing of this data set, or of one that is gated."""
+        name = data or min(self.gated_data & self.data.keys() or self.data.keys(), default="validation")
+        return {"task": Implied("task", ForData(data=self.data_set(name)))}
 
     def data_set(self, name: str) -> str:
         """`name`, or an InputError if the recipe has no such data set."""

@@ -99,6 +99,7 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
     return replace(
         uses,
         data={"tuning": name},
+        implied=setting.task_step(),
         tools=["onnxruntime"],
         device=device.name,
         facts=replace(uses.facts, device=device.kind),

@@ -7,7 +7,7 @@ from optimizer.data.loader import Loader
 
 
 def run(options: Loader, context: Context) -> None:
-    options.store(context.output("samples"), context.folder)
+    options.stage(context.output("samples"), context.folder)
     context.reusable = options.cache
 
 

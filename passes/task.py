@@ -34,7 +34,7 @@ class TaskFacts:
 
 def prepare(options: ForData, setting: Setting) -> Uses:
     task = setting.task
-    facts = TaskFacts(setting.model, task, task and task.name, registry.tasks_code(), setting.guesses)
+    facts = TaskFacts(setting.model, task, task.name if task else None, registry.tasks_code(), setting.guesses)
     return Uses(data={"validation": setting.data_set(options.data)}, facts=facts, local=True)
 
 
@@ -125,7 +125,7 @@ def run(options: ForData, context: Context[TaskFacts]) -> None:
         )
     stored = Processor(task, preparation.with_defaults(defaults)).store(context.output("task"))
     context.describe("task", task=stored, choices=choices, guessed=sorted(guess), code=facts.code)
-    context.describe("preparation", kind=preparation.kind, options=defaults)
+    context.describe("preparation", items=preparation.kind, options=defaults)
     context.discovered |= files.looked_for
 
 

@@ -66,7 +66,7 @@ class Loader(DataSet):
     def staging(self) -> Implied:
         return Implied("load", self)
 
-    def store(self, folder: Path, recipe_folder: Path) -> None:
+    def stage(self, folder: Path, recipe_folder: Path) -> None:
         """Run the function and write its batches in `folder`."""
         where = f"{self.loader.name}:{self.function}"
         count = 0

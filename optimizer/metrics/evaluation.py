@@ -212,7 +212,7 @@ class Evaluator:
             labels.append(batch.labels if batch.labels is None or batch.labels.size == batch.size else np.zeros(0))
             for name in batch.extras.keys() & {NAMES, GROUPS, TRUTH}:
                 extras[name].append(batch.extras[name])
-            # NaN fails the engine whatever else is measured, and decoding and the user's functions need not cope with it.
+            # NaN fails the engine whatever else is measured, so tasks and users' functions need not cope with it.
             if (request.functions or scoring) and (broken := broken or self._raw.has_non_finite):
                 continue
             if self._postprocess:

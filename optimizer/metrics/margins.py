@@ -12,6 +12,7 @@ from optimizer.metrics.comparison import Comparison
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.limits import WITHOUT_INTERVAL, Closeness, Floor, Metrics
 from optimizer.metrics.request import Request
+from optimizer.metrics.task import Task
 from optimizer.metrics.verdicts import Gate
 from optimizer.options.usercode import Function
 
@@ -21,10 +22,11 @@ _GATE_SAMPLES = 1000
 _EXTREME_MARGIN = 1.25
 
 
-def request(metrics: Metrics, postprocess: Function | None) -> Request:
+def request(metrics: Metrics, postprocess: Function | None, task: Task | None) -> Request:
     """What to measure for `judge`."""
     tighter = tuple(limit.model_copy(update={"rtol": limit.rtol / _EXTREME_MARGIN}) for limit in metrics.allclose)
-    return Request(metrics.model_copy(update={"allclose": metrics.allclose + tighter}), postprocess, leads=True)
+    wanted = metrics.model_copy(update={"allclose": metrics.allclose + tighter})
+    return Request(wanted, postprocess, leads=True, task=task)
 
 
 def flip_rate(comparison: Comparison) -> float:

@@ -107,9 +107,8 @@ class Plan:
             data, staged = self.store.recipe.data[name], inputs.get(f"data:{role}")
             if data.raw and "data:preparation" in step.inputs:
                 if defaults := inputs.get("data:preparation"):
-                    found[role] = data.with_defaults(
-                        defaults.meta["options"] if defaults.meta["kind"] == data.kind else {}
-                    )
+                    suited = defaults.meta["items"] == data.kind
+                    found[role] = data.with_defaults(defaults.meta["options"]) if suited else data
             elif staged or not data.staging():
                 found[role] = data.stored_in(staged.folder) if staged else data
         return found

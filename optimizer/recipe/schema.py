@@ -1,4 +1,4 @@
-"""The recipe's JSON Schema, for editors, with every installed pass in it."""
+"""The recipe's JSON Schema, for editors, with every installed pass and task in it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from optimizer.data import SOURCES
+from optimizer.metrics.task import task_named, task_names
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
 from optimizer.system.runtimes import RUNTIMES
@@ -35,7 +36,10 @@ def _allow_variables(rule: dict[str, Any]) -> None:
 
 def json_schema() -> dict[str, Any]:
     passes = {name: registry.get(name).options for name in registry.names() if not registry.get(name).internal}
-    models: dict[Any, None] = dict.fromkeys([TopLevel, TargetOptions, Common, *SOURCES.values(), *passes.values()])
+    tasks = {name: task_named(name) for name in task_names()}
+    models: dict[Any, None] = dict.fromkeys(
+        [TopLevel, TargetOptions, Common, *SOURCES.values(), *passes.values(), *tasks.values()]
+    )
     found, shared = models_json_schema([(model, "validation") for model in models])
     references, definitions = {model: found[model, "validation"] for model in models}, shared["$defs"]
     for definition in definitions.values():
@@ -49,6 +53,10 @@ def json_schema() -> dict[str, Any]:
         options["properties"] = options["properties"] | own(Common)["properties"]
         return {"anyOf": [options, {"type": "null"}]}
 
+    def task(name: str) -> dict[str, Any]:
+        settings = own(tasks[name])
+        return settings | {"properties": settings["properties"] | {"name": {"const": name}}, "required": ["name"]}
+
     backend = {"anyOf": [{"enum": [*RUNTIMES, AUTO]}, _VARIABLE]}
     named = {
         "type": "object",
@@ -60,6 +68,7 @@ def json_schema() -> dict[str, Any]:
     rules: dict[str, dict[str, Any]] = {
         "vars": {"type": "object", "description": "Values for `${name}`, which `--set name=value` overrides."},
         "target": {"anyOf": [backend, {"type": "array", "items": backend}, named]},
+        "task": {"anyOf": [{"enum": list(tasks)}, _VARIABLE, *map(task, tasks)]},
         "data": {"type": "object", "additionalProperties": {"anyOf": [references[s] for s in SOURCES.values()]}},
         "passes": {"type": "array", "items": {"anyOf": [{"enum": list(passes)}, with_options]}},
     }

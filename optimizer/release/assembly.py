@@ -115,7 +115,7 @@ def _redacted_gate(gate: dict[str, Any], secrets: Secrets) -> Any:
 
 
 def _hide_private(engine: records.EngineEntry, recipe: Recipe) -> None:
-    """Take the recipe's secrets out of `engine`, in place, and its samples' names and results if they are not to be stored."""
+    """Take the recipe's secrets out of `engine`, in place, and what it says of samples that are not to be stored."""
     redact_engine(engine, recipe.document.secrets)
     if not recipe.store_samples:
         for sample in engine.changed:

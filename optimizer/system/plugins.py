@@ -14,13 +14,14 @@ _NOUNS = {PASSES: "pass", TASKS: "task"}
 
 
 @cache
-def _installed() -> metadata.EntryPoints:
+def _installed() -> Any:
+    """Those of every group, since each search reads all the installed packages' lists."""
     return metadata.entry_points()
 
 
 @cache
 def entry_points(group: str) -> metadata.EntryPoints:
-    found = _installed().select(group=group)
+    found: metadata.EntryPoints = _installed().select(group=group)
     if not any(point.dist and point.dist.name == tools.DISTRIBUTION for point in found):
         raise SetupError(
             f"no {_NOUNS[group]} is registered, because {tools.DISTRIBUTION} is not installed. Run: pip install ."

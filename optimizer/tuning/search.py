@@ -76,7 +76,8 @@ def meet_budget(
         for wanted, size, batch in zip(reference, sizes, batches, strict=True)
     ]
     by_token = sequences(context.inputs["model"].model.outputs)
-    evaluator = Evaluator(lambda: expected, margins.request(budget, postprocess), sequences=by_token)
+    task = context.inputs["task"].processor.task
+    evaluator = Evaluator(lambda: expected, margins.request(budget, postprocess, task), sequences=by_token)
     total = sum(quantizer.costs.values())
     trials: list[_Trial] = []
 

@@ -73,8 +73,8 @@ class Step:
 
     @property
     def early(self) -> bool:
-        """Exporting and loading come first, so that all the rest can be checked against what they give."""
-        return not self.waits_for or "original" in self.definition.gives
+        """Exporting, loading and `task` come first, so that all the rest can be checked against what they give."""
+        return not self.waits_for or not {"original", "task"}.isdisjoint(self.definition.gives)
 
     @property
     def tools(self) -> list[str]:
