@@ -15,7 +15,8 @@ from optimizer.metrics.tolerances import Tolerance
 def label_scores(evaluation: Evaluation, drop: float) -> dict[str, tuple[Floor, ...]]:
     """Limits on the scores that the data's own labels allow."""
     found: dict[str, tuple[Floor, ...]] = {}
-    if (main := evaluation.comparisons.get(evaluation.class_output)) and (main.fits_labels or main.label_problem):
+    main = evaluation.comparisons.get(evaluation.class_output)
+    if main and evaluation.has_classes and (main.fits_labels or main.label_problem):
         found["top1"] = (Floor(output=evaluation.class_output, max_drop=drop),)
     if TRUTH in evaluation.extras and evaluation.boxes is not None:
         found["map"] = (Floor(max_drop=drop),)

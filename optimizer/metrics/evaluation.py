@@ -97,6 +97,10 @@ class Evaluation(Measured):
         """After it is read from its file."""
         return self.model_copy(update={"scored": self.scored and self.scored.model_copy(update={"task": task})})
 
+    @property
+    def has_classes(self) -> bool:
+        return self.scored is None or self.scored.task.has_classes
+
     def task_score(self, name: str) -> Score | None:
         return self.scored.task.scores.get(name) if self.scored else None
 

@@ -162,6 +162,8 @@ class Task(Options):
 
     name: ClassVar[str] = "none"
     scores: ClassVar[Mapping[str, Score]] = {}
+    # Whether whole-number labels may be classes of an output, which `top1` then judges by default.
+    has_classes: ClassVar[bool] = True
 
     @classmethod
     def recognise(cls, model: Clues) -> Certainty:
