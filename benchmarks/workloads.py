@@ -36,8 +36,10 @@ WORKLOADS = {
     "vit": _images("hf://google/vit-base-patch16-224", _VIT),
     "distilbert": _text("distilbert/distilbert-base-uncased-finetuned-sst-2-english", _SST2 | {"label": "label"}),
     "minilm": _text("sentence-transformers/all-MiniLM-L6-v2", _STSB),
+    "minilm-states": _text("Xenova/all-MiniLM-L6-v2", _STSB | {"label": "score"}),
     "t5": _text("google-t5/t5-small", _SST2 | {"limit": 64}, architecture="T5EncoderModel"),
     "gpt2": _text("openai-community/gpt2", _SST2 | {"limit": 16, "max_length": 32}),
+    "distilgpt2": _text("distilbert/distilgpt2", _SST2 | {"limit": 16}),
 }
 
 
