@@ -30,18 +30,19 @@ import sabotage_real as real
 import sabotage_tiny as tiny
 from sabotage_tasks import Network
 
-from optimizer.metrics import defaults
 from optimizer.metrics.accuracy import Accuracy
 from optimizer.metrics.evaluation import Evaluator
 from optimizer.metrics.reference import Expected, ReferenceDescription, padding_extras
 from optimizer.metrics.request import Request
+from optimizer.metrics.tolerances import TOLERANCES
 from optimizer.tensors.arrays import Feed
 
 HARMLESS_BELOW, DAMAGING_FROM, MOST_FALSE_ALARMS = 0.01, 0.03, 0.02
 LABELS = ("damaging", "between", "harmless", "unfelt")
 # The large networks run only as these engines, besides all the damage to outputs.
 _FEWER = ("INT8", "INT8 plain", "wrong calibration x0.5", "wrong calibration x1", "weight noise 0.15", "ignored mask")
-ENGINES = {"resnet18": _FEWER, "distilbert": _FEWER, "distilgpt2": _FEWER, "resnet50": ("INT8",), "vit": ("INT8",)}
+ENGINES = dict.fromkeys(("minilm", "resnet18"), _FEWER) | dict.fromkeys(("resnet50", "vit"), _FEWER[:1])
+ENGINES |= dict.fromkeys(("distilbert", "distilgpt2"), ("INT8", "INT8 plain", "ignored mask"))
 # The gates that go by the size of the values alone, for comparison.
 _BY_NORM = {"cosine", "relative_error", "agreement", "finite"}
 
@@ -101,7 +102,7 @@ def cases(name: str, network: Network, folder: Path, seed: int) -> Iterator[Case
         else:
             file = f"{variant.name} seed {seed}.npz" if variant.seeded else f"{variant.name}.npz"
             raw = _kept(folder / file, variant.make, runner, random)
-        accuracy = Accuracy(description, defaults.TOLERANCES[variant.precision])
+        accuracy = Accuracy(description, TOLERANCES[variant.precision])
         for task, evaluator, before in zip(network.tasks, evaluators, scores, strict=True):
             outputs = task.head(raw)
             gates = accuracy.verdict(evaluator.evaluate(damage.batches(outputs, size))).gates

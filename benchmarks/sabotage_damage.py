@@ -140,7 +140,11 @@ def _bounded(scores: Array) -> bool:
 
 def _spread(scores: Array) -> Array:
     """How much each channel varies between samples. Mask constants are left out."""
-    return np.nan_to_num(np.nanstd(np.where(scores > -1e3, scores, np.nan), axis=0)) if scores.min() < -1e3 else scores.std(axis=0)
+    return (
+        np.nan_to_num(np.nanstd(np.where(scores > -1e3, scores, np.nan), axis=0))
+        if scores.min() < -1e3
+        else scores.std(axis=0)
+    )
 
 
 def _shrink(factor: float, scores: Array, random: Random) -> None:

@@ -115,12 +115,17 @@ def minilm(data: Path, work: Path) -> Network:
     validation = {name: array[:, :32].copy() for name, array in validation.items()}
 
     def pooled(outputs: Feed) -> Feed:
-        return {"embedding": tasks.unit(np.einsum("ntc,nt->nc", only(outputs), validation["attention_mask"].astype("f")))}
+        return {
+            "embedding": tasks.unit(np.einsum("ntc,nt->nc", only(outputs), validation["attention_mask"].astype("f")))
+        }
 
     def score(outputs: Feed) -> float:
         return tasks.spearman(only(outputs), ratings[::2])
 
-    forms = [Task("token states", "Spearman", lambda y: score(pooled(y))), Task("embeddings", "Spearman", score, pooled)]
+    forms = [
+        Task("token states", "Spearman", lambda y: score(pooled(y))),
+        Task("embeddings", "Spearman", score, pooled),
+    ]
     return Network(model, calibration, validation, forms)
 
 

@@ -42,7 +42,7 @@ def only(outputs: Feed) -> Array:
 
 
 def sigmoid(values: Array) -> Array:
-    return 1 / (1 + np.exp(-values))
+    return 1 / (1 + np.exp(-values.clip(min=-80)))
 
 
 def softmax(values: Array) -> Array:
@@ -67,8 +67,8 @@ def classifier(labels: Array) -> list[Task]:
 
 
 def r_squared(values: Array, targets: Array) -> float:
-    """Of the worst column."""
-    return float((1 - ((values - targets) ** 2).mean(axis=0) / targets.var(axis=0)).min())
+    """Of the worst column. `targets` has a first axis of draws."""
+    return float((1 - ((values - targets) ** 2).mean(axis=(0, 1)) / targets.var(axis=(0, 1))).min())
 
 
 def log_likelihood(logits: Array, tokens: Array) -> float:
@@ -92,7 +92,9 @@ def neighbours(vectors: Array) -> float:
 def spearman(vectors: Array, ratings: Array) -> float:
     """Of the similarity of each two rows against their rating."""
     similarities = (unit(vectors[0::2]) * unit(vectors[1::2])).sum(axis=1)
-    ranks = [(values[:, None] > values).sum(1) + (values[:, None] >= values).sum(1) for values in (similarities, ratings)]
+    ranks = [
+        (values[:, None] > values).sum(1) + (values[:, None] >= values).sum(1) for values in (similarities, ratings)
+    ]
     return float(np.corrcoef(*ranks)[0, 1])
 
 

@@ -12,7 +12,7 @@ from calibration.graphs.session import Session
 from optimizer.tensors.arrays import Array, Feed
 
 Random = np.random.Generator
-_FEATURES, _WIDTH, _CALIBRATION = 16, 48, 128
+_FEATURES, _WIDTH, _CALIBRATION, _DRAWS = 16, 48, 128, 16
 _BODY = """h1 = {product}(x, w1) r1 = Relu(h1) h2 = {product}(r1, w2) r2 = Relu(h2)"""
 _PLAIN = "h3 = {product}(r2, w3) y = Add(h3, bias)"
 _MASKED = "h3 = MatMul(r2, w3) z = Add(h3, bias) off = Sub(one, mask) low = Mul(off, filling) y = Add(z, low)"
@@ -59,8 +59,8 @@ class Tiny:
         return only(Session(self.path).run(self.validation))
 
     def labels(self, axis: int = -1) -> Array:
-        """Drawn from the softmax of the outputs."""
-        return (self.outputs + self._random.gumbel(size=self.outputs.shape)).argmax(axis)
+        """Drawn from the softmax of the outputs. A first axis holds several draws, so that a score has little luck."""
+        return (self.outputs + self._random.gumbel(size=(_DRAWS, *self.outputs.shape))).argmax(axis)
 
     def network(self, *forms: Task) -> Network:
         return Network(self.path, self.calibration, self.validation, forms, batch=250, axis=1 if self._image else -1)
@@ -84,18 +84,21 @@ def actions(path: Path, random: Random) -> Network:
 
 def forecast(path: Path, random: Random) -> Network:
     tiny = Tiny(path, random, _features(random, 500), 6, 1)
-    truth = tiny.outputs + 0.3 * random.standard_normal(tiny.outputs.shape)
+    truth = tiny.outputs + 0.3 * random.standard_normal((_DRAWS, *tiny.outputs.shape))
     scales, offsets = np.float32([3, 0.001, 50, 1, 1, 1]), np.float32([290, 0.01, 1e5, 0, 0, 0])
 
     def one(outputs: Feed) -> Feed:
-        return {"y": 290 + 3 * only(outputs)[:, :1]}
+        return {"y": 290 + 3 * only(outputs)[..., :1]}
 
     def several(outputs: Feed) -> Feed:
-        return {"weather": (only(outputs) * scales + offsets)[:, :3], "sky": 6 * only(outputs)[:, 3:]}
+        return {"weather": (only(outputs) * scales + offsets)[..., :3], "sky": 6 * only(outputs)[..., 3:]}
 
     def both(outputs: Feed) -> list[float]:
         wanted = several({"y": truth})
-        return [tasks.r_squared(outputs["weather"], wanted["weather"]), tasks.top1(outputs["sky"], wanted["sky"].argmax(1))]
+        return [
+            tasks.r_squared(outputs["weather"], wanted["weather"]),
+            tasks.top1(outputs["sky"], wanted["sky"].argmax(-1)),
+        ]
 
     return tiny.network(
         Task("a number with an offset", "R²", lambda y: tasks.r_squared(only(y), one({"y": truth})["y"]), one),
@@ -117,18 +120,18 @@ def tagger(path: Path, random: Random) -> Network:
     feed["x"][~real] = 1
     tiny = Tiny(path, random, feed | {"mask": real.astype(np.float32)}, 9, 6, 8 * (np.arange(9) == 0), _ATTENDING)
     real, labels = real[_CALIBRATION:], tiny.labels()
-    return tiny.network(Task("padded token logits", "top-1", lambda y: tasks.top1(only(y)[real], labels[real])))
+    return tiny.network(Task("padded token logits", "top-1", lambda y: tasks.top1(only(y)[real], labels[:, real])))
 
 
 def language(path: Path, random: Random) -> Network:
     tiny = Tiny(path, random, _features(random, 64, 24), 100, 2.5, -40 - np.log1p(np.arange(100)))
     tokens = tiny.labels()
-    return tiny.network(Task("next-token logits", "perplexity", lambda y: tasks.log_likelihood(only(y), tokens)))
+    return tiny.network(Task("next-token logits", "perplexity", lambda y: tasks.log_likelihood(only(y)[None], tokens)))
 
 
 def speech(path: Path, random: Random) -> Network:
     tiny = Tiny(path, random, _features(random, 100, 30), 16, 8, 16 * (np.arange(16) == 0))
-    spoken = tasks.transcripts(tiny.labels())
+    spoken = tasks.transcripts(tiny.labels()[0])
     task = Task("CTC logits", "WER", lambda y: tasks.word_accuracy(tasks.transcripts(only(y).argmax(-1)), spoken))
     return tiny.network(task)
 
@@ -136,11 +139,16 @@ def speech(path: Path, random: Random) -> Network:
 def segmenter(path: Path, random: Random) -> Network:
     coarse = random.standard_normal((_CALIBRATION + 48, 3, 3, 3), np.float32)
     tiny = Tiny(path, random, {"x": coarse.repeat(4, 2).repeat(4, 3)}, 4, 8, np.array([0, -10, -8, -8]))
-    labels = tiny.labels(axis=1)
-    inside = tiny.outputs[:, 1:2] + random.logistic(size=tiny.outputs[:, 1:2].shape) > 0
+    labels = tiny.labels(axis=2)
+    inside = tiny.outputs[:, 1:2] + random.logistic(size=(_DRAWS, *tiny.outputs[:, 1:2].shape)) > 0
     return tiny.network(
         Task("class maps", "IoU", lambda y: tasks.iou(only(y).argmax(axis=1), labels)),
-        Task("soft masks", "IoU", lambda y: tasks.iou(only(y) > 0.5, inside), lambda y: {"y": tasks.sigmoid(only(y)[:, 1:2])}),
+        Task(
+            "soft masks",
+            "IoU",
+            lambda y: tasks.iou(only(y) > 0.5, inside),
+            lambda y: {"y": tasks.sigmoid(only(y)[:, 1:2])},
+        ),
         Task("boolean masks", "IoU", lambda y: tasks.iou(only(y), inside), lambda y: {"y": only(y)[:, 1:2] > 0}),
     )
 

@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
 
 from optimizer.metrics import decisions
 from optimizer.metrics.decisions import ClassLabels, RareValues
-from optimizer.metrics.errors import ChannelErrors, Deviations, ScoreShift, by_row
+from optimizer.metrics.errors import ChannelErrors, Deviations, ScoreShift, by_row, count_by_row
 from optimizer.metrics.request import Extras
-from optimizer.metrics.values import parts, spread
+from optimizer.metrics.values import only, parts, spread
 from optimizer.metrics.variation import Variation
 from optimizer.tensors.arrays import Array
 from optimizer.tensors.comparison import FAINT, SIGMOID_ERROR, on_sigmoid_grid
@@ -139,19 +139,22 @@ class Comparer:
             self._parts += 1
 
     def _distances(self, wanted: Array, got: Array, rows: int, real: Array | None) -> dict[str, Array]:
-        counted = np.broadcast_to(True if real is None else spread(real, wanted.ndim), wanted.shape)
+        counted = np.ones(wanted.shape, bool)
+        if real is not None:
+            counted &= spread(real, wanted.ndim)
         if wanted.dtype.kind not in "fiub":
             # Text is right or wrong.
             wanted, got = np.ones(wanted.shape), (wanted == got).astype(float)
-        self.non_finite += int((counted & (np.isnan(wanted) | (~np.isfinite(got) & (wanted != got)))).sum())
-        # An infinity that the reference has too is no error.
-        counted = counted & ~(np.isinf(wanted) & (wanted == got))
-        a, b = (by_row(np.where(counted, side, 0).astype(np.float64), rows) for side in (wanted, got))
+        if not (np.isfinite(wanted).all() and np.isfinite(got).all()):
+            self.non_finite += int((counted & (np.isnan(wanted) | (~np.isfinite(got) & (wanted != got)))).sum())
+            # An infinity that the reference has too is no error.
+            counted &= ~(np.isinf(wanted) & (wanted == got))
+        a, b = (by_row(only(side, counted).astype(np.float64), rows) for side in (wanted, got))
         errors = np.abs(a - b)
         powers = np.einsum("ij,ij->i", a, a)
         norms = np.sqrt(powers) * np.sqrt(np.einsum("ij,ij->i", b, b))
         found = {
-            "values": by_row(counted, rows).sum(axis=1),
+            "values": count_by_row(counted, rows),
             "squared_errors": np.einsum("ij,ij->i", errors, errors),
             "powers": powers,
             "largest_errors": errors.max(axis=1, initial=0),
@@ -213,7 +216,7 @@ class Comparer:
             self._rare.add(wanted[counted], got[counted])
             return found
         p, q = scores["reference"], scores["engine"]
-        found["divergences"] = mean(np.where(np.isneginf(p), 0, np.exp(p) * (p - q)).sum(axis=-1), empty=0)
+        found["divergences"] = mean(np.einsum("...k,...k", np.exp(p), only(p - q, p != -np.inf)), empty=0)
         margin = decisions.tie_margin(self._name, wanted.shape, self._variation, labelled=known is not None)
         if margin is not None or self._extras.leads:
             before, after = decisions.leads(p, q)

@@ -34,7 +34,8 @@ def log_probabilities(array: Array, *, probabilities: bool) -> Array:
     if probabilities:
         scores = np.log(np.maximum(scores, 1e-12))
     scores -= scores.max(axis=-1, keepdims=True)
-    return np.asarray(scores - np.log(np.exp(scores).sum(axis=-1, keepdims=True)))
+    scores -= np.log(np.exp(scores).sum(axis=-1, keepdims=True))
+    return np.asarray(scores)
 
 
 def class_count(shape: tuple[int, ...]) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optimizer.metrics.values import filling, spread
+from optimizer.metrics.values import counts, filling, only, spread
 from optimizer.metrics.variation import Variation, compared, pool
 from optimizer.tensors.arrays import Array
 
@@ -37,17 +37,22 @@ class Deviations:
             largest = np.abs(wanted[counted & ~filled]).max(initial=0)
             kept = (np.sign(got) == np.sign(wanted)) & (np.abs(got) > 4 * largest)
             plain, counted = counted & ~filled, counted & ~(filled & kept)
-        before, after = (compared(np.where(counted, side, 0), softmax=variation.softmax) for side in (wanted, got))
+        before, after = (compared(only(side, counted), softmax=variation.softmax) for side in (wanted, got))
         mean = variation.sums.mean if _fits(variation.shape, wanted.shape) else variation.sums.mean.mean()
-        return cls(np.clip(after - before, -1e100, 1e100), np.where(plain, before - mean, 0), counted)
+        after -= before
+        before -= mean
+        return cls(after.clip(-1e100, 1e100, out=after), only(before, plain), counted)
 
     def scaled(self, variation: Variation, rows: int) -> tuple[Array, Array, Array]:
         """For each row, with the channels on one scale: the squared error, its own variation, and a typical row's."""
         weights = variation.weights
         if not _fits(weights.shape, self.error.shape):
             weights = 1 / np.mean(1 / weights)
-        error, own = (by_row(part * part * weights, rows).sum(axis=1) for part in (self.error, self.signal))
-        return error, own, by_row(self.counted, rows).sum(axis=1) * variation.typical
+        error, own = (
+            np.einsum("ij,ij->i", by_row(part * weights, rows), by_row(part, rows))
+            for part in (self.error, self.signal)
+        )
+        return error, own, count_by_row(self.counted, rows) * variation.typical
 
 
 def _fits(positions: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -56,6 +61,10 @@ def _fits(positions: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 def by_row(array: Array, rows: int) -> Array:
     return array.reshape(rows, array.size // max(rows, 1))
+
+
+def count_by_row(counted: Array, rows: int) -> Array:
+    return np.full(rows, counted.size // max(rows, 1)) if counted.all() else by_row(counted, rows).sum(axis=1)
 
 
 class ChannelErrors:
@@ -73,8 +82,8 @@ class ChannelErrors:
         totals = np.array([np.vdot(side, side) for side in sides])
         for axis, size in enumerate(deviations.error.shape[1:], 1):
             if size >= _LEAST_AXIS:
-                counts = np.maximum(deviations.counted.sum(axis), 1)
-                self._along[axis] += totals - [(side.sum(axis) ** 2 / counts).sum() for side in sides]
+                lengths = counts(deviations.counted, axis)
+                self._along[axis] += totals - [(side.sum(axis) ** 2 / lengths).sum() for side in sides]
 
     def worst(self) -> tuple[float, str]:
         """Its error over its variation, and its name."""
@@ -103,12 +112,12 @@ class ScoreShift:
         shape = self._channels.shape
         if not self._scores.any() or not _fits(shape, wanted.shape):
             return
-        higher = np.maximum(wanted, got)
-        confident = counted & (higher >= _CONFIDENT) & self._scores.reshape(shape)
-        spanned = tuple(axis for axis, size in enumerate(shape, 1) if size == 1)
+        confident = counted & (np.maximum(wanted, got) >= _CONFIDENT) & self._scores.reshape(shape)
+        places, sizes = np.unravel_index(np.flatnonzero(confident), wanted.shape), (len(wanted), *shape)
+        cells = np.ravel_multi_index(places, sizes, mode="clip")
         levels, changes = (
-            np.where(confident, part, 0).sum(spanned, dtype=np.float64).reshape(len(wanted), -1)
-            for part in (higher, got - wanted)
+            np.bincount(cells, part, np.prod(sizes)).reshape(len(wanted), -1)
+            for part in (np.maximum(wanted[places], got[places]), got[places] - wanted[places])
         )
         levels, changes = (np.column_stack([part, part.sum(axis=1)]) for part in (levels, changes))
         self._sums += [levels.sum(axis=0), changes.sum(axis=0), (changes**2).sum(axis=0)]

@@ -32,21 +32,32 @@ def sums_to_one(values: Array) -> bool:
 
 def filling(values: Array) -> Array | None:
     """Where `values` holds a mask constant, such as -10,000 or the largest float, perhaps with a score added."""
-    finite = values[np.isfinite(values)]
-    found = None
-    for sign in (-1, 1):
-        extreme = float((sign * finite).max(initial=0))
-        if extreme < 90:
+    finite, found = only(values, np.isfinite(values)), None
+    for sign, extreme in ((-1, -float(finite.min(initial=0))), (1, float(finite.max(initial=0)))):
+        if extreme < (90 if sign < 0 else 1e4):
             continue
-        far = sign * values > extreme / 4
-        rest = float((sign * values[~far & np.isfinite(values)]).max(initial=0))
-        level = float(np.median(sign * values[far & np.isfinite(values)].astype(np.float64)))
+        sizes = sign * finite
+        far = sizes > extreme / 4
+        if far.all() or np.count_nonzero(sizes >= extreme / _GAP) > np.count_nonzero(far):
+            continue
+        level = float(np.median(sizes[far].astype(np.float64)))
         # A channel with a large offset is no mask, so the number must be one that a programmer would write.
         round_number = abs(level / 10 ** round(math.log10(level)) - 1) < 0.05
-        written = (round_number or level >= 3e4) if sign < 0 else (level >= 1e4 and level == extreme)
-        if written and rest * _GAP < extreme and not far.all():
+        if (round_number or level >= 3e4) if sign < 0 else level == extreme:
             found = far if found is None else found | far
     return found
+
+
+def only(values: Array, where: Array, otherwise: float = 0) -> Array:
+    """`numpy.where`, with no copy in the usual case that every value is wanted."""
+    return values if where.all() else np.where(where, values, otherwise)
+
+
+def counts(counted: Array, axis: int) -> Array:
+    """How many are true along `axis`, and at least 1, to divide by."""
+    if counted.all():
+        return np.full(counted.shape[:axis] + counted.shape[axis + 1 :], max(counted.shape[axis], 1))
+    return np.asarray(np.maximum(counted.sum(axis), 1))
 
 
 def unmasked(values: Array, real: Array | None) -> Array:

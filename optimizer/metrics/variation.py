@@ -13,7 +13,7 @@ from math import prod
 
 import numpy as np
 
-from optimizer.metrics.values import class_axis, sums_to_one, unmasked
+from optimizer.metrics.values import class_axis, counts, only, sums_to_one, unmasked
 from optimizer.tensors.arrays import Array
 
 # Past this many positions in a sample, some axes are pooled, to bound the memory.
@@ -41,12 +41,13 @@ class Sums:
     squares: Array
 
     @classmethod
-    def of(cls, values: Array, counted: Array, shape: tuple[int, ...]) -> Sums:
-        values = np.where(counted, values, 0)
-        return cls(*(pool(part, shape) for part in (counted, values, values * values)))
+    def empty(cls, shape: tuple[int, ...]) -> Sums:
+        return cls(np.zeros(shape), np.zeros(shape), np.zeros(shape))
 
-    def __add__(self, other: Sums) -> Sums:
-        return Sums(self.count + other.count, self.total + other.total, self.squares + other.squares)
+    def add(self, values: Array, counted: Array) -> None:
+        values = only(values, counted)
+        for sums, part in ((self.count, counted), (self.total, values), (self.squares, values * values)):
+            sums += pool(part, sums.shape)
 
     def pooled(self, shape: tuple[int, ...]) -> Sums:
         return Sums(*(pool(part[None], shape) for part in (self.count, self.total, self.squares)))
@@ -66,6 +67,8 @@ def pool(values: Array, shape: tuple[int, ...], operation: np.ufunc = np.add) ->
     if values.ndim != len(shape) + 1:
         return np.asarray(operation.reduce(values, axis=None, dtype=np.float64)).reshape([1] * len(shape))
     axes = (0, *(axis for axis, size in enumerate(shape, 1) if size == 1))
+    if values.shape == (1, *shape):
+        return np.asarray(values[0], np.float64)
     return np.asarray(operation.reduce(values, axis=axes, keepdims=True, dtype=np.float64)[0])
 
 
@@ -84,20 +87,21 @@ class Survey:
         if self._parts is None:
             self._shape, self._softmax = _affordable(values.shape), sums_to_one(values)
         shape = _shared(self._shape, values.shape[1:], padded=real is not None)
+        if self._parts is None:
+            self._parts = Sums.empty(shape), Sums.empty(shape), np.full(shape, np.inf), np.full(shape, -np.inf)
+        elif shape != self._shape:
+            self._parts = self._pooled(shape)
+        self._shape, (sums, contrasts, low, high) = shape, self._parts
         counted = unmasked(values, real)
-        values = compared(np.where(counted, values, 0), softmax=self._softmax)
+        values = compared(only(values, counted), softmax=self._softmax)
         axis = class_axis(values.shape)
         level = np.zeros(1)
         if axis is not None:
-            level = values.sum(axis, keepdims=True) / np.maximum(counted.sum(axis, keepdims=True), 1)
-        sums, contrasts = Sums.of(values, counted, shape), Sums.of(values - level, counted, shape)
-        low = pool(np.where(counted, values, np.inf), shape, np.minimum)
-        high = pool(np.where(counted, values, -np.inf), shape, np.maximum)
-        if self._parts is not None:
-            before = self._parts if shape == self._shape else self._pooled(shape)
-            sums, contrasts = before[0] + sums, before[1] + contrasts
-            low, high = np.minimum(before[2], low), np.maximum(before[3], high)
-        self._parts, self._shape = (sums, contrasts, low, high), shape
+            level = values.sum(axis, keepdims=True) / np.expand_dims(counts(counted, axis), axis)
+        sums.add(values, counted)
+        contrasts.add(values - level, counted)
+        np.minimum(low, pool(only(values, counted, np.inf), shape, np.minimum), out=low)
+        np.maximum(high, pool(only(values, counted, -np.inf), shape, np.maximum), out=high)
 
     def _pooled(self, shape: tuple[int, ...]) -> tuple[Sums, Sums, Array, Array]:
         assert self._parts is not None
