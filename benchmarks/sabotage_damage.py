@@ -140,11 +140,7 @@ def _bounded(scores: Array) -> bool:
 
 def _spread(scores: Array) -> Array:
     """How much each channel varies between samples. Mask constants are left out."""
-    return (
-        np.nan_to_num(np.nanstd(np.where(scores > -1e3, scores, np.nan), axis=0))
-        if scores.min() < -1e3
-        else scores.std(axis=0)
-    )
+    return scores.std(axis=0, where=scores > -1e3)
 
 
 def _shrink(factor: float, scores: Array, random: Random) -> None:

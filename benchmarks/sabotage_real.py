@@ -95,12 +95,12 @@ def yunet(data: Path, work: Path) -> Network:
     return Network(model, calibration, validation, [task], damaged="obj")
 
 
-def _workload(name: str, data: Path, work: Path, rows: Array) -> tuple[Path, Feed, Feed, "Array | None"]:
+def _workload(name: str, data: Path, work: Path, rows: Array) -> tuple[Path, Feed, Feed, Array]:
     """The model, 64 samples to calibrate on, and the inputs and labels of some `rows` of the validation data."""
     folder = workloads.prepare(name, data, work)
     calibration = {key: array[::4].copy() for key, array in np.load(folder / "calibration.npz").items()}
     validation = {key: array[rows] for key, array in np.load(folder / "validation.npz").items()}
-    labels = validation.pop("label", None)
+    labels = validation.pop("label", rows[:0])
     return folder / "model.onnx", calibration, validation, labels
 
 

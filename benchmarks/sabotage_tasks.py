@@ -92,9 +92,7 @@ def neighbours(vectors: Array) -> float:
 def spearman(vectors: Array, ratings: Array) -> float:
     """Of the similarity of each two rows against their rating."""
     similarities = (unit(vectors[0::2]) * unit(vectors[1::2])).sum(axis=1)
-    ranks = [
-        (values[:, None] > values).sum(1) + (values[:, None] >= values).sum(1) for values in (similarities, ratings)
-    ]
+    ranks = [np.sign(values[:, None] - values).sum(axis=1) for values in (similarities, ratings)]
     return float(np.corrcoef(*ranks)[0, 1])
 
 

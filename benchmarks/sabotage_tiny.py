@@ -124,9 +124,13 @@ def tagger(path: Path, random: Random) -> Network:
 
 
 def language(path: Path, random: Random) -> Network:
-    tiny = Tiny(path, random, _features(random, 64, 24), 100, 2.5, -40 - np.log1p(np.arange(100)))
+    tiny = Tiny(path, random, _features(random, 32, 12), 256, 2.5, -40 - np.log1p(np.arange(256)))
     tokens = tiny.labels()
-    return tiny.network(Task("next-token logits", "perplexity", lambda y: tasks.log_likelihood(only(y)[None], tokens)))
+
+    def score(outputs: Feed) -> float:
+        return tasks.log_likelihood(only(outputs)[None], tokens)
+
+    return tiny.network(Task("next-token logits", "perplexity", score, lambda y: {"logits": only(y)}))
 
 
 def speech(path: Path, random: Random) -> Network:

@@ -14,12 +14,13 @@ from optimizer.metrics import decisions
 from optimizer.metrics.decisions import ClassLabels, RareValues
 from optimizer.metrics.errors import ChannelErrors, Deviations, ScoreShift, by_row, count_by_row
 from optimizer.metrics.request import Extras
-from optimizer.metrics.values import only, parts, spread
+from optimizer.metrics.values import class_count, only, parts, spread
 from optimizer.metrics.variation import Variation
 from optimizer.tensors.arrays import Array
 from optimizer.tensors.comparison import FAINT, SIGMOID_ERROR, on_sigmoid_grid
 
 Column = Annotated[NDArray[Any], PlainValidator(np.asarray), PlainSerializer(lambda array: array.tolist())]
+_LEAST_FOREGROUND = 10
 
 
 class Measured(BaseModel):
@@ -76,8 +77,14 @@ class Comparison(Measured):
     # Of class scores: the decisions that are no near tie, and how many of them the engine keeps.
     clear: Column | None = None
     kept: Column | None = None
-    # Of a discrete output.
+    # See `decisions.over_vocabulary` and `decisions.are_quantities`.
+    vocabulary: bool = False
+    quantities: bool = False
+    # Of a discrete output, and of the clear decisions of a map or a sequence that is mostly background.
     rarest: Worst | None = None
+    # Of a discrete output: how many different values the reference has, and how many in a sample are not zero.
+    distinct: int = 0
+    foreground: Column | None = None
 
     @property
     def fits_labels(self) -> bool:
@@ -94,8 +101,17 @@ class Comparison(Measured):
         return math.sqrt(self.scaled_errors.sum() / (self.typical_variations.sum() or 1))
 
     @property
+    def is_mask(self) -> bool:
+        """Whether it is discrete and mostly zero, with enough other values in a sample to judge each by itself."""
+        if self.foreground is None:
+            return False
+        return bool(_LEAST_FOREGROUND <= self.foreground.mean() <= (1 - decisions.BACKGROUND) * self.values.mean())
+
+    @property
     def sample_errors(self) -> Array:
         """Each sample's error over its own variation, or over a typical sample's if that is more."""
+        if self.foreground is not None and self.is_mask:
+            return np.asarray((1 - self.agreements) * self.values / np.maximum(self.foreground, self.foreground.mean()))
         if self.scaled_errors is None or self.variations is None or self.typical_variations is None:
             return np.asarray(1 - self.agreements)
         scales = np.maximum(self.variations, self.typical_variations)
@@ -118,6 +134,8 @@ class Comparer:
         self.non_finite = 0
         self._label_problem: str | None = None
         self._rare = RareValues()
+        # Of the batch with the largest samples.
+        self._shape: tuple[int, ...] = (0, 0)
         self._channels = ChannelErrors(variation) if variation else None
         self._shift = ScoreShift(variation) if variation else None
 
@@ -125,6 +143,7 @@ class Comparer:
         """`real` is false at padding, and has the first two axes of the output."""
         wanted, got = np.atleast_1d(wanted, got)
         batched = len(wanted) == samples
+        self._shape = max(self._shape, wanted.shape if batched else (1, *wanted.shape), key=lambda s: math.prod(s[1:]))
         for part in parts(wanted, samples):
             rows = len(wanted[part]) if batched else 1
             own_labels = labels if labels is None or len(labels) != samples else labels[part]
@@ -183,7 +202,7 @@ class Comparer:
         if not wanted.size:
             return {"agreements": np.ones(rows), "divergences": np.zeros(rows)}
         sides, scores = {"reference": wanted, "engine": got}, {}
-        classes = decisions.class_count(wanted.shape) if self._variation else None
+        classes = class_count(wanted.shape) if self._variation else None
         if self._variation:
             for side, array in sides.items():
                 # Padding along the class axis, as in the start and end of an answer, is no class to choose.
@@ -214,6 +233,8 @@ class Comparer:
                 found[f"{side}.mask_iou"] = decisions.mask_overlaps(*masks)
         if not self._variation:
             self._rare.add(wanted[counted], got[counted])
+            if wanted.dtype.kind in "iub":
+                found["foreground"] = by_row(counted & (wanted != 0), rows).sum(axis=1)
             return found
         p, q = scores["reference"], scores["engine"]
         found["divergences"] = mean(np.einsum("...k,...k", np.exp(p), only(p - q, p != -np.inf)), empty=0)
@@ -225,6 +246,8 @@ class Comparer:
             if margin is not None:
                 clear = counted & (before > margin)
                 found |= {"clear": by_row(clear, rows).sum(axis=1), "kept": by_row(clear & same, rows).sum(axis=1)}
+                if same.ndim > 1:
+                    self._rare.add(sides["reference"][clear], sides["engine"][clear])
         return found
 
     def _class_labels(self, labels: Array | None, predictions: Array, classes: int | None) -> ClassLabels | None:
@@ -256,8 +279,9 @@ class Comparer:
         def worst(found: tuple[float, str] | None) -> Worst | None:
             return found and Worst(value=found[0], where=found[1])
 
+        variation = self._variation
         return Comparison(
-            discrete=self._variation is None,
+            discrete=variation is None,
             non_finite=self.non_finite,
             needed_atols=group("atol."),
             engine=Side(**group("engine.")),
@@ -265,6 +289,9 @@ class Comparer:
             label_problem=self._label_problem,
             worst_channel=worst(self._channels.worst() if self._channels else None),
             score_shift=worst(self._shift.worst() if self._shift else None),
-            rarest=None if self._variation else worst(self._rare.worst()),
+            vocabulary=variation is not None and decisions.over_vocabulary(self._name, self._shape, variation),
+            quantities=variation is not None and decisions.are_quantities(self._name, self._shape, variation),
+            rarest=worst(self._rare.foreground() if variation else self._rare.worst()),
+            distinct=self._rare.distinct,
             **columns,
         )

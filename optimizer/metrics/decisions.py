@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
 from optimizer.metrics.intervals import Proportion
-from optimizer.metrics.values import class_axis
+from optimizer.metrics.values import class_axis, class_count
 from optimizer.metrics.variation import Variation
 from optimizer.tensors.arrays import Array
 
@@ -19,6 +20,11 @@ _TIE = 0.25
 _CLEAR_LEAD = 0.5
 _NAMED_SCORES = re.compile("logit|prob|score|class", re.IGNORECASE)
 _NAMED_OTHERWISE = re.compile("embed|hidden|feat|pool|box|present|state", re.IGNORECASE)
+# A vocabulary has at least a word for each byte. An axis wider than any hidden state is one, even with no name.
+_LEAST_VOCABULARY, _WIDEST_STATE = 256, 25_000
+_MOST_QUANTITIES = 16
+# A value with this share of an output is its background.
+BACKGROUND = 2 / 3
 _IGNORED = (-100, 255)
 # Of many values, one will look bad by chance, so each is given the benefit of this much doubt.
 _RARE_CONFIDENCE = 0.997
@@ -38,9 +44,20 @@ def log_probabilities(array: Array, *, probabilities: bool) -> Array:
     return np.asarray(scores)
 
 
-def class_count(shape: tuple[int, ...]) -> int:
-    axis = class_axis(shape)
-    return 1 if axis is None else shape[axis]
+def _surely_scores(name: str, variation: Variation) -> bool:
+    return variation.softmax or "logit" in name.lower()
+
+
+def over_vocabulary(name: str, shape: tuple[int, ...], variation: Variation) -> bool:
+    """Whether the output scores each word of a vocabulary. Text is sampled from those, so all of their odds count."""
+    if len(shape) != 3 or tie_margin(name, shape, variation, labelled=False) is None:
+        return False
+    return shape[-1] >= (_LEAST_VOCABULARY if _surely_scores(name, variation) else _WIDEST_STATE)
+
+
+def are_quantities(name: str, shape: tuple[int, ...], variation: Variation) -> bool:
+    """Whether a sample is a few numbers that are each a result, as in a regression, so that no error averages out."""
+    return prod(shape[1:]) <= _MOST_QUANTITIES and not (variation.probabilities or _NAMED_SCORES.search(name))
 
 
 def tie_margin(name: str, shape: tuple[int, ...], variation: Variation, *, labelled: bool) -> float | None:
@@ -48,7 +65,7 @@ def tie_margin(name: str, shape: tuple[int, ...], variation: Variation, *, label
     count = class_count(shape)
     if count < 2:
         return None
-    if labelled or variation.softmax or "logit" in name.lower():
+    if labelled or _surely_scores(name, variation):
         return min(_TIE * variation.contrast, _CLEAR_LEAD)
     picture = len(shape) == 4 and count <= 3
     if not _NAMED_SCORES.search(name) and (picture or _NAMED_OTHERWISE.search(name)):
@@ -121,16 +138,31 @@ class RareValues:
                 distinct, counts = np.unique(values, return_counts=True)
                 counter.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
 
+    @property
+    def distinct(self) -> int:
+        return len(self._wanted)
+
     def worst(self) -> tuple[float, str]:
         """The lowest recall or precision that a value can be shown to have, and what became of that value."""
-        rows = [(repr(v), self._wanted[v], self._got[v], self._both[v]) for v in self._wanted | self._got]
-        if len(rows) > 2 and self._wanted:
-            commonest = max(rows, key=lambda row: row[1])
-            wanted, got, both = (sum(row[column] for row in rows) - commonest[column] for column in (1, 2, 3))  # type: ignore[misc, operator]
-            rows.append((f"anything but {commonest[0]}", wanted, got, both))
-        found = [(1.0, "every value")]
-        for value, wanted, got, both in rows:
-            if both < (most := max(wanted, got)):
-                share = Proportion(both / most, most).interval(_RARE_CONFIDENCE)[1]
-                found.append((share, f"{value}: the reference has {wanted}, the engine {got}, and {both} are shared"))
-        return min(found, key=lambda pair: pair[0])
+        found = [_shown(repr(v), self._wanted[v], self._got[v], self._both[v]) for v in self._wanted | self._got]
+        if len(found) > 2 and self._wanted:
+            found.append(self._all_but_commonest())
+        return min(found, key=lambda pair: pair[0], default=(1.0, "every value"))
+
+    def foreground(self) -> tuple[float, str] | None:
+        """As `worst`, for all values but the background together. None if there is no background."""
+        if max(self._wanted.values(), default=0) <= BACKGROUND * self._wanted.total():
+            return None
+        return self._all_but_commonest()
+
+    def _all_but_commonest(self) -> tuple[float, str]:
+        ((commonest, _),) = self._wanted.most_common(1)
+        rest = (counter.total() - counter[commonest] for counter in (self._wanted, self._got, self._both))
+        return _shown(f"anything but {commonest!r}", *rest)
+
+
+def _shown(value: str, wanted: int, got: int, both: int) -> tuple[float, str]:
+    if both == (most := max(wanted, got)):
+        return 1.0, "every value"
+    share = Proportion(both / most, most).interval(_RARE_CONFIDENCE)[1]
+    return share, f"{value}: the reference has {wanted}, the engine {got}, and {both} are shared"

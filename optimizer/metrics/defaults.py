@@ -11,6 +11,9 @@ from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.limits import Ceiling, Floor, Limit, Metrics
 from optimizer.metrics.tolerances import Tolerance
 
+# An error of this share of its deviation costs a regression 3 points of R².
+_QUANTITY_ERROR = 0.17
+
 
 def label_scores(evaluation: Evaluation, drop: float) -> dict[str, tuple[Floor, ...]]:
     """Limits on the scores that the data's own labels allow."""
@@ -30,21 +33,39 @@ def task_limits(allowed: Tolerance, evaluation: Evaluation) -> dict[str, tuple[L
     return {name: (limit,) for name, limit in limits.items()}
 
 
+def _for_discrete(name: str, found: Comparison, allowed: Tolerance) -> dict[str, Limit]:
+    # The worst of many values needs more room than the one value that is not the background.
+    rare = allowed.rare_values if found.distinct > 2 else (1 + allowed.rare_values) / 2
+    limits: dict[str, Limit] = {
+        "agreement": Floor(output=name, min=allowed.agreement),
+        "rare_values": Floor(output=name, min=round(rare, 6)),
+    }
+    if found.is_mask:
+        limits["sample_error"] = Ceiling(output=name, max=allowed.sample_error)
+    return limits
+
+
 def _for_output(name: str, found: Comparison | None, allowed: Tolerance, *, labelled: bool) -> dict[str, Limit]:
-    limits: dict[str, Limit] = {}
-    if labelled or (found and found.discrete):
-        limits["agreement"] = Floor(output=name, min=allowed.agreement)
     if found and found.discrete:
-        return limits | {"rare_values": Floor(output=name, min=allowed.rare_values)}
+        return _for_discrete(name, found, allowed)
+    limits: dict[str, Limit] = {"agreement": Floor(output=name, min=allowed.agreement)} if labelled else {}
     # The cosine of two numbers is only whether their signs agree.
     if found is None or found.values.max() > 1:
         limits["cosine"] = Floor(output=name, min=allowed.cosine)
     for metric in ("relative_error", "scaled_error", "channel_error", "sample_error"):
         limits[metric] = Ceiling(output=name, max=getattr(allowed, metric))
-    if found and found.clear is not None and found.clear.any():
+    if found is None:
+        return limits
+    if found.quantities and not labelled:
+        limits["channel_error"] = Ceiling(output=name, max=min(allowed.channel_error, _QUANTITY_ERROR))
+    if found.clear is not None and found.clear.any():
         # Among few decisions, one that changes says little.
         limits["decisions"] = Floor(output=name, min=min(allowed.decisions, 1 - 1 / int(found.clear.sum())))
-    if found and found.score_shift:
+    if found.rarest:
+        limits["rare_values"] = Floor(output=name, min=allowed.decisions)
+    if found.vocabulary:
+        limits["kl"] = Ceiling(output=name, max=allowed.kl)
+    if found.score_shift:
         limits["score_shift"] = Ceiling(output=name, max=allowed.score_shift)
     return limits
 

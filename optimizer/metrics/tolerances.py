@@ -22,6 +22,7 @@ class Tolerance:
     channel_error: float
     sample_error: float
     score_shift: float
+    kl: float
 
 
 # For recipe version 1, by the lowest precision in the engine.
@@ -37,6 +38,7 @@ TOLERANCES = {
         channel_error=0.1,
         sample_error=0.1,
         score_shift=0.01,
+        kl=0.001,
     ),
     FP16.name: Tolerance(
         drop=0.005,
@@ -49,6 +51,7 @@ TOLERANCES = {
         channel_error=0.3,
         sample_error=0.3,
         score_shift=0.03,
+        kl=0.01,
     ),
     BF16.name: Tolerance(
         drop=0.01,
@@ -61,6 +64,7 @@ TOLERANCES = {
         channel_error=0.5,
         sample_error=0.5,
         score_shift=0.08,
+        kl=0.025,
     ),
     INT8.name: Tolerance(
         drop=0.01,
@@ -73,6 +77,7 @@ TOLERANCES = {
         channel_error=0.5,
         sample_error=0.5,
         score_shift=0.08,
+        kl=0.025,
     ),
 }
 

@@ -23,6 +23,11 @@ def class_axis(shape: tuple[int, ...]) -> int | None:
     return 1 if len(shape) >= 4 and not channels_last else len(shape) - 1
 
 
+def class_count(shape: tuple[int, ...]) -> int:
+    axis = class_axis(shape)
+    return 1 if axis is None else shape[axis]
+
+
 def sums_to_one(values: Array) -> bool:
     axis = class_axis(values.shape)
     if axis is None or values.shape[axis] < 2 or not values.min() >= 0:

@@ -13,7 +13,7 @@ from math import prod
 
 import numpy as np
 
-from optimizer.metrics.values import class_axis, counts, only, sums_to_one, unmasked
+from optimizer.metrics.values import class_axis, class_count, counts, only, sums_to_one, unmasked
 from optimizer.tensors.arrays import Array
 
 # Past this many positions in a sample, some axes are pooled, to bound the memory.
@@ -22,7 +22,7 @@ _MOST_POSITIONS = 2**22
 _FEW_POSITIONS = 256
 # A variance needs this many values. With fewer samples, the longest axes are pooled.
 _LEAST_VALUES = 4
-# Probabilities are compared as logarithms, down to about this.
+# Probabilities are compared as logarithms, down to about a tenth of an even share, and no further than this.
 _LEAST_PROBABILITY = 1e-4
 # Below this share of its magnitude, a channel's variation is FP32's rounding.
 _ROUNDING = 1e-6
@@ -141,7 +141,9 @@ def _shared(known: tuple[int, ...], shape: tuple[int, ...], *, padded: bool) -> 
 def compared(values: Array, *, softmax: bool) -> Array:
     """`values` on the scale where an error counts the same everywhere."""
     wide = values.astype(np.float64)
-    return np.asarray(np.log1p(np.maximum(wide, 0) / _LEAST_PROBABILITY)) if softmax else wide
+    if not softmax:
+        return wide
+    return np.asarray(np.log1p(np.maximum(wide, 0) / max(0.1 / class_count(values.shape), _LEAST_PROBABILITY)))
 
 
 @dataclass(frozen=True)
