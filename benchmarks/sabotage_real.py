@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import sabotage_tasks as tasks
 import workloads
 from PIL import Image
@@ -88,7 +89,12 @@ def _faces(outputs: Feed, threshold: float) -> list[Array]:
 
 def yunet(data: Path, work: Path) -> Network:
     """COCO marks no faces, so the true ones are model-labelled: those that the FP32 model is sure of."""
-    model, pixels = data / "onnx" / "yunet_n_dynamic.onnx", _coco(data, 96, people=True)[0][:, ::-1]
+    model, pixels = work / "yunet.onnx", _coco(data, 96, people=True)[0][:, ::-1]
+    # The file gives one name to the heads' different lengths, and ONNX Runtime takes it at its word.
+    proto = onnx.load(data / "onnx" / "yunet_n_dynamic.onnx")
+    for output in proto.graph.output:
+        output.type.tensor_type.shape.dim[1].Clear()
+    onnx.save(proto, model)
     calibration, validation = {"input": pixels[64:].copy()}, {"input": pixels[:64].copy()}
     truth = _faces(Session(model).run(validation), 0.7)
     task = Task("12 detector heads", "AP50", lambda y: tasks.average_precision(_faces(y, 0.6), truth, loose=True))

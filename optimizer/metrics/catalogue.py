@@ -18,7 +18,7 @@ from optimizer.metrics.task import task_named, task_names
 from optimizer.tensors.arrays import Array
 
 # These judge one output unless told otherwise, and the other comparisons judge each.
-FOR_ONE_OUTPUT = frozenset({"top1", "top5", "agreement", "decisions", "kl", "mask_iou", "spearman"})
+FOR_ONE_OUTPUT = frozenset({"top1", "top5", "agreement", "decisions", "expected_drop", "kl", "mask_iou", "spearman"})
 # These read the outputs together, whatever their shapes.
 FOR_ALL_OUTPUTS = BOX_METRICS | {"custom"}
 
@@ -49,6 +49,12 @@ def _decisions(found: Comparison) -> Measure:
     if found.clear is None or found.kept is None or not found.clear.any():
         raise InputError("decisions cannot be measured: the output is not class scores. Name another with `output`.")
     return Counted(np.where(found.clear > 0, found.kept / np.maximum(found.clear, 1), np.nan), decisions=True)
+
+
+def _expected_drop(found: Comparison) -> Measure:
+    if found.expected_drops is None or found.stakes is None:
+        raise InputError("expected_drop is for logits and probabilities. Name such an output with `output`.")
+    return Ratio(found.expected_drops, found.stakes)
 
 
 def _single(found: Worst | None, otherwise: float) -> Measure:
@@ -94,6 +100,7 @@ def _spearman(found: Comparison, labels: Array | None) -> Measure:
 _COMPARED: dict[str, Callable[[Comparison], Measure]] = {
     "agreement": lambda found: Averaged(found.agreements, decisions=True),
     "decisions": _decisions,
+    "expected_drop": _expected_drop,
     "rare_values": _rare_values,
     "cosine": lambda found: Averaged(found.cosines),
     "kl": lambda found: Averaged(found.divergences),

@@ -20,7 +20,8 @@ from optimizer.tensors.arrays import Array
 from optimizer.tensors.comparison import FAINT, SIGMOID_ERROR, on_sigmoid_grid
 
 Column = Annotated[NDArray[Any], PlainValidator(np.asarray), PlainSerializer(lambda array: array.tolist())]
-_LEAST_FOREGROUND = 10
+# A mask has at least this many values in a sample that are not zero, and at most this share.
+_LEAST_FOREGROUND, _MOST_FOREGROUND = 10, 1 / 3
 
 
 class Measured(BaseModel):
@@ -77,12 +78,15 @@ class Comparison(Measured):
     # Of class scores: the decisions that are no near tie, and how many of them the engine keeps.
     clear: Column | None = None
     kept: Column | None = None
+    # The sum of `decisions.expected_drops`, and how many decisions that is a share of. In a map or a sequence those
+    # are only as many as are not background, since IoU, F1 and word error rate give no credit for the rest.
+    expected_drops: Column | None = None
+    stakes: Column | None = None
     # See `decisions.over_vocabulary` and `decisions.are_quantities`.
     vocabulary: bool = False
     quantities: bool = False
-    # Of a discrete output, and of the clear decisions of a map or a sequence that is mostly background.
+    # Of a discrete output. The last two are how many values the reference has, and how many in a sample are not zero.
     rarest: Worst | None = None
-    # Of a discrete output: how many different values the reference has, and how many in a sample are not zero.
     distinct: int = 0
     foreground: Column | None = None
 
@@ -105,7 +109,7 @@ class Comparison(Measured):
         """Whether it is discrete and mostly zero, with enough other values in a sample to judge each by itself."""
         if self.foreground is None:
             return False
-        return bool(_LEAST_FOREGROUND <= self.foreground.mean() <= (1 - decisions.BACKGROUND) * self.values.mean())
+        return bool(_LEAST_FOREGROUND <= self.foreground.mean() <= _MOST_FOREGROUND * self.values.mean())
 
     @property
     def sample_errors(self) -> Array:
@@ -237,7 +241,8 @@ class Comparer:
                 found["foreground"] = by_row(counted & (wanted != 0), rows).sum(axis=1)
             return found
         p, q = scores["reference"], scores["engine"]
-        found["divergences"] = mean(np.einsum("...k,...k", np.exp(p), only(p - q, p != -np.inf)), empty=0)
+        chances = np.exp(p)
+        found["divergences"] = mean(np.einsum("...k,...k", chances, only(p - q, p != -np.inf)), empty=0)
         margin = decisions.tie_margin(self._name, wanted.shape, self._variation, labelled=known is not None)
         if margin is not None or self._extras.leads:
             before, after = decisions.leads(p, q)
@@ -246,8 +251,11 @@ class Comparer:
             if margin is not None:
                 clear = counted & (before > margin)
                 found |= {"clear": by_row(clear, rows).sum(axis=1), "kept": by_row(clear & same, rows).sum(axis=1)}
-                if same.ndim > 1:
-                    self._rare.add(sides["reference"][clear], sides["engine"][clear])
+        if margin is not None and decisions.has_odds(self._name, self._variation):
+            drops = only(decisions.expected_drops(chances, sides["engine"]), counted)
+            found |= {"expected_drops": by_row(drops, rows).sum(axis=1), "stakes": count_by_row(counted, rows)}
+            if same.size > rows:
+                self._rare.add(sides["reference"][counted], sides["engine"][counted])
         return found
 
     def _class_labels(self, labels: Array | None, predictions: Array, classes: int | None) -> ClassLabels | None:
@@ -272,6 +280,8 @@ class Comparer:
         forgiven = faint & (on_grid | ~faint.all()) & (columns["largest_errors"] <= SIGMOID_ERROR)
         columns["cosines"] = np.where(forgiven, 1, columns["cosines"])
         columns["squared_errors"] = np.where(forgiven, 0, columns["squared_errors"])
+        if "stakes" in columns:
+            columns["stakes"] = columns["stakes"] * self._rare.foreground
 
         def group(prefix: str) -> dict[str, Array]:
             return {name.removeprefix(prefix): columns.pop(name) for name in list(columns) if name.startswith(prefix)}
@@ -291,7 +301,7 @@ class Comparer:
             score_shift=worst(self._shift.worst() if self._shift else None),
             vocabulary=variation is not None and decisions.over_vocabulary(self._name, self._shape, variation),
             quantities=variation is not None and decisions.are_quantities(self._name, self._shape, variation),
-            rarest=worst(self._rare.foreground() if variation else self._rare.worst()),
+            rarest=None if variation else worst(self._rare.worst()),
             distinct=self._rare.distinct,
             **columns,
         )

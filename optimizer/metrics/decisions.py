@@ -5,26 +5,26 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import dataclass
-from math import prod
+from math import log, prod
 
 import numpy as np
 
 from optimizer.metrics.intervals import Proportion
 from optimizer.metrics.values import class_axis, class_count
-from optimizer.metrics.variation import Variation
+from optimizer.metrics.variation import NEVER, Variation
 from optimizer.tensors.arrays import Array
 
 # Two classes are in a near tie when they are closer than this share of the scores' contrast.
 _TIE = 0.25
-# Where scores are known to be logits or probabilities, a lead of this many nats is clear whatever the contrast.
-_CLEAR_LEAD = 0.5
+# Where scores are known to be logits or probabilities, a class that is twice as likely is clear whatever the contrast.
+_CLEAR_LEAD = log(2)
+# Unnamed scores with more contrast than this are no logits.
+_MOST_CONTRAST = 12
 _NAMED_SCORES = re.compile("logit|prob|score|class", re.IGNORECASE)
 _NAMED_OTHERWISE = re.compile("embed|hidden|feat|pool|box|present|state", re.IGNORECASE)
 # A vocabulary has at least a word for each byte. An axis wider than any hidden state is one, even with no name.
 _LEAST_VOCABULARY, _WIDEST_STATE = 256, 25_000
 _MOST_QUANTITIES = 16
-# A value with this share of an output is its background.
-BACKGROUND = 2 / 3
 _IGNORED = (-100, 255)
 # Of many values, one will look bad by chance, so each is given the benefit of this much doubt.
 _RARE_CONFIDENCE = 0.997
@@ -38,7 +38,7 @@ def log_probabilities(array: Array, *, probabilities: bool) -> Array:
     if scores.shape[-1] == 1:
         scores = np.concatenate([1 - scores if probabilities else np.zeros_like(scores), scores], axis=-1)
     if probabilities:
-        scores = np.log(np.maximum(scores, 1e-12))
+        scores = np.log(np.maximum(scores, NEVER))
     scores -= scores.max(axis=-1, keepdims=True)
     scores -= np.log(np.exp(scores).sum(axis=-1, keepdims=True))
     return np.asarray(scores)
@@ -72,6 +72,16 @@ def tie_margin(name: str, shape: tuple[int, ...], variation: Variation, *, label
         return None
     # Scores that each stand alone, as a detector's do, have no top class where all of them are low.
     return None if variation.mixed or variation.probabilities else _TIE * variation.contrast
+
+
+def has_odds(name: str, variation: Variation) -> bool:
+    """Whether the softmax of some class scores can be read as each class's chance of being right."""
+    return _surely_scores(name, variation) or variation.contrast <= _MOST_CONTRAST
+
+
+def expected_drops(chances: Array, chosen: Array) -> Array:
+    """How much less likely the `chosen` class is than the likeliest. It is nothing in a tie, and at most 1."""
+    return np.asarray(chances.max(axis=-1) - np.take_along_axis(chances, chosen[..., None], axis=-1)[..., 0])
 
 
 def leads(wanted: Array, got: Array) -> tuple[Array, Array]:
@@ -149,11 +159,10 @@ class RareValues:
             found.append(self._all_but_commonest())
         return min(found, key=lambda pair: pair[0], default=(1.0, "every value"))
 
-    def foreground(self) -> tuple[float, str] | None:
-        """As `worst`, for all values but the background together. None if there is no background."""
-        if max(self._wanted.values(), default=0) <= BACKGROUND * self._wanted.total():
-            return None
-        return self._all_but_commonest()
+    @property
+    def foreground(self) -> float:
+        """The share of the reference's values that are not its commonest one, or 1 if all are."""
+        return 1 - max(self._wanted.values(), default=0) / max(self._wanted.total(), 1) or 1.0
 
     def _all_but_commonest(self) -> tuple[float, str]:
         ((commonest, _),) = self._wanted.most_common(1)

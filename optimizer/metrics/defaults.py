@@ -13,6 +13,8 @@ from optimizer.metrics.tolerances import Tolerance
 
 # An error of this share of its deviation costs a regression 3 points of R².
 _QUANTITY_ERROR = 0.17
+# Whatever the labels are, an engine that agrees this often loses no more than 3 points of accuracy.
+_BLIND_AGREEMENT = 0.97
 
 
 def label_scores(evaluation: Evaluation, drop: float) -> dict[str, tuple[Floor, ...]]:
@@ -33,21 +35,27 @@ def task_limits(allowed: Tolerance, evaluation: Evaluation) -> dict[str, tuple[L
     return {name: (limit,) for name, limit in limits.items()}
 
 
-def _for_discrete(name: str, found: Comparison, allowed: Tolerance) -> dict[str, Limit]:
-    # The worst of many values needs more room than the one value that is not the background.
-    rare = allowed.rare_values if found.distinct > 2 else (1 + allowed.rare_values) / 2
+def _for_discrete(name: str, found: Comparison, allowed: Tolerance, *, blind: bool) -> dict[str, Limit]:
+    """`blind` says that no label and no score tells a near tie from damage, so that every change may be a loss."""
+    agreement = allowed.agreement
+    if blind:
+        agreement = max(agreement, min(_BLIND_AGREEMENT, 1 - 1 / max(int(found.values.sum()), 1)))
+    # The worst of many values needs more room than the worse of two.
+    rare = allowed.rare_values if found.distinct > 2 else allowed.agreement
     limits: dict[str, Limit] = {
-        "agreement": Floor(output=name, min=allowed.agreement),
-        "rare_values": Floor(output=name, min=round(rare, 6)),
+        "agreement": Floor(output=name, min=agreement),
+        "rare_values": Floor(output=name, min=rare),
     }
     if found.is_mask:
         limits["sample_error"] = Ceiling(output=name, max=allowed.sample_error)
     return limits
 
 
-def _for_output(name: str, found: Comparison | None, allowed: Tolerance, *, labelled: bool) -> dict[str, Limit]:
+def _for_output(name: str, evaluation: Evaluation, allowed: Tolerance, *, labelled: bool) -> dict[str, Limit]:
+    found = evaluation.comparisons.get(name)
     if found and found.discrete:
-        return _for_discrete(name, found, allowed)
+        blind = not labelled and all(other.discrete for other in evaluation.comparisons.values())
+        return _for_discrete(name, found, allowed, blind=blind)
     limits: dict[str, Limit] = {"agreement": Floor(output=name, min=allowed.agreement)} if labelled else {}
     # The cosine of two numbers is only whether their signs agree.
     if found is None or found.values.max() > 1:
@@ -61,8 +69,8 @@ def _for_output(name: str, found: Comparison | None, allowed: Tolerance, *, labe
     if found.clear is not None and found.clear.any():
         # Among few decisions, one that changes says little.
         limits["decisions"] = Floor(output=name, min=min(allowed.decisions, 1 - 1 / int(found.clear.sum())))
-    if found.rarest:
-        limits["rare_values"] = Floor(output=name, min=allowed.decisions)
+    if found.stakes is not None and found.stakes.any():
+        limits["expected_drop"] = Ceiling(output=name, max=max(allowed.expected_drop, 1 / float(found.stakes.sum())))
     if found.vocabulary:
         limits["kl"] = Ceiling(output=name, max=allowed.kl)
     if found.score_shift:
@@ -78,6 +86,6 @@ def default_metrics(allowed: Tolerance, evaluation: Evaluation) -> Metrics:
     limits |= task_limits(allowed, evaluation)
     for name in (name for name in evaluation.outputs if name not in alone):
         labelled = "top1" in limits and name == evaluation.class_output
-        for metric, limit in _for_output(name, evaluation.comparisons.get(name), allowed, labelled=labelled).items():
+        for metric, limit in _for_output(name, evaluation, allowed, labelled=labelled).items():
             limits[metric] += (limit,)
     return Metrics(**limits)

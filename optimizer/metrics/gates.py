@@ -213,8 +213,8 @@ def checks(
             outputs = [""]
         elif metric in catalogue.FOR_ONE_OUTPUT and not limit.output:
             outputs = [evaluation.class_output]
-        # `decisions` leaves near ties out, which is its margin already.
-        shared = None if metric in WITHOUT_INTERVAL or metric == "decisions" else confidence
+        # These two make light of near ties, which is their margin already.
+        shared = None if metric in WITHOUT_INTERVAL or metric in ("decisions", "expected_drop") else confidence
         found += [Check(metric, limit, name, evaluation, before, limit.confidence or shared) for name in outputs]
     odd = list(dict.fromkeys(check.output for check in found if check.output in evaluation.odd + before.odd))
     failure = (

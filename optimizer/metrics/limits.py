@@ -137,6 +137,8 @@ class Metrics(Options):
     """The share of predictions equal to the reference's. It needs no labels."""
     decisions: Floors = ()
     """The share of top classes equal to the reference's, where those are no near tie. It needs no labels."""
+    expected_drop: Ceilings = ()
+    """The accuracy that changed top classes cost, if the reference's probabilities are right. It needs no labels."""
     rare_values: Floors = ()
     """For a boolean, integer or text output: the lowest recall or precision of any value, against the reference."""
     cosine: Floors = ()

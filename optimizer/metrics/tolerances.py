@@ -15,6 +15,7 @@ class Tolerance:
     drop: float
     agreement: float
     decisions: float
+    expected_drop: float
     rare_values: float
     cosine: float
     relative_error: float
@@ -31,6 +32,7 @@ TOLERANCES = {
         drop=0.001,
         agreement=0.995,
         decisions=0.995,
+        expected_drop=0.002,
         rare_values=0.98,
         cosine=0.99999,
         relative_error=0.001,
@@ -44,6 +46,7 @@ TOLERANCES = {
         drop=0.005,
         agreement=0.98,
         decisions=0.99,
+        expected_drop=0.005,
         rare_values=0.9,
         cosine=0.999,
         relative_error=0.03,
@@ -57,6 +60,7 @@ TOLERANCES = {
         drop=0.01,
         agreement=0.95,
         decisions=0.98,
+        expected_drop=0.02,
         rare_values=0.85,
         cosine=0.995,
         relative_error=0.1,
@@ -70,6 +74,7 @@ TOLERANCES = {
         drop=0.01,
         agreement=0.95,
         decisions=0.98,
+        expected_drop=0.02,
         rare_values=0.85,
         cosine=0.98,
         relative_error=0.2,

@@ -24,6 +24,8 @@ _FEW_POSITIONS = 256
 _LEAST_VALUES = 4
 # Probabilities are compared as logarithms, down to about a tenth of an even share, and no further than this.
 _LEAST_PROBABILITY = 1e-4
+# What stands for a probability of zero, which has no logarithm.
+NEVER = 1e-12
 # Below this share of its magnitude, a channel's variation is FP32's rounding.
 _ROUNDING = 1e-6
 # Channels whose deviations are within this factor hold the same kind of quantity.
@@ -93,13 +95,15 @@ class Survey:
             self._parts = self._pooled(shape)
         self._shape, (sums, contrasts, low, high) = shape, self._parts
         counted = unmasked(values, real)
-        values = compared(only(values, counted), softmax=self._softmax)
+        plain = only(values, counted)
+        values = compared(plain, softmax=self._softmax)
+        logits = np.log(np.maximum(plain.astype(np.float64), NEVER)) if self._softmax else values
         axis = class_axis(values.shape)
         level = np.zeros(1)
         if axis is not None:
-            level = values.sum(axis, keepdims=True) / np.expand_dims(counts(counted, axis), axis)
+            level = only(logits, counted).sum(axis, keepdims=True) / np.expand_dims(counts(counted, axis), axis)
         sums.add(values, counted)
-        contrasts.add(values - level, counted)
+        contrasts.add(logits - level, counted)
         np.minimum(low, pool(only(values, counted, np.inf), shape, np.minimum), out=low)
         np.maximum(high, pool(only(values, counted, -np.inf), shape, np.maximum), out=high)
 
