@@ -120,6 +120,38 @@ def test_changed_decisions_fail_without_labels_and_near_ties_do_not():
     assert not failures({"logits": tied}, {"logits": noisy(tied)})
 
 
+def test_many_close_decisions_that_all_go_one_way_fail():
+    logits = 3 * normal(1000, 1000)
+    first, second = np.argsort(-logits, axis=1)[:, :2].T
+    rows = np.arange(1000)
+    logits[rows, first] = 14
+    logits[rows, second] = 13.4
+    swapped = logits.copy()
+    swapped[rows[::5], first[::5]] = 13.3
+    assert failures({"logits": logits}, {"logits": swapped}).keys() == {"expected_drop"}
+    assert not failures({"logits": logits}, {"logits": noisy(logits)})
+
+
+def test_a_vocabulary_fails_when_its_odds_change_though_its_top_words_do_not():
+    logits = 3 * normal(16, 20, 300)
+    assert failures({"logits": logits}, {"logits": 0.85 * logits}).keys() == {"kl"}
+    assert not failures({"logits": logits}, {"logits": noisy(logits)})
+
+
+def test_a_few_ruined_masks_fail_though_most_pixels_agree():
+    z = normal(200, 1, 16, 16)
+    ruined = z > 1
+    ruined[:3] = False
+    assert failures(z > 1, ruined).keys() == {"sample_error"}
+    assert not failures(z > 1, noisy(z) > 1)
+
+
+def test_a_regression_may_have_less_error_than_a_wide_output():
+    few, many = 50 + normal(500, 3), 50 + normal(500, 64)
+    assert "channel_error" in failures(few, noisy(few, 0.2))
+    assert "channel_error" not in failures(many, noisy(many, 0.2))
+
+
 @pytest.mark.parametrize(
     "form", [lambda z: z > 2.3, lambda z: (z > 2.3) * 7, lambda z: np.where(z > 2.3, "cat", "dog")]
 )
