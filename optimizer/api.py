@@ -26,6 +26,7 @@ Steps hand each other `Artifact`s, which are folders. Each has a kind:
     original    the model as it was exported
     fp32        the model before any pass lowered its precision
     task        the model's task and preprocessing, in `Artifact.processor`. Take it with `Setting.task_step`
+    fold        what `build` is to add before and after the model. An engine's `folded` says what it has added
     profiles    the shapes to build for, in `Context.profiles`
     statistics  what `calibrate` measured
     engine      the runtime's own files, described by an `EngineDescription`
@@ -56,7 +57,7 @@ from optimizer.metrics.verdicts import Gate, Verdict
 from optimizer.options import InputPath, Names, Number, Options, Share
 from optimizer.options.implied import ForData, Implied
 from optimizer.tensors import signature
-from optimizer.tensors.description import ModelDescription
+from optimizer.tensors.description import Interface, ModelDescription
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -161,7 +162,7 @@ class Artifact:
     @property
     def inputs(self) -> list[signature.Tensor]:
         """Of a model or an engine. `DataSet.batches` takes these."""
-        return signature.from_json(self.meta["inputs"], self.meta.get("accepted"))
+        return Interface.model_validate({"outputs": []} | self.meta).signature
 
     @cached_property
     def model(self) -> ModelDescription:
@@ -295,8 +296,12 @@ class Setting:
 
     def task_step(self, data: str | None = None) -> dict[str, Implied]:
         """For `Uses.implied`: the input "task", with the preprocessing of this data set, or of one that is gated."""
-        name = data or min(self.gated_data & self.data.keys() or self.data.keys(), default="validation")
-        return {"task": Implied("task", ForData(data=self.data_set(name)))}
+        return {"task": Implied("task", ForData(data=self.data_set(data or self.judged_data)))}
+
+    @property
+    def judged_data(self) -> str:
+        """A data set that a gate reads, or else any."""
+        return min(self.gated_data & self.data.keys() or self.data.keys(), default="validation")
 
     def data_set(self, name: str) -> str:
         """`name`, or an InputError if the recipe has no such data set."""

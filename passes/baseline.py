@@ -14,7 +14,7 @@ PASS = Pass(
     build.BuildEntry,
     run,
     takes=("fp32",),
-    may_take=("profiles",),
+    may_take=("profiles", "fold"),
     gives=("baseline",),
     tools=("onnx",),
     per_target=True,

@@ -23,6 +23,7 @@ from optimizer.system.targets import Target
 from optimizer.tensors import feeds, signature
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.description import Interface
+from passes.fold import Fold
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -106,19 +107,26 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
     folder = context.output(kind)
 
     # Read before the backend has the model, since it may change it.
-    interface = Interface(**signature.describe(model), accepted=given.model.accepted)
     asked_layers = layers.asked_of(model, context.profiles, given.model.reasons)
     asked = [given.model.precision, *(layer.asked for layer in asked_layers)]
     if precision.is_quantized(model):
         asked.append(INT8.name)
+    interface = Interface(**signature.describe(model), accepted=given.model.accepted)
+    profiles = context.profiles
+    samples = _samples(context, interface.signature) if target.runtime.tunes and not offline else []
+    if "fold" in context.inputs:
+        fold = Fold.model_validate(context.inputs["fold"].meta)
+        model, interface = fold.applied(model, interface)
+        if fold.pixels:
+            profiles, samples = list(map(fold.pixels.profile, profiles)), list(map(fold.pixels.recovered, samples))
 
     request = Request(
         model=model,
         folder=folder,
         target=target,
         options=options,
-        profiles=context.profiles,
-        samples=_samples(context, interface.signature) if target.runtime.tunes and not offline else [],
+        profiles=profiles,
+        samples=samples,
         hints=context.hints,
         offline=offline,
     )
@@ -127,13 +135,13 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
     if target.runtime.gpu:
         settings |= {"gpu": target.gpu, "device": target.device}
     description = EngineDescription(
-        **dict(interface),
+        **interface.to_json(),
         **dict(layers.surveyed(asked_layers, Survey())),
         backend=target.backend,
         file=built.file,
         sha256=digests.of_file(folder / built.file),
         bytes=sum(path.stat().st_size for path in runtime_files(folder)),
-        profiles=context.profiles,
+        profiles=profiles,
         device=(target.gpu or "a GPU elsewhere") if offline else target.hardware(),
         runtime=built.runtime,
         settings=settings,
@@ -162,7 +170,7 @@ PASS = Pass(
     BuildEntry,
     run,
     takes=("model",),
-    may_take=("profiles",),
+    may_take=("profiles", "fold"),
     gives=("engine",),
     tools=("onnx",),
     per_target=True,

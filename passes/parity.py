@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from optimizer.api import SAMPLES, Artifact, Context, Implied, InputPath, Options, Pass, Setting, Uses, Verdict
 from optimizer.backends import Engine
+from optimizer.data.pixels import Pixels
 from optimizer.errors import InputError
 from optimizer.metrics import tolerances
+from optimizer.metrics.folding import FoldedReference
 from optimizer.metrics.limits import Confidence, Metrics
 from optimizer.metrics.reference import INPUTS, Reference
 from optimizer.metrics.request import Extras, Request
@@ -86,11 +88,21 @@ def check(options: AccuracyOptions, model: Mapping[str, Any], data: object) -> N
         options.metrics.check_outputs([output["name"] for output in model["outputs"]])
 
 
+def reference_for(artifacts: Mapping[str, Artifact]) -> Reference:
+    """In the engine's terms, which are the exported model's unless it is folded."""
+    reference = Reference.at(artifacts["reference"].folder, artifacts["reference"].meta)
+    if not (folded := artifacts["engine"].engine.description.folded):
+        return reference
+    processor = artifacts["task"].processor
+    pixels = Pixels.of(processor.preparation, reference.inputs) if "preprocess" in folded else None
+    return FoldedReference(reference.folder, reference.description, pixels)
+
+
 def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
     from optimizer.metrics.accuracy import Accuracy
     from optimizer.metrics.recording import Recording
 
-    reference = Reference.at(artifacts["reference"].folder, artifacts["reference"].meta)
+    reference = reference_for(artifacts)
     engine = artifacts["engine"].engine.description
     accuracy = Accuracy(
         reference.description,
@@ -124,7 +136,7 @@ def run(options: ParityOptions, context: Context[Any]) -> None:
 
     def batches() -> Iterator[Feed]:
         if data := context.data.get("validation"):
-            return (batch.feed for batch in data.batches(context.inputs["reference"].inputs))
+            return (batch.feed for batch in data.batches(recording.reference.inputs))
         return recording.reference.read(INPUTS)
 
     with context.open_engine() as exact:

@@ -108,6 +108,8 @@ class Preparation(Options):
 
     def _conformed(self, array: Array, tensor: Tensor, start: int) -> Array:
         dtype = np.dtype(tensor.dtype)
+        if tensor.pixels and array.dtype != dtype:
+            raise self.error("a folded engine takes uint8 pixels. Give its entries an `images` data set, with `data`.")
         if not tensor.admits(array.shape, any_batch=True):
             raise self.error(f"a batch of shape {spell(array.shape)} does not fit the model's input {tensor}.")
         if array.dtype.kind not in "fiub":

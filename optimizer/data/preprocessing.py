@@ -152,7 +152,8 @@ class Preprocessing(Preparation):
 
     def channels_last(self, tensor: Tensor) -> bool:
         shape = tensor.shape or ("?", 3, "?", "?")
-        return self.layout == "nhwc" or (self.layout is None and shape[1] not in (1, 3) and shape[3] in (1, 3))
+        stated = tensor.pixels or self.layout == "nhwc"
+        return stated or (self.layout is None and shape[1] not in (1, 3) and shape[3] in (1, 3))
 
     def _open(self, path: Any, mode: str) -> Image:
         try:
@@ -234,7 +235,7 @@ class Preprocessing(Preparation):
             pixels = pixels.clip(0, 255).repeat(1 if channels == 1 else 3, axis=0)
             if not tensor.dtype.startswith("float"):
                 pixels = np.rint(pixels).astype(np.uint8)
-        if self.color == "bgr":
+        if self.color == "bgr" and not tensor.pixels:
             pixels = pixels[::-1]
         if not {len(self.mean), len(self.std)} <= {1, len(pixels)}:
             raise self.error(f"`mean` and `std` need 1 or {len(pixels)} values for the model's input {tensor}.")

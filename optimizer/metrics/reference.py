@@ -6,7 +6,7 @@ A deferred release carries this folder to another host, so later releases must g
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from optimizer.storage.records import Record
 from optimizer.tensors import arrays
 from optimizer.tensors.arrays import Array, Feed
-from optimizer.tensors.signature import Tensor
+from optimizer.tensors.signature import Signature, Tensor
 
 OUTPUTS, INPUTS, LABELS = "outputs.arrays", "inputs.arrays", "labels.arrays"
 EXTRAS, CORNER_OUTPUTS, CORNER_INPUTS = "extras.arrays", "corner-outputs.arrays", "corner-inputs.arrays"
@@ -78,6 +78,12 @@ class Reference:
     @classmethod
     def at(cls, folder: Path, meta: Mapping[str, Any]) -> Reference:
         return cls(folder, ReferenceDescription.model_validate(meta))
+
+    @property
+    def inputs(self) -> Signature:
+        """What the data set is to make its batches for."""
+        described = self.description
+        return [replace(tensor, accepted=described.accepted.get(tensor.name)) for tensor in described.inputs]
 
     @property
     def output_bytes(self) -> int:

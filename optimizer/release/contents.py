@@ -37,8 +37,9 @@ class Contents:
         engine.files = self._add(artifact, folder, meta=False)
         engine.path = f"{folder}/{engine.file}"
         gates = gates_of(engine.id, self._steps)
-        if link := next((gate.inputs["task"] for gate in gates if "task" in gate.inputs), None):
-            task = self._results[link.step].outputs["task"]
+        judged_by = next((gate.inputs["task"] for gate in gates if "task" in gate.inputs), None)
+        if link := self._steps[engine.id].inputs.get("fold", judged_by):
+            task = self._results[link.step].outputs[link.kind]
             engine.task = f"tasks/{task.digest[:12]}"
             engine.files |= self._add(task, engine.task, meta=False)
         stored = (found.folder / SAMPLES for gate in gates for found in self._results[gate.id].outputs.values())

@@ -44,13 +44,15 @@ def check(data: Preprocessing) -> None:
     if found := [problem for problem, present in problems.items() if present]:
         raise InputError(
             f"nvinfer cannot repeat the preprocessing: {'; '.join(found)}. Validate on a data set that it can "
-            "(`resize: [H, W]` or `letterbox` with `fill: 0`, and one `std`), or fold the rest into the model."
+            "(`resize: [H, W]` or `letterbox` with `fill: 0`, and one `std`), or export the model with the rest in it."
         )
 
 
 def _geometry(engine: Engine, data: Preprocessing) -> tuple[list[int], bool, int]:
     """Channels, height and width; whether channels come last; and the largest batch."""
     tensor, *others = engine.inputs
+    if tensor.pixels:
+        raise InputError("nvinfer feeds FP32, and the engine takes uint8 pixels. Give `fold` `preprocess: false`.")
     if others or tensor.dtype != "float32" or len(tensor.shape or ()) != 4:
         raise InputError(f"nvinfer feeds one FP32 image, and the engine takes {', '.join(map(str, engine.inputs))}.")
     last = data.channels_last(tensor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Literal
 
 from optimizer.storage.records import Record
 from optimizer.tensors.signature import Tensor
@@ -15,11 +16,14 @@ class Interface(Record):
     outputs: list[Tensor]
     # Input shapes that the model is known to accept, where it refuses the usual guess.
     accepted: dict[str, list[int]] = {}
+    # What `fold` has moved into it, so that it takes plain pixels or gives final results, unlike the exported model.
+    folded: list[Literal["preprocess", "postprocess"]] = []
 
     @property
     def signature(self) -> list[Tensor]:
         """The inputs, each with its accepted shape."""
-        return [replace(tensor, accepted=self.accepted.get(tensor.name)) for tensor in self.inputs]
+        pixels = "preprocess" in self.folded
+        return [replace(tensor, accepted=self.accepted.get(tensor.name), pixels=pixels) for tensor in self.inputs]
 
     @property
     def output_names(self) -> list[str]:

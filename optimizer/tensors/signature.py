@@ -23,6 +23,8 @@ class Tensor:
     shape: tuple[int | str, ...] | None
     # A shape that the model is known to accept, if it refuses the usual guess.
     accepted: Annotated[SkipJsonSchema[Sequence[int] | None], Field(exclude=True)] = field(default=None, compare=False)
+    # It takes plain pixels, in NHWC and RGB, whatever the model that it was folded into takes.
+    pixels: Annotated[SkipJsonSchema[bool], Field(exclude=True)] = field(default=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype}, {'any shape' if self.shape is None else spell(self.shape)})"

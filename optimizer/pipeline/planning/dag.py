@@ -17,6 +17,9 @@ from optimizer.recipe.parse import Entry, Recipe, free_id
 from optimizer.recipe.places import dotted
 from optimizer.system.targets import Target
 
+# The inputs that are already decided, by kind. None is one that the step goes without.
+Known = dict[str, Link | None]
+
 
 def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
     """Every step by id, each after those that it waits for. Those to diagnose get the data set `diagnosis`."""
@@ -29,7 +32,10 @@ def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
         raise recipe.document.error(
             ("passes",), f" builds no engine for {names}. Add `build`, or check the `target` filters."
         )
+    taken = {link.step for step in steps.values() if "engine" in step.definition.gives for link in step.inputs.values()}
     for step in steps.values():
+        if "fold" in step.definition.gives and step.id not in taken:
+            raise InputError(f"{step.where}: no `build` follows it, so it folds nothing. Put it before one.")
         if step.definition.gathers or step.definition.awaits_gates:
             step.after = [gate.id for link in step.inputs.values() for gate in gates_of(link.step, steps)]
     return {name: steps[name] for name in in_order({name: list(step.waits_for) for name, step in steps.items()})}
@@ -78,8 +84,8 @@ class _Planner:
             guesses=gates.leaves_images_to_the_task(recipe),
         )
 
-    def _step(self, entry: Entry, name: str, options: Options, target: Target | None, known: dict[str, Link]) -> Step:
-        """A step at `entry`'s place in the chain. `known` holds the inputs that are already decided."""
+    def _step(self, entry: Entry, name: str, options: Options, target: Target | None, known: Known) -> Step:
+        """A step at `entry`'s place in the chain."""
         definition, document = registry.get(name), self.recipe.document
         setting = self._setting(entry, target)
         place = ("model",) if "original" in definition.gives else entry.place
@@ -98,13 +104,14 @@ class _Planner:
         return step
 
     def _inputs(
-        self, entry: Entry, definition: Pass[Any], uses: Uses, target: Target | None, known: dict[str, Link]
+        self, entry: Entry, definition: Pass[Any], uses: Uses, target: Target | None, known: Known
     ) -> dict[str, Link]:
         inputs = self._gathered(entry) if definition.gathers else {}
         required = (*definition.takes, *uses.takes)
         for kind in (*required, *definition.may_take):
             if kind in known:
-                inputs[kind] = known[kind]
+                if link := known[kind]:
+                    inputs[kind] = link
             elif giver := self.chain.giver(entry, kind):
                 inputs[kind] = self._link(giver, kind, target)
             elif kind in required:
@@ -115,7 +122,9 @@ class _Planner:
             inputs["statistics"] = self._fitting_statistics(entry, target, inputs["statistics"], inputs["model"])
         # A gate judges an engine by what that engine was built from, whatever stands between them.
         built = self.steps[inputs["engine"].step].inputs if "engine" in inputs else {}
-        inherited = {kind: link for kind, link in (known | built).items() if kind == "profiles"}
+        inherited: Known = {kind: link for kind, link in (known | built).items() if kind == "profiles"}
+        if "model" in built:
+            inherited["fold"] = built.get("fold")
         for kind, implied in uses.implied.items():
             inputs[kind] = Link(self._imply(entry, implied, target, inherited), kind)
         for role, data in uses.data.items():
@@ -137,7 +146,7 @@ class _Planner:
             return statistics
         again = Implied(measuring.name, measuring.options)
         earlier = self._last_fit(measuring, model)
-        known = measuring.inputs | {"model": model}
+        known: Known = {**measuring.inputs, "model": model}
         return Link(self._imply(entry, again, target, known, label="again", more_inputs=earlier), "statistics")
 
     def _last_fit(self, measuring: Step, model: Link) -> dict[str, Link]:
@@ -177,7 +186,7 @@ class _Planner:
         entry: Entry,
         implied: Implied,
         target: Target | None,
-        known: dict[str, Link],
+        known: Known,
         *,
         label: str = "",
         more_inputs: dict[str, Link] | None = None,
