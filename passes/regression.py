@@ -20,7 +20,6 @@ from optimizer.backends import Engine, timing
 from optimizer.backends.description import EngineDescription
 from optimizer.errors import InputError
 from optimizer.metrics.limits import Floor, Metrics, NonNegative
-from optimizer.metrics.reference import Reference
 from optimizer.release.loading import engine_problems, pick, published_engine, read_manifest
 from optimizer.release.manifest import EngineEntry
 from optimizer.tensors import feeds
@@ -116,8 +115,7 @@ def _accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation])
 def _recording(options: RegressionOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
     from optimizer.metrics.recording import Recording
 
-    reference = Reference.at(artifacts["reference"].folder, artifacts["reference"].meta)
-    return Recording(folder, reference, options.request(artifacts), partial(_accuracy, options))
+    return Recording(folder, parity.reference_for(artifacts), options.request(artifacts), partial(_accuracy, options))
 
 
 def _as_baseline(run: Callable[[Feed], Feed]) -> Callable[[Feed], Feed]:
@@ -147,7 +145,7 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
     recording = _recording(options, context.inputs, context.output("gate"))
 
     def batches() -> Iterator[Feed]:
-        return (batch.feed for batch in data.batches(context.inputs["reference"].inputs))
+        return (batch.feed for batch in data.batches(recording.reference.inputs))
 
     with ExitStack() as stack:
         runners = [stack.enter_context(closing(engine.load())) for engine in engines]
