@@ -123,7 +123,7 @@ def run(options: ForData, context: Context[TaskFacts]) -> None:
         context.warnings.append(
             f"the preprocessing is a guess ({_spelt(guess)}). Check it against how the model was trained, and {way_out}"
         )
-    stored = Processor(task, preparation.with_defaults(defaults)).store(context.output("task"))
+    stored = Processor(task, preparation.with_defaults(defaults), data.raw).store(context.output("task"))
     context.describe("task", task=stored, choices=choices, guessed=sorted(guess), code=facts.code)
     context.describe("preparation", items=preparation.kind, options=defaults)
     context.discovered |= files.looked_for

@@ -137,3 +137,8 @@ def test_the_released_example_pass_and_loader_run(old):
     done = old.spawn("--json", env=old.environment(example))
     assert done.returncode == 0, done.stderr
     assert old.gates(json.loads(done.stdout))["download_kb"]["passed"]
+
+
+def test_predict_says_that_the_release_holds_no_preprocessing(old):
+    code, _, errors = old.main("predict", old.folder / "signed", "cat.png")
+    assert (code, "holds no preprocessing" in errors) == (2, True)

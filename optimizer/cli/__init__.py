@@ -120,6 +120,17 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--run", action="store_true", help="also run its samples, or its deferred gates, on this host")
     verify.add_argument("--out", metavar="DIR", help="with --run, write the validated release here")
     verify.add_argument("--trust-code", action="store_true", help="with --run and no --key, load its TensorRT plugins")
+    predict = add("predict", "run a release on raw items, and print a line of JSON for each", release)
+    items = predict.add_argument("items", nargs="+", metavar="ITEM", help="a text, or an image, audio or .npy file")
+    # With nargs="*", argparse would refuse items that follow an option.
+    items.required = False
+    predict.add_argument(
+        "--pair", nargs=2, action="append", metavar=("A", "B"), help="two texts as one item, such as query and passage"
+    )
+    predict.add_argument("--lines", metavar="FILE", help="read a text or a path from each line. - is standard input")
+    predict.add_argument("--jsonl", metavar="FILE", help='read a JSON value from each line, such as ["A", "B"]')
+    predict.add_argument("--engine", metavar="ID", help="an engine's id or target, if there are several")
+    predict.add_argument("--allow-unvalidated", action="store_true", help="run an engine whose gates were deferred")
     sign = add("sign", "sign an output folder's provenance, in a DSSE envelope", release)
     sign.add_argument("--key", required=True, metavar="KEY", help="an Ed25519 or ECDSA private key in PEM")
     add("attest", "print an output folder's in-toto statement with SLSA provenance", release)

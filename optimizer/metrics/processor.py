@@ -22,11 +22,13 @@ FILE = "task.json"
 class Processor:
     task: Task
     preparation: Preparation
+    # False if the validation data was arrays, so that no gate has seen `preparation` at work.
+    raw: bool = True
 
     def store(self, folder: Path) -> dict[str, Any]:
         """Returns what `task.json` holds."""
         preprocessing = {"kind": self.preparation.kind} | self.preparation.store(folder)
-        stored = self.task.to_json() | {"preprocessing": preprocessing}
+        stored = self.task.to_json() | {"preprocessing": preprocessing, "raw": self.raw}
         (folder / FILE).write_text(json.dumps(stored, indent=1), encoding="utf-8")
         return stored
 
@@ -34,9 +36,9 @@ class Processor:
     def restored(cls, folder: Path) -> Processor:
         try:
             settings = json.loads((folder / FILE).read_bytes())
-            name, preprocessing = settings.pop("name"), settings.pop("preprocessing")
+            name, preprocessing, raw = settings.pop("name"), settings.pop("preprocessing"), settings.pop("raw")
             preparation = PREPARATIONS[preprocessing.pop("kind")].restored(preprocessing, folder)
-            return cls(task_named(name).model_validate(settings, context={"inert": True}), preparation)
+            return cls(task_named(name).model_validate(settings, context={"inert": True}), preparation, raw)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, InputError) as error:
             raise InputError(
                 f"{folder / FILE} cannot be used ({' '.join(str(error).split())}). "

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -12,9 +13,9 @@ from pydantic import ValidationError
 
 from optimizer import backends
 from optimizer.errors import GateError, InputError, SetupError, suggest
-from optimizer.metrics.processor import Processor
-from optimizer.release import prediction
+from optimizer.metrics import processor
 from optimizer.release.manifest import SCHEMA_VERSION, EngineEntry, Manifest, first_problem
+from optimizer.release.prediction import Predictor
 from optimizer.storage import digests, remote
 from optimizer.storage.files import is_inside
 from optimizer.system.lazy import np
@@ -80,6 +81,9 @@ def engine_problems(folder: Path, engine: EngineEntry, checked: Mapping[str, str
     assert engine.path is not None
     home = engine.path.rpartition("/")[0]
     read = [f"{home}/{name}" for name in (engine.file, *backends.Engine(folder / home, engine).extra_files)]
+    if engine.task:
+        present = (path.relative_to(folder).as_posix() for path in digests.files_in(folder / engine.task))
+        read += sorted({f"{engine.task}/{processor.FILE}", *present})
     problems = [f"{name} has no digest" for name in read if name not in engine.files]
     for name, digest in dict.fromkeys([*engine.files.items(), (engine.path, engine.sha256)]):
         if not checked or checked.get(name) != digest:
@@ -101,8 +105,10 @@ def pick(manifest: Manifest, name: str | None) -> EngineEntry:
 class LoadedEngine:
     """A published engine, with the settings that it was validated under. Use it from one thread at a time."""
 
-    def __init__(self, engine: backends.Engine, task: Path | None = None) -> None:
+    def __init__(self, engine: backends.Engine, task: Path | None = None, guessed: Sequence[str] = ()) -> None:
         self._engine, self._task = engine, task
+        # The settings of its preprocessing that nobody has confirmed.
+        self.guessed = guessed
         self.inputs = engine.inputs
         self.description = engine.description.to_json()
         self._profiles = engine.profiles if engine.target.runtime.gpu else []
@@ -123,12 +129,18 @@ class LoadedEngine:
             raise InputError(f"{profiles.outside(profiles.measured_for(self._profiles[0], arrays), self._profiles)}.")
         return self._runner.run(arrays)
 
-    def predict(self, items: Sequence[Any]) -> list[Any]:
-        """One plain JSON value for each raw item, in the form of the release's task."""
+    @cached_property
+    def predictor(self) -> Predictor:
         if self._task is None:
-            raise InputError("this release holds no preprocessing. Run its recipe again, or call `run` with arrays.")
-        processor = Processor.restored(self._task)
-        return list(prediction.predict(items, processor, self.inputs, self._engine.fitted(self._runner)))
+            raise InputError(
+                "this release holds no preprocessing, since an earlier version of optimize wrote it. "
+                "Run its recipe again, or give prepared arrays to `optimizer.load(folder).run`."
+            )
+        return Predictor(processor.Processor.restored(self._task), self._engine, self._runner)
+
+    def predict(self, items: Iterable[Any]) -> list[Any]:
+        """One plain JSON value for each raw item, in the form of the release's task."""
+        return list(self.predictor.results(self.predictor.listed(items)))
 
     def close(self) -> None:
         self._runner.close()
@@ -142,13 +154,15 @@ class LoadedEngine:
 
 def load(folder: str | PathLike[str], engine: str | None = None, *, allow_unvalidated: bool = False) -> LoadedEngine:
     """Open an engine of an output folder, after checking its files against their digests."""
-    root = remote.local_path(folder)
-    chosen = pick(read_manifest(root), engine)
+    root = remote.local_path(folder).absolute()
+    manifest = read_manifest(root)
+    chosen = pick(manifest, engine)
     if problems := engine_problems(root, chosen):
         raise GateError(f"{root}: {'; '.join(problems)}. Copy or build the release again.")
     if chosen.status != "validated" and not allow_unvalidated:
         raise GateError(
             f"{chosen.id} has not been validated. Run `optimize verify {root} --run --out DIR` on this host, "
-            "or pass `allow_unvalidated=True`."
+            "or pass `allow_unvalidated=True` (`--allow-unvalidated` to `optimize predict`)."
         )
-    return LoadedEngine(published_engine(root, chosen), root / chosen.task if chosen.task else None)
+    task = root / chosen.task if chosen.task else None
+    return LoadedEngine(published_engine(root, chosen), task, manifest.task.guessed if manifest.task else ())

@@ -152,6 +152,8 @@ class TaskEntry(Record):
     name: str
     # Its `kind`, and that kind's settings.
     preprocessing: dict[str, Any]
+    # Whether the gates ran from raw items through `preprocessing`, and not from arrays.
+    raw: bool = True
     # All that the task may be, where that was not sure.
     choices: list[str] = []
     # The settings of `preprocessing` that nobody has confirmed.

@@ -36,11 +36,16 @@ def write_text(path: Path, text: str) -> None:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what its byte order mark says, with any line endings."""
     try:
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+        return decode_text(path.read_bytes(), path)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+
+
+def decode_text(content: bytes, path: Path | str) -> str:
+    """UTF-8, or what its byte order mark says, with any line endings. `path` is for errors."""
+    try:
+        text, _ = webencodings.decode(content, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from error

@@ -1,0 +1,53 @@
+"""`optimize predict`"""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from optimizer.errors import InputError
+from optimizer.release.loading import load
+from optimizer.release.prediction import Item
+from optimizer.storage.files import decode_text, read_text
+
+
+def _lines(file: str) -> list[Item]:
+    name = "stdin" if file == "-" else file
+    text = decode_text(sys.stdin.buffer.read(), name) if file == "-" else read_text(Path(file))
+    return [Item(line, f"{name}:{number}") for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def _parsed(line: Item) -> Item:
+    try:
+        return Item(json.loads(line.value), line.place)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{line.place}: this line is not JSON ({error}). For plain lines, use --lines.") from error
+
+
+def _items(arguments: Namespace) -> list[Item]:
+    if sum(map(bool, (arguments.items, arguments.pair, arguments.lines, arguments.jsonl))) != 1:
+        raise InputError("give the items in exactly one way: as arguments, or with --pair, --lines or --jsonl.")
+    if arguments.lines:
+        return _lines(arguments.lines)
+    if arguments.jsonl:
+        return list(map(_parsed, _lines(arguments.jsonl)))
+    if arguments.items == ["-"]:
+        raise InputError("to read items from standard input, write `--lines -` or `--jsonl -`.")
+    return [Item(value, f"item {number}") for number, value in enumerate(arguments.items or arguments.pair, 1)]
+
+
+def main(arguments: Namespace) -> None:
+    items = _items(arguments)
+    with load(arguments.folder, arguments.engine, allow_unvalidated=arguments.allow_unvalidated) as engine:
+        predictor = engine.predictor
+        if predictor.processor.preparation.kind != "text" and arguments.lines:
+            items = [Item(line.value.strip(), line.place) for line in items]
+        if engine.guessed:
+            print(
+                f"warning: the release's preprocessing of raw items is a guess ({', '.join(engine.guessed)}).",
+                file=sys.stderr,
+            )
+        for result in predictor.results(items):
+            print(json.dumps(result))
