@@ -15,6 +15,7 @@ from optimizer.frameworks import InputSpec
 from optimizer.metrics import limits, tolerances
 from optimizer.metrics.task import task_named, task_names
 from optimizer.recipe import registry
+from optimizer.recipe.goal import Goal
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
 from optimizer.release import manifest
 from optimizer.system import tools
@@ -104,7 +105,7 @@ def _metrics() -> Iterator[str]:
 
 def reference() -> str:
     lines = [HEAD, "## Top level\n", "`vars` is described in [recipes](recipes.md#variables).\n", *_table(TopLevel)]
-    lines += ["A named target:\n", *_table(TargetOptions)]
+    lines += ["A named target:\n", *_table(TargetOptions), "`goal`:\n", *_table(Goal)]
     lines += ["## Data\n", "Every data set takes these beside its source's options.\n", *_table(DataSet)]
     for name, source in SOURCES.items():
         lines += [f"### {name}\n", *_table(source, DataSet.model_fields)]

@@ -210,6 +210,8 @@ class Context(Generic[Facts]):
     unchanged: dict[str, str] = field(default_factory=dict)
     # False if the result depends on more than the key covers, as that of users' code may. The step then always runs.
     reusable: bool = True
+    # Why a search found nothing to give. The step fails as a gate does, and that outcome is cached as any other.
+    missed: str | None = None
 
     @property
     def profiles(self) -> list[Profile]:

@@ -10,6 +10,7 @@ from importlib import import_module
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from calibration.precisions import FP32
 from optimizer.api import Artifact, Context, Gate, Implied, Options, Pass, Setting, Uses, Verdict
 from optimizer.backends import Runner, backend, timing
 from optimizer.backends.timing import Benchmark, Measurement, Times
@@ -112,6 +113,18 @@ def run(options: BenchmarkOptions, context: Context) -> None:
     context.describe("gate", **Benchmark(**measured.to_json(), memory_mb=memory, sweep=sweep).to_json())
 
 
+def _against_fp32(found: Benchmark, artifacts: Mapping[str, Artifact]) -> list[str]:
+    engine = artifacts["engine"].engine.description
+    if found.speedup is None or engine.asked == FP32.name:
+        return []
+    caveats, growth = [], engine.bytes / artifacts["baseline"].engine.description.bytes
+    if round(found.speedup, 2) < 1:
+        caveats.append(f"it is slower than FP32 here ({found.speedup:.2f}x). `goal` publishes whichever is faster")
+    if round(growth, 2) > 1:
+        caveats.append(f"it is larger than FP32 ({growth:.2f}x)")
+    return caveats
+
+
 def judge(options: BenchmarkOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     found = Benchmark.model_validate(artifacts["gate"].meta)
     gates = []
@@ -126,7 +139,7 @@ def judge(options: BenchmarkOptions, artifacts: Mapping[str, Artifact]) -> Verdi
         gates.append(Gate.limit("throughput", found.times.throughput, "min", options.min_throughput, "min_throughput"))
     if options.max_memory_mb:
         gates.append(Gate.limit("memory_mb", found.memory_mb, "max", options.max_memory_mb, "max_memory_mb"))
-    return Verdict(gates, {"benchmark": found.to_json()})
+    return Verdict(gates, {"benchmark": found.to_json()}, _against_fp32(found, artifacts))
 
 
 PASS = Pass(

@@ -53,6 +53,10 @@ class Int8Options(Options):
     """Operators, node names or wildcards to leave in float."""
     budget: Metrics | None = None
     """Parity metrics to meet, by leaving as little compute in float as will do."""
+    within: Share | None = None
+    """A budget too: the gates of a `parity` with this `within`."""
+    margin: Annotated[Literal["cautious", "lenient"], AnyCase] = "cautious"
+    """Whether a budget must be met in spite of sampling error, or only not be missed by more than that."""
     postprocess: Function | None = None
     """`file.py:function`, applied to the outputs before the budget is judged, as in `parity`."""
     time_limit: float = Field(600, gt=0)
@@ -67,6 +71,10 @@ class Int8Options(Options):
     """Publish a TensorRT calibration cache, and the FP32 model that it is for, beside the engine."""
     allow_random: bool = False
     """Accept statistics of random data, which say little about real data."""
+
+    @property
+    def searches(self) -> bool:
+        return self.budget is not None or self.within is not None
 
 
 @dataclass(frozen=True)
@@ -88,12 +96,13 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
         raise InputError(f"{setting.target.backend} has no dynamic INT8. Use `mode: auto`.")
     needs_statistics = options.write_cache or not options.scales
     uses = Uses(takes=("statistics",) if needs_statistics else (), facts=Int8Facts(setting.target.runtime.scheme))
-    if options.budget is None:
+    if not options.searches:
         return uses
     name = setting.data_set(options.data or setting.tuning_data or "calibration")
     if name in setting.gated_data:
         raise InputError(f"the budget would be tuned on `{name}`, which a gate reads. Add a data set named `tuning`.")
-    options.budget.check_data(setting.data[name])
+    if options.budget:
+        options.budget.check_data(setting.data[name])
     # The CPU scheme is tried on the very kernels that will run it.
     device = devices.resolve("auto" if setting.target.runtime.gpu else "cpu", setting)
     return replace(
@@ -180,6 +189,7 @@ def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context[I
 
 def run(options: Int8Options, context: Context[Int8Facts]) -> None:
     from calibration.graphs import precision
+    from optimizer.metrics.margins import Budget
     from optimizer.tuning import search
 
     if precision.is_quantized(context.load_model()):
@@ -193,17 +203,18 @@ def run(options: Int8Options, context: Context[Int8Facts]) -> None:
         why = "; ".join(f"{name}: {reason}" for name, reason in list(reasons.items())[:5])
         why = why or "it has no Conv, Gemm or MatMul"
         raise InputError(f"no layer of the model can be INT8 ({why}). Use `include`, or remove this entry.")
-    if options.budget:
+    if options.searches:
         context.reusable = not uncached(options)
         in_float = search.meet_budget(
             quantizer,
-            options.budget,
+            Budget(options.budget, options.within, options.postprocess, lenient=options.margin == "lenient"),
             context,
             device=context.facts.device,
             seconds=options.time_limit,
             max_float=options.max_float,
-            postprocess=options.postprocess,
         )
+        if in_float is None:
+            return
         reasons |= dict.fromkeys(in_float, "left in float to meet the budget")
         chosen = [name for name in chosen if name not in in_float]
     model, kept = quantizer.finish(chosen)

@@ -19,6 +19,7 @@ from optimizer.metrics.folding import FoldedReference
 from optimizer.metrics.limits import Confidence, Metrics
 from optimizer.metrics.reference import INPUTS, Reference
 from optimizer.metrics.request import Extras, Request
+from optimizer.options import Share
 from optimizer.options.usercode import Function
 from optimizer.tensors import arrays, feeds
 from optimizer.tensors.arrays import Feed
@@ -53,6 +54,8 @@ class AccuracyOptions(Options):
 class ParityOptions(AccuracyOptions):
     keep_defaults: bool = False
     """Keep the default gates too, but for those that `metrics` names."""
+    within: Share | None = None
+    """How far the task's score may fall. The default gates' limits follow from it, and are kept beside `metrics`."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,8 @@ def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder
         reference.description,
         tolerances.tolerance(engine.asked, tf32=engine.tf32),
         options.metrics,
-        keep_defaults=options.keep_defaults,
+        keep_defaults=options.keep_defaults or options.within is not None,
+        within=options.within,
         confidence=options.confidence,
         postprocessed=options.postprocess is not None,
     )
@@ -170,6 +174,6 @@ PASS = Pass(
     prepare=prepare,
     check=check,
     judge=judge,
-    unkeyed=(*UNKEYED, "keep_defaults"),
+    unkeyed=(*UNKEYED, "keep_defaults", "within"),
     replayable=True,
 )

@@ -1,20 +1,26 @@
-"""`select`: the fastest of the engines that passed their gates, across precisions and targets."""
+"""`select`: the fastest or the smallest of the engines that passed their gates, across precisions and targets."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from statistics import median
+from typing import Annotated, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from calibration.precisions import PRECISIONS
 from optimizer.api import Context, Options, Pass, Setting, Uses
-from optimizer.backends import timing
+from optimizer.backends import Engine, timing
+from optimizer.options import AnyCase
 from optimizer.tensors import feeds
 
 
 class SelectOptions(Options):
+    minimize: Annotated[Literal["latency", "size"], AnyCase] = "latency"
+    """A gain in latency that is within the timing noise goes to the more precise engine."""
     batch_size: PositiveInt | None = None
     """The batch to time. The default is each engine's first `opt` shape, or else the data's batch."""
     seconds: PositiveFloat | None = None
@@ -27,10 +33,25 @@ def prepare(options: SelectOptions, setting: Setting) -> Uses:
     return replace(setting.engine_uses(sample=options.data or setting.tuning_data or "validation"), alone=True)
 
 
-def run(options: SelectOptions, context: Context) -> None:
-    engines = {name: artifact.engine for name, artifact in context.inputs.items()}
+def _mean_bits(engine: Engine) -> float:
+    """Of the precisions that its compute was asked to have."""
+    layers = [layer for layer in engine.description.layers if layer.asked in PRECISIONS]
+    bits = sum(layer.share * PRECISIONS[layer.asked].bits for layer in layers)
+    return round(bits, 3) or PRECISIONS[engine.description.asked].bits
+
+
+def fastest(seconds: Mapping[str, Sequence[float]]) -> str:
+    """The first that no other is clearly faster than."""
+    return next(
+        name for name, own in seconds.items() if not any(timing.clearly_faster(x, own) for x in seconds.values())
+    )
+
+
+def _timed(engines: Mapping[str, Engine], options: SelectOptions, context: Context) -> dict[str, list[float]]:
+    """Seconds a sample, for each run of each engine."""
     # Copies count only when a CPU is in the race, which makes none.
     resident = all(engine.target.runtime.gpu for engine in engines.values())
+    context.notes["timed"] = "on the device" if resident else "end to end"
     timers, sizes = [], []
     with ExitStack() as stack:
         for engine in engines.values():
@@ -41,11 +62,18 @@ def run(options: SelectOptions, context: Context) -> None:
             timers.append(on_device or timing.wall_clock(partial(runner.run, feed)))
             sizes.append(feeds.batch_size(feed))
         samples = timing.take_turns(timers, seconds=options.seconds, warmup=3)
-    times = {name: 1000 * median(seconds) / size for name, seconds, size in zip(engines, samples, sizes, strict=True)}
-    context.unchanged["engine"] = min(times, key=times.__getitem__)
+    return {name: [run / size for run in runs] for name, runs, size in zip(engines, samples, sizes, strict=True)}
+
+
+def run(options: SelectOptions, context: Context) -> None:
+    by_precision = sorted(context.inputs, key=lambda name: -_mean_bits(context.inputs[name].engine))
+    engines = {name: context.inputs[name].engine for name in by_precision}
+    seconds = _timed(engines, options, context)
+    smallest = min(engines, key=lambda name: engines[name].description.bytes)
+    context.unchanged["engine"] = smallest if options.minimize == "size" else fastest(seconds)
     # By digest, since a cached result must hold whatever the engines are called next time.
-    context.notes["milliseconds"] = {context.inputs[name].digest: time for name, time in times.items()}
-    context.notes["timed"] = "on the device" if resident else "end to end"
+    context.notes["milliseconds"] = {context.inputs[name].digest: 1000 * median(runs) for name, runs in seconds.items()}
+    context.notes["minimized"] = options.minimize
 
 
 PASS = Pass(SelectOptions, run, gives=("engine",), gathers=True, prepare=prepare)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, PositiveInt, model_validator
 
 from optimizer.api import Context, Names, Options, Pass, Setting, Uses
 from optimizer.data import DataSet
@@ -26,11 +26,15 @@ class ShapesOptions(Options):
     """One shape for each dynamic input, written into the model."""
     data: Names = ()
     """The data sets to infer from. The default is all of them."""
+    batch_size: PositiveInt | None = None
+    """The `opt` batch of the inferred profile. The default is the data's."""
 
     @model_validator(mode="after")
     def _one_way(self) -> ShapesOptions:
         if sum(map(bool, (self.profiles, self.fix, self.data))) > 1:
             raise ValueError("give only one of `profiles`, `fix` and `data`.")
+        if self.batch_size and (self.profiles or self.fix):
+            raise ValueError("`batch_size` is for an inferred profile. Write the batch into the shapes.")
         if any(span.min != span.max for span in (self.fix or {}).values()):
             raise ValueError("`fix` takes one shape for each input. Put a range under `profiles`.")
         return self
@@ -48,6 +52,9 @@ def prepare(options: ShapesOptions, setting: Setting) -> Uses:
 
 def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, DataSet]) -> None:
     inputs = signature.from_json(model["inputs"])
+    batch = inputs[0].shape[0] if inputs and inputs[0].shape else None
+    if options.batch_size and isinstance(batch, int) and batch != options.batch_size:
+        raise InputError(f"the input {inputs[0]} takes no batch of {options.batch_size}. Remove `batch_size`.")
     if not (written := options.written(inputs)):
         return
     for name, data_set in data.items():
@@ -66,7 +73,11 @@ def run(options: ShapesOptions, context: Context) -> None:
     inputs = context.inputs["model"].inputs
     found = options.written(inputs)
     if not found and any(tensor.dynamic or profiles.may_be_shape_tensor(tensor) for tensor in inputs):
-        found = [profiles.infer((m for data in context.data.values() for m in data.measures(inputs)), inputs)]
+        found = [
+            profiles.infer(
+                (m for data in context.data.values() for m in data.measures(inputs)), inputs, options.batch_size
+            )
+        ]
     context.describe("profiles", profiles=found)
     context.notes["profiles"] = found
     context.give_fp32()

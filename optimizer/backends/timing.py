@@ -14,6 +14,10 @@ Timer = Callable[[int], list[float]]
 _TURN_SECONDS = 0.025
 _LEAST_TURNS = 4
 _DEFAULT_TURNS = 20
+# Two loads of one engine differ by up to this share.
+NOISE = 0.03
+# A gain must show in this share of so many stretches of the time measured.
+_STRETCHES, _STEADY = 10, 0.8
 
 
 class Times(Record):
@@ -81,6 +85,13 @@ def take_turns(timers: Sequence[Timer], *, seconds: float | None, warmup: int) -
         order.reverse()
         turns += 1
     return samples
+
+
+def clearly_faster(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Of two timers' samples from `take_turns`: by more than the noise, and nearly all the way through."""
+    stretches = min(_STRETCHES, len(first), len(second))
+    ours, theirs = ([np.median(part) for part in np.array_split(side, stretches)] for side in (first, second))
+    return bool(np.median(first) * (1 + NOISE) < np.median(second) and np.less(ours, theirs).mean() >= _STEADY)
 
 
 def summarize(seconds: Sequence[float], batch: int) -> Times:

@@ -31,6 +31,8 @@ class Accuracy:
     keep_defaults: bool = False
     confidence: float | None = None
     postprocessed: bool = False
+    # How far the task's score may fall, which sets the defaults' limits.
+    within: float | None = None
 
     def judge(self, evaluations: Mapping[str, Evaluation]) -> Verdict:
         """Where there is a rounded variant, each gate has the worse of its two results."""
@@ -44,6 +46,16 @@ class Accuracy:
         return replace(rounded, gates=found) if exact.passed else exact
 
     def verdict(self, evaluation: Evaluation) -> Verdict:
+        if self.within is None:
+            return self._verdict(evaluation)
+        labelled = defaults.scores_labels(evaluation, self.allowed)
+        verdict = replace(self, allowed=self.allowed.within(self.within, labelled=labelled))._verdict(evaluation)
+        if labelled or evaluation.non_finite:
+            return verdict
+        unlabelled = "no score against labels could be measured, so `within` limits how much may differ from FP32"
+        return replace(verdict, caveats=[*verdict.caveats, unlabelled])
+
+    def _verdict(self, evaluation: Evaluation) -> Verdict:
         found, caveats = [gates.finite_gate(evaluation)], list(self.reference.corner_caveats)
         if not evaluation.non_finite:
             metrics = self.metrics

@@ -78,6 +78,12 @@ def _for_output(name: str, evaluation: Evaluation, allowed: Tolerance, *, labell
     return limits
 
 
+def scores_labels(evaluation: Evaluation, allowed: Tolerance) -> bool:
+    """Whether any default gate is on a score against the data's labels."""
+    scores = map(evaluation.task_score, task_limits(allowed, evaluation))
+    return bool(label_scores(evaluation, allowed.drop)) or any(score and score.labelled for score in scores)
+
+
 def default_metrics(allowed: Tolerance, evaluation: Evaluation) -> Metrics:
     alone = evaluation.scored.task.judged_alone(evaluation.scored.reference) if evaluation.scored else ()
     limits: dict[str, Any] = defaultdict(tuple, label_scores(evaluation, allowed.drop))

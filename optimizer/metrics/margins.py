@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from optimizer.metrics import gates
+from calibration.precisions import INT8
+from optimizer.metrics import defaults, gates
 from optimizer.metrics.comparison import Comparison
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.limits import WITHOUT_INTERVAL, Closeness, Floor, Metrics
 from optimizer.metrics.request import Request
 from optimizer.metrics.task import Task
+from optimizer.metrics.tolerances import TOLERANCES
 from optimizer.metrics.verdicts import Gate
 from optimizer.options.usercode import Function
 
@@ -22,11 +24,34 @@ _GATE_SAMPLES = 1000
 _EXTREME_MARGIN = 1.25
 
 
-def request(metrics: Metrics, postprocess: Function | None, task: Task | None) -> Request:
-    """What to measure for `judge`."""
-    tighter = tuple(limit.model_copy(update={"rtol": limit.rtol / _EXTREME_MARGIN}) for limit in metrics.allclose)
-    wanted = metrics.model_copy(update={"allclose": metrics.allclose + tighter})
-    return Request(wanted, postprocess, leads=True, task=task)
+@dataclass(frozen=True)
+class Budget:
+    """What a search has to meet: the user's `metrics`, the default gates for a score `within` a drop, or both."""
+
+    metrics: Metrics | None = None
+    within: float | None = None
+    postprocess: Function | None = None
+    # Sampling error counts in the model's favour, and not against it.
+    lenient: bool = False
+
+    def request(self, task: Task | None) -> Request:
+        """What to measure for `gates`."""
+        wanted = self.metrics
+        if wanted:
+            tighter = (limit.model_copy(update={"rtol": limit.rtol / _EXTREME_MARGIN}) for limit in wanted.allclose)
+            wanted = wanted.model_copy(update={"allclose": (*wanted.allclose, *tighter)})
+        return Request(wanted, self.postprocess, leads=True, task=task)
+
+    def gates(self, evaluation: Evaluation) -> list[Gate]:
+        if evaluation.non_finite:
+            return [gates.finite_gate(evaluation)]
+        metrics = self.metrics or Metrics()
+        if self.within is not None:
+            allowed = TOLERANCES[INT8.name]
+            # The gate's data may have labels that the search's lacks, and they may show that more can change.
+            labelled = self.lenient or defaults.scores_labels(evaluation, allowed)
+            metrics = metrics.over(defaults.default_metrics(allowed.within(self.within, labelled=labelled), evaluation))
+        return _leniently(metrics, evaluation) if self.lenient else _cautiously(metrics, evaluation)
 
 
 def flip_rate(comparison: Comparison) -> float:
@@ -69,9 +94,17 @@ def cautious(check: gates.Check) -> float:
     return value + 2 * error if check.rises or "max" in limit.thresholds() else value - 2 * error
 
 
-def judge(metrics: Metrics, evaluation: Evaluation) -> list[Gate]:
-    if evaluation.non_finite:
-        return [gates.finite_gate(evaluation)]
+def _leniently(metrics: Metrics, evaluation: Evaluation) -> list[Gate]:
+    """Each gate at the favourable end of its interval."""
+    found = []
+    for gate in gates.judge(metrics, evaluation, advise=False):
+        low, high = gate.details.get("interval", (None, None))
+        best = high if gate.bound == "min" else low
+        found.append(gate if best is None or gate.passed else replace(gate, judged=best))
+    return found
+
+
+def _cautiously(metrics: Metrics, evaluation: Evaluation) -> list[Gate]:
     checks, found = gates.checks(metrics, evaluation)
     for check in checks:
         shift = cautious(check) - check.measure.value(check.measure.rows)

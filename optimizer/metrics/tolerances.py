@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from calibration.precisions import BF16, FP16, FP32, INT8
 
@@ -24,6 +24,23 @@ class Tolerance:
     sample_error: float
     score_shift: float
     kl: float
+
+    def scaled(self, factor: float) -> Tolerance:
+        """For `factor` times the harm. What a score loses grows as the errors' squares do."""
+        floors = ("agreement", "decisions", "rare_values", "cosine")
+        errors = ("relative_error", "scaled_error", "channel_error", "sample_error", "score_shift")
+        changed = {name: round(max(1 - (1 - getattr(self, name)) * factor, 0), 9) for name in floors}
+        return replace(self, **changed, **{name: round(getattr(self, name) * factor**0.5, 9) for name in errors})
+
+    def within(self, drop: float, *, labelled: bool) -> Tolerance:
+        """For a score that may fall by `drop`. Without labels, the reference's results stand in for them."""
+        factor = drop / TOLERANCES[INT8.name].drop
+        loosened = replace(self.scaled(max(factor, 1)), drop=drop)
+        if labelled:
+            return loosened
+        # A precision that is more exact than the drop calls for keeps its own limits.
+        limits = TOLERANCES[INT8.name].scaled(factor) if factor < 1 and self == TOLERANCES[INT8.name] else loosened
+        return replace(limits, drop=drop, agreement=1 - drop, decisions=1 - drop)
 
 
 # For recipe version 1, by the lowest precision in the engine.

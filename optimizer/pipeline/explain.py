@@ -16,15 +16,23 @@ _EVERY_TIME = "it runs every time, since it may read what no key covers, as code
 
 def explain(steps: dict[str, Step], store: Store) -> list[dict[str, Any]]:
     cached: dict[str, Result] = {}
+    # Of the steps that run only if an engine fails its gates: that engine.
+    fallbacks: dict[str, str] = {}
     rows = []
     for step in steps.values():
         inputs = available(step, steps, cached)
         pending = [need for need in step.waits_for if need not in cached]
         status, reasons = "run", list[str]()
+        if step.definition.gathers:
+            pending = [need for need in pending if need not in fallbacks]
+        elif engine := step.instead_of or next(filter(None, map(fallbacks.get, step.waits_for)), None):
+            fallbacks[step.id] = engine
         if step.deferred:
             status, reasons = "deferred", ["`optimize verify --run` runs it on the host with the GPU"]
         elif not pending and (result := store.find(step, inputs) or _selection(step, store)):
             status, cached[step.id] = "cached", result
+        elif step.id in fallbacks:
+            status, reasons = "fallback", [f"it runs only if {fallbacks[step.id]} fails a gate"]
         elif (last := store.last(step)) is None:
             reasons = ["it has not run before"]
         else:

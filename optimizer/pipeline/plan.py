@@ -94,10 +94,14 @@ class Plan:
             error = GateError(f"{step.id} has nothing to choose from: no engine passed its gates.")
             return Result("failed", error=error)
         if not step.definition.gathers and (lost := [x.step for name, x in step.inputs.items() if name not in inputs]):
+            if self.results[lost[0]].needless:
+                return replace(self.results[lost[0]])
             how = "failed its gates" if self.results[lost[0]].done else "did not finish"
             return Result("skipped", reason=f"{lost[0]} {how}")
         if step.deferred:
             return Result("skipped", reason="deferred")
+        if step.instead_of and not any(self.results[g].done and not self.results[g].passed for g in step.after):
+            return Result("skipped", reason=f"{step.instead_of} failed no gate", needless=True)
         return None if step.aliases & set(self.rerun) else self.store.find(step, inputs)
 
     def data(self, step: Step) -> dict[str, DataSet]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from optimizer.errors import suggest
-from optimizer.recipe.parse import Entry, Recipe
+from optimizer.recipe.entries import Entry
+from optimizer.recipe.parse import Recipe
 from optimizer.system.targets import Target
 
 

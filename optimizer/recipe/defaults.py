@@ -15,9 +15,13 @@ TASK = "task"
 BASELINE_GATE = "regression"
 
 
+def can_calibrate(data: Mapping[str, DataSet]) -> bool:
+    return "calibration" in data and not data["calibration"].synthetic
+
+
 def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet]) -> list[Any]:
     """One engine a target, in the precision that it prefers. INT8 needs real calibration data, or gives way to FP32."""
-    calibrated = "calibration" in data and not data["calibration"].synthetic
+    calibrated = can_calibrate(data)
     branches: dict[str | None, list[str]] = {}
     for target in targets:
         precision = next((p for p in target.runtime.precisions if calibrated or not PRECISIONS[p].quantized), None)

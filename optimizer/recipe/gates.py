@@ -8,7 +8,8 @@ from optimizer.options import usercode
 from optimizer.recipe import registry
 from optimizer.recipe.chain import Chain
 from optimizer.recipe.defaults import ACCURACY_GATE, BASELINE_GATE
-from optimizer.recipe.parse import Entry, Recipe, free_id
+from optimizer.recipe.entries import Entry, free_id
+from optimizer.recipe.parse import Recipe
 
 
 def completed(recipe: Recipe) -> Recipe:

@@ -10,15 +10,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
-from optimizer.api import Pass
 from optimizer.data import SOURCES, DataSet
 from optimizer.errors import InputError, OptimizeError, combined, suggest
 from optimizer.frameworks import hub
 from optimizer.frameworks.companions import Companions
 from optimizer.metrics.task import Task, task_named
 from optimizer.options import Names, Options
-from optimizer.recipe import defaults, registry
+from optimizer.recipe import defaults, goal, registry
 from optimizer.recipe.document import Document, read
+from optimizer.recipe.entries import Entry, free_id
+from optimizer.recipe.goal import Goal
 from optimizer.recipe.places import Place
 from optimizer.recipe.secrets import variables_in
 from optimizer.recipe.validation import validate
@@ -53,6 +54,8 @@ class TopLevel(Options):
     """Data sets by name."""
     passes: list[Any] | None = None
     """Left out, the default pipeline for the target runs."""
+    goal: dict[str, Any] | None = None
+    """Search the targets' precisions, and publish one engine. `passes` then holds only what comes before or after."""
     store_samples: bool = True
     """Publish one batch of validation data for `optimize verify --run`, and name samples in the report."""
 
@@ -80,22 +83,6 @@ class Common(Options):
 
 
 @dataclass(frozen=True)
-class Entry:
-    id: str
-    name: str
-    options: Options
-    needs: tuple[str, ...]
-    only: tuple[str, ...] | None
-    place: Place
-    timeout: float | None = None
-    cpus: int | None = None
-
-    @property
-    def definition(self) -> Pass[Any]:
-        return registry.get(self.name)
-
-
-@dataclass(frozen=True)
 class Recipe:
     document: Document
     name: str
@@ -110,6 +97,7 @@ class Recipe:
     url: str | None = None
     # None if it is to be recognised.
     task: Task | None = None
+    goal: Goal | None = None
 
     @property
     def folder(self) -> Path:
@@ -118,7 +106,7 @@ class Recipe:
     def place_of(self, step: str) -> Place | None:
         """Where the options of the step with this id are written. None for a step that was added for the user."""
         entry = self.entries.get(step.partition("@")[0])
-        return entry.place if entry else None
+        return entry.place if entry and entry.place != goal.PLACE else None
 
     def shown(self, key: str, value: str) -> str:
         """`value`, which was made from the top-level `key`, without what came from the environment."""
@@ -165,9 +153,13 @@ def _recipe(document: Document, only: Sequence[str]) -> Recipe:
         data["validation"] = _data_set("validation", {"random": True}, document)
     if top.passes == []:
         raise document.error(("passes",), " is empty. List some, or leave it out for the default pipeline.")
-    entries = _entries(top.passes or defaults.pipeline(targets, data), document, [*named, *RUNTIMES], errors)
+    wanted = validate(Goal, top.goal or {}, document, ("goal",)) if "goal" in top.model_fields_set else None
+    usual = [] if wanted else defaults.pipeline(targets, data)
+    entries = _entries(top.passes or usual, document, [*named, *RUNTIMES], errors)
     if errors:
         raise combined(errors)
+    if wanted:
+        entries = goal.entries(wanted, entries, targets, data, document)
     try:
         url = remote.shown(top.model) if remote.is_url(top.model) else None
         model = Companions(str(remote.localize(top.model)) if url else hub.pinned(top.model), path.absolute().parent)
@@ -182,7 +174,9 @@ def _recipe(document: Document, only: Sequence[str]) -> Recipe:
             data_set.conceal_file()
     task = None if top.task is None else _task(top.task, document)
     name = top.name or path.stem
-    return Recipe(document, name, model.reference, targets, data, entries, top.store_samples, url=url, task=task)
+    return Recipe(
+        document, name, model.reference, targets, data, entries, top.store_samples, url=url, task=task, goal=wanted
+    )
 
 
 def _task(spec: str | dict[str, Any], document: Document) -> Task:
@@ -275,8 +269,3 @@ def _entries(items: list[Any], document: Document, targets: list[str], errors: l
         needs = tuple(entries)[-1:] if common.needs is None else common.needs or tuple(entries)[:1]
         entries[identifier] = Entry(identifier, name, options, needs, common.target, where, common.timeout, common.cpus)
     return entries
-
-
-def free_id(name: str, taken: set[Any]) -> str:
-    candidates = (name if count == 1 else f"{name}-{count}" for count in range(1, len(taken) + 2))
-    return next(candidate for candidate in candidates if candidate not in taken)

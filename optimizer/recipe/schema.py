@@ -9,6 +9,7 @@ from pydantic.json_schema import models_json_schema
 from optimizer.data import SOURCES
 from optimizer.metrics.task import task_named, task_names
 from optimizer.recipe import registry
+from optimizer.recipe.goal import Goal
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
 from optimizer.system.runtimes import RUNTIMES
 from optimizer.system.targets import AUTO
@@ -38,7 +39,7 @@ def json_schema() -> dict[str, Any]:
     passes = {name: registry.get(name).options for name in registry.names() if not registry.get(name).internal}
     tasks = {name: task_named(name) for name in task_names()}
     models: dict[Any, None] = dict.fromkeys(
-        [TopLevel, TargetOptions, Common, *SOURCES.values(), *passes.values(), *tasks.values()]
+        [TopLevel, Goal, TargetOptions, Common, *SOURCES.values(), *passes.values(), *tasks.values()]
     )
     found, shared = models_json_schema([(model, "validation") for model in models])
     references, definitions = {model: found[model, "validation"] for model in models}, shared["$defs"]
@@ -69,6 +70,7 @@ def json_schema() -> dict[str, Any]:
         "vars": {"type": "object", "description": "Values for `${name}`, which `--set name=value` overrides."},
         "target": {"anyOf": [backend, {"type": "array", "items": backend}, named]},
         "task": {"anyOf": [{"enum": list(tasks)}, _VARIABLE, *map(task, tasks)]},
+        "goal": {"anyOf": [references[Goal], {"type": "null"}]},
         "data": {"type": "object", "additionalProperties": {"anyOf": [references[s] for s in SOURCES.values()]}},
         "passes": {"type": "array", "items": {"anyOf": [{"enum": list(passes)}, with_options]}},
     }

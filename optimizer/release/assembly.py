@@ -14,12 +14,13 @@ from optimizer.pipeline.caching.keys import plain
 from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.plan import Plan
 from optimizer.pipeline.planning.steps import Result, Step
+from optimizer.recipe.defaults import can_calibrate
 from optimizer.recipe.parse import Recipe
 from optimizer.recipe.places import Place
 from optimizer.recipe.secrets import Secrets
 from optimizer.release import manifest as records
 from optimizer.release.contents import Contents
-from optimizer.release.engines import gate_failures, judged_engines, overall_status
+from optimizer.release.engines import gate_failures, judged_engines, lost_candidates, needed_by_others, overall_status
 from optimizer.release.publish import Release
 from optimizer.storage import digests
 from optimizer.system import cuda, host, tools
@@ -48,7 +49,10 @@ def assemble(plan: Plan) -> Release:
     redact = recipe.document.redact
     results = {name: plan.results.get(name) or Result("skipped", reason="the run stopped first") for name in steps}
     published, rejected = judged_engines(steps, results)
-    errors = plan.problems + [result.error for result in results.values() if result.error]
+    # `goal` writes its own branches, so an error in one is not the user's to mend.
+    lost = lost_candidates(steps, results, OptimizeError if recipe.goal else GateError)
+    excused = {name for failed in lost.values() for name in failed} - needed_by_others(lost, steps)
+    errors = plan.problems + [result.error for name, result in results.items() if result.error and name not in excused]
     errors += [failure for engine in published for failure in gate_failures(engine)]
     contents = Contents(recipe, steps, results)
     error = None
@@ -69,6 +73,8 @@ def assemble(plan: Plan) -> Release:
     warnings = [f"{name}: {warning}" for name, result in results.items() for warning in result.warnings]
     if store.cache.mirror:
         warnings += redact(store.cache.mirror.warnings())
+    if recipe.goal and not can_calibrate(recipe.data):
+        warnings.append("goal: INT8 was not tried, since there is no real data set named `calibration`")
     used = {name for step in steps.values() for name in step.uses.data.values()}
     warnings += [
         redact(f"data.{name}: {text}") for name, data in recipe.data.items() if name in used for text in data.warnings()
@@ -90,7 +96,7 @@ def assemble(plan: Plan) -> Release:
         "environment": _environment(recipe, steps),
         "steps": [_step(step, results[step.id], store) for step in steps.values()],
         "engines": published,
-        "rejected": rejected,
+        "rejected": _rejected(rejected, lost, steps, results, store),
         "packages": [] if error else contents.add_packages(published),
         "warnings": warnings,
         "errors": _portable(str(error), store).split("\n") if error else [],
@@ -99,10 +105,30 @@ def assemble(plan: Plan) -> Release:
     return Release(records.Manifest.model_validate(manifest), contents.files, logs=logs, error=error)
 
 
+def _rejected(
+    built: list[records.EngineEntry],
+    lost: Mapping[str, list[str]],
+    steps: dict[str, Step],
+    results: dict[str, Result],
+    store: Store,
+) -> list[records.EngineEntry | records.UnbuiltEntry]:
+    """With the error as the reason, for each candidate that one has cost its chance."""
+    found: dict[str, records.EngineEntry | records.UnbuiltEntry] = {engine.id: engine for engine in built}
+    for name, failed in lost.items():
+        target = steps[name].target
+        unbuilt = records.UnbuiltEntry(
+            id=name, target=target.name if target else None, status="failed", path=None, gates=[], selection=""
+        )
+        found.setdefault(name, unbuilt).selection = _portable(str(results[failed[0]].error), store)
+    return list(found.values())
+
+
 def redact_engine(engine: records.EngineEntry, secrets: Secrets) -> None:
     """Take secrets out of what the gates said of `engine`, in place."""
     engine.gates = [_redacted_gate(gate.to_json(), secrets) for gate in engine.gates]
     engine.caveats = secrets.redact(engine.caveats)
+    if engine.selection:
+        engine.selection = secrets.redact(engine.selection)
     if engine.changed:
         engine.changed = [{key: secrets.redact(item) for key, item in sample.items()} for sample in engine.changed]
     if extra := engine.model_extra:

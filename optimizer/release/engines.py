@@ -11,7 +11,7 @@ from optimizer.errors import GateError, OptimizeError, StepError
 from optimizer.metrics.verdicts import Verdict
 from optimizer.pipeline.planning.steps import Result, Step, gates_of
 from optimizer.release.manifest import MEASURED, EngineEntry, GateEntry, Status, first_problem
-from optimizer.release.report.summary import figure
+from optimizer.release.report.summary import figure, size
 
 
 def apply_verdict(engine: EngineEntry, step: str, verdict: Verdict) -> None:
@@ -74,6 +74,51 @@ def _apply_gates(engine: EngineEntry, gates: list[Step], results: dict[str, Resu
     return all(results[gate.id].passed for gate in gates)
 
 
+def _reason(engine: EngineEntry, winner: EngineEntry, times: dict[str, float | None], minimized: str | None) -> str:
+    """`times` are in milliseconds a sample, by id."""
+    if engine.status != "validated":
+        return "it failed its gates" + next((f": {gate.message}" for gate in engine.gates if not gate.passed), "")
+    if minimized == "size":
+        reason = "the smallest that passed its gates" if engine is winner else f"no smaller than {winner.id}"
+        return f"{reason}: {size(engine.bytes)}"
+    own, best = times[engine.id], times[winner.id]
+    if engine is winner:
+        reason = "the fastest that passed its gates"
+    elif own and best and own < best:
+        reason = f"within the timing noise of {winner.id}, and no more precise"
+    else:
+        reason = f"slower than {winner.id}"
+    return f"{reason}: {figure(own)} ms a sample" if own else reason
+
+
+def _ancestors(name: str, steps: dict[str, Step]) -> list[str]:
+    """`name` and all the steps that it is made from."""
+    found = [name]
+    for step in found:
+        found += [link.step for link in steps[step].inputs.values() if link.step not in found]
+    return found
+
+
+def lost_candidates(
+    steps: dict[str, Step], results: dict[str, Result], excusable: type[OptimizeError]
+) -> dict[str, list[str]]:
+    """By the id of each candidate that a selection did without, the steps whose `excusable` errors cost it that."""
+    lost = {}
+    for selection in (step for step in steps.values() if step.definition.gathers and results[step.id].done):
+        for name in (link.step for link in selection.inputs.values() if not steps[link.step].definition.gathers):
+            needed = (x for step in (steps[name], *gates_of(name, steps)) for x in _ancestors(step.id, steps))
+            if failed := [x for x in dict.fromkeys(needed) if isinstance(results[x].error, excusable)]:
+                lost[name] = failed
+    return lost
+
+
+def needed_by_others(lost: Iterable[str], steps: dict[str, Step]) -> set[str]:
+    """The steps that go into an engine other than these, or into its gates."""
+    builds = [step for step in steps.values() if "engine" in step.definition.gives and not step.definition.gathers]
+    ends = (step for build in builds if build.id not in lost for step in (build, *gates_of(build.id, steps)))
+    return {name for step in ends for name in _ancestors(step.id, steps)}
+
+
 def _apply_selections(engines: dict[str, EngineEntry], steps: dict[str, Step], results: dict[str, Result]) -> set[str]:
     """Note on each candidate how it fared, and return the ids that lost. A selection's gates count for its winner."""
     winners: dict[str, str] = {}
@@ -87,12 +132,10 @@ def _apply_selections(engines: dict[str, EngineEntry], steps: dict[str, Step], r
         winner = next(name for name in digests if digests[name] == chosen and engines[name].status == "validated")
         winners[step.id] = winner
         losers |= digests.keys() - {winner}
-        milliseconds = results[step.id].notes.get("milliseconds", {})
-        for name, digest in digests.items():
-            reason = "the fastest that passed its gates" if name == winner else f"slower than {winner}"
-            if time := milliseconds.get(digest):
-                reason += f": {figure(time)} ms a sample"
-            engines[name].selection = reason if engines[name].status == "validated" else "it failed its gates"
+        notes = results[step.id].notes
+        times = {name: notes.get("milliseconds", {}).get(digest) for name, digest in digests.items()}
+        for name in digests:
+            engines[name].selection = _reason(engines[name], engines[winner], times, notes.get("minimized"))
         if not _apply_gates(engines[winner], gates_of(step.id, steps), results):
             engines[winner].status = "failed"
     final = {winner for name, winner in winners.items() if not any(name in steps[s].waits_for for s in winners)}

@@ -107,6 +107,12 @@ class EngineEntry(Measurements, EngineDescription, _Outcome):
     validated_on: Host | None = None
 
 
+class UnbuiltEntry(_Outcome):
+    """A candidate of a selection that came to no engine."""
+
+    selection: str
+
+
 # The fields of an engine's entry that a verdict may set.
 MEASURED = frozenset([*Measurements.model_fields, *LayerTable.model_fields])
 
@@ -196,7 +202,7 @@ class Manifest(Record):
     environment: Environment
     steps: list[StepEntry] = Field(min_length=1)
     engines: list[EngineEntry]
-    rejected: list[EngineEntry] = Field(description="The engines that a selection passed over.")
+    rejected: list[EngineEntry | UnbuiltEntry] = Field(description="The candidates that a selection passed over.")
     packages: list[PackageEntry]
     warnings: list[str]
     errors: list[str]
@@ -216,7 +222,7 @@ class Manifest(Record):
 
     @property
     def all_engines(self) -> list[EngineEntry]:
-        return self.engines + self.rejected
+        return self.engines + [entry for entry in self.rejected if isinstance(entry, EngineEntry)]
 
 
 def unset(record: Record, name: str) -> None:

@@ -126,7 +126,7 @@ def measure(feed: Feed, inputs: Signature) -> dict[str, list[int]]:
     }
 
 
-def infer(seen: Iterable[Mapping[str, Sequence[int]]], inputs: Signature) -> Profile:
+def infer(seen: Iterable[Mapping[str, Sequence[int]]], inputs: Signature, opt_batch: int | None = None) -> Profile:
     """The span of the measured batches, with a batch of one as `min`.
 
     `opt` is the commonest shapes of one batch, since sizes that depend on each other fit only as they were seen.
@@ -143,6 +143,8 @@ def infer(seen: Iterable[Mapping[str, Sequence[int]]], inputs: Signature) -> Pro
                 span["values"] = True
             elif tensor.shape and isinstance(tensor.shape[0], str):
                 span["min"][0] = 1 if batched else span["min"][0]
+                if opt_batch and batched:
+                    span["opt"][0], span["max"][0] = opt_batch, max(span["max"][0], opt_batch)
             elif tensor.shape:
                 span["min"][0] = span["opt"][0] = span["max"][0] = tensor.shape[0]
             profile[tensor.name] = span

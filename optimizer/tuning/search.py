@@ -14,13 +14,10 @@ from calibration.search import sensitivity
 from calibration.search.budget import Search
 from optimizer.api import Context
 from optimizer.data import Batch
-from optimizer.errors import GateError
-from optimizer.metrics import margins
 from optimizer.metrics.evaluation import Evaluator
-from optimizer.metrics.limits import Metrics
+from optimizer.metrics.margins import Budget
 from optimizer.metrics.reference import Expected, padding_extras, sequences
 from optimizer.metrics.verdicts import Gate
-from optimizer.options.usercode import Function
 from optimizer.tensors import feeds
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.signature import Signature
@@ -53,15 +50,14 @@ def _ranking_feeds(batches: Sequence[Batch], inputs: Signature) -> list[Feed]:
 
 def meet_budget(
     quantizer: Quantizer,
-    budget: Metrics,
+    budget: Budget,
     context: Context[Any],
     *,
     device: str,
     seconds: float,
     max_float: float,
-    postprocess: Function | None,
-) -> list[str]:
-    """The layers to leave in float."""
+) -> list[str] | None:
+    """The layers to leave in float. None if no choice meets the budget, and `context.missed` then says why."""
     start = time.monotonic()
     inputs = context.inputs["model"].inputs
     batches = _read(context, "tuning")
@@ -77,18 +73,18 @@ def meet_budget(
     ]
     by_token = sequences(context.inputs["model"].model.outputs)
     task = context.inputs["task"].processor.task
-    evaluator = Evaluator(lambda: expected, margins.request(budget, postprocess, task), sequences=by_token)
+    evaluator = Evaluator(lambda: expected, budget.request(task), sequences=by_token)
     total = sum(quantizer.costs.values())
     trials: list[_Trial] = []
 
     def meets(in_float: Sequence[str]) -> bool:
         results = outputs(quantizer.session([name for name in quantizer.chosen if name not in in_float], device))
-        gates = margins.judge(budget, evaluator.evaluate(results))
+        gates = budget.gates(evaluator.evaluate(results))
         trials.append(_Trial(search.cost(in_float) / total, gates))
         return all(gate.passed for gate in gates)
 
     search = Search(meets, quantizer.costs, allowance=max_float * total, deadline=start + seconds)
-    if not search.attempt([]):
+    if not search.attempt([]) and not search.timed_out:
         errors = sensitivity.measure(quantizer, _ranking_feeds(batches, inputs), device, start + seconds / 2)
         context.notes["sensitivity"] = errors
         search.run(errors, len(quantizer.chosen))
@@ -96,13 +92,16 @@ def meet_budget(
     if search.best is None:
         share, gates = min(trials, key=lambda t: sum(abs(g.value - g.threshold) for g in t.gates if not g.passed))
         reached = ", ".join(f"{g.name} {g.value:.5g} ({g.bound} {g.threshold:.5g})" for g in gates if not g.passed)
-        way_out = (
-            "Raise `time_limit`" if search.timed_out else "Loosen the budget, give more tuning data, or use `fp16`"
-        )
-        raise GateError(
-            f"the budget cannot be met. The best reached, with {share:.0%} of the compute moved to float and a margin "
-            f"for sampling error on {sum(sizes)} samples, is {reached}. {way_out}."
-        )
+        margin = "" if budget.lenient else " and a margin for sampling error"
+        best = f"The best reached on {sum(sizes)} samples, with {share:.0%} of the compute moved to float{margin}, is"
+        if search.timed_out:
+            # A host that is less busy may get further.
+            context.reusable = False
+            context.missed = f"the search ran out of time after {seconds:g} s. {best} {reached}. Raise `time_limit`."
+        else:
+            way_out = "Loosen the budget, give more tuning data, or use `fp16`"
+            context.missed = f"the budget cannot be met. {best} {reached}. {way_out}."
+        return None
     if search.timed_out:
         context.warnings.append(
             "the search reached its `time_limit`, and less compute in float might have met the budget"

@@ -1,11 +1,10 @@
 import json
 
-import numpy as np
 import pytest
 
 from optimizer import GateError, InputError
 from tests.support import graphs
-from tests.support.models import MODELS, OPEN, vectors
+from tests.support.models import MODELS, OPEN, fragile, vectors
 
 
 @pytest.mark.parametrize(
@@ -26,18 +25,6 @@ def test_a_transformer_of_fixed_shape_fuses_too(project):
         "engines"
     ][0]
     assert engine["precision"]["int8"] > 0.8
-
-
-def fragile():
-    """One layer whose result is a small difference of large inputs, which no scaling can save."""
-    net = graphs.Net()
-    x = net.input("x", ["batch", 32])
-    for index in range(3):
-        x = net.op("Tanh", net.linear(x, 32, 32, f"before{index}"))
-    noise = net.op("Mul", net.op("Sin", net.op("Mul", "x", 50.0)), 20.0)
-    both = net.op("Concat", net.op("Add", x, noise), noise, axis=1)
-    x = net.op("MatMul", both, np.concatenate([np.eye(32), -np.eye(32)]), name="fragile")
-    return net.model(y=net.linear(net.op("Tanh", net.linear(x, 32, 256, "after")), 256, 10, "head"))
 
 
 def test_a_budget_spares_only_the_fragile_layer_and_then_holds_on_unseen_data(project):

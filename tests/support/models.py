@@ -51,3 +51,15 @@ class Bench:
         quantizer = self.quantizer(scheme, **settings)
         got = quantizer.session(quantizer.chosen, "cpu").run(self.unseen)["y"]
         return np.median(np.linalg.norm(got - self.expected["y"], axis=1))
+
+
+def fragile():
+    """One layer whose result is a small difference of large inputs, which no scaling can save."""
+    net = graphs.Net()
+    x = net.input("x", ["batch", 32])
+    for index in range(3):
+        x = net.op("Tanh", net.linear(x, 32, 32, f"before{index}"))
+    noise = net.op("Mul", net.op("Sin", net.op("Mul", "x", 50.0)), 20.0)
+    both = net.op("Concat", net.op("Add", x, noise), noise, axis=1)
+    x = net.op("MatMul", both, np.concatenate([np.eye(32), -np.eye(32)]), name="fragile")
+    return net.model(y=net.linear(net.op("Tanh", net.linear(x, 32, 256, "after")), 256, 10, "head"))

@@ -19,7 +19,7 @@ def main(arguments: Namespace) -> None:
     data = next((name for name in ("tuning", "calibration") if name in recipe.data), next(iter(recipe.data)))
     with recipe.document.secrets.hidden_in_errors():
         steps = plan_steps(recipe, diagnosis=data)
-    subjects = [step for step in steps.values() if step.definition.diagnose]
+    subjects = [step for step in steps.values() if step.definition.diagnose and not step.instead_of]
     if not subjects:
         raise InputError(
             f"{arguments.recipe} lowers no precision, so there is nothing to diagnose. It has no `int8` or `fp16`."

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.api import Artifact
-from optimizer.errors import StepError
+from optimizer.errors import GateError, StepError
 from optimizer.metrics.verdicts import Verdict
 from optimizer.options import paths_in, usercode
 from optimizer.pipeline.caching.cache import Cache
@@ -19,6 +19,10 @@ from optimizer.pipeline.execution.executor import Outcome
 from optimizer.pipeline.planning.steps import Result, Step
 from optimizer.recipe.parse import Recipe
 from optimizer.storage import digests
+
+
+def _unless_missed(result: Result, step: Step, missed: str | None) -> Result:
+    return replace(result, status="failed", error=GateError(f"{step.id} failed: {missed}")) if missed else result
 
 
 class Store:
@@ -56,18 +60,19 @@ class Store:
 
     def find(self, step: Step, inputs: Mapping[str, Artifact]) -> Result | None:
         if twin := self.cache.transient.get(self._transient_key(step, inputs)):
-            return replace(twin, status="cached", seconds=0.0)
+            return replace(twin, status="cached" if twin.done else twin.status, seconds=0.0)
         fingerprint = self.fingerprint(step, inputs)
         key = digests.of_value(fingerprint)
         if (found := self.cache.lookup(key)) is None:
             return None
         record, outputs = found
-        return Result("cached", key, 0.0, fingerprint, outputs, record["notes"], record["warnings"])
+        result = Result("cached", key, 0.0, fingerprint, outputs, record["notes"], record["warnings"])
+        return _unless_missed(result, step, record.get("missed"))
 
     def save(self, step: Step, inputs: Mapping[str, Artifact], outcome: Outcome) -> Result:
         context, redact = outcome.context, self.recipe.document.redact
         outputs: dict[str, Artifact] = {}
-        for kind in sorted(step.definition.gives, key=context.unchanged.__contains__):
+        for kind in sorted(() if context.missed else step.definition.gives, key=context.unchanged.__contains__):
             if kind in context.unchanged:
                 outputs[kind] = {**inputs, **outputs}[context.unchanged[kind]]
             elif (context.workspace / kind).is_dir():
@@ -78,6 +83,7 @@ class Store:
         fingerprint = self._known(step, inputs) | {"discovered": self.keys.discovered(reads)}
         key, notes, warnings = digests.of_value(fingerprint), redact(context.notes), redact(context.warnings)
         result = Result("ran", key, outcome.seconds, fingerprint, outputs, notes, warnings, reusable=context.reusable)
+        result = _unless_missed(result, step, missed := redact(context.missed))
         if not context.reusable:
             self.cache.transient[self._transient_key(step, inputs)] = replace(result)
             return result
@@ -89,6 +95,7 @@ class Store:
             "notes": notes,
             "warnings": warnings,
             "seconds": outcome.seconds,
+            "missed": missed,
         }
         self.cache.write("records", key, record)
         return result

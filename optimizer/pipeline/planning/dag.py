@@ -13,7 +13,8 @@ from optimizer.pipeline.planning.steps import Link, Step, gates_of
 from optimizer.recipe import gates, registry
 from optimizer.recipe.chain import Chain, in_order
 from optimizer.recipe.defaults import TASK
-from optimizer.recipe.parse import Entry, Recipe, free_id
+from optimizer.recipe.entries import Entry, free_id
+from optimizer.recipe.parse import Recipe
 from optimizer.recipe.places import dotted
 from optimizer.system.targets import Target
 
@@ -38,6 +39,8 @@ def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
             raise InputError(f"{step.where}: no `build` follows it, so it folds nothing. Put it before one.")
         if step.definition.gathers or step.definition.awaits_gates:
             step.after = [gate.id for link in step.inputs.values() for gate in gates_of(link.step, steps)]
+        elif step.instead_of:
+            step.after = [gate.id for gate in gates_of(step.instead_of, steps)]
     return {name: steps[name] for name in in_order({name: list(step.waits_for) for name, step in steps.items()})}
 
 
@@ -62,6 +65,8 @@ class _Planner:
             step = self._step(entry, entry.name, entry.options, target, {})
             step.timeout, step.cpus = entry.timeout, entry.cpus
             step.id = entry.id if target is None else f"{entry.id}@{target.name}"
+            if entry.instead_of:
+                step.instead_of = self._link(self.recipe.entries[entry.instead_of], "engine", target).step
             self.steps[step.id] = step
 
     def _setting(self, entry: Entry, target: Target | None) -> Setting:

@@ -48,6 +48,8 @@ class Step:
     where: str
     # Gates that must have been judged first, which are not inputs.
     after: list[str] = field(default_factory=list)
+    # An engine's id. The step runs only if that engine fails one of the gates in `after`.
+    instead_of: str | None = None
     # A gate that is packed into the release instead of being run.
     deferred: bool = False
     timeout: float | None = None
@@ -97,6 +99,8 @@ class Result:
     reason: str | None = None
     # False for a step that runs every time.
     reusable: bool = True
+    # It was skipped since there was no call for it, and not because something failed.
+    needless: bool = False
 
     @property
     def done(self) -> bool:

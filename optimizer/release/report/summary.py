@@ -79,7 +79,10 @@ def rows(manifest: Manifest) -> list[tuple[str, ...]]:
     """Each engine under `COLUMNS`."""
     found = [_row(engine, engine.status) for engine in manifest.engines]
     for engine in manifest.rejected:
-        found.append(_row(engine, "not selected" if engine.status == "validated" else "failed, not selected"))
+        if isinstance(engine, EngineEntry):
+            found.append(_row(engine, "not selected" if engine.status == "validated" else "failed, not selected"))
+        else:
+            found.append((engine.id, "-", "-", "-", "-", "not built"))
     return found
 
 
@@ -122,8 +125,7 @@ def remarks(manifest: Manifest) -> list[str]:
     """What the user should be told besides the table."""
     lines = [f"auto chose {target.backend}: {target.reason}" for target in manifest.targets if target.reason]
     lines += [f"warning: {warning}" for warning in manifest.warnings]
-    for engine in manifest.all_engines:
+    for engine in manifest.engines:
         lines += [f"warning: {engine.id}: {caveat}" for caveat in engine.caveats]
-        if engine.selection:
-            lines.append(f"{engine.id}: {engine.selection}")
-    return lines
+    candidates = [*manifest.engines, *manifest.rejected]
+    return lines + [f"{engine.id}: {engine.selection}" for engine in candidates if engine.selection]

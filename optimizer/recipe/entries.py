@@ -1,0 +1,34 @@
+"""One pass with its options, at its place among a recipe's others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from optimizer.api import Pass
+from optimizer.options import Options
+from optimizer.recipe import registry
+from optimizer.recipe.places import Place
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    name: str
+    options: Options
+    needs: tuple[str, ...]
+    only: tuple[str, ...] | None
+    place: Place
+    timeout: float | None = None
+    cpus: int | None = None
+    # The id of an earlier entry that builds. This one runs only if that engine fails a gate.
+    instead_of: str | None = None
+
+    @property
+    def definition(self) -> Pass[Any]:
+        return registry.get(self.name)
+
+
+def free_id(name: str, taken: set[Any]) -> str:
+    candidates = (name if count == 1 else f"{name}-{count}" for count in range(1, len(taken) + 2))
+    return next(candidate for candidate in candidates if candidate not in taken)

@@ -1,0 +1,123 @@
+"""`goal`: the entries that build a candidate in each precision for each target, and select one of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import PositiveFloat, PositiveInt, field_validator
+
+from calibration.precisions import FP16, FP32, INT8, PRECISIONS
+from optimizer.data import DataSet
+from optimizer.metrics.limits import Metrics
+from optimizer.options import AnyCase, Options, Share
+from optimizer.recipe import registry
+from optimizer.recipe.defaults import ACCURACY_GATE, SOURCE, can_calibrate
+from optimizer.recipe.document import Document
+from optimizer.recipe.entries import Entry, free_id
+from optimizer.system.targets import Target
+
+PLACE = ("goal",)
+_DEFAULT_WITHIN = 0.01
+# The id of the INT8 candidate that keeps a margin, which is built only if the first fails its gates.
+_MIXED = "mixed"
+
+
+class Goal(Options):
+    within: Share | None = None
+    """How far the task's score may fall. The default is 1%, unless there are `metrics`."""
+    metrics: Metrics | None = None
+    """Limits as in `parity`, to meet beside `within` or in its place."""
+    minimize: Annotated[Literal["latency", "size"], AnyCase] = "latency"
+    """What the published engine has least of."""
+    batch_size: PositiveInt | None = None
+    """The batch that engines are built and timed for. The default is the data's."""
+    time_limit: PositiveFloat = 600
+    """Seconds for all the searches for layers to leave in float. Building and validating come on top."""
+
+    @field_validator("within", mode="before")
+    @classmethod
+    def _is_a_share(cls, value: Any) -> Any:
+        if isinstance(value, int | float) and value >= 1:
+            raise ValueError(f"{value} would allow any engine. Write `{value}%` for that many points.")
+        return value
+
+    @property
+    def drop(self) -> float | None:
+        return _DEFAULT_WITHIN if self.within is None and not self.metrics else self.within
+
+
+@dataclass
+class _Entries:
+    entries: dict[str, Entry]
+    # The ids that the recipe's own entries have.
+    taken: set[str]
+
+    def add(self, name: str, needs: Sequence[str], *, id: str = "", only: Sequence[str] = (), **options: Any) -> str:
+        id = free_id(id or name, self.taken | self.entries.keys())
+        given = registry.get(name).options(**{key: value for key, value in options.items() if value is not None})
+        self.entries[id] = Entry(id, name, given, tuple(needs), tuple(only) or None, PLACE)
+        return id
+
+    def follow(self, entry: Entry, need: str | None) -> str:
+        self.entries[entry.id] = replace(entry, needs=(need,) if need else ())
+        return entry.id
+
+
+def _trunk(goal: Goal, written: list[Entry], found: _Entries, *, calibrated: bool) -> str:
+    """The entries that all candidates share: the written ones, and the usual ones that are left out. The last's id."""
+    names = [entry.name for entry in written]
+    source = written[names.index(SOURCE)]
+    last = found.follow(source, None)
+    if "simplify" not in names:
+        last = found.add("simplify", [last])
+    rest = [entry for entry in written if entry is not source]
+    while rest and rest[0].name == "simplify":
+        last = found.follow(rest.pop(0), last)
+    if "shapes" not in names:
+        last = found.add("shapes", [last], batch_size=goal.batch_size)
+    for entry in rest:
+        last = found.follow(entry, last)
+    return found.add("calibrate", [last]) if calibrated and "calibrate" not in names else last
+
+
+def _candidates(goal: Goal, trunk: str, targets: Sequence[Target], found: _Entries, *, calibrated: bool) -> list[str]:
+    """The id of each one's last entry, the most exact first."""
+
+    def engine(name: str, model: str, *, exact: bool = False) -> str:
+        built = found.add("build", [model], id=f"{name}-engine")
+        gate = found.add(ACCURACY_GATE, [built], id=f"{name}-parity", within=goal.drop, metrics=goal.metrics)
+        found.add("benchmark", [gate], id=f"{name}-benchmark", baseline=not exact)
+        return built
+
+    engines = [engine(FP32.name, trunk, exact=True)]
+    # A CPU computes FP16 in FP32, so that it is only smaller there.
+    if half := [t.name for t in targets if FP16.name in t.runtime.precisions or goal.minimize == "size"]:
+        engines.append(engine(FP16.name, found.add(FP16.name, [trunk], only=half)))
+    if calibrated:
+        search = {"budget": goal.metrics, "time_limit": goal.time_limit / (2 * len(targets)), "within": goal.drop}
+        first = engine(INT8.name, found.add(INT8.name, [trunk], margin="lenient", **search))
+        mixed = found.add(INT8.name, [trunk], id=_MIXED, **search)
+        found.entries[mixed] = replace(found.entries[mixed], instead_of=first)
+        engines += [engine(_MIXED, mixed), first]
+    return engines
+
+
+def entries(
+    goal: Goal, written: Mapping[str, Entry], targets: Sequence[Target], data: Mapping[str, DataSet], document: Document
+) -> dict[str, Entry]:
+    """The `written` entries that take no engine come before the candidates, and the others after the selection."""
+    for previous, entry in zip([(), *((name,) for name in written)], written.values(), strict=False):
+        if entry.name in PRECISIONS or "engine" in entry.definition.gives:
+            raise document.error(entry.place, " is for `goal` to decide. Remove one of them.")
+        if entry.needs != previous or entry.only:
+            raise document.error(entry.place, " cannot have `needs` or `target` beside `goal`, which has one chain.")
+    found, calibrated = _Entries({}, set(written)), can_calibrate(data)
+    after = [entry for entry in written.values() if "engine" in entry.definition.takes]
+    trunk = _trunk(goal, [entry for entry in written.values() if entry not in after], found, calibrated=calibrated)
+    candidates = _candidates(goal, trunk, targets, found, calibrated=calibrated)
+    last = found.add("select", candidates, minimize=goal.minimize, batch_size=goal.batch_size)
+    for entry in after:
+        last = found.follow(entry, last)
+    return found.entries
