@@ -251,15 +251,23 @@ class Metrics(Options):
 
     def check_data(self, data: DataSet) -> None:
         for name, limit in self.each():
-            if name in ("top1", "top5") and not data.labelled:
-                raise InputError(f"{name} needs labels, and the data has none. Give it some, or use `agreement`.")
-            if (
-                name not in Metrics.model_fields
-                and task_scores()[name].labelled
-                and not (data.labelled or data.annotated)
-            ):
-                raise InputError(f"{name} needs labels, and the data has none. Give it some, or leave `metrics` out.")
-            if name == "map" and not data.annotated:
-                raise InputError("map needs true boxes. Give the images `annotations`, or use `box_agreement`.")
-            if limit.slices == "group" and getattr(data, "group", None) is None:
-                raise InputError(f"{name} has `slices: group`. Name that column with `group` in the data set.")
+            if lack := _lacking(name, limit, data):
+                raise InputError(lack)
+
+    def measurable(self, data: DataSet) -> Metrics | None:
+        """Those that `data` has the labels for. None if there are none."""
+        kept = {name: tuple(limit for limit in limits if not _lacking(name, limit, data)) for name, limits in self}
+        return self.model_copy(update=kept) if any(kept.values()) else None
+
+
+def _lacking(name: str, limit: Limit, data: DataSet) -> str | None:
+    """Why `data` will not do for this limit."""
+    if name in ("top1", "top5") and not data.labelled:
+        return f"{name} needs labels, and the data has none. Give it some, or use `agreement`."
+    if name not in Metrics.model_fields and task_scores()[name].labelled and not (data.labelled or data.annotated):
+        return f"{name} needs labels, and the data has none. Give it some, or leave `metrics` out."
+    if name == "map" and not data.annotated:
+        return "map needs true boxes. Give the images `annotations`, or use `box_agreement`."
+    if limit.slices == "group" and getattr(data, "group", None) is None:
+        return f"{name} has `slices: group`. Name that column with `group` in the data set."
+    return None

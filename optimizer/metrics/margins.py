@@ -45,7 +45,7 @@ class Budget:
     def gates(self, evaluation: Evaluation) -> list[Gate]:
         if evaluation.non_finite:
             return [gates.finite_gate(evaluation)]
-        metrics = self.metrics or Metrics()
+        metrics = self.metrics or Metrics.model_construct()
         if self.within is not None:
             allowed = TOLERANCES[INT8.name]
             # The gate's data may have labels that the search's lacks, and they may show that more can change.

@@ -82,7 +82,20 @@ def _trunk(goal: Goal, written: list[Entry], found: _Entries, *, calibrated: boo
     return found.add("calibrate", [last]) if calibrated and "calibrate" not in names else last
 
 
-def _candidates(goal: Goal, trunk: str, targets: Sequence[Target], found: _Entries, *, calibrated: bool) -> list[str]:
+def _budget(goal: Goal, data: DataSet) -> dict[str, Any]:
+    """The options of a search on `data`. The default gates stand in for the metrics that it has no labels for."""
+    if goal.metrics is None:
+        return {"within": goal.drop}
+    measurable = goal.metrics.measurable(data)
+    if goal.drop is not None or measurable == goal.metrics:
+        return {"budget": measurable, "within": goal.drop}
+    drops = (limit.thresholds().get("max_drop", _DEFAULT_WITHIN) for _, limit in goal.metrics.each())
+    return {"budget": measurable, "within": min(*drops, 1)}
+
+
+def _candidates(
+    goal: Goal, trunk: str, targets: Sequence[Target], data: Mapping[str, DataSet], found: _Entries
+) -> list[str]:
     """The id of each one's last entry, the most exact first."""
 
     def engine(name: str, model: str, *, exact: bool = False) -> str:
@@ -95,8 +108,9 @@ def _candidates(goal: Goal, trunk: str, targets: Sequence[Target], found: _Entri
     # A CPU computes FP16 in FP32, so that it is only smaller there.
     if half := [t.name for t in targets if FP16.name in t.runtime.precisions or goal.minimize == "size"]:
         engines.append(engine(FP16.name, found.add(FP16.name, [trunk], only=half)))
-    if calibrated:
-        search = {"budget": goal.metrics, "time_limit": goal.time_limit / (2 * len(targets)), "within": goal.drop}
+    if can_calibrate(data):
+        search = _budget(goal, data.get("tuning", data["calibration"]))
+        search["time_limit"] = goal.time_limit / (2 * len(targets))
         first = engine(INT8.name, found.add(INT8.name, [trunk], margin="lenient", **search))
         mixed = found.add(INT8.name, [trunk], id=_MIXED, **search)
         found.entries[mixed] = replace(found.entries[mixed], instead_of=first)
@@ -113,10 +127,10 @@ def entries(
             raise document.error(entry.place, " is for `goal` to decide. Remove one of them.")
         if entry.needs != previous or entry.only:
             raise document.error(entry.place, " cannot have `needs` or `target` beside `goal`, which has one chain.")
-    found, calibrated = _Entries({}, set(written)), can_calibrate(data)
+    found = _Entries({}, set(written))
     after = [entry for entry in written.values() if "engine" in entry.definition.takes]
-    trunk = _trunk(goal, [entry for entry in written.values() if entry not in after], found, calibrated=calibrated)
-    candidates = _candidates(goal, trunk, targets, found, calibrated=calibrated)
+    before = [entry for entry in written.values() if entry not in after]
+    candidates = _candidates(goal, _trunk(goal, before, found, calibrated=can_calibrate(data)), targets, data, found)
     last = found.add("select", candidates, minimize=goal.minimize, batch_size=goal.batch_size)
     for entry in after:
         last = found.follow(entry, last)

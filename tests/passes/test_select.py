@@ -9,7 +9,9 @@ def test_select_publishes_one_engine_and_a_losers_failure_does_not_fail_the_run(
                  build: {id: full, needs: export}, select: {needs: [half, full], seconds: 0.1}]"""
     manifest = project.run(passes)
     assert [engine["id"] for engine in manifest["engines"]] == ["full@onnxruntime-cpu"]
-    assert manifest["rejected"][0]["selection"].startswith("it failed its gates: max_abs_error is")
+    assert manifest["rejected"][0]["selection"].startswith(
+        "it failed its gates: with real FP16 rounding, max_abs_error"
+    )
     assert len(list(project.out.glob("engines/*"))) == 1
 
 

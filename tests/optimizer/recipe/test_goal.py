@@ -6,8 +6,6 @@ from optimizer.metrics.tolerances import TOLERANCES
 from tests.support import graphs
 from tests.support.models import fragile, vectors
 
-SMALLEST = "{minimize: size, metrics: {relative_error: {max: %s}}}"
-
 
 def by_name(entries):
     return {entry["id"].partition("-")[0]: entry for entry in entries}
@@ -29,7 +27,9 @@ def test_a_goal_publishes_one_engine_and_says_why_each_other_lost(project):
 
 
 def test_a_goal_leaves_the_fragile_layer_in_float(project):
-    (engine,) = project.use(fragile(), vectors, 256).run(goal=SMALLEST % 0.06)["engines"]
+    manifest = project.use(fragile(), vectors, 256).run(goal="{metrics: {relative_error: {max: 0.06}}}")
+    engine = by_name(manifest["engines"] + manifest["rejected"])["int8"]
+    assert engine["status"] == "validated"
     assert [layer["name"] for layer in engine["layers"] if layer["built"] != "int8"] == ["fragile"]
 
 
@@ -72,7 +72,7 @@ def test_a_goal_that_fp32_misses_fails(project):
 
 
 def test_written_passes_come_before_the_candidates_or_after_the_selection(project):
-    plan = project.write("[shapes: {fix: 'image:8x3x16x16'}, package: {format: triton}]", goal="{}").plan()
+    plan = project.write("[shapes: {fix: 'x:8x3x16x16'}, package: {format: triton}]", goal="{}").plan()
     assert "simplify" in plan["shapes"]["needs"]
     assert "shapes" in plan["calibrate"]["needs"]
     assert plan["package"]["needs"] == ["select"]
