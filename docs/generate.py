@@ -105,7 +105,7 @@ def _metrics() -> Iterator[str]:
 
 def reference() -> str:
     lines = [HEAD, "## Top level\n", "`vars` is described in [recipes](recipes.md#variables).\n", *_table(TopLevel)]
-    lines += ["A named target:\n", *_table(TargetOptions), "`goal`:\n", *_table(Goal)]
+    lines += ["A named target:\n", *_table(TargetOptions), "### goal\n", *_table(Goal)]
     lines += ["## Data\n", "Every data set takes these beside its source's options.\n", *_table(DataSet)]
     for name, source in SOURCES.items():
         lines += [f"### {name}\n", *_table(source, DataSet.model_fields)]

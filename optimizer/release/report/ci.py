@@ -36,8 +36,8 @@ def _cases(manifest: Manifest) -> list[_Case]:
         for gate in engine.gates:
             name = f"{gate.step.partition('@')[0]}: {gate.name} {gate.bound}"
             cases.append(_Case(engine.id, name, outcome=None if gate.passed else "failure", message=gate.message))
-    for engine in manifest.rejected:
-        cases.append(_Case(engine.id, "selected", outcome="skipped", message=engine.selection or ""))
+    for loser in manifest.rejected:
+        cases.append(_Case(loser.id, "selected", outcome="skipped", message=loser.selection or ""))
     for step in manifest.steps:
         message = step.error or step.reason or ""
         cases.append(_Case("steps", step.id, _STEP_OUTCOMES.get(step.status), message=message, seconds=step.seconds))
