@@ -76,6 +76,7 @@ def _clues(data: DataSet, files: Companions, items: str, context: Context[TaskFa
         annotated=data.annotated,
         grouped=getattr(data, "group", None) is not None,
         run_trial=run_trial,
+        categories=data.categories(),
     )
 
 

@@ -77,6 +77,10 @@ class DataSet(Preparation):
         """From label 0, where the data names them all."""
         return []
 
+    def categories(self) -> dict[int, str]:
+        """The names of its boxes' classes, by their ids. Empty if those are the model's own numbers."""
+        return {}
+
     def some_labels(self, inputs: Signature) -> Array | None:
         """Enough of its labels to show what form they have."""
         return next(self.batches(inputs)).labels if self.labelled else None

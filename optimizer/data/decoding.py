@@ -1,18 +1,21 @@
-"""Image files as pixels from 0 to 255, whatever their depth. A file's own extremes never set its scale."""
+"""Images as pixels from 0 to 255, whatever their depth. An image's own extremes never set its scale."""
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from optimizer.system.lazy import np
+from optimizer.tensors.arrays import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+MAX_PIXELS = 150_000_000
 _BITS_PER_SAMPLE = 258
 
 
@@ -20,17 +23,53 @@ class UnusableImageError(Exception):
     """Its message names the file, the cause and the way out."""
 
 
-@contextmanager
-def _opened(path: Path, max_pixels: int) -> Iterator[Image]:
+def is_path(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def _name(item: Any) -> str:
+    return str(item) if is_path(item) else f"the {type(item).__name__}"
+
+
+def _from_array(array: Array) -> Image:
+    """Height, width and RGB, with the channels last or first, or grey with none."""
     from PIL import Image
 
+    pixels = array
+    if pixels.ndim == 3 and pixels.shape[2] > 4 and pixels.shape[0] in (1, 3):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.shape[2:] == (1,):
+        pixels = pixels[..., 0]
+    if pixels.dtype == np.int64 and np.array_equal(pixels, pixels.astype(np.uint8)):
+        pixels = pixels.astype(np.uint8)
+    grey = pixels.ndim == 2 and pixels.dtype.name in ("bool", "uint8", "uint16", "int16", "int32", "float32", "float64")
+    if not pixels.size or not (grey or (pixels.shape[2:] in ((3,), (4,)) and pixels.dtype == np.uint8)):
+        raise UnusableImageError(
+            f"an array of {array.dtype} and shape {list(array.shape)} is not an image. Give one image's uint8 pixels, "
+            "as [height, width, 3] in RGB or as [height, width]. Inputs that are prepared already are for `run`."
+        )
+    return Image.fromarray(pixels)
+
+
+@contextmanager
+def opened(item: Any) -> Iterator[Image]:
+    """`item` is a path, an open file, a PIL image or an array of pixels."""
+    from PIL import Image
+
+    stored = is_path(item) or hasattr(item, "read")
+    if not stored and not isinstance(item, Image.Image):
+        if not hasattr(item, "__array__"):
+            raise UnusableImageError(f"{_name(item)} is not an image. Give a path, a PIL image or an array of pixels.")
+        item = _from_array(np.asarray(item))
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            if image.width * image.height > max_pixels:
-                raise ValueError(f"it is {image.width} x {image.height}, and the limit is {max_pixels:,} pixels")
+        with warnings.catch_warnings(action="ignore"), Image.open(item) if stored else nullcontext(item) as image:
+            if not 0 < image.width * image.height <= MAX_PIXELS:
+                raise ValueError(f"it is {image.width} x {image.height}, and the limit is {MAX_PIXELS:,} pixels")
             yield image
+    except FileNotFoundError as error:
+        raise UnusableImageError(f"{item} does not exist. Give the path of an image.") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UnusableImageError(f"{path} cannot be read as an image ({error}). Repair or remove it.") from error
+        raise UnusableImageError(f"{_name(item)} cannot be read as an image ({error}). Repair or remove it.") from error
 
 
 def _stated_bits(image: Image) -> int | None:
@@ -40,29 +79,30 @@ def _stated_bits(image: Image) -> int | None:
     return 16 if image.mode == "I" and image.format in ("PPM", "PNG") else None
 
 
-def peak_of_16_bits(path: Path, max_pixels: int) -> int | None:
+def peak_of_16_bits(path: Path) -> int | None:
     """The brightest pixel of a 16-bit image, or None for any other depth."""
-    with _opened(path, max_pixels) as image:
+    with opened(path) as image:
         if _stated_bits(image) != 16:
             return None
         return int(cast(float, image.convert("I").getextrema()[1]))
 
 
-def decode(path: Path, mode: str, *, pixel_range: tuple[float, float] | None, max_pixels: int) -> Image:
+def decode(item: Any, mode: str, *, pixel_range: tuple[float, float] | None) -> Image:
     """The upright image in `mode`. A deep one with a `pixel_range` is grey floats instead, which keep every level."""
     from PIL import Image, ImageOps
 
-    with _opened(path, max_pixels) as opened:
-        bits = _stated_bits(opened)
-        image = ImageOps.exif_transpose(opened)
+    name = _name(item)
+    with opened(item) as stored:
+        bits = _stated_bits(stored)
+        image = ImageOps.exif_transpose(stored)
         if not image.mode.startswith(("I", "F")):
             return image.convert(mode)
         pixels = np.asarray(image)
     if bits and pixel_range is None:
         return Image.fromarray((pixels >> (bits - 8)).astype(np.uint8)).convert(mode)
     if not np.isfinite(pixels).all():
-        raise UnusableImageError(f"{path} holds NaN or infinity. Repair or remove it.")
-    held = f"{path} holds {pixels.dtype.name} pixels from {pixels.min():g} to {pixels.max():g}"
+        raise UnusableImageError(f"{name} holds NaN or infinity. Repair or remove it.")
+    held = f"{name} holds {pixels.dtype.name} pixels from {pixels.min():g} to {pixels.max():g}"
     if pixel_range is None:
         raise UnusableImageError(
             f"{held}, and does not say which values are black and white. "

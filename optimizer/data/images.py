@@ -1,16 +1,19 @@
-"""A folder of images, with labels from its sub-folders, a table or COCO annotations."""
+"""A folder of images, with labels from its sub-folders, a table, annotations or masks."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeInt, model_validator
 
-from optimizer.data import tables
+from optimizer.data import annotations as annotation_files
+from optimizer.data import decoding, tables
+from optimizer.data import masks as mask_files
+from optimizer.data.annotations import YAML_SUFFIXES, TrueBoxes
 from optimizer.data.base import GROUPS, NAMES, TRUTH, DataSet
 from optimizer.data.preparation import Batch
 from optimizer.data.preprocessing import PLACEMENTS, Placement, Preprocessing
@@ -18,7 +21,6 @@ from optimizer.errors import InputError
 from optimizer.frameworks.companions import Companions
 from optimizer.options import InputPath
 from optimizer.storage import digests
-from optimizer.storage.files import read_text
 from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 from optimizer.tensors.signature import Signature, Tensor
@@ -32,16 +34,22 @@ class _Listing:
     files: list[Path]
     labels: Array | None = None
     groups: list[str] | None = None
-    # For each image, rows of x, y, width, height, class and whether it is a crowd.
-    boxes: list[list[list[float]]] | None = None
+    boxes: list[TrueBoxes] | None = None
+    categories: Mapping[int, str] = field(default_factory=dict)
+    masks: list[Path] | None = None
+
+
+def _images_in(folder: Path) -> list[Path]:
+    files = (path for path in digests.files_in(folder) if path.suffix.lower() in EXTENSIONS)
+    return [path for path in files if "__MACOSX" not in path.parts]
 
 
 class Images(DataSet, Preprocessing):
     images: InputPath
     """The folder. Files that are not images by their extension are passed over."""
     classes: InputPath | dict[str, NonNegativeInt] | None = None
-    """A file with a class on each line, from label 0, or a map of names to labels. Without it, a sub-folder's label is
-    its name if that is a number or one of the model's classes, and else its rank."""
+    """A file with a class on each line, from label 0, YOLO's `data.yaml`, or a map of names to labels. Without it, a
+    sub-folder's label is its name if that is a number or one of the model's classes, and else its rank."""
     labels: InputPath | None = None
     """A table that lists the images with their labels, in place of sub-folders."""
     column: str = "file"
@@ -51,7 +59,12 @@ class Images(DataSet, Preprocessing):
     group: str | None = None
     """The table's column that `slices: group` divides the samples by."""
     annotations: InputPath | None = None
-    """COCO JSON that lists the images with their boxes, for `map`."""
+    """True boxes: COCO JSON that lists the images, a folder of YOLO's label files, or YOLO's `data.yaml`, which stands
+    for `classes` and for the folder that has `labels` in place of `images` in its path."""
+    masks: InputPath | None = None
+    """A folder with an image of each image's classes, under the same name or with `_mask` after it."""
+    colors: tuple[mask_files.Color, ...] | None = None
+    """The RGB colour of each class in `masks`, from class 0. Without it, a class is a grey or an index in a palette."""
 
     raw: ClassVar[bool] = True
 
@@ -62,12 +75,27 @@ class Images(DataSet, Preprocessing):
             return value | {"classes": {str(name): number for number, name in enumerate(value["classes"])}}
         return value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _yolo_folder_spelt_out(cls, value: Any) -> Any:
+        """So that every file that is read is under a path of the options, and so in the steps' keys."""
+        if isinstance(value, dict) and str(value.get("annotations")).lower().endswith(YAML_SUFFIXES):
+            folder = annotation_files.yolo_folder(str(value.get("images")))
+            return {"classes": value["annotations"]} | value | {"annotations": folder}
+        return value
+
     @model_validator(mode="after")
     def _consistent(self) -> Images:
         if not self.images.is_dir():
             raise ValueError(f"{self.images} is not a folder.")
-        if self.labels and self.annotations:
-            raise ValueError("give only one of `labels` and `annotations`.")
+        if len(given := [key for key in ("labels", "annotations", "masks") if getattr(self, key)]) > 1:
+            raise ValueError(f"give only one of `{given[0]}` and `{given[1]}`.")
+        if self.labels and self.labels.is_dir():
+            raise ValueError("`labels` is a table. Give a folder of YOLO's labels as `annotations`, or one of `masks`.")
+        if self.masks and not self.masks.is_dir():
+            raise ValueError(f"{self.masks} is not a folder of masks.")
+        if self.colors and not self.masks:
+            raise ValueError("`colors` are those of `masks`, which are not given.")
         if not self.labels and (stray := sorted(self.model_fields_set & {"column", "label", "group"})):
             raise ValueError(f"`{stray[0]}` names a column of the table `labels`, which is not given.")
         return self
@@ -78,7 +106,7 @@ class Images(DataSet, Preprocessing):
 
     def completed(self, model: Companions) -> Self:
         update = {}
-        if self.classes is None and not self.annotations:
+        if self.classes is None and not self.annotated:
             named = self._table().columns[self.label] if self.labels else self._folders(self._files())
             wanted = {name.strip() for name in named if not name.strip().isdecimal()}
             known = {name.casefold(): n for n, name in enumerate(model.classes())} if wanted else {}
@@ -87,8 +115,9 @@ class Images(DataSet, Preprocessing):
         return super().completed(model).revised(update)
 
     def _files(self) -> list[Path]:
-        files = [path for path in digests.files_in(self.images) if path.suffix.lower() in EXTENSIONS]
-        files = [path for path in files if "__MACOSX" not in path.parts]
+        files = _images_in(self.images)
+        if self.masks and self.masks.is_relative_to(self.images):
+            files = sorted(set(files) - set(self._mask_files(self.masks)))
         if not files:
             raise self.error(f"there are no images in {self.images} ({', '.join(sorted(EXTENSIONS))}).")
         return files
@@ -108,14 +137,17 @@ class Images(DataSet, Preprocessing):
 
     def warnings(self) -> list[str]:
         try:
-            files = self.files_read(self.images)
+            files = self._images_read()
         except InputError:
             # The step that reads the data reports it.
-            files = []
-        return self._folder_warnings() + self.depth_warnings(files)
+            return self._folder_warnings()
+        found = self._folder_warnings() + self.depth_warnings(files)
+        if self.masks and (bare := sorted(set(self._files()) - set(files))):
+            found.append(f"images that have no mask are left out ({len(bare)}, such as {bare[0].name})")
+        return found
 
     def _folder_warnings(self) -> list[str]:
-        if self.labels or self.annotations:
+        if self.labels or self.annotated:
             return []
         every = [path for path in digests.files_in(self.images) if "__MACOSX" not in path.parts]
         files = [path for path in every if path.suffix.lower() in EXTENSIONS]
@@ -146,22 +178,23 @@ class Images(DataSet, Preprocessing):
 
     @property
     def labelled(self) -> bool:
-        return bool(self.labels or (not self.annotations and self._folders(self._files())))
+        return bool(self.labels or (not self.annotated and self._folders(self._files())))
 
     @property
     def annotated(self) -> bool:
-        return self.annotations is not None
+        return bool(self.annotations or self.masks)
 
     def _numbers(self) -> dict[str, int]:
         if not isinstance(self.classes, Path):
             return self.classes or {}
-        lines = tables.class_names(self.classes)
+        lines = self.class_names()
         return {line.split()[0]: n for n, line in enumerate(lines)} | {line: n for n, line in enumerate(lines)}
 
     def class_names(self) -> list[str]:
         if isinstance(self.classes, Path):
-            return tables.class_names(self.classes)
-        folders = [] if self.classes or self.labels or self.annotations else sorted(set(self._folders(self._files())))
+            listed = annotation_files.yolo_names if self.classes.suffix.lower() in YAML_SUFFIXES else tables.class_names
+            return listed(self.classes)
+        folders = [] if self.classes or self.labels or self.annotated else sorted(set(self._folders(self._files())))
         names = {number: name for name, number in (self.classes or {}).items()}
         if names:
             return [names.get(number, str(number)) for number in range(max(names) + 1)]
@@ -199,25 +232,55 @@ class Images(DataSet, Preprocessing):
         groups = [cell.strip() for cell in table.columns[self.group]] if self.group else None
         return _Listing(files, table.labels(self.label, self._numbers()), groups)
 
-    def _by_annotations(self, path: Path) -> _Listing:
-        try:
-            document = json.loads(read_text(path))
-            named = {category["id"]: category["name"] for category in document.get("categories", ())}
-            numbers = self._numbers()
-            boxes: dict[Any, list[list[float]]] = {image["id"]: [] for image in document["images"]}
-            for box in document["annotations"]:
-                label = numbers[named[box["category_id"]]] if numbers else box["category_id"]
-                boxes[box["image_id"]].append([*map(float, box["bbox"]), int(label), int(box.get("iscrowd", 0))])
-            files = [self._located(image["file_name"], str(path)) for image in document["images"]]
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+    def _by_coco(self, path: Path) -> _Listing:
+        """With `classes`, a box has the number that its category has there, which is the model's own."""
+        coco = annotation_files.read_coco(path)
+        files = [self._located(name, str(path)) for name in coco.files]
+        if not (numbers := self._numbers()):
+            return _Listing(files, boxes=coco.boxes, categories=coco.categories)
+        for row in (row for boxes in coco.boxes for row in boxes.rows):
+            if (name := coco.categories.get(int(row[4]), str(row[4]))) not in numbers:
+                raise self.error(f"{path}: the category `{name}` is not listed in `classes`. Add it.")
+            row[4] = numbers[name]
+        return _Listing(files, boxes=coco.boxes)
+
+    def _label_files(self, folder: Path) -> list[Path | None]:
+        return annotation_files.yolo_files(folder, [path.relative_to(self.images) for path in self._files()])
+
+    def _by_yolo(self, folder: Path) -> _Listing:
+        names = self.categories()
+        boxes = [annotation_files.read_yolo(path, len(names)) for path in self._label_files(folder)]
+        return _Listing(self._files(), boxes=boxes, categories=names)
+
+    def categories(self) -> dict[int, str]:
+        if self.annotations and self.annotations.is_dir():
+            return dict(enumerate(self.class_names()))
+        return annotation_files.read_coco(self.annotations).categories if self.annotations and not self.classes else {}
+
+    def _mask_files(self, folder: Path) -> list[Path]:
+        return [path for path in _images_in(folder) if folder != self.images or mask_files.ENDING.search(path.stem)]
+
+    def _by_masks(self, folder: Path) -> _Listing:
+        images = [path.relative_to(self.images) for path in self._files()]
+        masks = [path.relative_to(folder) for path in self._mask_files(folder)]
+        if not (pairs := mask_files.paired(images, masks)):
             raise self.error(
-                f"{path} is not COCO JSON with `images` and `annotations` that fit ({error!r})."
-            ) from error
-        return _Listing(files, boxes=list(boxes.values()))
+                f"{folder} has no mask for any image, such as {images[0].with_suffix('.png')} or "
+                f"{images[0].with_suffix('')}_mask.png. Rename them, or name the folder that holds them."
+            )
+        return _Listing([self.images / name for name in pairs], masks=[folder / name for name in pairs.values()])
 
     def files_read(self, folder: Path) -> list[Path]:
-        if self.annotations:
-            return self._by_annotations(self.annotations).files
+        files = self._images_read() if folder == self.images else []
+        if folder == self.annotations:
+            files += filter(None, self._label_files(folder))
+        if folder == self.masks:
+            files += self._by_masks(folder).masks or ()
+        return list(dict.fromkeys(files))
+
+    def _images_read(self) -> list[Path]:
+        if self.masks or (self.annotations and not self.annotations.is_dir()):
+            return self._listing().files
         if self.labels:
             table = self._table()
             rows = zip(table.lines, table.columns[self.column], strict=True)
@@ -232,21 +295,37 @@ class Images(DataSet, Preprocessing):
 
     def _listing(self) -> _Listing:
         if self.annotations:
-            return self._by_annotations(self.annotations)
+            return self._by_yolo(self.annotations) if self.annotations.is_dir() else self._by_coco(self.annotations)
+        if self.masks:
+            return self._by_masks(self.masks)
         return self._by_table() if self.labels else self._by_folder()
 
     def some_labels(self, inputs: Signature) -> Array | None:
         return self._listing().labels
+
+    def _truth(self, listing: _Listing, row: int, placement: Placement) -> Any:
+        if listing.boxes is not None:
+            return listing.boxes[row].placed(placement, listing.categories)
+        assert listing.masks is not None
+        try:
+            classes = mask_files.read(path := listing.masks[row], self.colors)
+        except decoding.UnusableImageError as error:
+            raise self.error(str(error)) from error
+        if not placement.has_shape_of(*classes.shape):
+            raise self.error(
+                f"{path} is {classes.shape[1]} x {classes.shape[0]}, and its image is {placement.width:g} x "
+                f"{placement.height:g}. Give each mask the shape of its image."
+            )
+        return mask_files.packed(classes)
 
     def _described(self, batch: Batch, listing: _Listing, rows: Array) -> Batch:
         """With what the listing says of its images."""
         extras = {NAMES: np.array([listing.files[row].relative_to(self.images).as_posix() for row in rows])}
         if listing.groups is not None:
             extras[GROUPS] = np.array([listing.groups[row] for row in rows])
-        if listing.boxes is not None:
+        if self.annotated:
             placed = zip(rows, batch.extras[PLACEMENTS], strict=True)
-            moved = (Placement(*placement).moved(listing.boxes[row]) for row, placement in placed)
-            extras[TRUTH] = np.array([json.dumps(boxes.tolist()) for boxes in moved])
+            extras[TRUTH] = np.array([json.dumps(self._truth(listing, row, Placement(*at))) for row, at in placed])
         return Batch(batch.feed, None if listing.labels is None else listing.labels[rows], batch.extras | extras)
 
     def read(self, inputs: Signature) -> Iterator[Batch]:

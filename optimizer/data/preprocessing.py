@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Size = PositiveInt | tuple[PositiveInt, PositiveInt]
-MAX_PIXELS = 150_000_000
 _DEPTH_PROBES = 8
+_PIXEL_MASK = "pixel_mask"
 # The model's own preprocessing fills in each of these groups, unless the recipe gives any option of it.
 OPTION_GROUPS = (
     ("resize", "crop", "letterbox", "max_side", "multiple_of", "interpolation"),
@@ -46,10 +46,18 @@ class Placement(NamedTuple):
     shift_x: float
     shift_y: float
 
+    def has_shape_of(self, height: float, width: float) -> bool:
+        """Whether the image is one of that size, or a resized copy of one."""
+        return abs(height * self.width - width * self.height) <= height + width + self.height + self.width
+
     def moved(self, boxes: list[list[float]]) -> Array:
         """Rows of x, y, width, height, class and crowd, moved from the image's own pixels to the input's."""
         zoom = (self.zoom_x, self.zoom_y)
         return np.asarray(np.reshape(boxes, (-1, 6)) * (*zoom, *zoom, 1, 1) + (self.shift_x, self.shift_y, 0, 0, 0, 0))
+
+    def restored(self, corners: Array) -> Array:
+        """Rows of x1, y1, x2, y2, moved from the input's pixels to the image's own."""
+        return np.asarray((corners - (self.shift_x, self.shift_y) * 2) / ((self.zoom_x, self.zoom_y) * 2))
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,22 @@ class Prepared:
 
 def _pair(size: Size) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
+
+
+def image_input(inputs: Signature) -> Tensor | None:
+    """The one input that takes images. None if there are others, but for a mask of the pixels that are not padding."""
+    found = [tensor for tensor in inputs if tensor.name != _PIXEL_MASK]
+    return found[0] if len(found) == 1 and (found[0].shape is None or len(found[0].shape) == 4) else None
+
+
+def _full_mask(tensor: Tensor, images: Sequence[Prepared]) -> Array:
+    """Images of different sizes share no batch, so none is padded."""
+    stated = (tensor.shape or ("?",) * 3)[1:]
+    sides = (
+        own if isinstance(own, int) else side
+        for own, side in zip(stated, (images[0].height, images[0].width), strict=False)
+    )
+    return np.ones((len(images), *sides), tensor.dtype)
 
 
 class Preprocessing(Preparation):
@@ -103,7 +127,7 @@ class Preprocessing(Preparation):
 
     @classmethod
     def for_model(cls, model: Companions, inputs: Signature) -> Self | None:
-        shape = inputs[0].shape if len(inputs) == 1 else None
+        shape = image.shape if (image := image_input(inputs)) else None
         if shape and len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
             return cls().completed(model)
         return None
@@ -128,7 +152,9 @@ class Preprocessing(Preparation):
         settings = self.with_defaults(defaults)
         if self.guessed or len(self._open_groups()) == len(OPTION_GROUPS):
             keys = settings.model_fields_set - {"guessed"}
-            keys |= {"scale", "mean", "std"} if inputs[0].dtype.startswith("float") else {"color"}
+            keys |= (
+                {"scale", "mean", "std"} if (image_input(inputs) or inputs[0]).dtype.startswith("float") else {"color"}
+            )
         else:
             keys = set(self._left_out(defaults))
         return settings.model_dump(mode="json", include=keys)
@@ -155,9 +181,9 @@ class Preprocessing(Preparation):
         stated = tensor.pixels or self.layout == "nhwc"
         return stated or (self.layout is None and shape[1] not in (1, 3) and shape[3] in (1, 3))
 
-    def _open(self, path: Any, mode: str) -> Image:
+    def _open(self, item: Any, mode: str) -> Image:
         try:
-            return decoding.decode(path, mode, pixel_range=self.pixel_range, max_pixels=MAX_PIXELS)
+            return decoding.decode(item, mode, pixel_range=self.pixel_range)
         except decoding.UnusableImageError as error:
             raise self.error(str(error)) from error
 
@@ -168,7 +194,7 @@ class Preprocessing(Preparation):
         probed, brightest = files[:: len(files) // _DEPTH_PROBES + 1], 0
         for path in probed:
             try:
-                peak = decoding.peak_of_16_bits(path, MAX_PIXELS)
+                peak = decoding.peak_of_16_bits(path)
             except decoding.UnusableImageError:
                 # It is reported if it is among the samples.
                 continue
@@ -197,12 +223,13 @@ class Preprocessing(Preparation):
         return max(round(height * zoom / step), 1) * step, max(round(width * zoom / step), 1) * step
 
     def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
-        """Each item is an image's path."""
-        if len(inputs) != 1 or (inputs[0].shape is not None and len(inputs[0].shape) != 4):
+        """Each item is an image's path, a PIL image, or an array of its pixels in RGB."""
+        if (tensor := image_input(inputs)) is None:
             listed = ", ".join(map(str, inputs))
             raise self.error(f"images feed one input of four axes, and the model has {listed}. Use `npz` or `loader`.")
-        with ThreadPoolExecutor(min(host.cores(), 8)) as pool:
-            prepared = list(pool.map(lambda item: self.prepare_one(item, inputs[0]), items))
+        # A PIL image reads its file when it is first used, which two threads must not do at once.
+        with ThreadPoolExecutor(min(host.cores(), 8) if all(map(decoding.is_path, items)) else 1) as pool:
+            prepared = list(pool.map(lambda item: self.prepare_one(item, tensor), items))
         # Images of different sizes cannot share a batch.
         for _, group in groupby(prepared, key=lambda image: image.pixels.shape):
             images = list(group)
@@ -210,15 +237,16 @@ class Preprocessing(Preparation):
                 FRAMES: np.array([(image.height, image.width) for image in images]),
                 PLACEMENTS: np.array([image.placement for image in images], float),
             }
-            yield Batch({inputs[0].name: np.stack([image.pixels for image in images])}, extras=extras)
+            feed = {mask.name: _full_mask(mask, images) for mask in inputs if mask.name == _PIXEL_MASK}
+            yield Batch({tensor.name: np.stack([image.pixels for image in images])} | feed, extras=extras)
 
-    def prepare_one(self, path: Any, tensor: Tensor) -> Prepared:
+    def prepare_one(self, item: Any, tensor: Tensor) -> Prepared:
         from PIL import Image
 
         shape = tensor.shape or ("?", 3, "?", "?")
         last = self.channels_last(tensor)
         channels, *sides = (shape[3], *shape[1:3]) if last else shape[1:]
-        original = self._open(path, "L" if channels == 1 else "RGB")
+        original = self._open(item, "L" if channels == 1 else "RGB")
         height, width = self._resized(original.height, original.width, sides)
         image = original.resize((width, height), Image.Resampling[self.interpolation.upper()])
         zoom = (width / original.width, height / original.height)

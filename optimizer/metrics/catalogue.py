@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 
 import numpy as np
 
-from optimizer.data.base import TRUTH
 from optimizer.errors import InputError
 from optimizer.metrics import detection
 from optimizer.metrics.comparison import Comparison, Worst
 from optimizer.metrics.evaluation import Evaluation
-from optimizer.metrics.limits import BOX_METRICS, Closeness, Custom, Drift, Limit, Matching, Metrics
+from optimizer.metrics.limits import BOX_METRICS, Closeness, Custom, Limit, Metrics
 from optimizer.metrics.measures import Averaged, Counted, Maximum, Measure, Pooled, Ratio, Single, Tail
 from optimizer.metrics.task import task_named, task_names
 from optimizer.tensors.arrays import Array
@@ -114,13 +112,6 @@ _COMPARED: dict[str, Callable[[Comparison], Measure]] = {
 }
 
 
-def _of_boxes(name: str, limit: Limit, evaluation: Evaluation) -> Measure:
-    reference, engine = (list(map(detection.Boxes.of, s or ())) for s in (evaluation.reference_boxes, evaluation.boxes))
-    if isinstance(limit, Matching | Drift):
-        return detection.MATCHED[name](detection.match(reference, engine, limit.score, limit.iou))
-    return detection.average_precision(engine, list(map(json.loads, evaluation.extras[TRUTH])))
-
-
 def measure(name: str, limit: Limit, evaluation: Evaluation, output: str) -> Measure:
     if isinstance(limit, Custom):
         scored: Measure = evaluation.custom[limit.key].engine
@@ -131,7 +122,7 @@ def measure(name: str, limit: Limit, evaluation: Evaluation, output: str) -> Mea
         tasks = " or ".join(task for task in task_names() if name in task_named(task).scores)
         raise InputError(f"{name} is a metric of the task {tasks}. Name that with `task:`, and give no `postprocess`.")
     if name in BOX_METRICS:
-        return _of_boxes(name, limit, evaluation)
+        return detection.measure(name, evaluation.boxes or (), limit)
     found = evaluation.comparisons[output]
     if isinstance(limit, Closeness):
         return Averaged(found.needed_atols[str(limit.rtol)] <= limit.atol, decisions=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from optimizer.data.base import TRUTH
 from optimizer.metrics.comparison import Comparison
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.limits import Ceiling, Floor, Limit, Metrics
@@ -23,7 +22,7 @@ def label_scores(evaluation: Evaluation, drop: float) -> dict[str, tuple[Floor, 
     main = evaluation.comparisons.get(evaluation.class_output)
     if main and evaluation.has_classes and (main.fits_labels or main.label_problem):
         found["top1"] = (Floor(output=evaluation.class_output, max_drop=drop),)
-    if TRUTH in evaluation.extras and evaluation.boxes is not None:
+    if any(len(image.get("true_classes", ())) for image in evaluation.boxes or ()):
         found["map"] = (Floor(max_drop=drop),)
     return found
 

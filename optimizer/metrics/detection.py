@@ -1,91 +1,110 @@
-"""Boxes: reading them from a model's outputs, matching two models' without labels, and COCO's mAP."""
+"""The metrics of boxes: matching two models' without labels, and COCO's mAP."""
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from optimizer.errors import InputError
+from optimizer.metrics.boxes import Boxes, overlaps
+from optimizer.metrics.limits import Drift, Limit, Matching
 from optimizer.metrics.measures import Averaged, Measure, Pooled, Ratio
-from optimizer.system import tools
+from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 
+USUAL_SCORE = 0.5
 # A box that falls below the threshold by less than this share of it has only wavered.
 _WAVER = 0.2
-_PLAIN, _DETR = ("boxes", "scores", "labels"), ("logits", "pred_boxes")
+# COCO's: overlaps from 0.5 to 0.95, points of the recall curve, and boxes that count of one class in one image.
+_OVERLAPS, _RECALLS, _MOST = 10, 101, 100
+
+Tally = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Boxes:
-    """One image's detections, as x1, y1, x2, y2 in the pixels of the model's input."""
-
-    corners: Array
-    scores: Array
-    classes: Array
-
-    @classmethod
-    def of(cls, rows: Array) -> Boxes:
-        rows = np.reshape(rows, (-1, 6))
-        return cls(rows[:, :4], rows[:, 4], rows[:, 5])
-
-    def above(self, score: float) -> Boxes:
-        keep = self.scores >= score
-        return Boxes(self.corners[keep], self.scores[keep], self.classes[keep])
+def tally(found: Boxes, reference: Boxes, truth: Array | None) -> Tally:
+    """What the metrics need of one image. `truth` has rows of x, y, width, height, class and crowd."""
+    ranked = found.best_first()
+    kept = {"boxes": ranked.rows.round(6)}
+    if reference is not found:
+        kept["reference"] = reference.best_first().rows.round(6)
+    if truth is not None:
+        truth = np.reshape(truth, (-1, 6))
+        kept["hits"], kept["ignored"] = _against_truth(ranked, truth)
+        kept["true_classes"] = truth[truth[:, 5] == 0, 4]
+    return kept
 
 
-def readable(names: Any) -> bool:
-    return set(_PLAIN) <= set(names) or set(_DETR) <= set(names)
+def _against_truth(ranked: Boxes, truth: Array) -> tuple[Array, Array]:
+    """For each box, a bit for each of COCO's overlaps: whether it finds a true box, and whether it does not count."""
+    crowds = truth[:, 5] != 0
+    corners = np.concatenate([truth[:, :2], truth[:, :2] + truth[:, 2:4]], axis=1)
+    shared = np.where(ranked.classes[:, None] == truth[:, 4], overlaps(ranked.corners, corners, crowds), 0)
+    levels, bits = np.linspace(0.5, 0.95, _OVERLAPS), 1 << np.arange(_OVERLAPS)
+    hits, ignored = np.zeros((2, len(ranked)), int)
+    free = np.tile(~crowds, (_OVERLAPS, 1))
+    for row in np.flatnonzero((shared >= levels[0]).any(axis=1)):
+        offered = np.where(free, shared[row], 0)
+        hit = offered.max(axis=1) >= levels
+        # Of two that are as good, COCO takes the later.
+        free[hit, -1 - offered[hit, ::-1].argmax(axis=1)] = False
+        hits[row] = bits[hit].sum()
+        ignored[row] = bits[~hit & (shared[row, crowds].max(initial=0) >= levels)].sum()
+    for number in np.unique(ranked.classes):
+        surplus = np.flatnonzero(ranked.classes == number)[_MOST:]
+        hits[surplus], ignored[surplus] = 0, bits.sum()
+    return hits, ignored
 
 
-def decode(samples: Sequence[Mapping[str, Array]], frames: Array | None) -> list[Array]:
-    """For each image's outputs, rows of x1, y1, x2, y2, score and class. `frames` has each image's height and width."""
-    if not readable(samples[0]):
-        raise InputError(
-            f"boxes are read from outputs named {', '.join(_PLAIN)} (or DETR's {' and '.join(_DETR)}), and there are "
-            f"{', '.join(samples[0])}. Give `postprocess: file.py:function` to make those."
-        )
-    if set(_PLAIN) <= samples[0].keys():
-        return list(map(_from_plain, samples))
-    return list(map(_from_queries, samples, np.ones((len(samples), 2)) if frames is None else frames))
+def _class_precision(hits: Array, ignored: Array, true_boxes: int) -> float:
+    """From the bits of one class's boxes, best first."""
+    bits = 1 << np.arange(_OVERLAPS)[:, None]
+    found, counted = ((hits & bits) != 0).cumsum(axis=1), ((ignored & bits) == 0).cumsum(axis=1)
+    precisions = np.pad(found / np.maximum(counted, 1), ((0, 0), (0, 1)))
+    envelopes = np.maximum.accumulate(precisions[:, ::-1], axis=1)[:, ::-1]
+    points = np.linspace(0, 1, _RECALLS)
+    curves = zip(envelopes, found / true_boxes, strict=True)
+    return float(np.mean([envelope[recalls.searchsorted(points)] for envelope, recalls in curves]))
 
 
-def _from_plain(outputs: Mapping[str, Array]) -> Array:
-    corners, scores, classes = np.reshape(outputs["boxes"], (-1, 4)), outputs["scores"], outputs["labels"]
-    if not len(corners) == scores.size == classes.size:
-        raise InputError("`boxes`, `scores` and `labels` must have one entry for each detection of an image.")
-    return np.column_stack([corners, scores.ravel(), classes.ravel()]).astype(np.float64)
+def average_precision(tallies: Sequence[Tally]) -> Measure:
+    """mAP over IoU 0.5 to 0.95, of the classes that have a true box."""
+
+    def joined(name: str) -> tuple[Array, Array]:
+        """The values, and the image that each is of."""
+        parts = [each[name] for each in tallies]
+        return np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
+
+    (hits, images), (ignored, _), (true_classes, true_images) = map(joined, ("hits", "ignored", "true_classes"))
+    if not len(true_classes):
+        raise InputError("map cannot be measured: no true box is of a class that the model has. Check the annotations.")
+    boxes = Boxes.of(np.concatenate([np.ravel(each["boxes"]) for each in tallies]))
+    order = np.argsort(-boxes.scores, kind="stable")
+    members = {number: order[boxes.classes[order] == number] for number in np.unique(true_classes)}
+
+    def score(rows: Array) -> float:
+        chosen, found = np.isin(images, rows), []
+        for number, count in zip(*np.unique(true_classes[np.isin(true_images, rows)], return_counts=True), strict=True):
+            own = members[number][chosen[members[number]]]
+            found.append(_class_precision(hits[own].astype(int), ignored[own].astype(int), count))
+        return float(np.mean(found)) if found else np.nan
+
+    return Pooled(score, len(tallies))
 
 
-def _from_queries(outputs: Mapping[str, Array], frame: Array) -> Array:
-    """The last class is "no object"."""
-    logits, centred = outputs["logits"].astype(np.float64), outputs["pred_boxes"]
-    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    chances = (powers / powers.sum(axis=-1, keepdims=True))[:, :-1]
-    corners = np.concatenate([centred[:, :2] - centred[:, 2:] / 2, centred[:, :2] + centred[:, 2:] / 2], axis=1)
-    return np.column_stack([corners * np.tile(frame[::-1], 2), chances.max(axis=1), chances.argmax(axis=1)])
-
-
-def _overlaps(first: Array, second: Array) -> Array:
-    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-    shared = sides.clip(0).prod(axis=-1)
-    areas = [(boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (first, second)]
-    return np.asarray(shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-12))
-
-
-def _partners(wanted: Boxes, offered: Boxes, iou: float) -> Array:
-    """The score of each wanted box's match among those offered, or NaN. The most confident choose first."""
-    overlaps = np.where(wanted.classes[:, None] == offered.classes, _overlaps(wanted.corners, offered.corners), 0)
-    found = np.full(len(wanted.scores), np.nan)
+def _partners(wanted: Boxes, offered: Boxes, iou: float) -> tuple[Array, Array]:
+    """The score and overlap of each wanted box's match among those offered, or NaN. The most confident choose first."""
+    # A box with no area overlaps nothing, and yet is itself.
+    same = np.isclose(wanted.corners[:, None], offered.corners, rtol=1e-3, atol=1e-4).all(axis=-1)
+    shared = overlaps(wanted.corners, offered.corners)
+    shared = np.where(wanted.classes[:, None] == offered.classes, np.where(shared > 0, shared, same), 0)
+    scores, ious = np.full((2, len(wanted)), np.nan)
     for row in np.argsort(-wanted.scores, kind="stable"):
-        if overlaps[row].max(initial=0) >= iou:
-            found[row] = offered.scores[best := overlaps[row].argmax()]
-            overlaps[:, best] = 0
-    return found
+        if shared[row].max(initial=0) >= iou:
+            best = shared[row].argmax()
+            scores[row], ious[row] = offered.scores[best], shared[row, best]
+            shared[:, best] = 0
+    return scores, ious
 
 
 @dataclass(frozen=True)
@@ -98,81 +117,44 @@ class Matches:
     # The engine's, and how many of them the reference has.
     given: Array
     confirmed: Array
-    # How many of the reference's the engine has at any score, and the sum of the changes in their scores.
+    # How many of the reference's the engine has at any score, and the sums of their changes in score and their IoUs.
     paired: Array
     drift: Array
+    overlap: Array
 
 
-def match(reference: Sequence[Boxes], engine: Sequence[Boxes], score: float, iou: float) -> Matches:
+def match(tallies: Sequence[Tally], score: float, iou: float = 0.5) -> Matches:
     rows = []
-    for before, after in zip(reference, engine, strict=True):
+    for each in tallies:
+        before, after = Boxes.of(each.get("reference", each["boxes"])), Boxes.of(each["boxes"])
         wanted, given = before.above(score), after.above(score)
-        recalled = _partners(wanted, after.above(score * (1 - _WAVER)), iou)
-        confirmed = _partners(given, before.above(score * (1 - _WAVER)), iou)
-        changes = np.abs(_partners(wanted, after.above(score / 10), iou) - wanted.scores)
-        counts = (np.isfinite(scores).sum() for scores in (wanted.scores, recalled, given.scores, confirmed, changes))
-        rows.append((*counts, np.nansum(changes)))
-    found = Matches(*np.array(rows, float).T)
-    if not (found.wanted.any() or found.given.any()):
-        raise InputError(f"no box has a score of {score:g}, so there are none to compare. Check the preprocessing.")
-    return found
+        recalled, _ = _partners(wanted, after.above(score * (1 - _WAVER)), iou)
+        confirmed, _ = _partners(given, before.above(score * (1 - _WAVER)), iou)
+        paired, ious = _partners(wanted, after.above(score / 10), iou)
+        counts = (np.isfinite(scores).sum() for scores in (wanted.scores, recalled, given.scores, confirmed, paired))
+        rows.append((*counts, np.nansum(np.abs(paired - wanted.scores)), np.nansum(ious)))
+    return Matches(*np.array(rows, float).T)
 
 
 def _share(part: Array, whole: Array, otherwise: float) -> Measure:
     return Ratio(part, whole) if whole.any() else Averaged(np.full(len(whole), otherwise))
 
 
-MATCHED: dict[str, Callable[[Matches], Measure]] = {
+_MATCHED: dict[str, Callable[[Matches], Measure]] = {
     "box_agreement": lambda found: Ratio(found.recalled + found.confirmed, found.wanted + found.given),
     "box_recall": lambda found: _share(found.recalled, found.wanted, 1),
     "box_precision": lambda found: _share(found.confirmed, found.given, 1),
+    "box_iou": lambda found: _share(found.overlap, found.paired, 1),
     "score_drift": lambda found: _share(found.drift, found.paired, 0),
 }
 
 
-def _coco(images: int, classes: set[int], boxes: list[dict[str, Any]]) -> Any:
-    from pycocotools.coco import COCO
-
-    found = COCO()
-    found.dataset = {
-        "images": [{"id": image} for image in range(images)],
-        "categories": [{"id": number} for number in sorted(classes)],
-        "annotations": [box | {"id": n, "area": box["bbox"][2] * box["bbox"][3]} for n, box in enumerate(boxes, 1)],
-    }
-    found.createIndex()
-    return found
-
-
-def average_precision(detected: Sequence[Boxes], truth: Sequence[Sequence[Sequence[float]]]) -> Measure:
-    """mAP over IoU 0.5 to 0.95. `truth` has, for each image, rows of x, y, width, height, class and crowd."""
-    tools.require(["pycocotools"], "map")
-    from pycocotools.cocoeval import COCOeval
-
-    wanted: list[dict[str, Any]] = [
-        {"image_id": image, "bbox": list(row[:4]), "category_id": int(row[4]), "iscrowd": int(row[5])}
-        for image, rows in enumerate(truth)
-        for row in rows
-    ]
-    got = [
-        {"image_id": image, "bbox": [x, y, right - x, bottom - y], "category_id": int(number), "score": float(score)}
-        for image, boxes in enumerate(detected)
-        for (x, y, right, bottom), score, number in zip(
-            boxes.corners.tolist(), boxes.scores, boxes.classes, strict=True
-        )
-    ]
-    classes = {box["category_id"] for box in wanted}
-    with redirect_stdout(io.StringIO()):
-        scorer = COCOeval(_coco(len(truth), classes, wanted), _coco(len(truth), classes, got), "bbox")
-        scorer.params.areaRng, scorer.params.areaRngLbl, scorer.params.maxDets = [[0, 1e10]], ["all"], [100]
-        scorer.evaluate()
-    matched = scorer.evalImgs
-
-    def score(rows: Array) -> float:
-        kept = set(rows.tolist())
-        scorer.evalImgs = [entry if entry and entry["image_id"] in kept else None for entry in matched]
-        with redirect_stdout(io.StringIO()):
-            scorer.accumulate()
-        known = scorer.eval["precision"][scorer.eval["precision"] > -1]
-        return float(known.mean()) if known.size else np.nan
-
-    return Pooled(score, len(truth))
+def measure(name: str, tallies: Sequence[Tally], limit: Limit, score: float = USUAL_SCORE) -> Measure:
+    """`score` is the deployed threshold, unless the limit states one."""
+    if not isinstance(limit, Matching | Drift):
+        return average_precision(tallies)
+    score = score if limit.score is None else limit.score
+    found = match(tallies, score, limit.iou)
+    if not (found.wanted.any() or found.given.any()):
+        raise InputError(f"no box has a score of {score:g}, so there are none to compare. Check the preprocessing.")
+    return _MATCHED[name](found)

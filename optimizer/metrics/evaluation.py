@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +15,7 @@ from pydantic import Field
 
 from optimizer.data.base import GROUPS, NAMES, TRUTH
 from optimizer.data.preprocessing import FRAMES
-from optimizer.metrics import detection
+from optimizer.metrics import boxes, detection
 from optimizer.metrics.comparison import Column, Comparer, Comparison, Measured
 from optimizer.metrics.errors import Deviations
 from optimizer.metrics.functions import CustomMetric, CustomScores, Postprocess, by_sample
@@ -63,9 +64,9 @@ class Evaluation(Measured):
     # Each sample's label, where it has just one, and what else the data says of it.
     labels: Column | None
     extras: dict[str, Column]
-    # For each image, rows of x1, y1, x2, y2, score and class.
-    boxes: list[Column] | None = None
-    reference_boxes: list[Column] | None = None
+    # Each image's `detection.tally`, where the boxes are not the task's.
+    boxes: list[dict[str, Column]] | None = None
+    reference_boxes: list[dict[str, Column]] | None = None
     corners: list[Corner] = []
     # What the task made of the outputs.
     scored: Scored | None = None
@@ -115,6 +116,14 @@ def _non_finite(outputs: Outputs) -> dict[str, int]:
 
 def _has_nan(outputs: Outputs) -> bool:
     return any(_is_float(value) and np.isnan(value).any() for value in outputs.values())
+
+
+def _boxes(wanted: Outputs, got: Outputs, batch: Expected) -> Iterator[tuple[boxes.Boxes, boxes.Boxes, Array | None]]:
+    """Each image's: the reference's, the engine's and the true ones."""
+    frames = batch.extras.get(FRAMES, np.ones((batch.size, 2)))
+    before, after = (map(boxes.from_named, by_sample(side, batch.size), frames) for side in (wanted, got))
+    truths = [np.array([row[:6] for row in json.loads(text)]) for text in batch.extras.get(TRUTH, ())]
+    return zip(before, after, truths or [None] * batch.size, strict=True)
 
 
 class _View:
@@ -204,7 +213,7 @@ class Evaluator:
         custom = {limit.key: CustomMetric(limit) for limit in request.metrics.custom} if request.metrics else {}
         labels: list[Array | None] = []
         extras: dict[str, list[Array]] = defaultdict(list)
-        boxes: dict[str, list[Array]] = defaultdict(list)
+        tallies: dict[str, list[detection.Tally]] = defaultdict(list)
         scoring = request.scored_by and Scoring(request.scored_by)
         task_has_boxes = request.scored_by is not None and "map" in request.scored_by.scores
         broken = False
@@ -214,7 +223,7 @@ class Evaluator:
             judged: Outputs = got
             self._raw.add(wanted, got, batch)
             labels.append(batch.labels if batch.labels is None or batch.labels.size == batch.size else np.zeros(0))
-            for name in batch.extras.keys() & {NAMES, GROUPS, TRUTH}:
+            for name in batch.extras.keys() & {NAMES, GROUPS}:
                 extras[name].append(batch.extras[name])
             # NaN fails the engine whatever else is measured, so tasks and users' functions need not cope with it.
             if (request.functions or scoring) and (broken := broken or self._raw.has_non_finite):
@@ -226,9 +235,10 @@ class Evaluator:
                 metric.add(batch, wanted, judged)
             if scoring:
                 scoring.add(batch, got)
-            if not task_has_boxes and (request.boxes or (TRUTH in batch.extras and detection.readable(wanted))):
-                for field, side in (("reference_boxes", wanted), ("boxes", judged)):
-                    boxes[field] += detection.decode(by_sample(side, batch.size), batch.extras.get(FRAMES))
+            if not task_has_boxes and (request.boxes or (TRUTH in batch.extras and boxes.readable(wanted))):
+                for before, after, truth in _boxes(wanted, judged, batch):
+                    tallies["reference_boxes"].append(detection.tally(before, before, truth))
+                    tallies["boxes"].append(detection.tally(after, before, truth))
         view = self._raw if broken else self._judged
         comparisons, non_finite = view.finish()
         raw = comparisons if view is self._raw else self._raw.finish()[0]
@@ -245,7 +255,7 @@ class Evaluator:
             corners=[found for corner in corners for found in self._corner(corner, raw)],
             custom=scores,
             scored=scoring.finish() if scoring and not broken else None,
-            **boxes,
+            **tallies,
         )
 
     def _corner(self, corner: CornerOutputs, seen: Mapping[str, Comparison]) -> Iterator[Corner]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Confidence = Annotated[Number, Field(ge=0.5, lt=1)]
 NonNegative = Annotated[Number, Field(ge=0)]
 THRESHOLDS = ("min", "max", "max_drop")
-BOX_METRICS = frozenset({"map", "box_agreement", "box_recall", "box_precision", "score_drift"})
+BOX_METRICS = frozenset({"map", "box_agreement", "box_recall", "box_precision", "box_iou", "score_drift"})
 # These are of the worst sample, channel or value, and have no interval to judge.
 WITHOUT_INTERVAL = frozenset({"max_abs_error", "channel_error", "sample_error", "score_shift", "rare_values"})
 _NO_DROP = ("allclose", "rare_values", "decisions")
@@ -77,8 +77,8 @@ class Closeness(Floor):
 
 
 class BoxOptions(Options):
-    score: Share = 0.5
-    """The threshold that the detector is deployed with."""
+    score: Share | None = None
+    """The threshold that the detector is deployed with. The default is the task's, or else 0.5."""
     iou: Annotated[Share, Field(gt=0)] = 0.5
     """The overlap at which two boxes of one class match."""
 
@@ -169,6 +169,8 @@ class Metrics(Options):
     """The share of the engine's boxes at `score` that the reference has too."""
     score_drift: Annotated[tuple[Drift, ...], _several(Drift)] = ()
     """The mean change in the score of a box that both have. `box_agreement` implies a limit of 0.1."""
+    box_iou: Annotated[tuple[Matching, ...], _several(Matching)] = ()
+    """The mean overlap of a box that both have with its counterpart."""
     mask_iou: Floors = ()
     """The overlap of foreground masks, by class: with the labels if they are masks, and else with the reference's."""
     spearman: Floors = ()

@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from itertools import groupby
@@ -72,6 +72,8 @@ class Clues:
     grouped: bool
     # Runs the model on seeded inputs. It gives no outputs if the model takes none of those tried.
     run_trial: Callable[[], Feed]
+    # The names that the data's annotations give their classes, by their own ids.
+    categories: Mapping[int, str] = field(default_factory=dict)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -103,6 +105,8 @@ class Sample:
     extras: Feed
     labels: Array | None
     rows: slice
+    # How many rows the batch has.
+    size: int = 1
 
     def output(self, name: str) -> Array:
         """Of its first row, as for `extra`."""
@@ -127,7 +131,7 @@ def samples(outputs: Feed, extras: Feed, labels: Array | None, size: int) -> Ite
     start = 0
     for _, rows in groupby(extras.get(ITEMS, range(size))):
         end = start + len(list(rows))
-        yield Sample(outputs, extras, labels, slice(start, end))
+        yield Sample(outputs, extras, labels, slice(start, end), size)
         start = end
 
 

@@ -24,10 +24,12 @@ class Tolerance:
     sample_error: float
     score_shift: float
     kl: float
+    box_agreement: float
+    box_iou: float
 
     def scaled(self, factor: float) -> Tolerance:
         """For `factor` times the harm. What a score loses grows as the errors' squares do."""
-        floors = ("agreement", "decisions", "rare_values", "cosine")
+        floors = ("agreement", "decisions", "rare_values", "cosine", "box_agreement", "box_iou")
         errors = ("relative_error", "scaled_error", "channel_error", "sample_error", "score_shift")
         changed = {name: round(max(1 - (1 - getattr(self, name)) * factor, 0), 9) for name in floors}
         return replace(self, **changed, **{name: round(getattr(self, name) * factor**0.5, 9) for name in errors})
@@ -58,6 +60,8 @@ TOLERANCES = {
         sample_error=0.1,
         score_shift=0.01,
         kl=0.001,
+        box_agreement=0.995,
+        box_iou=0.995,
     ),
     FP16.name: Tolerance(
         drop=0.005,
@@ -72,6 +76,8 @@ TOLERANCES = {
         sample_error=0.3,
         score_shift=0.03,
         kl=0.01,
+        box_agreement=0.98,
+        box_iou=0.98,
     ),
     BF16.name: Tolerance(
         drop=0.01,
@@ -86,6 +92,8 @@ TOLERANCES = {
         sample_error=0.5,
         score_shift=0.08,
         kl=0.025,
+        box_agreement=0.95,
+        box_iou=0.93,
     ),
     INT8.name: Tolerance(
         drop=0.01,
@@ -100,6 +108,8 @@ TOLERANCES = {
         sample_error=0.5,
         score_shift=0.08,
         kl=0.025,
+        box_agreement=0.9,
+        box_iou=0.9,
     ),
 }
 

@@ -22,7 +22,6 @@ _TOOLS = (
     Tool("tokenizers", extra="text"),
     Tool("tensorflow", alternatives=("tensorflow-cpu",), extra="tensorflow"),
     Tool("tf2onnx", extra="tensorflow"),
-    Tool("pycocotools", extra="detection"),
     Tool("cryptography", extra="sign"),
     Tool("mlflow", alternatives=("mlflow-skinny",), extra="mlflow"),
     Tool("ray", extra="ray"),

@@ -17,7 +17,7 @@ from optimizer.cli.discovery import Found, Spec, discover
 from optimizer.cli.terminal import progress
 from optimizer.errors import InputError
 from optimizer.frameworks.companions import Companions
-from optimizer.metrics import detection
+from optimizer.metrics import boxes
 from optimizer.options import usercode
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.pipeline.scheduler import Listener
@@ -99,7 +99,7 @@ def _passes(targets: Sequence[Target], found: Found, model: Artifact) -> Iterato
     yield from ("  - build", "  - inspect")
     if validation.get("pairs") and "label" in validation:
         yield "  - parity: {metrics: {spearman: {max_drop: 0.01}, cosine: {min: 0.98}}}"
-    elif "images" in validation and detection.readable(model.model.output_names):
+    elif "images" in validation and boxes.readable(model.model.output_names):
         extra = ", map: {max_drop: 0.01}" if "annotations" in validation else ""
         yield f"  - parity: {{metrics: {{box_agreement: {{min: 0.95}}{extra}}}}}"
     else:

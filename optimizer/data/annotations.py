@@ -1,0 +1,151 @@
+"""True boxes, from COCO JSON or from YOLO's text files."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import yaml
+
+from optimizer.data.preprocessing import Placement
+from optimizer.errors import InputError
+from optimizer.storage import digests
+from optimizer.storage.files import read_text
+
+YAML_SUFFIXES = (".yaml", ".yml")
+# Labelling tools round, and let a box reach a little over the edge.
+_LARGEST_SHARE = 1.5
+
+
+@dataclass(frozen=True)
+class TrueBoxes:
+    """One image's."""
+
+    # Each is x, y, width, height, class and whether it is a crowd.
+    rows: list[list[float]]
+    # Whether those are shares of the image, and not pixels.
+    shares: bool = False
+    # The height and width that the image had when it was annotated, if that is known.
+    size: tuple[float, float] | None = None
+
+    def placed(self, placement: Placement, names: Mapping[int, str]) -> list[list[Any]]:
+        """In the pixels of the model's input. A row ends in its class's name, if that has one."""
+        across, down = (placement.width, placement.height) if self.shares else (1.0, 1.0)
+        if self.size and placement.has_shape_of(*self.size):
+            across, down = placement.width / self.size[1], placement.height / self.size[0]
+        rows = [
+            [x * across, y * down, width * across, height * down, *rest] for x, y, width, height, *rest in self.rows
+        ]
+        return [[*row, names[row[4]]] if row[4] in names else row for row in placement.moved(rows).tolist()]
+
+
+@dataclass(frozen=True)
+class Coco:
+    files: list[str]
+    boxes: list[TrueBoxes]
+    categories: dict[int, str]
+
+
+def _coco(document: Any) -> Coco:
+    images = {}
+    for image in document["images"]:
+        size = (float(image["height"]), float(image["width"])) if image.get("height") and image.get("width") else None
+        images[image["id"]] = (str(image["file_name"]), TrueBoxes([], size=size))
+    for box in document["annotations"]:
+        x, y, width, height = map(float, box["bbox"])
+        if not math.isfinite(x + y + width + height):
+            raise ValueError(f"the box {box['bbox']}")
+        images[box["image_id"]][1].rows.append(
+            [x, y, width, height, int(box["category_id"]), int(box.get("iscrowd") or 0)]
+        )
+    listed = document.get("categories", ())
+    # Some tools list the data set itself as a category, above the others and with no box.
+    used = {int(box["category_id"]) for box in document["annotations"]}
+    parents = {each.get("supercategory") for each in listed if each.get("supercategory") != each["name"]}
+    kept = (each for each in listed if int(each["id"]) in used or each["name"] not in parents or int(each["id"]))
+    categories = {int(each["id"]): str(each["name"]) for each in kept}
+    return Coco([name for name, _ in images.values()], [boxes for _, boxes in images.values()], categories)
+
+
+def read_coco(path: Path) -> Coco:
+    try:
+        return _coco(json.loads(read_text(path)))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{path} is not COCO JSON with `images` and `annotations` that fit ({error!r}). "
+            "Correct it, or name a folder of YOLO's label files."
+        ) from error
+
+
+def yolo_folder(images: str) -> str:
+    """Where YOLO keeps the labels of a folder of images: under `labels` in place of `images`, or else among them."""
+    before, found, after = f"/{PurePath(images).as_posix() if '://' not in images else images}/".rpartition("/images/")
+    return f"{before}/labels/{after}"[1:-1] if found else images
+
+
+def yolo_names(path: Path) -> list[str]:
+    """The `names` of a `data.yaml`, from class 0. They stay text, where YAML would read `no` or `007` otherwise."""
+    try:
+        names = yaml.load(read_text(path), yaml.BaseLoader)["names"]
+        if isinstance(names, dict):
+            numbered = {int(number): name for number, name in names.items()}
+            names = [numbered.get(number, str(number)) for number in range(max(numbered) + 1)]
+        if not isinstance(names, list):
+            raise ValueError("`names` is one text")
+        return [name.strip() for name in names]
+    except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"{path} does not list classes ({cause}). Give it `names: [cat, dog]`.") from error
+
+
+def yolo_files(folder: Path, images: Sequence[Path]) -> list[Path | None]:
+    """The label file of each of `images`, which are relative. One that has none has no objects."""
+    texts = (path for path in digests.files_in(folder) if path.suffix.lower() == ".txt")
+    by_stem = {path.relative_to(folder).with_suffix(""): path for path in texts}
+    found = [by_stem.get(image.with_suffix("")) for image in images]
+    if not any(found):
+        raise InputError(
+            f"{folder} has no label file for any image, such as {images[0].with_suffix('.txt')}. "
+            "Name the folder that holds those, or a file of COCO JSON."
+        )
+    return found
+
+
+def _yolo_row(line: str, classes: int) -> tuple[float, ...]:
+    try:
+        number, *values = map(float, line.split())
+    except ValueError:
+        raise ValueError("it is not numbers with spaces between them") from None
+    if not number.is_integer() or not 0 <= number < (classes or math.inf):
+        raise ValueError(f"there is no class {number:g}{f' among the {classes} that are named' if classes else ''}")
+    if not all(abs(value) <= _LARGEST_SHARE for value in values):
+        raise ValueError("its numbers are not shares of the image, from 0 to 1")
+    # A fifth value is the score of a box that a model drew.
+    if len(values) in (4, 5):
+        x, y, width, height = values[:4]
+        if min(width, height) < 0:
+            raise ValueError("its size is negative")
+        return x - width / 2, y - height / 2, width, height, number, 0
+    if len(values) < 6 or len(values) % 2:
+        raise ValueError(f"it has {len(values) + 1} numbers")
+    across, down = values[0::2], values[1::2]
+    return min(across), min(down), max(across) - min(across), max(down) - min(down), number, 0
+
+
+def read_yolo(path: Path | None, classes: int) -> TrueBoxes:
+    """A polygon gives the box around it, and a repeated line counts once. `classes` is 0 if none are named."""
+    rows = []
+    for number, line in enumerate(read_text(path).split("\n") if path else (), 1):
+        try:
+            if line.strip():
+                rows.append(_yolo_row(line, classes))
+        except ValueError as error:
+            raise InputError(
+                f"{path}:{number}: this is not a YOLO label, since {error}. "
+                "Write a class, then the box's centre and size, as in `0 0.5 0.5 0.2 0.1`."
+            ) from error
+    return TrueBoxes(list(map(list, dict.fromkeys(rows))), shares=True)
