@@ -15,7 +15,21 @@ from optimizer.frameworks.companions import Companions
 from optimizer.tensors import signature
 from optimizer.tensors.comparison import distance
 
-_FOR_ANY_SOURCE = {"tolerance", "files", "file", "pooling"}
+_FOR_ANY_SOURCE = {"tolerance", "files", "pooling"}
+_FOR_MODULES = {"inputs", "outputs", "dynamic_axes", "opset"}
+# What each framework's models are called, and the other options that it reads.
+_OBEYED = {
+    "onnx_file": ("a model that is ONNX already", {"inputs", "file"}),
+    "paddle": ("a Paddle model", {"inputs", "python"}),
+    "tensorflow": ("a TensorFlow model", {"inputs", "opset"}),
+    "pytorch": ("a `.pt2` program", {"outputs", "opset"}),
+    "torchscript": ("a TorchScript file", _FOR_MODULES),
+    "torch_code": ("`net.py:build`", {*_FOR_MODULES, "args", "weights", "cache"}),
+    "timm_hub": ("a timm model", {*_FOR_MODULES, "args"}),
+    "huggingface": ("a Transformers model", {*_FOR_MODULES, "args", "architecture"}),
+}
+# These state their own input shapes, which `inputs` then replaces.
+_GRAPHS = ("onnx_file", "paddle", "tensorflow")
 
 
 @dataclass(frozen=True)
@@ -40,9 +54,9 @@ def identify(options: ExportOptions, setting: Setting) -> Source:
     source = sources.identify(Companions(setting.model, setting.folder), options)
     if options.cache and not source.is_code:
         raise InputError("`export.cache` is for `net.py:build`. Any other model is cached by its content. Remove it.")
-    ignored = sorted(options.model_fields_set - _FOR_ANY_SOURCE)
-    if source.framework == "onnx_file" and ignored:
-        raise InputError(f"`export.{ignored[0]}` has no effect on a model that is ONNX already. Remove it.")
+    kind, obeyed = _OBEYED[source.framework]
+    if ignored := sorted(options.model_dump(exclude_defaults=True).keys() - _FOR_ANY_SOURCE - obeyed):
+        raise InputError(f"`export.{ignored[0]}` has no effect on {kind}. Remove it.")
     return source
 
 
@@ -50,7 +64,7 @@ def source_uses(options: ExportOptions, setting: Setting) -> Uses:
     """For a step that loads the source, and is keyed by its files."""
     model, source = Companions(setting.model, setting.folder), identify(options, setting)
     data_inputs = []
-    if source.is_code and not options.inputs:
+    if source.framework in ("torch_code", "torchscript") and not options.inputs:
         # Only names, types and shapes, so that editing the data does not export the model again.
         outlines = (data.outline() for data in setting.data.values())
         data_inputs = signature.from_json(next(filter(None, outlines), []))
@@ -98,7 +112,7 @@ def request_for(options: ExportOptions, context: Context[ExportFacts]) -> Reques
 
 def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     from calibration.graphs.session import Session
-    from optimizer.frameworks import faithful, pooling
+    from optimizer.frameworks import faithful, pooling, reshaping
 
     facts, request = context.facts, request_for(options, context)
     source = request.source
@@ -107,9 +121,12 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
         request = replace(request, program=traced["digest"], data_inputs=signature.from_json(traced["data_inputs"]))
         context.reusable = request.program is not None
     exported = frameworks.exporter(source)(request)
+    if options.inputs and source.framework in _GRAPHS:
+        exported = reshaping.override(exported, options.inputs)
     if facts.pooling != "none":
         exported = pooling.add(exported, facts.pooling, normalize=facts.normalize)
     example = {name: list(array.shape) for feed, _ in exported.checks[:1] for name, array in feed.items()}
+    example = example or dict(exported.accepted if options.inputs else {})
     context.give_model(exported.model, example=example, accepted=exported.accepted)
     context.unchanged |= {"original": "model", "fp32": "model"}
     context.warnings += exported.warnings

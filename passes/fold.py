@@ -15,6 +15,7 @@ from optimizer.data.images import Images
 from optimizer.data.pixels import PLAIN, Pixels
 from optimizer.errors import InputError
 from optimizer.metrics.processor import Processor
+from optimizer.metrics.task import task_from
 from optimizer.storage.records import Record
 from optimizer.tensors import signature
 from optimizer.tensors.description import Interface
@@ -42,6 +43,8 @@ class Fold(Record):
     """The `meta` of a `fold` artifact, whose files are the folded engine's `Processor`."""
 
     pixels: Pixels | None = None
+    # The settings and name of the task whose decoding is appended.
+    task: dict[str, Any] | None = None
 
     def applied(self, model: ir.Model, interface: Interface) -> tuple[ir.Model, Interface]:
         """Changes `model`. Use the one that is returned, which has the interface beside it."""
@@ -54,6 +57,9 @@ class Fold(Record):
             inputs = [self.pixels.tensor(inputs[0])]
             editor.take_pixels(inputs[0].shape or (), **dict(self.pixels))
             folded.append("preprocess")
+        if self.task:
+            task_from(self.task).append_to(editor)
+            folded.append("postprocess")
         accepted = {tensor.name: tensor.accepted for tensor in inputs if tensor.accepted}
         return model, Interface(**signature.describe(graph.normalize(model)), accepted=accepted, folded=folded)
 
@@ -81,7 +87,9 @@ def run(options: FoldOptions, context: Context[Any]) -> None:
     if options.preprocess:
         fold.pixels = Pixels.of(preparation, context.inputs["original"].inputs)
         preparation = preparation.revised(PLAIN)
-    Processor(task, preparation).store(context.output("fold"))
+    if options.postprocess:
+        fold.task, task = task.to_json(), task.folded()
+    Processor(task, preparation, processor.raw).store(context.output("fold"))
     context.describe("fold", **fold.to_json())
 
 

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimizer.api import SAMPLES, Artifact, Context, Implied, InputPath, Options, Pass, Setting, Uses, Verdict
 from optimizer.backends import Engine
+from optimizer.data.images import Images
 from optimizer.data.pixels import Pixels
 from optimizer.errors import InputError
 from optimizer.metrics import tolerances
@@ -29,6 +31,8 @@ from passes.reference import ReferenceOptions
 
 if TYPE_CHECKING:
     from optimizer.metrics.recording import Recording
+
+_PICTURES = "pictures.json"
 
 
 class AccuracyOptions(Options):
@@ -48,6 +52,8 @@ class AccuracyOptions(Options):
     def request(self, artifacts: Mapping[str, Artifact]) -> Request:
         """A gate that was deferred by an earlier release has no task."""
         task = artifacts["task"].processor.task if "task" in artifacts else None
+        if task and "engine" in artifacts and "postprocess" in artifacts["engine"].engine.description.folded:
+            task = task.folded()
         return Request(self.metrics, self.postprocess, task=task)
 
 
@@ -98,7 +104,9 @@ def reference_for(artifacts: Mapping[str, Artifact]) -> Reference:
         return reference
     processor = artifacts["task"].processor
     pixels = Pixels.of(processor.preparation, reference.inputs) if "preprocess" in folded else None
-    return FoldedReference(reference.folder, reference.description, pixels)
+    return FoldedReference(
+        reference.folder, reference.description, pixels, processor.task if "postprocess" in folded else None
+    )
 
 
 def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
@@ -148,11 +156,23 @@ def run(options: ParityOptions, context: Context[Any]) -> None:
         arrays.write_all(folder / SAMPLES, [first, exact(first)])
         variants = {EXACT: exact, ROUNDED: _with_real_rounding(engine)} if _can_round(engine) else {EXACT: exact}
         context.reusable = recording.record(variants, batches, corners=True)
+    if isinstance(data := context.data.get("validation"), Images):
+        pictures = {name: data.picture(name) for name in recording.most_changed()}
+        (folder / _PICTURES).write_text(json.dumps(pictures), encoding="utf-8")
+
+
+def _with_pictures(verdict: Verdict, folder: Path) -> Verdict:
+    pictures = json.loads((folder / _PICTURES).read_bytes()) if (folder / _PICTURES).exists() else {}
+    changed = [
+        sample | {"picture": pictures[sample["name"]]} if sample.get("name") in pictures else sample
+        for sample in verdict.measured["changed"]
+    ]
+    return replace(verdict, measured=verdict.measured | {"changed": changed})
 
 
 def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     recording, engine = _recording(options, artifacts, artifacts["gate"].folder), artifacts["engine"].engine
-    verdict, caveats = recording.verdict(), []
+    verdict, caveats = _with_pictures(recording.verdict(), recording.folder), []
     calibrated = set(artifacts["statistics"].meta["fingerprints"]) if "statistics" in artifacts else set()
     if shared := sum(sample in calibrated for sample in recording.reference.description.fingerprints):
         caveats.append(f"{shared} of the samples that parity reads are calibration samples, which flatters it")

@@ -76,6 +76,8 @@ def _clues(data: DataSet, files: Companions, items: str, context: Context[TaskFa
         annotated=data.annotated,
         grouped=getattr(data, "group", None) is not None,
         run_trial=run_trial,
+        raw=data.raw,
+        paired=data.paired,
         categories=data.categories(),
     )
 

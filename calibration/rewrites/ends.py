@@ -59,3 +59,36 @@ class Ends:
             value = self.add("Cast", value, to=old.dtype)
         old.replace_all_uses_with(value)
         self.model.graph.inputs[0] = pixels
+
+    def output(self, name: str) -> ir.Value:
+        value = next(value for value in self.model.graph.outputs if value.name == name)
+        return value if value.dtype == FLOAT else self.add("Cast", value, to=FLOAT)
+
+    def give(self, value: ir.Value, name: str, sizes: Sequence[int] | None = None) -> None:
+        """Make `value` the one output, of these `sizes` after the batch. Without them, it replaces `name`."""
+        outputs = self.model.graph.outputs
+        value.dtype = FLOAT
+        if sizes is None:
+            self._editor.detach_output(next(old for old in outputs if old.name == name), value)
+            return
+        value.name, value.shape = self._editor.fresh(name), ir.Shape([(outputs[0].shape or [None])[0], *sizes])
+        outputs.clear()
+        outputs.append(value)
+
+    def columns(self, value: ir.Value, start: int, end: int = 2**31 - 1) -> ir.Value:
+        """Along the last axis."""
+        return self.add("Slice", value, [start], [end], [-1])
+
+    def largest(self, value: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
+        """Along the last axis, best first, and their indices."""
+        values = self.add("TopK", value, [count], axis=-1)
+        node = values.producer()
+        assert node is not None
+        node.resize_outputs(2)
+        node.outputs[1].name = self._editor.fresh("fold/indices")
+        return values, node.outputs[1]
+
+    def rows(self, value: ir.Value, indices: ir.Value, width: int) -> ir.Value:
+        """Of `[batch, rows, width]`, those that `[batch, count]` names."""
+        tiled = self.add("Tile", self.add("Unsqueeze", indices, [2]), [1, 1, width])
+        return self.add("GatherElements", value, tiled, axis=1)

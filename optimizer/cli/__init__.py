@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
     init = add("init", "write a recipe for a model", cached)
     init.add_argument("model", metavar="MODEL", help="a file, a folder, net.py:build, hf://org/name or timm://name")
-    init.add_argument("--data", type=Path, metavar="DIR", help="images, .npz files, text tables or a loader")
+    init.add_argument("--data", type=Path, metavar="DIR", help="images, audio, arrays, text or a loader")
     init.add_argument("--target", default="onnxruntime-cpu", metavar="T", help="default: %(default)s")
     init.add_argument(
         "--output", "-o", type=Path, default=Path("recipe.yaml"), metavar="FILE", help="default: %(default)s"

@@ -5,21 +5,22 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import yaml
 
-from optimizer.data import tables
-from optimizer.data.images import EXTENSIONS
+from optimizer.cli import columns
+from optimizer.cli.columns import LABELS, Spec
+from optimizer.data import annotations, audio, corpora, images, masks, tables
 from optimizer.errors import InputError
 from optimizer.storage import digests
 from optimizer.storage.files import read_text
 
 _ROLES = {"calibration": ("calib", "train"), "validation": ("val", "dev", "test", "eval")}
-_TEXTS = (".csv", ".tsv", ".jsonl", ".txt")
-_LABELS = ("label", "labels", "class", "target", "y", "score")
+_TEXTS = (".csv", ".tsv", ".jsonl", ".txt", *corpora.CONLL_SUFFIXES)
+_CLASS_LISTS = ("classes.txt", "labels.txt", "synset.txt", "synsets.txt", "obj.names")
+_MASK_FOLDERS = ("masks", "annotations", "labels", "segmentationclass")
 _CALIBRATION_SAMPLES = 256
-Spec = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -28,58 +29,115 @@ class Found:
     remarks: list[str]
 
 
-def _images(folder: Path, root: Path) -> Spec | None:
-    if not any(path.suffix.lower() in EXTENSIONS for path in digests.files_in(folder)):
-        return None
-    spec: Spec = {"images": folder}
-    for home in (folder, root):
-        for path in sorted(p for p in home.iterdir() if p.is_file()):
-            name = path.name.lower()
-            inside = home == folder
-            if name in ("classes.txt", "labels.txt", "synset.txt", "synsets.txt"):
-                spec.setdefault("classes", path)
-            elif inside and name.endswith(".json") and '"annotations"' in read_text(path):
-                spec.setdefault("annotations", path)
-            elif inside and name.endswith((".csv", ".tsv")) and len(names := tables.header(path)) > 1:
-                label = next((n for n in names if n.lower() in _LABELS), names[1])
-                spec |= {"labels": path, "column": next(n for n in names if n != label), "label": label}
+def _holds(folder: Path, suffixes: frozenset[str] | tuple[str, ...]) -> bool:
+    return folder.is_dir() and any(path.suffix.lower() in suffixes for path in digests.files_in(folder))
+
+
+def _children(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(".")) if folder.is_dir() else []
+
+
+def _yolo_config(folder: Path) -> Path | None:
+    configs = (path for path in _children(folder) if path.suffix.lower() in annotations.YAML_SUFFIXES)
+    return next((path for path in configs if re.search("^names *:", read_text(path), re.MULTILINE)), None)
+
+
+def _coco(folder: Path, homes: list[Path]) -> Path | None:
+    """The COCO JSON that lists this folder's images."""
+    for path in (path for home in homes for place in (home, home / "annotations") for path in _children(place)):
+        if path.suffix.lower() == ".json" and '"bbox"' in (text := read_text(path)):
+            first = re.search(r'"file_name"\s*:\s*"([^"]+)"', text)
+            if first and (folder / first[1]).is_file() and "keypoints" not in path.name:
+                return path
+    return None
+
+
+def _truth(folder: Path, homes: list[Path]) -> Spec:
+    """The boxes or masks of a folder of images."""
+    if coco := _coco(folder, homes):
+        return {"annotations": coco}
+    labels = Path(annotations.yolo_folder(str(folder)))
+    stems = {path.stem for path in digests.files_in(folder) if path.suffix.lower() in images.EXTENSIONS}
+    if labels.is_dir() and any(path.suffix == ".txt" and path.stem in stems for path in digests.files_in(labels)):
+        config = next(filter(None, map(_yolo_config, homes)), None)
+        return {"annotations": labels} | ({"classes": config} if config else {})
+    for home in homes:
+        for child in (child for child in _children(home) if child.name.lower() in _MASK_FOLDERS):
+            if _holds(own := child / folder.name if (child / folder.name).is_dir() else child, images.EXTENSIONS):
+                return {"masks": own}
+    return {"masks": folder} if any(masks.ENDING.sub("", stem) in stems - {stem} for stem in stems) else {}
+
+
+def _images(home: Path, root: Path) -> Spec:
+    inner = (child for child in _children(home) if child.name.lower() in ("images", "jpegimages"))
+    folder = next(inner, home)
+    homes = list(dict.fromkeys([folder, home, root]))
+    spec: Spec = {"images": folder} | _truth(folder, homes)
+    for path in (path for each in homes for path in _children(each)):
+        if path.name.lower() in _CLASS_LISTS:
+            spec.setdefault("classes", path)
+        elif path.suffix.lower() in (".csv", ".tsv") and path.parent in (folder, home):
+            names = tables.header(path)
+            if len(names) > 1 and not spec.keys() & {"annotations", "masks"}:
+                label = next((name for name in names if name.lower() in LABELS), names[1])
+                spec |= {"labels": path, "column": next(name for name in names if name != label), "label": label}
     return spec
 
 
-def _text(path: Path) -> Spec:
-    if path.suffix.lower() == ".txt":
-        return {"text": path}
-    names = tables.header(path)
-    label = next((name for name in names if name.lower() in _LABELS), None)
-    wordy = [
-        name for name in names if re.search("text|sentence|question|premise|hypothesis|query|review", name.lower())
-    ]
-    if not wordy:
-        cells = tables.read(path, names, nested=names).columns
-        wordy = [max((name for name in names if name != label), key=lambda name: sum(map(len, cells[name])))]
-    return {"text": path, "column": wordy[0] if len(wordy) == 1 else wordy[:2]} | ({"label": label} if label else {})
+def _archive(path: Path) -> Spec:
+    try:
+        with np.load(path) as archive:
+            return {"npz": path} | next(({"label": name} for name in archive if name.lower() in LABELS), {})
+    except Exception as error:
+        raise InputError(f"{path} is not a readable .npz archive ({error}).") from error
 
 
 def _source(path: Path, root: Path) -> Spec | None:
-    if path.is_dir():
+    if _holds(path, images.EXTENSIONS):
         return _images(path, root)
-    if path.suffix.lower() == ".npz":
-        try:
-            with np.load(path) as archive:
-                return {"npz": path} | next(({"label": n} for n in archive if n.lower() in _LABELS), {})
-        except Exception as error:
-            raise InputError(f"{path} is not a readable .npz archive ({error}).") from error
-    if path.suffix.lower() == ".py":
-        return {"loader": path}
-    notes = re.match("readme|license|classes|labels|synset", path.name.lower())
-    return _text(path) if path.suffix.lower() in _TEXTS and not notes else None
+    if _holds(path, audio.EXTENSIONS):
+        return {"audio": path}
+    if path.is_dir():
+        files = [file for file in digests.files_in(path) if file.suffix.lower() == ".npy"]
+        return {"npy": path} if len(files) > 2 else None
+    if re.match("readme|license|classes|labels|synset|y\\b", path.name.lower()):
+        return None
+    match path.suffix.lower():
+        case ".npz":
+            return _archive(path)
+        case ".npy":
+            beside = (path.with_name(f"{name}.npy") for name in LABELS)
+            return {"npy": path} | next(({"labels": file} for file in beside if file.is_file()), {})
+        case ".py":
+            return {"loader": path}
+        case ".parquet":
+            return columns.of_parquet(path)
+        case ".json" if '"paragraphs"' in read_text(path):
+            return {"text": path}
+        case suffix if suffix in _TEXTS:
+            return columns.of_text(path)
+    return None
 
 
-def discover(path: Path) -> Found:
-    if not path.exists():
-        raise InputError(f"--data: {path} does not exist.")
-    children = sorted(p for p in path.iterdir() if not p.name.startswith(".")) if path.is_dir() else []
+def _by_yolo_config(config: Path) -> dict[str, Spec]:
+    """The sets that a `data.yaml` names. Its paths are often those of another machine, or start one folder too low."""
+    try:
+        stated = yaml.safe_load(read_text(config))
+    except yaml.YAMLError as error:
+        raise InputError(f"{config} cannot be read ({' '.join(str(error).split())}).") from error
     sets = {}
+    for role, key in (("calibration", "train"), ("validation", "val")):
+        parts = Path(str(stated.get(key)).replace("\\", "/")).parts
+        homes = (config.parent / str(stated.get("path", "")), config.parent)
+        places = (home.joinpath(*parts[start:]) for start in range(len(parts)) for home in homes)
+        if folder := next((place for place in places if _holds(place, images.EXTENSIONS)), None):
+            sets[role] = {"images": folder, "annotations": config}
+    return sets
+
+
+def _by_names(root: Path) -> dict[str, Spec]:
+    sets = {}
+    children = [*_children(root), *_children(root / "images")]
     for role, prefixes in _ROLES.items():
         named = (
             child
@@ -87,14 +145,21 @@ def discover(path: Path) -> Found:
             for child in children
             if re.match(rf"{prefix}(?:ration|ing|id|idation)?(?![a-z])", child.name.lower())
         )
-        if spec := next(filter(None, (_source(child, path) for child in named)), None):
+        if spec := next(filter(None, (_source(child, root) for child in named)), None):
             sets[role] = spec
-    if len(sets) == 2:
-        calibration = {key: value for key, value in sets["calibration"].items() if key != "annotations"}
-        return Found(sets | {"calibration": calibration | {"limit": _CALIBRATION_SAMPLES}}, [])
-    only = next(iter(sets.values()), None) or next(filter(None, (_source(p, path) for p in (path, *children))), None)
-    if only is None:
-        raise InputError(f"--data: {path} holds no images, `.npz`, text table or Python loader.")
+    return sets
+
+
+def discover(path: Path) -> Found:
+    if not path.exists():
+        raise InputError(f"--data: {path} does not exist.")
+    config = path if path.suffix.lower() in annotations.YAML_SUFFIXES else _yolo_config(path)
+    sets = (_by_yolo_config(config) if config else {}) or _by_names(path)
+    if len(sets) == 2 and sets["calibration"] != sets["validation"]:
+        return Found(sets | {"calibration": sets["calibration"] | {"limit": _CALIBRATION_SAMPLES}}, [])
+    offered = (_source(each, path) for each in (path, *_children(path)))
+    if (only := next(iter(sets.values()), None) or next(filter(None, offered), None)) is None:
+        raise InputError(f"--data: {path} holds no images, audio, arrays, text or Python loader.")
     if "loader" in only:
         return Found({"validation": only}, ["a loader cannot be divided. Add a `calibration` data set for INT8"])
     remark = "one data set was found, so a quarter of it calibrates and the rest validates"

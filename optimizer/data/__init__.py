@@ -1,9 +1,13 @@
 """Data sources. Each is a block of options that can stream batches for a model's inputs."""
 
+from optimizer.data.audio import Audio
 from optimizer.data.base import DataSet
 from optimizer.data.images import Images
+from optimizer.data.listening import Listening
 from optimizer.data.loader import Loader
+from optimizer.data.npy import Npy
 from optimizer.data.npz import Npz
+from optimizer.data.parquet import Parquet
 from optimizer.data.preparation import Batch, Preparation
 from optimizer.data.preprocessing import Preprocessing
 from optimizer.data.random import Random
@@ -13,9 +17,20 @@ from optimizer.data.tokenizing import Tokenizing
 __all__ = ["PREPARATIONS", "SOURCES", "Batch", "DataSet", "Preparation", "preparation_of"]
 
 # By the key that selects each in a recipe.
-SOURCES: dict[str, type[DataSet]] = {"npz": Npz, "images": Images, "text": Text, "loader": Loader, "random": Random}
+SOURCES: dict[str, type[DataSet]] = {
+    "npz": Npz,
+    "npy": Npy,
+    "parquet": Parquet,
+    "images": Images,
+    "text": Text,
+    "audio": Audio,
+    "loader": Loader,
+    "random": Random,
+}
 # The last suits any model.
-PREPARATIONS: dict[str, type[Preparation]] = {kind.kind: kind for kind in (Preprocessing, Tokenizing, Preparation)}
+PREPARATIONS: dict[str, type[Preparation]] = {
+    kind.kind: kind for kind in (Preprocessing, Listening, Tokenizing, Preparation)
+}
 
 
 def preparation_of(data: DataSet) -> Preparation:

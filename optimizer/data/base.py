@@ -73,6 +73,11 @@ class DataSet(Preparation):
         """Whether its batches have a `TRUTH`."""
         return False
 
+    @property
+    def paired(self) -> bool:
+        """Whether each input is made of two texts."""
+        return False
+
     def class_names(self) -> list[str]:
         """From label 0, where the data names them all."""
         return []

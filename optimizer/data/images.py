@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +28,7 @@ from optimizer.tensors.arrays import Array
 from optimizer.tensors.signature import Signature, Tensor
 
 EXTENSIONS = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
+_PICTURE_SIDE = 256
 _UNREAD_EXTENSIONS = frozenset({".avif", ".dcm", ".exr", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jxl", ".pnm"})
 
 
@@ -338,6 +341,14 @@ class Images(DataSet, Preprocessing):
                 count = len(batch.extras[PLACEMENTS])
                 yield self._described(batch, listing, rows[:count])
                 rows = rows[count:]
+
+    def picture(self, name: str) -> dict[str, Any]:
+        """For the report: the image's own `width` and `height`, and a small `jpeg` of it in base64."""
+        image = self._open(self.images / name, "RGB").convert("RGB")
+        size, file = {"width": image.width, "height": image.height}, io.BytesIO()
+        image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+        image.save(file, "JPEG", quality=70)
+        return size | {"jpeg": base64.b64encode(file.getvalue()).decode()}
 
     def measures(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
         every = super().measures(inputs)

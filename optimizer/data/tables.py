@@ -1,4 +1,4 @@
-"""Tables as people save them: CSV with any usual separator, TSV, JSON Lines, or one value a line."""
+"""Tables as people save them: CSV with any usual separator, TSV, JSON Lines, Parquet, or one value a line."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import io
 import json
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from optimizer.errors import InputError, suggest
 from optimizer.storage.files import read_text
+from optimizer.system import tools
 from optimizer.system.lazy import np
 from optimizer.tensors.arrays import Array
 
@@ -94,10 +95,11 @@ def class_names(path: Path) -> list[str]:
 def read(path: Path, wanted: Sequence[str], *, nested: Sequence[str] = ()) -> Table:
     """The `wanted` columns, found by their headers in any case. The `nested` ones may hold JSON lists and objects."""
     csv.field_size_limit(_LARGEST_CELL)
-    text = read_text(path)
     separator = None
-    if text.lstrip().startswith("{"):
-        rows = _json_rows(path, text, wanted, nested)
+    if path.suffix.lower() == ".parquet":
+        rows = _record_rows(path, enumerate(read_parquet(path).to_pylist(), 1), wanted, nested)
+    elif (text := read_text(path)).lstrip().startswith("{"):
+        rows = _record_rows(path, json_records(path), wanted, nested)
     else:
         separator, rows = _delimited_rows(path, text, wanted)
     columns = {name: [row[i] for _, row in rows] for i, name in enumerate(wanted)}
@@ -106,6 +108,8 @@ def read(path: Path, wanted: Sequence[str], *, nested: Sequence[str] = ()) -> Ta
 
 def header(path: Path) -> list[str]:
     """The column names: the first row with several cells, or in a table of one column, the first row."""
+    if path.suffix.lower() == ".parquet":
+        return list(read_parquet(path).column_names)
     csv.field_size_limit(_LARGEST_CELL)
     lines = [line for line in read_text(path).split("\n", 1000)[:1000] if line.strip()][:_HEADER_WITHIN]
     try:
@@ -123,15 +127,33 @@ def read_lines(path: Path, name: str) -> Table:
     return Table(path, [number for number, _ in rows], {name: [line for _, line in rows]})
 
 
-def _json_rows(path: Path, text: str, wanted: Sequence[str], nested: Sequence[str]) -> list[tuple[int, list[str]]]:
-    rows = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
+def read_parquet(path: Path) -> Any:
+    tools.require(["pyarrow"], "Parquet")
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        return pyarrow.parquet.read_table(path, memory_map=True)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"{path} cannot be read as Parquet ({error}). Write or copy it again.") from error
+
+
+def json_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Of JSON Lines, each with its line, and with its keys in lower case."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
-            record = {_key(key): value for key, value in json.loads(line).items()}
+            if line.strip():
+                yield number, {_key(key): value for key, value in json.loads(line).items()}
         except (ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"{path}:{number}: this is not a JSON object on one line ({error}).") from error
+
+
+def _record_rows(
+    path: Path, records: Iterable[tuple[int, dict[str, Any]]], wanted: Sequence[str], nested: Sequence[str]
+) -> list[tuple[int, list[str]]]:
+    rows = []
+    for number, given in records:
+        record = {_key(key): value for key, value in given.items()}
         if missing := [name for name in wanted if record.get(_key(name)) is None]:
             raise InputError(f"{path}:{number}: there is no `{missing[0]}`. {suggest(missing[0], record)}")
         record |= {_key(name): str(record[_key(name)]) for name in nested}

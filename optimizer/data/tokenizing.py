@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from optimizer.data.preparation import Batch, Preparation
+from optimizer.data.preparation import ITEMS, Batch, Preparation
 from optimizer.frameworks.companions import Companions
 from optimizer.options import AnyCase, Paths
 from optimizer.storage import remote
@@ -23,6 +23,8 @@ from optimizer.tensors.signature import Signature, Tensor
 _FORMS = (("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt"), ("spiece.model",))
 _SETTINGS = "tokenizer_config.json"
 _LONGEST = 512
+# Among a batch's extras: each row's two texts, and for each token, its characters, its word and its text, or -1.
+TEXTS, OFFSETS, WORDS, SEQUENCES = "texts", "offsets", "words", "sequences"
 _FIELDS = {"mask": "attention_mask", "type": "type_ids", "segment": "type_ids", "position": "positions", "ids": "ids"}
 
 
@@ -35,6 +37,9 @@ class Tokenizing(Preparation):
     """Longer texts are cut to this many tokens. The default is the tokenizer's limit, up to 512."""
     pad: Annotated[Literal["longest", "max_length"], AnyCase] = "longest"
     """Pad each batch to its own longest text, or all to `max_length`. A fixed input's own length overrides both."""
+    stride: int | None = Field(None, ge=0)
+    """Read a long text, or the second of a pair, in windows that share so many tokens, and do not cut it. The tasks
+    that find spans do so by default."""
     vocabulary: Paths = ()
     """The tokenizer's files, which `tokenizer` fills in."""
 
@@ -60,7 +65,7 @@ class Tokenizing(Preparation):
         )
 
     def store(self, folder: Path) -> dict[str, Any]:
-        self._tokenizer(None).save(str(folder / "tokenizer.json"), pretty=False)
+        self.tokenizer_for().save(str(folder / "tokenizer.json"), pretty=False)
         if settings := next((path for path in self.vocabulary if path.name == _SETTINGS), None):
             shutil.copyfile(settings, folder / _SETTINGS)
         return self.model_dump(mode="json", exclude={"tokenizer", "vocabulary"})
@@ -70,10 +75,11 @@ class Tokenizing(Preparation):
         files = (folder / "tokenizer.json", *filter(Path.exists, [folder / _SETTINGS]))
         return super().restored(settings, folder).model_copy(update={"vocabulary": files})
 
-    def _tokenizer(self, fixed: int | None) -> Any:
-        return _configured(self, fixed)
+    def tokenizer_for(self, fixed: int | None = None, *, pairs: bool = False) -> Any:
+        """`fixed` is the length that the model's input states, if it does."""
+        return _configured(self, fixed, pairs)
 
-    def _loaded(self, fixed: int | None) -> Any:
+    def _loaded(self, fixed: int | None, pairs: bool) -> Any:
         tools.require(self.packages, "text data")
         first = self.vocabulary[0]
         try:
@@ -83,7 +89,13 @@ class Tokenizing(Preparation):
             raise self.error(f"the tokenizer in {first.parent} does not load: {error}") from error
         length = fixed or self.max_length or int(min(settings.get("model_max_length") or _LONGEST, _LONGEST))
         padding = (tokenizer.token_to_id(str(token)) for token in (settings.get("pad_token"), "[PAD]", "<pad>"))
-        tokenizer.enable_truncation(length)
+        if self.stride is None:
+            tokenizer.enable_truncation(length)
+        else:
+            # What a window shares must leave it room for something new.
+            tokenizer.enable_truncation(
+                length, min(self.stride, length // 3), "only_second" if pairs else "longest_first"
+            )
         tokenizer.enable_padding(
             pad_id=next((number for number in padding if number is not None), 0),
             length=length if fixed or self.pad == "max_length" else None,
@@ -94,26 +106,44 @@ class Tokenizing(Preparation):
         """Each item is a text or a pair of texts."""
         if odd := [tensor for tensor in inputs if not _field(tensor)]:
             raise self.error(f"text gives token ids, a mask and token types, and not {odd[0]}. Use `npz` or `loader`.")
-        tokenizer = self._tokenizer(next((t.shape[1] for t in inputs if t.shape and isinstance(t.shape[1], int)), None))
-        encodings = tokenizer.encode_batch([item if isinstance(item, str) else tuple(item) for item in items])
-        fields = {tensor.name: _field(tensor) for tensor in inputs}
-        yield Batch(
-            {
-                name: np.array([range(len(e)) if field == "positions" else getattr(e, field) for e in encodings])
-                for name, field in fields.items()
-            }
-        )
+        texts = [(item,) if isinstance(item, str) else tuple(item) for item in items]
+        if not all(len(item) in (1, 2) and all(isinstance(text, str) for text in item) for item in texts):
+            raise self.error("an item must be a text, or a pair of texts.")
+        fixed = next((t.shape[1] for t in inputs if t.shape and isinstance(t.shape[1], int)), None)
+        tokenizer = self.tokenizer_for(fixed, pairs=all(len(item) == 2 for item in texts))
+        try:
+            encodings = tokenizer.encode_batch([item[0] if len(item) == 1 else item for item in texts])
+        except Exception as error:
+            raise self.error(f"the text cannot be tokenised ({error}). Shorten it, or raise `max_length`.") from error
+        rows = [
+            (number, window)
+            for number, first in enumerate(encodings)
+            for window in ([first] if self.stride is None else [first, *first.overflowing])
+        ]
+        feed = {tensor.name: np.array([_values(window, _field(tensor)) for _, window in rows]) for tensor in inputs}
+        extras = {TEXTS: np.array([(*texts[number], "")[:2] for number, _ in rows])}
+        if self.stride is not None:
+            extras[ITEMS] = np.array([number for number, _ in rows])
+            for name, field in ((OFFSETS, "offsets"), (WORDS, "word_ids"), (SEQUENCES, "sequence_ids")):
+                extras[name] = np.array([_values(window, field) for _, window in rows], np.int32)
+        yield Batch(feed, extras=extras)
+
+
+def _values(encoding: Any, field: str) -> Sequence[Any]:
+    if field == "positions":
+        return range(len(encoding))
+    return [-1 if value is None else value for value in getattr(encoding, field)]
 
 
 @lru_cache(maxsize=2)
-def _configured(settings: Tokenizing, fixed: int | None) -> Any:
+def _configured(settings: Tokenizing, fixed: int | None, pairs: bool) -> Any:
     """Loading a tokenizer takes far longer than a batch does."""
-    return settings._loaded(fixed)
+    return settings._loaded(fixed, pairs)
 
 
 def _field(tensor: Tensor) -> str:
     """The part of an encoding that feeds this input. Empty if none does."""
-    if tensor.shape and len(tensor.shape) != 2:
+    if (tensor.shape and len(tensor.shape) != 2) or "decoder" in tensor.name.lower():
         return ""
     return next((field for word, field in _FIELDS.items() if word in tensor.name.lower()), "")
 

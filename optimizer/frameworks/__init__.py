@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
-from optimizer.options import Names, Options, Paths
+from optimizer.options import InputPath, Names, Options, Paths
 from optimizer.tensors.arrays import Array, Feed
 from optimizer.tensors.signature import Signature
 
@@ -38,7 +38,8 @@ class InputSpec(Options):
 
 class ExportOptions(Options):
     inputs: dict[str, InputSpec] | None = None
-    """PyTorch: the inputs in order. The default is the model's example, or else what the data implies."""
+    """PyTorch: the inputs in order. The default is the model's example, or else what the data implies. ONNX, Paddle and
+    TensorFlow: shapes in place of those that the model states."""
     outputs: Names = ()
     """PyTorch: names for the outputs, in order. Hugging Face: the outputs to keep."""
     dynamic_axes: dict[str, dict[int, str]] | None = None
@@ -47,6 +48,8 @@ class ExportOptions(Options):
     """The ONNX opset to export at."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `net.py:build`, `from_pretrained` or `timm.create_model`."""
+    weights: InputPath | None = None
+    """`net.py:Class`: a state dict, safetensors or a Lightning checkpoint to load. None of its code is run."""
     architecture: str | None = None
     """Hugging Face: the class to load, such as `T5EncoderModel`, in place of the one in the config."""
     file: str | None = None

@@ -73,7 +73,8 @@ def _inputs(module: Any, request: Request) -> dict[str, InputSpec]:
     specs = {"input_ids": _TOKENS, "attention_mask": _TOKENS}
     if "token_type_ids" in accepted and getattr(config, "type_vocab_size", 0) > 1:
         specs["token_type_ids"] = _TOKENS
-    if "decoder_input_ids" in accepted:
+    # An encoder-decoder with a classifying head makes its decoder's input itself.
+    if "decoder_input_ids" in accepted and not type(module).__name__.endswith(("Classification", "QuestionAnswering")):
         specs["decoder_input_ids"] = InputSpec(shape=("batch", "target"), dtype="int64", example=(2, 8))
     return specs
 

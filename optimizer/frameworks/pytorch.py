@@ -48,6 +48,21 @@ def from_specs(specs: Mapping[str, InputSpec]) -> tuple[dict[str, Any], Axes]:
     }
 
 
+def implied_example(parameters: Sequence[str], request: Request) -> tuple[dict[str, Any], Axes]:
+    """For a module whose `forward` has these parameters, and that gives no example: from the options, or the data."""
+    if request.options.inputs:
+        return from_specs(request.options.inputs)
+    if not (from_data := {tensor.name: tensor for tensor in request.data_inputs}):
+        returning = f"Return `model, example_inputs` from `{request.source.name}`, or write"
+        raise InputError(
+            f"the model's input shapes are not known. {returning if request.source.is_code else 'Write'} "
+            "`export: {inputs: {x: {shape: [batch, 3, 224, 224]}}}`."
+        )
+    names = [name for name in parameters if name in from_data] or list(from_data)[: len(parameters) or None]
+    specs = {name or (parameters or ["input"])[0]: from_data[name] for name in names}
+    return from_specs({name: InputSpec(shape=t.shape or (), dtype=t.dtype) for name, t in specs.items()})
+
+
 def _flattened(result: Any) -> dict[str, Any]:
     """A module's output tensors in the exporter's order, by key where they have one."""
     leaves = [leaf for leaf in _pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
@@ -160,16 +175,20 @@ def prepare(module: Any, example: Mapping[str, Any], axes: Axes, options: Export
 
 
 def convert(prepared: Prepared, opset: int) -> Exported:
-    feed, axes = prepared.feed, prepared.axes
     model = _onnx(
         prepared.module,
         prepared.arguments,
-        input_names=list(feed),
+        input_names=list(prepared.feed),
         output_names=prepared.outputs,
         dynamic_shapes=prepared.dynamic_shapes(),
         opset_version=opset,
     )
-    # A second shape shows that no size was traced in as a constant.
+    return checked(model, prepared)
+
+
+def checked(model: ir.Model, prepared: Prepared) -> Exported:
+    """With checks on the example, and on a second shape, which shows that no size was traced in as a constant."""
+    feed, axes = prepared.feed, prepared.axes
     free = {d.value for value in model.graph.inputs for d in value.shape or () if not isinstance(d, int)}
     other = _resized(
         feed, axes, {label: 1 for label in free & {"batch", "sequence", *(d.get(0) for d in axes.values())} if label}

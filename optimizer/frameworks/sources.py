@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zipfile
 from pathlib import Path
 
 from optimizer.errors import InputError
@@ -16,7 +17,7 @@ _TENSORFLOW = ("tensorflow", "tf2onnx")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _ONNX = ("onnx/model.onnx", "model.onnx")
 _KINDS = (
-    "an `.onnx`, `.pt2` or `.keras` file, `net.py:build`, a Paddle, SavedModel or Hugging Face folder, "
+    "an `.onnx`, `.pt2`, TorchScript or `.keras` file, `net.py:build`, a Paddle, SavedModel or Hugging Face folder, "
     "`hf://org/name` or `timm://name`"
 )
 
@@ -25,6 +26,14 @@ def paddle_program(folder: Path) -> Path | None:
     """The graph of a Paddle inference model. Paddle 3 writes JSON, which only the weights beside it tell apart."""
     programs = [p for p in sorted(folder.glob("*.json")) if p.with_suffix(".pdiparams").is_file()]
     return next(iter(programs + sorted(folder.glob("*.pdmodel"))), None)
+
+
+def _is_torchscript(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    except zipfile.BadZipFile:
+        return False
 
 
 def _transformers(model: Companions, options: ExportOptions, path: Path | None) -> Source:
@@ -74,6 +83,13 @@ def identify(model: Companions, options: ExportOptions) -> Source:
             return Source("onnx_file", ("onnx",), path)
         case ".pt2":
             return Source("pytorch", _TORCH, path)
+        case ".pt" | ".pth" | ".ts" | ".torchscript" | ".jit" if _is_torchscript(path):
+            return Source("torchscript", _TORCH, path)
+        case ".pt" | ".pth" | ".ckpt" | ".safetensors" | ".bin":
+            raise InputError(
+                f"{path.name} is neither TorchScript nor any other whole model. If it holds weights, write "
+                f"`model: net.py:Class` with `export: {{weights: {path.name}}}`. A YOLO's own tool writes ONNX."
+            )
         case ".py":
             usercode.check(path, function)
             return Source("torch_code", _TORCH, path, function)

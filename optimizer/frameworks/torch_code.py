@@ -18,8 +18,8 @@ import torch
 from torch.onnx._internal.exporter import _capture_strategies, _flags
 
 from optimizer.errors import InputError
-from optimizer.frameworks import Exported, InputSpec, Request, Runner, pytorch
-from optimizer.frameworks.pytorch import Axes, Prepared, from_specs
+from optimizer.frameworks import Exported, Request, Runner, checkpoints, pytorch
+from optimizer.frameworks.pytorch import Axes, Prepared
 from optimizer.options import usercode
 from optimizer.storage import digests
 from optimizer.tensors.signature import Signature
@@ -28,8 +28,8 @@ from optimizer.tensors.signature import Signature
 _NAMESPACES = ("aten", "prims", "onnx", "onnx_symbolic", "higher_order", "torchvision", "quantized_decomposed")
 
 
-def _build(request: Request) -> tuple[Any, Any]:
-    """The function's module, and its example inputs or None."""
+def _build(request: Request) -> tuple[Any, Any, list[str]]:
+    """The function's module, its example inputs or None, and warnings of its weights."""
     source = request.source
     assert source.path is not None and source.name is not None
     pytorch.tolerate_torchvision()
@@ -41,26 +41,23 @@ def _build(request: Request) -> tuple[Any, Any]:
         raise InputError(
             f"{source.path.name}:{source.name} must return a torch.nn.Module, or one with its example inputs."
         )
-    return module, given
+    if request.options.weights:
+        return module, given, checkpoints.load_into(module, request.options.weights)
+    untrained = (
+        f"`{source.name}` is a class, and no weights are given, so the network is untrained unless it loads its own. "
+        "Give them with `export: {weights: FILE}`"
+    )
+    return module, given, [untrained] if type(module).__name__ == source.name else []
 
 
 def _example(module: Any, given: Any, request: Request) -> tuple[dict[str, Any], Axes]:
     """The module's inputs and their dynamic axes: from the options, else the example `given`, else the data."""
-    if request.options.inputs:
-        return from_specs(request.options.inputs)
     parameters = [
         p.name for p in inspect.signature(module.forward).parameters.values() if p.kind is not p.VAR_POSITIONAL
     ]
+    if given is None or request.options.inputs:
+        return pytorch.implied_example(parameters, request)
     from_data = {tensor.name: tensor for tensor in request.data_inputs}
-    if given is None and not from_data:
-        raise InputError(
-            f"the model's input shapes are not known. Return `model, example_inputs` from `{request.source.name}`, "
-            "or write `export: {inputs: {x: {shape: [batch, 3, 224, 224]}}}`."
-        )
-    if given is None:
-        names = [name for name in parameters if name in from_data] or list(from_data)[: len(parameters) or None]
-        specs = {name or (parameters or ["input"])[0]: from_data[name] for name in names}
-        return from_specs({name: InputSpec(shape=t.shape or (), dtype=t.dtype) for name, t in specs.items()})
     if isinstance(given, Mapping):
         example = {
             name: given[name] for name in (parameters if set(given) <= set(parameters) else given) if name in given
@@ -112,7 +109,7 @@ def _digest(prepared: Prepared) -> str | None:
 
 def trace(request: Request) -> tuple[str | None, Signature]:
     """Run the function. Returns its program's digest, and as much of `request.data_inputs` as the export depends on."""
-    module, given = _build(request)
+    module, given, _ = _build(request)
     prepared = pytorch.prepare(module, *_example(module, given, request), request.options)
     if given is None:
         return _digest(prepared), request.data_inputs
@@ -124,11 +121,11 @@ def load(request: Request, inputs: Sequence[str]) -> Runner:
 
 
 def export(request: Request) -> Exported:
-    module, given = _build(request)
+    module, given, warnings = _build(request)
     prepared = pytorch.prepare(module, *_example(module, given, request), request.options)
     if request.program is not None and _digest(prepared) != request.program:
         raise InputError(
             f"`{request.source.name}` gave two different models in one run, so no export can be held against it. "
             "Seed what it draws at random, or have it load saved weights, and leave its files alone during a run."
         )
-    return pytorch.convert(prepared, request.options.opset)
+    return replace(pytorch.convert(prepared, request.options.opset), warnings=warnings)

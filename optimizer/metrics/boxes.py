@@ -47,11 +47,12 @@ class Boxes:
     def clipped(self, height: float, width: float) -> Boxes:
         """Cut to an image, without those that lie outside it."""
         inside = replace(self, corners=self.corners.clip(0, (width, height, width, height)))
-        return inside[(inside.corners[:, 2:] > inside.corners[:, :2]).all(axis=1)]
+        return inside[np.flatnonzero((inside.corners[:, 2:] > inside.corners[:, :2]).all(axis=1))]
 
     def suppressed(self, iou: float, most: int) -> Boxes:
         """Non-maximum suppression within each class. The best comes first."""
-        ranked, kept = self.best_first(), []
+        ranked = self.best_first()
+        kept: list[int] = []
         alive = np.ones(len(ranked), bool)
         while alive.any() and len(kept) < most:
             best = int(alive.argmax())
@@ -82,7 +83,7 @@ def from_plain(corners: Array, scores: Array, classes: Array) -> Boxes:
 
 
 def from_candidates(rows: Array, *, objectness: bool, least: float) -> Boxes:
-    """YOLO's rows: a centre and a size, perhaps an objectness, and a score for each class. Each gives its best class."""
+    """YOLO's rows: a centre and a size, perhaps an objectness, and a score for each class. The best class wins."""
     chances = rows[:, 5:] * rows[:, 4:5] if objectness else rows[:, 4:]
     scores = chances.max(axis=1)
     keep = scores >= least

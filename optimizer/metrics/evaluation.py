@@ -122,7 +122,9 @@ def _boxes(wanted: Outputs, got: Outputs, batch: Expected) -> Iterator[tuple[box
     """Each image's: the reference's, the engine's and the true ones."""
     frames = batch.extras.get(FRAMES, np.ones((batch.size, 2)))
     before, after = (map(boxes.from_named, by_sample(side, batch.size), frames) for side in (wanted, got))
-    truths = [np.array([row[:6] for row in json.loads(text)]) for text in batch.extras.get(TRUTH, ())]
+    truths: list[Array | None] = [
+        np.array([row[:6] for row in json.loads(text)]) for text in batch.extras.get(TRUTH, ())
+    ]
     return zip(before, after, truths or [None] * batch.size, strict=True)
 
 

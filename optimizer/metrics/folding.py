@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from optimizer.data.pixels import Pixels
-from optimizer.metrics.reference import CORNER_INPUTS, INPUTS, Reference
+from optimizer.metrics.reference import CORNER_INPUTS, CORNER_OUTPUTS, INPUTS, OUTPUTS, Reference
+from optimizer.metrics.task import Task
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.signature import Signature
 
@@ -16,6 +17,8 @@ class FoldedReference(Reference):
     """It reads the same files, and gives each batch in the engine's terms. None of it comes from the engine's graph."""
 
     pixels: Pixels | None
+    # The unfolded task, if the engine does its decoding.
+    task: Task | None = None
 
     @property
     def inputs(self) -> Signature:
@@ -26,4 +29,6 @@ class FoldedReference(Reference):
         stored = super().read(file)
         if self.pixels and file in (INPUTS, CORNER_INPUTS):
             return map(self.pixels.recovered, stored)
+        if (task := self.task) and file in (OUTPUTS, CORNER_OUTPUTS):
+            return (outputs and task.final_outputs(outputs) for outputs in stored)
         return stored

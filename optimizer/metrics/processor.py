@@ -13,7 +13,7 @@ from typing import Any
 
 from optimizer.data import PREPARATIONS, Preparation
 from optimizer.errors import InputError
-from optimizer.metrics.task import Task, task_named
+from optimizer.metrics.task import Task, task_from
 
 FILE = "task.json"
 
@@ -36,9 +36,9 @@ class Processor:
     def restored(cls, folder: Path) -> Processor:
         try:
             settings = json.loads((folder / FILE).read_bytes())
-            name, preprocessing, raw = settings.pop("name"), settings.pop("preprocessing"), settings.pop("raw")
+            preprocessing, raw = settings.pop("preprocessing"), settings.pop("raw")
             preparation = PREPARATIONS[preprocessing.pop("kind")].restored(preprocessing, folder)
-            return cls(task_named(name).model_validate(settings, context={"inert": True}), preparation, raw)
+            return cls(task_from(settings), preparation, raw)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, InputError) as error:
             raise InputError(
                 f"{folder / FILE} cannot be used ({' '.join(str(error).split())}). "

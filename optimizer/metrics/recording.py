@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from optimizer.metrics import summary
 from optimizer.metrics.evaluation import CornerOutputs, Evaluation, Evaluator
 from optimizer.metrics.reference import CORNER_INPUTS, CORNER_OUTPUTS, INPUTS, Reference, padding_extras
 from optimizer.metrics.request import Request
@@ -20,6 +21,7 @@ from optimizer.tensors import arrays
 from optimizer.tensors.arrays import Feed
 
 _KEPT_BYTES = 2**25
+_DRAWN = 6
 _VERDICT = "verdict.json"
 
 Feeds = Callable[[], Iterable[Feed]]
@@ -69,12 +71,20 @@ class Recording:
             (self.folder / f"{name}.evaluation").write_text(evaluation.model_dump_json(), encoding="utf-8")
         return True
 
+    def _stored(self) -> dict[str, Evaluation]:
+        stored = {p.stem: Evaluation.model_validate_json(p.read_bytes()) for p in self.folder.glob("*.evaluation")}
+        return {name: found.for_task(self.request.scored_by) for name, found in stored.items()}
+
+    def most_changed(self) -> list[str]:
+        """The names of the samples that the report will draw. None are known where users' functions judge."""
+        changed = (summary.most_changed(evaluation)[:_DRAWN] for evaluation in self._stored().values())
+        return sorted({sample["name"] for samples in changed for sample in samples if "name" in sample})
+
     def verdict(self) -> Verdict:
         if (self.folder / _VERDICT).exists():
             return Verdict.from_json(json.loads((self.folder / _VERDICT).read_bytes()))
         if not self.request.functions:
-            stored = {p.stem: Evaluation.model_validate_json(p.read_bytes()) for p in self.folder.glob("*.evaluation")}
-            return self.judge({name: found.for_task(self.request.scored_by) for name, found in stored.items()})
+            return self.judge(self._stored())
         evaluator, found = self._evaluator(lambda: arrays.read(self.folder / INPUTS)), {}
         for path in self.folder.glob("*.corners"):
             outputs = arrays.read(path.with_suffix(".arrays"))

@@ -60,6 +60,8 @@ class Scoring:
         self._labelled = batch.labels is not None or TRUTH in batch.extras
         sides = (samples(dict(outputs), batch.extras, batch.labels, batch.size) for outputs in (batch.outputs, got))
         for before, after in zip(*sides, strict=True):
+            if len(self._engine) == task.most_tallies:
+                return
             wanted, result = task.decode(before), task.decode(after)
             self._reference.append(_arrays(task.tally(wanted, wanted, before)))
             self._engine.append(_arrays(task.tally(result, wanted, after)))

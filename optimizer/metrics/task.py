@@ -11,6 +11,8 @@ Its fields are the keys of `task:` in a recipe, and its settings in a release. I
     limits(tallies, allowed) -> dict      the default gates
     change(tally), show(result, sample)   for the report's samples that changed most
 
+With `folded`, `append_to` and `final_outputs`, the pass `fold` can move its decoding into an engine.
+
 Planning imports a task's module, so it imports numpy from `optimizer.system.lazy`, and other libraries where it uses
 them.
 """
@@ -35,6 +37,7 @@ from optimizer.system import plugins
 from optimizer.tensors.arrays import Array, Feed
 
 if TYPE_CHECKING:
+    from calibration.rewrites.ends import Ends
     from optimizer.frameworks.companions import Companions
     from optimizer.metrics.measures import Measure
     from optimizer.metrics.tolerances import Tolerance
@@ -74,6 +77,9 @@ class Clues:
     run_trial: Callable[[], Feed]
     # The names that the data's annotations give their classes, by their own ids.
     categories: Mapping[int, str] = field(default_factory=dict)
+    # Whether the data is raw items, and whether each is a pair of texts.
+    raw: bool = True
+    paired: bool = False
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -139,6 +145,8 @@ class View(Record):
     """A result as the report draws it."""
 
     text: str = ""
+    # What the model was asked, where `text` does not hold that.
+    prompt: str = ""
     # In `text`, each with its `start`, `end` and `label`.
     spans: list[dict[str, Any]] = []
     # In the pixels of the sample's image, each with its `box`, `label` and `score`.
@@ -168,6 +176,8 @@ class Task(Options):
     scores: ClassVar[Mapping[str, Score]] = {}
     # Whether whole-number labels may be classes of an output, which `top1` then judges by default.
     has_classes: ClassVar[bool] = True
+    # How many samples are tallied, where tallies are large. The gates on tensors see them all.
+    most_tallies: ClassVar[int | None] = None
 
     @classmethod
     def recognise(cls, model: Clues) -> Certainty:
@@ -213,6 +223,18 @@ class Task(Options):
     def show(self, result: Any, sample: Sample) -> View:
         return View(text=str(result))
 
+    def folded(self) -> Self:
+        """The task of an engine that has `append_to`'s nodes. Raises InputError if there is nothing to append."""
+        raise InputError(f"the task `{self.name}` has no decoding that a graph can hold. Set `postprocess: false`.")
+
+    def append_to(self, ends: Ends) -> None:
+        """Add the decoding to the model, whose outputs then are what `final_outputs` makes of them."""
+        raise NotImplementedError
+
+    def final_outputs(self, outputs: Feed) -> Feed:
+        """What `append_to`'s nodes should compute, by NumPy, for the gates to hold the engine against."""
+        raise NotImplementedError
+
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name} | self.model_dump(mode="json")
 
@@ -226,3 +248,9 @@ def task_named(name: str) -> type[Task]:
         raise InputError(f"`{name}` is not a task. {suggest(name, task_names())}")
     found: type[Task] = plugins.load(plugins.TASKS, name)
     return found
+
+
+def task_from(stored: Mapping[str, Any]) -> Task:
+    """The reverse of `Task.to_json`."""
+    settings = {key: value for key, value in stored.items() if key != "name"}
+    return task_named(stored["name"]).model_validate(settings, context={"inert": True})

@@ -24,12 +24,13 @@ class Tolerance:
     sample_error: float
     score_shift: float
     kl: float
-    box_agreement: float
-    box_iou: float
+    # The least share of the reference's boxes, entities or neighbours that stay, and overlap of its boxes or masks.
+    recall: float
+    overlap: float
 
     def scaled(self, factor: float) -> Tolerance:
         """For `factor` times the harm. What a score loses grows as the errors' squares do."""
-        floors = ("agreement", "decisions", "rare_values", "cosine", "box_agreement", "box_iou")
+        floors = ("agreement", "decisions", "rare_values", "cosine", "recall", "overlap")
         errors = ("relative_error", "scaled_error", "channel_error", "sample_error", "score_shift")
         changed = {name: round(max(1 - (1 - getattr(self, name)) * factor, 0), 9) for name in floors}
         return replace(self, **changed, **{name: round(getattr(self, name) * factor**0.5, 9) for name in errors})
@@ -60,8 +61,8 @@ TOLERANCES = {
         sample_error=0.1,
         score_shift=0.01,
         kl=0.001,
-        box_agreement=0.995,
-        box_iou=0.995,
+        recall=0.995,
+        overlap=0.995,
     ),
     FP16.name: Tolerance(
         drop=0.005,
@@ -76,8 +77,8 @@ TOLERANCES = {
         sample_error=0.3,
         score_shift=0.03,
         kl=0.01,
-        box_agreement=0.98,
-        box_iou=0.98,
+        recall=0.98,
+        overlap=0.98,
     ),
     BF16.name: Tolerance(
         drop=0.01,
@@ -92,8 +93,8 @@ TOLERANCES = {
         sample_error=0.5,
         score_shift=0.08,
         kl=0.025,
-        box_agreement=0.95,
-        box_iou=0.93,
+        recall=0.95,
+        overlap=0.93,
     ),
     INT8.name: Tolerance(
         drop=0.01,
@@ -108,8 +109,8 @@ TOLERANCES = {
         sample_error=0.5,
         score_shift=0.08,
         kl=0.025,
-        box_agreement=0.9,
-        box_iou=0.9,
+        recall=0.9,
+        overlap=0.9,
     ),
 }
 

@@ -145,8 +145,8 @@ def _hide_private(engine: records.EngineEntry, recipe: Recipe) -> None:
     redact_engine(engine, recipe.document.secrets)
     if not recipe.store_samples:
         for sample in engine.changed:
-            sample.pop("name", None)
-            sample.pop("views", None)
+            for key in ("name", "views", "picture"):
+                sample.pop(key, None)
 
 
 def _portable(text: str, store: Store) -> str:

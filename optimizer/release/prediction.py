@@ -132,7 +132,8 @@ class Predictor:
         found: list[Sample] = []
         for preparation, group in groupby(values, self._preparation):
             for batch in self._batches(preparation, list(group)):
-                found += samples(self._outputs(batch.feed), batch.extras, None, feeds.batch_size(batch.feed))
+                extras = batch.extras | padding_extras(batch.feed)
+                found += samples(self._outputs(batch.feed), extras, None, feeds.batch_size(batch.feed))
         if len(found) != len(values):
             raise InputError(f"it holds {len(found)} samples. Give each sample as an item of its own.")
         task = self.processor.task

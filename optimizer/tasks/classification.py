@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import PositiveInt
 
@@ -12,7 +12,10 @@ from optimizer.errors import InputError
 from optimizer.options import AnyCase, Names, Share
 from optimizer.system.lazy import np
 from optimizer.tasks import Certainty, Clues, Floor, Limit, Ratio, Sample, Score, Tally, Task, Tolerance, View, heads
-from optimizer.tensors.arrays import Array
+from optimizer.tensors.arrays import Array, Feed
+
+if TYPE_CHECKING:
+    from calibration.rewrites.ends import Ends
 
 _NAMED_SCORES = re.compile("logit|prob|class|softmax", re.IGNORECASE)
 _LINEAR = ("Gemm", "MatMul", "Add", "Conv")
@@ -41,8 +44,11 @@ def _is_multi_label(model: Clues, output: str, width: int) -> bool:
     if width == 1 or model.last_operators[output] in ("Softmax", "LogSoftmax"):
         return False
     labels = model.labels
-    several = labels is not None and labels.shape[1:] == (width,) and np.isin(labels, (0, 1)).all()
-    return model.last_operators[output] == "Sigmoid" or bool(several and (np.sum(labels, axis=1) != 1).any())
+    if model.last_operators[output] == "Sigmoid":
+        return True
+    if labels is None or labels.shape[1:] != (width,):
+        return False
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) != 1).any())
 
 
 def _gives_probabilities(model: Clues, output: str) -> bool:
@@ -89,10 +95,10 @@ class Classification(Task):
         if problem == "regression" or (heads.has_targets(model, width) and last != "Softmax" and not problem):
             return Certainty.NO
         if width == 1:
-            sure = (problem or last == "Sigmoid" or model.labels is not None) and not heads.may_rerank(model)
+            sure = (bool(problem) or last == "Sigmoid" or model.labels is not None) and not heads.may_rerank(model)
         else:
             named = model.architecture or _NAMED_SCORES.search(output) or _class_names(model, width)
-            sure = named or model.labels is not None or last in ("Softmax", "LogSoftmax")
+            sure = bool(named) or model.labels is not None or last in ("Softmax", "LogSoftmax")
         return Certainty.SURE if sure else Certainty.POSSIBLE
 
     def fitted(self, model: Clues) -> Self:
@@ -111,13 +117,14 @@ class Classification(Task):
         }
         return self.model_copy(update=settings)
 
+    def _activated(self, scores: Array) -> Array:
+        if self.activation == "softmax":
+            return np.asarray(np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)))
+        return np.exp(-np.logaddexp(0, -scores)) if self.activation == "sigmoid" else scores
+
     def decode(self, sample: Sample) -> Array:
         """Each class's probability."""
-        scores = np.ravel(sample.output(self.output or "")).astype(float)
-        if self.activation == "softmax":
-            scores = np.exp(scores - np.logaddexp.reduce(scores))
-        elif self.activation == "sigmoid":
-            scores = np.exp(-np.logaddexp(0, -scores))
+        scores = self._activated(np.ravel(sample.output(self.output or "")).astype(float)[None])[0]
         # One score is a choice between two classes, unless it has a name of its own.
         binary = len(scores) == 1 and len(self.labels) != 1 and not self.multi_label
         return np.concatenate([1 - scores, scores]) if binary else scores
@@ -155,3 +162,16 @@ class Classification(Task):
 
     def show(self, result: Array, sample: Sample) -> View:
         return View(text=", ".join(f"{each['label']} {each['score']:.2f}" for each in self.predicted(result)[:_SHOWN]))
+
+    def folded(self) -> Self:
+        return self.model_copy(update={"activation": "none"})
+
+    def append_to(self, ends: Ends) -> None:
+        if self.activation != "none":
+            scores = ends.output(name := self.output or "")
+            softmax = self.activation == "softmax"
+            ends.give(ends.add("Softmax", scores, axis=1) if softmax else ends.add("Sigmoid", scores), name)
+
+    def final_outputs(self, outputs: Feed) -> Feed:
+        name = self.output or ""
+        return outputs | {name: self._activated(outputs[name].astype(np.float32))}

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -20,7 +20,10 @@ from optimizer.metrics.limits import BOX_METRICS, Drift, Matching
 from optimizer.options import AnyCase, Names, Share
 from optimizer.system.lazy import np
 from optimizer.tasks import Certainty, Clues, Floor, Limit, Measure, Sample, Score, Tally, Task, Tolerance, View
-from optimizer.tensors.arrays import Array
+from optimizer.tensors.arrays import Array, Feed
+
+if TYPE_CHECKING:
+    from calibration.rewrites.ends import Ends
 
 Layout = Literal["yolov5", "yolov8", "end-to-end", "detr", "detr-sigmoid", "boxes"]
 # In a row of these, how many numbers come before the classes' scores. Their boxes need non-maximum suppression.
@@ -31,6 +34,8 @@ _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _FAINTEST, _MOST_FAINT = 0.001, 100
 # With fewer boxes than this, the gates on tensors stay.
 _ENOUGH = 30
+# The output of a folded engine, and how many rows it has for a DETR.
+_FOLDED, _QUERIES = "detections", 100
 
 
 def _metadata(model: Clues, key: str) -> Any:
@@ -117,7 +122,8 @@ class Detection(Task):
     score: Share | None = None
     """The threshold that the detector is deployed with. The default is 0.25 for a YOLO, and else 0.5."""
     iou: Share | None = None
-    """For `yolov5` and `yolov8`: a box that overlaps a better one of its class by more is dropped. The default is 0.45."""
+    """For `yolov5` and `yolov8`: a box that overlaps a better one of its class by more is dropped.
+    The default is 0.45."""
     max_detections: PositiveInt | None = None
     """The most boxes in an image. The default is 300 for `yolov5` and `yolov8`, and else all."""
     clip: bool | None = None
@@ -316,8 +322,8 @@ class Detection(Task):
             # Among few boxes, one that changes says little.
             found["map"] = Floor(max_drop=max(allowed.drop, 1 / max(true_boxes, 10)))
         if count := self._count(tallies):
-            kept = Matching(min=min(allowed.box_agreement, 1 - 1 / max(count, 2)))
-            found |= {"box_recall": kept, "box_precision": kept, "box_iou": Matching(min=allowed.box_iou)}
+            kept = Matching(min=min(allowed.recall, 1 - 1 / max(count, 2)))
+            found |= {"box_recall": kept, "box_precision": kept, "box_iou": Matching(min=allowed.overlap)}
             found["score_drift"] = Drift(max=allowed.score_shift)
         return found
 
@@ -334,3 +340,37 @@ class Detection(Task):
 
     def show(self, result: Boxes, sample: Sample) -> View:
         return View(boxes=self.predicted(result))
+
+    @property
+    def _faintest_folded(self) -> float:
+        """Below the threshold, so that the gates can tell a box that wavers about it from one that is lost."""
+        return self.threshold / 2
+
+    def folded(self) -> Self:
+        if self.layout not in (*CANDIDATES, "detr"):
+            raise InputError(f"the layout {self.layout} is not one whose decoding can be folded. Remove `postprocess`.")
+        return self.model_copy(
+            update={"layout": "end-to-end", "outputs": (_FOLDED,), "iou": None, "channels_first": None}
+        )
+
+    def append_to(self, ends: Ends) -> None:
+        from optimizer.metrics import box_graphs
+
+        first, *others = map(ends.output, self.outputs)
+        most, least = self.max_detections or _QUERIES, self._faintest_folded
+        if self.layout == "detr":
+            rows = box_graphs.from_queries(ends, first, *others)
+        else:
+            first = ends.add("Transpose", first, perm=[0, 2, 1]) if self.channels_first else first
+            rows = box_graphs.from_candidates(ends, first, objectness=self.layout == "yolov5")
+            rows = box_graphs.suppressed(ends, rows, self.iou or 0.0, most, least)
+        ends.give(box_graphs.best(ends, rows, most, least), _FOLDED, (most, 6))
+
+    def final_outputs(self, outputs: Feed) -> Feed:
+        size = len(outputs[self.outputs[0]])
+        final = np.zeros((size, self.max_detections or _QUERIES, 6), np.float32)
+        for row, own in enumerate(final):
+            found = self._read(Sample(outputs, {}, None, slice(row, row + 1), size)).best_first()
+            kept = found.above(self._faintest_folded).rows[: len(own)]
+            own[: len(kept)] = kept
+        return {_FOLDED: final}

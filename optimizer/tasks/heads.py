@@ -53,7 +53,7 @@ def chosen(model: Clues, output: str | None) -> tuple[str, int]:
 def may_rerank(model: Clues) -> bool:
     """Whether a single score may be a passage's relevance to a query."""
     cross_encoder = model.config.keys() & {"sbert_ce_default_activation_function", "sentence_transformers"}
-    return model.items == "text" and (model.grouped or bool(cross_encoder))
+    return model.items == "text" and ((model.grouped and model.paired) or bool(cross_encoder))
 
 
 def has_targets(model: Clues, width: int) -> bool:

@@ -9,22 +9,25 @@ import sys
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from optimizer.api import MODEL, Artifact
-from optimizer.cli.discovery import Found, Spec, discover
+from optimizer.cli import serving_shapes
+from optimizer.cli.columns import Spec
+from optimizer.cli.discovery import Found, discover
 from optimizer.cli.terminal import progress
 from optimizer.errors import InputError
-from optimizer.frameworks.companions import Companions
-from optimizer.metrics import boxes
+from optimizer.metrics.task import Task
 from optimizer.options import usercode
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.pipeline.scheduler import Listener
-from optimizer.recipe.parse import read_recipe
+from optimizer.recipe.defaults import SOURCE, TASK
+from optimizer.recipe.parse import Recipe, read_recipe
 from optimizer.runs import partial_run
 from optimizer.storage.files import write_text
-from optimizer.system.targets import Target
+from optimizer.tensors.profiles import CORNERS, Profile
 
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
@@ -68,43 +71,59 @@ def _random(model: Artifact) -> Found:
     return Found({"validation": {"random": options}}, [remark])
 
 
-def _with_guesses(found: Found, model: Artifact, companions: Companions) -> Found:
-    """With what the model does not say of its images guessed, and pairs read as the model needs them."""
+def _with_guesses(found: Found, model: Artifact, task: Artifact) -> Found:
+    """With what the model does not say of its preprocessing guessed, and pairs read as the model needs them."""
     extra: Spec = {}
-    first = next(iter(found.sets.values()))
-    remarks = list(found.remarks)
-    if "images" in first and not companions.preprocessing() and len(shape := model.inputs[0].shape or ()) == 4:
-        if any(isinstance(size, str) for size in shape[1:]):
-            extra |= {"max_side": 640, "multiple_of": 32}
-        if 3 in (shape[1], shape[3]) and model.inputs[0].dtype.startswith("float"):
-            extra |= _IMAGENET
-        remarks += ["the model does not say how its images are prepared, so this is a guess. Check it"]
-    if isinstance(first.get("column"), list) and model.model.output_names[0] == "embedding":
+    first, remarks = found.sets["validation"], list(found.remarks)
+    processor, shape = task.processor, model.inputs[0].shape or ()
+    if guessed := task.meta["guessed"]:
+        extra = processor.preparation.model_dump(mode="json", include=set(guessed) - {"scale"}, exclude_defaults=True)
+        if "images" in first and not extra and len(shape) == 4:
+            if any(isinstance(size, str) for size in shape[1:]):
+                extra |= {"max_side": 640, "multiple_of": 32}
+            if 3 in (shape[1], shape[3]) and model.inputs[0].dtype.startswith("float"):
+                extra |= _IMAGENET
+        extra["guessed"] = True
+        remarks += ["the model does not say how its inputs are prepared. Check the guess, and then remove `guessed`"]
+    if isinstance(first.get("column"), list) and processor.task.name == "embedding":
         extra["pairs"] = "separate"
-    return Found({name: spec | extra for name, spec in found.sets.items()}, remarks)
+    sets = {name: spec | extra for name, spec in found.sets.items()}
+    if not processor.task.name.endswith("generation") and processor.task.name != "text-to-text":
+        sets = {name: {key: value for key, value in spec.items() if key != "target"} for name, spec in sets.items()}
+    return Found(sets, remarks)
 
 
-def _passes(targets: Sequence[Target], found: Found, model: Artifact) -> Iterator[str]:
-    calibrated = "calibration" in found.sets
+def _task_lines(task: Artifact) -> Iterator[str]:
+    name = task.processor.task.name
+    if others := " or ".join(choice for choice in task.meta["choices"] if choice != name):
+        yield f"# task: {name}      # a guess, which may also be {others}. Remove the first `#` to confirm one"
+    elif name != Task.name:
+        yield f"task: {name}"
+
+
+def _goal_lines(found: Found, profile: Profile | None) -> Iterator[str]:
     validation = found.sets["validation"]
-    usable = [p for p in targets[0].runtime.precisions if calibrated or p != "int8"]
-    yield from ("passes:", "  - export", "  - simplify")
-    yield "  - shapes            # spans the data; or write `profiles: [{NAME: {min: .., opt: .., max: ..}}]`"
-    if calibrated:
-        yield "  - calibrate"
-    if usable[:1] == ["int8"]:
-        yield "  - int8              # if parity fails: `int8: {budget: {agreement: {min: 0.99}}}`"
-    elif usable:
-        yield f"  - {usable[0]}"
-    yield from ("  - build", "  - inspect")
     if validation.get("pairs") and "label" in validation:
-        yield "  - parity: {metrics: {spearman: {max_drop: 0.01}, cosine: {min: 0.98}}}"
-    elif "images" in validation and boxes.readable(model.model.output_names):
-        extra = ", map: {max_drop: 0.01}" if "annotations" in validation else ""
-        yield f"  - parity: {{metrics: {{box_agreement: {{min: 0.95}}{extra}}}}}"
+        yield "goal: {within: 1%, metrics: {spearman: {max_drop: 1%}}}"
     else:
-        yield "  - parity            # the defaults for the precision; or `metrics: {top1: {max_drop: 1%}}`"
-    yield "  - benchmark" if usable else "  - benchmark: {baseline: false}"
+        yield "goal: {within: 1%}      # the fastest engine that keeps the task's score; or add `minimize: size`"
+    if profile:
+        yield from ("passes:", "  - shapes:", "      profiles:")
+        for name, span in profile.items():
+            yield f"        {_yaml_value(name, Path())}: {{{', '.join(f'{key}: {span[key]}' for key in CORNERS)}}}"
+
+
+@contextmanager
+def _drafted(path: Path, lines: Sequence[str]) -> Iterator[Recipe]:
+    """The recipe of these lines, as if it were at `path`."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        write_text(draft, "\n".join(lines))
+        yield read_recipe(draft)
+    except InputError as error:
+        raise InputError(re.sub(rf"{re.escape(str(draft))}:\d+: ", "", str(error))) from error
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _compose(arguments: Namespace, listener: Listener) -> tuple[str, list[str]]:
@@ -125,24 +144,23 @@ def _compose(arguments: Namespace, listener: Listener) -> tuple[str, list[str]]:
     head = ["version: 1", f"name: {_yaml_value(name, home)}", f"model: {_yaml_value(reference, home)}"]
     head += [f"target: {arguments.target}      # or onnxruntime-cuda, tensorrt, openvino, litert, auto, or a list"]
     found = discover(arguments.data) if arguments.data else None
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        write_text(draft, "\n".join([*head, *(_data_lines(found.sets, home) if found else ())]))
-        recipe = read_recipe(draft)
-        with partial_run(
-            recipe, plan_steps(recipe), ["export"], cache_dir=arguments.cache_dir, jobs=None, listener=listener
-        ) as plan:
-            exported = plan.results["export"].outputs["model"]
-            found = _with_guesses(found, exported, Companions(recipe.model, home)) if found else _random(exported)
+    profile = None
+    with _drafted(path, [*head, *(_data_lines(found.sets, home) if found else ())]) as recipe:
+        steps = plan_steps(recipe)
+        wanted = [SOURCE, *(name for name, step in steps.items() if step.name == TASK)]
+        with partial_run(recipe, steps, wanted, cache_dir=arguments.cache_dir, jobs=None, listener=listener) as plan:
+            exported, task = plan.results[SOURCE].outputs["model"], plan.results[wanted[-1]].outputs
+            head += _task_lines(task["task"])
+            defaults = task["preparation"].meta["options"]
+            found = _with_guesses(found, exported, task["task"]) if found else _random(exported)
             sides = {"input": exported.model.inputs, "output": exported.model.outputs}
-    except InputError as error:
-        raise InputError(re.sub(rf"{re.escape(str(draft))}:\d+: ", "", str(error))) from error
-    finally:
-        draft.unlink(missing_ok=True)
+    body = list(_data_lines(found.sets, home))
+    with _drafted(path, [*head, *body]) as recipe:
+        if recipe.data["validation"].raw:
+            profile = serving_shapes.profile([d.with_defaults(defaults) for d in recipe.data.values()], exported.inputs)
     ports = [f"# {side:<6} {' '.join(str(tensor).split())}" for side, tensors in sides.items() for tensor in tensors]
-    passes = _passes(recipe.targets, found, exported)
     notes = [f"# {line}" for remark in found.remarks for line in textwrap.wrap(f"Note: {remark}.", 110)]
-    return "\n".join([*ports, *head, *notes, *_data_lines(found.sets, home), *passes, ""]), found.remarks
+    return "\n".join([*ports, *head, *notes, *body, *_goal_lines(found, profile), ""]), found.remarks
 
 
 def main(arguments: Namespace) -> None:

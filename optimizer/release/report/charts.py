@@ -79,7 +79,8 @@ def trade_off(engines: Sequence[EngineEntry]) -> tuple[str, list[Point]]:
         if "speedup" in found:
             label = f"FP32@{name.partition('@')[2]}"
             latency = points[name].latency * found["speedup"]
-            points.setdefault(label, Point(label, latency, found.get(f"reference_{metric}", 1.0), "reference"))
+            itself = 0.0 if metric.endswith("error") else 1.0
+            points.setdefault(label, Point(label, latency, found.get(f"reference_{metric}", itself), "reference"))
     return metric, sorted(points.values(), key=lambda point: point.latency)
 
 

@@ -10,7 +10,7 @@ from jinja2 import Environment, FileSystemBytecodeCache, FileSystemLoader, Stric
 from pydantic import ValidationError
 
 from optimizer.release.manifest import EngineEntry, Manifest
-from optimizer.release.report import charts, summary
+from optimizer.release.report import charts, samples, summary
 from optimizer.storage.records import Record
 
 
@@ -45,7 +45,7 @@ def _templates() -> Environment:
         # Compiling the templates would be a large part of a cached run.
         bytecode_cache=FileSystemBytecodeCache(),
     )
-    environment.globals |= {"summary": summary, "charts": charts, "zip": zip}
+    environment.globals |= {"summary": summary, "charts": charts, "samples": samples, "zip": zip}
     return environment
 
 

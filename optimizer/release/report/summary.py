@@ -10,7 +10,12 @@ from optimizer.release.manifest import EngineEntry, GateEntry, Manifest
 COLUMNS = ("Engine", "Size", "Precision", "Accuracy", "Latency", "Verdict")
 GATE_COLUMNS = ("Step", "Gate", "Value", "Interval", "Threshold", "Result")
 # The one that says most of a model comes first.
-SCORES = ("top1", "map", "spearman", "box_agreement", "mask_iou", "agreement", "decisions", "cosine", "scaled_error")
+SCORES = (
+    *("top1", "f1", "nmse", "map", "mean_iou", "ndcg", "entity_f1", "answer_f1", "wer", "perplexity", "spearman"),
+    *("box_agreement", "box_recall", "mask_iou", "mask_agreement", "neighbour_recall", "order_agreement"),
+    *("entity_agreement", "answer_agreement", "transcript_error", "label_agreement", "token_agreement"),
+    *("agreement", "decisions", "cosine", "scaled_error"),
+)
 _SCORES_SHOWN = 2
 _SHARES = ("top1", "top5", "agreement", "decisions", "allclose")
 

@@ -1,0 +1,112 @@
+"""From an audio file to a model's input: decoding, resampling and normalising."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any, ClassVar, Self
+
+from pydantic import PositiveInt
+
+from optimizer.data.preparation import Batch, Preparation
+from optimizer.frameworks.companions import Companions
+from optimizer.system import tools
+from optimizer.system.lazy import np
+from optimizer.tensors.arrays import Array
+from optimizer.tensors.signature import Signature, Tensor
+
+_CONFIG = "preprocessor_config.json"
+# In Transformers' config, the key of each of our settings.
+_KEYS = {"sampling_rate": "sampling_rate", "normalize": "do_normalize"}
+
+
+def _sound_input(inputs: Signature) -> Tensor | None:
+    """The one input that takes sound. None if there are others, but for a mask."""
+    found = [tensor for tensor in inputs if "mask" not in tensor.name]
+    return found[0] if len(found) == 1 and found[0].dtype.startswith("float") else None
+
+
+class Listening(Preparation):
+    kind: ClassVar[str] = "audio"
+
+    sampling_rate: PositiveInt = 16000
+    """The rate that the model takes. Files are resampled to it, and their channels averaged."""
+    normalize: bool = False
+    """Give each clip a mean of 0 and a variance of 1."""
+    guessed: bool = False
+    """These settings are a guess, and every run warns of that. `optimize init` writes it. Remove it to confirm them."""
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("soundfile", "soxr")
+
+    @classmethod
+    def for_model(cls, model: Companions, inputs: Signature) -> Self | None:
+        listens = _sound_input(inputs) and "sampling_rate" in model.settings(_CONFIG)
+        return cls().completed(model) if listens else None
+
+    def completed(self, model: Companions) -> Self:
+        config = model.settings(_CONFIG)
+        return self.with_defaults({ours: config[theirs] for ours, theirs in _KEYS.items() if theirs in config})
+
+    def guess(self, defaults: Mapping[str, Any], inputs: Signature) -> dict[str, Any]:
+        unconfirmed = self.guessed or self.model_fields_set.isdisjoint(_KEYS)
+        return self.model_dump(include=set(_KEYS)) if unconfirmed else {}
+
+    def _decoded(self, item: Any) -> tuple[Array, int]:
+        """Frames by channels, and their rate."""
+        import soundfile
+
+        if isinstance(item, Mapping):
+            item = item["array"], item["sampling_rate"]
+        if isinstance(item, str | os.PathLike) or hasattr(item, "read"):
+            try:
+                return soundfile.read(item, dtype="float32", always_2d=True)  # type: ignore[no-any-return]
+            except soundfile.LibsndfileError as error:
+                cause = "does not exist" if not hasattr(item, "read") and not os.path.exists(item) else ""  # noqa: PTH110
+                cause = cause or f"cannot be read as audio ({error.error_string})"
+                raise self.error(f"{item} {cause}. Give a WAV, FLAC, OGG or MP3 file.") from error
+        with_rate = isinstance(item, tuple | list) and len(item) == 2 and np.ndim(item[0]) > 0
+        samples, rate = (np.asarray(item[0]), int(item[1])) if with_rate else (np.asarray(item), self.sampling_rate)
+        if samples.dtype in (np.int16, np.int32):
+            samples = samples / -np.iinfo(samples.dtype).min
+        if samples.dtype.kind != "f" or samples.ndim not in (1, 2):
+            raise self.error("this is no audio. Give a path, an array of samples, or such an array and its rate.")
+        frames = samples[:, None] if samples.ndim == 1 else samples
+        return (frames.T if 0 < len(frames) < frames.shape[1] else frames).astype(np.float32), rate
+
+    def waveform(self, item: Any) -> Array:
+        tools.require(self.packages, "audio data")
+        import soxr
+
+        frames, rate = self._decoded(item)
+        if not frames.size:
+            raise self.error(f"{item if isinstance(item, str | os.PathLike) else 'the clip'} is empty. Remove it.")
+        mono = frames.mean(axis=1)
+        mono = mono if rate == self.sampling_rate else soxr.resample(mono, rate, self.sampling_rate)
+        return np.asarray((mono - mono.mean()) / np.sqrt(mono.var() + 1e-7) if self.normalize else mono)
+
+    def _fitted(self, item: Any, tensor: Tensor) -> tuple[Array, Array]:
+        """The clip as the input takes it, and which of its samples are not padding."""
+        samples = self.waveform(item)
+        shape = tensor.shape or ("?", "?")
+        length = shape[-1] if isinstance(shape[-1], int) else len(samples)
+        if len(samples) > length:
+            raise self.error(
+                f"{item if isinstance(item, str | os.PathLike) else 'the clip'} lasts "
+                f"{len(samples) / self.sampling_rate:.1f} s, and the model takes {length / self.sampling_rate:.1f} s. "
+                "Cut it into shorter clips."
+            )
+        padded = np.pad(samples, (0, length - len(samples))).reshape(*[1] * (len(shape) - 2), length)
+        return padded, np.arange(length) < len(samples)
+
+    def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
+        """Each item is a file's path, an array of samples at the model's rate, or an array and its rate."""
+        if (tensor := _sound_input(inputs)) is None:
+            listed = ", ".join(map(str, inputs))
+            raise self.error(f"audio feeds one float input, and the model has {listed}. Use `npz` or `loader`.")
+        # Padding changes what most speech models hear, so clips of different lengths share no batch.
+        for _, group in groupby((self._fitted(item, tensor) for item in items), key=lambda clip: clip[0].shape):
+            clips, masks = map(np.stack, zip(*group, strict=True))
+            yield Batch({each.name: clips if each is tensor else masks for each in inputs})

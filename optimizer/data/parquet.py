@@ -1,0 +1,97 @@
+"""Parquet tables of numbers: a column for each of the model's inputs, or for each feature of its one input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+from optimizer.data import tables
+from optimizer.data.base import GROUPS, NAMES, DataSet
+from optimizer.data.preparation import Batch
+from optimizer.errors import suggest
+from optimizer.options import InputPath, Names
+from optimizer.system.lazy import np
+from optimizer.tensors.arrays import Array, Feed
+from optimizer.tensors.signature import Signature, Tensor
+
+
+class Parquet(DataSet):
+    parquet: InputPath
+    """A file, or a folder of its parts. A column that is named like an input feeds it, and may hold lists."""
+    columns: Names = ()
+    """The features of the model's one input, in order. The default is every column but `label` and `group`."""
+    label: str | None = None
+    """The column that holds the labels: numbers, or lists of them, or class names."""
+    classes: Names = ()
+    """The class names, from label 0."""
+    group: str | None = None
+    """The column that `slices: group` divides the samples by."""
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("pyarrow",)
+
+    @property
+    def labelled(self) -> bool:
+        return self.label is not None
+
+    def class_names(self) -> list[str]:
+        return list(self.classes)
+
+    def _sources(self, names: list[str], inputs: Signature) -> dict[str, list[str]]:
+        """The columns that feed each input."""
+        if missing := [name for name in (*self.columns, self.label, self.group) if name and name not in names]:
+            raise self.error(f"{self.parquet.name} has no column `{missing[0]}`. {suggest(missing[0], names)}")
+        if not self.columns and all(tensor.name in names for tensor in inputs):
+            return {tensor.name: [tensor.name] for tensor in inputs}
+        if len(inputs) > 1:
+            if self.columns:
+                raise self.error("`columns` is for a model of one input. Name each column like the input it feeds.")
+            raise self.lacking(next(tensor for tensor in inputs if tensor.name not in names), names)
+        # pandas stores an index that has no name under one of its own.
+        rest = [name for name in names if name not in (self.label, self.group) and not name.startswith("__index")]
+        return {inputs[0].name: list(self.columns or rest)}
+
+    def _values(self, record: Mapping[str, Any], columns: list[str], tensor: Tensor, row: int) -> Array:
+        parts = []
+        for name in columns:
+            try:
+                parts.append(np.array(record[name]))
+            except ValueError:
+                parts.append(np.array(None))
+            if parts[-1].dtype.kind not in "fiub":
+                raise self.error(
+                    f"row {row} of {self.parquet.name} has {str(record[name])[:40]!r} in `{name}`, and not numbers. "
+                    "Fill it in, or list the features with `columns`."
+                )
+        values = parts[0] if len(parts) == 1 else np.concatenate(list(map(np.ravel, parts)))
+        fixed = [size for size in (tensor.shape or ())[1:] if isinstance(size, int)]
+        flattened = len(fixed) + 1 == len(tensor.shape or ()) and values.ndim <= 1 and values.size == np.prod(fixed)
+        return values.reshape(fixed) if flattened else values
+
+    def _labels(self, cells: list[Any]) -> Array:
+        if not any(cell is None or isinstance(cell, str) for cell in cells):
+            return np.array(cells)
+        table = tables.Table(self.parquet, list(range(1, len(cells) + 1)), {"": list(map(str, cells))})
+        return table.labels("", {name: number for number, name in enumerate(self.classes)})
+
+    def read(self, inputs: Signature) -> Iterator[Batch]:
+        table = tables.read_parquet(self.parquet)
+        sources = self._sources(table.column_names, inputs)
+        labels = self._labels(table[self.label].to_pylist()) if self.label else None
+
+        def sample(row: int) -> tuple[int, Feed]:
+            (record,) = table.slice(row, 1).to_pylist()
+            return row, {t.name: self._values(record, sources[t.name], t, row + 1) for t in inputs}
+
+        chosen, size = self.chosen(len(table), labels), self.size_for(inputs)
+        for start in range(0, len(chosen), size):
+            samples = map(sample, chosen[start : start + size].tolist())
+            for _, group in groupby(samples, lambda each: [array.shape for array in each[1].values()]):
+                rows, feeds = map(list, zip(*group, strict=True))
+                extras = {NAMES: np.array([f"{self.title(self.parquet)}:{row + 1}" for row in rows])}
+                if self.group:
+                    extras[GROUPS] = np.array([str(table[self.group][row]) for row in rows])
+                feed = {name: np.stack([each[name] for each in feeds]) for name in sources}
+                yield Batch(feed, None if labels is None else labels[rows], extras)

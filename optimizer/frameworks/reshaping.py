@@ -1,0 +1,107 @@
+"""`export.inputs` for a model that states its own input shapes: other sizes, or a batch that varies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from calibration.graphs import graph
+from calibration.graphs.session import Session
+from optimizer.errors import InputError, suggest
+from optimizer.frameworks import Exported, InputSpec
+from optimizer.tensors import feeds, signature
+from optimizer.tensors.arrays import Feed
+from optimizer.tensors.comparison import distance
+from optimizer.tensors.signature import Tensor, spell
+
+_SIZES = 3
+
+
+def _overridden(own: Tensor, spec: InputSpec) -> Tensor:
+    if own.shape is not None and len(own.shape) != len(spec.shape):
+        raise InputError(f"export.inputs: {spell(spec.shape)} has another number of axes than the model's {own}.")
+    if "dtype" in spec.model_fields_set and spec.dtype != own.dtype:
+        raise InputError(f"export.inputs: the type of the model's input {own} cannot be changed. Remove `dtype`.")
+    return replace(own, shape=spec.shape)
+
+
+def _free_constants(model: ir.Model, batch: int | None) -> None:
+    """Take the old sizes out of the constants that exporters write them into, in place. `batch` is the old one."""
+    editor = graph.Editor(model)
+    for node in list(model.graph):
+        if not node.inputs or graph.is_constant(node.inputs[0]):
+            continue
+        shape = graph.data_input(node).shape
+        if node.op_type == "Reshape" and batch and (sizes := graph.constant(node.inputs[1])) is not None:
+            if len(sizes) and sizes[0] > 0 and sizes[0] % batch == 0 and (-1 not in sizes or sizes[0] == batch):
+                editor.set_input(node, 1, np.array([0 if -1 in sizes else -1, *sizes[1:]]), f"{node.name}/shape")
+                node.attributes.pop("allowzero", None)
+        elif node.op_type == "Resize" and (sizes := graph.constant(graph.operand(node, _SIZES))) is not None:
+            if (
+                shape is not None
+                and shape.is_static()
+                and len(sizes) == len(shape)
+                and not (sizes % shape.numpy()).any()
+            ):
+                editor.set_input(node, 2, (sizes / shape.numpy()).astype(np.float32), f"{node.name}/scales")
+                node.resize_inputs(_SIZES)
+
+
+def _restated(model: ir.Model, inputs: list[Tensor], batch: int | None) -> ir.Model:
+    model = graph.normalize(model.clone())
+    _free_constants(model, batch)
+    for value, tensor in zip(model.graph.inputs, inputs, strict=True):
+        value.shape = None if tensor.shape is None else ir.Shape([None if n == "?" else n for n in tensor.shape])
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
+        ranked = value.is_graph_output() and value.shape is not None
+        value.shape = ir.Shape([None] * len(value.shape or ())) if ranked else None
+    return graph.normalize(model)
+
+
+def _check(
+    old: ir.Model, new: ir.Model, inputs: list[Tensor], specs: Mapping[str, InputSpec], *, batched: bool
+) -> Feed:
+    """Returns inputs that `new` takes. If its batch is new, it must treat samples as `old` does, each by itself."""
+    own = signature.from_json(signature.describe(old)["inputs"])
+    shapes = feeds.filled(inputs, 3, 64)
+    for before, after in zip(own, inputs, strict=True):
+        # A size that was fixed is one that the model is known to take.
+        for axis, (was, now) in enumerate(zip(before.shape or (), after.shape or (), strict=False)):
+            if axis and isinstance(was, int) and isinstance(now, str):
+                shapes[after.name][axis] = was
+    shapes |= {name: list(spec.example) for name, spec in specs.items() if spec.example}
+    feed = feeds.seeded(inputs, shapes, np.random.default_rng(0))
+    way_out = "It was exported with its sizes as constants, so export it again from its framework"
+    try:
+        outputs = Session(new).run(feed)
+        if batched:
+            resized = [
+                replace(a, shape=(*(a.shape or ())[:1], *(b.shape or ())[1:])) for a, b in zip(own, inputs, strict=True)
+            ]
+            wanted = feeds.run_fitted(Session(_restated(old, resized, None)).run, feed, resized)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        listed = ", ".join(f"{name} {spell(shape)}" for name, shape in shapes.items())
+        raise InputError(f"export.inputs: the model does not run on {listed} ({cause}).\n  {way_out}.") from error
+    if batched and distance(wanted, outputs) > 1e-3:
+        raise InputError(f"export.inputs: with another batch, the model mixes its samples up.\n  {way_out}.")
+    return feed
+
+
+def override(exported: Exported, specs: Mapping[str, InputSpec]) -> Exported:
+    old = graph.normalize(exported.model)
+    own = signature.from_json(signature.describe(old)["inputs"])
+    names = [tensor.name for tensor in own]
+    if unknown := [name for name in specs if name not in names]:
+        raise InputError(f"export.inputs: the model has no input `{unknown[0]}`. {suggest(unknown[0], names)}")
+    inputs = [_overridden(tensor, specs[tensor.name]) if tensor.name in specs else tensor for tensor in own]
+    firsts = ((a.shape[0], b.shape[0]) for a, b in zip(own, inputs, strict=True) if a.shape and b.shape)
+    batch = next((was for was, now in firsts if isinstance(was, int) and was != now), None)
+    model = _restated(old, inputs, batch)
+    feed = _check(old, model, inputs, specs, batched=batch is not None)
+    checks = [check for check in exported.checks if all(t.admits(check[0][t.name].shape) for t in inputs)]
+    accepted = {name: list(array.shape) for name, array in feed.items()}
+    return replace(exported, model=model, checks=checks, accepted=accepted)
