@@ -116,7 +116,7 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
     samples = _samples(context, interface.signature) if target.runtime.tunes and not offline else []
     if "fold" in context.inputs:
         fold = Fold.model_validate(context.inputs["fold"].meta)
-        model, interface = fold.applied(model, interface)
+        model, interface = fold.applied(model, interface, gpu=target.runtime.gpu)
         if fold.pixels:
             profiles, samples = list(map(fold.pixels.profile, profiles)), list(map(fold.pixels.recovered, samples))
 

@@ -126,7 +126,8 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     if facts.pooling != "none":
         exported = pooling.add(exported, facts.pooling, normalize=facts.normalize)
     example = {name: list(array.shape) for feed, _ in exported.checks[:1] for name, array in feed.items()}
-    example = example or dict(exported.accepted if options.inputs else {})
+    if options.inputs and not example:
+        example = {name: list(shape) for name, shape in exported.accepted.items()}
     context.give_model(exported.model, example=example, accepted=exported.accepted)
     context.unchanged |= {"original": "model", "fp32": "model"}
     context.warnings += exported.warnings

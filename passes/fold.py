@@ -46,13 +46,13 @@ class Fold(Record):
     # The settings and name of the task whose decoding is appended.
     task: dict[str, Any] | None = None
 
-    def applied(self, model: ir.Model, interface: Interface) -> tuple[ir.Model, Interface]:
+    def applied(self, model: ir.Model, interface: Interface, *, gpu: bool) -> tuple[ir.Model, Interface]:
         """Changes `model`. Use the one that is returned, which has the interface beside it."""
         from calibration.graphs import graph
         from calibration.rewrites import ends
 
         model = graph.raise_opset(model, ends.OPSET)
-        editor, inputs, folded = ends.Ends(model), interface.signature, []
+        editor, inputs, folded = ends.Ends(model, fixed_shapes=gpu), interface.signature, []
         if self.pixels:
             inputs = [self.pixels.tensor(inputs[0])]
             editor.take_pixels(inputs[0].shape or (), **dict(self.pixels))

@@ -100,7 +100,10 @@ def _doubt(task: Task, choices: list[str]) -> str:
 
 
 def _spelt(settings: dict[str, Any]) -> str:
-    return ", ".join(f"{key}: {json.dumps(value).strip(chr(34))}" for key, value in settings.items())
+    return ", ".join(
+        f"{k}: {v:.6g}" if isinstance(v, float) else f"{k}: {v if isinstance(v, str) else json.dumps(v)}"
+        for k, v in settings.items()
+    )
 
 
 def run(options: ForData, context: Context[TaskFacts]) -> None:

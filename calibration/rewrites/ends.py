@@ -19,8 +19,10 @@ Operand = ir.Value | float | Sequence[float] | np.ndarray[Any, Any]
 class Ends:
     """Edits a model in place. `graph.normalize` must follow."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, *, fixed_shapes: bool = False) -> None:
         self.model, self._editor = model, Editor(model)
+        # No tensor's size may depend on the data: TensorRT-RTX, CUDA graphs and DeepStream all need that.
+        self.fixed_shapes = fixed_shapes
 
     def add(self, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
         """A node's output. Python's floats become FP32 constants, and its integers 64-bit ones."""

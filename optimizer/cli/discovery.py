@@ -11,7 +11,8 @@ import yaml
 
 from optimizer.cli import columns
 from optimizer.cli.columns import LABELS, Spec
-from optimizer.data import annotations, audio, corpora, images, masks, tables
+from optimizer.data import audio, corpora, images, masks, tables
+from optimizer.data.annotations import YAML_SUFFIXES, yolo_folder
 from optimizer.errors import InputError
 from optimizer.storage import digests
 from optimizer.storage.files import read_text
@@ -38,7 +39,7 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _yolo_config(folder: Path) -> Path | None:
-    configs = (path for path in _children(folder) if path.suffix.lower() in annotations.YAML_SUFFIXES)
+    configs = (path for path in _children(folder) if path.suffix.lower() in YAML_SUFFIXES)
     return next((path for path in configs if re.search("^names *:", read_text(path), re.MULTILINE)), None)
 
 
@@ -56,7 +57,7 @@ def _truth(folder: Path, homes: list[Path]) -> Spec:
     """The boxes or masks of a folder of images."""
     if coco := _coco(folder, homes):
         return {"annotations": coco}
-    labels = Path(annotations.yolo_folder(str(folder)))
+    labels = Path(yolo_folder(str(folder)))
     stems = {path.stem for path in digests.files_in(folder) if path.suffix.lower() in images.EXTENSIONS}
     if labels.is_dir() and any(path.suffix == ".txt" and path.stem in stems for path in digests.files_in(labels)):
         config = next(filter(None, map(_yolo_config, homes)), None)
@@ -153,7 +154,7 @@ def _by_names(root: Path) -> dict[str, Spec]:
 def discover(path: Path) -> Found:
     if not path.exists():
         raise InputError(f"--data: {path} does not exist.")
-    config = path if path.suffix.lower() in annotations.YAML_SUFFIXES else _yolo_config(path)
+    config = path if path.suffix.lower() in YAML_SUFFIXES else _yolo_config(path)
     sets = (_by_yolo_config(config) if config else {}) or _by_names(path)
     if len(sets) == 2 and sets["calibration"] != sets["validation"]:
         return Found(sets | {"calibration": sets["calibration"] | {"limit": _CALIBRATION_SAMPLES}}, [])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic import PositiveInt
@@ -64,8 +65,8 @@ class Listening(Preparation):
             try:
                 return soundfile.read(item, dtype="float32", always_2d=True)  # type: ignore[no-any-return]
             except soundfile.LibsndfileError as error:
-                cause = "does not exist" if not hasattr(item, "read") and not os.path.exists(item) else ""  # noqa: PTH110
-                cause = cause or f"cannot be read as audio ({error.error_string})"
+                missing = isinstance(item, str | os.PathLike) and not Path(item).exists()
+                cause = "does not exist" if missing else f"cannot be read as audio ({error.error_string})"
                 raise self.error(f"{item} {cause}. Give a WAV, FLAC, OGG or MP3 file.") from error
         with_rate = isinstance(item, tuple | list) and len(item) == 2 and np.ndim(item[0]) > 0
         samples, rate = (np.asarray(item[0]), int(item[1])) if with_rate else (np.asarray(item), self.sampling_rate)

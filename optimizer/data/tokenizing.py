@@ -93,9 +93,8 @@ class Tokenizing(Preparation):
             tokenizer.enable_truncation(length)
         else:
             # What a window shares must leave it room for something new.
-            tokenizer.enable_truncation(
-                length, min(self.stride, length // 3), "only_second" if pairs else "longest_first"
-            )
+            strategy = "only_second" if pairs else "longest_first"
+            tokenizer.enable_truncation(length, stride=min(self.stride, length // 3), strategy=strategy)
         tokenizer.enable_padding(
             pad_id=next((number for number in padding if number is not None), 0),
             length=length if fixed or self.pad == "max_length" else None,

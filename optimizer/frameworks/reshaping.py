@@ -28,26 +28,32 @@ def _overridden(own: Tensor, spec: InputSpec) -> Tensor:
     return replace(own, shape=spec.shape)
 
 
+def _free_batch(editor: graph.Editor, node: ir.Node, batch: int) -> None:
+    sizes = graph.constant(node.inputs[1])
+    if sizes is None or not len(sizes) or sizes[0] <= 0 or sizes[0] % batch:
+        return
+    if -1 not in sizes or sizes[0] == batch:
+        editor.set_input(node, 1, np.array([0 if -1 in sizes else -1, *sizes[1:]]), f"{node.name}/shape")
+        node.attributes.pop("allowzero", None)
+
+
+def _resize_by_factors(editor: graph.Editor, node: ir.Node) -> None:
+    sizes, shape = graph.constant(graph.operand(node, _SIZES)), graph.data_input(node).shape
+    if sizes is None or shape is None or not shape.is_static() or len(sizes) != len(shape):
+        return
+    if not (sizes % shape.numpy()).any():
+        editor.set_input(node, 2, (sizes / shape.numpy()).astype(np.float32), f"{node.name}/scales")
+        node.resize_inputs(_SIZES)
+
+
 def _free_constants(model: ir.Model, batch: int | None) -> None:
     """Take the old sizes out of the constants that exporters write them into, in place. `batch` is the old one."""
     editor = graph.Editor(model)
-    for node in list(model.graph):
-        if not node.inputs or graph.is_constant(node.inputs[0]):
-            continue
-        shape = graph.data_input(node).shape
-        if node.op_type == "Reshape" and batch and (sizes := graph.constant(node.inputs[1])) is not None:
-            if len(sizes) and sizes[0] > 0 and sizes[0] % batch == 0 and (-1 not in sizes or sizes[0] == batch):
-                editor.set_input(node, 1, np.array([0 if -1 in sizes else -1, *sizes[1:]]), f"{node.name}/shape")
-                node.attributes.pop("allowzero", None)
-        elif node.op_type == "Resize" and (sizes := graph.constant(graph.operand(node, _SIZES))) is not None:
-            if (
-                shape is not None
-                and shape.is_static()
-                and len(sizes) == len(shape)
-                and not (sizes % shape.numpy()).any()
-            ):
-                editor.set_input(node, 2, (sizes / shape.numpy()).astype(np.float32), f"{node.name}/scales")
-                node.resize_inputs(_SIZES)
+    for node in [node for node in model.graph if node.inputs and not graph.is_constant(node.inputs[0])]:
+        if node.op_type == "Reshape" and batch:
+            _free_batch(editor, node, batch)
+        elif node.op_type == "Resize":
+            _resize_by_factors(editor, node)
 
 
 def _restated(model: ir.Model, inputs: list[Tensor], batch: int | None) -> ir.Model:

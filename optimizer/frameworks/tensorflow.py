@@ -87,6 +87,8 @@ def load(request: Request, inputs: Sequence[str]) -> Runner:
 
 
 def export(request: Request) -> Exported:
+    if request.options.opset > _NEWEST_OPSET:
+        raise InputError(f"tf2onnx writes no opset past {_NEWEST_OPSET}. Remove `export.opset`.")
     path = request.source.path
     assert path is not None
     call, specs = _read(path)
@@ -96,7 +98,7 @@ def export(request: Request) -> Exported:
     function = tf.function(call, input_signature=specs)
     names = sorted(function.get_concrete_function().structured_outputs)
     try:
-        proto, _ = tf2onnx.convert.from_function(function, specs, opset=min(request.options.opset, _NEWEST_OPSET))
+        proto, _ = tf2onnx.convert.from_function(function, specs, opset=request.options.opset)
     except Exception as error:
         raise InputError(f"tf2onnx cannot convert {path.name}: {str(error).strip()[:500]}") from error
     model = graph.normalize(ir.from_proto(proto))

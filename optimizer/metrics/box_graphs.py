@@ -11,8 +11,10 @@ from calibration.rewrites.ends import FLOAT, Ends
 if TYPE_CHECKING:
     from onnx_ir import Value
 
-# The most that TensorRT's TopK gives is 3,840.
-CANDIDATES = 3000
+# How many boxes are considered for suppression: by the operator, and by a matrix of all their overlaps.
+_CANDIDATES, _MATRIX_CANDIDATES = 3000, 1024
+# A matrix gives the operator's result unless more boxes than this each decide the fate of the next.
+_ROUNDS = 12
 
 
 def _rows(ends: Ends, centred: Value, scores: Value, classes: Value) -> Value:
@@ -43,16 +45,48 @@ def best(ends: Ends, rows: Value, count: int, least: float) -> Value:
     )
 
 
+def _overlapping(ends: Ends, corners: Value, iou: float) -> Value:
+    """1 at [i, j] if box i comes before box j, and they overlap by more than `iou`."""
+
+    def pairs(op_type: str, column: Value) -> Value:
+        return ends.add(op_type, column, ends.add("Transpose", column, perm=[0, 2, 1]))
+
+    left, top, right, bottom = (ends.columns(corners, n, n + 1) for n in range(4))
+    width = ends.add("Relu", ends.add("Sub", pairs("Min", right), pairs("Max", left)))
+    height = ends.add("Relu", ends.add("Sub", pairs("Min", bottom), pairs("Max", top)))
+    shared = ends.add("Mul", width, height)
+    areas = ends.add("Mul", ends.add("Sub", right, left), ends.add("Sub", bottom, top))
+    over = ends.add("Greater", shared, ends.add("Mul", ends.add("Sub", pairs("Add", areas), shared), iou))
+    ranks = np.arange(_MATRIX_CANDIDATES, dtype=np.float32)
+    return ends.add("Cast", ends.add("And", over, ends.add("Less", ranks[:, None], ranks[None])), to=FLOAT)
+
+
+def _kept_by_matrix(ends: Ends, corners: Value, scores: Value, iou: float) -> Value:
+    """A box stays if no better one that stays overlaps it. Each round settles one more link of every such chain."""
+    overlapping = _overlapping(ends, corners, iou)
+    kept = ends.add("Cast", ends.add("Greater", ends.add("Unsqueeze", scores, [1]), 0.0), to=FLOAT)
+    for _ in range(_ROUNDS):
+        kept = ends.add("Relu", ends.add("Sub", 1.0, ends.add("MatMul", kept, overlapping)))
+    return ends.add("Squeeze", kept, [1])
+
+
+def _kept_by_operator(ends: Ends, corners: Value, scores: Value, iou: float, most: int) -> Value:
+    limits = np.array([most]), np.array([iou]), np.array([0.0])
+    kept = ends.add("NonMaxSuppression", corners, ends.add("Unsqueeze", scores, [1]), *limits)
+    places = ends.add("Gather", kept, [0, 2], axis=1)
+    ones = ends.add("Cast", ends.add("GreaterOrEqual", ends.add("Gather", kept, np.array(0), axis=1), 0), to=FLOAT)
+    return ends.add("ScatterND", ends.add("Mul", scores, 0.0), places, ones)
+
+
 def suppressed(ends: Ends, rows: Value, iou: float, most: int, least: float) -> Value:
     """With zeros for the rows that non-maximum suppression within each class drops."""
-    rows = best(ends, rows, CANDIDATES, least)
+    rows = best(ends, rows, _MATRIX_CANDIDATES if ends.fixed_shapes else _CANDIDATES, least)
     corners, scores = ends.columns(rows, 0, 4), _scores(ends, rows)
     # Each class is moved clear of the others, so that one suppression serves them all.
     extent = ends.add("Mul", ends.add("ReduceMax", ends.add("Abs", corners), keepdims=0), 2.0)
     apart = ends.add("Add", corners, ends.add("Mul", ends.columns(rows, 5), extent))
-    limits = np.array([most]), np.array([iou]), np.array([0.0])
-    kept = ends.add("NonMaxSuppression", apart, ends.add("Unsqueeze", scores, [1]), *limits)
-    places = ends.add("Gather", kept, [0, 2], axis=1)
-    ones = ends.add("Cast", ends.add("GreaterOrEqual", ends.add("Gather", kept, np.array(0), axis=1), 0), to=FLOAT)
-    mask = ends.add("ScatterND", ends.add("Mul", scores, 0.0), places, ones)
+    if ends.fixed_shapes:
+        mask = _kept_by_matrix(ends, apart, scores, iou)
+    else:
+        mask = _kept_by_operator(ends, apart, scores, iou, most)
     return ends.add("Mul", rows, ends.add("Unsqueeze", mask, [2]))

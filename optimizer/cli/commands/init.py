@@ -76,7 +76,7 @@ def _with_guesses(found: Found, model: Artifact, task: Artifact) -> Found:
     extra: Spec = {}
     first, remarks = found.sets["validation"], list(found.remarks)
     processor, shape = task.processor, model.inputs[0].shape or ()
-    if guessed := task.meta["guessed"]:
+    if (guessed := task.meta["guessed"]) and first.keys() & {"images", "audio"}:
         extra = processor.preparation.model_dump(mode="json", include=set(guessed) - {"scale"}, exclude_defaults=True)
         if "images" in first and not extra and len(shape) == 4:
             if any(isinstance(size, str) for size in shape[1:]):

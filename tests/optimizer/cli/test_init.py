@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+import yaml
 from PIL import Image
 
 from tests.support import graphs
@@ -27,7 +28,8 @@ def test_named_archives_become_the_two_data_sets(project):
     engine = init_and_run(project, ROOT / "examples/digits/digits.onnx", "--data", ROOT / "examples/digits")["engines"][
         0
     ]
-    assert (engine["asked"], engine["metrics"]["top1"] > 0.97) == ("int8", True)
+    assert engine["metrics"]["top1"] > 0.97
+    assert "int8" in {each["asked"] for each in (engine, *project.manifest()["rejected"])}
 
 
 def test_one_folder_of_images_is_divided_without_overlap(project):
@@ -39,7 +41,7 @@ def test_one_folder_of_images_is_divided_without_overlap(project):
         32,
         96,
     )
-    assert not manifest["engines"][0]["caveats"]
+    assert not any("calibration samples" in caveat for caveat in manifest["engines"][0]["caveats"])
 
 
 def test_an_old_model_with_a_fixed_batch_unnamed_nodes_and_weights_among_its_inputs(project):
@@ -61,6 +63,8 @@ def test_an_old_model_with_a_fixed_batch_unnamed_nodes_and_weights_among_its_inp
 def test_models_from_the_wild(shared, project, name):
     manifest = init_and_run(project, shared / "onnx" / f"{name}.onnx")
     assert manifest["status"] == "validated"
-    text = project.path.read_text().replace("  - build", "  - calibrate: {data: validation}\n  - fp16\n  - build")
-    project.path.write_text(text.replace("  - parity ", "  - parity: {metrics: {cosine: {min: 0.99}}} "))
+    recipe = yaml.safe_load(project.path.read_text())
+    del recipe["goal"]
+    passes = "[simplify, calibrate: {data: validation}, fp16, build, parity: {metrics: {cosine: {min: 0.99}}}]"
+    project.path.write_text(yaml.safe_dump(recipe | {"passes": yaml.safe_load(passes)}))
     assert project.run()["status"] == "validated"

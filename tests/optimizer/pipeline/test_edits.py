@@ -87,4 +87,4 @@ def test_a_folders_digest_covers_the_images_that_are_read_and_no_other_file(proj
     project.file("images/notes.txt", "not read")
     assert not project.ran(project.run())
     draw(200)
-    assert project.ran(project.run()) == {"reference", "parity"}
+    assert project.ran(project.run()) == {"task", "reference", "parity"}
