@@ -30,11 +30,13 @@ FP32 = Precision("fp32", 32, "FLOAT", 3.4028234663852886e38)
 FP16 = Precision("fp16", 16, "FLOAT16", 65504.0)
 BF16 = Precision("bf16", 16, "BFLOAT16", 3.3895313892515355e38)
 INT8 = Precision("int8", 8, "INT8", 127, quantized=True)
+FP8 = Precision("fp8", 8, "FLOAT8E4M3FN", 448, quantized=True)
+INT4 = Precision("int4", 4, "INT4", 7, quantized=True)
 # Only a way to store activations: a layer that reads it computes in INT8.
 UINT8 = Precision("uint8", 8, "UINT8", 255, quantized=True, signed=False)
 
 # By name, from the most exact to the least.
-PRECISIONS = {precision.name: precision for precision in (FP64, FP32, FP16, BF16, INT8)}
+PRECISIONS = {precision.name: precision for precision in (FP64, FP32, FP16, BF16, FP8, INT8, INT4)}
 # Stands for a name where a runtime does not say.
 UNKNOWN = "unknown"
 

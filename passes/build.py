@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
-from calibration.precisions import INT8, lowest
+from calibration.precisions import lowest
 from optimizer.api import Context, Implied, Pass, Setting, Uses
 from optimizer.backends import BuildOptions, Engine, Request, Survey, all_backends, backend, layers, runtime_files
 from optimizer.backends.description import EngineDescription
@@ -107,10 +107,8 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
     folder = context.output(kind)
 
     # Read before the backend has the model, since it may change it.
-    asked_layers = layers.asked_of(model, context.profiles, given.model.reasons)
-    asked = [given.model.precision, *(layer.asked for layer in asked_layers)]
-    if precision.is_quantized(model):
-        asked.append(INT8.name)
+    asked_layers = layers.asked_of(model, context.profiles, given.model.reasons, given.model.costs)
+    asked = [given.model.precision, *(layer.asked for layer in asked_layers), *precision.quantized_in(model)]
     interface = Interface(**signature.describe(model), accepted=given.model.accepted)
     profiles = context.profiles
     samples = _samples(context, interface.signature) if target.runtime.tunes and not offline else []

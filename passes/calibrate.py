@@ -101,9 +101,10 @@ def run(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
     devices.start_in_background(context.facts.device)
     from calibration import half
     from calibration.quantize import int8
+    from calibration.rewrites import widen
     from calibration.statistics.collect import collect
 
-    model = context.load_model()
+    model = widen.in_fp32(context.load_model())
     inputs = context.inputs["model"].inputs
     data = context.data["calibration"]
     fingerprints: list[str] = []

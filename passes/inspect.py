@@ -16,7 +16,7 @@ from optimizer.backends.description import LayerTable
 from optimizer.errors import InputError, suggest
 from optimizer.options import AnyCase
 
-Precision = Annotated[Literal["int8", "fp16", "bf16", "fp32"], AnyCase]
+Precision = Annotated[Literal["int4", "int8", "fp8", "fp16", "bf16", "fp32"], AnyCase]
 _AS_ASKED = 0.9
 
 

@@ -51,6 +51,8 @@ class Int8Options(Options):
     """Operators, node names or wildcards to quantise although the target's rules would not."""
     exclude: Names = ()
     """Operators, node names or wildcards to leave in float."""
+    check: bool = True
+    """Without a budget: try the model on calibration samples, and if it fails, leave its worst few layers in float."""
     budget: Metrics | None = None
     """Parity metrics to meet, by leaving as little compute in float as will do."""
     within: Share | None = None
@@ -97,7 +99,12 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
     needs_statistics = options.write_cache or not options.scales
     uses = Uses(takes=("statistics",) if needs_statistics else (), facts=Int8Facts(setting.target.runtime.scheme))
     if not options.searches:
-        return uses
+        checks = options.check and calibration and not (calibration.synthetic or options.scales or options.include)
+        return (
+            replace(uses, data={"check": setting.upstream["statistics"].data}, tools=["onnxruntime"])
+            if checks
+            else uses
+        )
     name = setting.data_set(options.data or setting.tuning_data or "calibration")
     if name in setting.gated_data:
         raise InputError(f"the budget would be tuned on `{name}`, which a gate reads. Add a data set named `tuning`.")
@@ -151,8 +158,9 @@ def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Con
 def _quantizer(options: Int8Options, context: Context[Int8Facts]) -> Quantizer:
     from calibration.quantize import trt_cache
     from calibration.quantize.int8 import Quantizer, Settings
+    from calibration.rewrites import widen
 
-    model = context.load_model()
+    model = widen.in_fp32(context.load_model())
     scheme = SCHEMES[context.facts.scheme]
     check_patterns(model, "include", options.include)
     check_patterns(model, "exclude", options.exclude)
@@ -188,7 +196,7 @@ def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context[I
 
 
 def run(options: Int8Options, context: Context[Int8Facts]) -> None:
-    from calibration.graphs import precision
+    from calibration.graphs import graph, precision
     from optimizer.metrics.margins import Budget
     from optimizer.tuning import search
 
@@ -216,9 +224,13 @@ def run(options: Int8Options, context: Context[Int8Facts]) -> None:
         if in_float is None:
             return
         reasons |= dict.fromkeys(in_float, "left in float to meet the budget")
-        chosen = [name for name in chosen if name not in in_float]
+    elif "check" in context.data:
+        reasons |= search.check(quantizer, context, context.facts.device)
+    chosen = [name for name in chosen if name not in reasons]
     model, kept = quantizer.finish(chosen)
-    context.give_model(model, precision=INT8.name, reasons=kept | reasons)
+    role = next(iter(context.data), None)
+    costs = search.real_costs(quantizer.model, context, role) if role and not graph.is_straight(model) else {}
+    context.give_model(model, precision=INT8.name, reasons=kept | reasons, costs=costs)
     context.notes |= {
         "ranges": sorted(quantizer.histograms(chosen), key=lambda tensor: -tensor["noise"])[:_REPORTED_HISTOGRAMS],
         "layers": len(chosen),

@@ -59,14 +59,12 @@ def _simplified(model: ir.Model, options: SimplifyOptions) -> ir.Model:
     sizes = graph.weight_sizes(model)
     large = [name for name, size in sizes.items() if size > 1024] if sum(sizes.values()) > _WHOLE_BYTES else []
     held = {name for name in large if _is_final(model.graph.initializers[name])}
-    model = model.clone()
-    graph.inline(v for g in model.graphs() for v in g.initializers.values() if v.name not in held)
     return graph.without_weights(model, sorted(held), simplify)
 
 
 def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | None:
     """Gives the simplified model, or returns why not."""
-    from calibration.graphs import graph
+    from calibration.graphs import graph, tables
     from calibration.graphs.session import Session
     from calibration.rewrites import fusable
     from optimizer.tensors import trials
@@ -77,7 +75,7 @@ def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | 
         return "ONNX Runtime cannot run it on seeded inputs, so the result could not be checked"
     feed, expected = check
     try:
-        model = fusable.rewrite(graph.normalize(_simplified(original, options)))
+        model = tables.tie(fusable.rewrite(graph.normalize(_simplified(original, options))))
         model.metadata_props.clear()
         model.metadata_props.update(original.metadata_props)
         for value, before in zip(model.graph.outputs, original.graph.outputs, strict=True):

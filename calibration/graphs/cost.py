@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import Editor, attribute, infer_types, name_of
+from calibration.graphs.graph import Editor, Feed, attribute, infer_types, name_of
+from calibration.graphs.session import Session
 
 Shapes = Mapping[str, Sequence[int]]
 COMPUTE = frozenset(
     {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN", "Attention", "MultiHeadAttention"}
-    | {"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "QLinearConv", "QLinearMatMul"}
+    | {"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "QLinearConv", "QLinearMatMul", "MatMulNBits"}
 )
 
 
@@ -34,6 +36,8 @@ def node_macs(node: ir.Node, shapes: Shapes) -> int:
             return prod(output) * prod(second[1:])
         case "ConvTranspose":
             return prod(first) * prod(second[1:])
+        case "MatMulNBits":
+            return int(prod(first) * attribute(node, "N"))
         case "Gemm":
             return prod(output) * second[-1 if attribute(node, "transB", 0) else 0]
         case "LSTM" | "GRU" | "RNN":
@@ -48,6 +52,11 @@ def macs(model: ir.Model, shapes: Shapes) -> dict[str, int]:
     return {name_of(n): max(1, node_macs(n, shapes)) for n in model.graph.all_nodes() if n.op_type in COMPUTE}
 
 
+def _around_compute(model: ir.Model) -> dict[str, ir.Value]:
+    nodes = [node for node in model.graph if node.op_type in COMPUTE]
+    return {name_of(v): v for node in nodes for v in (*node.inputs[:2], node.outputs[0]) if v is not None}
+
+
 def measure_shapes(model: ir.Model, input_shapes: Shapes) -> dict[str, list[int]]:
     """The shapes around each compute node for these inputs: inferred, or else seen in one run on the CPU."""
     model = model.clone()
@@ -55,27 +64,34 @@ def measure_shapes(model: ir.Model, input_shapes: Shapes) -> dict[str, list[int]
         if value.name in input_shapes:
             value.shape = ir.Shape(input_shapes[name_of(value)])
     infer_types(model)
-    nodes = [node for node in model.graph if node.op_type in COMPUTE]
-    wanted = {name_of(v): v for node in nodes for v in (*node.inputs[:2], node.outputs[0]) if v is not None}
+    wanted = _around_compute(model)
     known = {n: list(v.shape.numpy()) for n, v in wanted.items() if v.shape is not None and v.shape.is_static()}
     if len(known) < len(wanted):
-        known |= _observe(model, [value for name, value in wanted.items() if name not in known])
-    return known
-
-
-def _observe(model: ir.Model, values: list[ir.Value]) -> dict[str, list[int]]:
-    """The shapes of `values` in one run. It adds outputs to `model` in place."""
-    from calibration.graphs.session import Session
-
-    editor = Editor(model)
-    probes = {name_of(v): editor.add("Shape", [v], f"{v.name}/shape", ir.DataType.INT64) for v in values}
-    model.graph.outputs.extend(probes.values())
-    try:
         feed = {
             name_of(v): np.ones(_dims(v, {}) if v.shape else (), v.dtype.numpy()) for v in model.graph.inputs if v.dtype
         }
-        seen = Session(model, optimize=False).run(feed)
-    except Exception:
         # Plugins and BF16 do not run on the CPU. Costs only weigh layers, so declared dimensions will do.
-        return {}
-    return {name: seen[name_of(probe)].tolist() for name, probe in probes.items()}
+        with suppress(Exception):
+            known |= _Probed(model, wanted.keys() - known.keys()).shapes(feed)
+    return known
+
+
+def observe(model: ir.Model, feeds: Iterable[Feed]) -> dict[str, int]:
+    """Each compute node's mean cost on real samples, for a graph whose sizes depend on the data."""
+    probed = _Probed(model.clone(), _around_compute(model))
+    costs = [macs(model, probed.shapes(feed)) for feed in feeds]
+    return {name: max(sum(each[name] for each in costs) // len(costs), 1) for name in costs[0]}
+
+
+class _Probed:
+    """Gives the shapes of the tensors of these names. It adds outputs to `model` in place."""
+
+    def __init__(self, model: ir.Model, names: Iterable[str]) -> None:
+        editor, values = Editor(model), ir.convenience.create_value_mapping(model.graph)
+        self._probes = {n: editor.add("Shape", [values[n]], f"{n}/shape", ir.DataType.INT64) for n in names}
+        model.graph.outputs.extend(self._probes.values())
+        self._session = Session(model, optimize=False)
+
+    def shapes(self, feed: Feed) -> dict[str, list[int]]:
+        seen = self._session.run(feed)
+        return {name: seen[name_of(probe)].tolist() for name, probe in self._probes.items()}

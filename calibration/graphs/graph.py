@@ -5,6 +5,7 @@ Throughout this package, a function leaves its arguments as they are unless its 
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -45,6 +46,18 @@ def inline(weights: Iterable[ir.Value]) -> None:
             value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
 
 
+def deduplicate(model: ir.Model) -> ir.Model:
+    """Store large weights that are equal once, in place. Returns `model`."""
+    first: dict[tuple[Any, ...], ir.Value] = {}
+    for value in list(model.graph.initializers.values()):
+        tensor = value.const_value
+        if tensor is not None and tensor.nbytes > _INLINE_BYTES and not value.is_graph_output():
+            kept = first.setdefault((tensor.dtype, *tensor.shape, hashlib.sha256(tensor.tobytes()).digest()), value)
+            if kept is not value:
+                value.replace_all_uses_with(kept)
+    return tidy(model)
+
+
 def save(model: ir.Model, path: Path, *, single_file: bool = False) -> None:
     """Write `model`, with its weights beside it unless `single_file` is set and fits. May `inline` them in place."""
     weights = [v for graph in model.graphs() for v in graph.initializers.values() if v.const_value is not None]
@@ -53,6 +66,7 @@ def save(model: ir.Model, path: Path, *, single_file: bool = False) -> None:
         inline(weights)
         ir.save(model, path)
     else:
+        inline(value for value, size in zip(weights, sizes, strict=True) if size <= _INLINE_BYTES)
         ir.save(model, path, external_data=path.name + ".data", size_threshold_bytes=_INLINE_BYTES)
 
 
@@ -174,6 +188,14 @@ class Editor:
             node.resize_inputs(index + 1)
         node.replace_input_with(index, self.constant(name, array))
 
+    def follow(self, value: ir.Value, result: ir.Value) -> None:
+        """Have all that reads `value` read `result` instead, but for the node that computes that from it."""
+        for node, index in list(value.uses()):
+            if node is not result.producer():
+                node.replace_input_with(index, result)
+        if value.is_graph_output():
+            self.detach_output(value, result)
+
     def detach_output(self, value: ir.Value, replacement: ir.Value) -> None:
         """Make `replacement` the graph output that `value` was, under the same name."""
         graph, name = value.graph, name_of(value)
@@ -224,6 +246,7 @@ def without_weights(
         value.const_value, value.dtype, value.shape = None, tensor.dtype, ir.Shape(tensor.shape.numpy())
         if not value.is_graph_input():
             model.graph.inputs.append(value)
+    inline(value for graph in model.graphs() for value in graph.initializers.values())
     converted = ir.from_proto(convert(ir.to_proto(model)))
     for value in [v for v in converted.graph.inputs if v.name in held]:
         converted.graph.inputs.remove(value)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from calibration.graphs.cost import COMPUTE
 from calibration.graphs.graph import MOVEMENT, attribute, name_of, operand
-from calibration.precisions import FP32, INT8, PRECISIONS, UNKNOWN, Precision
+from calibration.precisions import FP8, FP32, INT4, INT8, PRECISIONS, UNKNOWN, Precision
 
 
 def data_type(precision: Precision) -> ir.DataType:
@@ -38,24 +38,50 @@ def float_type(value: ir.Value | None) -> str:
     return UNKNOWN
 
 
-def _dequantized(value: ir.Value | None) -> bool:
+def _dequantizer(value: ir.Value | None) -> ir.Node | None:
     node = value.producer() if value is not None else None
     while node is not None and node.op_type in MOVEMENT and node.inputs[0] is not None:
         node = node.inputs[0].producer()
-    return node is not None and node.op_type == "DequantizeLinear"
+    return node if node is not None and node.op_type == "DequantizeLinear" else None
+
+
+def _stored_as(node: ir.Node) -> str:
+    """The precision that a DequantizeLinear reads."""
+    stored = next((v.dtype for v in (operand(node, 2), node.inputs[0]) if v is not None and v.dtype), ir.DataType.INT8)
+    return FP8.name if stored.name.startswith("FLOAT8") else INT4.name if stored.bitwidth == 4 else INT8.name
+
+
+def packed_precision(node: ir.Node) -> str:
+    """Of ONNX Runtime's MatMulNBits."""
+    return INT4.name if attribute(node, "bits", 4) <= INT4.bits else INT8.name
 
 
 def asked(model: ir.Model) -> dict[str, str]:
-    """The name of each compute node's precision, by the node's name."""
+    """The name of each compute node's precision, by the node's name. Of weights in blocks or tables, it is theirs."""
 
     def of(node: ir.Node) -> str:
-        if is_integer_kernel(node) or all(map(_dequantized, node.inputs[:2])):
+        if is_integer_kernel(node):
             return INT8.name
+        if node.op_type == "MatMulNBits":
+            return packed_precision(node)
+        inputs, weights = (_dequantizer(operand(node, index)) for index in (0, 1))
+        if weights and (
+            inputs or attribute(weights, "block_size") or any(n.op_type == "Gather" for n in weights.successors())
+        ):
+            return _stored_as(weights)
         first = node.inputs[0]
         return _FLOATS[first.dtype] if first is not None and first.dtype in _FLOATS else float_type(first)
 
     return {name_of(node): of(node) for node in model.graph.all_nodes() if node.op_type in COMPUTE}
 
 
+def quantized_in(model: ir.Model) -> set[str]:
+    """The precisions that any of its tensors are quantised to."""
+    nodes = list(model.graph.all_nodes())
+    found = {_stored_as(node) for node in nodes if node.op_type == "DequantizeLinear"}
+    found |= {packed_precision(node) for node in nodes if node.op_type == "MatMulNBits"}
+    return found | {INT8.name} if any(map(is_integer_kernel, nodes)) else found
+
+
 def is_quantized(model: ir.Model) -> bool:
-    return any(node.op_type == "DequantizeLinear" or is_integer_kernel(node) for node in model.graph.all_nodes())
+    return bool(quantized_in(model))

@@ -34,11 +34,8 @@ from calibration.statistics import Needs
 
 FLOAT = ir.DataType.FLOAT
 _QDQ = frozenset({"QuantizeLinear", "DequantizeLinear"})
-# Their output type is set by something other than their inputs.
-_UNCONVERTED = frozenset(
-    {"RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "EyeLike", "Bernoulli", "Multinomial"}
-    | {"Constant", "OneHot", "DynamicQuantizeLinear", "BitCast"}
-)
+# Of the operators whose output's type is their own choice, those whose attributes or scales `apply` changes.
+_RETYPED = frozenset({"Cast", "ConstantOfShape", "DequantizeLinear"})
 
 
 class Converted(NamedTuple):
@@ -50,7 +47,7 @@ class Converted(NamedTuple):
 def needs(model: ir.Model) -> Needs:
     """Every tensor's range, but for those that only a ReLU reads: its output tells, and the two can stay fused."""
     values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
-    observed = [v for v in values if v.dtype == FLOAT and v.name and not sole_consumer(v, "Relu")]
+    observed = [v for v in values if v.type == ir.TensorType(FLOAT) and v.name and not sole_consumer(v, "Relu")]
     return Needs(ranges=frozenset(map(name_of, observed)))
 
 
@@ -63,6 +60,11 @@ def _takes_narrow(op_type: str, version: int, narrow: ir.DataType, *, outputs: b
         return ()
     wanted = f"tensor({narrow.name.lower()})"
     allowed = {c.type_param_str for c in schema.type_constraints if wanted in c.allowed_type_strs}
+    # An output whose type no input shares has it from an attribute, or has only one.
+    free = {output.type_str for output in schema.outputs} - {given.type_str for given in schema.inputs}
+    floats = {c.type_param_str for c in schema.type_constraints if "tensor(float)" in c.allowed_type_strs}
+    if "tensor(float)" in free or (free & floats and op_type not in _RETYPED):
+        return ()
     if op_type == "Resize":
         allowed.discard("T2")
     return tuple(parameter.type_str in allowed for parameter in (schema.outputs if outputs else schema.inputs))
@@ -90,7 +92,8 @@ class _Conversion:
         if any(not isinstance(v.type, ir.TensorType) for v in values):
             return "the types around it are not known to be plain tensors"
         changes = self.slots(node, outputs=False) or self.slots(node, outputs=True)
-        if node.domain or node.op_type in _UNCONVERTED or not changes:
+        floats_out = [index for index, value in enumerate(node.outputs) if value in self.floats]
+        if node.domain or not changes or floats_out != self.slots(node, outputs=True):
             return f"{node.op_type} has no {self.narrow.name} form"
         return None
 

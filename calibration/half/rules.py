@@ -27,6 +27,8 @@ _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Where", "Sum", "Min
 _SUMS = frozenset({"ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceProd", "ReduceLogSumExp", "CumSum"})
 # FP16 counts exactly up to here, and a sum of like terms stops growing at about as many.
 _LONG = 2048
+# FP16 holds an angle up to this size to a few thousandths of a radian.
+_TURNS = 8
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,22 @@ def coordinates(given: RuleInput) -> Kept:
                 stack += _floats(source.inputs)
 
 
+def angles(given: RuleInput) -> Kept:
+    """A position times a frequency can be thousands of radians, of which only the last digits matter."""
+    for node in given.nodes:
+        if node.op_type in ("Sin", "Cos", "Tan", "Mod") and given.peaks.get(name_of(node.inputs[0]), np.inf) > _TURNS:
+            found = [node]
+            for current in found:
+                sources = (value.producer() for value in _floats(current.inputs))
+                found += [n for n in sources if n and n not in found and (n.op_type not in COMPUTE or _is_outer(n))]
+            yield from ((member, f"it computes the angle of {node.op_type}") for member in found)
+
+
+def _is_outer(node: ir.Node) -> bool:
+    """Whether a product sums over nothing."""
+    return node.op_type == "Einsum" or (node.op_type == "MatMul" and list(data_input(node).shape or ())[-1:] == [1])
+
+
 def shape_arithmetic(given: RuleInput) -> Kept:
     derived: set[ir.Value | None] = set()
     for node in given.nodes:
@@ -197,5 +215,6 @@ RULES: tuple[Callable[[RuleInput], Kept], ...] = (
     long_reductions,
     unobserved_growth,
     coordinates,
+    angles,
     shape_arithmetic,
 )

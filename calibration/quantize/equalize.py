@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from calibration.graphs.graph import Array, Editor, activations, attribute, constant, is_constant, name_of, operand
 from calibration.graphs.layers import Layer, Slot
+from calibration.precisions import UINT8
 from calibration.quantize.scales import step_size
 from calibration.quantize.schemes import PerTensor, Scheme
 from calibration.statistics import Channels, Statistics
@@ -23,13 +24,26 @@ from calibration.statistics import Channels, Statistics
 _POINTWISE = frozenset({"Relu", "LeakyRelu", "Identity"})
 _SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"})
 # A channel is divided by its peak to the first power, over the weights that read it to the second.
-_POWERS = ((0.15, 0.15), (0.3, 0.3), (0.3, 0.7), (0.5, 0.2), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2), (0.9, 0.1))
+_POWERS = (
+    (0.15, 0.15),
+    (0.3, 0.3),
+    (0.3, 0.7),
+    (0.5, 0.2),
+    (0.5, 0.5),
+    (0.65, 0.35),
+    (0.8, 0.2),
+    (0.9, 0.1),
+    (1.0, 0.0),
+)
 # And the channels above this quantile of the peaks may be brought down to it.
 _CAP = 0.99
 # The weights' noise is estimated from this many of a layer's outputs.
 _OUTPUTS = 64
 # Scaling that cannot be folded away costs a Mul at run time, so it must cut the noise by this factor.
 _WORTH_A_MUL = 1.5
+# Between convolutions it also takes the tensor out of integers, so there the noise must be this share of the power.
+
+_WORTH_FLOATS = 5e-3
 
 
 @dataclass
@@ -38,6 +52,12 @@ class Equalization:
     folded: dict[str, Array] = field(default_factory=dict)
     # What a tensor is still to be divided by, on its way into the INT8 layers that read it.
     explicit: dict[str, Array] = field(default_factory=dict)
+    # What an integer convolution divides its output by, and that output is multiplied by again once it is a float.
+    restored: dict[str, Array] = field(default_factory=dict)
+
+    def divisors(self, tensor: str) -> Array | None:
+        """What the tensor's channels have been divided by when it reaches its Q node."""
+        return next((kind[tensor] for kind in (self.folded, self.explicit, self.restored) if tensor in kind), None)
 
 
 def _passed_through(node: ir.Node, axis: int, shapes: Mapping[str, list[int]]) -> list[ir.Value]:
@@ -176,7 +196,7 @@ def _joined(peaks: list[Array]) -> Array:
     return _floored(np.max([peak / (peak.max() or 1) for peak in peaks], axis=0))
 
 
-def _best_divisors(readers: list[_Reader], scheme: Scheme, worth: float) -> Array | None:
+def _best_divisors(readers: list[_Reader], scheme: Scheme, worth: float, harm: float = 0) -> Array | None:
     """Fitted to half of the data and judged on all of it: a rarely active channel's peak is mostly chance."""
     half, whole = [r.channels.fitting_peak for r in readers], [r.channels.peak for r in readers]
     peaks, weights = _joined(half), _floored(np.sqrt(sum(r.gain / (r.gain.sum() or 1) for r in readers)))
@@ -194,7 +214,7 @@ def _best_divisors(readers: list[_Reader], scheme: Scheme, worth: float) -> Arra
     # A cap only ever shrinks a channel, so one that has proved itself is then set from all of the data.
     scored = [(noise(capped(start, half)), capped(start, whole)) for start in (ones, evened)]
     least, best = min([(noise(evened), evened), *scored], key=lambda pair: pair[0])
-    return best if least * worth < noise(ones) else None
+    return best if least * worth < noise(ones) > harm * len(readers) else None
 
 
 def scale_inputs(matrix: Array, divisors: Array) -> Array:
@@ -212,9 +232,9 @@ def equalize(
         if layer.name in chosen and statistics.channels[name_of(layer.input)].axis == layer.channel_axis:
             readers.setdefault(name_of(layer.input), []).append(layer)
 
-    def divisors_for(tensors: list[str], worth: float) -> Array | None:
+    def divisors_for(tensors: list[str], worth: float, harm: float = 0) -> Array | None:
         found = [_Reader.of(layer, statistics.channels[name]) for name in tensors for layer in readers[name]]
-        return _best_divisors(found, scheme, worth)
+        return _best_divisors(found, scheme, worth, harm)
 
     foldable: set[str] = set()
     for axis in (1, -1):
@@ -232,11 +252,32 @@ def equalize(
                 _fold(editor, reading, slots, divisors)
                 result.folded.update(dict.fromkeys(names, divisors))
                 result.folded.update({name_of(s.node.outputs[0]): divisors for s in slots if isinstance(s, Layer)})
-    unfolded = [name for name in readers if name not in foldable and statistics.channels[name].axis == -1]
-    for name in unfolded:
-        if (divisors := divisors_for([name], _WORTH_A_MUL)) is not None:
+    for name in [name for name in readers if name not in foldable]:
+        costly = statistics.channels[name].axis == 1 and not scheme.fuses_activations
+        if (divisors := divisors_for([name], _WORTH_A_MUL, _WORTH_FLOATS if costly else 0)) is not None:
             result.explicit[name] = divisors
     return result
+
+
+def output_divisors(channels: Channels, floor: float, importance: Array) -> Array | None:
+    """For a convolution's output that only an activation reads: each channel's peak, if one scale would do harm."""
+    low, high = np.clip(channels.low, floor, 0), np.maximum(channels.high, 0)
+    peaks = _floored(np.maximum(high, -low))
+
+    def noise(divisors: Array) -> float:
+        step = ((high / divisors).max() - (low / divisors).min()) / UINT8.largest
+        return float(importance @ (step * divisors) ** 2 / 12)
+
+    channel, values, counts = channels.histogram.points()
+    power = (
+        (importance[channel] * counts) @ np.maximum(values, 0) ** 2 / max(int(channels.histogram.counts[0].sum()), 1)
+    )
+    before = noise(np.ones_like(peaks))
+    return (
+        (peaks / peaks.max()).astype(np.float32)
+        if before > max(_WORTH_A_MUL * noise(peaks), _WORTH_FLOATS * power)
+        else None
+    )
 
 
 def _fold(editor: Editor, readers: list[Layer], slots: list[Layer | Slot], divisors: Array) -> None:

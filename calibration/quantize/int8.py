@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,12 +15,15 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from calibration import GraphError, half
+from calibration.graphs.activations import activation_of
 from calibration.graphs.cost import macs
-from calibration.graphs.graph import Array, activations, matches, name_of, raise_opset, sole_consumer, tidy
+from calibration.graphs.graph import Array, activations, deduplicate, matches, name_of, raise_opset, sole_consumer, tidy
 from calibration.graphs.layers import Layer, find_layers
 from calibration.graphs.session import Session
+from calibration.graphs.tables import find_tables
 from calibration.precisions import FP32
-from calibration.quantize.equalize import Equalization, equalize, input_gain, scale_inputs
+from calibration.quantize import speed, tables
+from calibration.quantize.equalize import Equalization, equalize, input_gain, output_divisors, scale_inputs
 from calibration.quantize.placement import (
     Placement,
     activated,
@@ -27,17 +31,20 @@ from calibration.quantize.placement import (
     place,
     unprofitable,
     unsupported,
+    written_by,
 )
 from calibration.quantize.qdq import Writer, check_writable, shield_float_layers
 from calibration.quantize.scales import Distribution, Grid, choose_range
 from calibration.quantize.schemes import SCHEMES, Scheme
 from calibration.quantize.weights import QuantizedWeights, quantize_weights
+from calibration.rewrites import packed
 from calibration.statistics import Needs, Patches, Statistics
 
-# Below this, each of these activations is flat to within a fraction of one step.
-_FLAT_BELOW = {"Relu": 0.0, "HardSwish": -3.0, "Gelu": -4.0, "Sigmoid": -8.0}
+# An error in a channel of their input is one in the same channel of their output.
+_PASSING = frozenset({"Relu", "Clip", "Add", "MaxPool", "HardSwish", "Gelu", "Mul"})
 # Dynamic quantisation is slower and makes a sample's result depend on its batch, so it must halve the noise power.
 _WORTH_DYNAMIC = 1.41
+_MOST_SLOW = 0.8
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,7 @@ def needs(model: ir.Model) -> Needs:
     layers = find_layers(model)
     everything = layers.keys() | {name_of(node) for node in model.graph if multiplies_activations(node)}
     result = Needs(moments=frozenset(patches for layer in layers.values() if (patches := Patches.of(layer))))
+    result |= tables.needs(model)
     for scheme in SCHEMES.values():
         result |= Needs(histograms=place(model, scheme, everything).axes)
     # Leaving a layer in float can change which operand of an Add is the skip.
@@ -80,25 +88,33 @@ class Quantizer:
         self.layers = find_layers(self.model)
         self.costs = macs(self.model, statistics.shapes)
         self._excluded = {name_of(node) for node in self.model.graph if matches(node, settings.exclude)}
+        self.tables = tables.large(self.model, self._excluded) if scheme.tables else []
         # Why each compute node that stays in float does.
         self.kept_in_float = self._reasons_for_float()
         self.chosen = [name for name in self.costs if name not in self.kept_in_float]
+        for head in (head for table in self.tables for head in table.heads):
+            del self.kept_in_float[name_of(head)]
         self.equalization = Equalization()
         products = [name for name in self.chosen if name in self.layers and not self.layers[name].convolves]
         self.dynamic = set(products) if scheme.dynamic and settings.mode == "dynamic" else set()
-        if settings.equalize:
-            self.equalization = equalize(self.model, self.layers, self.chosen, statistics, scheme)
-            # A tensor that is written as integers, or that attention reads, has its one scale for every reader.
-            placement = self._place(self.chosen)
-            others = {tensor for (node, _), tensor in placement.edges.items() if node not in self.layers}
-            for name in placement.outputs | others:
-                self.equalization.explicit.pop(name, None)
         self._values = ir.convenience.create_value_mapping(self.model.graph)
+        # The nodes that are not to be integer kernels between layers.
+        self._apart = self._excluded | {
+            name_of(n) for n in self.model.graph if not self._observed(written_by(n, scheme))
+        }
+        readers = Counter(layer.node.inputs[1] for layer in self.layers.values())
+        # Weights that several layers read are stored once, so they are fitted to none of them.
+        self._sharing = {name for name, layer in self.layers.items() if readers[layer.node.inputs[1]] > 1}
+        if settings.equalize:
+            self._equalize()
         self._importance = self._weigh_channels()
+        if settings.equalize and scheme.integer_outputs and not scheme.fuses_activations:
+            self._even_outputs()
+        self._leave_slow_layers()
         self._grids: dict[tuple[tuple[str, ...], tuple[bool, ...]], Grid] = {}
         self._reading = Lock()
         # Dynamic layers too have a grid here, which says how coarse their input is.
-        grids = self.grids(place(self.model, scheme, self.chosen, self._excluded))
+        grids = self.grids(place(self.model, scheme, self.chosen, self._apart))
         if scheme.dynamic and settings.mode == "auto" and not settings.ranges:
             self.dynamic = {name for name in products if self._varies(name_of(self.layers[name].input), grids)}
         layers = [self.layers[name] for name in self.chosen if name in self.layers]
@@ -107,9 +123,52 @@ class Quantizer:
             rounded = pool.map(lambda layer: self._round(layer, grids[name_of(layer.input)]), layers)
             self._weights = {layer.name: weights for layer, weights in zip(layers, rounded, strict=True)}
 
+    def _observed(self, value: ir.Value) -> bool:
+        channels = self.statistics.channels.get(name_of(value))
+        return channels is not None and bool(np.isfinite(channels.peak).all())
+
+    def _equalize(self) -> None:
+        own = {name: layer for name, layer in self.layers.items() if name not in self._sharing}
+        self.equalization = equalize(self.model, own, self.chosen, self.statistics, self.scheme)
+        explicit = self.equalization.explicit
+        # A tensor that a skip, attention or a shared layer reads too has its one scale for every reader.
+        for (node, _), tensor in self._place(self.chosen).edges.items():
+            if node not in own:
+                explicit.pop(tensor, None)
+        self._apart |= {name_of(self._values[name].producer()) for name in explicit}
+        for name in self._place(self.chosen).outputs:
+            explicit.pop(name, None)
+
+    def _even_outputs(self) -> None:
+        for name in self.chosen:
+            layer = self.layers.get(name)
+            found = activation_of(layer.output) if layer and layer.convolves and name not in self._sharing else None
+            if found is None or activated(found.input) is not found.input:
+                continue
+            tensor, channels = name_of(found.input), self.statistics.channels[name_of(found.input)]
+            importance = self._importance_of(tensor)
+            if (divisors := output_divisors(channels, found.flat_below, importance)) is not None:
+                self.equalization.restored[tensor] = divisors
+                self._importance[tensor] = importance * divisors**2
+                self._apart.add(name_of(found.nodes[-1]))
+
+    def _leave_slow_layers(self) -> None:
+        if self.scheme.times is None:
+            return
+        convolutions = {name for name in self.chosen if name in self.layers and self.layers[name].convolves}
+        found = speed.slower(
+            self.model, self._place(self.chosen), convolutions, self.costs, self.statistics.shapes, self.scheme.times
+        )
+        slow = [name for name in found if not matches(self.layers[name].node, self.settings.include)]
+        # With next to nothing left in integers, the model would be neither faster nor smaller.
+        if sum(self.costs[name] for name in slow) <= _MOST_SLOW * sum(self.costs[name] for name in self.chosen):
+            self.kept_in_float |= dict.fromkeys(slow, "faster in float on this target")
+            self.chosen = [name for name in self.chosen if name not in slow]
+
     def _reasons_for_float(self) -> dict[str, str]:
         disfavoured = unprofitable(self.layers, self.scheme, self.costs)
         reasons: dict[str, str | None] = {}
+        tied = {head for table in find_tables(self.model) for head in table.heads}
         for node in self.model.graph.all_nodes():
             name = name_of(node)
             if name not in self.costs:
@@ -119,6 +178,8 @@ class Quantizer:
                 reasons[name] = "excluded by the recipe"
             elif node.graph is not self.model.graph:
                 reasons[name] = "inside an If, Loop or Scan"
+            elif node in tied:
+                reasons[name] = "its weights are an embedding table's"
             elif layer is None and not multiplies_activations(node):
                 reasons[name] = f"this form of {node.op_type} has no INT8 kernel"
             elif layer is None and not forced:
@@ -129,12 +190,11 @@ class Quantizer:
         return {name: reason for name, reason in reasons.items() if reason}
 
     def _unobserved(self, node: ir.Node) -> str | None:
-        written = [activated(node.outputs[0])] if self.scheme.integer_outputs and node.op_type == "Conv" else []
-        for value in activations(node) + written:
-            channels = self.statistics.channels.get(name_of(value))
-            if channels is None:
+        writes = self.scheme.integer_outputs and not self.scheme.fuses_activations and node.op_type == "Conv"
+        for value in activations(node) + ([activated(node.outputs[0])] if writes else []):
+            if value.name not in self.statistics.channels:
                 return f"there are no statistics for {value.name}"
-            if not np.isfinite(channels.peak).all():
+            if not self._observed(value):
                 return f"{value.name} was not finite during calibration"
         return None
 
@@ -146,12 +206,12 @@ class Quantizer:
         return bool(0 < typical * _WORTH_DYNAMIC < (grids[tensor].format.levels - 1) * grids[tensor].scale)
 
     def _place(self, chosen: Collection[str]) -> Placement:
-        return place(self.model, self.scheme, {n for n in chosen if n not in self.dynamic}, self._excluded)
+        return place(self.model, self.scheme, {n for n in chosen if n not in self.dynamic}, self._apart)
 
     def _divisors(self, name: str) -> Array:
         """What the tensor's channels have been divided by when it reaches its Q node."""
         count = len(self.statistics.channels[name].low)
-        divisors = self.equalization.folded.get(name, self.equalization.explicit.get(name))
+        divisors = self.equalization.divisors(name)
         return np.ones(count, np.float32) if divisors is None or len(divisors) != count else divisors
 
     def _matrix(self, layer: Layer) -> Array:
@@ -166,8 +226,10 @@ class Quantizer:
             if layer is not None:
                 gain = input_gain(self._matrix(layer))
                 gain /= gain.mean() or 1
-            elif node.op_type in ("Relu", "Clip", "Add", "MaxPool") and node.outputs[0].name in importance:
+            elif node.op_type in _PASSING and node.outputs[0].name in importance:
                 gain = importance[name_of(node.outputs[0])]
+                if (divisors := self.equalization.explicit.get(name_of(node.outputs[0]))) is not None:
+                    gain = gain / divisors**2
             else:
                 continue
             for name in map(name_of, activations(node)):
@@ -179,23 +241,23 @@ class Quantizer:
         """For each channel, the value below which the one reader of the quantised tensor gives the same result."""
         value, channels = self._values[name], self.statistics.channels
         readers = [n for n, i in value.uses() if name in placement.outputs or (name_of(n), i) in placement.edges]
+        if name in placement.outputs and (found := activation_of(value)):
+            return np.full(len(channels[name].low), found.flat_below)
         if len(readers) != 1 or value.is_graph_output():
             return None
         node = readers[0]
-        if node.op_type in _FLAT_BELOW:
-            return np.full(len(channels[name].low), _FLAT_BELOW[node.op_type])
         if node.op_type == "Add" and sole_consumer(node.outputs[0], "Relu"):
             other = channels.get(name_of(node.inputs[1 - node.inputs.index(value)]))
             if other is not None and other.high.shape == channels[name].high.shape:
                 return np.asarray(-np.maximum(other.high, 0))
         return None
 
+    def _importance_of(self, name: str) -> Array:
+        importance, count = self._importance.get(name), len(self.statistics.channels[name].low)
+        return importance if importance is not None and len(importance) == count else np.ones(count)
+
     def _distribution(self, name: str, floor: Array | None) -> Distribution:
-        channels = self.statistics.channels[name]
-        importance = self._importance.get(name)
-        if importance is None or importance.shape != channels.low.shape:
-            importance = np.ones(len(channels.low))
-        return Distribution.of(channels, self._divisors(name), importance, floor)
+        return Distribution.of(self.statistics.channels[name], self._divisors(name), self._importance_of(name), floor)
 
     def grids(self, placement: Placement) -> dict[str, Grid]:
         settings = self.settings
@@ -220,7 +282,7 @@ class Quantizer:
         patches, name = Patches.of(layer), name_of(layer.input)
         with self._reading:
             moments = self.statistics.moments.get(patches.key) if patches else None
-        divisors = self.equalization.folded.get(name, self.equalization.explicit.get(name))
+        divisors = self.equalization.divisors(name)
         return quantize_weights(
             self._matrix(layer),
             layer.bias if layer.bias_slot else None,
@@ -228,7 +290,7 @@ class Quantizer:
             input_scale=grid.scale,
             moments=moments,
             divisors=np.ones(layer.input_channels, np.float32) if divisors is None else divisors,
-            compensate=self.settings.compensate,
+            compensate=self.settings.compensate and layer.name not in self._sharing,
             correct_bias=self.settings.correct_bias,
         )
 
@@ -243,7 +305,7 @@ class Quantizer:
         model = (part or self.model).clone()
         placement = self._place(chosen)
         grids = self.grids(placement)
-        writer = Writer(model, self.scheme, self.equalization.explicit)
+        writer = Writer(model, self.scheme, self.equalization)
         layers = [layer for name, layer in find_layers(model).items() if name in chosen]
         inputs = {layer.name: name_of(layer.input) for layer in layers}
         writer.activations(placement, grids)
@@ -253,12 +315,14 @@ class Quantizer:
             else:
                 scale = grids[inputs[layer.name]].scale if self.scheme.integer_outputs else None
                 writer.weights(layer, self._weights[layer.name], scale)
-        return tidy(model)
+        if part is None:
+            tables.quantize(model, [table.name for table in self.tables], self.statistics)
+        return deduplicate(model) if self._sharing else tidy(model)
 
     def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
         """Runs `emit`'s model: with real integer kernels where they are the target's, and else in simulation."""
-        model = shield_float_layers(self.emit(chosen, part))
-        return Session(model, device, simulate=not self.scheme.integer_outputs)
+        model = shield_float_layers(packed.rewrite(self.emit(chosen, part)))
+        return Session(model, device, simulate=self.scheme.fuses_activations or not self.scheme.integer_outputs)
 
     def finish(self, chosen: Collection[str]) -> half.Converted:
         """`emit`, with the remainder in the scheme's float format."""

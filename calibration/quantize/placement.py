@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import networkx as nx
 import onnx_ir as ir
 
+from calibration.graphs.activations import activation_of
 from calibration.graphs.graph import (
     activations,
     attribute,
@@ -23,6 +24,8 @@ from calibration.quantize.schemes import Scheme
 
 # Layers that INT8 suits badly stay in float while together they are no more than this share of the compute.
 _NEGLIGIBLE = 0.02
+# The same for last convolutions that give boxes and scores side by side, which no one scale suits.
+_PREDICTORS = 0.25
 _AVERAGES = frozenset({"AveragePool", "GlobalAveragePool"})
 
 
@@ -37,6 +40,8 @@ class Placement:
     # The channel axis of each quantised tensor.
     axes: dict[str, int | None] = field(default_factory=dict)
     shared: list[tuple[str, str]] = field(default_factory=list)
+    # Tensors whose SiLU or HardSwish is computed in integers.
+    gated: set[str] = field(default_factory=set)
 
     def read(self, node: ir.Node, index: int, axis: int | None) -> None:
         self.edges[name_of(node), index] = name = name_of(node.inputs[index])
@@ -75,15 +80,28 @@ def unprofitable(layers: Mapping[str, Layer], scheme: Scheme, costs: Mapping[str
         stem = layer.convolves and inputs <= 4 and outputs >= scheme.min_channels
         if min(inputs, outputs) < scheme.min_channels and not stem:
             reasons[name] = f"fewer than {scheme.min_channels} channels"
-    if scheme.integer_outputs:
+
+    def leave(names: list[str], share: float, why: str) -> None:
+        if sum(costs[name] for name in names) <= share * sum(costs.values()):
+            reasons.update(dict.fromkeys(names - reasons.keys(), why))
+
+    if not scheme.integer_outputs:
+        vectors = [n for n, layer in layers.items() if not layer.convolves and len(layer.input.shape or ()) == 2]
+        leave(vectors, _NEGLIGIBLE, "a matrix-vector product")
+    elif not scheme.fuses_activations:
+        heads = [name for name, layer in layers.items() if layer.convolves and _is_head(layer)]
         why = "its output would reach the model's output in 8 bits"
-        minor = [name for name, layer in layers.items() if layer.convolves and _is_head(layer)]
-    else:
-        why = "a matrix-vector product"
-        minor = [n for n, layer in layers.items() if not layer.convolves and len(layer.input.shape or ()) == 2]
-    if sum(costs[name] for name in minor) <= _NEGLIGIBLE * sum(costs.values()):
-        reasons = dict.fromkeys(minor, why) | reasons
+        leave(heads, _NEGLIGIBLE, why)
+        leave([name for name in heads if _predicts(layers[name])], _PREDICTORS, why)
     return reasons
+
+
+def _predicts(layer: Layer) -> bool:
+    """Whether its output is taken as it is, or as probabilities, and is not one more map of features."""
+    found = activation_of(layer.output)
+    if found is not None:
+        return found.nodes[-1].op_type == "Sigmoid"
+    return not any(node.op_type in ("Add", "Clip", "LeakyRelu", "PRelu") for node in layer.output.consumers())
 
 
 def _is_head(layer: Layer) -> bool:
@@ -133,24 +151,41 @@ def place(model: ir.Model, scheme: Scheme, chosen: Collection[str], excluded: Co
             placement.read(node, 1, None)
     candidates = [node for node in model.graph if node.name not in excluded and not node.domain]
     if scheme.integer_outputs:
-        _join_integer_kernels(placement, convolutions, candidates)
+        _join_integer_kernels(placement, scheme, convolutions, candidates)
     else:
         _join_fused_kernels(placement, convolutions, candidates)
     return placement
 
 
-def _join_integer_kernels(placement: Placement, convolutions: list[ir.Node], nodes: list[ir.Node]) -> None:
+def written_by(node: ir.Node, scheme: Scheme) -> ir.Value:
+    """The tensor that the node's integer kernel writes, with what the runtime fuses into it."""
+    value = node.outputs[0]
+    if _keeps_values(node):
+        return value
+    if scheme.fuses_activations and (found := activation_of(value)):
+        return found.output
+    return activated(value)
+
+
+def _join_integer_kernels(
+    placement: Placement, scheme: Scheme, convolutions: list[ir.Node], nodes: list[ir.Node]
+) -> None:
     """Keep tensors in integers from one convolution to the next."""
-    for node in convolutions:
-        placement.write(activated(node.outputs[0]))
-    candidates = [n for n in nodes if n.op_type in {"Add", "Concat"} | _AVERAGES or _keeps_values(n)]
-    wanted = set(placement.axes)
-    for node in reversed(candidates):
-        if activated(node.outputs[0]).name in wanted or node.op_type == "Add":
+    joints = [n for n in nodes if n.op_type in {"Add", "Concat"} | _AVERAGES or _keeps_values(n)]
+    wanted, allowed = set(placement.axes), set(nodes)
+    for node in reversed(joints):
+        if written_by(node, scheme).name in wanted or node.op_type == "Add":
             wanted.update(map(name_of, _data_inputs(node)))
-    for node in candidates:
-        inputs = _data_inputs(node)
-        output = node.outputs[0] if _keeps_values(node) else activated(node.outputs[0])
+    for node in convolutions:
+        output = written_by(node, scheme)
+        if not scheme.fuses_activations or (output.name in wanted and output.producer() in allowed):
+            placement.write(output)
+        found = activation_of(output) if scheme.integer_gates else None
+        if found and found.gate and found.output.name in wanted and found.nodes[-1] in allowed:
+            placement.gated.add(name_of(output))
+            placement.write(found.output)
+    for node in joints:
+        inputs, output = _data_inputs(node), written_by(node, scheme)
         names = list(map(name_of, inputs))
         if not any(name in placement.outputs for name in names) or any(placement.axes.get(n) != 1 for n in names):
             continue
@@ -160,8 +195,9 @@ def _join_integer_kernels(placement: Placement, convolutions: list[ir.Node], nod
         for index in range(len(inputs)):
             placement.read(node, index, 1)
         placement.write(output)
-        if _keeps_values(node):
-            placement.shared.append((names[0], name_of(output)))
+        # OpenVINO joins tensors without rounding them again only if they have one scale.
+        if _keeps_values(node) or (node.op_type == "Concat" and scheme.fuses_activations):
+            placement.shared += [(name, name_of(output)) for name in names]
 
 
 def _data_inputs(node: ir.Node) -> list[ir.Value]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from calibration import GraphError
+from calibration.graphs.activations import Activation, activation_of, ramp
 from calibration.graphs.graph import Array, Editor, data_input, is_constant, name_of, operand, producer_of, tidy
-from calibration.graphs.layers import Layer
+from calibration.graphs.layers import Layer, as_layer
 from calibration.graphs.precision import data_type
 from calibration.precisions import INT8, UINT8
+from calibration.quantize.equalize import Equalization
 from calibration.quantize.placement import Placement
 from calibration.quantize.scales import Grid
 from calibration.quantize.schemes import PerBlock, PerTensor, Scheme
@@ -51,13 +54,20 @@ def _becomes_gemm(layer: Layer) -> bool:
     return shape is not None and (len(shape) == 2 or shape.is_static())
 
 
-class Writer:
-    """Quantises `model` in place. `explicit` is `Equalization.explicit`."""
+def _along_channels(factors: Array, value: ir.Value) -> Array:
+    """Shaped to multiply `value` by: along axis 1 if a convolution reads or writes it, and else along the last."""
+    nodes = (node for node in (value.producer(), *value.consumers()) if node is not None)
+    rank = next((len(layer.weight.shape) for node in nodes if (layer := as_layer(node)) and layer.convolves), 2)
+    return factors.reshape(-1, *[1] * (rank - 2)).astype(np.float32)
 
-    def __init__(self, model: ir.Model, scheme: Scheme, explicit: Mapping[str, Array]) -> None:
+
+class Writer:
+    """Quantises `model` in place."""
+
+    def __init__(self, model: ir.Model, scheme: Scheme, equalization: Equalization) -> None:
         self._scheme = scheme
         self.editor = Editor(model)
-        self._explicit = explicit
+        self._explicit, self._restored = equalization.explicit, equalization.restored
         self._smoothed: dict[ir.Value, ir.Value] = {}
         self._pairs: dict[ir.Value, ir.Value] = {}
         self._dynamic: dict[ir.Value, ir.Node] = {}
@@ -66,7 +76,9 @@ class Writer:
         if value.name not in self._explicit:
             return value
         if value not in self._smoothed:
-            factors = self.editor.constant(f"{value.name}/smoothing", 1 / self._explicit[name_of(value)])
+            factors = self.editor.constant(
+                f"{value.name}/smoothing", _along_channels(1 / self._explicit[name_of(value)], value)
+            )
             self._smoothed[value] = self.editor.add("Mul", [value, factors], f"{value.name}/smoothed")
             self._smoothed[value].shape = value.shape
         return self._smoothed[value]
@@ -78,11 +90,41 @@ class Writer:
             integers = self.editor.add("QuantizeLinear", [value, scale, zero], f"{value.name}/quantized", zero.dtype)
             result = self.editor.add("DequantizeLinear", [integers, scale, zero], f"{value.name}/dequantized")
             integers.shape = result.shape = value.shape
+            if value.name in self._restored:
+                factors = self.editor.constant(
+                    f"{value.name}/peaks", _along_channels(self._restored[name_of(value)], value)
+                )
+                result = self.editor.add("Mul", [result, factors], f"{value.name}/restored")
             self._pairs[value] = result
         return self._pairs[value]
 
+    def _integer_gate(self, found: Activation) -> None:
+        """Round the gate to 8 bits, so that it and the product are integer kernels. A ramp is a saturating Add."""
+        editor, gate, product = self.editor, found.gate, found.nodes[-1]
+        assert gate is not None
+        source, name, opening, span = data_input(gate), name_of(gate), gate.outputs[0], 1.0
+        zero = editor.constant(f"{name}/zero", np.uint8(0))
+        if gate.op_type != "Sigmoid":
+            low, high = ramp(gate)
+            shift = [
+                editor.constant(f"{name}/one", np.uint8(1)),
+                editor.constant(f"{name}/shift", np.float32(-low)),
+                zero,
+            ]
+            opening = editor.add(
+                "Add", [source, editor.add("DequantizeLinear", shift, f"{name}/offset")], f"{name}/shifted"
+            )
+            span = high - low
+        steps = [editor.constant(f"{name}/step", np.float32(size / UINT8.largest)) for size in (span, 1)]
+        integers = editor.add("QuantizeLinear", [opening, steps[0], zero], f"{name}/quantized", zero.dtype)
+        product.op_type = "Mul"
+        product.resize_inputs(2)
+        product.replace_input_with(0, source)
+        product.replace_input_with(1, editor.add("DequantizeLinear", [integers, steps[1], zero], f"{name}/gate"))
+
     def activations(self, placement: Placement, grids: Mapping[str, Grid]) -> None:
         graph = self.editor.model.graph
+        gated = [activation_of(node.outputs[0]) for node in graph if node.outputs[0].name in placement.gated]
         for node in list(graph.all_nodes()):
             for index, value in enumerate(node.inputs):
                 if value is None or value.name not in grids:
@@ -91,6 +133,8 @@ class Writer:
                     node.replace_input_with(index, self._pair(self.smoothed(value), grids[name_of(value)]))
         for value in [v for v in graph.outputs if v.name in placement.outputs]:
             self.editor.detach_output(value, self._pair(value, grids[name_of(value)]))
+        for found in filter(None, gated):
+            self._integer_gate(found)
 
     def _dequantized(self, name: str, integers: Array, scales: Array, axis: int | None) -> ir.Value:
         parts = {"quantized": integers, "scale": scales, "zero": np.zeros(scales.shape, integers.dtype)}
@@ -100,6 +144,8 @@ class Writer:
         return result
 
     def weights(self, layer: Layer, weights: QuantizedWeights, integer_bias_scale: float | None) -> None:
+        if (divisors := self._restored.get(name_of(layer.node.outputs[0]))) is not None:
+            weights = replace(weights, scales=weights.scales / divisors, bias=weights.bias / divisors)
         layer.set_bias(self.editor, weights.bias)
         slot = layer.bias_slot
         if slot and integer_bias_scale is not None and (layer.node.op_type != "MatMul" or _becomes_gemm(layer)):

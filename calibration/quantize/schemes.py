@@ -43,6 +43,22 @@ class Encoding:
 
 
 @dataclass(frozen=True)
+class KernelTimes:
+    """In picoseconds, though only their ratios matter. docs/quantisation.md says how they were measured."""
+
+    # For each multiplication of a convolution.
+    float_product: float
+    integer_product: float
+    # For each value: what an integer convolution takes more than a float one to write it,
+    integer_output: float
+    # an activation in a kernel of its own,
+    float_activation: float
+    integer_gate: float
+    # and a change between floats and integers, with that of layout.
+    passage: float
+
+
+@dataclass(frozen=True)
 class Scheme:
     operators: frozenset[str]
     weights: Encoding
@@ -55,6 +71,14 @@ class Scheme:
     min_channels: int
     # Whether the runtime can find an activation's range while it runs.
     dynamic: bool
+    # Whether such a convolution can also apply any activation and a scale for each channel, and write floats.
+    fuses_activations: bool = False
+    # Whether SiLU and HardSwish have integer kernels.
+    integer_gates: bool = False
+    # Whether the runtime keeps an embedding table in integers, and multiplies by it as it is.
+    tables: bool = False
+    # None where every convolution gains from integers.
+    times: KernelTimes | None = None
 
 
 SCHEMES = {
@@ -67,6 +91,11 @@ SCHEMES = {
         integer_outputs=True,
         min_channels=1,
         dynamic=True,
+        integer_gates=True,
+        tables=True,
+        times=KernelTimes(
+            float_product=11, integer_product=5, integer_output=200, float_activation=500, integer_gate=750, passage=600
+        ),
     ),
     "tensorrt": Scheme(
         frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"}),
@@ -78,5 +107,7 @@ SCHEMES = {
         dynamic=False,
     ),
 }
-SCHEMES["openvino"] = replace(SCHEMES["cpu"], dynamic=False)
-SCHEMES["litert"] = replace(SCHEMES["cpu"], dynamic=False, weights=Encoding(INT8, PerChannel()))
+SCHEMES["openvino"] = replace(SCHEMES["cpu"], dynamic=False, fuses_activations=True, integer_gates=False, times=None)
+SCHEMES["litert"] = replace(
+    SCHEMES["cpu"], dynamic=False, integer_gates=False, tables=False, times=None, weights=Encoding(INT8, PerChannel())
+)

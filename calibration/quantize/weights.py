@@ -91,6 +91,8 @@ def _round_compensating(exact: Array, second: Array, rows: int, input_scale: flo
         for k in range(strip.start, strip.stop):
             target = targets[:, k - start] + (feedback[:, k : k + 1, start:k] @ errors[:, start:k])[:, 0]
             np.minimum(np.maximum(np.rint(target), -limit), limit, out=rounded[:, k])
+            # A pruned weight stays zero.
+            rounded[:, k] *= wanted[:, k] != 0
             np.subtract(wanted[:, k], rounded[:, k], out=errors[:, k])
     wanted[order] = rounded
     return np.asarray(wanted.reshape(groups, -1, outputs).transpose(0, 2, 1))

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from calibration.graphs.graph import MOVEMENT, Editor, attribute, name_of, subgraphs, tidy
+from calibration.graphs.graph import MOVEMENT, Editor, attribute, name_of, normalize, subgraphs, tidy
 from calibration.graphs.precision import data_type
 from calibration.precisions import BF16, FP16
 
@@ -17,6 +17,12 @@ FLOAT = ir.DataType.FLOAT
 def narrow_nodes(model: ir.Model) -> set[str]:
     nodes = model.graph.all_nodes()
     return {name_of(n) for n in nodes if any(v is not None and v.dtype in _HALVES for v in (*n.inputs, *n.outputs))}
+
+
+def in_fp32(model: ir.Model) -> ir.Model:
+    """What the quantiser starts from: `model` itself, or a widened copy if it has 16-bit weights."""
+    narrow = any(value.dtype in _HALVES for value in model.graph.initializers.values())
+    return normalize(widen(model, keep_rounding=False)) if narrow else model
 
 
 def widen(model: ir.Model, *, keep_rounding: bool) -> ir.Model:

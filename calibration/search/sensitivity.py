@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import Feed, name_of, subgraphs
+from calibration.graphs.graph import Array, Feed, name_of, subgraphs
 from calibration.graphs.session import Session
 from calibration.quantize.int8 import Quantizer
 
@@ -50,25 +50,32 @@ def cut(model: ir.Model, costs: Mapping[str, int]) -> list[ir.Model]:
     return parts
 
 
-def _error(outputs: Feed, reference: Feed) -> float:
-    """Squared error over the signal's power, summed over the outputs."""
-    total = 0.0
-    for name, wanted in reference.items():
-        if outputs[name].shape != wanted.shape:
-            total += 1
-        elif wanted.size:
-            finite = np.isfinite(wanted)
-            exact = wanted[finite].astype(np.float64)
-            total += float(
-                np.nan_to_num(np.mean((outputs[name][finite] - exact) ** 2) / (np.mean(exact**2) or 1), nan=1)
-            )
-    return total
+def _scaled_error(got: Array, wanted: Array) -> float:
+    """Squared error over variance. Where an output has channels, each counts alike, be it boxes or scores."""
+    finite = np.isfinite(wanted)
+    exact = np.where(finite, wanted, 0).astype(np.float64)
+    errors = np.nan_to_num(np.where(finite, got - exact, 0) ** 2, nan=exact.var(), posinf=exact.var())
+    if wanted.ndim < 3:
+        return float(errors.mean() / (exact.var() or np.mean(exact**2) or 1))
+    channels = min((1, wanted.ndim - 1), key=lambda axis: wanted.shape[axis])
+    others = tuple(axis for axis in range(wanted.ndim) if axis != channels)
+    spread = exact.var(axis=others)
+    return float(np.mean(errors.mean(axis=others) / (np.maximum(spread, np.median(spread)) + 1e-30)))
+
+
+def error(outputs: Feed, reference: Feed) -> float:
+    """Squared error over variance, summed over the outputs."""
+    numbers = {name: wanted for name, wanted in reference.items() if wanted.size and wanted.dtype.kind in "fiub"}
+    return sum(_scaled_error(outputs[n], a) if outputs[n].shape == a.shape else 1 for n, a in numbers.items())
 
 
 def measure(
-    quantizer: Quantizer, feeds: Sequence[Feed], device: str = "cpu", deadline: float = np.inf
+    quantizer: Quantizer, feeds: Sequence[Feed], device: str = "cpu", deadline: float = np.inf, *, rough: bool = False
 ) -> dict[str, float]:
-    """The error of each chosen layer. Those not reached by `deadline`, on `time.monotonic`, are left out."""
+    """The error of each chosen layer. Those not reached by `deadline`, on `time.monotonic`, are left out.
+
+    If `rough`, the layers of a segment that does little harm are not tried apart, and share its error.
+    """
     parts = cut(quantizer.model, quantizer.costs)
     sessions = [Session(part, device) for part in parts]
     states = [dict(feed) for feed in feeds]
@@ -76,19 +83,40 @@ def measure(
         for session in sessions:
             state |= session.run(state)
     wanted = [name_of(value) for value in quantizer.model.graph.outputs if not value.is_initializer()]
+
+    def alone(names: Sequence[str], index: int) -> float:
+        trial, total = quantizer.session(names, device, parts[index]), 0.0
+        for state in states:
+            changed = dict(state)
+            for session in (trial, *sessions[index + 1 :]):
+                changed |= session.run(changed)
+            total += error(changed, {output: state[output] for output in wanted})
+        return total / len(states)
+
+    layers = [[name_of(node) for node in part.graph if node.name in quantizer.chosen] for part in parts]
+    together = {index: alone(names, index) for index, names in enumerate(layers) if rough and names}
     errors: dict[str, float] = {}
-    for index, part in enumerate(parts):
-        for name in (name_of(node) for node in part.graph if node.name in quantizer.chosen):
+    for index, names in enumerate(layers):
+        if index in together and (len(names) == 1 or together[index] * len(together) < sum(together.values())):
+            errors |= dict.fromkeys(names, together[index] / len(names))
+            continue
+        for name in names:
             if time.monotonic() > deadline:
                 return errors
-            trial = quantizer.session([name], device, part)
-            errors[name] = 0.0
-            for state in states:
-                changed = dict(state)
-                for session in (trial, *sessions[index + 1 :]):
-                    changed |= session.run(changed)
-                errors[name] += _error(changed, {output: state[output] for output in wanted}) / len(states)
+            errors[name] = alone([name], index)
     return errors
+
+
+def harmful(errors: Mapping[str, float], costs: Mapping[str, int], allowance: float = 1.0) -> list[str]:
+    """The layers that cause most of the error, and more than their share, up to `allowance` of the compute."""
+    total, compute = sum(errors.values()) or 1, sum(costs.values())
+    found: list[str] = []
+    for name in ranked(errors, costs):
+        stands_out = errors[name] / total >= max(min(2 * costs[name] / compute, 0.5), 0.01)
+        affordable = sum(costs[each] for each in (*found, name)) <= allowance * compute
+        if stands_out and affordable and sum(errors[each] for each in found) < 0.8 * total:
+            found.append(name)
+    return found
 
 
 def ranked(errors: Mapping[str, float], costs: Mapping[str, int]) -> list[str]:

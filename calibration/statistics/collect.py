@@ -168,6 +168,9 @@ class _Collector:
 
     def count(self, sampler: Sampler, results: Feed, inside: Array | None) -> None:
         sample = results[sampler.output]
+        if not np.isfinite(sample).all():
+            # Rows of padding may hold NaN, which a mask removes later.
+            sample = np.where(np.isfinite(sample), sample, np.float32(0))
         if histogram := self._histogram(sampler):
             histogram.add(sample[:, None] if sampler.axis is None else sample, axis=1)
         if sampler not in self._readers:

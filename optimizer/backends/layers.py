@@ -29,11 +29,18 @@ def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, li
     return cost.measure_shapes(model, shapes)
 
 
-def asked_of(model: ir.Model, profiles: Sequence[Profile], reasons: Mapping[str, str]) -> list[Layer]:
-    """The model's compute nodes before any runtime has built them. `reasons` says why some were not lowered."""
+def asked_of(
+    model: ir.Model, profiles: Sequence[Profile], reasons: Mapping[str, str], measured: Mapping[str, int] | None = None
+) -> list[Layer]:
+    """The model's compute nodes before any runtime has built them. `reasons` says why some were not lowered.
+
+    `measured` holds their costs on real samples, where those are known.
+    """
     from calibration.graphs import cost, precision
 
     costs = cost.macs(model, typical_shapes(model, profiles))
+    if measured and costs.keys() <= measured.keys():
+        costs = {name: measured[name] for name in costs}
     total = sum(costs.values())
     asked = precision.asked(model)
     layers = []

@@ -69,18 +69,40 @@ def _names(model: ir.Model) -> dict[str, list[str]]:
     return names
 
 
+def _with_rows(model: ir.Model) -> ir.Model:
+    """Make each vector that an INT8 MatMul reads a row until its bias is added, in place.
+
+    OpenVINO would do so itself, and leave the row's axis in the model's outputs.
+    """
+    from calibration.graphs import graph
+
+    editor = graph.Editor(model)
+    for node in [node for node in model.graph if node.op_type == "MatMul"]:
+        if graph.producer_of(node.inputs[0], "DequantizeLinear") and len(graph.data_input(node).shape or ()) == 1:
+            result = (graph.sole_consumer(node.outputs[0], "Add") or node).outputs[0]
+            axes = editor.constant(f"{node.name}/axes", [0])
+            node.replace_input_with(0, editor.add("Unsqueeze", [node.inputs[0], axes], f"{node.name}/row"))
+            editor.follow(result, editor.add("Squeeze", [result, axes], f"{node.name}/vector"))
+            result.shape = node.outputs[0].shape = None
+    return graph.tidy(model)
+
+
 def build(request: Request[OpenVinoOptions]) -> Built:
     import openvino as ov
+    from openvino._offline_transformations import apply_moc_transformations
 
     from calibration.graphs import graph, precision
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        graph.save(request.model, Path(folder, "model.onnx"))
+        graph.save(_with_rows(request.model), Path(folder, "model.onnx"))
         try:
             model = ov.Core().read_model(Path(folder, "model.onnx"))
         except Exception as error:
             lines = [line for line in str(error).split("\n") if line.strip() and "src/" not in line]
             raise InputError(f"OpenVINO cannot convert the model: {' '.join(lines)[:1000]}") from error
+        if precision.is_quantized(request.model):
+            # Each Q/DQ pair comes as some twenty layers that compute its limits, which this makes into one.
+            apply_moc_transformations(model, cf=False)
         for port, value in zip(model.outputs, request.model.graph.outputs, strict=True):
             port.get_tensor().set_names({value.name})
         ov.save_model(model, request.folder / FILE, compress_to_fp16=False)

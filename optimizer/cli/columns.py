@@ -40,6 +40,9 @@ def of_text(path: Path) -> Spec:
         spec |= {"group": ids[0]} if ids and len(set(cells[ids[0]])) < len(cells[ids[0]]) else {}
     else:
         wordy = _named(_WORDY, texts) or [max(texts, key=lambda name: lengths[name])]
+        # A column of few values says where a text is from, whatever its name.
+        variety = {name: len(set(cells[name])) for name in wordy}
+        wordy = [name for name in wordy if 10 * variety[name] >= max(variety.values())]
         spec["column"] = wordy[0] if len(wordy) == 1 or wordy[0].lower() in ("tokens", "words") else wordy[:2]
     return spec | ({"label": label} if label else {"target": target} if target else {})
 

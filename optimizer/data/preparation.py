@@ -112,7 +112,9 @@ class Preparation(Options):
             raise self.error("a folded engine takes uint8 pixels. Give its entries an `images` data set, with `data`.")
         if not tensor.admits(array.shape, any_batch=True):
             raise self.error(f"a batch of shape {spell(array.shape)} does not fit the model's input {tensor}.")
-        if array.dtype.kind not in "fiub":
+        if dtype.kind == "O" and array.dtype.kind in "UO":
+            return array.astype(str)
+        if array.dtype.kind not in "fiub" or dtype.kind == "O":
             raise self.error(f"`{tensor.name}` holds {array.dtype} values, and the model's input is {tensor}.")
         with np.errstate(all="ignore"):
             result = np.asarray(array, dtype, order="C")

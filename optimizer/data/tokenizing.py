@@ -125,6 +125,9 @@ class Tokenizing(Preparation):
             extras[ITEMS] = np.array([number for number, _ in rows])
             for name, field in ((OFFSETS, "offsets"), (WORDS, "word_ids"), (SEQUENCES, "sequence_ids")):
                 extras[name] = np.array([_values(window, field) for _, window in rows], np.int32)
+            # Without a post-processor, a later window does not say which text its words are from.
+            unplaced = (extras[SEQUENCES] < 0) & (extras[WORDS] >= 0)
+            extras[SEQUENCES][unplaced] = min(map(len, texts)) - 1
         yield Batch(feed, extras=extras)
 
 

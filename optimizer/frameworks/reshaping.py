@@ -46,6 +46,14 @@ def _resize_by_factors(editor: graph.Editor, node: ir.Node) -> None:
         node.resize_inputs(_SIZES)
 
 
+def _pool_globally(node: ir.Node) -> None:
+    """An adaptive pooling is exported as a window of the whole map."""
+    sides = list(graph.data_input(node).shape or ())[2:]
+    if list(graph.attribute(node, "kernel_shape")) == sides and not any(graph.attribute(node, "pads", ())):
+        node.op_type = "GlobalAveragePool"
+        node.attributes.clear()
+
+
 def _free_constants(model: ir.Model, batch: int | None) -> None:
     """Take the old sizes out of the constants that exporters write them into, in place. `batch` is the old one."""
     editor = graph.Editor(model)
@@ -54,6 +62,8 @@ def _free_constants(model: ir.Model, batch: int | None) -> None:
             _free_batch(editor, node, batch)
         elif node.op_type == "Resize":
             _resize_by_factors(editor, node)
+        elif node.op_type == "AveragePool":
+            _pool_globally(node)
 
 
 def _restated(model: ir.Model, inputs: list[Tensor], batch: int | None) -> ir.Model:

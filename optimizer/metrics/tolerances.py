@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from calibration.precisions import BF16, FP16, FP32, INT8
+from calibration.precisions import BF16, FP8, FP16, FP32, INT4, INT8
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,9 @@ TOLERANCES = {
         overlap=0.9,
     ),
 }
+TOLERANCES[FP8.name] = TOLERANCES[INT8.name]
+# Scores against labels may fall no further than in INT8.
+TOLERANCES[INT4.name] = TOLERANCES[INT8.name].scaled(3)
 
 
 def tolerance(asked: str, *, tf32: bool) -> Tolerance:

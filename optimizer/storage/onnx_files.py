@@ -12,6 +12,8 @@ from optimizer.storage.files import is_inside
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+_PLAIN_OPSET = 13
+
 
 def refuse_pointer(path: Path) -> None:
     with path.open("rb") as file:
@@ -27,11 +29,17 @@ def _parsed(path: Path) -> ir.Model:
     try:
         model = ir.load(path, format="protobuf")
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:
+        if isinstance(error, ir.serde.SerdeError) and b"ZipMap" in path.read_bytes():
+            raise InputError(
+                f"{path} ends in a ZipMap, whose dictionaries are not tensors. Export the model with `zipmap=False`."
+            ) from error
         raise InputError(f"{path} is not an ONNX model, or is cut short ({error}). Copy or export it again.") from error
-    if not model.graph.outputs or "" not in model.opset_imports:
+    if not model.graph.outputs or not model.opset_imports:
         raise InputError(
             f"{path} is not an ONNX model, or is cut short: it has no outputs or no opset. Export it again."
         )
+    # A graph of `ai.onnx.ml` operators alone need not name the standard opset.
+    model.opset_imports.setdefault("", _PLAIN_OPSET)
     return model
 
 

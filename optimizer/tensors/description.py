@@ -37,3 +37,5 @@ class ModelDescription(Interface):
     precision: str | None = None
     # Why each node that was not lowered was not.
     reasons: dict[str, str] = {}
+    # Where the data decides how much each compute node does: its multiplications on real samples.
+    costs: dict[str, int] = {}

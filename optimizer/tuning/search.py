@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
+from statistics import fmean
 from typing import Any, NamedTuple
 
+import onnx_ir as ir
+
+from calibration.graphs import cost
 from calibration.graphs.session import Session
 from calibration.quantize.int8 import Quantizer
 from calibration.search import sensitivity
@@ -24,7 +29,12 @@ from optimizer.tensors.signature import Signature
 
 _SEARCH_BYTES = 2**29
 # Squared error at the outputs is steady enough to rank layers on this few.
-_RANKING_SAMPLES = 16
+_RANKING_SAMPLES = 8
+_CHECKED_SAMPLES = 16
+# Below this `sensitivity.error`, the default check looks no further.
+_HARMLESS = 0.04
+# The share of the compute that it may leave in float, by how the default gates end, and of the error that must go.
+_IF_FAILING, _IF_PASSING, _WORTH_LEAVING = 0.3, 0.04, 0.3
 _SHOWN = 15
 
 
@@ -33,13 +43,40 @@ class _Trial(NamedTuple):
     gates: list[Gate]
 
 
-def _read(context: Context[Any], role: str) -> list[Batch]:
+def _read(context: Context[Any], role: str, samples: float = math.inf) -> list[Batch]:
     batches, size = [], 0
     for batch in context.data[role].batches(context.inputs["model"].inputs):
         batches.append(batch)
-        if (size := size + sum(array.nbytes for array in batch.feed.values())) > _SEARCH_BYTES:
+        samples -= feeds.batch_size(batch.feed)
+        if (size := size + sum(array.nbytes for array in batch.feed.values())) > _SEARCH_BYTES or samples <= 0:
             break
     return batches
+
+
+class _Judge:
+    """Holds quantised models against the float one on some batches."""
+
+    def __init__(self, exact: Session, batches: Sequence[Batch], budget: Budget, context: Context[Any]) -> None:
+        self._batches, self._budget, self._inputs = batches, budget, context.inputs["model"].inputs
+        expected = [
+            Expected(
+                wanted,
+                feeds.batch_size(batch.feed),
+                batch.labels,
+                batch.extras | padding_extras(batch.feed),
+                batch.feed,
+            )
+            for wanted, batch in zip(self._run(exact), batches, strict=True)
+        ]
+        task = context.inputs["task"].processor.task if "task" in context.inputs else None
+        by_token = sequences(context.inputs["model"].model.outputs)
+        self._evaluator = Evaluator(lambda: expected, budget.request(task), sequences=by_token)
+
+    def _run(self, session: Session) -> Iterator[Feed]:
+        return (feeds.run_fitted(session.run, batch.feed, self._inputs) for batch in self._batches)
+
+    def gates(self, session: Session) -> list[Gate]:
+        return self._budget.gates(self._evaluator.evaluate(self._run(session)))
 
 
 def _ranking_feeds(batches: Sequence[Batch], inputs: Signature) -> list[Feed]:
@@ -61,31 +98,20 @@ def meet_budget(
     start = time.monotonic()
     inputs = context.inputs["model"].inputs
     batches = _read(context, "tuning")
-    sizes = [feeds.batch_size(batch.feed) for batch in batches]
-
-    def outputs(session: Session) -> list[Feed]:
-        return [feeds.run_fitted(session.run, batch.feed, inputs) for batch in batches]
-
-    reference = outputs(Session(quantizer.model, device))
-    expected = [
-        Expected(wanted, size, batch.labels, batch.extras | padding_extras(batch.feed), batch.feed)
-        for wanted, size, batch in zip(reference, sizes, batches, strict=True)
-    ]
-    by_token = sequences(context.inputs["model"].model.outputs)
-    task = context.inputs["task"].processor.task
-    evaluator = Evaluator(lambda: expected, budget.request(task), sequences=by_token)
+    judge = _Judge(Session(quantizer.model, device), batches, budget, context)
     total = sum(quantizer.costs.values())
     trials: list[_Trial] = []
 
     def meets(in_float: Sequence[str]) -> bool:
-        results = outputs(quantizer.session([name for name in quantizer.chosen if name not in in_float], device))
-        gates = budget.gates(evaluator.evaluate(results))
+        gates = judge.gates(quantizer.session([name for name in quantizer.chosen if name not in in_float], device))
         trials.append(_Trial(search.cost(in_float) / total, gates))
         return all(gate.passed for gate in gates)
 
     search = Search(meets, quantizer.costs, allowance=max_float * total, deadline=start + seconds)
     if not search.attempt([]) and not search.timed_out:
-        errors = sensitivity.measure(quantizer, _ranking_feeds(batches, inputs), device, start + seconds / 2)
+        errors = sensitivity.measure(
+            quantizer, _ranking_feeds(batches, inputs), device, start + seconds / 2, rough=True
+        )
         context.notes["sensitivity"] = errors
         search.run(errors, len(quantizer.chosen))
     context.notes["search"] = [{"float_share": share, "gates": [g.to_json() for g in gates]} for share, gates in trials]
@@ -93,7 +119,8 @@ def meet_budget(
         share, gates = min(trials, key=lambda t: sum(abs(g.value - g.threshold) for g in t.gates if not g.passed))
         reached = ", ".join(f"{g.name} {g.value:.5g} ({g.bound} {g.threshold:.5g})" for g in gates if not g.passed)
         margin = "" if budget.lenient else " and a margin for sampling error"
-        best = f"The best reached on {sum(sizes)} samples, with {share:.0%} of the compute moved to float{margin}, is"
+        count = sum(feeds.batch_size(batch.feed) for batch in batches)
+        best = f"The best reached on {count} samples, with {share:.0%} of the compute moved to float{margin}, is"
         if search.timed_out:
             # A host that is less busy may get further.
             context.reusable = False
@@ -109,6 +136,36 @@ def meet_budget(
     return search.best
 
 
+def check(quantizer: Quantizer, context: Context[Any], device: str) -> dict[str, str]:
+    """If the model strays far on some calibration samples: the layers that do most of the harm, with why."""
+    batches = _read(context, "check", _CHECKED_SAMPLES)
+    ranking = _ranking_feeds(batches, context.inputs["model"].inputs)
+    exact, whole = Session(quantizer.model, device, packed=False), quantizer.session(quantizer.chosen, device)
+    context.notes["error"] = error = fmean(sensitivity.error(whole.run(feed), exact.run(feed)) for feed in ranking)
+    if error < _HARMLESS:
+        return {}
+    judge = _Judge(exact, batches, Budget(within=0.01, lenient=True), context)
+    fails = not all(gate.passed for gate in judge.gates(whole))
+    errors = sensitivity.measure(quantizer, ranking, device, rough=True)
+    in_float = sensitivity.harmful(errors, quantizer.costs, _IF_FAILING if fails else _IF_PASSING)
+    shares = {name: errors[name] / sum(errors.values()) for name in in_float[: len(quantizer.chosen) - 1]}
+    if sum(shares.values()) < _WORTH_LEAVING:
+        return {}
+    context.warnings.append(
+        f"{len(shares)} of {len(errors)} layers stay in float, since they cause {sum(shares.values()):.0%} of INT8's "
+        f"error on calibration samples: {', '.join(list(shares)[:3])}{' and more' if len(shares) > 3 else ''}"
+    )
+    return {
+        name: f"in INT8 it causes {share:.0%} of the error on calibration samples" for name, share in shares.items()
+    }
+
+
+def real_costs(model: ir.Model, context: Context[Any], role: str) -> dict[str, int]:
+    inputs = context.inputs["model"].inputs
+    batches = _read(context, role, _CHECKED_SAMPLES)
+    return cost.observe(model, (feed for batch in batches for feed, _ in feeds.rebatch(batch.feed, inputs)))
+
+
 def rank_layers(quantizer: Quantizer, context: Context[Any], excluded: Sequence[str]) -> list[str]:
     """The layers by their share of the error, and recipe lines that remove most of it."""
     chosen = _ranking_feeds(_read(context, "diagnosis"), context.inputs["model"].inputs)
@@ -120,12 +177,7 @@ def rank_layers(quantizer: Quantizer, context: Context[Any], excluded: Sequence[
     lines = ["  Error  Compute  Layer (each quantised alone)"]
     worst = sorted(errors, key=lambda name: -errors[name])
     lines += [f"{errors[name] / error:7.1%} {costs[name] / compute:8.1%}  {name}" for name in worst[:_SHOWN]]
-    in_float: list[str] = []
-    for name in sensitivity.ranked(errors, costs):
-        harmful = errors[name] / error >= min(costs[name] / compute, 0.5) and errors[name] >= 0.01 * error
-        if harmful and sum(errors[n] for n in in_float) < 0.8 * error:
-            in_float.append(name)
-    in_float = in_float or worst[:1]
+    in_float = sensitivity.harmful(errors, costs) or worst[:1]
     removed, spent = sum(errors[n] for n in in_float) / error, sum(costs[n] for n in in_float) / compute
     return [
         *lines,

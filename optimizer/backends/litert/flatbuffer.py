@@ -21,7 +21,7 @@ TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 Grid = tuple[float, int]
 _CONVERSIONS: dict[str, ConversionKind] = {"QUANTIZE": "quantize", "DEQUANTIZE": "quantize", "TRANSPOSE": "reformat"}
 # The first versions that take INT8 with a scale for each channel.
-_INT8_VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 9}
+_INT8_VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 9, "RESHAPE": 1}
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from calibration.graphs.graph import Editor, attribute, constant, is_constant, operand, producer_of, sole_consumer, tidy
 from calibration.quantize.qdq import shield_float_layers
-
-DOMAIN = "com.microsoft"
+from calibration.rewrites import packed
+from calibration.rewrites.packed import DOMAIN
 
 
 def _unsigned(editor: Editor, node: ir.Node) -> bool:
@@ -30,15 +30,18 @@ def _biased_product(editor: Editor, node: ir.Node) -> bool:
     """The runtime makes this kernel of a Q/DQ MatMul by itself, but then adds the bias in a pass of its own."""
     left, right = (producer_of(value, "DequantizeLinear") for value in node.inputs)
     add = sole_consumer(node.outputs[0], "Add")
-    if left is None or right is None or add is None or attribute(right, "axis", 1) not in (1, -1):
+    # Nor does it make one for a product that is an output, and that a Q node reads too.
+    published = node.outputs[0].is_graph_output()
+    if left is None or right is None or not (add or published) or attribute(right, "axis", 1) not in (1, -1):
         return False
-    bias = add.inputs[1 - add.inputs.index(node.outputs[0])]
+    bias = add.inputs[1 - add.inputs.index(node.outputs[0])] if add else None
     weights = constant(right.inputs[0])
     step = constant(left.inputs[1])
-    offsets = constant(bias)
-    if weights is None or step is None or offsets is None or attribute(right, "block_size", 0):
+    if weights is None or step is None or attribute(right, "block_size", 0):
         return False
-    if weights.dtype != np.int8 or offsets.dtype != np.float32 or weights.shape[1:] != offsets.shape or step.ndim:
+    if weights.dtype != np.int8 or weights.ndim != 2 or step.dtype != np.float32 or step.ndim:
+        return False
+    if add and getattr(constant(bias), "shape", None) != weights.shape[1:]:
         return False
     node.domain = DOMAIN
     node.op_type = "MatMulIntegerToFloat"
@@ -46,9 +49,22 @@ def _biased_product(editor: Editor, node: ir.Node) -> bool:
     node.resize_inputs(7)
     for index, value in enumerate([*(operand(side, part) for part in range(3) for side in (left, right)), bias]):
         node.replace_input_with(index, value)
-    result, biased = node.outputs[0], add.outputs[0]
-    biased.replace_all_uses_with(result, replace_graph_outputs=True)
-    result.name, biased.name = biased.name, result.name
+    if add:
+        result, biased = node.outputs[0], add.outputs[0]
+        biased.replace_all_uses_with(result, replace_graph_outputs=True)
+        result.name, biased.name = biased.name, result.name
+    return True
+
+
+def _unfused_transpose(editor: Editor, node: ir.Node) -> bool:
+    """The runtime crashes as it fuses an FP16 Transpose of leading axes into a MatMul, so a copy stands between."""
+    result, order = node.outputs[0], list(attribute(node, "perm", ()))
+    products = [use for use in result.uses() if use.node.op_type == "MatMul"]
+    if result.dtype != ir.DataType.FLOAT16 or not products or order[:-2] == sorted(order)[:-2]:
+        return False
+    copy = editor.add("Sum", [result], f"{result.name}/copy", result.dtype)
+    for product, index in products:
+        product.replace_input_with(index, copy)
     return True
 
 
@@ -61,11 +77,16 @@ def _plain_normalisation(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
-_RULES = {"QuantizeLinear": _unsigned, "MatMul": _biased_product, "LayerNormalization": _plain_normalisation}
+_RULES = {
+    "QuantizeLinear": _unsigned,
+    "MatMul": _biased_product,
+    "LayerNormalization": _plain_normalisation,
+    "Transpose": _unfused_transpose,
+}
 
 
 def rewrite(model: ir.Model) -> ir.Model:
     """Changes `model`. Use the one that is returned."""
-    editor = Editor(model)
+    editor = Editor(packed.rewrite(model))
     changed = [_RULES[node.op_type](editor, node) for node in list(model.graph) if node.op_type in _RULES]
     return shield_float_layers(tidy(model) if any(changed) else model)

@@ -16,7 +16,7 @@ from calibration.precisions import FP16, INT8, UNKNOWN
 from optimizer.backends import Survey
 from optimizer.backends.description import Conversion, ConversionKind
 
-_FUSED = frozenset({"FusedConv", "FusedGemm", "FusedMatMul", "NhwcConv", "NhwcFusedConv", "MatMulNBits"})
+_FUSED = frozenset({"FusedConv", "FusedGemm", "FusedMatMul", "NhwcConv", "NhwcFusedConv"})
 _CONVERSIONS: dict[str, ConversionKind] = {
     "QuantizeLinear": "quantize",
     "DequantizeLinear": "quantize",
@@ -57,8 +57,11 @@ def survey(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequenc
             name = graph.name_of(node)
             # A fusion appends its own name to that of the node it replaces.
             prefixes = [f"node {name[:end]}" for end, letter in enumerate(name) if letter == "/"]
+            built = INT8.name if integer else precision.float_type(node.inputs[0])
             for mark in _marks(node) + prefixes:
-                found.setdefault(mark, set()).add(INT8.name if integer else precision.float_type(node.inputs[0]))
+                found.setdefault(mark, set()).add(
+                    precision.packed_precision(node) if node.op_type == "MatMulNBits" else built
+                )
         elif node.op_type in _CONVERSIONS and not graph.is_constant(node.inputs[0]):
             conversions.append(Conversion(name=graph.name_of(node), kind=_CONVERSIONS[node.op_type]))
     original = graph.normalize(graph.load(path))

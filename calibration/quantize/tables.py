@@ -1,0 +1,66 @@
+"""Stores large embedding tables in 8 bits, once for the lookups and for a last layer that is tied to them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from calibration.graphs.graph import Array, Editor, data_input, name_of, weight_sizes
+from calibration.graphs.tables import Table, find_tables
+from calibration.precisions import INT8
+from calibration.quantize.equalize import mean_squares
+from calibration.statistics import Needs, Statistics
+
+# A table is worth it from this many bytes, and this share of the model's.
+_LEAST_BYTES, _LEAST_SHARE = 2**18, 0.05
+# A head keeps up to so many of its inputs in float: those with this many times the median's power, if they have most.
+_OUTLIERS, _OUTLYING = 16, 25
+
+
+def needs(model: ir.Model) -> Needs:
+    return Needs(histograms={name_of(head.inputs[0]): -1 for table in find_tables(model) for head in table.heads})
+
+
+def large(model: ir.Model, excluded: Collection[str]) -> list[Table]:
+    """Those that no node named in `excluded` reads."""
+    least = max(_LEAST_BYTES, _LEAST_SHARE * sum(weight_sizes(model).values()))
+    return [
+        table
+        for table in find_tables(model)
+        if table.weights.nbytes >= least and not any(node.name in excluded for node in table.lookups + table.heads)
+    ]
+
+
+def _outliers(head: ir.Node, statistics: Statistics) -> Array:
+    channels = statistics.channels.get(name_of(head.inputs[0]))
+    power = mean_squares(channels) if channels else np.ones(1)
+    strongest = np.argsort(-power, kind="stable")[:_OUTLIERS]
+    found = np.sort(strongest[power[strongest] > _OUTLYING * np.median(power)])
+    return found if 2 * power[found].sum() > power.sum() else found[:0]
+
+
+def _split_off(editor: Editor, head: ir.Node, weights: Array, columns: Array) -> None:
+    """Multiply these inputs in float. They would magnify the table's rounding, and leave the others few levels."""
+    source, result, name = data_input(head), head.outputs[0], f"{head.name}/outliers"
+    others = np.ones(weights.shape[1], np.float32)
+    others[columns] = 0
+    head.replace_input_with(0, editor.add("Mul", [source, editor.constant(f"{name}/mask", others)], f"{name}/without"))
+    few = editor.add("Gather", [source, editor.constant(f"{name}/columns", columns)], f"{name}/inputs", axis=-1)
+    exact = editor.add("MatMul", [few, editor.constant(f"{name}/weight", weights[:, columns].T)], name)
+    editor.follow(result, editor.add("Add", [result, exact], f"{name}/joined"))
+
+
+def quantize(model: ir.Model, names: Collection[str], statistics: Statistics) -> None:
+    """The tables of these names, with a scale for each row, in place. `tidy` must follow."""
+    editor = Editor(model)
+    for table in (table for table in find_tables(model) if table.name in names):
+        weights = table.weights
+        scales = np.maximum(np.maximum(weights.max(axis=1), -weights.min(axis=1)) / INT8.largest, 1e-12)
+        integers = editor.constant(f"{table.name}/quantized", np.rint(weights / scales[:, None]).astype(np.int8))
+        inputs = [integers, editor.constant(f"{table.name}/scale", scales.astype(np.float32))]
+        table.value.replace_all_uses_with(editor.add("DequantizeLinear", inputs, f"{table.name}/table", axis=0))
+        for head in table.heads:
+            if len(columns := _outliers(head, statistics)):
+                _split_off(editor, head, weights, columns)

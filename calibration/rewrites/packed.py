@@ -1,0 +1,116 @@
+"""Gives ONNX Runtime its own operators for weights that are stored as integers and multiplied by floats.
+
+In the standard form, such weights pass a DequantizeLinear, which would expand all of them on every call.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from calibration.graphs.graph import Array, Editor, attribute, constant, data_input, name_of, operand, producer_of, tidy
+
+DOMAIN = "com.microsoft"
+_BLOCKS = (128, 64, 32, 16)
+# The kernel rounds each block of its input to 8 bits too, which takes far less time than it does in floats.
+_IN_INTEGERS = 4
+
+
+@dataclass(frozen=True)
+class _Packed:
+    """A row for each output: `[rows, blocks, bytes]` of unsigned integers, and `[rows, blocks]` of scales."""
+
+    integers: ir.Value
+    scales: ir.Value
+    bits: int
+    rows: int
+    width: int
+    block: int
+
+
+def _pack(editor: Editor, node: ir.Node, *, transposed: bool) -> _Packed | None:
+    """`transposed` says that the stored weights have a column for each output."""
+    integers, scales, zero = (constant(operand(node, index)) for index in range(3))
+    stored, block, axis = data_input(node).dtype, attribute(node, "block_size", 0), attribute(node, "axis", 1) % 2
+    if integers is None or scales is None or integers.ndim != 2 or stored not in (ir.DataType.INT4, ir.DataType.INT8):
+        return None
+    if (zero is not None and zero.astype(np.int8).any()) or axis != (transposed != bool(block)) or not scales.ndim:
+        return None
+    rows: Array = integers.astype(np.int8).T if transposed else integers.astype(np.int8)
+    count, width = rows.shape
+    size = block or next((size for size in _BLOCKS[1:] if width % size == 0), _BLOCKS[-1])
+    if size not in _BLOCKS:
+        return None
+    blocks, bits = -(-width // size), stored.bitwidth
+    scales = (scales.T if transposed else scales) if block else scales[:, None].repeat(blocks, axis=1)
+    levels = np.pad(rows, ((0, 0), (0, blocks * size - width))).view(np.uint8) + np.uint8(1 << bits - 1)
+    packed = (levels if bits == 8 else levels[:, ::2] | levels[:, 1::2] << 4).reshape(count, blocks, -1)
+    name = name_of(node.outputs[0])
+    return _Packed(
+        editor.constant(f"{name}/packed", packed), editor.constant(f"{name}/scales", scales), bits, count, width, size
+    )
+
+
+def _multiply(node: ir.Node, packed: _Packed, *, gpu: bool) -> None:
+    node.domain, node.op_type = DOMAIN, "MatMulNBits"
+    node.resize_inputs(3)
+    node.replace_input_with(1, packed.integers)
+    node.replace_input_with(2, packed.scales)
+    sizes = {"K": packed.width, "N": packed.rows, "bits": packed.bits, "block_size": packed.block}
+    for name, value in (sizes | {"accuracy_level": 0 if gpu else _IN_INTEGERS}).items():
+        node.attributes[name] = ir.AttrInt64(name, value)
+
+
+def _look_up(editor: Editor, node: ir.Node, packed: _Packed) -> None:
+    """Expands only the rows that are asked for."""
+    name, dtype = name_of(node), packed.scales.dtype
+    assert dtype is not None
+
+    def add(op_type: str, *inputs: ir.Value | Array, **attributes: int) -> ir.Value:
+        values = [each if isinstance(each, ir.Value) else editor.constant(f"{name}/constant", each) for each in inputs]
+        return editor.add(op_type, values, f"{name}/{op_type.lower()}", None, graph=node.graph, **attributes)
+
+    def sizes(*numbers: int) -> Array:
+        return np.array(numbers, np.int64)
+
+    indices = data_input(node, 1)
+    levels = add("Sub", add("Cast", add("Gather", packed.integers, indices), to=dtype), np.array(128, dtype.numpy()))
+    values = add("Mul", levels, add("Unsqueeze", add("Gather", packed.scales, indices), sizes(-1)))
+    values = add(
+        "Reshape",
+        values,
+        add("Concat", add("Shape", indices), sizes(-(-packed.width // packed.block) * packed.block), axis=0),
+    )
+    if packed.width % packed.block:
+        values = add("Slice", values, sizes(0), sizes(packed.width), sizes(-1))
+    values.dtype = dtype
+    editor.follow(node.outputs[0], values)
+
+
+def _is_weight_only(node: ir.Node, index: int) -> bool:
+    return node.op_type == "MatMul" and index == 1 and not producer_of(node.inputs[0], "DequantizeLinear")
+
+
+def rewrite(model: ir.Model, *, gpu: bool = False) -> ir.Model:
+    """In place. Returns `model`."""
+    editor, changed = Editor(model), False
+    for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
+        uses = list(node.outputs[0].uses())
+        lookups = [n for n, i in uses if n.op_type == "Gather" and not i and not attribute(n, "axis", 0)]
+        if transposed := bool(attribute(node, "block_size", 0)) and any(_is_weight_only(*use) for use in uses):
+            products, lookups = [use.node for use in uses if _is_weight_only(*use)], []
+        else:
+            turned = (use for n, _ in uses if n.op_type == "Transpose" and lookups for use in n.outputs[0].uses())
+            products = [use.node for use in turned if _is_weight_only(*use)]
+        packed = _pack(editor, node, transposed=transposed) if products or lookups else None
+        if packed is None or (lookups and packed.bits != 8):
+            continue
+        for product in products:
+            _multiply(product, packed, gpu=gpu)
+            model.opset_imports[DOMAIN] = 1
+        for lookup in lookups:
+            _look_up(editor, lookup, packed)
+        changed = True
+    return tidy(model) if changed else model
