@@ -108,7 +108,7 @@ class Quantizer:
         if settings.equalize:
             self._equalize()
         self._importance = self._weigh_channels()
-        if settings.equalize and scheme.integer_outputs and not scheme.fuses_activations:
+        if settings.equalize and scheme.integers_only:
             self._even_outputs()
         self._leave_slow_layers()
         self._grids: dict[tuple[tuple[str, ...], tuple[bool, ...]], Grid] = {}
@@ -190,7 +190,7 @@ class Quantizer:
         return {name: reason for name, reason in reasons.items() if reason}
 
     def _unobserved(self, node: ir.Node) -> str | None:
-        writes = self.scheme.integer_outputs and not self.scheme.fuses_activations and node.op_type == "Conv"
+        writes = self.scheme.integers_only and node.op_type == "Conv"
         for value in activations(node) + ([activated(node.outputs[0])] if writes else []):
             if value.name not in self.statistics.channels:
                 return f"there are no statistics for {value.name}"
@@ -313,7 +313,7 @@ class Quantizer:
             if layer.name in self.dynamic:
                 writer.dynamic(layer, self._weights[layer.name])
             else:
-                scale = grids[inputs[layer.name]].scale if self.scheme.integer_outputs else None
+                scale = grids[inputs[layer.name]].scale if self.scheme.integers_only else None
                 writer.weights(layer, self._weights[layer.name], scale)
         if part is None:
             tables.quantize(model, [table.name for table in self.tables], self.statistics)
@@ -322,7 +322,7 @@ class Quantizer:
     def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
         """Runs `emit`'s model: with real integer kernels where they are the target's, and else in simulation."""
         model = shield_float_layers(packed.rewrite(self.emit(chosen, part)))
-        return Session(model, device, simulate=self.scheme.fuses_activations or not self.scheme.integer_outputs)
+        return Session(model, device, simulate=not self.scheme.integers_only)
 
     def finish(self, chosen: Collection[str]) -> half.Converted:
         """`emit`, with the remainder in the scheme's float format."""

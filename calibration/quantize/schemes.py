@@ -65,7 +65,7 @@ class Scheme:
     activations: Encoding
     # The format of all that is not quantised, the scales included.
     float_format: Precision
-    # Whether an integer convolution must write integers, with an int32 bias, so that Q/DQ follows it too.
+    # Whether tensors stay in integers from one convolution to the next, so that Q/DQ follows those too.
     integer_outputs: bool
     # Narrower layers gain nothing from quantisation. An RGB stem is exempt.
     min_channels: int
@@ -79,6 +79,11 @@ class Scheme:
     tables: bool = False
     # None where every convolution gains from integers.
     times: KernelTimes | None = None
+
+    @property
+    def integers_only(self) -> bool:
+        """Whether a convolution has an int32 bias, and can write nothing but integers."""
+        return self.integer_outputs and not self.fuses_activations
 
 
 SCHEMES = {

@@ -38,7 +38,7 @@ def quantize_weights(
     rows = matrix.reshape(groups, outputs, -1)
     limit = scheme.weights.limit
     scales = np.maximum(rows.max(axis=2), -rows.min(axis=2)) / limit
-    if bias is not None and scheme.integer_outputs:
+    if bias is not None and scheme.integers_only:
         # The bias is an int32 in units of both scales, which a channel of near-zero weights would overflow.
         scales = np.maximum(scales, np.abs(bias).reshape(scales.shape) / (input_scale * 2**29))
     if isinstance(scheme.weights.granularity, PerTensor):

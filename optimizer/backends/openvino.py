@@ -50,7 +50,8 @@ def _renumber(path: Path, model: ir.Model) -> None:
         return found[0] if found[0] in given else f"{found[1]}.{numbers.setdefault(found[0], len(numbers))}"
 
     text = re.sub(r'(?<=[",])([A-Z]\w*)_\d+(?=[",])', renamed, path.read_text(encoding="utf-8"))
-    path.write_text(text, encoding="utf-8", newline="\n")
+    # Indentation is a fifth of the file.
+    path.write_text(text.replace("\t", ""), encoding="utf-8", newline="\n")
 
 
 def _names(model: ir.Model) -> dict[str, list[str]]:
