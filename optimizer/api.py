@@ -283,6 +283,8 @@ class Setting:
     # The task that the recipe names, and whether a task may choose how images are prepared.
     task: Task | None = None
     guesses: bool = True
+    # Whether its gates or shapes are written in terms of the model's tensors, and not of a task's results.
+    tensors: bool = False
 
     def engine_uses(self, **data: str) -> Uses:
         """For a step that runs an engine: its target's tools and device, or after `select`, every target's.

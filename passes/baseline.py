@@ -13,7 +13,7 @@ def run(options: build.BuildEntry, context: Context[build.BuildFacts]) -> None:
 PASS = Pass(
     build.BuildEntry,
     run,
-    takes=("fp32",),
+    takes=("fp32", "original"),
     may_take=("profiles", "fold"),
     gives=("baseline",),
     tools=("onnx",),

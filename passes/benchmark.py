@@ -5,21 +5,29 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
+from typing import cast
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from calibration.precisions import FP32
 from optimizer.api import Artifact, Context, Gate, Implied, Options, Pass, Setting, Uses, Verdict
-from optimizer.backends import Runner, backend, timing
+from optimizer.backends import TIMED_TOKENS, Engine, Runner, backend, timing
 from optimizer.backends.timing import Benchmark, Measurement, Times
 from optimizer.errors import InputError
 from optimizer.system import cuda
 from optimizer.tensors import feeds
 from optimizer.tensors.arrays import Feed
 
-_THRESHOLDS = ("min_speedup", "max_latency_ms", "max_p99_ms", "min_throughput", "max_memory_mb")
+_THRESHOLDS = (
+    "min_speedup",
+    "max_latency_ms",
+    "max_p99_ms",
+    "min_throughput",
+    "max_memory_mb",
+    "max_first_token_ms",
+    "min_tokens_per_second",
+)
 
 
 class BenchmarkOptions(Options):
@@ -33,6 +41,10 @@ class BenchmarkOptions(Options):
     """Samples a second."""
     max_memory_mb: PositiveFloat | None = None
     """What loading and running the engine adds: to the process on a CPU, and to the device on a GPU."""
+    max_first_token_ms: PositiveFloat | None = None
+    """For a model that generates, whose latency is that of 32 tokens: the median time to the first."""
+    min_tokens_per_second: PositiveFloat | None = None
+    """The same model's rate after the first, over the whole batch."""
     batch_sizes: tuple[PositiveInt, ...] = ()
     """More batch sizes to time. Thresholds apply to the first profile's `opt`, or else to the data's batch."""
     seconds: PositiveFloat | None = None
@@ -76,17 +88,23 @@ def _times(timers: Sequence[timing.Timer], batch: int, options: BenchmarkOptions
     return own
 
 
-def _measure(runners: Sequence[Runner], feed: Feed, options: BenchmarkOptions) -> Measurement:
+def _measure(engines: Sequence[tuple[Engine, Runner]], feed: Feed, options: BenchmarkOptions) -> Measurement:
     batch = feeds.batch_size(feed)
-    on_device = [timer for runner in runners if (timer := runner.resident(feed))]
+    on_device = [timer for engine, runner in engines if (timer := engine.resident(runner, feed))]
     measured = Measurement(
         batch=batch,
         shapes={name: list(array.shape) for name, array in feed.items()},
-        end_to_end=_times([timing.wall_clock(partial(runner.run, feed)) for runner in runners], batch, options),
+        end_to_end=_times([timing.wall_clock(e.timed(runner, feed)) for e, runner in engines], batch, options),
     )
     if on_device:
         measured.device = _times(on_device, batch, options)
     measured.speedup = measured.times.speedup
+    engine, runner = engines[0]
+    if engine.description.generation:
+        first, whole = (engine.timed(runner, feed, tokens) for tokens in (1, TIMED_TOKENS))
+        measured.first_token_ms = _times([timing.wall_clock(first)], batch, options).p50_ms
+        rest = max(measured.times.p50_ms - measured.first_token_ms, 1e-6)
+        measured.tokens_per_second = 1000 * batch * (cast(int, whole()) - cast(int, first())) / rest
     return measured
 
 
@@ -103,11 +121,12 @@ def run(options: BenchmarkOptions, context: Context) -> None:
         cuda.use(engine.target.index or 0)
     with ExitStack() as stack:
         before = _memory(gpu)
-        runners = [stack.enter_context(closing(engine.load()))]
-        runners[0].run(main)
+        runners = [(engine, stack.enter_context(closing(engine.load())))]
+        engine.timed(runners[0][1], main)()
         memory = max(_memory(gpu) - before, 0) / 1e6
         if "baseline" in context.inputs:
-            runners.append(stack.enter_context(closing(context.inputs["baseline"].engine.load())))
+            baseline = context.inputs["baseline"].engine
+            runners.append((baseline, stack.enter_context(closing(baseline.load()))))
         measured = _measure(runners, main, options)
         sweep = [_measure(runners, feed, options) for feed in others]
     context.describe("gate", **Benchmark(**measured.to_json(), memory_mb=memory, sweep=sweep).to_json())
@@ -139,6 +158,14 @@ def judge(options: BenchmarkOptions, artifacts: Mapping[str, Artifact]) -> Verdi
         gates.append(Gate.limit("throughput", found.times.throughput, "min", options.min_throughput, "min_throughput"))
     if options.max_memory_mb:
         gates.append(Gate.limit("memory_mb", found.memory_mb, "max", options.max_memory_mb, "max_memory_mb"))
+    for option, name, value in (
+        ("max_first_token_ms", "first_token_ms", found.first_token_ms),
+        ("min_tokens_per_second", "tokens_per_second", found.tokens_per_second),
+    ):
+        if limit := getattr(options, option):
+            if value is None:
+                raise InputError(f"`{option}` is for a model that generates. Remove it.")
+            gates.append(Gate.limit(name, value, "max" if option.startswith("max") else "min", limit, option))
     return Verdict(gates, {"benchmark": found.to_json()}, _against_fp32(found, artifacts))
 
 

@@ -6,7 +6,7 @@ import shutil
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -15,14 +15,17 @@ from optimizer.api import Context, Implied, Pass, Setting, Uses
 from optimizer.backends import BuildOptions, Engine, Request, Survey, all_backends, backend, layers, runtime_files
 from optimizer.backends.description import EngineDescription
 from optimizer.data.random import Random, RandomOptions
-from optimizer.errors import SetupError
+from optimizer.errors import InputError, SetupError
 from optimizer.options import AnyCase
+from optimizer.serving import genai
 from optimizer.storage import digests
 from optimizer.system import tools
 from optimizer.system.targets import Target
-from optimizer.tensors import feeds, signature
+from optimizer.tensors import feeds, generation, signature
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.description import Interface
+from optimizer.tensors.profiles import CORNERS, Profile
+from passes.export import COMPANIONS
 from passes.fold import Fold
 
 if TYPE_CHECKING:
@@ -96,22 +99,85 @@ def _batched(model: ir.Model, interface: Interface) -> bool:
     )
 
 
+def _built(request: Request[Any], interface: Interface, asked: str) -> tuple[EngineDescription, dict[str, Any]]:
+    """One graph's engine, with no layers in its description yet, and the backend's notes."""
+    target, model, folder = request.target, request.model, request.folder
+    # Read before the backend has the model, since it may change it.
+    batched, dynamic = _batched(model, interface), any(node.op_type == "DynamicQuantizeLinear" for node in model.graph)
+    folder.mkdir(exist_ok=True)
+    built = backend(target).build(request)
+    settings = built.settings.model_dump(mode="json")
+    if target.runtime.gpu:
+        settings |= {"gpu": target.gpu, "device": target.device}
+    description = EngineDescription(
+        **interface.to_json(),
+        **dict(layers.surveyed([], Survey())),
+        backend=target.backend,
+        file=built.file,
+        sha256=digests.of_file(folder / built.file),
+        bytes=0,
+        profiles=list(request.profiles),
+        device=(target.gpu or "a GPU elsewhere") if request.offline else target.hardware(),
+        runtime=built.runtime,
+        settings=settings,
+        batched=batched,
+        dynamic_int8=dynamic,
+        tf32=request.options.tf32 and target.runtime.gpu,
+        asked=asked,
+        caveats=[],
+    )
+    return description, built.notes
+
+
+def _stage_profile(whole: Profile, interface: Interface, ports: signature.Signature) -> Profile:
+    """What one graph hands to the next has axes of the same names as the model's inputs."""
+    spans = {
+        size: {corner: whole[tensor.name][corner][axis] for corner in CORNERS}
+        for tensor in interface.inputs
+        for axis, size in enumerate(tensor.shape or ())
+        if tensor.name in whole
+    }
+    if unknown := [t for t in ports if any(isinstance(size, str) and size not in spans for size in t.shape or "?")]:
+        raise InputError(
+            f"the sizes of {unknown[0]}, which the encoder gives the decoder, do not follow from the inputs'."
+        )
+    return {
+        t.name: whole.get(t.name)
+        or {c: [n if isinstance(n, int) else spans[n][c] for n in t.shape or ()] for c in CORNERS}
+        for t in ports
+    }
+
+
+def _built_in_stages(
+    request: Request[Any], interface: Interface, asked: str
+) -> tuple[EngineDescription, dict[str, Any]]:
+    """The encoder in a folder of its own, so that it runs once for a text and not for each token."""
+    from calibration.graphs import stages
+
+    once = [tensor.name for tensor in generation.prompt_inputs(interface.inputs)]
+    graphs = {}
+    for name, model in zip(("encoder", "."), stages.split(request.model, once), strict=True):
+        own = Interface(**signature.describe(model))
+        spans = [_stage_profile(p, interface, own.inputs) for p in request.profiles if request.target.runtime.gpu]
+        graphs[name], notes = _built(
+            replace(request, model=model, folder=request.folder / name, profiles=spans), own, asked
+        )
+    return graphs["."].model_copy(update=dict(interface, graphs=graphs, profiles=list(request.profiles))), notes
+
+
 def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind: str) -> None:
     """Build the input `source` into the output `kind`."""
     from calibration.graphs import precision
 
-    target = _placed(context.target, options)
-    offline = context.facts.offline
-    given = context.inputs[source]
-    model = context.load_model(source)
-    folder = context.output(kind)
-
-    # Read before the backend has the model, since it may change it.
+    target, offline = _placed(context.target, options), context.facts.offline
+    given, model, folder = context.inputs[source], context.load_model(source), context.output(kind)
     asked_layers = layers.asked_of(model, context.profiles, given.model.reasons, given.model.costs)
-    asked = [given.model.precision, *(layer.asked for layer in asked_layers), *precision.quantized_in(model)]
+    asked = lowest([given.model.precision, *(layer.asked for layer in asked_layers), *precision.quantized_in(model)])
     interface = Interface(**signature.describe(model), accepted=given.model.accepted)
+    if generating := given.model.generation:
+        interface.generation = generating
     profiles = context.profiles
-    samples = _samples(context, interface.signature) if target.runtime.tunes and not offline else []
+    samples = _samples(context, interface.signature) if target.runtime.tunes and not (offline or generating) else []
     if "fold" in context.inputs:
         fold = Fold.model_validate(context.inputs["fold"].meta)
         model, interface = fold.applied(model, interface, gpu=target.runtime.gpu)
@@ -128,33 +194,18 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
         hints=context.hints,
         offline=offline,
     )
-    built = backend(target).build(request)
-    settings = built.settings.model_dump(mode="json")
-    if target.runtime.gpu:
-        settings |= {"gpu": target.gpu, "device": target.device}
-    description = EngineDescription(
-        **interface.to_json(),
-        **dict(layers.surveyed(asked_layers, Survey())),
-        backend=target.backend,
-        file=built.file,
-        sha256=digests.of_file(folder / built.file),
-        bytes=sum(path.stat().st_size for path in runtime_files(folder)),
-        profiles=profiles,
-        device=(target.gpu or "a GPU elsewhere") if offline else target.hardware(),
-        runtime=built.runtime,
-        settings=settings,
-        batched=_batched(model, interface),
-        dynamic_int8=any(node.op_type == "DynamicQuantizeLinear" for node in model.graph),
-        tf32=options.tf32 and target.runtime.gpu,
-        asked=lowest(asked).name,
-        caveats=[],
-    )
-    if not offline:
-        table = layers.surveyed(asked_layers, backend(target).survey(Engine(folder, description)))
-        description = description.model_copy(update=dict(table, caveats=layers.caveats(table)))
+    staged = generating is not None and generating.start is not None
+    description, notes = (_built_in_stages if staged else _built)(request, interface, asked.name)
+    description.bytes = sum(path.stat().st_size for path in runtime_files(folder))
+    table = layers.surveyed(asked_layers, Survey() if offline else Engine(folder, description).survey())
+    description = description.model_copy(update=dict(table, caveats=[] if offline else layers.caveats(table)))
     context.describe(kind, **description.to_json())
-    context.notes |= built.notes
-    for path in digests.files_in(given.folder / "attachments"):
+    context.notes |= notes
+    attached = digests.files_in(given.folder / "attachments")
+    if generating and not staged and description.file.endswith(".onnx"):
+        genai.write_config(folder, description)
+        attached += digests.files_in(context.inputs["original"].folder / COMPANIONS)
+    for path in attached:
         shutil.copyfile(path, folder / path.name)
 
 
@@ -167,7 +218,7 @@ def run(options: BuildEntry, context: Context[BuildFacts]) -> None:
 PASS = Pass(
     BuildEntry,
     run,
-    takes=("model",),
+    takes=("model", "original"),
     may_take=("profiles", "fold"),
     gives=("engine",),
     tools=("onnx",),

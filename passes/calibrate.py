@@ -100,6 +100,7 @@ def run(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
         return
     devices.start_in_background(context.facts.device)
     from calibration import half
+    from calibration.graphs.session import Session
     from calibration.quantize import int8
     from calibration.rewrites import widen
     from calibration.statistics.collect import collect
@@ -115,10 +116,11 @@ def run(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
         for batch in chain(first if len(first) > 1 else _halves(first[0], inputs), stream):
             if len(fingerprints) < _REMEMBERED:
                 fingerprints.extend(batch.fingerprints())
-            yield from (feed for feed, _ in feeds.rebatch(batch.feed, inputs))
+            yield batch.feed
 
     needs = int8.needs(model) | half.needs(model)
-    statistics = collect(model, needs, batches(), context.facts.device, context.shard)
+    seen = context.inputs["model"].model.as_seen(batches(), lambda: Session(model, context.facts.device).run)
+    statistics = collect(model, needs, seen, context.facts.device, context.shard)
     _give(statistics, context, StatisticsDescription(random=data.synthetic, fingerprints=fingerprints))
 
 

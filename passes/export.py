@@ -5,15 +5,18 @@
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import dataclass, replace
+from typing import Any
 
 from optimizer import frameworks
 from optimizer.api import MODEL, Context, Implied, Pass, Setting, Uses
 from optimizer.errors import InputError
 from optimizer.frameworks import ExportOptions, Request, Sides, Source, paddle_setup, sources
 from optimizer.frameworks.companions import Companions
-from optimizer.tensors import signature
+from optimizer.tensors import generation, signature
 from optimizer.tensors.comparison import distance
+from optimizer.tensors.generation import Generation
 
 _FOR_ANY_SOURCE = {"tolerance", "files", "pooling"}
 _FOR_MODULES = {"inputs", "outputs", "dynamic_axes", "opset"}
@@ -30,6 +33,10 @@ _OBEYED = {
 }
 # These state their own input shapes, which `inputs` then replaces.
 _GRAPHS = ("onnx_file", "paddle", "tensorflow")
+_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+# In the exported model's folder: the files that a generative engine needs beside it.
+COMPANIONS = "companions"
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class ExportFacts:
     normalize: bool = False
     # Paddle's distributions. They are here for the key, since they lie in another interpreter.
     packages: tuple[str, ...] = ()
+    generates: bool = False
 
 
 def identify(options: ExportOptions, setting: Setting) -> Source:
@@ -58,6 +66,22 @@ def identify(options: ExportOptions, setting: Setting) -> Source:
     if ignored := sorted(options.model_dump(exclude_defaults=True).keys() - _FOR_ANY_SOURCE - obeyed):
         raise InputError(f"`export.{ignored[0]}` has no effect on {kind}. Remove it.")
     return source
+
+
+def _generates(options: ExportOptions, setting: Setting, source: Source) -> bool:
+    """Whether to export with a cache. A recipe that deals in the tensors of one plain call keeps those."""
+    if source.framework not in ("huggingface", "onnx_file"):
+        return False
+    model, asked = Companions(setting.model, setting.folder), options.args.get("use_cache")
+    architecture = options.architecture or next(iter(model.settings("config.json").get("architectures") or ()), "")
+    can = architecture.endswith(_GENERATIVE) and not (options.inputs or options.outputs or options.dynamic_axes)
+    if asked and not can:
+        raise InputError("`use_cache` is for a model that generates, with its own inputs and outputs. Remove it.")
+    if asked is not None:
+        return bool(asked)
+    if setting.task is not None:
+        return can and setting.task.generates
+    return can and any(data.raw for data in setting.data.values()) and not setting.tensors
 
 
 def source_uses(options: ExportOptions, setting: Setting) -> Uses:
@@ -76,14 +100,17 @@ def source_uses(options: ExportOptions, setting: Setting) -> Uses:
         named = paddle_setup.named(options.python, setting.folder)
         packages = named.packages() if named else [*paddle_setup.PACKAGES, paddle_setup.LEGACY]
     preprocessing = model.preprocessing() if source.framework == "huggingface" else {}
+    generates = _generates(options, setting, source)
     facts = ExportFacts(
         source,
+        reference=setting.model if generates else None,
         data_inputs=data_inputs,
         resize=preprocessing.get("resize"),
         crop=preprocessing.get("crop"),
         pooling=options.pooling or ("none" if options.outputs else stated_pooling),
         normalize=normalize,
         packages=tuple(packages),
+        generates=generates,
     )
     return Uses(files={"model": source.path} if source.path else {}, tools=source.tools, facts=facts, local=True)
 
@@ -107,7 +134,21 @@ def request_for(options: ExportOptions, context: Context[ExportFacts]) -> Reques
         data_inputs=facts.data_inputs,
         resize=facts.resize,
         crop=facts.crop,
+        generates=facts.generates,
     )
+
+
+def _generation(inputs: signature.Signature, request: Request, context: Context[ExportFacts]) -> dict[str, Any]:
+    """The model's `generation`, if it has a cache. Its tokenizer is then stored with it."""
+    if not (request.generates and generation.cache(inputs)):
+        return {}
+    model = Companions(context.facts.reference or "", context.folder)
+    (folder := context.output("model") / COMPANIONS).mkdir()
+    for path in filter(None, map(model.file, _TOKENIZER)):
+        shutil.copyfile(path, folder / path.name)
+    config = model.settings("config.json") | model.settings("generation_config.json")
+    context.discovered |= model.looked_for
+    return {"generation": Generation.stated(config, inputs).to_json()}
 
 
 def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
@@ -128,7 +169,8 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     example = {name: list(array.shape) for feed, _ in exported.checks[:1] for name, array in feed.items()}
     if options.inputs and not example:
         example = {name: list(shape) for name, shape in exported.accepted.items()}
-    context.give_model(exported.model, example=example, accepted=exported.accepted)
+    generating = _generation(signature.from_json(signature.describe(exported.model)["inputs"]), request, context)
+    context.give_model(exported.model, example=example, accepted=exported.accepted, **generating)
     context.unchanged |= {"original": "model", "fp32": "model"}
     context.warnings += exported.warnings
     context.notes |= exported.notes

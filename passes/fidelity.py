@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from optimizer import frameworks
 from optimizer.api import MODEL, Context, Implied, Options, Pass, Setting, Uses
@@ -17,12 +17,16 @@ from optimizer.frameworks import ExportOptions, Runner
 from optimizer.tensors import feeds, profiles
 from optimizer.tensors.arrays import Array, Feed
 from optimizer.tensors.corners import CornerSamples
+from optimizer.tensors.generation import GENERATED
 from optimizer.tensors.signature import spell
 from passes import export
 from passes.export import ExportFacts
 
 if TYPE_CHECKING:
     from optimizer.frameworks.faithful import Judge
+    from optimizer.frameworks.huggingface import GeneratingRunner
+
+_TEXTS, _NEW_TOKENS = 3, 16
 
 
 class FidelityOptions(Options):
@@ -100,6 +104,28 @@ def _compare(judge: Judge, feed: Feed, wanted: list[Array], place: str) -> float
     raise InputError(f"the export differs from the source on {place}, {_shapes(feed)}: {problem}.\n  {advice}")
 
 
+def _check_generation(source: Runner, judge: Judge, options: FidelityOptions, context: Context[ExportFacts]) -> None:
+    """One full pass, and greedy continuations of a padded batch against the framework's own of each text alone."""
+    decoder = context.inputs["original"].model.decoder(judge.session.run)
+    feed = {name: array[:_TEXTS] for name, array in next(_real_batches(context))[1].items()}
+    whole, place = decoder.continued(feed), f"batch 0 of data.{options.data}"
+    error = _compare(judge, whole, source(whole), place)
+    prompts, settings = decoder.prefix(feed), decoder.settings
+    most = min(_NEW_TOKENS, decoder.room // 2 - len(settings.forced))
+    ours = decoder.generate(prompts, most)[GENERATED].tolist()
+    # Frameworks differ in which of these they leave at either end of a text.
+    marks = {-1, settings.start, *settings.stop, *(token for tokens in settings.forced for token in tokens)}
+    for row, theirs in enumerate(cast("GeneratingRunner", source).continuation(prompts, most)):
+        got, wanted = ([token for token in side if token not in marks] for side in (ours[row], theirs))
+        if got[: len(wanted)] != wanted[: len(got)]:
+            context.warnings.append(
+                f"sample {row} of data.{options.data} continues as {got} here, and as {wanted} in the source. Either "
+                "two tokens tie, or the model's own generation has rules beyond greedy choice"
+            )
+    context.describe("fidelity")
+    context.notes |= {"error": error, "continuations": len(ours)}
+
+
 def run(options: FidelityOptions, context: Context[ExportFacts]) -> None:
     from optimizer.frameworks import faithful, pooling, spanning
 
@@ -112,6 +138,9 @@ def run(options: FidelityOptions, context: Context[ExportFacts]) -> None:
         source = pooling.after(source, facts.pooling, normalize=facts.normalize)
     judge = faithful.Judge(original.folder / MODEL, options.export.tolerance)
 
+    if original.model.generation:
+        _check_generation(source, judge, options, context)
+        return
     chosen, samples = spanning.choose(_real_batches(context)), CornerSamples()
     errors = []
     for number, feed in chosen:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from calibration.precisions import UNKNOWN
 from optimizer.api import Artifact, Context, Gate, Options, Pass, Setting, Share, Uses, Verdict
-from optimizer.backends import backend, layers
+from optimizer.backends import layers
 from optimizer.backends.description import LayerTable
 from optimizer.errors import InputError, suggest
 from optimizer.options import AnyCase
@@ -37,7 +37,7 @@ def prepare(options: InspectOptions, setting: Setting) -> Uses:
 
 def run(options: InspectOptions, context: Context) -> None:
     engine = context.inputs["engine"].engine
-    table = layers.surveyed(engine.description.layers, backend(engine.target).survey(engine))
+    table = layers.surveyed(engine.description.layers, engine.survey())
     context.describe("gate", **table.to_json())
 
 

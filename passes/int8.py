@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
 from calibration.precisions import FP16, INT8
 from calibration.quantize.schemes import SCHEMES
-from optimizer.api import MODEL, Context, InputPath, ModelDescription, Names, Options, Pass, Setting, Share, Uses
+from optimizer.api import MODEL, Context, InputPath, Names, Pass, Setting, Share, Uses
 from optimizer.errors import InputError
-from optimizer.metrics.limits import Metrics
 from optimizer.options import AnyCase
-from optimizer.options.usercode import Function, named_in, uncached
 from optimizer.storage.files import read_text
-from optimizer.tuning import devices
+from passes import searching
 from passes.calibrate import STATISTICS, StatisticsDescription
 from passes.fp16 import check_patterns, overflows
+from passes.searching import SearchFacts, SearchOptions
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -32,7 +31,7 @@ _LEAST_COVERAGE = 0.5
 _REPORTED_HISTOGRAMS = 12
 
 
-class Int8Options(Options):
+class Int8Options(SearchOptions):
     method: Annotated[Literal["mse", "minmax", "percentile", "entropy"], AnyCase] = "mse"
     """How an activation's range is chosen."""
     percentile: float = Field(99.99, gt=50, le=100)
@@ -53,38 +52,14 @@ class Int8Options(Options):
     """Operators, node names or wildcards to leave in float."""
     check: bool = True
     """Without a budget: try the model on calibration samples, and if it fails, leave its worst few layers in float."""
-    budget: Metrics | None = None
-    """Parity metrics to meet, by leaving as little compute in float as will do."""
-    within: Share | None = None
-    """A budget too: the gates of a `parity` with this `within`."""
-    margin: Annotated[Literal["cautious", "lenient"], AnyCase] = "cautious"
-    """Whether a budget must be met in spite of sampling error, or only not be missed by more than that."""
-    postprocess: Function | None = None
-    """`file.py:function`, applied to the outputs before the budget is judged, as in `parity`."""
-    time_limit: float = Field(600, gt=0)
-    """Seconds for the search. It then takes the best that has met the budget."""
     max_float: Share = 1.0
     """The largest share of compute that the search may move to float."""
-    data: str | None = None
-    """The data set to search on. The default is `tuning`, or else `calibration`."""
     scales: InputPath | None = None
     """A TensorRT calibration cache whose scales replace the measured ones."""
     write_cache: bool = False
     """Publish a TensorRT calibration cache, and the FP32 model that it is for, beside the engine."""
     allow_random: bool = False
     """Accept statistics of random data, which say little about real data."""
-
-    @property
-    def searches(self) -> bool:
-        return self.budget is not None or self.within is not None
-
-
-@dataclass(frozen=True)
-class Int8Facts:
-    # A key of `SCHEMES`.
-    scheme: str
-    # Where the search for a budget runs.
-    device: str = "cpu"
 
 
 def prepare(options: Int8Options, setting: Setting) -> Uses:
@@ -97,38 +72,11 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
     if options.mode == "dynamic" and not SCHEMES[setting.target.runtime.scheme].dynamic:
         raise InputError(f"{setting.target.backend} has no dynamic INT8. Use `mode: auto`.")
     needs_statistics = options.write_cache or not options.scales
-    uses = Uses(takes=("statistics",) if needs_statistics else (), facts=Int8Facts(setting.target.runtime.scheme))
-    if not options.searches:
-        checks = options.check and calibration and not (calibration.synthetic or options.scales or options.include)
-        return (
-            replace(uses, data={"check": setting.upstream["statistics"].data}, tools=["onnxruntime"])
-            if checks
-            else uses
-        )
-    name = setting.data_set(options.data or setting.tuning_data or "calibration")
-    if name in setting.gated_data:
-        raise InputError(f"the budget would be tuned on `{name}`, which a gate reads. Add a data set named `tuning`.")
-    if options.budget:
-        options.budget.check_data(setting.data[name])
-    # The CPU scheme is tried on the very kernels that will run it.
-    device = devices.resolve("auto" if setting.target.runtime.gpu else "cpu", setting)
-    return replace(
-        uses,
-        data={"tuning": name},
-        implied=setting.task_step(),
-        tools=["onnxruntime"],
-        device=device.name,
-        facts=replace(uses.facts, device=device.kind),
-        local=bool(named_in(options)),
-    )
+    uses = searching.prepare(options, setting, checks=options.check and not (options.scales or options.include))
+    return replace(uses, takes=("statistics",) if needs_statistics else ())
 
 
-def check(options: Int8Options, model: Mapping[str, Any], data: object) -> None:
-    if options.budget and not options.postprocess:
-        options.budget.check_outputs(ModelDescription.model_validate(model).output_names)
-
-
-def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context[Int8Facts]) -> Statistics:
+def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context[SearchFacts]) -> Statistics:
     from calibration.quantize import trt_cache
     from calibration.statistics import Statistics
     from optimizer.backends.layers import typical_shapes
@@ -138,7 +86,7 @@ def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context
     return trt_cache.as_statistics(model, imported, typical_shapes(model, []))
 
 
-def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Context[Int8Facts]) -> None:
+def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Context[SearchFacts]) -> None:
     from calibration.graphs import layers
     from calibration.quantize import placement
 
@@ -155,7 +103,7 @@ def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Con
     context.warnings.append(f"{found}; the rest are measured")
 
 
-def _quantizer(options: Int8Options, context: Context[Int8Facts]) -> Quantizer:
+def _quantizer(options: Int8Options, context: Context[SearchFacts]) -> Quantizer:
     from calibration.quantize import trt_cache
     from calibration.quantize.int8 import Quantizer, Settings
     from calibration.rewrites import widen
@@ -184,7 +132,7 @@ def _quantizer(options: Int8Options, context: Context[Int8Facts]) -> Quantizer:
     return Quantizer(model, _statistics(model, imported, context), scheme, settings)
 
 
-def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context[Int8Facts]) -> None:
+def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context[SearchFacts]) -> None:
     from calibration.graphs import graph
     from calibration.quantize import trt_cache
 
@@ -195,9 +143,8 @@ def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context[I
     graph.save(model, folder / f"calibration.{MODEL}", single_file=True)
 
 
-def run(options: Int8Options, context: Context[Int8Facts]) -> None:
+def run(options: Int8Options, context: Context[SearchFacts]) -> None:
     from calibration.graphs import graph, precision
-    from optimizer.metrics.margins import Budget
     from optimizer.tuning import search
 
     if precision.is_quantized(context.load_model()):
@@ -212,15 +159,7 @@ def run(options: Int8Options, context: Context[Int8Facts]) -> None:
         why = why or "it has no Conv, Gemm or MatMul"
         raise InputError(f"no layer of the model can be INT8 ({why}). Use `include`, or remove this entry.")
     if options.searches:
-        context.reusable = not uncached(options)
-        in_float = search.meet_budget(
-            quantizer,
-            Budget(options.budget, options.within, options.postprocess, lenient=options.margin == "lenient"),
-            context,
-            device=context.facts.device,
-            seconds=options.time_limit,
-            max_float=options.max_float,
-        )
+        in_float = searching.spared(options, quantizer, context, "moved to float", options.max_float)
         if in_float is None:
             return
         reasons |= dict.fromkeys(in_float, "left in float to meet the budget")
@@ -244,7 +183,7 @@ def run(options: Int8Options, context: Context[Int8Facts]) -> None:
         _attach_cache(options, quantizer, context)
 
 
-def diagnose(options: Int8Options, context: Context[Int8Facts]) -> list[str]:
+def diagnose(options: Int8Options, context: Context[SearchFacts]) -> list[str]:
     from optimizer.tuning import search
 
     quantizer = _quantizer(options, context)
@@ -263,7 +202,7 @@ PASS = Pass(
     tools=("onnx", "onnx-ir", "numpy"),
     per_target=True,
     prepare=prepare,
-    check=check,
+    check=searching.check,
     diagnose=diagnose,
     keeps_statistics=True,
 )

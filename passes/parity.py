@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from optimizer.api import SAMPLES, Artifact, Context, Implied, InputPath, Options, Pass, Setting, Uses, Verdict
+from optimizer.api import SAMPLES, Artifact, Context, Gate, Implied, InputPath, Options, Pass, Setting, Uses, Verdict
 from optimizer.backends import Engine
 from optimizer.data.images import Images
 from optimizer.data.pixels import Pixels
@@ -23,7 +24,7 @@ from optimizer.metrics.reference import INPUTS, Reference
 from optimizer.metrics.request import Extras, Request
 from optimizer.options import Share
 from optimizer.options.usercode import Function
-from optimizer.tensors import arrays, feeds
+from optimizer.tensors import arrays
 from optimizer.tensors.arrays import Feed
 from optimizer.tuning import devices
 from passes import fidelity
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from optimizer.metrics.recording import Recording
 
 _PICTURES = "pictures.json"
+_SHORT_TEXT = 12
 
 
 class AccuracyOptions(Options):
@@ -128,7 +130,7 @@ def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder
 
 
 def _can_round(engine: Engine) -> bool:
-    return engine.description.emulated and engine.path.suffix == ".onnx"
+    return engine.description.emulated and engine.path.suffix == ".onnx" and not engine.description.graphs
 
 
 def _with_real_rounding(engine: Engine) -> Callable[[Feed], Feed]:
@@ -137,7 +139,14 @@ def _with_real_rounding(engine: Engine) -> Callable[[Feed], Feed]:
     from calibration.rewrites import widen
 
     session = Session(widen.widen(graph.normalize(graph.load(engine.path)), keep_rounding=True), optimize=False)
-    return lambda feed: feeds.run_fitted(session.run, feed, engine.inputs, engine.profiles)
+    return engine.description.judged(session.run, engine.profiles)
+
+
+def _cache_error(engine: Engine, feed: Feed) -> float:
+    """The worse of a short text's and of the longest that the engine takes."""
+    with closing(engine.load()) as runner:
+        decoder = engine.description.decoder(runner.run, engine.profiles)
+        return max(decoder.cache_error(feed, length) for length in (min(_SHORT_TEXT, decoder.room), decoder.room))
 
 
 def run(options: ParityOptions, context: Context[Any]) -> None:
@@ -156,6 +165,8 @@ def run(options: ParityOptions, context: Context[Any]) -> None:
         arrays.write_all(folder / SAMPLES, [first, exact(first)])
         variants = {EXACT: exact, ROUNDED: _with_real_rounding(engine)} if _can_round(engine) else {EXACT: exact}
         context.reusable = recording.record(variants, batches, corners=True)
+    if engine.description.generation:
+        context.describe("gate", cache_error=min(_cache_error(engine, first), 1e9))
     if isinstance(data := context.data.get("validation"), Images):
         pictures = {name: data.picture(name) for name in recording.most_changed()}
         (folder / _PICTURES).write_text(json.dumps(pictures), encoding="utf-8")
@@ -173,6 +184,12 @@ def _with_pictures(verdict: Verdict, folder: Path) -> Verdict:
 def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     recording, engine = _recording(options, artifacts, artifacts["gate"].folder), artifacts["engine"].engine
     verdict, caveats = _with_pictures(recording.verdict(), recording.folder), []
+    if (error := artifacts["gate"].meta.get("cache_error")) is not None:
+        limit = tolerances.tolerance(engine.description.asked, tf32=engine.description.tf32).kl
+        failure = (
+            f"decoding through the cache diverges from one full pass by a KL of {error:.3g}; the limit is {limit:g}."
+        )
+        verdict = replace(verdict, gates=[*verdict.gates, Gate("cache_error", error, "max", limit, failure)])
     calibrated = set(artifacts["statistics"].meta["fingerprints"]) if "statistics" in artifacts else set()
     if shared := sum(sample in calibrated for sample in recording.reference.description.fingerprints):
         caveats.append(f"{shared} of the samples that parity reads are calibration samples, which flatters it")

@@ -103,13 +103,15 @@ def _computed(
     if set(names) - set(session.outputs) or set(session.inputs) - {tensor.name for tensor in inputs}:
         raise InputError(f"reference: it maps {session.inputs} to {session.outputs}, and must have the model's names.")
 
+    judged = original.model.judged(session.run)
+
     def compute(feed: Feed) -> Feed:
         try:
-            outputs = feeds.run_fitted(session.run, feed, inputs)
+            outputs = judged(feed)
         except REFUSALS as error:
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
             raise InputError(f"the FP32 model fails on {shapes}. Check the data and the profiles. {error}") from error
-        return {name: outputs[name] for name in names}
+        return outputs if original.model.generation else {name: outputs[name] for name in names}
 
     yield compute
 
@@ -174,7 +176,9 @@ def run(options: ReferenceOptions, context: Context[ReferenceFacts]) -> None:
             described.fingerprints += batch.fingerprints()
             described.input_bytes += sum(array.nbytes for array in batch.feed.values())
             samples.add(batch.feed)
-        _write_corners(samples.run((lambda _: {}) if stored else compute, context.profiles), described, folder)
+        # A cache's corners depend on each other, so `parity` decodes up to them instead.
+        spans = [] if original.model.generation else context.profiles
+        _write_corners(samples.run((lambda _: {}) if stored else compute, spans), described, folder)
     context.describe("reference", **described.model_dump(mode="json"))
     context.notes["samples"] = sum(described.sizes)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from statistics import median
 from typing import Annotated, Literal
 
@@ -58,8 +57,8 @@ def _timed(engines: Mapping[str, Engine], options: SelectOptions, context: Conte
             sample = next(context.data["sample"].batches(engine.inputs)).feed
             feed = feeds.typical(sample, engine.inputs, engine.profiles, options.batch_size)
             runner = stack.enter_context(closing(engine.load()))
-            on_device = runner.resident(feed) if resident else None
-            timers.append(on_device or timing.wall_clock(partial(runner.run, feed)))
+            on_device = engine.resident(runner, feed) if resident else None
+            timers.append(on_device or timing.wall_clock(engine.timed(runner, feed)))
             sizes.append(feeds.batch_size(feed))
         samples = timing.take_turns(timers, seconds=options.seconds, warmup=3)
     return {name: [run / size for run in runs] for name, runs, size in zip(engines, samples, sizes, strict=True)}

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
-from optimizer.api import Context, Names, Options, Pass, Setting, Uses
+from optimizer.api import Context, ModelDescription, Names, Options, Pass, Setting, Uses
 from optimizer.data import DataSet
 from optimizer.errors import InputError
-from optimizer.tensors import profiles, signature
+from optimizer.tensors import generation, profiles, signature
+from optimizer.tensors.generation import Generation
 from optimizer.tensors.profiles import Profile, WrittenProfile
 
 
@@ -39,7 +40,16 @@ class ShapesOptions(Options):
             raise ValueError("`fix` takes one shape for each input. Put a range under `profiles`.")
         return self
 
-    def written(self, inputs: signature.Signature) -> list[Profile]:
+    def written(self, inputs: signature.Signature, generating: Generation | None) -> list[Profile]:
+        if generating and self.fix:
+            raise InputError("a cache grows, so the shapes of a model that generates cannot be fixed. Use `profiles`.")
+        if generating:
+            # The shapes of the cache and the positions follow from the others.
+            named = ([t for t in inputs if t.name in profile] for profile in self.profiles)
+            given = (
+                profiles.resolve(p, own or inputs, "profiles") for p, own in zip(self.profiles, named, strict=True)
+            )
+            return [generation.profile(profile, inputs, generating, None) for profile in given]
         if self.fix:
             return [profiles.resolve(self.fix, inputs, "fix")]
         return [profiles.resolve(profile, inputs, f"profiles[{n}]") for n, profile in enumerate(self.profiles)]
@@ -55,7 +65,7 @@ def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, D
     batch = inputs[0].shape[0] if inputs and inputs[0].shape else None
     if options.batch_size and isinstance(batch, int) and batch != options.batch_size:
         raise InputError(f"the input {inputs[0]} takes no batch of {options.batch_size}. Remove `batch_size`.")
-    if not (written := options.written(inputs)):
+    if not (written := options.written(inputs, ModelDescription.model_validate(model).generation)):
         return
     for name, data_set in data.items():
         # Batches are padded as needed, and split unless the recipe chose their size and an engine will run them.
@@ -71,7 +81,11 @@ def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, D
 
 def run(options: ShapesOptions, context: Context) -> None:
     inputs = context.inputs["model"].inputs
-    found = options.written(inputs)
+    generating = context.inputs["model"].model.generation
+    found = options.written(inputs, generating)
+    if generating and not found:
+        spanned = profiles.infer((m for data in context.data.values() for m in data.measures(inputs)), inputs)
+        found = [generation.profile(spanned, inputs, generating, options.batch_size or 1)]
     if not found and any(tensor.dynamic or profiles.may_be_shape_tensor(tensor) for tensor in inputs):
         found = [
             profiles.infer(

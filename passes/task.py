@@ -78,13 +78,16 @@ def _clues(data: DataSet, files: Companions, items: str, context: Context[TaskFa
         run_trial=run_trial,
         raw=data.raw,
         paired=data.paired,
+        tokenizer=next((path for path in getattr(data, "vocabulary", ()) if path.name == "tokenizer.json"), None),
+        generation=original.model.generation,
         categories=data.categories(),
     )
 
 
 def _recognised(clues: Clues) -> tuple[Task, list[str]]:
     """The model's task, and if that is not sure, all that it may be."""
-    found = {name: task_named(name).recognise(clues) for name in task_names()}
+    names = [name for name in task_names() if task_named(name).generates or not clues.generation]
+    found = {name: task_named(name).recognise(clues) for name in names}
     choices = sorted((name for name in found if found[name]), key=lambda name: -found[name])
     best = [name for name in choices if found[name] == found[choices[0]]]
     if len(best) != 1 or found[best[0]] < Certainty.LIKELY:

@@ -6,14 +6,24 @@ leave the float model's outputs as they were.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import networkx as nx
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import Array, Editor, activations, attribute, constant, is_constant, name_of, operand
+from calibration.graphs.graph import (
+    Array,
+    Editor,
+    activations,
+    attribute,
+    constant,
+    is_constant,
+    name_of,
+    operand,
+    producer_of,
+)
 from calibration.graphs.layers import Layer, Slot
 from calibration.precisions import UINT8
 from calibration.quantize.scales import step_size
@@ -68,6 +78,9 @@ def _passed_through(node: ir.Node, axis: int, shapes: Mapping[str, list[int]]) -
     before, after = (shapes.get(name_of(v), []) for v in (inputs[0], node.outputs[0]))
     if node.op_type in _POINTWISE or (node.op_type in _SPATIAL and axis == 1):
         return inputs
+    if node.op_type == "Mul" and axis == -1 and len(inputs) == 2:
+        # A gated feed-forward layer: the operand that comes straight from a product carries the scaling.
+        return [value for value in inputs if producer_of(value, "MatMul") and len(value.consumers()) == 1][:1]
     if node.op_type in ("Add", "Sub") and len(inputs) == 2:
         return inputs if len({len(v.shape or ()) for v in inputs}) == 1 else []
     if axis == 1 and node.op_type in ("Flatten", "Reshape", "Squeeze", "ReduceMean", "Resize"):
@@ -221,21 +234,29 @@ def scale_inputs(matrix: Array, divisors: Array) -> Array:
     return np.asarray(matrix * divisors.reshape(len(matrix), 1, -1, 1))
 
 
-def equalize(
-    model: ir.Model, layers: Mapping[str, Layer], chosen: Collection[str], statistics: Statistics, scheme: Scheme
-) -> Equalization:
-    """Rescale `model` in place for the sake of the `chosen` layers."""
-    editor, result = Editor(model), Equalization()
-    by_output = {name_of(layer.output): layer for layer in layers.values()}
+def readers_of(layers: Mapping[str, Layer], chosen: Collection[str], statistics: Statistics) -> dict[str, list[Layer]]:
+    """The chosen layers, by the tensor that they read."""
     readers: dict[str, list[Layer]] = {}
     for layer in layers.values():
         if layer.name in chosen and statistics.channels[name_of(layer.input)].axis == layer.channel_axis:
             readers.setdefault(name_of(layer.input), []).append(layer)
+    return readers
 
-    def divisors_for(tensors: list[str], worth: float, harm: float = 0) -> Array | None:
-        found = [_Reader.of(layer, statistics.channels[name]) for name in tensors for layer in readers[name]]
-        return _best_divisors(found, scheme, worth, harm)
 
+def fold_scales(
+    model: ir.Model,
+    layers: Mapping[str, Layer],
+    readers: Mapping[str, list[Layer]],
+    statistics: Statistics,
+    divisors_for: Callable[[list[str]], Array | None],
+) -> tuple[dict[str, Array], set[str]]:
+    """Divide each group of tensors whose writers can absorb that, in place.
+
+    `divisors_for` gets those of the group that `readers` read. Returns each changed tensor's divisors, and all the
+    tensors that could have been changed.
+    """
+    editor, folded = Editor(model), {}
+    by_output = {name_of(layer.output): layer for layer in layers.values()}
     foldable: set[str] = set()
     for axis in (1, -1):
         seeds = {name for name in readers if statistics.channels[name].axis == axis} - foldable
@@ -248,10 +269,25 @@ def equalize(
             if reading is None or slots is None or foldable.intersection(names):
                 continue
             foldable.update(names)
-            if (divisors := divisors_for(tensors, 1.0)) is not None:
+            if (divisors := divisors_for(tensors)) is not None:
                 _fold(editor, reading, slots, divisors)
-                result.folded.update(dict.fromkeys(names, divisors))
-                result.folded.update({name_of(s.node.outputs[0]): divisors for s in slots if isinstance(s, Layer)})
+                folded |= dict.fromkeys(names, divisors)
+                folded |= {name_of(s.node.outputs[0]): divisors for s in slots if isinstance(s, Layer)}
+    return folded, foldable
+
+
+def equalize(
+    model: ir.Model, layers: Mapping[str, Layer], chosen: Collection[str], statistics: Statistics, scheme: Scheme
+) -> Equalization:
+    """Rescale `model` in place for the sake of the `chosen` layers."""
+    readers = readers_of(layers, chosen, statistics)
+
+    def divisors_for(tensors: list[str], worth: float = 1.0, harm: float = 0) -> Array | None:
+        found = [_Reader.of(layer, statistics.channels[name]) for name in tensors for layer in readers[name]]
+        return _best_divisors(found, scheme, worth, harm)
+
+    folded, foldable = fold_scales(model, layers, readers, statistics, divisors_for)
+    result = Equalization(folded)
     for name in [name for name in readers if name not in foldable]:
         costly = statistics.channels[name].axis == 1 and not scheme.fuses_activations
         if (divisors := divisors_for([name], _WORTH_A_MUL, _WORTH_FLOATS if costly else 0)) is not None:

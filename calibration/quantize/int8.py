@@ -329,11 +329,6 @@ class Quantizer:
         model = self.emit(chosen)
         if self.scheme.float_format == FP32:
             return half.Converted(model, {})
-        peaks = self.statistics.peaks()
-        for name, divisors in self.equalization.folded.items():
-            if name in self.statistics.channels:
-                peaks[name] = float((self.statistics.channels[name].peak / self._divisors(name)).max())
-            elif name in peaks:
-                peaks[name] /= float(divisors.min())
+        peaks = self.statistics.peaks(self.equalization.folded)
         # Q/DQ takes FP16 from opset 19.
         return half.convert(raise_opset(model, 19), self.scheme.float_format.name, peaks=peaks)

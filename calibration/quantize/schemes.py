@@ -77,6 +77,8 @@ class Scheme:
     integer_gates: bool = False
     # Whether the runtime keeps an embedding table in integers, and multiplies by it as it is.
     tables: bool = False
+    # Whether it multiplies floats by weights that have a scale for each block.
+    blocks: bool = True
     # None where every convolution gains from integers.
     times: KernelTimes | None = None
 
@@ -114,5 +116,11 @@ SCHEMES = {
 }
 SCHEMES["openvino"] = replace(SCHEMES["cpu"], dynamic=False, fuses_activations=True, integer_gates=False, times=None)
 SCHEMES["litert"] = replace(
-    SCHEMES["cpu"], dynamic=False, integer_gates=False, tables=False, times=None, weights=Encoding(INT8, PerChannel())
+    SCHEMES["cpu"],
+    dynamic=False,
+    integer_gates=False,
+    tables=False,
+    blocks=False,
+    times=None,
+    weights=Encoding(INT8, PerChannel()),
 )

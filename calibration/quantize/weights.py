@@ -51,7 +51,7 @@ def quantize_weights(
         second = moments.second(centred=correct_bias)
         second *= shrink[:, :, None]
         second *= shrink[:, None, :]
-        integers = _round_compensating(exact, second, moments.rows, input_scale, limit)
+        integers = round_compensating(exact, second, moments.rows, input_scale, (-limit, limit))
     else:
         integers = np.rint(exact).clip(-limit, limit)
     result = np.zeros(groups * outputs, np.float32) if bias is None else bias
@@ -62,10 +62,13 @@ def quantize_weights(
     return QuantizedWeights(integers.reshape(matrix.shape), scales.reshape(-1), result)
 
 
-def _round_compensating(exact: Array, second: Array, rows: int, input_scale: float, limit: float) -> Array:
+def round_compensating(
+    exact: Array, second: Array, rows: int, input_scale: float, limits: tuple[float, float], steps: Array | None = None
+) -> Array:
     """Round one input's weights at a time, and let the inputs that correlate with it make up for the error.
 
     This is GPTQ's objective, solved from one Cholesky factor with no inverse, for all blocks at once.
+    The integers lie within `limits`. Each stands for its weight's `steps`, or else for 1.
     """
     groups, outputs, _ = exact.shape
     blocks, size, _ = second.shape
@@ -79,20 +82,22 @@ def _round_compensating(exact: Array, second: Array, rows: int, input_scale: flo
     try:
         factor = np.linalg.cholesky(np.stack([b.take(o, 0).take(o, 1) for b, o in zip(second, backwards, strict=True)]))
     except np.linalg.LinAlgError:
-        return np.asarray(np.rint(exact).clip(-limit, limit))
+        return np.asarray(np.rint(exact if steps is None else exact / steps).clip(*limits))
     factor /= factor[:, diagonal, diagonal][:, None, :]
     feedback = np.ascontiguousarray(factor[:, ::-1, ::-1].transpose(0, 2, 1))
     order = (np.arange(blocks)[:, None], backwards[:, ::-1])
     wanted = exact.transpose(0, 2, 1).reshape(blocks, size, outputs)[order]
+    sizes = None if steps is None else steps.transpose(0, 2, 1).reshape(blocks, size, outputs)[order]
     rounded, errors = np.empty_like(wanted), np.empty_like(wanted)
     for start in range(0, size, _STRIP):
         strip = slice(start, min(start + _STRIP, size))
         targets = wanted[:, strip] + feedback[:, strip, :start] @ errors[:, :start]
         for k in range(strip.start, strip.stop):
             target = targets[:, k - start] + (feedback[:, k : k + 1, start:k] @ errors[:, start:k])[:, 0]
-            np.minimum(np.maximum(np.rint(target), -limit), limit, out=rounded[:, k])
+            step = 1 if sizes is None else sizes[:, k]
+            np.minimum(np.maximum(np.rint(target / step), limits[0]), limits[1], out=rounded[:, k])
             # A pruned weight stays zero.
             rounded[:, k] *= wanted[:, k] != 0
-            np.subtract(wanted[:, k], rounded[:, k], out=errors[:, k])
+            np.subtract(wanted[:, k], rounded[:, k] * step, out=errors[:, k])
     wanted[order] = rounded
     return np.asarray(wanted.reshape(groups, -1, outputs).transpose(0, 2, 1))

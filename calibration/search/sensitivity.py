@@ -7,16 +7,27 @@ stored inputs, and runs the rest in sessions that all trials share.
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs.graph import Array, Feed, name_of, subgraphs
 from calibration.graphs.session import Session
-from calibration.quantize.int8 import Quantizer
 
 _SEGMENTS = 16
+
+
+class Lowering(Protocol):
+    """A way to make a model's layers cheaper one by one, such as a quantiser."""
+
+    model: ir.Model
+    costs: dict[str, int]
+    chosen: list[str]
+
+    def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
+        """Runs the model, or a `part` cut from it, with only these layers changed."""
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:
@@ -63,14 +74,26 @@ def _scaled_error(got: Array, wanted: Array) -> float:
     return float(np.mean(errors.mean(axis=others) / (np.maximum(spread, np.median(spread)) + 1e-30)))
 
 
+def _divergence(got: Array, wanted: Array) -> float:
+    """Twice the KL divergence of rows of logits, to second order: their error's variance under the chances."""
+    chances = np.exp(wanted - wanted.max(axis=-1, keepdims=True))
+    chances /= chances.sum(axis=-1, keepdims=True)
+    errors = got - wanted
+    weighted = chances * errors
+    return float(np.nan_to_num(np.mean(np.einsum("...i,...i", weighted, errors) - weighted.sum(axis=-1) ** 2), nan=1))
+
+
 def error(outputs: Feed, reference: Feed) -> float:
     """Squared error over variance, summed over the outputs."""
     numbers = {name: wanted for name, wanted in reference.items() if wanted.size and wanted.dtype.kind in "fiub"}
+    # A cache matters only through the logits, and those only as chances.
+    if "logits" in numbers and any(name.startswith("present.") for name in numbers):
+        return _divergence(outputs["logits"], numbers["logits"])
     return sum(_scaled_error(outputs[n], a) if outputs[n].shape == a.shape else 1 for n, a in numbers.items())
 
 
 def measure(
-    quantizer: Quantizer, feeds: Sequence[Feed], device: str = "cpu", deadline: float = np.inf, *, rough: bool = False
+    quantizer: Lowering, feeds: Sequence[Feed], device: str = "cpu", deadline: float = np.inf, *, rough: bool = False
 ) -> dict[str, float]:
     """The error of each chosen layer. Those not reached by `deadline`, on `time.monotonic`, are left out.
 

@@ -95,9 +95,15 @@ class Statistics:
     channels: dict[str, Channels] = field(default_factory=dict)
     moments: Mapping[str, Moments] = field(default_factory=dict)
 
-    def peaks(self) -> dict[str, float]:
-        """Each tensor's largest magnitude; infinite where it held NaN."""
-        return {n: float("inf") if np.isnan(r).any() else max(-r[0], r[1]) for n, r in self.ranges.items()}
+    def peaks(self, divided: Mapping[str, Array] | None = None) -> dict[str, float]:
+        """Each tensor's largest magnitude, with the channels of some `divided`. It is infinite where it held NaN."""
+        peaks = {n: float("inf") if np.isnan(r).any() else max(-r[0], r[1]) for n, r in self.ranges.items()}
+        for name, divisors in (divided or {}).items():
+            if name in self.channels and self.channels[name].peak.shape == divisors.shape:
+                peaks[name] = float((self.channels[name].peak / divisors).max())
+            elif name in peaks:
+                peaks[name] /= float(divisors.min())
+        return peaks
 
     def merge(self, other: Statistics) -> None:
         """Add what was learned from other batches of the same data."""

@@ -6,9 +6,12 @@ import every such module, so it imports its runtime, and onnx, only inside funct
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Protocol, Self, TypeVar, cast
@@ -16,15 +19,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Protocol, Se
 from pydantic import BeforeValidator, Field, ValidationError
 
 from optimizer.backends.description import Conversion, EngineDescription
+from optimizer.backends.timing import Timer
 from optimizer.errors import InputError
 from optimizer.options import Options
 from optimizer.storage import digests
 from optimizer.storage.records import Record
+from optimizer.system.lazy import np
 from optimizer.system.runtimes import RUNTIMES
 from optimizer.system.targets import Target
-from optimizer.tensors import signature
+from optimizer.tensors import generation, signature
 from optimizer.tensors.arrays import Feed
-from optimizer.tensors.feeds import run_fitted
+from optimizer.tensors.generation import MASK
 from optimizer.tensors.profiles import Profile
 
 if TYPE_CHECKING:
@@ -56,6 +61,7 @@ class BuildOptions(Options):
 
 OwnOptions = TypeVar("OwnOptions", bound=BuildOptions)
 PARSED = "parsed.onnx"
+TIMED_TOKENS = 32
 
 
 def runtime_files(folder: Path) -> list[Path]:
@@ -171,7 +177,8 @@ class Engine:
         Every backend is asked, here and below, since a manifest may name one that this installation lacks.
         """
         keys = sorted({key for known in all_backends() for key in known.file_settings})
-        return [name for key in keys for name in self.description.settings.get(key, ())]
+        parts = [posixpath.normpath(f"{folder}/{part.file}") for folder, part in self.description.graphs.items()]
+        return parts + [name for key in keys for name in self.description.settings.get(key, ())]
 
     @property
     def has_native_code(self) -> bool:
@@ -198,7 +205,7 @@ class Engine:
     def load(self) -> Runner:
         self.target.require()
         try:
-            return backend(self.target).load(self)
+            return _EncoderDecoder(*self.graphs) if self.description.graphs else backend(self.target).load(self)
         except ValidationError as error:
             problem = error.errors()[0]
             name = ".".join(map(str, problem["loc"]))
@@ -208,8 +215,53 @@ class Engine:
 
     def fitted(self, runner: Runner) -> Callable[[Feed], Feed]:
         """Runs batches of any size, split or padded as the engine needs."""
-        inputs = self.inputs
-        return lambda feed: run_fitted(runner.run, feed, inputs, self.profiles)
+        return self.description.judged(runner.run, self.profiles)
+
+    def timed(self, runner: Runner, feed: Feed, tokens: int = TIMED_TOKENS) -> Callable[[], object]:
+        """The work whose time counts: one call, or generating so many tokens."""
+        if self.description.generation is None:
+            return partial(runner.run, feed)
+        decoder = self.description.decoder(runner.run, self.profiles)
+        feed = feed | {MASK: np.ones_like(feed[MASK])} if MASK in feed else feed
+        return lambda: sum(1 for _ in islice(decoder.steps(feed), len(decoder.settings.forced) + tokens))
+
+    def resident(self, runner: Runner, feed: Feed) -> Timer | None:
+        return None if self.description.generation else runner.resident(feed)
+
+    @property
+    def graphs(self) -> list[Engine]:
+        """The encoder and the decoder of an engine that has both, or else itself."""
+        parts = self.description.graphs.items()
+        return [Engine(self.folder / folder, part) for folder, part in parts] or [self]
+
+    def survey(self) -> Survey:
+        found = [backend(self.target).survey(graph) for graph in self.graphs]
+        return Survey(
+            {name: built for each in found for name, built in each.precisions.items()},
+            [conversion for each in found for conversion in each.conversions],
+            [name for each in found for name in each.on_cpu],
+            any(each.emulates_half for each in found),
+        )
+
+
+class _EncoderDecoder(Runner):
+    """Runs as the one graph that both were cut from. A text's first call, whose cache is empty, runs the encoder."""
+
+    def __init__(self, encoder: Engine, decoder: Engine) -> None:
+        self._graphs = encoder, decoder
+        self._runners = encoder.load(), decoder.load()
+        self._encoded: Feed = {}
+
+    def run(self, feed: Feed) -> Feed:
+        encoder, decoder = self._graphs
+        if not feed[generation.cache(decoder.inputs)[0].name].size:
+            self._encoded = self._runners[0].run({tensor.name: feed[tensor.name] for tensor in encoder.inputs})
+        given = feed | self._encoded
+        return self._runners[1].run({tensor.name: given[tensor.name] for tensor in decoder.inputs})
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.close()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from calibration.precisions import FP16, FP32, UNKNOWN
 from optimizer.backends import Survey
 from optimizer.backends.description import Layer, LayerTable
-from optimizer.tensors import feeds, signature
+from optimizer.tensors import feeds, generation, signature
 from optimizer.tensors.profiles import Profile
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, li
     """The shape of each tensor at the first profile's `opt`, or else at a batch of one."""
     from calibration.graphs import cost
 
-    shapes = feeds.filled(signature.from_json(signature.describe(model)["inputs"]), 1, 64)
+    inputs = signature.from_json(signature.describe(model)["inputs"])
+    shapes = feeds.filled(inputs, 1, 64)
+    shapes |= {t.name: [*shapes[t.name][:2], 0, shapes[t.name][3]] for t in generation.cache(inputs)}
     shapes |= {
         name: span["opt"] for profile in profiles[:1] for name, span in profile.items() if not span.get("values")
     }

@@ -44,6 +44,9 @@ class Measurement(Record):
     device: Times | None = None
     # That of `times`.
     speedup: float | None = None
+    # Of a model that generates.
+    first_token_ms: float | None = None
+    tokens_per_second: float | None = None
 
     @property
     def times(self) -> Times:

@@ -129,6 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     predict.add_argument("--lines", metavar="FILE", help="read a text or a path from each line. - is standard input")
     predict.add_argument("--jsonl", metavar="FILE", help='read a JSON value from each line, such as ["A", "B"]')
+    predict.add_argument("--max-new-tokens", type=int, metavar="N", help="end a generated text after so many tokens")
     predict.add_argument("--engine", metavar="ID", help="an engine's id or target, if there are several")
     predict.add_argument("--allow-unvalidated", action="store_true", help="run an engine whose gates were deferred")
     sign = add("sign", "sign an output folder's provenance, in a DSSE envelope", release)

@@ -6,7 +6,7 @@ from optimizer.data import DataSet
 from optimizer.data.listening import Listening
 from optimizer.data.preprocessing import Preprocessing
 from optimizer.data.tokenizing import Tokenizing
-from optimizer.tensors import profiles
+from optimizer.tensors import generation, profiles
 from optimizer.tensors.profiles import Profile
 from optimizer.tensors.signature import Signature
 
@@ -28,8 +28,10 @@ def _span(data: DataSet) -> tuple[int, int] | None:
 
 def profile(sets: list[DataSet], inputs: Signature) -> Profile | None:
     """None if the one that spans the data will do."""
-    if (span := _span(sets[0])) is None or not any(
-        isinstance(size, str) for t in inputs for size in (t.shape or ())[1:]
+    if (
+        generation.cache(inputs)
+        or (span := _span(sets[0])) is None
+        or not any(isinstance(size, str) for t in inputs for size in (t.shape or ())[1:])
     ):
         return None
     found = profiles.infer((measured for data in sets for measured in data.measures(inputs)), inputs)

@@ -14,17 +14,18 @@ from optimizer.data.preparation import Batch, Preparation
 from optimizer.frameworks.companions import Companions
 from optimizer.system import tools
 from optimizer.system.lazy import np
+from optimizer.tensors import generation
 from optimizer.tensors.arrays import Array
 from optimizer.tensors.signature import Signature, Tensor
 
 _CONFIG = "preprocessor_config.json"
 # In Transformers' config, the key of each of our settings.
-_KEYS = {"sampling_rate": "sampling_rate", "normalize": "do_normalize"}
+_KEYS = {"sampling_rate": "sampling_rate", "normalize": "do_normalize", "window": "n_fft", "hop": "hop_length"}
 
 
 def _sound_input(inputs: Signature) -> Tensor | None:
     """The one input that takes sound. None if there are others, but for a mask."""
-    found = [tensor for tensor in inputs if "mask" not in tensor.name]
+    found = [tensor for tensor in generation.prompt_inputs(inputs) if "mask" not in tensor.name]
     return found[0] if len(found) == 1 and found[0].dtype.startswith("float") else None
 
 
@@ -35,6 +36,10 @@ class Listening(Preparation):
     """The rate that the model takes. Files are resampled to it, and their channels averaged."""
     normalize: bool = False
     """Give each clip a mean of 0 and a variance of 1."""
+    window: PositiveInt = 400
+    """For a model that takes `[batch, bins, frames]` of log-mel features, as Whisper does: samples in a frame."""
+    hop: PositiveInt = 160
+    """For such a model: samples from one frame to the next."""
     guessed: bool = False
     """These settings are a guess, and every run warns of that. `optimize init` writes it. Remove it to confirm them."""
 
@@ -53,7 +58,7 @@ class Listening(Preparation):
 
     def guess(self, defaults: Mapping[str, Any], inputs: Signature) -> dict[str, Any]:
         unconfirmed = self.guessed or self.model_fields_set.isdisjoint(_KEYS)
-        return self.model_dump(include=set(_KEYS)) if unconfirmed else {}
+        return self.model_dump(include={"sampling_rate", "normalize"}) if unconfirmed else {}
 
     def _decoded(self, item: Any) -> tuple[Array, int]:
         """Frames by channels, and their rate."""
@@ -92,15 +97,20 @@ class Listening(Preparation):
         """The clip as the input takes it, and which of its samples are not padding."""
         samples = self.waveform(item)
         shape = tensor.shape or ("?", "?")
-        length = shape[-1] if isinstance(shape[-1], int) else len(samples)
+        bins = shape[1] if len(shape) == 3 and isinstance(shape[1], int) and shape[1] > 1 else None
+        length = shape[-1] * (self.hop if bins else 1) if isinstance(shape[-1], int) else len(samples)
         if len(samples) > length:
             raise self.error(
                 f"{item if isinstance(item, str | os.PathLike) else 'the clip'} lasts "
                 f"{len(samples) / self.sampling_rate:.1f} s, and the model takes {length / self.sampling_rate:.1f} s. "
                 "Cut it into shorter clips."
             )
-        padded = np.pad(samples, (0, length - len(samples))).reshape(*[1] * (len(shape) - 2), length)
-        return padded, np.arange(length) < len(samples)
+        padded, real = np.pad(samples, (0, length - len(samples))), np.arange(length) < len(samples)
+        if bins:
+            from optimizer.data.mel import log_mel
+
+            return log_mel(padded, bins, self.window, self.hop, self.sampling_rate), real[:: self.hop]
+        return padded.reshape(*[1] * (len(shape) - 2), length), real
 
     def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
         """Each item is a file's path, an array of samples at the model's rate, or an array and its rate."""
@@ -110,4 +120,4 @@ class Listening(Preparation):
         # Padding changes what most speech models hear, so clips of different lengths share no batch.
         for _, group in groupby((self._fitted(item, tensor) for item in items), key=lambda clip: clip[0].shape):
             clips, masks = map(np.stack, zip(*group, strict=True))
-            yield Batch({each.name: clips if each is tensor else masks for each in inputs})
+            yield Batch({each.name: clips if each is tensor else masks for each in generation.prompt_inputs(inputs)})

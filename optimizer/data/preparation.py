@@ -13,6 +13,7 @@ from pydantic import PrivateAttr
 from optimizer.errors import InputError
 from optimizer.options import Options
 from optimizer.system.lazy import np
+from optimizer.tensors import generation
 from optimizer.tensors.arrays import Array, Feed
 from optimizer.tensors.signature import Signature, Tensor, spell
 
@@ -98,9 +99,10 @@ class Preparation(Options):
 
     def conformed(self, batch: Batch, inputs: Signature, start: int) -> Batch:
         """With exactly the model's inputs, in its types, and all finite. `start` is its first sample's number."""
-        if missing := [tensor for tensor in inputs if tensor.name not in batch.feed]:
+        given = generation.completed(batch.feed, inputs)
+        if missing := [tensor for tensor in inputs if tensor.name not in given]:
             raise self.lacking(missing[0], batch.feed)
-        feed = {tensor.name: self._conformed(batch.feed[tensor.name], tensor, start) for tensor in inputs}
+        feed = {tensor.name: self._conformed(given[tensor.name], tensor, start) for tensor in inputs}
         return Batch(feed, batch.labels, batch.extras)
 
     def lacking(self, tensor: Tensor, names: Any) -> InputError:

@@ -18,6 +18,7 @@ from optimizer.errors import InputError
 from optimizer.frameworks.companions import Companions
 from optimizer.options import AnyCase, InputPath, Names
 from optimizer.system.lazy import np
+from optimizer.tensors import generation
 from optimizer.tensors.arrays import Array
 from optimizer.tensors.signature import Signature, Tensor
 
@@ -141,6 +142,13 @@ class Text(DataSet, Tokenizing):
             extras[TRUTH] = np.array([json.dumps(entry.truth) for entry in entries])
         return Batch(batch.feed, None if listing.labels is None else listing.labels[rows], batch.extras | extras)
 
+    def _decoder_ids(self, entries: list[Entry]) -> Array:
+        """The targets, after a place for the token that the decoder starts with."""
+        encodings = self.tokenizer_for().encode_batch([(entry.truth or {})["text"] for entry in entries])
+        return np.array([[0, *encoding.ids] for encoding in encodings])[
+            :, : self.tokenizer_for().truncation["max_length"]
+        ]
+
     def read(self, inputs: Signature) -> Iterator[Batch]:
         listing = self._listing()
         chosen = self.chosen(len(listing.entries), listing.labels)
@@ -151,4 +159,7 @@ class Text(DataSet, Tokenizing):
         size = self.size_for(inputs)
         for start in range(0, len(samples), size):
             (batch,) = self.prepare(samples[start : start + size], inputs)
-            yield self._described(batch, listing, chosen[start : start + size])
+            rows = chosen[start : start + size]
+            if self.target and generation.cache(inputs):
+                batch.feed[generation.DECODER_IDS] = self._decoder_ids([listing.entries[row] for row in rows])
+            yield self._described(batch, listing, rows)

@@ -17,6 +17,7 @@ from optimizer.options import AnyCase, Paths
 from optimizer.storage import remote
 from optimizer.system import tools
 from optimizer.system.lazy import np
+from optimizer.tensors import generation
 from optimizer.tensors.signature import Signature, Tensor
 
 # Each tokenizer is one of these sets of files. The first needs no more than the `tokenizers` package.
@@ -25,6 +26,8 @@ _SETTINGS = "tokenizer_config.json"
 _LONGEST = 512
 # Among a batch's extras: each row's two texts, and for each token, its characters, its word and its text, or -1.
 TEXTS, OFFSETS, WORDS, SEQUENCES = "texts", "offsets", "words", "sequences"
+# For a model that generates: whether each text was cut to `max_length`.
+CUT = "cut"
 _FIELDS = {"mask": "attention_mask", "type": "type_ids", "segment": "type_ids", "position": "positions", "ids": "ids"}
 
 
@@ -49,7 +52,7 @@ class Tokenizing(Preparation):
 
     @classmethod
     def for_model(cls, model: Companions, inputs: Signature) -> Self | None:
-        tokens = all(_field(tensor) for tensor in inputs) and tools.version("tokenizers")
+        tokens = all(_field(tensor) for tensor in generation.prompt_inputs(inputs)) and tools.version("tokenizers")
         return cls().completed(model) if tokens and _files(model) else None
 
     def completed(self, model: Companions) -> Self:
@@ -103,6 +106,7 @@ class Tokenizing(Preparation):
 
     def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
         """Each item is a text or a pair of texts."""
+        generates, inputs = bool(generation.cache(inputs)), generation.prompt_inputs(inputs)
         if odd := [tensor for tensor in inputs if not _field(tensor)]:
             raise self.error(f"text gives token ids, a mask and token types, and not {odd[0]}. Use `npz` or `loader`.")
         texts = [(item,) if isinstance(item, str) else tuple(item) for item in items]
@@ -121,6 +125,8 @@ class Tokenizing(Preparation):
         ]
         feed = {tensor.name: np.array([_values(window, _field(tensor)) for _, window in rows]) for tensor in inputs}
         extras = {TEXTS: np.array([(*texts[number], "")[:2] for number, _ in rows])}
+        if generates:
+            extras[CUT] = np.array([bool(window.overflowing) for _, window in rows])
         if self.stride is not None:
             extras[ITEMS] = np.array([number for number, _ in rows])
             for name, field in ((OFFSETS, "offsets"), (WORDS, "word_ids"), (SEQUENCES, "sequence_ids")):

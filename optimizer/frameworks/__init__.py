@@ -99,6 +99,8 @@ class Request:
     crop: Sides | None = None
     # The digest that the traced program of `net.py:build` must have, if the export is keyed by it.
     program: str | None = None
+    # Export it with its cache.
+    generates: bool = False
 
 
 @dataclass(frozen=True)

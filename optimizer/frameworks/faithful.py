@@ -83,24 +83,24 @@ class Judge:
 
     def __init__(self, path: Path, tolerance: float) -> None:
         self.tolerance = tolerance
-        self._model, self._session = graph.load(path), Session(path)
+        self._model, self.session = graph.load(path), Session(path)
         self._ranked = _ranked_outputs(self._model)
         self._random = bool(_random_nodes(self._model))
-        self._earlier = {name: np.empty(0) for name in self._session.outputs}
+        self._earlier = {name: np.empty(0) for name in self.session.outputs}
 
     def advice(self, error: float = math.inf) -> str:
         return advice(self._model, error, self.tolerance)
 
     def difference(self, feed: Feed, outputs: Sequence[Array]) -> Difference:
         """`outputs` are the source's for `feed`."""
-        got = self._session.run(feed)
+        got = self.session.run(feed)
         if len(outputs) != len(got):
             return Difference(math.inf, f"the source gives {len(outputs)} outputs, and the export {len(got)}")
         wanted = dict(zip(got, map(np.asarray, outputs), strict=True))
         worst = self._worst(wanted, got, [])
         if worst.error > self.tolerance and not self._random:
             # What the slightest change of the inputs moves as far is rounding: a near tie, or a difference of equals.
-            worst = self._worst(wanted, got, [self._session.run(_nudged(feed, sign)) for sign in (-1, 1)])
+            worst = self._worst(wanted, got, [self.session.run(_nudged(feed, sign)) for sign in (-1, 1)])
         for name, array in wanted.items():
             if array.dtype.kind == "f":
                 self._earlier[name] = deviation.sample(np.append(self._earlier[name], deviation.sample(array)))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from optimizer.errors import InputError, suggest
-from optimizer.frameworks import Exported, InputSpec, Request, Runner, Source, pytorch
+from optimizer.frameworks import Exported, InputSpec, Request, Runner, Source, generative, pytorch
+from optimizer.tensors.arrays import Array, Feed
 
 _TOKENS = InputSpec(shape=("batch", "sequence"), dtype="int64", example=(2, 16))
 _WAVEFORM = InputSpec(shape=("batch", "samples"), example=(2, 16000))
@@ -97,30 +99,48 @@ def _pretrained(request: Request) -> tuple[Any, str]:
             )
         # Eager attention exports as the plain MatMul and Softmax that runtimes fuse.
         settings = {"attn_implementation": "eager", "dtype": torch.float32, "revision": source.revision} | options.args
+        settings.pop("use_cache", None)
         module = getattr(transformers, architecture).from_pretrained(where, **settings)
     except (OSError, ValueError) as error:
         raise InputError(f"Transformers cannot load {where}: {error}") from error
-    module.config.use_cache = False
+    module.config.use_cache = request.generates
     return module, architecture
+
+
+class GeneratingRunner:
+    def __init__(self, module: Any, inputs: Sequence[str]) -> None:
+        self._run = pytorch.runner(generative.Cached(module, list(inputs)).eval().cpu(), inputs)
+        self.continuation = partial(generative.continuation, module)
+
+    def __call__(self, feed: Feed) -> list[Array]:
+        return self._run(feed)
 
 
 def load(request: Request, inputs: Sequence[str]) -> Runner:
     module, _ = _pretrained(request)
+    if request.generates:
+        return GeneratingRunner(module, inputs)
     return pytorch.runner(_Positional(module, list(inputs), request.options.outputs).eval().cpu(), inputs)
 
 
 def export(request: Request) -> Exported:
     options = request.options
     module, architecture = _pretrained(request)
-    example, axes = pytorch.from_specs(options.inputs or _inputs(module, request))
+    example, axes = pytorch.from_specs(
+        generative.inputs(module) if request.generates else options.inputs or _inputs(module, request)
+    )
     generator = torch.Generator().manual_seed(0)
     if "input_ids" in example:
         example["input_ids"] = torch.randint(module.config.vocab_size, example["input_ids"].shape, generator=generator)
     if "attention_mask" in example:
         # With padding in the example, the check covers the mask as well.
-        example["attention_mask"][0, -3:] = 0
-    prepared = pytorch.prepare(_Positional(module, list(example), options.outputs), example, axes, options)
-    exported = pytorch.convert(prepared, options.opset)
+        example["attention_mask"][0, slice(2) if request.generates else slice(-3, None)] = 0
+    wrapped = (
+        generative.Cached(module, list(example))
+        if request.generates
+        else _Positional(module, list(example), options.outputs)
+    )
+    exported = pytorch.convert(pytorch.prepare(wrapped, example, axes, options), options.opset)
     # A waveform of the usual guess's length is shorter than the model's first window.
     accepted = {name: list(tensor.shape) for name, tensor in example.items()} if "input_values" in example else {}
     return replace(exported, notes=exported.notes | {"architecture": architecture}, accepted=accepted)

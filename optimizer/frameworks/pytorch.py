@@ -190,9 +190,9 @@ def checked(model: ir.Model, prepared: Prepared) -> Exported:
     """With checks on the example, and on a second shape, which shows that no size was traced in as a constant."""
     feed, axes = prepared.feed, prepared.axes
     free = {d.value for value in model.graph.inputs for d in value.shape or () if not isinstance(d, int)}
-    other = _resized(
-        feed, axes, {label: 1 for label in free & {"batch", "sequence", *(d.get(0) for d in axes.values())} if label}
-    )
+    grown = {label: 1 for label in free & {"batch", "sequence", *(d.get(0) for d in axes.values())} if label}
+    # A mask of the cache and the new tokens grows with those.
+    other = _resized(feed, axes, grown | {"total": 1} if "past" in free else grown)
     return _exported(model, runner(prepared.module, list(feed)), [feed, other])
 
 

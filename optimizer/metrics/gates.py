@@ -15,7 +15,7 @@ from optimizer.errors import InputError
 from optimizer.metrics import catalogue
 from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.intervals import Estimate
-from optimizer.metrics.limits import WITHOUT_INTERVAL, Ceiling, Closeness, Custom, Floor, Limit, Metrics
+from optimizer.metrics.limits import WITHOUT_INTERVAL, Ceiling, Closeness, Custom, Floor, Limit, Metrics, Perplexity
 from optimizer.metrics.measures import Measure, Single
 from optimizer.metrics.verdicts import Gate, finite, passing
 from optimizer.tensors.arrays import Array
@@ -108,16 +108,23 @@ class Check:
         value, before = self.measure.value(rows), self.earlier.value(rows)
         worse, better = (self.earlier, self.measure) if self.rises else (self.measure, self.earlier)
         estimate, sign = worse.drop_from(better, rows), 1 if self.rises else -1
+        stated = limit
+        if isinstance(self.limit, Perplexity):
+            limit *= before
         judged, ends, remark = self._judged(estimate, "max_drop", limit)
         interval = self._possible(*sorted(before + sign * end for end in ends))
         drops = [None if end is None else sign * (end - before) for end in interval[::sign]]
         scale, digits, unit = (1, 6, "") if isinstance(self.limit, Custom) else (100, 3, " points")
+        if isinstance(self.limit, Perplexity):
+            scale, unit = 100 / before, "%"
         failure = (
             f"{label} {'rose' if self.rises else 'fell'} {scale * estimate.value:.3g}{unit}"
             f"{self._span(drops, scale, digits)}, from {before:.4g} to {value:.4g}; the limit is {scale * limit:g}."
         )
         details |= {"reference": finite(before), "drop": finite(estimate.value), "max_drop": limit}
-        details |= {"drop_interval": drops, "interval": interval} | self._advice("max_drop", limit, judged)
+        details |= {"drop_interval": drops, "interval": interval} | self._advice(
+            "max_drop", stated, judged * (stated / limit if limit else 1)
+        )
         bound = "max" if self.rises else "min"
         return Gate(label, value, bound, before + sign * limit, failure + remark, details, before + sign * judged)
 

@@ -65,6 +65,11 @@ class ErrorRate(Ceiling):
     """The most that it may rise above the reference's own. `0.01` and `1%` are one point."""
 
 
+class Perplexity(Ceiling):
+    max_drop: NonNegative | None = None
+    """The most that it may rise, as a share of the reference's."""
+
+
 class Closeness(Floor):
     """`min` is the share of samples that must be close, and defaults to all."""
 
@@ -237,7 +242,7 @@ class Metrics(Options):
         for name, limit in self.each():
             # A function of the user's own has no known scale.
             own = limit.thresholds().get(
-                "max_drop", drop if isinstance(limit, Floor | ErrorRate) and name not in _NO_DROP else None
+                "max_drop", drop if isinstance(limit, Floor | ErrorRate | Perplexity) and name not in _NO_DROP else None
             )
             if own is not None:
                 scores[name] = (

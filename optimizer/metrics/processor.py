@@ -28,7 +28,7 @@ class Processor:
     def store(self, folder: Path) -> dict[str, Any]:
         """Returns what `task.json` holds."""
         preprocessing = {"kind": self.preparation.kind} | self.preparation.store(folder)
-        stored = self.task.to_json() | {"preprocessing": preprocessing, "raw": self.raw}
+        stored = self.task.store(folder) | {"preprocessing": preprocessing, "raw": self.raw}
         (folder / FILE).write_text(json.dumps(stored, indent=1), encoding="utf-8")
         return stored
 
@@ -38,7 +38,7 @@ class Processor:
             settings = json.loads((folder / FILE).read_bytes())
             preprocessing, raw = settings.pop("preprocessing"), settings.pop("raw")
             preparation = PREPARATIONS[preprocessing.pop("kind")].restored(preprocessing, folder)
-            return cls(task_from(settings), preparation, raw)
+            return cls(task_from(settings).restored(folder), preparation, raw)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, InputError) as error:
             raise InputError(
                 f"{folder / FILE} cannot be used ({' '.join(str(error).split())}). "

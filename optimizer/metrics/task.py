@@ -25,6 +25,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from optimizer.data.base import TRUTH
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from optimizer.frameworks.companions import Companions
     from optimizer.metrics.measures import Measure
     from optimizer.metrics.tolerances import Tolerance
+    from optimizer.tensors.generation import Generation
     from optimizer.tensors.signature import Signature
 
 # Numbers, texts or small arrays by name. Each is read back as an array, of no axes for a number or a text.
@@ -80,6 +82,9 @@ class Clues:
     # Whether the data is raw items, and whether each is a pair of texts.
     raw: bool = True
     paired: bool = False
+    generation: Generation | None = None
+    # The `tokenizer.json` that the data names.
+    tokenizer: Path | None = None
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -176,6 +181,8 @@ class Task(Options):
     scores: ClassVar[Mapping[str, Score]] = {}
     # Whether whole-number labels may be classes of an output, which `top1` then judges by default.
     has_classes: ClassVar[bool] = True
+    # Whether naming it has a model that can generate exported with its cache.
+    generates: ClassVar[bool] = False
     # How many samples are tallied, where tallies are large. The gates on tensors see them all.
     most_tallies: ClassVar[int | None] = None
 
@@ -237,6 +244,14 @@ class Task(Options):
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name} | self.model_dump(mode="json")
+
+    def store(self, folder: Path) -> dict[str, Any]:
+        """Write the files that it needs into `folder`, and return the rest of its settings as JSON."""
+        return self.to_json()
+
+    def restored(self, folder: Path) -> Self:
+        """With the files that `store` wrote."""
+        return self
 
 
 def task_names() -> list[str]:

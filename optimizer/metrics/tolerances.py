@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from calibration.precisions import BF16, FP8, FP16, FP32, INT4, INT8
@@ -27,6 +28,8 @@ class Tolerance:
     # The least share of the reference's boxes, entities or neighbours that stay, and overlap of its boxes or masks.
     recall: float
     overlap: float
+    # The share by which it may rise.
+    perplexity: float
 
     def scaled(self, factor: float) -> Tolerance:
         """For `factor` times the harm. What a score loses grows as the errors' squares do."""
@@ -37,13 +40,17 @@ class Tolerance:
 
     def within(self, drop: float, *, labelled: bool) -> Tolerance:
         """For a score that may fall by `drop`. Without labels, the reference's results stand in for them."""
+        if self == TOLERANCES[INT4.name]:
+            return TOLERANCES[INT8.name].within(drop, labelled=labelled)
         factor = drop / TOLERANCES[INT8.name].drop
-        loosened = replace(self.scaled(max(factor, 1)), drop=drop)
+        loosened = replace(
+            self.scaled(max(factor, 1)), drop=drop, perplexity=drop, kl=max(self.kl, 1.5 * math.log1p(drop))
+        )
         if labelled:
             return loosened
         # A precision that is more exact than the drop calls for keeps its own limits.
         limits = TOLERANCES[INT8.name].scaled(factor) if factor < 1 and self == TOLERANCES[INT8.name] else loosened
-        return replace(limits, drop=drop, agreement=1 - drop, decisions=1 - drop)
+        return replace(limits, drop=drop, perplexity=drop, agreement=1 - drop, decisions=1 - drop)
 
 
 # For recipe version 1, by the lowest precision in the engine.
@@ -63,6 +70,7 @@ TOLERANCES = {
         kl=0.001,
         recall=0.995,
         overlap=0.995,
+        perplexity=0.001,
     ),
     FP16.name: Tolerance(
         drop=0.005,
@@ -79,6 +87,7 @@ TOLERANCES = {
         kl=0.01,
         recall=0.98,
         overlap=0.98,
+        perplexity=0.005,
     ),
     BF16.name: Tolerance(
         drop=0.01,
@@ -95,6 +104,7 @@ TOLERANCES = {
         kl=0.025,
         recall=0.95,
         overlap=0.93,
+        perplexity=0.01,
     ),
     INT8.name: Tolerance(
         drop=0.01,
@@ -111,11 +121,12 @@ TOLERANCES = {
         kl=0.025,
         recall=0.9,
         overlap=0.9,
+        perplexity=0.025,
     ),
 }
 TOLERANCES[FP8.name] = TOLERANCES[INT8.name]
-# Scores against labels may fall no further than in INT8.
-TOLERANCES[INT4.name] = TOLERANCES[INT8.name].scaled(3)
+# A small language model loses this much perplexity at best. Other scores may fall no further than in INT8.
+TOLERANCES[INT4.name] = replace(TOLERANCES[INT8.name].scaled(3), kl=0.2, perplexity=0.2)
 
 
 def tolerance(asked: str, *, tf32: bool) -> Tolerance:

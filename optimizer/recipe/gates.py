@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from optimizer.options import usercode
+from optimizer.metrics.limits import Metrics
+from optimizer.options import Options, usercode
 from optimizer.recipe import registry
 from optimizer.recipe.chain import Chain
 from optimizer.recipe.defaults import ACCURACY_GATE, BASELINE_GATE
@@ -60,3 +61,14 @@ def _with_inherited_options(recipe: Recipe) -> Recipe:
             source = next((gate for gate in gates if chain.giver(gate, "engine") is engine), gates[0])
             entries[entry.id] = replace(entry, options=entry.definition.inherit(entry.options, source.options))
     return replace(recipe, entries=entries)
+
+
+def names_tensors(recipe: Recipe) -> bool:
+    """Whether an entry judges raw outputs, or fixes the inputs' shapes."""
+
+    def does(options: Options) -> bool:
+        metrics = getattr(options, "metrics", None) or getattr(options, "budget", None)
+        raw = isinstance(metrics, Metrics) and any(name in Metrics.model_fields for name, _ in metrics.each())
+        return raw or any(getattr(options, key, None) for key in ("postprocess", "reference", "fix"))
+
+    return any(does(entry.options) for entry in recipe.entries.values())

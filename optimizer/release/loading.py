@@ -20,7 +20,7 @@ from optimizer.storage import digests, remote
 from optimizer.storage.files import is_inside
 from optimizer.system.lazy import np
 from optimizer.system.runtimes import RUNTIMES
-from optimizer.tensors import profiles
+from optimizer.tensors import generation, profiles
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.signature import spell
 
@@ -118,6 +118,8 @@ class LoadedEngine:
         names = [tensor.name for tensor in self.inputs]
         if unknown := [name for name in feed if name not in names]:
             raise InputError(f"the engine has no input `{unknown[0]}`. {suggest(unknown[0], names)}")
+        if self._engine.description.generation:
+            feed = generation.completed({name: np.asarray(array) for name, array in feed.items()}, self.inputs)
         arrays = {}
         for tensor in self.inputs:
             if tensor.name not in feed:
@@ -138,9 +140,9 @@ class LoadedEngine:
             )
         return Predictor(processor.Processor.restored(self._task), self._engine, self._runner)
 
-    def predict(self, items: Iterable[Any]) -> list[Any]:
+    def predict(self, items: Iterable[Any], *, max_new_tokens: int | None = None) -> list[Any]:
         """One plain JSON value for each raw item, in the form of the release's task."""
-        return list(self.predictor.results(self.predictor.listed(items)))
+        return list(self.predictor.generating(max_new_tokens).results(self.predictor.listed(items)))
 
     def close(self) -> None:
         self._runner.close()

@@ -6,15 +6,17 @@ import json
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile
 
 from optimizer.backends import Engine, Runner
 from optimizer.data import Batch, Preparation
 from optimizer.data.base import DEFAULT_BATCH
+from optimizer.data.tokenizing import CUT
 from optimizer.errors import InputError
 from optimizer.metrics.processor import Processor
 from optimizer.metrics.reference import padding_extras
@@ -22,7 +24,11 @@ from optimizer.metrics.task import Sample, samples
 from optimizer.system.lazy import np
 from optimizer.tensors import feeds, profiles
 from optimizer.tensors.arrays import Feed
+from optimizer.tensors.generation import GENERATED
 from optimizer.tensors.signature import Signature
+
+if TYPE_CHECKING:
+    from optimizer.tensors.decoding import Decoder
 
 _ARRAY_FILES = (".npy", ".npz")
 
@@ -61,14 +67,26 @@ class Predictor:
     def __init__(self, processor: Processor, engine: Engine, runner: Runner) -> None:
         self.processor = processor
         self._profiles = engine.profiles
+        self._new_tokens: int | None = None
         self._inputs = profiles.narrowed(engine.inputs, engine.profiles)
         self._run = engine.fitted(runner)
+        self._decoder = (
+            engine.description.decoder(runner.run, engine.profiles) if engine.description.generation else None
+        )
         first = next((tensor for tensor in self._inputs if tensor.shape), None)
         if first and first.shape and isinstance(first.shape[0], int):
             self._batch = first.shape[0]
         else:
             least = (p[first.name]["min"][0] for p in self._profiles if first and first.name in p)
             self._batch = max(DEFAULT_BATCH, min(least, default=1))
+
+    def generating(self, max_new_tokens: int | None) -> Predictor:
+        """A copy whose texts end after so many tokens."""
+        if max_new_tokens is not None and (self._decoder is None or max_new_tokens < 1):
+            raise InputError("`max_new_tokens` is a positive number, for a release that generates text.")
+        limited = copy(self)
+        limited._new_tokens = max_new_tokens
+        return limited
 
     def listed(self, items: Iterable[Any]) -> list[Item]:
         """Refuses one item in place of a list, whose letters or rows would be taken for items."""
@@ -132,6 +150,10 @@ class Predictor:
         found: list[Sample] = []
         for preparation, group in groupby(values, self._preparation):
             for batch in self._batches(preparation, list(group)):
+                if batch.extras.get(CUT, np.zeros(0)).any():
+                    raise InputError(
+                        "it has more tokens than the release's `max_length`. Shorten it, or build with more."
+                    )
                 extras = batch.extras | padding_extras(batch.feed)
                 found += samples(self._outputs(batch.feed), extras, None, feeds.batch_size(batch.feed))
         if len(found) != len(values):
@@ -142,15 +164,31 @@ class Predictor:
     def _batches(self, preparation: Preparation, values: Sequence[Any]) -> list[Batch]:
         try:
             batches = list(preparation.prepare(values, self._inputs))
-            if len(batches) == 1 and (padded := padded_inputs(batches[0].feed, self._inputs, self._profiles)):
+            if (
+                len(batches) == 1
+                and not self._decoder
+                and (padded := padded_inputs(batches[0].feed, self._inputs, self._profiles))
+            ):
                 batches = list(preparation.prepare(values, padded))
         except (TypeError, ValueError, AttributeError) as error:
             raise InputError(f"this release takes {preparation.kind}, and cannot use this ({error}).") from error
         return [preparation.conformed(batch, self._inputs, 0) for batch in batches]
 
+    def _generated(self, decoder: Decoder, feed: Feed) -> Feed:
+        parts = [
+            decoder.generate(part, self._new_tokens)[GENERATED]
+            for part, _ in feeds.rebatch(feed, self._inputs, self._profiles)
+        ]
+        width = max(part.shape[1] for part in parts)
+        return {
+            GENERATED: np.concatenate([np.pad(p, ((0, 0), (0, width - p.shape[1])), constant_values=-1) for p in parts])
+        }
+
     def _outputs(self, feed: Feed) -> Feed:
         try:
-            return self._run(feed)
+            if self._decoder is None:
+                return self._run(feed)
+            return self._generated(self._decoder, feed)
         except InputError:
             raise
         except Exception as error:

@@ -14,7 +14,8 @@ from pydantic import NonNegativeInt
 from optimizer.errors import InputError
 from optimizer.options import InputPath
 from optimizer.storage.files import read_text
-from optimizer.tasks import Certainty, Clues, Limit, Sample, Score, Tally, Task, Tolerance, transcripts
+from optimizer.tasks import Certainty, Clues, Limit, Sample, Score, Tally, Tolerance, generating, transcripts
+from optimizer.tasks.generating import Generated, Generating
 
 _SPACES = ("|", "\N{LOWER ONE EIGHTH BLOCK}")
 _BLANKS = ("<pad>", "[PAD]", "<blk>", "<blank>")
@@ -33,10 +34,9 @@ def _frame_outputs(model: Clues) -> list[str]:
     return [t.name for t in model.outputs if "float" in t.dtype and len(model.shape(t.name)) == 3]
 
 
-class SpeechRecognition(Task):
+class SpeechRecognition(Generating):
     name: ClassVar[str] = "speech-recognition"
-    has_classes: ClassVar[bool] = False
-    scores: ClassVar[Mapping[str, Score]] = transcripts.SCORES
+    scores: ClassVar[Mapping[str, Score]] = generating.SCORES | transcripts.SCORES
 
     output: str | None = None
     """For CTC: the output that holds each frame's scores. The default is the first that can."""
@@ -49,11 +49,17 @@ class SpeechRecognition(Task):
     def recognise(cls, model: Clues) -> Certainty:
         if model.items != "audio" or not _frame_outputs(model):
             return Certainty.NO
+        if model.generation:
+            return Certainty.SURE
         if model.architecture:
             return Certainty.SURE if model.architecture.endswith("ForCTC") else Certainty.NO
         return Certainty.POSSIBLE
 
     def fitted(self, model: Clues) -> Self:
+        if model.generation:
+            if stray := sorted(self.model_fields_set & {"output", "vocabulary", "blank"}):
+                raise InputError(f"`{stray[0]}` is for CTC, and this model generates its text. Remove it.")
+            return self.with_tokenizer(model)
         if not (outputs := [name for name in _frame_outputs(model) if self.output in (None, name)]):
             raise InputError("no output has a row of scores for each frame.")
         if not (given := self.vocabulary or model.files.file("vocab.json")):
@@ -63,17 +69,21 @@ class SpeechRecognition(Task):
         update = {"output": outputs[0], "vocabulary": tokens, "blank": blank if self.blank is None else self.blank}
         return self.model_copy(update=update)
 
-    def decode(self, sample: Sample) -> str:
+    def decode(self, sample: Sample) -> Generated:
+        if not self.vocabulary:
+            found = super().decode(sample)
+            return Generated(found.text.strip(), found.seen)
         assert not isinstance(self.vocabulary, Path)
         classes = (number for number, _ in groupby(sample.output(self.output or "").argmax(axis=1).tolist()))
         text = "".join(self.vocabulary[n] for n in classes if n != self.blank and n < len(self.vocabulary))
-        return " ".join(_SILENT.sub("", text).translate(dict.fromkeys(map(ord, _SPACES), " ")).split())
+        return Generated(" ".join(_SILENT.sub("", text).translate(dict.fromkeys(map(ord, _SPACES), " ")).split()), {})
 
-    def tally(self, result: str, reference: str, sample: Sample) -> Tally:
-        return transcripts.tally(result, reference, (sample.truth or {}).get("text"))
+    def tally(self, result: Generated, reference: Generated, sample: Sample) -> Tally:
+        texts = transcripts.tally(result.text, reference.text, (sample.truth or {}).get("text"))
+        return {**super().tally(result, reference, sample), **texts}
 
     def limits(self, tallies: Sequence[Tally], allowed: Tolerance, *, labelled: bool) -> dict[str, Limit]:
-        return transcripts.limits(tallies, allowed)
+        return super().limits(tallies, allowed, labelled=labelled) | transcripts.limits(tallies, allowed)
 
     def change(self, tally: Tally) -> float:
         return transcripts.change(tally)

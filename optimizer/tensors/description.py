@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from optimizer.storage.records import Record
+from optimizer.tensors.arrays import Feed
+from optimizer.tensors.feeds import rebatch, run_fitted
+from optimizer.tensors.generation import Generation
+from optimizer.tensors.profiles import Profile
 from optimizer.tensors.signature import Tensor
+
+if TYPE_CHECKING:
+    from optimizer.tensors.decoding import Decoder
 
 
 class Interface(Record):
@@ -18,6 +26,7 @@ class Interface(Record):
     accepted: dict[str, list[int]] = {}
     # What `fold` has moved into it, so that it takes plain pixels or gives final results, unlike the exported model.
     folded: list[Literal["preprocess", "postprocess"]] = []
+    generation: Generation | None = None
 
     @property
     def signature(self) -> list[Tensor]:
@@ -28,6 +37,26 @@ class Interface(Record):
     @property
     def output_names(self) -> list[str]:
         return [tensor.name for tensor in self.outputs]
+
+    def decoder(self, run: Callable[[Feed], Feed], profiles: Sequence[Profile] = ()) -> Decoder:
+        """For a model that generates. `run` is one call of it."""
+        from optimizer.tensors.decoding import Decoder
+
+        assert self.generation is not None
+        return Decoder(run, self.signature, self.generation, profiles)
+
+    def judged(self, run: Callable[[Feed], Feed], profiles: Sequence[Profile] = ()) -> Callable[[Feed], Feed]:
+        """From a batch of any size to what gates compare: its outputs, or `Decoder.observe`'s."""
+        call = self.decoder(run, profiles).observe if self.generation else run
+        inputs = self.signature
+        return lambda feed: run_fitted(call, feed, inputs, profiles)
+
+    def as_seen(self, feeds: Iterable[Feed], open_model: Callable[[], Callable[[Feed], Feed]]) -> Iterable[Feed]:
+        """`feeds` in batches that the model takes, and for a decoder after an encoder, with the text that it writes."""
+        fitted = (part for feed in feeds for part, _ in rebatch(feed, self.signature))
+        if self.generation is None or self.generation.start is None:
+            return fitted
+        return map(self.decoder(open_model()).continued, fitted)
 
 
 class ModelDescription(Interface):

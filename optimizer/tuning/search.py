@@ -14,9 +14,9 @@ import onnx_ir as ir
 
 from calibration.graphs import cost
 from calibration.graphs.session import Session
-from calibration.quantize.int8 import Quantizer
 from calibration.search import sensitivity
 from calibration.search.budget import Search
+from calibration.search.sensitivity import Lowering
 from optimizer.api import Context
 from optimizer.data import Batch
 from optimizer.metrics.evaluation import Evaluator
@@ -25,11 +25,10 @@ from optimizer.metrics.reference import Expected, padding_extras, sequences
 from optimizer.metrics.verdicts import Gate
 from optimizer.tensors import feeds
 from optimizer.tensors.arrays import Feed
-from optimizer.tensors.signature import Signature
 
 _SEARCH_BYTES = 2**29
 # Squared error at the outputs is steady enough to rank layers on this few.
-_RANKING_SAMPLES = 8
+_RANKING_SAMPLES, _RANKING_TEXTS = 8, 2
 _CHECKED_SAMPLES = 16
 # Below this `sensitivity.error`, the default check looks no further.
 _HARMLESS = 0.04
@@ -43,7 +42,7 @@ class _Trial(NamedTuple):
     gates: list[Gate]
 
 
-def _read(context: Context[Any], role: str, samples: float = math.inf) -> list[Batch]:
+def read_batches(context: Context[Any], role: str, samples: float = math.inf) -> list[Batch]:
     batches, size = [], 0
     for batch in context.data[role].batches(context.inputs["model"].inputs):
         batches.append(batch)
@@ -57,7 +56,7 @@ class _Judge:
     """Holds quantised models against the float one on some batches."""
 
     def __init__(self, exact: Session, batches: Sequence[Batch], budget: Budget, context: Context[Any]) -> None:
-        self._batches, self._budget, self._inputs = batches, budget, context.inputs["model"].inputs
+        self._batches, self._budget, self._model = batches, budget, context.inputs["model"].model
         expected = [
             Expected(
                 wanted,
@@ -73,31 +72,35 @@ class _Judge:
         self._evaluator = Evaluator(lambda: expected, budget.request(task), sequences=by_token)
 
     def _run(self, session: Session) -> Iterator[Feed]:
-        return (feeds.run_fitted(session.run, batch.feed, self._inputs) for batch in self._batches)
+        return map(self._model.judged(session.run), (batch.feed for batch in self._batches))
 
     def gates(self, session: Session) -> list[Gate]:
         return self._budget.gates(self._evaluator.evaluate(self._run(session)))
 
 
-def _ranking_feeds(batches: Sequence[Batch], inputs: Signature) -> list[Feed]:
+def ranking_feeds(batches: Sequence[Batch], model: ir.Model, context: Context[Any]) -> list[Feed]:
+    described = context.inputs["model"].model
     wanted = -(-_RANKING_SAMPLES // feeds.batch_size(batches[0].feed))
-    spread = islice(batches[:: max(len(batches) // wanted, 1)], wanted)
-    return [next(feeds.rebatch(batch.feed, inputs))[0] for batch in spread]
+    spread = (batch.feed for batch in batches[:: max(len(batches) // wanted, 1)][:wanted])
+    if described.generation:
+        # Each token is a sample of its own, so a few texts will do.
+        spread = ({name: array[:_RANKING_TEXTS] for name, array in batch.feed.items()} for batch in batches[:1])
+    return list(islice(described.as_seen(spread, lambda: Session(model).run), wanted))
 
 
 def meet_budget(
-    quantizer: Quantizer,
+    quantizer: Lowering,
     budget: Budget,
     context: Context[Any],
     *,
     device: str,
     seconds: float,
     max_float: float,
+    spared: str = "moved to float",
 ) -> list[str] | None:
     """The layers to leave in float. None if no choice meets the budget, and `context.missed` then says why."""
     start = time.monotonic()
-    inputs = context.inputs["model"].inputs
-    batches = _read(context, "tuning")
+    batches = read_batches(context, "tuning")
     judge = _Judge(Session(quantizer.model, device), batches, budget, context)
     total = sum(quantizer.costs.values())
     trials: list[_Trial] = []
@@ -110,7 +113,7 @@ def meet_budget(
     search = Search(meets, quantizer.costs, allowance=max_float * total, deadline=start + seconds)
     if not search.attempt([]) and not search.timed_out:
         errors = sensitivity.measure(
-            quantizer, _ranking_feeds(batches, inputs), device, start + seconds / 2, rough=True
+            quantizer, ranking_feeds(batches, quantizer.model, context), device, start + seconds / 2, rough=True
         )
         context.notes["sensitivity"] = errors
         search.run(errors, len(quantizer.chosen))
@@ -120,7 +123,7 @@ def meet_budget(
         reached = ", ".join(f"{g.name} {g.value:.5g} ({g.bound} {g.threshold:.5g})" for g in gates if not g.passed)
         margin = "" if budget.lenient else " and a margin for sampling error"
         count = sum(feeds.batch_size(batch.feed) for batch in batches)
-        best = f"The best reached on {count} samples, with {share:.0%} of the compute moved to float{margin}, is"
+        best = f"The best reached on {count} samples, with {share:.0%} of the compute {spared}{margin}, is"
         if search.timed_out:
             # A host that is less busy may get further.
             context.reusable = False
@@ -131,15 +134,15 @@ def meet_budget(
         return None
     if search.timed_out:
         context.warnings.append(
-            "the search reached its `time_limit`, and less compute in float might have met the budget"
+            f"the search reached its `time_limit`, and less compute {spared} might have met the budget"
         )
     return search.best
 
 
-def check(quantizer: Quantizer, context: Context[Any], device: str) -> dict[str, str]:
+def check(quantizer: Lowering, context: Context[Any], device: str) -> dict[str, str]:
     """If the model strays far on some calibration samples: the layers that do most of the harm, with why."""
-    batches = _read(context, "check", _CHECKED_SAMPLES)
-    ranking = _ranking_feeds(batches, context.inputs["model"].inputs)
+    batches = read_batches(context, "check", _CHECKED_SAMPLES)
+    ranking = ranking_feeds(batches, quantizer.model, context)
     exact, whole = Session(quantizer.model, device, packed=False), quantizer.session(quantizer.chosen, device)
     context.notes["error"] = error = fmean(sensitivity.error(whole.run(feed), exact.run(feed)) for feed in ranking)
     if error < _HARMLESS:
@@ -162,13 +165,13 @@ def check(quantizer: Quantizer, context: Context[Any], device: str) -> dict[str,
 
 def real_costs(model: ir.Model, context: Context[Any], role: str) -> dict[str, int]:
     inputs = context.inputs["model"].inputs
-    batches = _read(context, role, _CHECKED_SAMPLES)
+    batches = read_batches(context, role, _CHECKED_SAMPLES)
     return cost.observe(model, (feed for batch in batches for feed, _ in feeds.rebatch(batch.feed, inputs)))
 
 
-def rank_layers(quantizer: Quantizer, context: Context[Any], excluded: Sequence[str]) -> list[str]:
+def rank_layers(quantizer: Lowering, context: Context[Any], excluded: Sequence[str]) -> list[str]:
     """The layers by their share of the error, and recipe lines that remove most of it."""
-    chosen = _ranking_feeds(_read(context, "diagnosis"), context.inputs["model"].inputs)
+    chosen = ranking_feeds(read_batches(context, "diagnosis"), quantizer.model, context)
     errors = sensitivity.measure(quantizer, chosen)
     costs = quantizer.costs
     error, compute = sum(errors.values()), sum(costs.values())

@@ -15,7 +15,7 @@ import onnxruntime as ort
 
 from calibration.graphs import graph, precision
 from calibration.precisions import FP32
-from calibration.rewrites import one_token
+from calibration.rewrites import one_token, packed
 from optimizer.backends import BuildOptions, Built, Request, timing
 from optimizer.backends.onnxruntime import cuda_biases, cuda_kernels, fusion
 from optimizer.backends.onnxruntime.cpu_backend import FILE
@@ -105,8 +105,8 @@ class _Tuner:
         yield from rewritten("one token in the last layers", self.best, None if narrow is None else (narrow, {}))
         yield from rewritten("patches as a MatMul", self.best, cuda_kernels.patches_as_product(self.best.model))
         unfused = self.best
-        for name, packed in (("fused attention", True), ("fused attention, with projections apart", False)):
-            yield from rewritten(name, unfused, fusion.fuse(unfused.model, packed=packed))
+        for name, joined in (("fused attention", True), ("fused attention, with projections apart", False)):
+            yield from rewritten(name, unfused, fusion.fuse(unfused.model, packed=joined))
         if self.best is not unfused:
             yield "attention without cuDNN", replace(self.best, provider=self.best.provider | _OWN_ATTENTION), _GAIN
         if capturable and not self.best.graphs and self.best is not unfused:
@@ -144,8 +144,8 @@ def build(request: Request[BuildOptions]) -> Built:
     provider = {"use_tf32": int(request.options.tf32), "cudnn_conv_algo_search": "HEURISTIC"}
     notes = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        best = _Choice(request.model, Path(folder, "plain.onnx"), provider)
-        if request.options.tune and not request.offline:
+        best = _Choice(packed.rewrite(request.model, gpu=True), Path(folder, "plain.onnx"), provider)
+        if request.options.tune and request.samples:
             graph.save(best.model, best.path)
             tuner = _Tuner(request, best)
             for name, choice, gain in tuner.candidates(Path(folder)):

@@ -87,6 +87,7 @@ class _Planner:
             engine=next(iter(engines), ""),
             task=recipe.task,
             guesses=gates.leaves_images_to_the_task(recipe),
+            tensors=gates.names_tensors(recipe),
         )
 
     def _step(self, entry: Entry, name: str, options: Options, target: Target | None, known: Known) -> Step:

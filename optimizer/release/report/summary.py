@@ -64,6 +64,8 @@ def _latency(benchmark: Benchmark | None) -> str:
     if benchmark is None:
         return "-"
     text = f"{figure(benchmark.times.p50_ms)} ms / {benchmark.batch}"
+    if benchmark.first_token_ms and benchmark.tokens_per_second:
+        text = f"{figure(benchmark.first_token_ms)} ms, then {figure(benchmark.tokens_per_second)} tokens/s"
     if benchmark.speedup:
         text += f", {benchmark.speedup:.2f}x FP32"
     return text

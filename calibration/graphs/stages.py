@@ -1,0 +1,55 @@
+"""Cuts a graph in two: what some of its inputs alone decide, which can be computed once, and the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from calibration.graphs.cost import COMPUTE
+from calibration.graphs.graph import name_of, tidy
+
+ENCODED = "encoded."
+
+
+def _handed_over(model: ir.Model, once: Collection[str]) -> list[ir.Value]:
+    """The floats that take layers to compute from these inputs alone, and that the rest of the graph reads."""
+    late = {value for value in model.graph.inputs if value.name not in once}
+    costly: set[ir.Value] = set()
+    for node in model.graph:
+        if late.intersection(node.inputs):
+            late.update(node.outputs)
+        elif node.op_type in COMPUTE or costly.intersection(node.inputs):
+            costly.update(node.outputs)
+    found: dict[ir.Value, None] = {}
+    waiting = [v for node in model.graph if node.outputs[0] in late for v in node.inputs if v in costly]
+    # Sizes are read again, and a Q/DQ pair stays beside the layer that it is for.
+    for value in waiting:
+        assert value is not None
+        node = value.producer()
+        assert node is not None
+        if value.dtype and value.dtype.is_floating_point() and node.op_type != "DequantizeLinear":
+            found[value] = None
+        else:
+            waiting += [v for v in node.inputs if v in costly]
+    return list(found)
+
+
+def _without_unread_inputs(model: ir.Model) -> ir.Model:
+    for value in [value for value in tidy(model).graph.inputs if not value.uses()]:
+        model.graph.inputs.remove(value)
+    return model
+
+
+def split(model: ir.Model, once: Collection[str]) -> tuple[ir.Model, ir.Model]:
+    """The first gives `encoded.N` from the inputs named in `once`, and the second takes those."""
+    first, second = model.clone(), model.clone()
+    outputs, read = _handed_over(first, once), _handed_over(second, once)
+    first.graph.outputs.clear()
+    first.graph.outputs.extend(outputs)
+    for number, (given, taken) in enumerate(zip(outputs, read, strict=True)):
+        given.name = f"{ENCODED}{number}"
+        port = ir.val(name_of(given), taken.dtype, taken.shape)
+        taken.replace_all_uses_with(port)
+        second.graph.inputs.append(port)
+    return _without_unread_inputs(first), _without_unread_inputs(second)

@@ -1,0 +1,96 @@
+"""`int4`: weights in 4 bits, by blocks, with 8 for the layers that need them and for embedding tables."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from calibration.precisions import INT4
+from calibration.quantize.schemes import SCHEMES
+from optimizer.api import Context, Names, Pass, Setting, Share, Uses
+from optimizer.errors import InputError
+from optimizer.options import AnyCase
+from passes import searching
+from passes.calibrate import STATISTICS
+from passes.fp16 import check_patterns
+from passes.searching import SearchFacts, SearchOptions
+
+if TYPE_CHECKING:
+    from calibration.quantize.blocks import BlockQuantizer
+
+
+class Int4Options(SearchOptions):
+    block_size: Literal[32, 64, 128] = 64
+    """Inputs that share a scale. A layer whose inputs it does not divide takes the next smaller size."""
+    scaling: bool = True
+    """Give the weights of strong inputs a finer grid, as AWQ does."""
+    rounding: Annotated[Literal["compensated", "nearest"], AnyCase] = "compensated"
+    """`compensated` lets correlated inputs make up for each weight's rounding error."""
+    max_8_bit: Share | None = None
+    """The largest share of the weights that may get 8 bits. The default is 10%, or with a budget, all."""
+    exclude: Names = ()
+    """Operators, node names or wildcards to leave in float."""
+
+
+def prepare(options: Int4Options, setting: Setting) -> Uses:
+    assert setting.target is not None
+    if not SCHEMES[setting.target.runtime.scheme].blocks:
+        raise InputError(f"{setting.target.backend} has no kernels for weights in blocks. Use `int8`.")
+    if searching.calibration_data(setting) is None:
+        raise InputError("rounding that is fitted to random data does not fit real data. Calibrate on real data.")
+    return searching.prepare(options, setting, checks=options.max_8_bit != 0)
+
+
+def _most_harmful(quantizer: BlockQuantizer, share: float, context: Context[SearchFacts]) -> list[str]:
+    from calibration.search import sensitivity
+    from optimizer.tuning import search
+
+    feeds = search.ranking_feeds(search.read_batches(context, "check", 8), quantizer.model, context)
+    errors = sensitivity.measure(quantizer, feeds, rough=True)
+    sizes = {name: quantizer.layers[name].weight.size for name in quantizer.chosen}
+    return sensitivity.harmful(errors, sizes, share)
+
+
+def run(options: Int4Options, context: Context[SearchFacts]) -> None:
+    from calibration.graphs import precision
+    from calibration.quantize.blocks import BlockQuantizer, Settings
+    from calibration.rewrites import widen
+    from calibration.statistics import Statistics
+
+    model = widen.in_fp32(context.load_model())
+    if precision.is_quantized(model):
+        raise InputError("the model is quantised already. Start from the FP32 model, or remove this entry.")
+    check_patterns(model, "exclude", options.exclude)
+    quantizer = BlockQuantizer(
+        model,
+        Statistics.load(context.inputs["statistics"].folder / STATISTICS),
+        SCHEMES[context.facts.scheme],
+        Settings(options.block_size, options.scaling, options.rounding == "compensated", options.exclude),
+    )
+    if not quantizer.chosen:
+        why = next(iter(quantizer.kept_in_float.values()), "it has no Gemm or MatMul")
+        context.missed = f"no layer of the model can be INT4 ({why}). Use `int8`."
+        return
+    share = options.max_8_bit
+    if options.searches:
+        wider = searching.spared(options, quantizer, context, "in 8 bits", 1 if share is None else share)
+    else:
+        wider = _most_harmful(quantizer, share or 0.1, context) if "check" in context.data else []
+    if wider is None:
+        return
+    model, kept = quantizer.finish([name for name in quantizer.chosen if name not in wider])
+    reasons = quantizer.kept_in_float | dict.fromkeys(wider, "in 4 bits it causes much of the error")
+    context.give_model(model, precision=INT4.name, reasons=kept | reasons)
+    context.notes |= {"layers": len(quantizer.chosen), "in_8_bits": wider, "kept_in_float": quantizer.kept_in_float}
+
+
+PASS = Pass(
+    Int4Options,
+    run,
+    takes=("model", "statistics"),
+    gives=("model",),
+    tools=("onnx", "onnx-ir", "numpy"),
+    per_target=True,
+    prepare=prepare,
+    check=searching.check,
+    keeps_statistics=True,
+)

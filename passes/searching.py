@@ -1,0 +1,96 @@
+"""What the passes that can search for an accuracy budget share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
+
+from optimizer.api import Context, ModelDescription, Options, Setting, Share, Uses
+from optimizer.errors import InputError
+from optimizer.metrics.limits import Metrics
+from optimizer.options import AnyCase
+from optimizer.options.usercode import Function, named_in, uncached
+from optimizer.tuning import devices
+
+if TYPE_CHECKING:
+    from calibration.search.sensitivity import Lowering
+
+
+class SearchOptions(Options):
+    budget: Metrics | None = None
+    """Parity metrics to meet, by sparing as little of the compute as will do."""
+    within: Share | None = None
+    """A budget too: the gates of a `parity` with this `within`."""
+    margin: Annotated[Literal["cautious", "lenient"], AnyCase] = "cautious"
+    """Whether a budget must be met in spite of sampling error, or only not be missed by more than that."""
+    postprocess: Function | None = None
+    """`file.py:function`, applied to the outputs before the budget is judged, as in `parity`."""
+    time_limit: float = Field(600, gt=0)
+    """Seconds for the search. It then takes the best that has met the budget."""
+    data: str | None = None
+    """The data set to search on. The default is `tuning`, or else `calibration`."""
+
+    @property
+    def searches(self) -> bool:
+        return self.budget is not None or self.within is not None
+
+
+@dataclass(frozen=True)
+class SearchFacts:
+    # A key of `SCHEMES`.
+    scheme: str
+    # Where the search for a budget runs.
+    device: str = "cpu"
+
+
+def calibration_data(setting: Setting) -> str | None:
+    """The data set that the statistics are of, unless that is random."""
+    name = getattr(setting.upstream.get("statistics"), "data", "")
+    return name if name in setting.data and not setting.data[name].synthetic else None
+
+
+def prepare(options: SearchOptions, setting: Setting, *, checks: bool = False) -> Uses:
+    """Without a budget, a step that `checks` itself gets the calibration data as "check"."""
+    scheme = setting.target.runtime.scheme if setting.target else "cpu"
+    if not options.searches:
+        name = calibration_data(setting) if checks else None
+        return Uses(
+            data={"check": name} if name else {}, tools=["onnxruntime"] if name else [], facts=SearchFacts(scheme)
+        )
+    name = setting.data_set(options.data or setting.tuning_data or "calibration")
+    if name in setting.gated_data:
+        raise InputError(f"the budget would be tuned on `{name}`, which a gate reads. Add a data set named `tuning`.")
+    if options.budget:
+        options.budget.check_data(setting.data[name])
+    # A CPU's model is tried on the very kernels that will run it.
+    device = devices.resolve("auto" if setting.target and setting.target.runtime.gpu else "cpu", setting)
+    return Uses(
+        data={"tuning": name},
+        implied=setting.task_step(),
+        tools=["onnxruntime"],
+        device=device.name,
+        facts=SearchFacts(scheme, device.kind),
+        local=bool(named_in(options)),
+    )
+
+
+def check(options: SearchOptions, model: Mapping[str, Any], data: object) -> None:
+    if options.budget and not options.postprocess:
+        options.budget.check_outputs(ModelDescription.model_validate(model).output_names)
+
+
+def spared(
+    options: SearchOptions, lowering: Lowering, context: Context[SearchFacts], how: str, most: float = 1
+) -> list[str] | None:
+    """The layers to spare for the budget, with `most` of the compute. None if it is missed."""
+    from optimizer.metrics.margins import Budget
+    from optimizer.tuning import search
+
+    context.reusable = not uncached(options)
+    budget = Budget(options.budget, options.within, options.postprocess, lenient=options.margin == "lenient")
+    return search.meet_budget(
+        lowering, budget, context, device=context.facts.device, seconds=options.time_limit, max_float=most, spared=how
+    )
