@@ -12,7 +12,17 @@ from pydantic import Field
 
 from calibration.precisions import lowest
 from optimizer.api import Context, Implied, Pass, Setting, Uses
-from optimizer.backends import BuildOptions, Engine, Request, Survey, all_backends, backend, layers, runtime_files
+from optimizer.backends import (
+    STAGES,
+    BuildOptions,
+    Engine,
+    Request,
+    Survey,
+    all_backends,
+    backend,
+    layers,
+    runtime_files,
+)
 from optimizer.backends.description import EngineDescription
 from optimizer.data.random import Random, RandomOptions
 from optimizer.errors import InputError, SetupError
@@ -156,7 +166,7 @@ def _built_in_stages(
 
     once = [tensor.name for tensor in generation.prompt_inputs(interface.inputs)]
     graphs = {}
-    for name, model in zip(("encoder", "."), stages.split(request.model, once), strict=True):
+    for name, model in zip(STAGES, stages.split(request.model, once), strict=True):
         own = Interface(**signature.describe(model))
         spans = [_stage_profile(p, interface, own.inputs) for p in request.profiles if request.target.runtime.gpu]
         graphs[name], notes = _built(

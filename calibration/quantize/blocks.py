@@ -161,7 +161,7 @@ class BlockQuantizer:
         return Blocks(np.rint(blocks / scales).reshape(len(blocks), -1).astype(np.int8), scales[..., 0], INT8)
 
     def emit(self, chosen: Collection[str], part: ir.Model | None = None) -> ir.Model:
-        """A copy with the `chosen` layers in 4 bits, and the others in 8. In a `part` of the model, those stay as they are."""
+        """A copy with the `chosen` layers in 4 bits, and the others in 8, or in float if it is of a `part`."""
         model = (part or self.model).clone()
         editor = Editor(model)
         for name, layer in find_layers(model).items():

@@ -62,6 +62,8 @@ class BuildOptions(Options):
 OwnOptions = TypeVar("OwnOptions", bound=BuildOptions)
 PARSED = "parsed.onnx"
 TIMED_TOKENS = 32
+# The folders of an encoder and of its decoder.
+STAGES = ("encoder", ".")
 
 
 def runtime_files(folder: Path) -> list[Path]:
@@ -231,8 +233,8 @@ class Engine:
     @property
     def graphs(self) -> list[Engine]:
         """The encoder and the decoder of an engine that has both, or else itself."""
-        parts = self.description.graphs.items()
-        return [Engine(self.folder / folder, part) for folder, part in parts] or [self]
+        graphs = self.description.graphs
+        return [Engine(self.folder / name, graphs[name]) for name in STAGES] if graphs else [self]
 
     def survey(self) -> Survey:
         found = [backend(self.target).survey(graph) for graph in self.graphs]

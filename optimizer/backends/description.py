@@ -66,5 +66,5 @@ class EngineDescription(Interface, LayerTable):
     # The lowest precision in the model.
     asked: str
     caveats: list[str]
-    # Of an encoder and then its decoder, by folder. The rest of this record is of the two as one.
+    # Of an encoder and its decoder, by folder. The rest of this record is of the two as one.
     graphs: dict[str, EngineDescription] = {}

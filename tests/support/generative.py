@@ -5,6 +5,8 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from optimizer.frameworks.pytorch import tolerate_torchvision
+
 WORDS = ["<pad>", "</s>", "<unk>", "<start>", "<en>", "<de>", "<transcribe>", "<plain>", *(f"w{n}" for n in range(88))]
 TOKENS = {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 3}
 WHISPER = {
@@ -46,6 +48,7 @@ MODELS = {
 
 def save(name, folder):
     """Returns the model."""
+    tolerate_torchvision()
     torch.manual_seed(0)
     model = MODELS[name]().eval()
     with torch.no_grad():
