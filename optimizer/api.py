@@ -95,6 +95,8 @@ META = "artifact.json"
 MODEL = "model.onnx"
 # In a gate's output: a batch, and then the engine's outputs for it, which `optimize verify --run` replays.
 SAMPLES = "samples.arrays"
+# In a gate's output: a Chrome trace, which is published beside the engine.
+TRACE = "trace.json"
 
 
 @dataclass(frozen=True)
@@ -285,6 +287,8 @@ class Setting:
     guesses: bool = True
     # Whether its gates or shapes are written in terms of the model's tensors, and not of a task's results.
     tensors: bool = False
+    # The `format` of each of the recipe's packages.
+    formats: frozenset[str] = frozenset()
 
     def engine_uses(self, **data: str) -> Uses:
         """For a step that runs an engine: its target's tools and device, or after `select`, every target's.

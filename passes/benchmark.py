@@ -13,7 +13,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from calibration.precisions import FP32
 from optimizer.api import Artifact, Context, Gate, Implied, Options, Pass, Setting, Uses, Verdict
 from optimizer.backends import TIMED_TOKENS, Engine, Runner, backend, timing
-from optimizer.backends.timing import Benchmark, Measurement, Times
+from optimizer.backends.timing import Benchmark, Measurement, Times, Timing
 from optimizer.errors import InputError
 from optimizer.system import cuda
 from optimizer.tensors import feeds
@@ -34,7 +34,7 @@ class BenchmarkOptions(Options):
     min_speedup: PositiveFloat | None = None
     """Over FP32, by median latency."""
     max_latency_ms: PositiveFloat | None = None
-    """The median for one batch. On a GPU, this and the other times are on the device, without copies."""
+    """The median for one batch. This and the other times are as `timing` says."""
     max_p99_ms: PositiveFloat | None = None
     """The 99th percentile for one batch."""
     min_throughput: PositiveFloat | None = None
@@ -45,6 +45,8 @@ class BenchmarkOptions(Options):
     """For a model that generates, whose latency is that of 32 tokens: the median time to the first."""
     min_tokens_per_second: PositiveFloat | None = None
     """The same model's rate after the first, over the whole batch."""
+    timing: Timing = "device"
+    """On a GPU: whether thresholds leave out the copies to and from it, or are for a whole call from NumPy arrays."""
     batch_sizes: tuple[PositiveInt, ...] = ()
     """More batch sizes to time. Thresholds apply to the first profile's `opt`, or else to the data's batch."""
     seconds: PositiveFloat | None = None
@@ -75,7 +77,11 @@ def prepare(options: BenchmarkOptions, setting: Setting) -> Uses:
 def _memory(gpu: bool) -> int:
     import psutil
 
-    return cuda.memory_in_use() if gpu else int(psutil.Process().memory_info().rss)
+    if gpu:
+        from optimizer.system import streams
+
+        return streams.memory_in_use()
+    return int(psutil.Process().memory_info().rss)
 
 
 def _times(timers: Sequence[timing.Timer], batch: int, options: BenchmarkOptions) -> Times:
@@ -98,6 +104,7 @@ def _measure(engines: Sequence[tuple[Engine, Runner]], feed: Feed, options: Benc
     )
     if on_device:
         measured.device = _times(on_device, batch, options)
+        measured.counts_copies = options.timing == "end-to-end"
     measured.speedup = measured.times.speedup
     engine, runner = engines[0]
     if engine.description.generation:

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
-from calibration.precisions import lowest
+from calibration.precisions import FP16, lowest
 from optimizer.api import Context, Implied, Pass, Setting, Uses
 from optimizer.backends import (
     STAGES,
     BuildOptions,
+    Built,
     Engine,
     Request,
     Survey,
@@ -58,6 +59,7 @@ class BuildFacts:
     index: int | None
     # The engine is for a GPU elsewhere.
     offline: bool
+    ties_to_first: bool = False
 
 
 def _placed(target: Target | None, options: BuildOptions) -> Target:
@@ -79,12 +81,14 @@ def prepare(options: BuildEntry, setting: Setting) -> Uses:
     runtime = target.runtime
     deferred = options.validation == "deferred" and runtime.gpu
     offline = deferred and runtime.offline_tools is not None
-    tuning = setting.tuning_data if runtime.tunes and options.tune and not offline else None
+    tuning = setting.tuning_data if runtime.tunes and options.tune and not deferred else None
     return Uses(
         data={"tuning": tuning} if tuning else {},
         tools=(runtime.offline_tools or ()) if offline else runtime.tools,
         device=None if offline else target.hardware(),
-        facts=BuildFacts(backend=target.backend, gpu=target.gpu, index=target.device, offline=offline),
+        facts=BuildFacts(
+            target.backend, target.gpu, target.device, offline, runtime.gpu and "triton" in setting.formats
+        ),
         implied={"profiles": Implied("shapes")} if runtime.gpu and "profiles" not in setting.upstream else {},
         # A GPU build picks kernels by timing them.
         alone=runtime.gpu,
@@ -93,8 +97,10 @@ def prepare(options: BuildEntry, setting: Setting) -> Uses:
     )
 
 
-def _samples(context: Context[BuildFacts], inputs: signature.Signature) -> list[Feed]:
+def _samples(context: Context[BuildFacts], inputs: signature.Signature, target: Target) -> list[Feed]:
     data = context.data.get("tuning") or Random(random=RandomOptions())
+    if data.synthetic and not target.runtime.tunes_on_noise:
+        return []
     return [feeds.typical(b.feed, inputs, context.profiles) for b in islice(data.batches(inputs), _TUNING_BATCHES)]
 
 
@@ -109,11 +115,21 @@ def _batched(model: ir.Model, interface: Interface) -> bool:
     )
 
 
-def _built(request: Request[Any], interface: Interface, asked: str) -> tuple[EngineDescription, dict[str, Any]]:
-    """One graph's engine, with no layers in its description yet, and the backend's notes."""
+def _bounding(request: Request[Any]) -> list[Profile]:
+    """The profiles without bounds on an integer input that gives no size, such as a timestep."""
+    from calibration.graphs.shape_inputs import shape_inputs
+
+    sizes = shape_inputs(request.model)
+    kept = ({n: span for n, span in p.items() if n in sizes or not span.get("values")} for p in request.profiles)
+    return list(filter(None, kept))
+
+
+def _built(request: Request[Any], interface: Interface, asked: str) -> tuple[EngineDescription, Built]:
+    """One graph's engine, with no layers in its description yet, and what the backend returned."""
     target, model, folder = request.target, request.model, request.folder
     # Read before the backend has the model, since it may change it.
     batched, dynamic = _batched(model, interface), any(node.op_type == "DynamicQuantizeLinear" for node in model.graph)
+    profiles = _bounding(request)
     folder.mkdir(exist_ok=True)
     built = backend(target).build(request)
     settings = built.settings.model_dump(mode="json")
@@ -126,7 +142,7 @@ def _built(request: Request[Any], interface: Interface, asked: str) -> tuple[Eng
         file=built.file,
         sha256=digests.of_file(folder / built.file),
         bytes=0,
-        profiles=list(request.profiles),
+        profiles=profiles if built.profiles is None else built.profiles,
         device=(target.gpu or "a GPU elsewhere") if request.offline else target.hardware(),
         runtime=built.runtime,
         settings=settings,
@@ -136,7 +152,7 @@ def _built(request: Request[Any], interface: Interface, asked: str) -> tuple[Eng
         asked=asked,
         caveats=[],
     )
-    return description, built.notes
+    return description, built
 
 
 def _stage_profile(whole: Profile, interface: Interface, ports: signature.Signature) -> Profile:
@@ -158,9 +174,7 @@ def _stage_profile(whole: Profile, interface: Interface, ports: signature.Signat
     }
 
 
-def _built_in_stages(
-    request: Request[Any], interface: Interface, asked: str
-) -> tuple[EngineDescription, dict[str, Any]]:
+def _built_in_stages(request: Request[Any], interface: Interface, asked: str) -> tuple[EngineDescription, Built]:
     """The encoder in a folder of its own, so that it runs once for a text and not for each token."""
     from calibration.graphs import stages
 
@@ -169,10 +183,10 @@ def _built_in_stages(
     for name, model in zip(STAGES, stages.split(request.model, once), strict=True):
         own = Interface(**signature.describe(model))
         spans = [_stage_profile(p, interface, own.inputs) for p in request.profiles if request.target.runtime.gpu]
-        graphs[name], notes = _built(
+        graphs[name], built = _built(
             replace(request, model=model, folder=request.folder / name, profiles=spans), own, asked
         )
-    return graphs["."].model_copy(update=dict(interface, graphs=graphs, profiles=list(request.profiles))), notes
+    return graphs["."].model_copy(update=dict(interface, graphs=graphs, profiles=list(request.profiles))), built
 
 
 def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind: str) -> None:
@@ -187,7 +201,9 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
     if generating := given.model.generation:
         interface.generation = generating
     profiles = context.profiles
-    samples = _samples(context, interface.signature) if target.runtime.tunes and not (offline or generating) else []
+    samples = (
+        _samples(context, interface.signature, target) if target.runtime.tunes and not (offline or generating) else []
+    )
     if "fold" in context.inputs:
         fold = Fold.model_validate(context.inputs["fold"].meta)
         model, interface = fold.applied(model, interface, gpu=target.runtime.gpu)
@@ -201,16 +217,20 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
         options=options,
         profiles=profiles,
         samples=samples,
+        shares={layer.name: layer.share for layer in asked_layers},
+        ties_to_first=context.facts.ties_to_first,
         hints=context.hints,
         offline=offline,
     )
     staged = generating is not None and generating.start is not None
-    description, notes = (_built_in_stages if staged else _built)(request, interface, asked.name)
+    description, built = (_built_in_stages if staged else _built)(request, interface, asked.name)
+    for layer in (layer for layer in asked_layers if layer.name in built.in_float):
+        layer.asked, layer.reason = FP16.name, built.in_float[layer.name]
     description.bytes = sum(path.stat().st_size for path in runtime_files(folder))
     table = layers.surveyed(asked_layers, Survey() if offline else Engine(folder, description).survey())
     description = description.model_copy(update=dict(table, caveats=[] if offline else layers.caveats(table)))
     context.describe(kind, **description.to_json())
-    context.notes |= notes
+    context.notes |= built.notes
     attached = digests.files_in(given.folder / "attachments")
     if generating and not staged and description.file.endswith(".onnx"):
         genai.write_config(folder, description)

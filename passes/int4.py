@@ -27,6 +27,8 @@ class Int4Options(SearchOptions):
     """`compensated` lets correlated inputs make up for each weight's rounding error."""
     max_8_bit: Share | None = None
     """The largest share of the weights that may get 8 bits. The default is 10%, or with a budget, all."""
+    purpose: Annotated[Literal["size", "latency"], AnyCase] = "size"
+    """With `latency`, it gives no model unless the model generates, since no other is faster for it."""
     exclude: Names = ()
     """Operators, node names or wildcards to leave in float."""
 
@@ -51,14 +53,13 @@ def _most_harmful(quantizer: BlockQuantizer, share: float, context: Context[Sear
 
 
 def run(options: Int4Options, context: Context[SearchFacts]) -> None:
-    from calibration.graphs import precision
     from calibration.quantize.blocks import BlockQuantizer, Settings
-    from calibration.rewrites import widen
     from calibration.statistics import Statistics
 
-    model = widen.in_fp32(context.load_model())
-    if precision.is_quantized(model):
-        raise InputError("the model is quantised already. Start from the FP32 model, or remove this entry.")
+    if options.purpose == "latency" and not context.inputs["model"].model.generation:
+        context.missed = "INT4 is faster only for a model that generates."
+        return
+    model = searching.float_model(context)
     check_patterns(model, "exclude", options.exclude)
     quantizer = BlockQuantizer(
         model,

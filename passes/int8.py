@@ -158,13 +158,9 @@ def run(options: Int8Options, context: Context[SearchFacts]) -> None:
         why = "; ".join(f"{name}: {reason}" for name, reason in list(reasons.items())[:5])
         why = why or "it has no Conv, Gemm or MatMul"
         raise InputError(f"no layer of the model can be INT8 ({why}). Use `include`, or remove this entry.")
-    if options.searches:
-        in_float = searching.spared(options, quantizer, context, "moved to float", options.max_float)
-        if in_float is None:
-            return
-        reasons |= dict.fromkeys(in_float, "left in float to meet the budget")
-    elif "check" in context.data:
-        reasons |= search.check(quantizer, context, context.facts.device)
+    if (in_float := searching.left_in_float(options, quantizer, context, options.max_float)) is None:
+        return
+    reasons |= in_float
     chosen = [name for name in chosen if name not in reasons]
     model, kept = quantizer.finish(chosen)
     role = next(iter(context.data), None)

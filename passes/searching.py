@@ -16,6 +16,8 @@ from optimizer.options.usercode import Function, named_in, uncached
 from optimizer.tuning import devices
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from calibration.search.sensitivity import Lowering
 
 
@@ -94,3 +96,26 @@ def spared(
     return search.meet_budget(
         lowering, budget, context, device=context.facts.device, seconds=options.time_limit, max_float=most, spared=how
     )
+
+
+def left_in_float(
+    options: SearchOptions, lowering: Lowering, context: Context[SearchFacts], most: float
+) -> dict[str, str] | None:
+    """The layers that the budget, or else the step's check of itself, spares, with why. None if the budget is missed."""
+    from optimizer.tuning import search
+
+    if not options.searches:
+        return search.check(lowering, context, context.facts.device) if "check" in context.data else {}
+    found = spared(options, lowering, context, "moved to float", most)
+    return None if found is None else dict.fromkeys(found, "left in float to meet the budget")
+
+
+def float_model(context: Context[Any]) -> ir.Model:
+    """The step's model in FP32. One that is quantised already is refused."""
+    from calibration.graphs import precision
+    from calibration.rewrites import widen
+
+    model = widen.in_fp32(context.load_model())
+    if precision.is_quantized(model):
+        raise InputError("the model is quantised already. Start from the FP32 model, or remove this entry.")
+    return model

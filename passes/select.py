@@ -13,6 +13,7 @@ from pydantic import PositiveFloat, PositiveInt
 from calibration.precisions import PRECISIONS
 from optimizer.api import Context, Options, Pass, Setting, Uses
 from optimizer.backends import Engine, timing
+from optimizer.backends.timing import Timing
 from optimizer.options import AnyCase
 from optimizer.tensors import feeds
 
@@ -20,6 +21,8 @@ from optimizer.tensors import feeds
 class SelectOptions(Options):
     minimize: Annotated[Literal["latency", "size"], AnyCase] = "latency"
     """A gain in latency that is within the timing noise goes to the more precise engine."""
+    timing: Timing = "device"
+    """Among GPU engines: whether to leave out the copies, or to time whole calls from NumPy arrays."""
     batch_size: PositiveInt | None = None
     """The batch to time. The default is each engine's first `opt` shape, or else the data's batch."""
     seconds: PositiveFloat | None = None
@@ -49,7 +52,7 @@ def fastest(seconds: Mapping[str, Sequence[float]]) -> str:
 def _timed(engines: Mapping[str, Engine], options: SelectOptions, context: Context) -> dict[str, list[float]]:
     """Seconds a sample, for each run of each engine."""
     # Copies count only when a CPU is in the race, which makes none.
-    resident = all(engine.target.runtime.gpu for engine in engines.values())
+    resident = options.timing == "device" and all(engine.target.runtime.gpu for engine in engines.values())
     context.notes["timed"] = "on the device" if resident else "end to end"
     timers, sizes = [], []
     with ExitStack() as stack:

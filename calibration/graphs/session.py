@@ -19,7 +19,7 @@ class DeviceError(RuntimeError):
     """The CUDA provider was asked for and did not start."""
 
 
-def session_options(threads: int | None = None, *, packed: bool = True) -> Any:
+def session_options(threads: int | None = None, *, packed: bool = True, simulate: bool = False) -> Any:
     """Unless `packed`, the session keeps no second copy of its weights, which only pays over many runs."""
     options = ort.SessionOptions()
     options.log_severity_level = 3
@@ -27,6 +27,8 @@ def session_options(threads: int | None = None, *, packed: bool = True) -> Any:
     # Idle threads that spin would take the cores from NumPy, or from the session whose turn it is.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.disable_prepacking", str(int(not packed)))
+    # Q/DQ is then computed in float. The CPU's integer kernels would saturate on another target's weights.
+    options.add_session_config_entry("session.disable_quant_qdq", str(int(simulate)))
     return options
 
 
@@ -57,10 +59,7 @@ class Session:
         simulate: bool = False,
         packed: bool = True,
     ) -> None:
-        options = session_options(packed=packed)
-        if simulate:
-            # Q/DQ is computed in float. The CPU's integer kernels would saturate on another target's weights.
-            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        options = session_options(packed=packed, simulate=simulate)
         if lean:
             # Run a tensor's readers as soon as it exists, so that it can be freed.
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED

@@ -27,6 +27,7 @@ from calibration.quantize.equalize import Equalization, equalize, input_gain, ou
 from calibration.quantize.placement import (
     Placement,
     activated,
+    in_attention,
     multiplies_activations,
     place,
     unprofitable,
@@ -181,8 +182,8 @@ class Quantizer:
             elif node in tied:
                 reasons[name] = "its weights are an embedding table's"
             elif layer is None and not multiplies_activations(node):
-                reasons[name] = f"this form of {node.op_type} has no INT8 kernel"
-            elif layer is None and not forced:
+                reasons[name] = f"this form of {node.op_type} has no {self.scheme.weights.format.name.upper()} kernel"
+            elif layer is None and not (forced or (self.scheme.attention and in_attention(node))):
                 reasons[name] = "a product of two activations"
             else:
                 reason = unsupported(layer, self.scheme) if layer else None

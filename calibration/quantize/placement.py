@@ -17,9 +17,11 @@ from calibration.graphs.graph import (
     is_constant,
     name_of,
     operand,
+    producer_of,
     sole_consumer,
 )
 from calibration.graphs.layers import Layer, as_layer
+from calibration.precisions import FP8
 from calibration.quantize.schemes import Scheme
 
 # Layers that INT8 suits badly stay in float while together they are no more than this share of the compute.
@@ -63,10 +65,22 @@ def multiplies_activations(node: ir.Node) -> bool:
     return node.op_type == "MatMul" and len(activations(node)) == 2
 
 
+def in_attention(node: ir.Node) -> bool:
+    """Whether a product gives a Softmax its scores, or weighs values by one's result."""
+    scores, weights = node.outputs[0], node.inputs[0]
+    while step := sole_consumer(scores, "Mul", "Div", "Add", "Where"):
+        scores = step.outputs[0]
+    while step := producer_of(weights, "Where", "Cast"):
+        weights = step.inputs[-1]
+    return bool(sole_consumer(scores, "Softmax") or producer_of(weights, "Softmax"))
+
+
 def unsupported(layer: Layer, scheme: Scheme) -> str | None:
     """Why the runtime has no integer kernel for `layer`."""
     if layer.node.op_type not in scheme.operators:
-        return f"the target has no INT8 {layer.node.op_type}"
+        return f"the target has no {scheme.weights.format.name.upper()} {layer.node.op_type}"
+    if scheme.weights.format == FP8 and (layer.groups > 1 or layer.input_channels % 16 or layer.output_channels % 16):
+        return "FP8 kernels need channels in multiples of 16, and no groups"
     if layer.node.op_type == "ConvTranspose" and layer.groups > 1:
         return "a grouped ConvTranspose has no axis for per-channel scales"
     return None

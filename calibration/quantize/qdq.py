@@ -13,7 +13,7 @@ from calibration.graphs.activations import Activation, activation_of, ramp
 from calibration.graphs.graph import Array, Editor, data_input, is_constant, name_of, operand, producer_of, tidy
 from calibration.graphs.layers import Layer, as_layer
 from calibration.graphs.precision import data_type
-from calibration.precisions import INT8, UINT8
+from calibration.precisions import FP8, INT8, UINT8
 from calibration.quantize.equalize import Equalization
 from calibration.quantize.placement import Placement
 from calibration.quantize.scales import Grid
@@ -24,10 +24,14 @@ from calibration.quantize.weights import QuantizedWeights
 def check_writable(scheme: Scheme) -> None:
     """Raise GraphError if `scheme` has a format or a granularity that `Writer` cannot write."""
     weights, activations = scheme.weights, scheme.activations
-    if weights.format.onnx_type != INT8.onnx_type or isinstance(weights.granularity, PerBlock):
-        raise GraphError(f"weights cannot be {weights}. Use INT8, per channel or per tensor.")
-    if activations.format not in (INT8, UINT8) or activations.granularity != PerTensor() or activations.reduced_range:
-        raise GraphError(f"activations cannot be {activations}. Use all of INT8 or UINT8, per tensor.")
+    if weights.format.onnx_type not in (INT8.onnx_type, FP8.onnx_type) or isinstance(weights.granularity, PerBlock):
+        raise GraphError(f"weights cannot be {weights}. Use INT8 or FP8, per channel or per tensor.")
+    if (
+        activations.format not in (INT8, UINT8, FP8)
+        or activations.granularity != PerTensor()
+        or activations.reduced_range
+    ):
+        raise GraphError(f"activations cannot be {activations}. Use all of INT8, UINT8 or FP8, per tensor.")
 
 
 def shield_float_layers(model: ir.Model) -> ir.Model:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from calibration.precisions import FP16, FP32, INT8, UINT8, Precision
+from calibration.precisions import FP8, FP16, FP32, INT8, UINT8, Precision
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,8 @@ class Scheme:
     blocks: bool = True
     # None where every convolution gains from integers.
     times: KernelTimes | None = None
+    # Whether products of two activations are quantised too.
+    attention: bool = False
 
     @property
     def integers_only(self) -> bool:
@@ -123,4 +125,11 @@ SCHEMES["litert"] = replace(
     blocks=False,
     times=None,
     weights=Encoding(INT8, PerChannel()),
+)
+FP8_SCHEME = replace(
+    SCHEMES["tensorrt"],
+    operators=frozenset({"Conv", "Gemm", "MatMul"}),
+    weights=Encoding(FP8, PerChannel()),
+    activations=Encoding(FP8, PerTensor()),
+    attention=True,
 )

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from calibration.graphs.graph import Array
 from calibration.graphs.precision import data_type
+from calibration.precisions import FP8
 from calibration.quantize.scales import storable
 from calibration.quantize.schemes import PerTensor, Scheme
 from calibration.statistics.moments import Moments
@@ -20,6 +22,10 @@ class QuantizedWeights:
     integers: Array  # (groups, outputs, inputs, taps)
     scales: Array  # one for each output channel, all equal if the granularity is per tensor
     bias: Array
+
+
+def _nearest_fp8(values: Array) -> Array:
+    return values.clip(-FP8.largest, FP8.largest).astype(data_type(FP8).numpy()).astype(np.float32)
 
 
 def quantize_weights(
@@ -46,14 +52,15 @@ def quantize_weights(
     scales = storable(scales, scheme)
     exact = rows / scales[..., None]
     correct_bias = correct_bias and bias is not None
+    nearest = _nearest_fp8 if scheme.weights.format == FP8 else np.rint
     if moments is not None and compensate:
         shrink = (1 / divisors).repeat(taps).reshape(moments.total.shape).astype(np.float32)
         second = moments.second(centred=correct_bias)
         second *= shrink[:, :, None]
         second *= shrink[:, None, :]
-        integers = round_compensating(exact, second, moments.rows, input_scale, (-limit, limit))
+        integers = round_compensating(exact, second, moments.rows, input_scale, (-limit, limit), nearest=nearest)
     else:
-        integers = np.rint(exact).clip(-limit, limit)
+        integers = nearest(exact).clip(-limit, limit)
     result = np.zeros(groups * outputs, np.float32) if bias is None else bias
     if moments is not None and correct_bias:
         mean = (moments.mean.reshape(-1) / divisors.repeat(taps)).reshape(groups, -1, 1).astype(np.float32)
@@ -63,7 +70,13 @@ def quantize_weights(
 
 
 def round_compensating(
-    exact: Array, second: Array, rows: int, input_scale: float, limits: tuple[float, float], steps: Array | None = None
+    exact: Array,
+    second: Array,
+    rows: int,
+    input_scale: float,
+    limits: tuple[float, float],
+    steps: Array | None = None,
+    nearest: Callable[[Array], Array] = np.rint,
 ) -> Array:
     """Round one input's weights at a time, and let the inputs that correlate with it make up for the error.
 
@@ -82,7 +95,7 @@ def round_compensating(
     try:
         factor = np.linalg.cholesky(np.stack([b.take(o, 0).take(o, 1) for b, o in zip(second, backwards, strict=True)]))
     except np.linalg.LinAlgError:
-        return np.asarray(np.rint(exact if steps is None else exact / steps).clip(*limits))
+        return np.asarray(nearest(exact if steps is None else exact / steps).clip(*limits))
     factor /= factor[:, diagonal, diagonal][:, None, :]
     feedback = np.ascontiguousarray(factor[:, ::-1, ::-1].transpose(0, 2, 1))
     order = (np.arange(blocks)[:, None], backwards[:, ::-1])
@@ -95,7 +108,7 @@ def round_compensating(
         for k in range(strip.start, strip.stop):
             target = targets[:, k - start] + (feedback[:, k : k + 1, start:k] @ errors[:, start:k])[:, 0]
             step = 1 if sizes is None else sizes[:, k]
-            np.minimum(np.maximum(np.rint(target / step), limits[0]), limits[1], out=rounded[:, k])
+            np.minimum(np.maximum(nearest(target / step), limits[0]), limits[1], out=rounded[:, k])
             # A pruned weight stays zero.
             rounded[:, k] *= wanted[:, k] != 0
             np.subtract(wanted[:, k], rounded[:, k] * step, out=errors[:, k])

@@ -14,12 +14,15 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Protocol, Self, TypeVar, cast
+from threading import local
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Self, TypeVar, cast
 
 from pydantic import BeforeValidator, Field, ValidationError
 
 from optimizer.backends.description import Conversion, EngineDescription
-from optimizer.backends.timing import Timer
+from optimizer.backends.sharing import Runner as Runner
+from optimizer.backends.sharing import Shared
+from optimizer.backends.timing import LayerTime, Timer
 from optimizer.errors import InputError
 from optimizer.options import Options
 from optimizer.storage import digests
@@ -52,7 +55,7 @@ class BuildOptions(Options):
     threads: int | None = Field(None, ge=1)
     """CPUs: threads for one inference. The default is one a core."""
     tune: bool = True
-    """GPUs: use CUDA graphs and faster forms of the layers. onnxruntime-cuda times each, and checks its outputs."""
+    """GPUs: use CUDA graphs and faster forms of the layers. Where there is a choice, each is timed and checked."""
     tf32: bool = False
     """GPUs: let FP32 layers multiply in TF32."""
     device: int | None = Field(None, ge=0)
@@ -95,6 +98,10 @@ class Request(Generic[OwnOptions]):
     profiles: Sequence[Profile]
     # Batches at the typical shape, for a backend that tunes. They are never the data that gates read.
     samples: Sequence[Feed] = ()
+    # Each compute node's share of the work.
+    shares: Mapping[str, float] = field(default_factory=dict)
+    # Its server takes the first of two profiles that suit a batch alike.
+    ties_to_first: bool = False
     hints: Path | None = None
     # The engine is for a GPU elsewhere.
     offline: bool = False
@@ -111,6 +118,10 @@ class Built:
     settings: Settings
     # For the step's entry in the manifest.
     notes: dict[str, Any] = field(default_factory=dict)
+    # Those that the engine has, where the runtime decides that.
+    profiles: list[Profile] | None = None
+    # Quantised nodes that the build has moved to float, with why.
+    in_float: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -122,7 +133,7 @@ class Survey:
     conversions: list[Conversion] = field(default_factory=list)
     # Nodes that a GPU engine runs on the CPU.
     on_cpu: list[str] = field(default_factory=list)
-    # The device computes FP16 nodes in FP32.
+    # The device computes FP16 or FP8 nodes in FP32.
     emulates_half: bool = False
 
 
@@ -143,16 +154,6 @@ class TritonSettings:
 
 
 NO_CUDA_GRAPHS = "the engine was timed with CUDA graphs, which this configuration leaves off, so it may be slower"
-
-
-class Runner(Protocol):
-    def run(self, feed: Feed) -> Feed: ...
-
-    def resident(self, feed: Feed) -> Callable[[int], list[float]] | None:
-        """On a GPU: put `feed` there, and return a function that times so many runs with no copies."""
-        return None
-
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -251,15 +252,18 @@ class _EncoderDecoder(Runner):
 
     def __init__(self, encoder: Engine, decoder: Engine) -> None:
         self._graphs = encoder, decoder
-        self._runners = encoder.load(), decoder.load()
-        self._encoded: Feed = {}
+        self._runners = Shared(encoder.load()), Shared(decoder.load())
+        self._thread = local()
 
     def run(self, feed: Feed) -> Feed:
         encoder, decoder = self._graphs
         if not feed[generation.cache(decoder.inputs)[0].name].size:
-            self._encoded = self._runners[0].run({tensor.name: feed[tensor.name] for tensor in encoder.inputs})
-        given = feed | self._encoded
+            self._thread.encoded = self._runners[0].run({tensor.name: feed[tensor.name] for tensor in encoder.inputs})
+        given = feed | self._thread.encoded
         return self._runners[1].run({tensor.name: given[tensor.name] for tensor in decoder.inputs})
+
+    def fork(self) -> Runner:
+        return self
 
     def close(self) -> None:
         for runner in self._runners:
@@ -274,6 +278,8 @@ class Backend:
     build: Callable[[Request[Any]], Built]
     load: Callable[[Engine], Runner]
     survey: Callable[[Engine], Survey]
+    # Each layer's time in each of so many runs on a feed. None where the runtime does not tell.
+    profile: Callable[[Engine, Feed, int], list[LayerTime]] | None = None
     # Its keys of `build`. The entry accepts those of every backend, since one entry may serve several targets.
     options: type[BuildOptions] = BuildOptions
     # None where Triton cannot load its engines.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from calibration.precisions import FP16, FP32, UNKNOWN
+from calibration.precisions import FP8, FP16, FP32, UNKNOWN
 from optimizer.backends import Survey
 from optimizer.backends.description import Layer, LayerTable
 from optimizer.tensors import feeds, generation, signature
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 EMULATED = "FP16 emulated in FP32 on this CPU: smaller but not faster"
+SIMULATED = "FP8 is simulated in FP32 on this CPU: its accuracy is FP8's, and its speed is not"
 
 
 def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, list[int]]:
@@ -71,7 +72,7 @@ def shortfalls(table: LayerTable) -> list[Layer]:
     """The layers known to be built otherwise than asked, the largest first."""
 
     def differs(layer: Layer) -> bool:
-        emulated = table.emulated and (layer.asked, layer.built) == (FP16.name, FP32.name)
+        emulated = table.emulated and layer.asked in (FP16.name, FP8.name) and layer.built == FP32.name
         return layer.built not in (layer.asked, UNKNOWN) and not emulated
 
     return sorted((layer for layer in table.layers if layer.on_cpu or differs(layer)), key=lambda layer: -layer.share)
@@ -86,7 +87,7 @@ def brief(layers: Sequence[Layer]) -> str:
 def caveats(table: LayerTable) -> list[str]:
     found = []
     if table.emulated:
-        found.append(EMULATED)
+        found.append(SIMULATED if any(layer.asked == FP8.name for layer in table.layers) else EMULATED)
     if odd := shortfalls(table):
         found.append(f"{sum(layer.share for layer in odd):.1%} of the compute is not built as asked: {brief(odd)}")
     if unknown := table.precision.get(UNKNOWN):

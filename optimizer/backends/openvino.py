@@ -12,6 +12,7 @@ from calibration.precisions import BF16, FP16, FP32, INT8, UNKNOWN
 from optimizer import backends
 from optimizer.backends import Backend, BuildOptions, Built, Engine, Request, Settings, Survey, TritonSettings
 from optimizer.backends.description import Conversion, ConversionKind
+from optimizer.backends.timing import LayerTime
 from optimizer.errors import InputError
 from optimizer.options import AnyCase
 from optimizer.tensors.arrays import Feed
@@ -120,25 +121,50 @@ def build(request: Request[OpenVinoOptions]) -> Built:
     return Built(FILE, f"openvino {ov.__version__.partition('-')[0]}", settings)
 
 
-def _compiled(engine: Engine) -> Any:
+def _compiled(engine: Engine, **more: str) -> Any:
     import openvino as ov
 
     try:
-        return ov.Core().compile_model(engine.path, "CPU", OpenVinoSettings.of(engine).config)
+        return ov.Core().compile_model(engine.path, "CPU", OpenVinoSettings.of(engine).config | more)
     except RuntimeError as error:
         raise InputError(f"OpenVINO cannot compile the model for this CPU: {' '.join(str(error).split())}") from error
 
 
 class Runner(backends.Runner):
-    def __init__(self, engine: Engine) -> None:
-        self._request = _compiled(engine).create_infer_request()
+    def __init__(self, engine: Engine, compiled: Any = None) -> None:
+        self._engine, self._compiled = engine, compiled or _compiled(engine)
+        self._request = self._compiled.create_infer_request()
         self._outputs = engine.description.output_names
 
     def run(self, feed: Feed) -> Feed:
         return dict(zip(self._outputs, self._request.infer(feed).to_tuple(), strict=True))
 
+    def fork(self) -> Runner:
+        return Runner(self._engine, self._compiled)
+
     def close(self) -> None:
-        self._request = None
+        self._request = self._compiled = None
+
+
+def profile(engine: Engine, feed: Feed, runs: int) -> list[LayerTime]:
+    compiled = _compiled(engine, PERF_COUNT="YES")
+    request = compiled.create_infer_request()
+    for _ in range(runs + 1):
+        request.infer(feed)
+    layers = compiled.get_runtime_model().get_ordered_ops()
+    fused = {layer.get_friendly_name(): _original_names(layer) for layer in layers}
+    nodes = {alias: node for node, aliases in OpenVinoSettings.of(engine).names.items() for alias in aliases}
+    found = []
+    for each in (each for each in request.profiling_info if each.status == each.Status.EXECUTED):
+        names = dict.fromkeys(nodes.get(name, name) for name in fused.get(each.node_name, ()) if name)
+        milliseconds = 1000 * each.real_time.total_seconds()
+        found.append(LayerTime(name=each.node_name, kind=each.node_type, nodes=list(names), ms=milliseconds))
+    return found
+
+
+def _original_names(layer: Any) -> list[str]:
+    names = layer.get_rt_info()["originalLayersNames"].astype(str).split(",")
+    return [name.removesuffix("/WithoutBiases") for name in names]
 
 
 def survey(engine: Engine) -> Survey:
@@ -146,15 +172,12 @@ def survey(engine: Engine) -> Survey:
     found: dict[str, str] = {}
     conversions = []
     for layer in _compiled(engine).get_runtime_model().get_ordered_ops():
-        kind, built, names = (
-            layer.get_rt_info()[key].astype(str) for key in ("layerType", "runtimePrecision", "originalLayersNames")
-        )
+        kind, built = (layer.get_rt_info()[key].astype(str) for key in ("layerType", "runtimePrecision"))
         if kind in _CONVERSIONS:
             conversions.append(Conversion(name=layer.get_friendly_name(), kind=_CONVERSIONS[kind]))
         # What enters a fused subgraph as integers may be multiplied as either.
         elif kind in _COMPUTES or (kind in _FUSED and _TYPES.get(built) != INT8.name):
-            stems = (name.removesuffix("/WithoutBiases") for name in names.split(","))
-            found.update(dict.fromkeys(stems, _TYPES.get(built, UNKNOWN)))
+            found.update(dict.fromkeys(_original_names(layer), _TYPES.get(built, UNKNOWN)))
     aliases = OpenVinoSettings.of(engine).names
     precisions = {node: found[name] for node, names in aliases.items() for name in names[::-1] if name in found}
     emulates_half = engine.description.asked == FP16.name and FP16.name not in precisions.values()
@@ -172,4 +195,4 @@ def triton(engine: Engine) -> TritonSettings:
     )
 
 
-BACKEND = Backend(build=build, load=Runner, survey=survey, options=OpenVinoOptions, triton=triton)
+BACKEND = Backend(build=build, load=Runner, survey=survey, profile=profile, options=OpenVinoOptions, triton=triton)

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from typing import Annotated, Literal
 
+from optimizer.options import AnyCase
 from optimizer.storage.records import Record
 from optimizer.system.lazy import np
 
 # Runs something so many times, and returns the seconds that each took.
 Timer = Callable[[int], list[float]]
+
+Timing = Annotated[Literal["device", "end-to-end"], AnyCase]
 
 _TURN_SECONDS = 0.025
 _LEAST_TURNS = 4
@@ -48,10 +52,13 @@ class Measurement(Record):
     first_token_ms: float | None = None
     tokens_per_second: float | None = None
 
+    # Thresholds apply to `end_to_end`, although there are times on the device.
+    counts_copies: bool = False
+
     @property
     def times(self) -> Times:
         """Those that thresholds apply to."""
-        return self.device or self.end_to_end
+        return self.end_to_end if self.counts_copies else self.device or self.end_to_end
 
 
 class Benchmark(Measurement):
@@ -61,6 +68,21 @@ class Benchmark(Measurement):
     memory_mb: float
     # At each of its `batch_sizes`.
     sweep: list[Measurement]
+
+
+class LayerTime(Record):
+    """One kernel of a built engine."""
+
+    name: str
+    kind: str
+    # The ONNX nodes that it computes. A conversion that the runtime has added has none.
+    nodes: list[str]
+    # The median.
+    ms: float
+
+    @property
+    def title(self) -> str:
+        return " + ".join(self.nodes) or self.name
 
 
 def wall_clock(call: Callable[[], object]) -> Timer:

@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from calibration.precisions import FP16, FP32, INT8, PRECISIONS
+from calibration.precisions import FP8, FP16, FP32, INT4, INT8, PRECISIONS
+from calibration.quantize.schemes import SCHEMES
+from optimizer.backends.timing import Timing
 from optimizer.data import DataSet
 from optimizer.metrics.limits import Metrics
 from optimizer.options import AnyCase, Options, Share
@@ -31,6 +33,8 @@ class Goal(Options):
     """Limits as in `parity`, to meet beside `within` or in its place."""
     minimize: Annotated[Literal["latency", "size"], AnyCase] = "latency"
     """What the published engine has least of."""
+    timing: Timing = "device"
+    """On GPUs: whether latency leaves out the copies, or is that of a whole call from NumPy arrays."""
     batch_size: PositiveInt | None = None
     """The batch that engines are built and timed for. The default is the data's."""
     time_limit: PositiveFloat = 600
@@ -99,9 +103,9 @@ def _candidates(
     """The id of each one's last entry, the most exact first."""
 
     def engine(name: str, model: str, *, exact: bool = False) -> str:
-        built = found.add("build", [model], id=f"{name}-engine")
+        built = found.add("build", [model], id=f"{name}-engine", max_float=1)
         gate = found.add(ACCURACY_GATE, [built], id=f"{name}-parity", within=goal.drop, metrics=goal.metrics)
-        found.add("benchmark", [gate], id=f"{name}-benchmark", baseline=not exact)
+        found.add("benchmark", [gate], id=f"{name}-benchmark", baseline=not exact, timing=goal.timing)
         return built
 
     engines = [engine(FP32.name, trunk, exact=True)]
@@ -114,7 +118,14 @@ def _candidates(
         first = engine(INT8.name, found.add(INT8.name, [trunk], margin="lenient", **search))
         mixed = found.add(INT8.name, [trunk], id=_MIXED, **search)
         found.entries[mixed] = replace(found.entries[mixed], instead_of=first)
+        if able := [target.name for target in targets if not target.lacks_fp8]:
+            engines.append(engine(FP8.name, found.add(FP8.name, [trunk], only=able, margin="lenient", **search)))
         engines += [engine(_MIXED, mixed), first]
+        # Weights in 4 bits are faster only where one token at a time is multiplied by them.
+        worth_it = goal.minimize == "size" or any(each.kind in ("text", "audio") for each in data.values())
+        if worth_it and (able := [target.name for target in targets if SCHEMES[target.runtime.scheme].blocks]):
+            narrow = found.add(INT4.name, [trunk], only=able, purpose=goal.minimize, margin="lenient", **search)
+            engines.append(engine(INT4.name, narrow))
     return engines
 
 
@@ -131,7 +142,7 @@ def entries(
     after = [entry for entry in written.values() if "engine" in entry.definition.takes]
     before = [entry for entry in written.values() if entry not in after]
     candidates = _candidates(goal, _trunk(goal, before, found, calibrated=can_calibrate(data)), targets, data, found)
-    last = found.add("select", candidates, minimize=goal.minimize, batch_size=goal.batch_size)
+    last = found.add("select", candidates, minimize=goal.minimize, batch_size=goal.batch_size, timing=goal.timing)
     for entry in after:
         last = found.follow(entry, last)
     return found.entries

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from optimizer.api import META, SAMPLES, Artifact
+from optimizer.api import META, SAMPLES, TRACE, Artifact
 from optimizer.pipeline.planning.steps import Result, Step, gates_of
 from optimizer.recipe.parse import Recipe
 from optimizer.release.manifest import DeferredGate, EngineEntry, PackageEntry
@@ -42,14 +42,23 @@ class Contents:
             task = self._results[link.step].outputs[link.kind]
             engine.task = f"tasks/{task.digest[:12]}"
             engine.files |= self._add(task, engine.task, meta=False)
-        stored = (found.folder / SAMPLES for gate in gates for found in self._results[gate.id].outputs.values())
-        if self._recipe.store_samples and (path := next(filter(Path.exists, stored), None)):
-            digest = digests.of_file(path)
-            engine.samples = f"samples/{digest[:12]}.arrays"
-            self.files[engine.samples] = File(path, digest)
+        if self._recipe.store_samples and (samples := self._add_found(gates, SAMPLES, "samples")):
+            engine.samples = samples
+        if trace := self._add_found(gates, TRACE, "traces"):
+            engine.trace = trace
         for gate in gates:
             if gate.deferred:
                 self._add_deferred(engine, gate)
+
+    def _add_found(self, gates: list[Step], name: str, folder: str) -> str | None:
+        """Publish the first file of this name that one of `gates` wrote, and return its place."""
+        stored = (found.folder / name for gate in gates for found in self._results[gate.id].outputs.values())
+        if (path := next(filter(Path.exists, stored), None)) is None:
+            return None
+        digest = digests.of_file(path)
+        place = f"{folder}/{digest[:12]}{path.suffix}"
+        self.files[place] = File(path, digest)
+        return place
 
     def _add_deferred(self, engine: EngineEntry, gate: Step) -> None:
         inputs = {}

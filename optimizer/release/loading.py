@@ -12,6 +12,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from optimizer import backends
+from optimizer.backends.sharing import Shared
 from optimizer.errors import GateError, InputError, SetupError, suggest
 from optimizer.metrics import processor
 from optimizer.release.manifest import SCHEMA_VERSION, EngineEntry, Manifest, first_problem
@@ -103,7 +104,7 @@ def pick(manifest: Manifest, name: str | None) -> EngineEntry:
 
 
 class LoadedEngine:
-    """A published engine, with the settings that it was validated under. Use it from one thread at a time."""
+    """A published engine, with the settings that it was validated under. Several threads may share it."""
 
     def __init__(self, engine: backends.Engine, task: Path | None = None, guessed: Sequence[str] = ()) -> None:
         self._engine, self._task = engine, task
@@ -112,19 +113,36 @@ class LoadedEngine:
         self.inputs = engine.inputs
         self.description = engine.description.to_json()
         self._profiles = engine.profiles if engine.target.runtime.gpu else []
-        self._runner = engine.load()
+        self._gpu = engine.target.index if engine.target.runtime.gpu else None
+        self._runner = Shared(engine.load())
+
+    def _array(self, name: str, given: Any) -> Any:
+        if isinstance(given, np.ndarray):
+            return np.asarray(given, order="C")
+        from optimizer.system import dlpack
+
+        if not dlpack.is_on_gpu(given):
+            return np.asarray(given, order="C")
+        from optimizer.system import streams
+
+        array, device = dlpack.taken(given, name, streams.to_host), self._gpu
+        if array.device != device:
+            where = "the CPU" if device is None else f"GPU {device}"
+            raise InputError(f"`{name}` is on GPU {array.device}, and the engine runs on {where}. Move it there.")
+        is_shape = any(profile.get(name, {}).get("values") for profile in self._profiles)
+        return np.asarray(array) if is_shape or self._engine.description.generation else array
 
     def run(self, feed: Mapping[str, Any]) -> Feed:
+        """From arrays to arrays, by name. If an input is on the GPU, through DLPack, so are the outputs."""
         names = [tensor.name for tensor in self.inputs]
         if unknown := [name for name in feed if name not in names]:
             raise InputError(f"the engine has no input `{unknown[0]}`. {suggest(unknown[0], names)}")
+        arrays = {name: self._array(name, given) for name, given in feed.items()}
         if self._engine.description.generation:
-            feed = generation.completed({name: np.asarray(array) for name, array in feed.items()}, self.inputs)
-        arrays = {}
+            arrays = generation.completed(arrays, self.inputs)
         for tensor in self.inputs:
-            if tensor.name not in feed:
+            if (array := arrays.get(tensor.name)) is None:
                 raise InputError(f"the input {tensor} is missing.")
-            array = arrays[tensor.name] = np.asarray(feed[tensor.name], order="C")
             if array.dtype.name != tensor.dtype or not tensor.admits(array.shape):
                 raise InputError(f"the engine takes {tensor}, and was given {array.dtype.name}, {spell(array.shape)}.")
         if self._profiles and not any(profiles.contains(p, profiles.measured_for(p, arrays)) for p in self._profiles):

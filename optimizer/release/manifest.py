@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from optimizer.backends.description import EngineDescription, LayerTable
-from optimizer.backends.timing import Benchmark
+from optimizer.backends.timing import Benchmark, LayerTime
 from optimizer.storage.records import Digest, Record
 
 SCHEMA_VERSION = 1
@@ -88,6 +88,8 @@ class Measurements(Record):
     # The samples whose outputs changed most.
     changed: list[dict[str, Any]] = []
     benchmark: Benchmark | None = None
+    # In the order in which they run.
+    profile: list[LayerTime] = []
     # The engine in production, as it was measured beside this one.
     baseline: dict[str, Any] | None = None
 
@@ -99,6 +101,7 @@ class EngineEntry(Measurements, EngineDescription, _Outcome):
 
     files: dict[RelativePath, Digest] = {}
     samples: RelativePath | None = None
+    trace: RelativePath | None = None
     # The folder of its task and preprocessing.
     task: RelativePath | None = None
     # Why it was chosen or passed over.

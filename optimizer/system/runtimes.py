@@ -6,6 +6,7 @@ To add one, write a module that describes it with an `optimizer.backends.Backend
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from calibration.precisions import FP16, INT8
 
@@ -38,8 +39,11 @@ class Runtime:
     scheme: str = "cpu"
     # The passes that the default pipeline lowers precision with: the first that the recipe has the data for.
     precisions: tuple[str, ...] = (INT8.name,)
-    # Whether the build tries settings out on samples.
+    # Whether the build tries settings out on samples, and whether random ones will do.
     tunes: bool = False
+    tunes_on_noise: bool = False
+    # Whether it multiplies in FP8, given a GPU that can, or else computes FP8's values exactly and slowly.
+    fp8: Literal["kernels", "simulated"] | None = None
     # `target: auto` takes the installed runtime of the lowest rank whose family is in the GPU's name,
     gpu_rank: int | None = None
     gpu_family: str = ""
@@ -56,6 +60,7 @@ RUNTIMES = {
     "onnxruntime-cpu": Runtime(
         backend="optimizer.backends.onnxruntime.cpu_backend:BACKEND",
         needs=(Tool("onnxruntime", alternatives=("onnxruntime-gpu",)),),
+        fp8="simulated",
     ),
     "onnxruntime-cuda": Runtime(
         backend="optimizer.backends.onnxruntime.cuda_backend:BACKEND",
@@ -65,6 +70,7 @@ RUNTIMES = {
         scheme="tensorrt",
         precisions=(FP16.name,),
         tunes=True,
+        tunes_on_noise=True,
         gpu_rank=3,
     ),
     "tensorrt": Runtime(
@@ -77,6 +83,8 @@ RUNTIMES = {
         gpu=True,
         scheme="tensorrt",
         precisions=(FP16.name,),
+        tunes=True,
+        fp8="kernels",
         gpu_rank=1,
     ),
     "tensorrt-rtx": Runtime(
@@ -89,6 +97,8 @@ RUNTIMES = {
         gpu=True,
         scheme="tensorrt",
         precisions=(FP16.name,),
+        tunes=True,
+        fp8="kernels",
         gpu_rank=2,
         gpu_family="RTX",
     ),

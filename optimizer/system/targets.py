@@ -10,6 +10,7 @@ from optimizer.system import cuda, host, tools
 from optimizer.system.runtimes import DEFAULT, RUNTIMES, Runtime
 
 AUTO = "auto"
+_FP8_CAPABILITY = (8, 9)
 
 
 def automatic() -> tuple[str, str]:
@@ -78,6 +79,18 @@ class Target:
                 return index
         return None
 
+    @property
+    def lacks_fp8(self) -> str | None:
+        """Why it has no FP8 kernels. A GPU that is not here is taken to have them."""
+        if self.runtime.fp8 != "kernels":
+            return f"{self.backend} has no FP8 kernels"
+        version = tools.version(self.runtime.tools[0], self.node.packages if self.node else None) or ""
+        if version.startswith("8."):
+            return "TensorRT 8 has no FP8"
+        if self.index is not None and tuple(map(int, self.gpus[self.index].capability.split("."))) < _FP8_CAPABILITY:
+            return f"FP8 needs an Ada or later GPU, and this is an {self.gpus[self.index]}"
+        return None
+
     def hardware(self) -> str:
         if not self.runtime.gpu:
             return self.node.cpu if self.node else host.cpu()
@@ -91,6 +104,10 @@ class Target:
             found = ", ".join(gpu.name for gpu in cuda.gpus()) or "none"
             defer = ", or build here with `build: {validate: deferred}`" if self.runtime.offline_tools else ""
             problems.append(f"target {self.name} needs {wanted}, and this host has {found}. Run where one is{defer}.")
+        if self.runtime.gpu and self.index is not None:
+            problems += filter(
+                None, (tools.too_new_for(tool, self.gpus[self.index].cuda) for tool in self.runtime.tools)
+            )
         try:
             tools.require(self.runtime.tools, f"target {self.name}")
         except SetupError as error:

@@ -58,6 +58,17 @@ def version(tool: str, packages: Mapping[str, str] | None = None) -> str | None:
     return next(filter(None, map(lookup, (tool, *_tool(tool).alternatives))), None)
 
 
+def too_new_for(tool: str, driver_cuda: str) -> str | None:
+    """The message if the tool's build for CUDA 13 is installed, and the driver runs only `driver_cuda`."""
+    if int(driver_cuda.split(".")[0]) >= 13 or not any(installed(f"{tool}-cu13{end}") for end in ("", "-bindings")):
+        return None
+    return (
+        f"the installed {tool} is for CUDA 13, and the driver runs up to CUDA {driver_cuda}. Update the driver, or run: "
+        f"pip uninstall -y {tool} {tool}-cu13 {tool}-cu13-libs {tool}-cu13-bindings && "
+        f'pip install {tool}-cu12 "cuda-bindings<13"'
+    )
+
+
 def install_command(name: str) -> str:
     tool = _tool(name)
     if tool.extra:

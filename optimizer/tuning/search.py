@@ -155,11 +155,11 @@ def check(quantizer: Lowering, context: Context[Any], device: str) -> dict[str, 
     if sum(shares.values()) < _WORTH_LEAVING:
         return {}
     context.warnings.append(
-        f"{len(shares)} of {len(errors)} layers stay in float, since they cause {sum(shares.values()):.0%} of INT8's "
+        f"{len(shares)} of {len(errors)} layers stay in float, since they cause {sum(shares.values()):.0%} of the "
         f"error on calibration samples: {', '.join(list(shares)[:3])}{' and more' if len(shares) > 3 else ''}"
     )
     return {
-        name: f"in INT8 it causes {share:.0%} of the error on calibration samples" for name, share in shares.items()
+        name: f"quantised, it causes {share:.0%} of the error on calibration samples" for name, share in shares.items()
     }
 
 

@@ -32,5 +32,8 @@ class Runner(backends.Runner):
     def run(self, feed: Feed) -> Feed:
         return dict(zip(self._outputs, self._session.run(None, feed), strict=True))
 
+    def fork(self) -> Runner:
+        return self
+
     def close(self) -> None:
         self._session = None

@@ -14,6 +14,8 @@ from optimizer.backends import (
     TritonSettings,
 )
 from optimizer.backends.onnxruntime.cuda_settings import CudaSettings
+from optimizer.backends.timing import LayerTime
+from optimizer.tensors.arrays import Feed
 
 
 def build(request: Request[BuildOptions]) -> Built:
@@ -36,6 +38,15 @@ def survey(engine: Engine) -> Survey:
     return optimized_graph.survey(engine.path, provider, settings.merged)
 
 
+def profile(engine: Engine, feed: Feed, runs: int) -> list[LayerTime]:
+    from calibration.graphs import session
+    from optimizer.backends.onnxruntime import profiling
+
+    settings = CudaSettings.of(engine)
+    provider = settings.provider | {"device_id": engine.target.index or 0}
+    return profiling.layer_times(engine.path, session.session_options(1), provider, feed, runs, settings.merged)
+
+
 def triton(engine: Engine) -> TritonSettings:
     settings = CudaSettings.of(engine)
     warnings = [NO_CUDA_GRAPHS] if settings.graphs else []
@@ -46,6 +57,7 @@ BACKEND = Backend(
     build=build,
     load=load,
     survey=survey,
+    profile=profile,
     triton=triton,
     deepstream="onnx-file",
     preload=("optimizer.backends.onnxruntime.cuda_runner",),

@@ -8,24 +8,38 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 
 from calibration.graphs import session
+from optimizer import backends
 from optimizer.backends.onnxruntime import cpu_runner
 from optimizer.backends.onnxruntime.cuda_settings import CudaSettings
-from optimizer.system import cuda
+from optimizer.system import cuda, streams
+from optimizer.system.dlpack import DeviceArray
 from optimizer.tensors.arrays import Feed
+
+# Below this, pinned memory saves less than binding takes.
+_STAGED_BYTES = 2**20
+
+
+def _on_device(feed: Feed) -> bool:
+    return any(isinstance(array, DeviceArray) for array in feed.values())
+
+
+def _contiguous(array: Any) -> Any:
+    return array if isinstance(array, DeviceArray) else np.asarray(array, order="C")
 
 
 class _Bound:
     """A session with its inputs and outputs at fixed addresses on the device, as graph capture needs."""
 
-    def __init__(self, started: Any, feed: Feed, outputs: Feed, stream: cuda.Stream, index: int) -> None:
+    def __init__(self, started: Any, feed: Feed, outputs: Feed, stream: streams.Stream, index: int) -> None:
         self._session = started
         self._stream = stream
         self._binding = started.io_binding()
         self._outputs = {name: (array.shape, array.dtype) for name, array in outputs.items()}
-        self.buffers = {name: cuda.Buffer() for name in (*feed, *outputs)}
+        self.buffers = {name: streams.Buffer() for name in (*feed, *outputs)}
         # An input that a node on the CPU reads is copied there as it is bound.
         self.upload(feed)
         stream.wait()
@@ -37,28 +51,29 @@ class _Bound:
 
     def upload(self, feed: Feed) -> None:
         for name, array in feed.items():
-            self._stream.upload(np.asarray(array, order="C"), self.buffers[name])
+            self._stream.upload(_contiguous(array), self.buffers[name])
 
     def enqueue(self) -> None:
         self._session.run_with_iobinding(self._binding, self._options)
 
-    def download(self) -> Feed:
-        return {
-            name: self._stream.download(self.buffers[name], np.empty(*form)) for name, form in self._outputs.items()
-        }
+    def results(self, *, on_device: bool) -> dict[str, Any]:
+        fetch = self._stream.duplicate if on_device else self._stream.download
+        arrays: dict[str, Any] = {name: fetch(self.buffers[name], *form) for name, form in self._outputs.items()}
+        self._stream.wait()
+        return arrays if on_device else {name: array.copy() for name, array in arrays.items()}
 
 
-class Runner:
+class Runner(backends.Runner):
     def __init__(self, path: Path, settings: CudaSettings, index: int) -> None:
-        cuda.use(index)
         self._path = path
         self._index = index
-        self._stream = cuda.Stream()
+        self._stream = streams.Stream(index)
         self._provider = {**settings.provider, "device_id": index, "user_compute_stream": str(self._stream.address)}
         self._session = cpu_runner.start(path, session.session_options(1), self._provider)
         self._plain = cpu_runner.Runner(self._session)
         self._graphs = settings.graphs
         self._bound: dict[str, _Bound] = {}
+        self._staged = {tensor.name: streams.Buffer() for tensor in self._session.get_inputs()}
 
     def _specialized(self, shapes: Mapping[str, list[int]]) -> Any:
         """With its dynamic axes fixed, the shape arithmetic that would run on the CPU, and bar capture, folds away."""
@@ -71,33 +86,63 @@ class Runner:
                     options.add_free_dimension_override_by_name(axis, size)
         return cpu_runner.start(self._path, options, self._provider | {"enable_cuda_graph": 1})
 
+    def _run_unbound(self, feed: Feed) -> dict[str, Any]:
+        """At any shapes. The runtime allocates the outputs."""
+        on_device = _on_device(feed)
+        large = {n: a for n, a in feed.items() if isinstance(a, DeviceArray) or a.nbytes >= _STAGED_BYTES}
+        if not large:
+            return self._plain.run(feed)
+        addresses = {name: self._stream.upload(_contiguous(array), self._staged[name]) for name, array in large.items()}
+        self._stream.wait()
+        binding, names = self._session.io_binding(), [tensor.name for tensor in self._session.get_outputs()]
+        for name, array in feed.items():
+            if name in large:
+                binding.bind_input(name, "cuda", self._index, array.dtype.type, list(array.shape), addresses[name])
+            else:
+                binding.bind_cpu_input(name, _contiguous(array))
+        for name in names:
+            binding.bind_output(name, "cuda" if on_device else "cpu", self._index if on_device else 0)
+        self._session.run_with_iobinding(binding)
+        self._stream.wait()
+        return {
+            name: self._wrapped(value) if on_device else value.numpy()
+            for name, value in zip(names, binding.get_outputs(), strict=True)
+        }
+
+    def _wrapped(self, value: Any) -> DeviceArray:
+        dtype = ir.DataType(value.element_type()).numpy()
+        return DeviceArray(
+            value.data_ptr(), tuple(value.shape()), dtype, self._index, streams.to_host, (value, self._session)
+        )
+
     def _bind(self, feed: Feed) -> _Bound:
         shapes = _shapes(feed)
         if (key := repr(sorted(shapes.items()))) not in self._bound:
             started = self._specialized(shapes) if shapes in self._graphs else self._session
-            self._bound[key] = _Bound(started, feed, self._plain.run(feed), self._stream, self._index)
+            self._bound[key] = _Bound(started, feed, self._run_unbound(feed), self._stream, self._index)
         self._bound[key].upload(feed)
         return self._bound[key]
 
     def run(self, feed: Feed) -> Feed:
         cuda.use(self._index)
         if _shapes(feed) not in self._graphs:
-            return self._plain.run(feed)
+            return self._run_unbound(feed)
         bound = self._bind(feed)
         bound.enqueue()
-        return bound.download()
+        return bound.results(on_device=_on_device(feed))
 
     def resident(self, feed: Feed) -> Callable[[int], list[float]]:
         cuda.use(self._index)
         return partial(self._stream.time, self._bind(feed).enqueue)
 
     def close(self) -> None:
+        cuda.use(self._index)
         self._stream.wait()
         buffers = [buffer for bound in self._bound.values() for buffer in bound.buffers.values()]
         self._bound.clear()
         self._plain.close()
         self._session = None
-        for buffer in buffers:
+        for buffer in (*buffers, *self._staged.values()):
             buffer.free()
 
 

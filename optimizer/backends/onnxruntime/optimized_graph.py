@@ -12,7 +12,7 @@ import onnxruntime as ort
 
 from calibration.graphs import graph, precision, session
 from calibration.graphs.cost import COMPUTE
-from calibration.precisions import FP16, INT8, UNKNOWN
+from calibration.precisions import FP8, FP16, INT8, UNKNOWN
 from optimizer.backends import Survey
 from optimizer.backends.description import Conversion, ConversionKind
 
@@ -25,7 +25,7 @@ _CONVERSIONS: dict[str, ConversionKind] = {
 
 
 def _optimized(path: Path, folder: Path, cuda: dict[str, Any] | None) -> tuple[ir.Model, set[str]]:
-    options = session.session_options(packed=False)
+    options = session.session_options(packed=False, simulate=FP8.name in precision.quantized_in(graph.load(path)))
     # The last level only changes layouts, and renames nearly every node in doing so.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(folder / "optimized.onnx")
@@ -76,5 +76,7 @@ def survey(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequenc
     half = any(
         v.dtype == ir.DataType.FLOAT16 for n in original.graph.all_nodes() if n.op_type != "Cast" for v in n.outputs
     )
-    emulates_half = cuda is None and half and FP16.name not in precisions.values()
+    emulates_half = cuda is None and (
+        (half and FP16.name not in precisions.values()) or FP8.name in precision.quantized_in(original)
+    )
     return Survey(precisions, conversions, on_cpu=fallen, emulates_half=emulates_half)

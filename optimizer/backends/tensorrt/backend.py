@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from dataclasses import replace
 
 from optimizer.backends import NO_CUDA_GRAPHS, Backend, Built, Engine, Request, Runner, Survey, TritonSettings
 from optimizer.backends.tensorrt.settings import TensorRtOptions, TensorRtSettings
+from optimizer.backends.timing import LayerTime
+from optimizer.tensors.arrays import Feed
 
 
 def build(request: Request[TensorRtOptions]) -> Built:
-    from optimizer.backends.tensorrt import builder
+    from optimizer.backends.tensorrt import tuner
 
-    return builder.build(request)
+    return tuner.build(request)
 
 
 def load(engine: Engine) -> Runner:
     from optimizer.backends.tensorrt import runner
 
-    return runner.Runner(engine)
+    return runner.Runner(runner.PlanFile.of(engine))
 
 
 def survey(engine: Engine) -> Survey:
     from optimizer.backends.tensorrt import inspector, runner
 
-    found, plan = runner.open_plan(engine)
-    return inspector.survey(inspector.parse(runner.inspector_json(plan, found)))
+    file = runner.PlanFile.of(engine)
+    return inspector.survey(inspector.parse(runner.inspector_json(file.open(), file.found)))
+
+
+def profile(engine: Engine, feed: Feed, runs: int) -> list[LayerTime]:
+    from optimizer.backends.tensorrt import inspector, runner
+
+    file = runner.PlanFile.of(engine)
+    plan = file.open()
+    with closing(runner.Runner(file, plan)) as running:
+        times = running.layer_times(feed, runs)
+    return inspector.timed(inspector.parse(runner.inspector_json(plan, file.found)), times)
 
 
 def triton(engine: Engine) -> TritonSettings:
@@ -40,6 +53,7 @@ BACKEND = Backend(
     build=build,
     load=load,
     survey=survey,
+    profile=profile,
     options=TensorRtOptions,
     triton=triton,
     deepstream="model-engine-file",

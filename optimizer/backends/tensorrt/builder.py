@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 import shlex
-import shutil
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from calibration.graphs import graph
-from calibration.rewrites import one_token
-from optimizer.backends import PARSED, Built, Request
+from calibration.graphs import graph, precision
+from optimizer.backends import PARSED, Request
 from optimizer.backends.tensorrt import versions
-from optimizer.backends.tensorrt.runner import load_plugins
-from optimizer.backends.tensorrt.settings import TensorRtOptions, TensorRtSettings
+from optimizer.backends.tensorrt.settings import TensorRtOptions
 from optimizer.backends.tensorrt.versions import Flavour, Lowered
 from optimizer.errors import InputError, StepError
 from optimizer.storage import digests
-from optimizer.system import cuda
 from optimizer.tensors.profiles import CORNERS, Profile
 
 FILE = "model.plan"
+_FOREIGN_QDQ = (
+    "\n  If the model was quantised for another runtime, start from its FP32 form, and let `int8` quantise it."
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    path: Path
+    # The graph that the parser read.
+    parsed: Path
+    profiles: list[Profile]
+    # For the step's entry in the manifest.
+    notes: dict[str, Any]
 
 
 def _unsupported(model: ir.Model, parser: Any, trt: Any) -> list[str]:
@@ -37,6 +46,10 @@ def _unsupported(model: ir.Model, parser: Any, trt: Any) -> list[str]:
         if node.op_type not in plugins and not parser.supports_operator(node.op_type):
             nodes[node.op_type].append(node.name)
     return [f"{op_type} at {', '.join(map(str, names))}" for op_type, names in nodes.items()]
+
+
+def _advice(lowered: Lowered) -> str:
+    return _FOREIGN_QDQ if precision.is_quantized(lowered.model) else ""
 
 
 def _parse(lowered: Lowered, path: Path, found: Flavour, request: Request[TensorRtOptions]) -> tuple[Any, Any, Any]:
@@ -54,7 +67,9 @@ def _parse(lowered: Lowered, path: Path, found: Flavour, request: Request[Tensor
             if not (name and any(name in problem for problem in problems)):
                 problems.append(f"{name}: {error.desc()}")
         listed = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems))
-        raise InputError(f"{found.name} cannot build these. Replace them in the model, or give `plugins`:{listed}")
+        raise InputError(
+            f"{found.name} cannot build these. Replace them in the model, or give `plugins`:{listed}{_advice(lowered)}"
+        )
     return builder, network, parser
 
 
@@ -138,42 +153,26 @@ def _timing_cache(request: Request[TensorRtOptions], found: Flavour) -> Path | N
     return request.hints / f"timing-{name[:16]}.cache"
 
 
-def build(request: Request[TensorRtOptions]) -> Built:
-    found = versions.flavour(request.target.backend)
+def serialize(model: ir.Model, request: Request[TensorRtOptions], found: Flavour, folder: Path) -> Plan:
+    """Build `model`, in place of the request's, into `folder`."""
     tools = versions.polygraphy(found)
     from polygraphy.exception import PolygraphyException
 
-    if not request.offline:
-        cuda.use(request.target.index or 0)
-    load_plugins(request.options.plugins)
-    model = (request.options.tune and one_token.narrow(request.model)) or request.model
-    lowered = versions.lower(model, found)
-    cache = _timing_cache(request, found)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(request.folder if request.options.keep_onnx else folder, PARSED)
-        builder, network, parser = _parse(lowered, path, found, request)
-        pinned = versions.pin(network, lowered.pinned, found.trt) if lowered.pinned else {}
-        profiles = _bounded(network, request.profiles)
-        try:
-            config = _config(request, lowered, found, profiles, cache)(builder, network)
-            if found.rtx and not request.offline:
-                # Left alone, it builds for the RTX families, and this GPU may be none of them.
-                config.num_compute_capabilities = 1
-                config.set_compute_capability(found.trt.ComputeCapability.CURRENT, 0)
-            plan = tools.engine_bytes_from_network((builder, network, parser), config, cache and str(cache))
-        except PolygraphyException as error:
-            raise StepError(f"{found.name} could not build the engine: {error}") from error
-        (request.folder / FILE).write_bytes(plan)
-    for path in request.options.plugins:
-        shutil.copyfile(path, request.folder / path.name)
-    settings = TensorRtSettings(
-        plugins=[path.name for path in request.options.plugins],
-        version_compatible=request.options.version_compatible,
-        int64=found.strongly_typed,
-        # TensorRT for RTX goes on specialising its kernels as it runs, which a graph would undo.
-        capture=request.options.tune and graph.is_straight(model) and not (found.rtx or request.options.plugins),
-    )
+    lowered, cache = versions.lower(model, found), _timing_cache(request, found)
+    builder, network, parser = _parse(lowered, folder / PARSED, found, request)
+    pinned = versions.pin(network, lowered.pinned, found.trt) if lowered.pinned else {}
+    profiles = _bounded(network, request.profiles)
+    try:
+        config = _config(request, lowered, found, profiles, cache)(builder, network)
+        if found.rtx and not request.offline:
+            # Left alone, it builds for the RTX families, and this GPU may be none of them.
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(found.trt.ComputeCapability.CURRENT, 0)
+        plan = tools.engine_bytes_from_network((builder, network, parser), config, cache and str(cache))
+    except PolygraphyException as error:
+        raise StepError(f"{found.name} could not build the engine: {error}{_advice(lowered)}") from error
+    (folder / FILE).write_bytes(plan)
     notes = {"trtexec": command(request, lowered, found, profiles, pinned)}
     if cache and cache.exists():
         notes["timing_cache"] = digests.of_file(cache)
-    return Built(FILE, found.name, settings, notes)
+    return Plan(folder / FILE, folder / PARSED, list(filter(None, profiles)), notes)

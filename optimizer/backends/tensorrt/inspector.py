@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
-from calibration.precisions import BF16, FP16, FP32, INT8, UNKNOWN
+from calibration.precisions import BF16, FP8, FP16, FP32, INT8, PRECISIONS, UNKNOWN
 from optimizer.backends import Survey
 from optimizer.backends.description import Conversion, ConversionKind
+from optimizer.backends.timing import LayerTime
 
-_TYPES = {"int8": INT8.name, "bf16|bfloat16": BF16.name, "fp16|half": FP16.name, "fp8": "fp8", "fp32|float": FP32.name}
-_OPERANDS = {"i8": INT8.name, "f16": FP16.name, "bf16": BF16.name, "f32": FP32.name, "e4m3": "fp8"}
+_TYPES = {
+    "int8": INT8.name,
+    "bf16|bfloat16": BF16.name,
+    "fp16|half": FP16.name,
+    "fp8|e4m3": FP8.name,
+    "fp32|float": FP32.name,
+}
+_OPERANDS = {"i8": INT8.name, "f16": FP16.name, "bf16": BF16.name, "f32": FP32.name, "e4m3": FP8.name}
 _COMPUTES = re.compile("conv|gemm|matrix|fullyconnected|correlation", re.IGNORECASE)
+_PRODUCT_KERNEL = re.compile("gemm|gemv|fprop|mha", re.IGNORECASE)
+_QUANTIZED = (INT8.name, FP8.name)
+_LATER_PROFILE = re.compile(r" \[profile \d+\]")
 
 
 @dataclass(frozen=True)
@@ -24,29 +36,45 @@ class EngineLayer:
     precision: str
     nodes: tuple[str, ...]
     conversion: ConversionKind | None = None
+    multiplies: bool = False
 
 
 def _type_of(text: str) -> str | None:
     return next((name for pattern, name in _TYPES.items() if re.search(rf"\b({pattern})\b", text, re.IGNORECASE)), None)
 
 
-def _kernel_type(layer: dict[str, Any]) -> str | None:
-    """With dynamic shapes no tensor's type is given. A kernel's name starts with its input's, and weights have one."""
-    named = re.search(rf"_({'|'.join(_OPERANDS)})(?:i8|i32|b?f16|f32|e4m3)_", layer.get("TacticName", ""))
-    weights = layer.get("Weights") or layer.get("ConvWeights") or {}
-    return _OPERANDS[named[1]] if named else _type_of(weights.get("Type", "") if weights.get("Count") else "")
+def _types(layer: dict[str, Any], side: str) -> list[str]:
+    found = (_type_of(f"{t.get('Format/Datatype', '')} {t.get('Datatype', '')}") for t in layer.get(side, ()))
+    return [name for name in found if name]
+
+
+def _multiplies(layer: dict[str, Any]) -> bool:
+    return bool(_COMPUTES.search(layer.get("LayerType", "")) or _PRODUCT_KERNEL.search(layer.get("TacticName", "")))
 
 
 def _precision(layer: dict[str, Any]) -> str:
-    kind = layer.get("LayerType", "")
-    types = [_type_of(f"{t.get('Format/Datatype', '')} {t.get('Datatype', '')}") for t in layer.get("Inputs", ())]
-    known = [name for name in types if name]
-    if not known and _COMPUTES.search(kind):
-        return _kernel_type(layer) or UNKNOWN
+    kind, inputs = layer.get("LayerType", ""), _types(layer, "Inputs")
+    # A fusion that reads 8 bits beside floats is a product with its residual, in whichever order.
+    quantized = next((name for name in inputs if name in _QUANTIZED), None)
+    if _multiplies(layer):
+        # A kernel's name starts with the type of its operands. With dynamic shapes, no tensor states one.
+        named = re.search(rf"_({'|'.join(_OPERANDS)})(?:i8|i32|b?f16|f32|e4m3)_", layer.get("TacticName", ""))
+        weights = layer.get("Weights") or layer.get("ConvWeights") or {}
+        first = inputs[0] if inputs and "Conv" in kind else quantized or next(iter(inputs), None)
+        stored = _type_of(weights.get("Type", "") if weights.get("Count") else "")
+        return (named and _OPERANDS[named[1]]) or first or stored or UNKNOWN
+    if kind == "fusion" and quantized:
+        return quantized
     # A Myelin layer is a whole subgraph, and the types at its edge say nothing of those inside.
-    if kind == "Myelin" or not known:
-        return UNKNOWN
-    return known[0] if _COMPUTES.search(kind) or len(set(known)) == 1 else UNKNOWN
+    return inputs[0] if kind != "Myelin" and len(set(inputs)) == 1 else UNKNOWN
+
+
+def _conversion(layer: dict[str, Any]) -> ConversionKind | None:
+    kind, inputs, outputs = layer.get("LayerType"), _types(layer, "Inputs"), _types(layer, "Outputs")
+    if kind == "Reformat":
+        return "quantize" if layer.get("Origin") == "QDQ" else "reformat"
+    lone = kind == "kgen" and not _multiplies(layer) and len(inputs) == len(outputs) == 1
+    return "quantize" if lone and inputs[0] not in _QUANTIZED and outputs[0] in _QUANTIZED else None
 
 
 def _nodes(name: str, metadata: str) -> tuple[str, ...]:
@@ -63,18 +91,35 @@ def parse(text: str) -> list[EngineLayer]:
             layers.append(EngineLayer(layer, "", UNKNOWN, _nodes(layer, "")))
             continue
         name, kind = layer["Name"], layer.get("LayerType", "")
-        conversion: ConversionKind | None = None
-        if kind == "Reformat":
-            conversion = "quantize" if layer.get("Origin") == "QDQ" else "reformat"
-        layers.append(EngineLayer(name, kind, _precision(layer), _nodes(name, layer.get("Metadata", "")), conversion))
+        nodes = _nodes(_LATER_PROFILE.sub("", name), layer.get("Metadata", ""))
+        layers.append(EngineLayer(name, kind, _precision(layer), nodes, _conversion(layer), _multiplies(layer)))
     return layers
 
 
 def survey(layers: list[EngineLayer]) -> Survey:
-    """A node can be spread over several layers, such as a reshape and a product. The one that multiplies counts."""
+    """A node can be spread over several layers. Those that multiply count, or else the first that names it.
+
+    Each profile has layers of its own, and a node has the widest precision that any of them gives it.
+    """
     precisions: dict[str, str] = {}
-    for layer in sorted(layers, key=lambda layer: bool(_COMPUTES.search(layer.kind))):
-        if not layer.conversion and layer.kind not in ("NoOp", "Shuffle", "Constant"):
-            precisions.update(dict.fromkeys(layer.nodes, layer.precision))
-    conversions = [Conversion(name=layer.name, kind=layer.conversion) for layer in layers if layer.conversion]
-    return Survey(precisions, conversions)
+    products: dict[str, list[str]] = {}
+    for layer in (x for x in layers if not x.conversion and x.kind not in ("NoOp", "Shuffle", "Constant")):
+        for node in layer.nodes:
+            precisions.setdefault(node, layer.precision)
+            if layer.multiplies or (layer.kind == "fusion" and layer.precision in _QUANTIZED):
+                products.setdefault(node, []).append(layer.precision)
+    precisions |= {node: min(found, key=[*PRECISIONS, UNKNOWN].index) for node, found in products.items()}
+    kinds = {_LATER_PROFILE.sub("", layer.name): layer.conversion for layer in layers if layer.conversion}
+    return Survey(precisions, [Conversion(name=name, kind=kind) for name, kind in kinds.items() if kind])
+
+
+def timed(layers: Sequence[EngineLayer], times: Mapping[str, Sequence[float]]) -> list[LayerTime]:
+    """`times` are the profiler's, whose names may have a profile's number where the inspector's have none."""
+    named = {_LATER_PROFILE.sub("", layer.name): layer for layer in layers} | {layer.name: layer for layer in layers}
+    found = []
+    for name, milliseconds in times.items():
+        plain = _LATER_PROFILE.sub("", name)
+        layer = named.get(name) or named.get(plain) or EngineLayer(name, "", UNKNOWN, _nodes(plain, ""))
+        nodes = [] if layer.conversion == "reformat" else list(layer.nodes)
+        found.append(LayerTime(name=name, kind=layer.conversion or layer.kind, nodes=nodes, ms=median(milliseconds)))
+    return found

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from optimizer import backends
 from optimizer.backends import Engine
 from optimizer.backends.tensorrt.settings import TensorRtSettings
 from optimizer.backends.tensorrt.versions import Flavour, flavour
 from optimizer.errors import InputError, SetupError, StepError
-from optimizer.system import cuda
+from optimizer.system import cuda, streams
+from optimizer.system.dlpack import DeviceArray
 from optimizer.tensors import profiles
 from optimizer.tensors.arrays import Feed
+from optimizer.tensors.profiles import Profile
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16"}
 # Capturing costs a few runs, so it waits for shapes that repeat. TensorRT also needs one plain run after a change.
@@ -50,19 +55,35 @@ def deserialize(path: Path, found: Flavour, *, host_code: bool = False) -> Any:
     return plan
 
 
-def open_plan(engine: Engine) -> tuple[Flavour, Any]:
-    found = flavour(engine.target.backend)
-    cuda.use(engine.target.index or 0)
-    settings = TensorRtSettings.of(engine)
-    load_plugins([engine.folder / name for name in settings.plugins])
-    return found, deserialize(engine.path, found, host_code=settings.version_compatible)
+@dataclass(frozen=True)
+class PlanFile:
+    """A plan, with what running it takes."""
+
+    path: Path
+    found: Flavour
+    device: int
+    settings: TensorRtSettings
+    profiles: Sequence[Profile]
+    # The model's type of each.
+    outputs: Mapping[str, str]
+
+    @classmethod
+    def of(cls, engine: Engine) -> PlanFile:
+        settings, outputs = TensorRtSettings.of(engine), {t.name: t.dtype for t in engine.description.outputs}
+        found = flavour(engine.target.backend)
+        load_plugins([engine.folder / name for name in settings.plugins])
+        return cls(engine.path, found, engine.target.index or 0, settings, engine.profiles, outputs)
+
+    def open(self) -> Any:
+        cuda.use(self.device)
+        return deserialize(self.path, self.found, host_code=self.settings.version_compatible)
 
 
 def inspector_json(plan: Any, found: Flavour) -> str:
     return str(plan.create_engine_inspector().get_engine_information(found.trt.LayerInformationFormat.JSON))
 
 
-def _allocator(trt: Any, buffers: dict[str, cuda.Buffer], shapes: dict[str, tuple[int, ...]]) -> Any:
+def _allocator(trt: Any, buffers: dict[str, streams.Buffer], shapes: dict[str, tuple[int, ...]]) -> Any:
     """For outputs whose size depends on the data. TensorRT 8.6 calls the first method, and later ones the second."""
 
     class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
@@ -78,29 +99,27 @@ def _allocator(trt: Any, buffers: dict[str, cuda.Buffer], shapes: dict[str, tupl
     return Allocator()
 
 
-class Runner:
-    def __init__(self, engine: Engine) -> None:
-        found, self._plan = open_plan(engine)
-        self._trt = found.trt
-        self._index = engine.target.index or 0
-        self._profiles = engine.profiles
+class Runner(backends.Runner):
+    def __init__(self, file: PlanFile, opened: Any = None) -> None:
+        self._file, self._plan = file, opened or file.open()
+        self._trt, self._index, self._profiles, self._outputs = file.found.trt, file.device, file.profiles, file.outputs
+        self._stream = streams.Stream(file.device)
         self._context = self._plan.create_execution_context()
-        self._stream = cuda.Stream()
         if self._context is None:
-            raise SetupError(f"{found.name} cannot run this engine on {engine.target.hardware()}.")
-        self._outputs = {tensor.name: tensor.dtype for tensor in engine.description.outputs}
+            raise SetupError(f"{file.found.name} cannot run this engine on {cuda.gpus()[file.device]}.")
         names = [self._plan.get_tensor_name(index) for index in range(self._plan.num_io_tensors)]
-        self._buffers = {name: cuda.Buffer() for name in names}
+        self._buffers = {name: streams.Buffer() for name in names}
         # These may differ from the model's: TensorRT 8.6 has no int64.
         stored = {name: self._plan.get_tensor_dtype(name).name for name in names}
         self._dtypes = {name: np.dtype(_DTYPES.get(dtype, dtype.lower())) for name, dtype in stored.items()}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._allocator = _allocator(self._trt, self._buffers, self._shapes)
         self._on_host: Feed = {}
-        self._captures = TensorRtSettings.of(engine).capture
-        self._graph: cuda.Graph | None = None
+        self._captures = file.settings.capture
+        self._graph: streams.Graph | None = None
         self._bound: dict[str, tuple[int, ...]] | None = None
         self._runs = 0
+        self._sized_by_data = False
 
     def _select_profile(self, feed: Feed) -> None:
         if not self._profiles:
@@ -111,27 +130,34 @@ class Runner:
         if best != self._context.active_optimization_profile:
             self._context.set_optimization_profile_async(best, self._stream.address)
 
+    def _as_stored(self, name: str, array: Any) -> Any:
+        if isinstance(array, DeviceArray) and array.dtype == self._dtypes[name]:
+            return array
+        return np.asarray(array, self._dtypes[name], order="C")
+
     def _bind(self, feed: Feed) -> None:
         cuda.use(self._index)
-        arrays = {n: np.asarray(feed[n], self._dtypes[n], order="C") for n in feed.keys() & self._buffers.keys()}
+        arrays = {name: self._as_stored(name, feed[name]) for name in feed.keys() & self._buffers.keys()}
         shapes = {name: array.shape for name, array in arrays.items()}
         if self._captures and not self._on_host and shapes == self._bound:
             for name, array in arrays.items():
                 self._stream.upload(array, self._buffers[name])
             return
         self._unbind()
+        self._sized_by_data = False
         self._select_profile(feed)
         for name, array in arrays.items():
             if not self._context.set_input_shape(name, array.shape):
                 raise InputError(f"TensorRT refuses the shape {list(array.shape)} for `{name}`.")
             if self._plan.get_tensor_location(name) == self._trt.TensorLocation.HOST:
-                self._on_host[name] = array
-                self._context.set_tensor_address(name, array.ctypes.data)
+                self._on_host[name] = np.asarray(array)
+                self._context.set_tensor_address(name, self._on_host[name].ctypes.data)
             else:
                 self._context.set_tensor_address(name, self._stream.upload(array, self._buffers[name]))
         for name in self._outputs:
             shape = self._shapes[name] = tuple(self._context.get_tensor_shape(name))
             if any(size < 0 for size in shape):
+                self._sized_by_data = True
                 self._context.set_output_allocator(name, self._allocator)
             else:
                 size = int(np.prod(shape)) * self._dtypes[name].itemsize
@@ -161,21 +187,42 @@ class Runner:
         if not self._context.execute_async_v3(self._stream.address):
             raise StepError("TensorRT could not run the engine. Its reason is in the log.")
 
-    def run(self, feed: Feed) -> Feed:
+    def run(self, feed: Feed) -> dict[str, Any]:
         self._bind(feed)
         self._enqueue()
+        if self._sized_by_data:
+            self._stream.wait()
+        on_device = any(isinstance(array, DeviceArray) for array in feed.values())
+        fetch = self._stream.duplicate if on_device else self._stream.download
+        arrays: dict[str, Any] = {n: fetch(self._buffers[n], self._shapes[n], self._dtypes[n]) for n in self._outputs}
         self._stream.wait()
-        arrays = {name: np.empty(self._shapes[name], self._dtypes[name]) for name in self._outputs}
-        return {
-            n: self._stream.download(self._buffers[n], a).astype(self._outputs[n], copy=False)
-            for n, a in arrays.items()
-        }
+        return arrays if on_device else {name: array.astype(self._outputs[name]) for name, array in arrays.items()}
+
+    def layer_times(self, feed: Feed, runs: int) -> dict[str, list[float]]:
+        """Milliseconds in each run, by layer."""
+        times = defaultdict(list)
+
+        class Profiler(self._trt.IProfiler):  # type: ignore[misc, name-defined]
+            def report_layer_time(self, name: str, milliseconds: float) -> None:
+                times[name].append(milliseconds)
+
+        self._captures = False
+        self.run(feed)
+        self._context.profiler = self._profiler = Profiler()
+        for _ in range(runs):
+            self.run(feed)
+        return times
+
+    def fork(self) -> Runner:
+        # In TensorRT 8.6 a profile serves one context at a time.
+        return Runner(self._file, self._plan if self._file.found.strongly_typed else None)
 
     def resident(self, feed: Feed) -> Callable[[int], list[float]]:
         self._bind(feed)
         return partial(self._stream.time, self._enqueue)
 
     def close(self) -> None:
+        cuda.use(self._index)
         self._stream.wait()
         self._unbind()
         self._context = self._plan = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pydantic import Field
 
 from optimizer.backends import BuildOptions, Bytes, Settings
-from optimizer.options import Paths
+from optimizer.options import Paths, Share
 
 
 class TensorRtOptions(BuildOptions):
@@ -21,6 +21,8 @@ class TensorRtOptions(BuildOptions):
     """TensorRT: let any Ampere or later GPU load the engine."""
     plugins: Paths = ()
     """TensorRT: plugin libraries. They are published with the engine, and loaded with it."""
+    max_float: Share = 0.03
+    """TensorRT: the share of the compute that may leave INT8 or FP8, where timing shows it to be faster in float."""
     keep_onnx: bool = False
     """TensorRT: publish `parsed.onnx`, the graph that the builder was given, for the manifest's `trtexec` command."""
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from calibration.precisions import BF16, FP16, FP32
+from calibration.precisions import BF16, FP16, FP32, INT8
 from optimizer.errors import InputError, SetupError
 
 if TYPE_CHECKING:
@@ -84,6 +84,8 @@ def lower_weakly(model: ir.Model) -> Lowered:
 
     if BF16.name in precision.asked(model).values():
         raise InputError("TensorRT 8 has no BF16. Use `dtype: fp16`, or TensorRT 10 or later.")
+    if newer := precision.quantized_in(model) - {INT8.name}:
+        raise InputError(f"TensorRT 8 has no {min(newer).upper()}. Use `int8`, or TensorRT 10 or later.")
     narrow = widen.narrow_nodes(model)
     wide = [n for n in model.graph.all_nodes() if n.name not in narrow and n.outputs[0].dtype == ir.DataType.FLOAT]
     quantized = precision.is_quantized(model)

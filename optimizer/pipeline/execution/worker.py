@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import psutil
 
@@ -17,6 +17,7 @@ from calibration import GraphError
 from optimizer.errors import InputError, OptimizeError, SetupError, StepError
 from optimizer.pipeline.execution.executor import Job, Outcome
 from optimizer.recipe import registry
+from optimizer.system import cuda
 
 _REUSABLE_BYTES = 400 * 2**20
 
@@ -45,12 +46,14 @@ def perform(job: Job) -> Outcome:
     error = verdict = None
     try:
         definition = registry.get(job.name)
-        if job.judging and definition.judge:
-            verdict = definition.judge(job.options, job.context.inputs)
-        elif job.context.parts and definition.merge:
-            definition.merge(job.options, job.context)
-        else:
-            definition.run(job.options, job.context)
+        on_gpu = job.context.target is not None and job.context.target.runtime.gpu
+        with cuda.marked(job.name) if on_gpu and not job.judging else nullcontext():
+            if job.judging and definition.judge:
+                verdict = definition.judge(job.options, job.context.inputs)
+            elif job.context.parts and definition.merge:
+                definition.merge(job.options, job.context)
+            else:
+                definition.run(job.options, job.context)
     except BaseException as raised:
         with suppress(OSError):
             traceback.print_exc()

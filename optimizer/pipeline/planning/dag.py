@@ -88,6 +88,7 @@ class _Planner:
             task=recipe.task,
             guesses=gates.leaves_images_to_the_task(recipe),
             tensors=gates.names_tensors(recipe),
+            formats=frozenset(getattr(other.options, "format", "") for other in recipe.entries.values()),
         )
 
     def _step(self, entry: Entry, name: str, options: Options, target: Target | None, known: Known) -> Step:

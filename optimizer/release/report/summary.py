@@ -136,3 +136,10 @@ def remarks(manifest: Manifest) -> list[str]:
         lines += [f"warning: {engine.id}: {caveat}" for caveat in engine.caveats]
     candidates = [*manifest.engines, *manifest.rejected]
     return lines + [f"{engine.id}: {engine.selection}" for engine in candidates if engine.selection]
+
+
+def time_by_kind(engine: EngineEntry) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for layer in engine.profile:
+        totals[layer.kind or "other"] = totals.get(layer.kind or "other", 0) + layer.ms
+    return totals

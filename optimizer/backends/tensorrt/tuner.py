@@ -1,0 +1,190 @@
+"""Builds for TensorRT: runs each form that a quantised model can take, and keeps the fastest that is right."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import onnx_ir as ir
+
+from calibration.graphs import graph
+from calibration.graphs.session import Session
+from calibration.rewrites import one_token, pairs, widen
+from optimizer.backends import Built, Request, timing
+from optimizer.backends.tensorrt import builder, versions
+from optimizer.backends.tensorrt.runner import PlanFile, Runner, load_plugins
+from optimizer.backends.tensorrt.settings import TensorRtOptions, TensorRtSettings
+from optimizer.backends.tensorrt.versions import Flavour
+from optimizer.errors import InputError, OptimizeError, StepError
+from optimizer.system import cuda
+from optimizer.tensors import signature
+from optimizer.tensors.comparison import distance
+from optimizer.tensors.profiles import CORNERS, Profile
+
+_GAIN = 1.015
+# Two runs that round alike part by about the rounding's own error. A form is right within this multiple of the
+# least that any has reached, and this much more.
+_ERROR_FACTOR, _ERROR_ALLOWED = 2, 0.02
+_MOST_GROUPS = 6
+_SAFE, _NARROW = "fp32", "fp16"
+
+
+@dataclass(frozen=True)
+class _Form:
+    # The type of the scales, and so of the integer products' results.
+    scales: str
+    # The nodes whose Q/DQ is left out, each with its group's name.
+    in_float: Mapping[str, str] = field(default_factory=dict)
+
+    def of(self, model: ir.Model) -> ir.Model:
+        model = pairs.bypassed(model, self.in_float) if self.in_float else model
+        return pairs.with_wide_scales(model) if self.scales == _SAFE else model
+
+
+@dataclass(frozen=True)
+class _Trial:
+    form: _Form
+    plan: builder.Plan
+    error: float
+    seconds: float
+
+
+def _has_attention(model: ir.Model) -> bool:
+    products = (n for n in model.graph if n.op_type == "MatMul" and not graph.is_constant(n.inputs[1]))
+    return any(node.op_type == "Softmax" for node in model.graph) and any(
+        not pairs.is_weight(node.inputs[1]) for node in products
+    )
+
+
+def _profiles(request: Request[TensorRtOptions]) -> list[Profile]:
+    """With one of a single shape where there is attention, which TensorRT fuses in no other."""
+    profiles = list(request.profiles)
+
+    def at_opt(profile: Profile) -> Profile:
+        return {name: span | dict.fromkeys(CORNERS, span["opt"]) for name, span in profile.items()}
+
+    grows = any(value.name.startswith("past_key_values.") for value in request.model.graph.inputs if value.name)
+    if (
+        profiles
+        and request.options.tune
+        and not grows
+        and at_opt(profiles[0]) not in profiles
+        and _has_attention(request.model)
+    ):
+        profiles.append(at_opt(profiles[0]))
+    if request.ties_to_first:
+        typical = list(map(at_opt, profiles))
+        profiles.sort(key=lambda profile: (typical.index(at_opt(profile)), profile != at_opt(profile)))
+    return profiles
+
+
+def _groups(model: ir.Model, shares: Mapping[str, float]) -> list[tuple[str, list[str]]]:
+    """The readers of Q/DQ that are tried in float together: the stem, the skips, and products of each size."""
+    found = defaultdict(list)
+    for node in pairs.readers(model):
+        weights = node.inputs[1].shape if len(node.inputs) > 1 and node.inputs[1] is not None else None
+        if node.op_type == "Conv" and weights and weights[1] * graph.attribute(node, "group", 1) <= 4:
+            found["the stem"].append(graph.name_of(node))
+        elif node.op_type == "Conv" and graph.attribute(node, "group", 1) > 1:
+            found["grouped convolutions"].append(graph.name_of(node))
+        elif node.op_type in ("MatMul", "Gemm"):
+            group = f"products by {signature.spell(weights or ())}" if pairs.is_weight(node.inputs[1]) else "attention"
+            found[group].append(graph.name_of(node))
+        elif node.name not in shares:
+            found["the skips"].append(graph.name_of(node))
+    return list(found.items())[:_MOST_GROUPS]
+
+
+class _Tuner:
+    def __init__(self, model: ir.Model, request: Request[TensorRtOptions], file: PlanFile, folder: Path) -> None:
+        self._model, self._request, self._file, self._folder = model, request, file, folder
+        exact = Session(widen.widen(model, keep_rounding=False), simulate=True, optimize=False)
+        self._expected = list(map(exact.run, request.samples))
+        self._trials: list[_Trial] = []
+        self.notes: list[dict[str, Any]] = []
+        self.errors: list[OptimizeError] = []
+
+    def attempt(self, name: str, form: _Form) -> None:
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        try:
+            plan = builder.serialize(form.of(self._model), self._request, self._file.found, folder)
+            with closing(Runner(replace(self._file, path=plan.path, profiles=plan.profiles))) as runner:
+                outputs = list(map(runner.run, self._request.samples))
+                (seconds,) = timing.take_turns([runner.resident(self._request.samples[0])], seconds=0.5, warmup=10)
+        except (InputError, StepError) as error:
+            self.errors.append(error)
+            self.notes.append({"setting": name, "refused": str(error)[:300]})
+            return
+        trial = _Trial(form, plan, max(map(distance, self._expected, outputs)), median(seconds))
+        self._trials.append(trial)
+        self.notes.append({"setting": name, "ms": trial.seconds * 1000, "relative_error": min(trial.error, 1e9)})
+
+    @property
+    def best(self) -> _Trial:
+        """The first that is right, or a later one that gains on it."""
+        if not self._trials:
+            raise self.errors[0]
+        allowed = _ERROR_FACTOR * min(trial.error for trial in self._trials) + _ERROR_ALLOWED
+        best, *others = (trial for trial in self._trials if trial.error <= allowed)
+        for trial in others:
+            if trial.seconds * _GAIN < best.seconds and trial.error < float("inf"):
+                best = trial
+        return best
+
+    def forms(self, first: _Form) -> Iterator[tuple[str, _Form]]:
+        """Each builds on the best so far."""
+        yield f"{first.scales} scales", first
+        if first.scales == _SAFE:
+            yield f"{_NARROW} scales", _Form(_NARROW)
+        shares = self._request.shares
+        for group, names in _groups(self._model, shares):
+            in_float = {**self.best.form.in_float, **dict.fromkeys(names, group)}
+            if sum(shares.get(name, 0) for name in in_float) <= self._request.options.max_float:
+                yield f"{group} in float", replace(self.best.form, in_float=in_float)
+
+
+def _settings(model: ir.Model, options: TensorRtOptions, found: Flavour) -> TensorRtSettings:
+    return TensorRtSettings(
+        plugins=[path.name for path in options.plugins],
+        version_compatible=options.version_compatible,
+        int64=found.strongly_typed,
+        # TensorRT for RTX goes on specialising its kernels as it runs, which a graph would undo.
+        capture=options.tune and graph.is_straight(model) and not (found.rtx or options.plugins),
+    )
+
+
+def build(request: Request[TensorRtOptions]) -> Built:
+    found, options = versions.flavour(request.target.backend), request.options
+    if not request.offline:
+        cuda.use(request.target.index or 0)
+    load_plugins(options.plugins)
+    request = replace(request, profiles=_profiles(request))
+    model = (options.tune and one_token.narrow(request.model)) or request.model
+    settings, notes = _settings(model, options, found), {}
+    # With FP16 scales, some releases keep an integer product's sums in FP16, where they overflow.
+    chooses_scales = found.strongly_typed and pairs.has_narrow_scales(model)
+    form = _Form(_SAFE if chooses_scales else "the model's")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        if request.samples and pairs.readers(model) and not options.plugins:
+            outputs = {tensor["name"]: tensor["dtype"] for tensor in signature.describe(model)["outputs"]}
+            file = PlanFile(Path(), found, request.target.index or 0, settings, (), outputs)
+            tuner = _Tuner(model, request, file, Path(scratch))
+            for name, candidate in tuner.forms(form):
+                tuner.attempt(name, candidate)
+            form, plan, notes = tuner.best.form, tuner.best.plan, {"trials": tuner.notes}
+        else:
+            plan = builder.serialize(form.of(model), request, found, Path(scratch))
+        for path in (plan.path, *(plan.path.parent.glob(f"{plan.parsed.name}*") if options.keep_onnx else ())):
+            shutil.move(path, request.folder / path.name)
+    for path in options.plugins:
+        shutil.copyfile(path, request.folder / path.name)
+    in_float = {name: f"timed faster in float, with {group}" for name, group in form.in_float.items()}
+    notes = plan.notes | notes | ({"scales": form.scales} if chooses_scales else {})
+    return Built(builder.FILE, found.name, settings, notes, profiles=plan.profiles, in_float=in_float)

@@ -1,0 +1,67 @@
+"""`fp8`: E4M3 Q/DQ for TensorRT 10 and later, or for ONNX Runtime's CPU provider, which computes it exactly."""
+
+from __future__ import annotations
+
+from calibration.precisions import FP8
+from calibration.quantize.schemes import SCHEMES
+from optimizer.api import Context, Names, Pass, Setting, Share, Uses
+from optimizer.errors import InputError
+from passes import searching
+from passes.calibrate import STATISTICS
+from passes.fp16 import check_patterns
+from passes.searching import SearchFacts, SearchOptions
+
+
+class Fp8Options(SearchOptions):
+    attention: bool = True
+    """Quantise attention's two products too."""
+    exclude: Names = ()
+    """Operators, node names or wildcards to leave in float."""
+    check: bool = True
+    """Without a budget: try the model on calibration samples, and if it fails, leave its worst few layers in float."""
+    max_float: Share = 1.0
+    """The largest share of compute that the search may move to float."""
+
+
+def prepare(options: Fp8Options, setting: Setting) -> Uses:
+    assert setting.target is not None
+    if setting.target.runtime.fp8 != "simulated" and (why := setting.target.lacks_fp8):
+        raise InputError(f"{why}. Use `int8`, or judge FP8's accuracy alone on `onnxruntime-cpu`.")
+    if searching.calibration_data(setting) is None:
+        raise InputError("scales from random data do not fit real data. Calibrate on real data.")
+    return searching.prepare(options, setting, checks=options.check)
+
+
+def run(options: Fp8Options, context: Context[SearchFacts]) -> None:
+    from calibration.quantize.fp8 import Fp8Quantizer
+    from calibration.statistics import Statistics
+
+    model = searching.float_model(context)
+    check_patterns(model, "exclude", options.exclude)
+    statistics = Statistics.load(context.inputs["statistics"].folder / STATISTICS)
+    float_format = SCHEMES[context.facts.scheme].float_format
+    quantizer = Fp8Quantizer(model, statistics, float_format, options.exclude, attention=options.attention)
+    if not quantizer.chosen:
+        why = next(iter(quantizer.kept_in_float.values()), "it has no Conv, Gemm or MatMul")
+        context.missed = f"no layer of the model can be FP8 ({why}). Use `int8`."
+        return
+    if (in_float := searching.left_in_float(options, quantizer, context, options.max_float)) is None:
+        return
+    chosen = [name for name in quantizer.chosen if name not in in_float]
+    model, kept = quantizer.finish(chosen)
+    reasons = quantizer.kept_in_float | in_float
+    context.give_model(model, precision=FP8.name, reasons=kept | reasons)
+    context.notes |= {"layers": len(chosen), "kept_in_float": reasons, "kept_in_fp32": kept}
+
+
+PASS = Pass(
+    Fp8Options,
+    run,
+    takes=("model", "statistics"),
+    gives=("model",),
+    tools=("onnx", "onnx-ir", "numpy"),
+    per_target=True,
+    prepare=prepare,
+    check=searching.check,
+    keeps_statistics=True,
+)
