@@ -24,7 +24,7 @@ Steps hand each other `Artifact`s, which are folders. Each has a kind:
 
     model       `model.onnx`, described by a `ModelDescription`
     original    the model as it was exported
-    fp32        the model before any pass lowered its precision
+    fp32        the model before any pass pruned it or lowered its precision
     task        the model's task and preprocessing, in `Artifact.processor`. Take it with `Setting.task_step`
     fold        what `build` is to add before and after the model. An engine's `folded` says what it has added
     profiles    the shapes to build for, in `Context.profiles`
@@ -93,6 +93,8 @@ Facts = TypeVar("Facts", default=Mapping[str, Any])
 META = "artifact.json"
 # In a model: its graph.
 MODEL = "model.onnx"
+# In the original model, if a target compiles PyTorch: its `torch.export` program.
+PROGRAM = "program.pt2"
 # In a gate's output: a batch, and then the engine's outputs for it, which `optimize verify --run` replays.
 SAMPLES = "samples.arrays"
 # In a gate's output: a Chrome trace, which is published beside the engine.
@@ -255,8 +257,8 @@ class Context(Generic[Facts]):
         self.describe("model", **(inherited | meta | signature.describe(model)))
 
     def give_fp32(self) -> None:
-        """For a pass that keeps precision: its model is the one to time against, unless that was lowered before."""
-        self.unchanged["fp32"] = "fp32" if "precision" in self.inputs["model"].meta else "model"
+        """For a pass that keeps precision: its model is the one to time against, unless that was lowered or pruned."""
+        self.unchanged["fp32"] = "fp32" if self.inputs["model"].meta.keys() & {"precision", "pruned"} else "model"
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,7 @@ def run(options: BenchmarkOptions, context: Context) -> None:
 
 def _against_fp32(found: Benchmark, artifacts: Mapping[str, Artifact]) -> list[str]:
     engine = artifacts["engine"].engine.description
-    if found.speedup is None or engine.asked == FP32.name:
+    if found.speedup is None or (engine.asked == FP32.name and not engine.pruned):
         return []
     caveats, growth = [], engine.bytes / artifacts["baseline"].engine.description.bytes
     if round(found.speedup, 2) < 1:

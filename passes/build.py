@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field
 
 from calibration.precisions import FP16, lowest
-from optimizer.api import Context, Implied, Pass, Setting, Uses
+from optimizer.api import PROGRAM, Context, Implied, Pass, Setting, Uses
 from optimizer.backends import (
     STAGES,
     BuildOptions,
@@ -34,7 +34,7 @@ from optimizer.system import tools
 from optimizer.system.targets import Target
 from optimizer.tensors import feeds, generation, signature
 from optimizer.tensors.arrays import Feed
-from optimizer.tensors.description import Interface
+from optimizer.tensors.description import SPARSE, Interface, ModelDescription
 from optimizer.tensors.profiles import CORNERS, Profile
 from passes.export import COMPANIONS
 from passes.fold import Fold
@@ -189,13 +189,30 @@ def _built_in_stages(request: Request[Any], interface: Interface, asked: str) ->
     return graphs["."].model_copy(update=dict(interface, graphs=graphs, profiles=list(request.profiles))), built
 
 
+def _require_buildable(model: ModelDescription, target: Target, *, folded: bool) -> None:
+    if target.runtime.reads_onnx and model.opaque:
+        raise InputError(f"{target.backend} needs an ONNX graph, and there is none: {model.opaque}")
+    lost = {
+        "fold": folded,
+        "prune": model.pruned,
+        "fp16: {exclude}": "excluded by the recipe" in model.reasons.values(),
+    }
+    if not target.runtime.reads_onnx and (name := next((name for name in lost if lost[name]), None)):
+        raise InputError(f"`{name}` changes the ONNX graph, which {target.backend} does not read. Remove one of them.")
+
+
 def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind: str) -> None:
     """Build the input `source` into the output `kind`."""
     from calibration.graphs import precision
 
     target, offline = _placed(context.target, options), context.facts.offline
     given, model, folder = context.inputs[source], context.load_model(source), context.output(kind)
-    asked_layers = layers.asked_of(model, context.profiles, given.model.reasons, given.model.costs)
+    _require_buildable(given.model, target, folded="fold" in context.inputs)
+    if given.model.pruned == SPARSE and "sparsity" not in options.model_fields_set:
+        options = options.model_copy(update={"sparsity": True})
+    asked_layers = []
+    if target.runtime.reads_onnx:
+        asked_layers = layers.asked_of(model, context.profiles, given.model.reasons, given.model.costs)
     asked = lowest([given.model.precision, *(layer.asked for layer in asked_layers), *precision.quantized_in(model)])
     interface = Interface(**signature.describe(model), accepted=given.model.accepted)
     if generating := given.model.generation:
@@ -217,6 +234,8 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
         options=options,
         profiles=profiles,
         samples=samples,
+        program=context.inputs["original"].folder / PROGRAM,
+        precision=given.model.precision,
         shares={layer.name: layer.share for layer in asked_layers},
         ties_to_first=context.facts.ties_to_first,
         hints=context.hints,
@@ -226,6 +245,8 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
     description, built = (_built_in_stages if staged else _built)(request, interface, asked.name)
     for layer in (layer for layer in asked_layers if layer.name in built.in_float):
         layer.asked, layer.reason = FP16.name, built.in_float[layer.name]
+    if given.model.pruned:
+        description.pruned = given.model.pruned
     description.bytes = sum(path.stat().st_size for path in runtime_files(folder))
     table = layers.surveyed(asked_layers, Survey() if offline else Engine(folder, description).survey())
     description = description.model_copy(update=dict(table, caveats=[] if offline else layers.caveats(table)))

@@ -98,6 +98,12 @@ def _keep_earlier(context: Context[CalibrateFacts]) -> bool:
 def run(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
     if _keep_earlier(context):
         return
+    if context.inputs["model"].model.opaque:
+        from calibration.statistics import Statistics
+
+        # A program's tensors cannot be observed, and its compiler reads none.
+        _give(Statistics(), context, StatisticsDescription(random=False, fingerprints=[]))
+        return
     devices.start_in_background(context.facts.device)
     from calibration import half
     from calibration.graphs.session import Session

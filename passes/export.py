@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from optimizer import frameworks
-from optimizer.api import MODEL, Context, Implied, Pass, Setting, Uses
+from optimizer.api import MODEL, PROGRAM, Artifact, Context, Implied, Pass, Setting, Uses
 from optimizer.errors import InputError
 from optimizer.frameworks import ExportOptions, Request, Sides, Source, paddle_setup, sources
 from optimizer.frameworks.companions import Companions
@@ -33,6 +33,7 @@ _OBEYED = {
 }
 # These state their own input shapes, which `inputs` then replaces.
 _GRAPHS = ("onnx_file", "paddle", "tensorflow")
+_PROGRAMS = ("pytorch", "torch_code", "timm_hub", "huggingface")
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # In the exported model's folder: the files that a generative engine needs beside it.
 COMPANIONS = "companions"
@@ -55,6 +56,8 @@ class ExportFacts:
     # Paddle's distributions. They are here for the key, since they lie in another interpreter.
     packages: tuple[str, ...] = ()
     generates: bool = False
+    needs_onnx: bool = True
+    needs_program: bool = False
 
 
 def identify(options: ExportOptions, setting: Setting) -> Source:
@@ -84,6 +87,27 @@ def _generates(options: ExportOptions, setting: Setting, source: Source) -> bool
     return can and any(data.raw for data in setting.data.values()) and not setting.tensors
 
 
+def _require_program(facts: ExportFacts, source: Source) -> None:
+    if source.framework not in _PROGRAMS:
+        raise InputError(
+            f"aotinductor compiles PyTorch modules and `.pt2` programs, and this is {_OBEYED[source.framework][0]}. "
+            "Use another target."
+        )
+    if facts.generates:
+        raise InputError("aotinductor builds no model that generates. Use another target, or `task: none`.")
+    if facts.pooling != "none":
+        raise InputError(
+            "aotinductor cannot add the model's pooling. Use another target, or `export: {pooling: none}`."
+        )
+
+
+def open_program(model: Artifact) -> Any:
+    """A session of the original model, if that is `opaque`."""
+    from optimizer.frameworks import programs
+
+    return programs.Session(model.folder / PROGRAM, [tensor.name for tensor in model.inputs], model.model.output_names)
+
+
 def source_uses(options: ExportOptions, setting: Setting) -> Uses:
     """For a step that loads the source, and is keyed by its files."""
     model, source = Companions(setting.model, setting.folder), identify(options, setting)
@@ -111,7 +135,11 @@ def source_uses(options: ExportOptions, setting: Setting) -> Uses:
         normalize=normalize,
         packages=tuple(packages),
         generates=generates,
+        needs_onnx=any(target.runtime.reads_onnx for target in setting.targets),
+        needs_program=not all(target.runtime.reads_onnx for target in setting.targets),
     )
+    if facts.needs_program:
+        _require_program(facts, source)
     return Uses(files={"model": source.path} if source.path else {}, tools=source.tools, facts=facts, local=True)
 
 
@@ -135,6 +163,8 @@ def request_for(options: ExportOptions, context: Context[ExportFacts]) -> Reques
         resize=facts.resize,
         crop=facts.crop,
         generates=facts.generates,
+        needs_onnx=facts.needs_onnx,
+        needs_program=facts.needs_program,
     )
 
 
@@ -170,7 +200,12 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     if options.inputs and not example:
         example = {name: list(shape) for name, shape in exported.accepted.items()}
     generating = _generation(signature.from_json(signature.describe(exported.model)["inputs"]), request, context)
-    context.give_model(exported.model, example=example, accepted=exported.accepted, **generating)
+    opaque = {"opaque": exported.opaque} if exported.opaque else {}
+    context.give_model(exported.model, example=example, accepted=exported.accepted, **generating, **opaque)
+    if exported.program is not None:
+        import torch
+
+        torch.export.save(exported.program, context.output("model") / PROGRAM)
     context.unchanged |= {"original": "model", "fp32": "model"}
     context.warnings += exported.warnings
     context.notes |= exported.notes
@@ -179,7 +214,8 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     else:
         context.discovered |= exported.discovered
     if exported.checks:
-        session = Session(context.output("model") / MODEL)
+        given = Artifact(context.output("model"), "")
+        session = open_program(given) if exported.opaque else Session(given.folder / MODEL)
         error = max(distance(wanted, session.run(feed)) for feed, wanted in exported.checks)
         if error > options.tolerance:
             raise InputError(

@@ -136,7 +136,8 @@ def run(options: FidelityOptions, context: Context[ExportFacts]) -> None:
     source = frameworks.load(request, [tensor.name for tensor in original.inputs])
     if facts.pooling != "none":
         source = pooling.after(source, facts.pooling, normalize=facts.normalize)
-    judge = faithful.Judge(original.folder / MODEL, options.export.tolerance)
+    program = export.open_program(original) if original.model.opaque else None
+    judge = faithful.Judge(original.folder / MODEL, options.export.tolerance, program)
 
     if original.model.generation:
         _check_generation(source, judge, options, context)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
-from calibration.precisions import FP16, INT8
+from calibration.precisions import FP16, lowest
 from optimizer.api import Context, Names, Options, Pass
 from optimizer.errors import InputError, suggest
 from optimizer.options import AnyCase
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 class Fp16Options(Options):
     dtype: Annotated[Literal["fp16", "bf16"], AnyCase] = "fp16"
-    """BF16 has FP32's range and fewer digits. It needs a GPU, and not TensorRT 8."""
+    """BF16 has FP32's range and fewer digits. It needs aotinductor, or a GPU and not TensorRT 8."""
     exclude: Names = ()
     """Operators, node names or wildcards to keep in FP32."""
     headroom: float = Field(2.0, ge=1)
@@ -52,9 +52,11 @@ def _convert(options: Fp16Options, context: Context) -> Converted:
 
 
 def run(options: Fp16Options, context: Context) -> None:
-    model, kept = _convert(options, context)
     before = context.inputs["model"].model
-    precision = INT8.name if before.precision == INT8.name else options.dtype
+    if before.opaque and options.exclude:
+        raise InputError(f"`exclude` names ONNX nodes, and there are none: {before.opaque}. Remove it.")
+    model, kept = (context.load_model(), {}) if before.opaque else _convert(options, context)
+    precision = before.precision if lowest([before.precision]).quantized else options.dtype
     context.give_model(model, precision=precision, reasons=before.reasons | kept)
     context.notes |= {"kept_in_fp32": kept, "calibrated": "statistics" in context.inputs}
 

@@ -147,6 +147,7 @@ def run(options: Int8Options, context: Context[SearchFacts]) -> None:
     from calibration.graphs import graph, precision
     from optimizer.tuning import search
 
+    searching.require_graph(context)
     if precision.is_quantized(context.load_model()):
         context.warnings.append("the model is quantised already, and keeps its own scales")
         context.unchanged["model"] = "model"

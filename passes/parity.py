@@ -17,7 +17,6 @@ from optimizer.backends import Engine
 from optimizer.data.images import Images
 from optimizer.data.pixels import Pixels
 from optimizer.errors import InputError
-from optimizer.metrics import tolerances
 from optimizer.metrics.folding import FoldedReference
 from optimizer.metrics.limits import Confidence, Metrics
 from optimizer.metrics.reference import INPUTS, Reference
@@ -119,7 +118,7 @@ def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder
     engine = artifacts["engine"].engine.description
     accuracy = Accuracy(
         reference.description,
-        tolerances.tolerance(engine.asked, tf32=engine.tf32),
+        engine.tolerance,
         options.metrics,
         keep_defaults=options.keep_defaults or options.within is not None,
         within=options.within,
@@ -185,7 +184,7 @@ def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     recording, engine = _recording(options, artifacts, artifacts["gate"].folder), artifacts["engine"].engine
     verdict, caveats = _with_pictures(recording.verdict(), recording.folder), []
     if (error := artifacts["gate"].meta.get("cache_error")) is not None:
-        limit = tolerances.tolerance(engine.description.asked, tf32=engine.description.tf32).kl
+        limit = engine.description.tolerance.kl
         failure = (
             f"decoding through the cache diverges from one full pass by a KL of {error:.3g}; the limit is {limit:g}."
         )

@@ -27,6 +27,7 @@ from optimizer.tensors.arrays import Array, Feed
 from optimizer.tensors.comparison import distance
 from optimizer.tensors.corners import CornerRun, CornerSamples
 from optimizer.tuning import devices
+from passes.export import open_program
 
 _RANDOM = (
     "RandomNormal",
@@ -95,7 +96,10 @@ def _computed(
     if options.source:
         context.discovered |= onnx_files.read(options.source)[1]
     try:
-        session = Session(options.source or original.folder / MODEL, context.facts.device)
+        if original.model.opaque and not options.source:
+            session = open_program(original)
+        else:
+            session = Session(options.source or original.folder / MODEL, context.facts.device)
     except REFUSALS as error:
         way_out = "Give `parity` a `reference:` model or stored outputs"
         raise InputError(f"ONNX Runtime cannot run the FP32 model: {error}\n  {way_out}.") from error

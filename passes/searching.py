@@ -56,6 +56,10 @@ def calibration_data(setting: Setting) -> str | None:
 
 def prepare(options: SearchOptions, setting: Setting, *, checks: bool = False) -> Uses:
     """Without a budget, a step that `checks` itself gets the calibration data as "check"."""
+    if setting.target and not setting.target.runtime.reads_onnx:
+        raise InputError(
+            f"{setting.target.backend} has no INT8, FP8 or INT4. Use `fp16`, or give this entry another `target`."
+        )
     scheme = setting.target.runtime.scheme if setting.target else "cpu"
     if not options.searches:
         name = calibration_data(setting) if checks else None
@@ -110,11 +114,17 @@ def left_in_float(
     return None if found is None else dict.fromkeys(found, "left in float to meet the budget")
 
 
+def require_graph(context: Context[Any]) -> None:
+    if why := context.inputs["model"].model.opaque:
+        raise InputError(f"this works on the ONNX graph, and there is none: {why}.")
+
+
 def float_model(context: Context[Any]) -> ir.Model:
     """The step's model in FP32. One that is quantised already is refused."""
     from calibration.graphs import precision
     from calibration.rewrites import widen
 
+    require_graph(context)
     model = widen.in_fp32(context.load_model())
     if precision.is_quantized(model):
         raise InputError("the model is quantised already. Start from the FP32 model, or remove this entry.")

@@ -102,7 +102,9 @@ def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | 
 
 def run(options: SimplifyOptions, context: Context) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        if obstacle := _attempt(options, context, Path(folder)):
+        if context.inputs["model"].model.opaque:
+            context.unchanged["model"] = "model"
+        elif obstacle := _attempt(options, context, Path(folder)):
             context.warnings.append(f"the model goes on unsimplified: {obstacle}")
             context.unchanged["model"] = "model"
     context.give_fp32()

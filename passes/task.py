@@ -60,6 +60,8 @@ def _clues(data: DataSet, files: Companions, items: str, context: Context[TaskFa
     def run_trial() -> Feed:
         from optimizer.tensors import trials
 
+        if original.model.opaque:
+            return {}
         found = trials.find(original.folder / MODEL, original.inputs, original.model.example)
         return found[1] if found else {}
 

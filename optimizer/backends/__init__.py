@@ -98,6 +98,9 @@ class Request(Generic[OwnOptions]):
     profiles: Sequence[Profile]
     # Batches at the typical shape, for a backend that tunes. They are never the data that gates read.
     samples: Sequence[Feed] = ()
+    # For a runtime that reads no ONNX: PyTorch's program, and the precision to compile it in.
+    program: Path | None = None
+    precision: str | None = None
     # Each compute node's share of the work.
     shares: Mapping[str, float] = field(default_factory=dict)
     # Its server takes the first of two profiles that suit a batch alike.

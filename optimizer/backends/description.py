@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from calibration.precisions import FP16, INT8, lowest
+from optimizer.metrics.tolerances import TOLERANCES, Tolerance
 from optimizer.storage.records import Digest, Record
 from optimizer.tensors.description import Interface
 from optimizer.tensors.profiles import Profile
@@ -65,6 +67,13 @@ class EngineDescription(Interface, LayerTable):
     tf32: bool
     # The lowest precision in the model.
     asked: str
+    pruned: str | None = None
     caveats: list[str]
     # Of an encoder and its decoder, by folder. The rest of this record is of the two as one.
     graphs: dict[str, EngineDescription] = {}
+
+    @property
+    def tolerance(self) -> Tolerance:
+        """Pruning may cost what INT8 may, and TF32 has FP16's digits."""
+        floors = [INT8.name if self.pruned else None, FP16.name if self.tf32 else None]
+        return TOLERANCES[lowest([self.asked, *floors]).name]

@@ -101,6 +101,9 @@ class Request:
     program: str | None = None
     # Export it with its cache.
     generates: bool = False
+    # What the recipe's targets read: the ONNX graph, PyTorch's program, or both.
+    needs_onnx: bool = True
+    needs_program: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,9 @@ class Exported:
     warnings: Sequence[str] = ()
     # Input shapes for random data, if the model refuses the usual ones.
     accepted: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    # PyTorch's program, and if `model` only stands in for that, why.
+    program: Any = None
+    opaque: str | None = None
 
 
 def exporter(source: Source) -> Callable[[Request], Exported]:

@@ -81,9 +81,9 @@ class Difference:
 class Judge:
     """Runs an export, and compares its outputs with the source's, batch after batch."""
 
-    def __init__(self, path: Path, tolerance: float) -> None:
+    def __init__(self, path: Path, tolerance: float, session: Session | None = None) -> None:
         self.tolerance = tolerance
-        self._model, self.session = graph.load(path), Session(path)
+        self._model, self.session = graph.load(path), session or Session(path)
         self._ranked = _ranked_outputs(self._model)
         self._random = bool(_random_nodes(self._model))
         self._earlier = {name: np.empty(0) for name in self.session.outputs}

@@ -140,7 +140,7 @@ def export(request: Request) -> Exported:
         if request.generates
         else _Positional(module, list(example), options.outputs)
     )
-    exported = pytorch.convert(pytorch.prepare(wrapped, example, axes, options), options.opset)
+    exported = pytorch.convert(pytorch.prepare(wrapped, example, axes, options), request)
     # A waveform of the usual guess's length is shorter than the model's first window.
     accepted = {name: list(tensor.shape) for name, tensor in example.items()} if "input_values" in example else {}
     return replace(exported, notes=exported.notes | {"architecture": architecture}, accepted=accepted)

@@ -6,7 +6,7 @@ import inspect
 import sys
 from ast import literal_eval
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from torch.utils import _pytree
 
 from calibration.graphs.graph import Editor
 from optimizer.errors import InputError, suggest
-from optimizer.frameworks import Exported, ExportOptions, InputSpec, Request, Runner
+from optimizer.frameworks import Exported, ExportOptions, InputSpec, Request, Runner, programs
 from optimizer.tensors import feeds
 from optimizer.tensors.arrays import Array, Feed
 from optimizer.tensors.signature import Tensor
@@ -92,7 +92,8 @@ def _onnx(module: Any, arguments: tuple[Any, ...], **options: Any) -> ir.Model:
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().split("\n")[0]
         hint = "If the model needs a fixed shape, say which axes may vary with `export: {dynamic_axes: ...}`."
-        raise InputError(f"PyTorch cannot export the model: {cause}\n  {hint}") from error
+        other = "The target `aotinductor` needs no ONNX."
+        raise InputError(f"PyTorch cannot export the model: {cause}\n  {hint} {other}") from error
     _name_nodes(model)
     return model
 
@@ -174,16 +175,31 @@ def prepare(module: Any, example: Mapping[str, Any], axes: Axes, options: Export
     return Prepared(module, feed, axes, list(options.outputs or outputs))
 
 
-def convert(prepared: Prepared, opset: int) -> Exported:
-    model = _onnx(
-        prepared.module,
-        prepared.arguments,
-        input_names=list(prepared.feed),
-        output_names=prepared.outputs,
-        dynamic_shapes=prepared.dynamic_shapes(),
-        opset_version=opset,
+def _in_onnx(request: Request, write: Callable[[], ir.Model]) -> ir.Model | str:
+    """The graph, or why there is none, where some target can do without."""
+    if not request.needs_onnx:
+        return "no target of the recipe reads ONNX"
+    try:
+        return write()
+    except InputError as error:
+        if not request.needs_program:
+            raise
+        return str(error).split("\n")[0]
+
+
+def convert(prepared: Prepared, request: Request) -> Exported:
+    inputs, outputs = list(prepared.feed), prepared.outputs
+    names = {"input_names": inputs, "output_names": outputs, "opset_version": request.options.opset}
+    model = _in_onnx(
+        request, lambda: _onnx(prepared.module, prepared.arguments, dynamic_shapes=prepared.dynamic_shapes(), **names)
     )
-    return checked(model, prepared)
+    program, opaque = None, None
+    if request.needs_program:
+        dynamic = prepared.dynamic_shapes(lambda _: torch.export.Dim.AUTO)
+        program = programs.traced(prepared.module, prepared.arguments, dynamic)
+    if isinstance(model, str):
+        model, opaque = programs.stand_in(program, inputs, outputs, prepared.axes), model
+    return replace(checked(model, prepared), program=program, opaque=opaque)
 
 
 def checked(model: ir.Model, prepared: Prepared) -> Exported:
@@ -204,29 +220,21 @@ def _read_program(request: Request) -> Any:
         raise InputError(f"{request.source.path} is not a program from `torch.export.save` ({error}).") from error
 
 
-def _program_runner(program: Any, inputs: Sequence[str]) -> Runner:
-    """The inputs take the places of the tensors in the program's example, however that nests them."""
-    module = program.module()
-
-    def call(*tensors: Any) -> Any:
-        given = iter(tensors)
-        arguments, keywords = _pytree.tree_map_only(torch.Tensor, lambda _: next(given), program.example_inputs)
-        return module(*arguments, **keywords)
-
-    return runner(call, inputs)
-
-
 def load(request: Request, inputs: Sequence[str]) -> Runner:
-    return _program_runner(_read_program(request), inputs)
+    return runner(programs.positional(_read_program(request)), inputs)
 
 
 def export(request: Request) -> Exported:
-    program = _read_program(request)
+    program, opaque = _read_program(request), None
     outputs = len(program.graph_signature.user_outputs)
     names = request.options.outputs or (["output"] if outputs == 1 else [f"output_{i}" for i in range(outputs)])
-    model = _onnx(program, (), output_names=list(names), opset_version=request.options.opset)
+    model = _in_onnx(request, lambda: _onnx(program, (), output_names=list(names), opset_version=request.options.opset))
+    if isinstance(model, str):
+        inputs = [name for name in program.graph_signature.user_inputs if isinstance(name, str)]
+        model, opaque = programs.stand_in(program, inputs, names, {}), model
     tensors = [leaf for leaf in _pytree.tree_leaves(program.example_inputs) if isinstance(leaf, torch.Tensor)]
     feed = {
         value.name or "": tensor.detach().numpy() for value, tensor in zip(model.graph.inputs, tensors, strict=True)
     }
-    return _exported(model, _program_runner(program, list(feed)), [feed])
+    exported = _exported(model, runner(programs.positional(program), list(feed)), [feed])
+    return replace(exported, program=program if request.needs_program else None, opaque=opaque)

@@ -37,5 +37,5 @@ def export(request: Request) -> Exported:
     options = request.options
     module, config = _pretrained(request)
     specs = options.inputs or {"x": InputSpec(shape=("batch", *config["input_size"]))}
-    exported = pytorch.convert(pytorch.prepare(module, *pytorch.from_specs(specs), options), options.opset)
+    exported = pytorch.convert(pytorch.prepare(module, *pytorch.from_specs(specs), options), request)
     return replace(exported, notes=exported.notes | {"preprocessing": config})

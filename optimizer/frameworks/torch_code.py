@@ -128,4 +128,4 @@ def export(request: Request) -> Exported:
             f"`{request.source.name}` gave two different models in one run, so no export can be held against it. "
             "Seed what it draws at random, or have it load saved weights, and leave its files alone during a run."
         )
-    return replace(pytorch.convert(prepared, request.options.opset), warnings=warnings)
+    return replace(pytorch.convert(prepared, request), warnings=warnings)

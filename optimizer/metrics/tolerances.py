@@ -127,8 +127,3 @@ TOLERANCES = {
 TOLERANCES[FP8.name] = TOLERANCES[INT8.name]
 # A small language model loses this much perplexity at best. Other scores may fall no further than in INT8.
 TOLERANCES[INT4.name] = replace(TOLERANCES[INT8.name].scaled(3), kl=0.2, perplexity=0.2)
-
-
-def tolerance(asked: str, *, tf32: bool) -> Tolerance:
-    """For an engine whose lowest precision is `asked`. FP32 layers that may multiply in TF32 have FP16's digits."""
-    return TOLERANCES[FP16.name if tf32 and asked == FP32.name else asked]

@@ -112,11 +112,13 @@ def _candidates(
     # A CPU computes FP16 in FP32, so that it is only smaller there.
     if half := [t.name for t in targets if FP16.name in t.runtime.precisions or goal.minimize == "size"]:
         engines.append(engine(FP16.name, found.add(FP16.name, [trunk], only=half)))
-    if can_calibrate(data):
+    targets = [target for target in targets if target.runtime.reads_onnx]
+    if targets and can_calibrate(data):
+        names = [target.name for target in targets]
         search = _budget(goal, data.get("tuning", data["calibration"]))
         search["time_limit"] = goal.time_limit / (2 * len(targets))
-        first = engine(INT8.name, found.add(INT8.name, [trunk], margin="lenient", **search))
-        mixed = found.add(INT8.name, [trunk], id=_MIXED, **search)
+        first = engine(INT8.name, found.add(INT8.name, [trunk], only=names, margin="lenient", **search))
+        mixed = found.add(INT8.name, [trunk], id=_MIXED, only=names, **search)
         found.entries[mixed] = replace(found.entries[mixed], instead_of=first)
         if able := [target.name for target in targets if not target.lacks_fp8]:
             engines.append(engine(FP8.name, found.add(FP8.name, [trunk], only=able, margin="lenient", **search)))

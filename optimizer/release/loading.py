@@ -19,6 +19,7 @@ from optimizer.release.manifest import SCHEMA_VERSION, EngineEntry, Manifest, fi
 from optimizer.release.prediction import Predictor
 from optimizer.storage import digests, remote
 from optimizer.storage.files import is_inside
+from optimizer.system import dlpack
 from optimizer.system.lazy import np
 from optimizer.system.runtimes import RUNTIMES
 from optimizer.tensors import generation, profiles
@@ -119,8 +120,6 @@ class LoadedEngine:
     def _array(self, name: str, given: Any) -> Any:
         if isinstance(given, np.ndarray):
             return np.asarray(given, order="C")
-        from optimizer.system import dlpack
-
         if not dlpack.is_on_gpu(given):
             return np.asarray(given, order="C")
         from optimizer.system import streams

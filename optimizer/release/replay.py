@@ -14,7 +14,6 @@ from pydantic import ValidationError
 
 from optimizer.api import META, Artifact, Context, Gate, Options, Pass, Verdict
 from optimizer.errors import InputError, OptimizeError
-from optimizer.metrics import tolerances
 from optimizer.pipeline.execution.executor import Executor, Job, LocalExecutor, Outcome
 from optimizer.recipe import registry
 from optimizer.recipe.secrets import Secrets, variables_in
@@ -76,7 +75,7 @@ def _replay_samples(engine: EngineEntry, folder: Path, scratch: Path, executor: 
     if (device := published_engine(folder, engine).target.hardware()) != engine.device:
         caveats.append(f"validated on {engine.device}, and this is {device}")
     error = distance(wanted, got)
-    limit = tolerances.tolerance(engine.asked, tf32=engine.tf32).relative_error / 2
+    limit = engine.model_copy(update={"pruned": None}).tolerance.relative_error / 2
     failure = f"its outputs here differ from the validated ones by {error:.3g}; the limit is {limit:g}. Build it here."
     return Verdict([Gate("replay", error, "max", limit, failure)], caveats=caveats)
 

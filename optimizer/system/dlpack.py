@@ -7,12 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from types import SimpleNamespace
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from optimizer.errors import InputError
+from optimizer.system.lazy import np
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 CUDA, LEGACY_STREAM = 2, 1
 _KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}

@@ -35,6 +35,8 @@ class Runtime:
     offline_tools: tuple[str, ...] | None = None
     offline_advice: str = "It cannot build without one."
     gpu: bool = False
+    # If not, it compiles PyTorch's program, which no pass but `fp16` has any effect on.
+    reads_onnx: bool = True
     # A key of `calibration.quantize.schemes.SCHEMES`.
     scheme: str = "cpu"
     # The passes that the default pipeline lowers precision with: the first that the recipe has the data for.
@@ -112,5 +114,18 @@ RUNTIMES = {
         backend="optimizer.backends.litert.backend:BACKEND",
         needs=(Tool("ai-edge-litert", extra="litert"),),
         scheme="litert",
+    ),
+    "aotinductor": Runtime(
+        backend="optimizer.backends.aotinductor:BACKEND",
+        needs=(Tool("torch", extra="torch"),),
+        reads_onnx=False,
+        precisions=(),
+    ),
+    "aotinductor-cuda": Runtime(
+        backend="optimizer.backends.aotinductor:BACKEND",
+        needs=(Tool("torch", extra="torch"),),
+        gpu=True,
+        reads_onnx=False,
+        precisions=(FP16.name,),
     ),
 }

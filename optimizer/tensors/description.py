@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from optimizer.tensors.decoding import Decoder
 
 
+SPARSE, CHANNELS = "2:4", "channels"
+
+
 class Interface(Record):
     """What a model, and any engine made of it, takes and gives. It says nothing of how many graphs lie behind it."""
 
@@ -64,6 +67,10 @@ class ModelDescription(Interface):
     example: dict[str, list[int]] = {}
     # The precision that a pass has lowered it to.
     precision: str | None = None
+    # How it was last pruned.
+    pruned: str | None = None
+    # It is PyTorch's program alone, and its graph is one node that stands for that. This says why.
+    opaque: str | None = None
     # Why each node that was not lowered was not.
     reasons: dict[str, str] = {}
     # Where the data decides how much each compute node does: its multiplications on real samples.

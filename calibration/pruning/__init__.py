@@ -1,0 +1,87 @@
+"""Post-training pruning: weights are removed, and the rest are solved again from the inputs' second moments."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from calibration.graphs.cost import macs
+from calibration.graphs.graph import Array, Editor, tidy
+from calibration.graphs.layers import Layer, find_layers
+from calibration.graphs.session import Session
+from calibration.statistics import Patches, Statistics
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A layer's inputs in blocks: `[blocks, size]` of means, and `[blocks, size, size]` of damped second moments."""
+
+    mean: Array
+    second: Array
+
+
+@dataclass(frozen=True)
+class Refitted:
+    """A layer's weights as `Layer.matrix` has them, with zeros for those that are removed."""
+
+    matrix: Array
+    bias: Array
+
+
+def in_blocks(layer: Layer, inputs: Inputs) -> Array:
+    """Its weights as `[blocks, outputs, size]`."""
+    return np.ascontiguousarray(layer.matrix().reshape(layer.output_channels, *inputs.mean.shape).transpose(1, 0, 2))
+
+
+def refitted(layer: Layer, inputs: Inputs, blocks: Array) -> Refitted:
+    """The reverse of `in_blocks`, with a bias that keeps each output's mean."""
+    lost = np.einsum("bos,bs->o", in_blocks(layer, inputs) - blocks, inputs.mean)
+    return Refitted(blocks.transpose(1, 0, 2).reshape(layer.matrix().shape), layer.bias + lost)
+
+
+class Pruner:
+    """A subclass fills in `chosen` and their `refits`. Each is a set of layers that change together, under the name of one of them."""
+
+    def __init__(self, model: ir.Model, statistics: Statistics) -> None:
+        self.model, self.statistics = model, statistics
+        self.layers = find_layers(model)
+        self.costs = macs(model, statistics.shapes)
+        self.refits: dict[str, dict[str, Refitted]] = {}
+        self.chosen: list[str] = []
+        # Why each layer that is left whole is.
+        self.kept_dense: dict[str, str] = {}
+
+    def is_observed(self, layer: Layer) -> bool:
+        patches = Patches.of(layer)
+        return patches is not None and patches.key in set(self.statistics.moments)
+
+    def inputs_of(self, layer: Layer) -> Inputs:
+        patches = Patches.of(layer)
+        assert patches is not None
+        moments = self.statistics.moments[patches.key]
+        second = moments.second(centred=layer.bias_slot is not None)
+        diagonal = np.arange(second.shape[1])
+        variance = np.maximum(second[:, diagonal, diagonal], 0)
+        # The fewer rows for each input, the less of the correlation is real.
+        damping = 0.003 + 0.1 * len(diagonal) / max(moments.rows, 1)
+        second[:, diagonal, diagonal] = variance * (1 + damping) + 1e-5 * variance.mean() + 1e-20
+        return Inputs(moments.mean, second)
+
+    def zeroed(self, chosen: Collection[str], part: ir.Model | None = None) -> ir.Model:
+        """A copy that computes what the pruned model does, with every shape as it was."""
+        model = (part or self.model).clone()
+        editor, layers = Editor(model), find_layers(model)
+        for name, refit in (item for each in chosen for item in self.refits[each].items()):
+            if name in layers:
+                layers[name].set_matrix(editor, refit.matrix)
+                layers[name].set_bias(editor, refit.bias)
+        return tidy(model)
+
+    def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
+        return Session(self.zeroed(chosen, part), device)
+
+    def finish(self, chosen: Collection[str]) -> ir.Model:
+        return self.zeroed(chosen)

@@ -1,0 +1,82 @@
+"""A module as a `torch.export` program, for targets that compile PyTorch and not ONNX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch.utils import _pytree
+
+from optimizer.errors import InputError
+from optimizer.tensors.arrays import Feed
+
+_DOMAIN = "org.pytorch"
+
+
+def traced(module: Any, arguments: tuple[Any, ...], dynamic_shapes: Any) -> Any:
+    try:
+        return torch.export.export(module, arguments, dynamic_shapes=dynamic_shapes, strict=False)
+    except Exception as error:
+        cause = str(error).strip().split("\n")[0]
+        raise InputError(
+            f"`torch.export` cannot trace the model: {cause}\n  Write branches on values with `torch.cond`."
+        ) from error
+
+
+def ports(program: Any) -> tuple[list[Any], list[Any]]:
+    """Stand-ins for its input and its output tensors, whose dynamic sizes are symbols."""
+    values, signature = {node.name: node.meta.get("val") for node in program.graph.nodes}, program.graph_signature
+    inputs, outputs = ([values.get(name) for name in side] for side in (signature.user_inputs, signature.user_outputs))
+    return [v for v in inputs if isinstance(v, torch.Tensor)], [v for v in outputs if isinstance(v, torch.Tensor)]
+
+
+def stand_in(
+    program: Any, inputs: Sequence[str], outputs: Sequence[str], axes: Mapping[str, Mapping[int, str]]
+) -> ir.Model:
+    """An ONNX model of one node, which has the program's inputs and outputs under these names."""
+    taken, given = ports(program)
+    labels = {
+        str(t.shape[a]): label for n, t in zip(inputs, taken, strict=True) for a, label in axes.get(n, {}).items()
+    }
+
+    def value(name: str, tensor: Any) -> ir.Value:
+        dtype = ir.DataType.from_numpy(torch.empty(0, dtype=tensor.dtype).numpy().dtype)
+        sizes = map(str, tensor.shape)
+        return ir.val(name, dtype, [int(size) if size.isdecimal() else labels.get(size, size) for size in sizes])
+
+    sources, results = list(map(value, inputs, taken)), list(map(value, outputs, given))
+    node = ir.node("Program", sources, domain=_DOMAIN, outputs=results, name="program")
+    return ir.Model(
+        ir.Graph(sources, results, nodes=[node], opset_imports={"": 18, _DOMAIN: 1}, name="program"), ir_version=10
+    )
+
+
+def positional(program: Any) -> Callable[..., list[Any]]:
+    """From tensors, which take the places of those in the program's example however that nests them, to tensors."""
+    module = program.module()
+
+    def call(*tensors: Any) -> list[Any]:
+        given = iter(tensors)
+        arguments, keywords = _pytree.tree_map_only(torch.Tensor, lambda _: next(given), program.example_inputs)
+        return [leaf for leaf in _pytree.tree_leaves(module(*arguments, **keywords)) if isinstance(leaf, torch.Tensor)]
+
+    return call
+
+
+class Session:
+    """Runs a saved program in PyTorch, as `calibration.graphs.session.Session` runs a graph."""
+
+    def __init__(self, path: Path, inputs: list[str], outputs: list[str]) -> None:
+        self._call, self.inputs, self.outputs = positional(torch.export.load(path)), inputs, outputs
+
+    def run(self, feed: Feed) -> Feed:
+        try:
+            with torch.no_grad():
+                results = self._call(*(torch.tensor(feed[name]) for name in self.inputs))
+        except (RuntimeError, AssertionError, IndexError) as error:
+            shapes = ", ".join(f"{name} {list(feed[name].shape)}" for name in self.inputs)
+            raise InputError(f"the traced model fails on {shapes}. Check the data and the profiles. {error}") from error
+        return {name: tensor.numpy() for name, tensor in zip(self.outputs, results, strict=True)}

@@ -1,0 +1,93 @@
+"""`prune`: 2:4 sparsity, or fewer channels, with the remaining weights solved again from the statistics."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from optimizer.api import Context, Names, Pass, Setting, Share, Uses
+from optimizer.errors import InputError
+from optimizer.options import AnyCase
+from optimizer.tensors.description import CHANNELS, SPARSE
+from passes import searching
+from passes.calibrate import STATISTICS
+from passes.fp16 import check_patterns
+from passes.searching import SearchFacts, SearchOptions
+
+if TYPE_CHECKING:
+    from calibration.pruning import Pruner
+
+
+def _unquoted(value: Any) -> Any:
+    """YAML 1.1 reads 2:4 as minutes and seconds."""
+    return SPARSE if value == 2 * 60 + 4 else value
+
+
+class PruneOptions(SearchOptions):
+    pattern: Annotated[Literal["2:4"], BeforeValidator(_unquoted)] | None = None
+    """Zero two of every four weights, as TensorRT's sparse kernels need. No other target is faster for it."""
+    channels: Annotated[Share, Field(gt=0, lt=1)] | None = None
+    """Remove this share of each layer's channels, where the graph allows it."""
+    method: Annotated[Literal["compensated", "magnitude"], AnyCase] = "compensated"
+    """`magnitude` drops the smallest weights and changes no others. It is there to compare with."""
+    exclude: Names = ()
+    """Operators, node names or wildcards whose weights, or output channels, stay."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> PruneOptions:
+        if (self.pattern is None) == (self.channels is None):
+            raise ValueError('give either `pattern: "2:4"` or `channels: 25%`. For both, write two entries.')
+        return self
+
+
+def prepare(options: PruneOptions, setting: Setting) -> Uses:
+    if searching.calibration_data(setting) is None:
+        raise InputError("weights that are fitted to random data do not fit real data. Calibrate on real data.")
+    return searching.prepare(options, setting)
+
+
+def _pruner(options: PruneOptions, context: Context[SearchFacts]) -> Pruner:
+    from calibration.pruning.channels import ChannelPruner
+    from calibration.pruning.sparse import SparsePruner
+    from calibration.statistics import Statistics
+
+    before = context.inputs["model"].model
+    if before.precision or before.pruned == SPARSE:
+        raise InputError(f"this would undo the {before.precision or SPARSE} of an earlier entry. Put it before that.")
+    model = searching.float_model(context)
+    check_patterns(model, "exclude", options.exclude)
+    statistics = Statistics.load(context.inputs["statistics"].folder / STATISTICS)
+    compensate = options.method == "compensated"
+    if options.channels:
+        return ChannelPruner(model, statistics, options.exclude, options.channels, compensate=compensate)
+    return SparsePruner(model, statistics, options.exclude, compensate=compensate)
+
+
+def run(options: PruneOptions, context: Context[SearchFacts]) -> None:
+    from calibration.graphs import graph
+
+    pruner = _pruner(options, context)
+    if not pruner.chosen:
+        why = "; ".join(f"{name}: {reason}" for name, reason in list(pruner.kept_dense.items())[:3])
+        raise InputError(f"no layer of the model can be pruned ({why or 'it has no Conv, Gemm or MatMul'}).")
+    spared = searching.spared(options, pruner, context, "left whole") if options.searches else []
+    if spared is None:
+        return
+    chosen = [name for name in pruner.chosen if name not in spared]
+    model = pruner.finish(chosen)
+    context.give_model(model, pruned=options.pattern or CHANNELS, costs={})
+    before, after = (sum(graph.weight_sizes(each).values()) for each in (pruner.model, model))
+    kept = pruner.kept_dense | dict.fromkeys(spared, "left whole to meet the budget")
+    context.notes |= {"pruned": chosen, "kept_whole": kept, "size": after / before}
+
+
+PASS = Pass(
+    PruneOptions,
+    run,
+    takes=("model", "statistics"),
+    gives=("model",),
+    tools=("onnx", "onnx-ir", "numpy"),
+    prepare=prepare,
+    check=searching.check,
+)
