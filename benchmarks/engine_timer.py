@@ -12,12 +12,15 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+import optimizer
 from optimizer import backends
 from optimizer.backends import timing
 from optimizer.release.loading import pick, published_engine, read_manifest
+from optimizer.system import streams
 
 
 def _default_session(path: Path) -> backends.Runner:
@@ -32,9 +35,13 @@ def _default_session(path: Path) -> backends.Runner:
         return cuda_runner.Runner(Path(folder, "cast.onnx"), CudaSettings(), 0)
 
 
-def _published(release: Path, name: str) -> backends.Runner:
-    engine = pick(read_manifest(release), name)
-    return published_engine(release, engine).load()
+def _timer(way: str, feed: dict[str, Any], source: Path, runner: backends.Runner) -> timing.Timer:
+    """`device` leaves the copies out. `numpy` and `array` are whole calls, from the host's memory or the device's."""
+    if way == "device":
+        return runner.resident(feed) or timing.wall_clock(partial(runner.run, feed))
+    if way == "array":
+        feed = {name: streams.Stream(0).placed(array) for name, array in feed.items()}
+    return timing.wall_clock(partial(optimizer.load(source).run, feed))
 
 
 def main() -> None:
@@ -42,15 +49,23 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     arrays, source = dict(np.load(sys.argv[1])), Path(sys.argv[2])
-    runner = _published(source, sys.argv[3]) if source.is_dir() else _default_session(source)
+    if source.is_dir():
+        engine = published_engine(source, pick(read_manifest(source), sys.argv[3]))
+        runner = engine.load()
+        if engine.inputs[0].pixels:
+            arrays = {
+                name: (64 * a.transpose(0, 2, 3, 1) + 128).clip(0, 255).astype(np.uint8, order="C")
+                for name, a in arrays.items()
+            }
+    else:
+        runner = _default_session(source)
     print("ready", file=answers, flush=True)
-    timers: dict[str, timing.Timer] = {}
+    timers: dict[tuple[str, str], timing.Timer] = {}
     for line in sys.stdin:
-        _, size, count = line.split()
-        if size not in timers:
-            feed = {name: array[: int(size)] for name, array in arrays.items()}
-            timers = {size: runner.resident(feed) or timing.wall_clock(partial(runner.run, feed))}
-        print(json.dumps(timers[size](int(count))), file=answers, flush=True)
+        way, size, count = line.split()
+        if (way, size) not in timers:
+            timers[way, size] = _timer(way, {name: a[: int(size)] for name, a in arrays.items()}, source, runner)
+        print(json.dumps(timers[way, size](int(count))), file=answers, flush=True)
 
 
 if __name__ == "__main__":

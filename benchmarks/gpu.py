@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py --data DIR --work DIR [--torch PYTHON] [--target T] [MODEL ...]
 
-Times are medians on the device, without copies, taking turns. ModelOpt's row needs the modelopt.onnx that
+Times are medians, taking turns, and on the device unless a row names what the call is made from. ModelOpt's row needs the modelopt.onnx that
 quantisers.py leaves in the work folder. A contender that fails has no figures, and the others go on.
 """
 
@@ -16,14 +16,18 @@ from typing import Any
 
 import measuring
 import numpy as np
-from workloads import prepare, write_recipe
+from workloads import WORKLOADS, prepare, write_recipe
 
 from optimizer.backends import timing
 from optimizer.system import cuda
 
+TARGETS = ["onnxruntime-cuda", "tensorrt", "tensorrt-rtx"]
 SIZES = (1, 32)
 TORCH_WAYS = ("eager", "compile", "compile+graphs")
 DEFAULT, INT8, MODELOPT, BEST = "default FP16 session", "tensorrt INT8", "ModelOpt on tensorrt", "our fastest"
+FOLDED, SPARSE = "tensorrt INT8 folded", "tensorrt INT8 2:4"
+# Whole calls through `optimizer.load`, by engine and by `engine_timer`'s way.
+CALLS = {INT8: {"numpy": "from NumPy", "array": "from a device array"}, FOLDED: {"numpy": "from NumPy"}}
 DATA = {
     "calibration": {"npz": "calibration.npz"},
     "validation": {"npz": "validation.npz", "label": "label", "batch_size": 32},
@@ -33,25 +37,32 @@ Server = subprocess.Popen[str]
 Contender = tuple[dict[str, Any], Server, str]
 
 
-def _recipes(folder: Path, targets: list[str]) -> dict[str, Path]:
+def _recipes(folder: Path, data: Path, targets: list[str]) -> dict[str, Path]:
     """One for each engine, so that one that fails takes no other with it. They share a cache."""
     arrays = np.load(folder / "calibration.npz")
     spans = {n: {c: [size, *arrays[n].shape[1:]] for c, size in (("min", 1), ("opt", 32), ("max", 32))} for n in arrays}
-    full = {name: dict.fromkeys(span, span["max"]) for name, span in spans.items()}
 
-    def recipe(name: str, target: str, *passes: Any, model: str = "model.onnx") -> Path:
-        # As docs/targets.md advises, a transformer on TensorRT also gets a profile of one shape.
-        fixed = target == "tensorrt" and not folder.name.startswith("resnet")
-        shapes = {"shapes": {"profiles": [spans, full] if fixed else [spans]}}
-        return write_recipe(folder / f"{name}.yaml", model=model, target=target, data=DATA, passes=[shapes, *passes])
+    def recipe(name: str, target: str, *passes: Any, **more: Any) -> Path:
+        given = {"model": "model.onnx", "target": target, "data": DATA} | more
+        return write_recipe(folder / f"{name}.yaml", passes=[{"shapes": {"profiles": [spans]}}, *passes], **given)
 
     recipes = {f"{target} FP16": recipe(f"{target}-fp16", target, "calibrate", "fp16", "build") for target in targets}
+    convolves = folder.name.startswith("resnet")
+    if "tensorrt-rtx" in targets and not convolves:
+        for name in ("int8", "fp8"):
+            recipes[f"tensorrt-rtx {name.upper()}"] = recipe(f"rtx-{name}", "tensorrt-rtx", "calibrate", name, "build")
     if "tensorrt" in targets:
         recipes[INT8] = recipe("tensorrt-int8", "tensorrt", "calibrate", "int8", "build")
-        if (folder / "modelopt.onnx").exists():
-            # Its float remainder goes to FP16 as ours does, and its reference is the same FP32 model.
-            gate = {"parity": measuring.OPEN_GATE["parity"] | {"reference": "model.onnx"}}
-            recipes[MODELOPT] = recipe("tensorrt-modelopt", "tensorrt", "fp16", "build", gate, model="modelopt.onnx")
+    if "tensorrt" in targets and convolves:
+        images = {"vars": {"data": data}, "data": WORKLOADS[folder.name]["data"]}
+        recipes[FOLDED] = recipe("tensorrt-folded", "tensorrt", "calibrate", "int8", "fold", "build", **images)
+        pruning = ("calibrate", {"prune": {"pattern": "2:4"}}, {"int8": {"check": False}})
+        recipes[SPARSE] = recipe("tensorrt-sparse", "tensorrt", *pruning, "build", measuring.OPEN_GATE)
+    if "tensorrt" in targets and (folder / "modelopt.onnx").exists():
+        # Its float remainder goes to FP16 as ours does. With no calibration data, the build leaves its Q/DQ as it is.
+        gate = {"parity": measuring.OPEN_GATE["parity"] | {"reference": "model.onnx"}}
+        own = {"model": "modelopt.onnx", "data": {"validation": DATA["validation"]}}
+        recipes[MODELOPT] = recipe("tensorrt-modelopt", "tensorrt", "fp16", "build", gate, **own)
     return recipes
 
 
@@ -87,18 +98,22 @@ def _asking(server: Server, way: str, size: int) -> timing.Timer:
     return timer
 
 
-def _contenders(folder: Path, targets: list[str], torch: str | None) -> list[Contender]:
+def _contenders(folder: Path, data: Path, targets: list[str], torch: str | None) -> list[Contender]:
     def timed(*words: Any) -> Server:
         return _serve(sys.executable, "engine_timer.py", folder / "calibration.npz", *words)
 
     compiling = _serve(torch, "torch_baseline.py", folder.name) if torch else None
-    found = [({"engine": DEFAULT}, timed(folder / "model.onnx"), "-")]
-    for name, recipe in _recipes(folder, targets).items():
-        with suppress(subprocess.CalledProcessError):
+    found = [({"engine": DEFAULT}, timed(folder / "model.onnx"), "device")]
+    for name, recipe in _recipes(folder, data, targets).items():
+        try:
             (engine,) = measuring.optimize(recipe)[0]["engines"]
-            row = {"engine": name, "int8_share": engine["precision"].get("int8", 0.0)}
-            row |= {key: engine["metrics"][key] for key in ("top1", "agreement", "kl")}
-            found.append((row, timed(recipe.with_suffix(""), engine["id"]), "-"))
+        except subprocess.CalledProcessError:
+            print(f"{name} failed")
+            continue
+        row = {"engine": name, "int8_share": engine["precision"].get("int8", 0.0)}
+        row |= {key: engine["metrics"][key] for key in ("top1", "agreement", "kl")}
+        found.append((row, server := timed(recipe.with_suffix(""), engine["id"]), "device"))
+        found += [({"engine": f"{name} {title}"}, server, way) for way, title in CALLS.get(name, {}).items()]
     return found + [({"engine": f"PyTorch {way}"}, compiling, way) for way in TORCH_WAYS if compiling]
 
 
@@ -110,7 +125,11 @@ def _ratios(name: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     wanted = [
         ("onnxruntime-cuda FP16", DEFAULT, {1: 3 if name.startswith("resnet") else 2, 32: 1.4}),
         (INT8, "tensorrt FP16", {32: 1.4} if name.startswith("resnet") else {}),
-        (INT8, MODELOPT, {32: 1}),
+        (INT8, MODELOPT, {32: 1.05}),
+        (f"{FOLDED} from NumPy", FOLDED, {32: 1 / 2}),
+        (f"{INT8} from NumPy", INT8, {32: 1 / 4.2}),
+        (f"{INT8} from a device array", INT8, {32: 1 / 1.15}),
+        (SPARSE, INT8, {32: 1}),
         *((BEST, f"PyTorch {way}", dict.fromkeys(SIZES, 1)) for way in TORCH_WAYS),
     ]
     return [
@@ -143,11 +162,11 @@ def _compare(name: str, contenders: list[Contender]) -> None:
 def main() -> None:
     parser = measuring.arguments(__doc__, ["resnet50", "vit", "distilbert"])
     parser.add_argument("--torch", metavar="PYTHON", help="an interpreter with torch for CUDA, timm and transformers")
-    parser.add_argument("--target", action="append", metavar="T", help="default: onnxruntime-cuda and tensorrt")
+    parser.add_argument("--target", action="append", metavar="T", help="default: all three")
     given = parser.parse_args()
     for name in given.models:
         folder = prepare(name, given.data, given.work)
-        contenders = _contenders(folder, given.target or ["onnxruntime-cuda", "tensorrt"], given.torch)
+        contenders = _contenders(folder, given.data.absolute(), given.target or TARGETS, given.torch)
         print(f"\n{name} on {cuda.gpus()[0]}\n")
         _compare(name, contenders)
         if name == "resnet50":

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ import numpy as np
 from calibration.graphs import graph, precision
 from calibration.graphs.session import Session
 from calibration.rewrites import widen
-from optimizer.backends import layers
+from optimizer.backends import Engine, layers, timing
 from optimizer.metrics import summary
 from optimizer.metrics.evaluation import Evaluator
 from optimizer.metrics.reference import Expected
 from optimizer.metrics.request import Request
+from optimizer.release.loading import published_engine, read_manifest
 
 BATCH = 8
 # A child starts with its parent's peak memory as its own, so a small process stands between.
@@ -32,7 +34,7 @@ OPEN_GATE = {"parity": {"metrics": {"cosine": {"min": -1}}}}
 def arguments(description: str | None, models: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=models)
-    parser.add_argument("--data", type=Path, required=True, help="holds imagenet/, sst2/ and stsb/")
+    parser.add_argument("--data", type=Path, required=True, help="holds the data sets that docs/benchmarks.md lists")
     parser.add_argument("--work", type=Path, required=True, help="exported models and results are kept here")
     return parser
 
@@ -51,6 +53,24 @@ def optimize(recipe: Path, *options: Any) -> tuple[dict[str, Any], int]:
     run = [sys.executable, "-m", "optimizer", "run", recipe, "--json", "--jobs", 1, "--out", folder]
     output, peak = measured(*run, "--cache-dir", recipe.parent / "cache", *options)
     return json.loads(output), peak
+
+
+def attempt(recipe: Path, *options: Any) -> dict[str, Any]:
+    """The manifest, also of a run that fails its gates."""
+    run = [sys.executable, "-m", "optimizer", "run", recipe, "--json", "--jobs", 1, "--out", recipe.with_suffix("")]
+    run += ["--cache-dir", recipe.parent / "cache", *options]
+    return json.loads(subprocess.run(list(map(str, run)), stdout=subprocess.PIPE, check=False).stdout)
+
+
+def engine_of(recipe: Path) -> Engine:
+    """The one that `optimize` has published."""
+    return published_engine(recipe.with_suffix(""), read_manifest(recipe.with_suffix("")).engines[0])
+
+
+def latencies(engines: list[Engine], feed: dict[str, Any], seconds: float = 10) -> list[float]:
+    """Medians in seconds, taking turns."""
+    timers = [timing.wall_clock(engine.timed(engine.load(), feed)) for engine in engines]
+    return list(map(median, timing.take_turns(timers, seconds=seconds, warmup=2)))
 
 
 def seconds(manifest: dict[str, Any], *passes: str) -> float:

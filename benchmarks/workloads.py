@@ -53,13 +53,13 @@ def prepare(name: str, data: Path, work: Path) -> Path:
     """Every tool starts from the same exported and simplified file, and the same arrays."""
     folder, workload = work.absolute() / name, WORKLOADS[name]
     if not (folder / "model.onnx").exists():
-        _export(workload, folder)
+        export(workload, folder)
     if not (folder / "validation.npz").exists():
         _write_arrays(workload, data, folder)
     return folder
 
 
-def _export(workload: dict[str, Any], folder: Path) -> None:
+def export(workload: dict[str, Any], folder: Path) -> None:
     # A deferred build publishes the graph as it stands. One for the CPU would be rewritten for ONNX Runtime's kernels.
     passes = [{"export": workload.get("export")}, "simplify", {"build": {"validate": "deferred"}}]
     recipe = write_recipe(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -18,9 +18,9 @@ from optimizer.pipeline.planning import preflight
 from optimizer.pipeline.planning.steps import Step
 from optimizer.pipeline.scheduler import Listener, Scheduler
 from optimizer.recipe.parse import Recipe, read_recipes
-from optimizer.release import folders, publish, signing
+from optimizer.release import encryption, folders, oci, publish, signing
 from optimizer.release.assembly import assemble
-from optimizer.storage import remote
+from optimizer.release.loading import located, read_manifest
 from optimizer.system import host
 
 
@@ -40,20 +40,23 @@ def run_all(
     rerun: Collection[str] = (),
     baseline: Location = None,
     sign: str | PathLike[str] | None = None,
+    encrypt: str | PathLike[str] | None = None,
     ray: str | None = None,
     listener: Listener | None = None,
 ) -> list[dict[str, Any]]:
     """Run recipes as one DAG. Each is published by itself; of several, in a folder of its name under `out`."""
     parsed = read_recipes(list(map(Path, recipes)), variables or {}, [target] if isinstance(target, str) else target)
     several = len(parsed) > 1
-    if baseline is not None:
-        parsed = [replace(r, baseline=remote.local_path(output_folder(r.name, baseline, several))) for r in parsed]
     destinations = [folders.at(output_folder(recipe.name, out, several)) for recipe in parsed]
     for destination in destinations:
         publish.check_destination(destination)
     signer = signing.Signer(Path(sign)) if sign else None
     cache = Cache(cache_dir)
-    with _secrets_hidden(parsed), cache.scratch() as scratch:
+    key = encryption.Key(encrypt) if encrypt else None
+    with _secrets_hidden(parsed), cache.scratch() as scratch, ExitStack() as stack:
+        if baseline is not None:
+            opened = (stack.enter_context(_baseline(output_folder(r.name, baseline, several), encrypt)) for r in parsed)
+            parsed = [replace(recipe, baseline=folder) for recipe, folder in zip(parsed, opened, strict=True)]
         with closing(_executor(jobs, ray)) as executor:
             plans = [
                 Plan(executor.place(r), Store(r, cache), scratch / f"recipe{n}", rerun) for n, r in enumerate(parsed)
@@ -61,8 +64,10 @@ def run_all(
             known = {name for plan in plans for step in plan.steps.values() for name in step.aliases}
             if unknown := [name for name in rerun if name not in known]:
                 raise InputError(f"--rerun: there is no step `{unknown[0]}`. {suggest(unknown[0], known)}")
+            if key:
+                _require_encryptable(plans)
             _execute(plans, executor, listener)
-        releases = [assemble(plan) for plan in plans]
+        releases = [assemble(plan, key, scratch) for plan in plans]
         errors = []
         for release, destination in zip(releases, destinations, strict=True):
             if error := _write(release, destination, signer):
@@ -81,6 +86,30 @@ def output_folder(name: str, out: Location, several: bool = False) -> str:
     if out is None:
         return f"out/{name}"
     return f"{str(out).rstrip('/')}/{name}" if several else str(out)
+
+
+def _baseline(location: str, key: Location) -> AbstractContextManager[Path]:
+    """An encrypted one is opened with the key that the new release gets."""
+    root = located(location)
+    manifest = read_manifest(root)
+    if manifest.encryption and not key:
+        raise InputError(
+            "the baseline is encrypted. Name its key's file with `--encrypt`, which the new release gets too."
+        )
+    return encryption.in_clear(root, manifest, key if manifest.encryption else None)
+
+
+def _require_encryptable(plans: Sequence[Plan]) -> None:
+    for step in (step for plan in plans for step in plan.steps.values()):
+        if "package" in step.definition.gives and getattr(step.options, "format", None) != oci.FORMAT:
+            raise InputError(
+                f"--encrypt: a server cannot decrypt, so `{step.id}` would hold the engine in clear. "
+                "Remove that entry, or give it `format: oci`."
+            )
+        if step.target and not step.target.runtime.reads_onnx:
+            raise InputError(
+                f"--encrypt: PyTorch unpacks an engine of {step.target.backend} to disk. Use another target."
+            )
 
 
 @contextmanager

@@ -87,7 +87,11 @@ def prepare(options: BuildEntry, setting: Setting) -> Uses:
         tools=(runtime.offline_tools or ()) if offline else runtime.tools,
         device=None if offline else target.hardware(),
         facts=BuildFacts(
-            target.backend, target.gpu, target.device, offline, runtime.gpu and "triton" in setting.formats
+            target.backend,
+            target.gpu,
+            target.device,
+            offline,
+            runtime.gpu and bool({"triton", "oci"} & setting.formats),
         ),
         implied={"profiles": Implied("shapes")} if runtime.gpu and "profiles" not in setting.upstream else {},
         # A GPU build picks kernels by timing them.

@@ -1,35 +1,50 @@
-"""`package`: an engine that has passed its gates, as a Triton model repository or a DeepStream configuration."""
+"""`package`: an engine that has passed its gates, for Triton, for DeepStream, or in an OCI artifact."""
 
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from calibration.precisions import INT8
-from optimizer.api import Context, Pass, Setting, Uses
-from optimizer.backends import backend
+from optimizer.api import Artifact, Context, Pass, Setting, Uses
+from optimizer.backends import Engine, backend
 from optimizer.data import tables
 from optimizer.data.images import Images
 from optimizer.errors import InputError
 from optimizer.frameworks.companions import Companions
 from optimizer.options import AnyCase
-from optimizer.serving import deepstream, triton
+from optimizer.serving import deepstream, repository, triton, versions
 from optimizer.serving.deepstream import DeepStreamOptions
 from optimizer.serving.triton import TritonOptions
 from optimizer.system.targets import Target
+from optimizer.tensors import signature
+
+
+def _release(value: Any) -> Any:
+    """YAML reads Triton's 25.10 as the number 25.1."""
+    if isinstance(value, int | float):
+        return f"{value:.2f}" if value >= 20 else f"{value:.1f}"
+    return value
 
 
 class PackageOptions(TritonOptions, DeepStreamOptions):
-    format: Annotated[Literal["triton", "deepstream"], AnyCase] = "triton"
-    """What is to serve the engine."""
+    format: Annotated[Literal["triton", "deepstream", "oci"], AnyCase] = "triton"
+    """What is to serve the engine. `oci` is the whole release as an artifact, with a Dockerfile for Triton."""
+    server: (
+        Annotated[str, Field(pattern=r"^\d+\.\d+$"), BeforeValidator(_release, json_schema_input_type=str | float)]
+        | None
+    ) = None
+    """The release of Triton's container or of DeepStream, such as `25.06` or `9.2`. The run warns if it cannot load
+    the engine."""
 
     @model_validator(mode="after")
     def _for_this_format(self) -> PackageOptions:
-        other = DeepStreamOptions if self.format == "triton" else TritonOptions
+        other = TritonOptions if self.format == "deepstream" else DeepStreamOptions
         if stray := sorted(self.model_fields_set & other.model_fields.keys()):
             raise ValueError(f"`{stray[0]}` has no effect on a {self.format} package. Remove it.")
         return self
@@ -42,53 +57,124 @@ class PackageFacts:
     classes: Sequence[str] = ()
 
 
-def _require_support(format: str, target: Target) -> None:
-    if not (backend(target).triton if format == "triton" else backend(target).deepstream):
-        raise InputError(f"{format} cannot load an engine of {target.backend}. Give this entry a `target` that it can.")
+def _require_support(options: PackageOptions, target: Target) -> None:
+    """An OCI artifact needs no server, unless it has options for one."""
+    served = options.format != "oci" or options.model_fields_set - {"format"}
+    if served and not (backend(target).deepstream if options.format == "deepstream" else backend(target).triton):
+        server = versions.DEEPSTREAM if options.format == "deepstream" else versions.TRITON
+        raise InputError(
+            f"{server.lower()} cannot load an engine of {target.backend}. Give this entry a `target` that it can."
+        )
+    triton.check(target, options)
 
 
-def prepare(options: PackageOptions, setting: Setting) -> Uses:
-    if setting.target:
-        _require_support(options.format, setting.target)
-    if options.format == "triton":
-        return Uses(facts=PackageFacts(name=options.name or setting.name), local=True)
+def _for_triton(options: PackageOptions, setting: Setting) -> Uses:
+    data = setting.data.get(setting.judged_data)
+    has_items = data is not None and data.raw
+    if options.raw and not has_items:
+        raise InputError("`raw` serves items as they were validated, so it needs `images`, `text` or `audio` data.")
+    raw = setting.task is not None and has_items if options.raw is None else options.raw
+    facts = PackageFacts(name=options.name or setting.name)
+    return Uses(facts=facts, implied=setting.task_step() if raw else {}, local=True)
+
+
+def _for_deepstream(options: PackageOptions, setting: Setting) -> Uses:
     data = setting.data[setting.data_set(options.data)]
     if not isinstance(data, Images):
         raise InputError(
             f"DeepStream's preprocessing is derived from an `images` data set, and `{options.data}` is none."
         )
     deepstream.check(data)
-    classes: Sequence[str]
+    if getattr(setting.upstream.get("fold"), "preprocess", False):
+        raise InputError(deepstream.FOLDED_PIXELS)
+    if setting.target and backend(setting.target).deepstream == "model-engine-file":
+        build = setting.upstream.get("engine")
+        deepstream.check_plan(
+            version_compatible=getattr(build, "version_compatible", False), plugins=getattr(build, "plugins", ())
+        )
     if options.labels:
-        classes = tables.class_names(options.labels)
+        facts = PackageFacts(classes=tables.class_names(options.labels))
     else:
-        of_model = Companions(setting.model, setting.folder).classes()
-        classes = data.class_names() or of_model
-    return Uses(data={"images": options.data}, facts=PackageFacts(classes=classes), local=True)
+        facts = PackageFacts(classes=data.class_names() or Companions(setting.model, setting.folder).classes())
+    return Uses(facts=facts, implied=setting.task_step(options.data), takes=("original",), local=True)
+
+
+def prepare(options: PackageOptions, setting: Setting) -> Uses:
+    if setting.target:
+        _require_support(options, setting.target)
+    return (_for_deepstream if options.format == "deepstream" else _for_triton)(options, setting)
+
+
+def check(options: PackageOptions, model: Mapping[str, Any], data: object) -> None:
+    if options.format == "deepstream":
+        deepstream.check_inputs(signature.from_json(model["inputs"]))
+
+
+def _task(engine: Engine, context: Context[PackageFacts]) -> Artifact | None:
+    if "task" not in context.inputs:
+        return None
+    return context.inputs["fold" if engine.description.folded else "task"]
+
+
+def _require_fixed_outputs(engine: Engine, context: Context[PackageFacts]) -> None:
+    from calibration.graphs.graph import DATA_DEPENDENT
+
+    first = 1 if engine.description.batched else 0
+    free = [t for t in engine.description.outputs if any(isinstance(size, str) for size in (t.shape or "??")[first:])]
+    if free and (found := DATA_DEPENDENT & {node.op_type for node in context.load_model("original").graph.all_nodes()}):
+        raise InputError(
+            f"nvinfer needs outputs of fixed size, and {min(found)} makes that of {free[0]} depend on the data. "
+            "Export the model without it, and let `fold` add the decoding."
+        )
+
+
+def _write_deepstream(options: PackageOptions, engine: Engine, context: Context[PackageFacts], folder: Path) -> None:
+    if engine.description.asked == INT8.name and not engine.target.runtime.gpu:
+        raise InputError("TensorRT cannot parse INT8 that was made for a CPU. Use the target `tensorrt`.")
+    _require_fixed_outputs(engine, context)
+    task = _task(engine, context)
+    assert task is not None
+    files, warnings = deepstream.configure(engine, task.processor, context.facts.classes, options)
+    context.warnings += warnings
+    for path in engine.files:
+        shutil.copyfile(path, folder / path.name)
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8", newline="\n")
+
+
+def _write_triton(options: PackageOptions, engine: Engine, context: Context[PackageFacts], folder: Path) -> None:
+    task, models = _task(engine, context), folder / "models" if options.format == "oci" else folder
+    context.warnings += repository.write(models, engine, context.facts.name, task.folder if task else None, options)
+    if options.format == "oci":
+        release = options.server or versions.suitable(engine, versions.TRITON)
+        text = repository.dockerfile(models, release, engine.description.runtime)
+        (folder / "Dockerfile").write_text(text, encoding="utf-8", newline="\n")
 
 
 def run(options: PackageOptions, context: Context[PackageFacts]) -> None:
-    engine = context.inputs["engine"].engine
-    folder = context.output("package")
-    _require_support(options.format, engine.target)
-    if options.format == "triton":
-        config, warnings = triton.configure(engine, context.facts.name, options)
-        files = {f"{context.facts.name}/config.pbtxt": config}
-        home = folder / context.facts.name / "1"
+    engine, folder = context.inputs["engine"].engine, context.output("package")
+    _require_support(options, engine.target)
+    context.describe("package", format=options.format, requires=engine.description.runtime, server=options.server)
+    if options.format == "deepstream":
+        _write_deepstream(options, engine, context, folder)
+        is_plan = backend(engine.target).deepstream == "model-engine-file"
+        warning = versions.warning(engine, versions.DEEPSTREAM, options.server) if is_plan else None
+    elif backend(engine.target).triton:
+        _write_triton(options, engine, context, folder)
+        warning = versions.warning(engine, versions.TRITON, options.server)
     else:
-        data = context.data["images"]
-        assert isinstance(data, Images)
-        if engine.description.asked == INT8.name and not engine.target.runtime.gpu:
-            raise InputError("TensorRT cannot parse INT8 that was made for a CPU. Use the target `tensorrt`.")
-        files, warnings = deepstream.configure(engine, data, context.facts.classes, options)
-        home = folder
-    home.mkdir(parents=True, exist_ok=True)
-    for path in engine.files:
-        shutil.copyfile(path, home / path.name)
-    for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8", newline="\n")
-    context.describe("package", format=options.format)
-    context.warnings += warnings
+        warning = f"Triton cannot load an engine of {engine.target.backend}, so the artifact has no Dockerfile"
+    if warning:
+        context.warnings.append(warning)
 
 
-PASS = Pass(PackageOptions, run, takes=("engine",), gives=("package",), prepare=prepare, awaits_gates=True)
+PASS = Pass(
+    PackageOptions,
+    run,
+    takes=("engine",),
+    may_take=("fold",),
+    gives=("package",),
+    prepare=prepare,
+    check=check,
+    awaits_gates=True,
+)

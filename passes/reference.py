@@ -8,17 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optimizer.api import MODEL, Context, InputPath, Options, Pass, Setting, Uses
+from optimizer.data import Batch
 from optimizer.errors import InputError
 from optimizer.metrics.reference import (
     CORNER_INPUTS,
     CORNER_OUTPUTS,
-    EXTRAS,
     INPUTS,
-    LABELS,
-    OUTPUTS,
     ReferenceDescription,
-    padding_extras,
     sequences,
+    write,
 )
 from optimizer.storage import onnx_files
 from optimizer.system.lazy import np
@@ -161,25 +159,22 @@ def run(options: ReferenceOptions, context: Context[ReferenceFacts]) -> None:
     samples = CornerSamples()
     with (
         _stored(stored, names) if stored else _computed(options, context, names) as compute,
-        arrays.writing(folder / OUTPUTS) as write_outputs,
         arrays.writing(folder / INPUTS) as write_inputs,
-        arrays.writing(folder / LABELS) as write_labels,
-        arrays.writing(folder / EXTRAS) as write_extras,
     ):
-        for batch in data.batches(inputs):
-            write_outputs(outputs := compute(batch.feed))
-            write_extras(batch.extras | padding_extras(batch.feed))
+
+        def observed(feed: Feed) -> Feed:
+            outputs = compute(feed)
             if options.keep_inputs:
-                write_inputs(batch.feed)
-            if batch.labels is not None:
-                write_labels({"labels": batch.labels})
-            if not described.sizes:
-                described.spans = {n: [float(a.min()), float(a.max())] for n, a in batch.feed.items() if _real(a)}
-                described.random_nodes = [] if stored else _random_nodes(context, outputs, compute(batch.feed))
-            described.sizes.append(feeds.batch_size(batch.feed))
-            described.fingerprints += batch.fingerprints()
-            described.input_bytes += sum(array.nbytes for array in batch.feed.values())
-            samples.add(batch.feed)
+                write_inputs(feed)
+            if not described.input_bytes:
+                described.spans = {n: [float(a.min()), float(a.max())] for n, a in feed.items() if _real(a)}
+                described.random_nodes = [] if stored else _random_nodes(context, outputs, compute(feed))
+            described.fingerprints += Batch(feed).fingerprints()
+            described.input_bytes += sum(array.nbytes for array in feed.values())
+            samples.add(feed)
+            return outputs
+
+        described.sizes = write(folder, observed, data.batches(inputs))
         # A cache's corners depend on each other, so `parity` decodes up to them instead.
         spans = [] if original.model.generation else context.profiles
         _write_corners(samples.run((lambda _: {}) if stored else compute, spans), described, folder)

@@ -1,11 +1,13 @@
 """`regression`: the engine against the release in production, in accuracy, latency and size.
 
 The baseline's stored figures are never used. Its engine runs again, here and on the same samples, taking turns.
+Where the two releases prepare or decode otherwise, each starts from the raw samples and is judged by their labels.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,14 +17,23 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveFloat
 
+from calibration.precisions import INT8
 from optimizer.api import Artifact, Context, Gate, Pass, Setting, Uses, Verdict
-from optimizer.backends import Engine, timing
+from optimizer.backends import Engine, Runner, timing
 from optimizer.backends.description import EngineDescription
+from optimizer.data import Batch
 from optimizer.errors import InputError
+from optimizer.metrics import reference
 from optimizer.metrics.limits import Floor, Metrics, NonNegative
+from optimizer.metrics.processor import Processor
+from optimizer.metrics.reference import Reference
+from optimizer.metrics.task import Task
+from optimizer.metrics.tolerances import TOLERANCES
 from optimizer.release.loading import engine_problems, pick, published_engine, read_manifest
 from optimizer.release.manifest import EngineEntry
-from optimizer.tensors import feeds
+from optimizer.storage import digests
+from optimizer.system.lazy import np
+from optimizer.tensors import feeds, profiles
 from optimizer.tensors.arrays import Feed
 from passes import parity
 from passes.parity import AccuracyOptions, Measuring, ParityOptions
@@ -32,6 +43,8 @@ if TYPE_CHECKING:
     from optimizer.metrics.recording import Recording
 
 _DROP = 0.01
+# The baseline's evaluation: beside the new model's reference, or by itself.
+_ALIKE, _APART = "baseline", "apart"
 
 
 class RegressionOptions(AccuracyOptions):
@@ -56,6 +69,8 @@ class RegressionFacts:
     # An `EngineDescription` as JSON.
     description: dict[str, Any] = field(default_factory=dict)
     measuring: Measuring | None = None
+    # The folder of its `Processor`, which releases before the `task` key lack.
+    task: Path | None = None
 
 
 def inherit(options: RegressionOptions, gate: ParityOptions) -> RegressionOptions:
@@ -95,27 +110,108 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     described = {key: value for key, value in engine.to_json().items() if key in EngineDescription.model_fields}
     target = replace(Engine(folder, EngineDescription.model_validate(described)).target, node=setting.targets[0].node)
     tools = [*uses.tools, *target.runtime.tools]
-    facts = RegressionFacts(folder, engine.id, described, uses.facts)
+    task = (setting.baseline / engine.task).absolute() if engine.task else None
+    facts = RegressionFacts(folder, engine.id, described, uses.facts, task)
     return replace(uses, facts=facts, tools=tools, alone=True, require=target.require)
 
 
-def _accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation]) -> Verdict:
-    from optimizer.metrics import defaults, gates, summary
+def _label_scores(evaluation: Evaluation) -> Metrics | None:
+    from optimizer.metrics import defaults
 
-    new, old = evaluations["engine"], evaluations["baseline"]
+    limits = defaults.task_limits(TOLERANCES[INT8.name], evaluation)
+    scores: dict[str, Any] = {n: limits[n] for n in limits if (score := evaluation.task_score(n)) and score.labelled}
+    return Metrics(**(scores | defaults.label_scores(evaluation, _DROP))).as_drops(_DROP)
+
+
+def _accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation]) -> Verdict:
+    from optimizer.metrics import gates, summary
+
+    new, old = evaluations["engine"], evaluations.get(_ALIKE) or evaluations[_APART]
     if old.non_finite:
         raise InputError("the baseline gives NaN or infinity on this data, so the two do not compare.")
-    scores: dict[str, Any] = defaults.label_scores(new, _DROP) or {"cosine": (Floor(max_drop=_DROP),)}
-    metrics = options.metrics or Metrics(**scores)
+    measured = {"metrics": summary.figures(old, [])}
+    metrics = options.metrics or _label_scores(new)
+    if metrics is None and _APART in evaluations:
+        unjudged = "the baseline prepares or decodes samples otherwise, and there are no labels to say which is better"
+        return Verdict([], measured, [unjudged])
+    metrics = metrics or Metrics(cosine=(Floor(max_drop=_DROP),))
     judged = [gates.finite_gate(new)] if new.non_finite else gates.judge(metrics, new, options.confidence, before=old)
     named = [replace(g, name=f"baseline_{g.name}", failure=f"against the baseline, {g.failure}") for g in judged]
-    return Verdict(named, {"metrics": summary.figures(old, [])}, gates.caveats(metrics, named))
+    return Verdict(named, measured, gates.caveats(metrics, named))
 
 
 def _recording(options: RegressionOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
     from optimizer.metrics.recording import Recording
 
     return Recording(folder, parity.reference_for(artifacts), options.request(artifacts), partial(_accuracy, options))
+
+
+def _own_processor(context: Context[RegressionFacts]) -> Processor | None:
+    """The baseline's, if the samples are raw and it takes them otherwise than the engine does."""
+    data, folder = context.data["validation"], context.facts.task
+    if not data.raw:
+        return None
+    if folder is None:
+        context.warnings.append(
+            "the baseline holds no preprocessing, so it is fed as this engine is, and a change to that goes unseen"
+        )
+        return None
+    ours = context.inputs["fold" if context.inputs["engine"].engine.description.folded else "task"].folder
+    if digests.listing(folder).items() <= digests.listing(ours).items():
+        return None
+    processor = Processor.restored(folder)
+    return processor if processor.preparation.kind == data.kind else None
+
+
+def _batches_for(baseline: Engine, processor: Processor, context: Context[RegressionFacts]) -> Iterator[Batch]:
+    """The samples as the baseline prepares them, with their classes in its order."""
+    preparation = processor.preparation
+    data = context.data["validation"].model_copy(update=dict(preparation))
+    ours, theirs = (list(getattr(p.task, "labels", ())) for p in (context.inputs["task"].processor, processor))
+    order = np.array([theirs.index(name) for name in ours]) if ours != theirs and set(ours) == set(theirs) else None
+    for batch in data.batches(profiles.narrowed(baseline.inputs, baseline.profiles)):
+        if order is not None and batch.labels is not None and batch.labels.dtype.kind == "i":
+            yield replace(batch, labels=np.where(batch.labels < 0, batch.labels, order[batch.labels.clip(0)]))
+        else:
+            yield batch
+
+
+def _record_apart(recording: Recording, task: Task, run: Callable[[Feed], Feed], batches: Iterable[Batch]) -> None:
+    """The baseline is its own reference, since its outputs need not line up with the new model's."""
+    from optimizer.metrics.recording import Recording
+
+    with tempfile.TemporaryDirectory() as scratch:
+        sizes = reference.write(Path(scratch), run, batches)
+        own = Reference(Path(scratch), recording.reference.description.model_copy(update={"sizes": sizes}))
+        outputs = own.read(reference.OUTPUTS)
+        apart = Recording(recording.folder, own, replace(recording.request, task=task), recording.judge)
+        apart.record({_APART: lambda _: next(outputs)}, lambda: [{}] * len(sizes), corners=False)
+
+
+def _require_alike(new: EngineDescription, old: EngineDescription, sides: Iterable[str]) -> None:
+    for side in sides:
+        ours, theirs = ({(t.name, t.dtype) for t in getattr(described, side)} for described in (new, old))
+        if ours != theirs:
+            raise InputError(
+                f"the baseline's {side} are {sorted(theirs)}, and these are {sorted(ours)}, so they do not compare."
+            )
+
+
+def _latencies(
+    engines: Sequence[Engine], runners: Sequence[Runner], given: Sequence[Feed], seconds: float | None
+) -> list[float]:
+    """In milliseconds, on the typical shape of the first engine, or as much of that batch as both take whole."""
+    typical = feeds.typical(given[0], engines[0].inputs, engines[0].profiles)
+    size = feeds.batch_size(typical)
+    other = typical if given[1] is given[0] else feeds.resized(given[1], size)
+    other = next(feeds.rebatch(other, engines[1].inputs, engines[1].profiles))[0]
+    feed = feeds.resized(typical, feeds.batch_size(other))
+    whole = next(feeds.rebatch(feed, engines[0].inputs, engines[0].profiles))[0] is feed
+    sides = list(zip(engines, runners, (feed, other), strict=True))
+    resident = [timer for engine, runner, own in sides if whole and (timer := engine.resident(runner, own))]
+    calls = (e.timed(runner, own) if whole else partial(e.fitted(runner), own) for e, runner, own in sides)
+    timers = resident if len(resident) == 2 else list(map(timing.wall_clock, calls))
+    return [1000 * median(times) for times in timing.take_turns(timers, seconds=seconds, warmup=3)]
 
 
 def _as_baseline(run: Callable[[Feed], Feed]) -> Callable[[Feed], Feed]:
@@ -136,29 +232,31 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
     own = context.inputs["engine"].engine.description
     baseline = EngineDescription.model_validate(context.facts.description)
     engines = [context.inputs["engine"].engine, Engine(context.facts.folder, baseline)]
-    for side in ("inputs", "outputs"):
-        new, old = ({(t.name, t.dtype) for t in getattr(described, side)} for described in (own, baseline))
-        if new != old:
-            raise InputError(
-                f"the baseline's {side} are {sorted(old)}, and these are {sorted(new)}, so they do not compare."
-            )
-    recording = _recording(options, context.inputs, context.output("gate"))
+    recording, processor = _recording(options, context.inputs, context.output("gate")), _own_processor(context)
+    if processor is None:
+        _require_alike(own, baseline, ("inputs", "outputs"))
+    elif not recording.request.scored_by:
+        _require_alike(own, baseline, ("outputs",))
 
     def batches() -> Iterator[Feed]:
         return (batch.feed for batch in data.batches(recording.reference.inputs))
 
     with ExitStack() as stack:
         runners = [stack.enter_context(closing(engine.load())) for engine in engines]
-        sides = {"engine": engines[0].fitted(runners[0]), "baseline": _as_baseline(engines[1].fitted(runners[1]))}
+        sides, old = {"engine": engines[0].fitted(runners[0])}, _as_baseline(engines[1].fitted(runners[1]))
+        first = theirs = next(batches())
+        if processor is None:
+            sides[_ALIKE] = old
+        else:
+            prepared = _batches_for(engines[1], processor, context)
+            theirs = next(_batches_for(engines[1], processor, context)).feed
+            # The user's functions decode both engines alike, and need both beside one reference.
+            if recording.request.functions:
+                sides[_ALIKE] = lambda _: old(next(prepared).feed)
+            else:
+                _record_apart(recording, processor.task, old, prepared)
         context.reusable = recording.record(sides, batches, corners=False)
-        # A batch that both engines take whole.
-        feed = feeds.typical(next(batches()), engines[0].inputs, engines[0].profiles)
-        feed = next(feeds.rebatch(feed, engines[1].inputs, engines[1].profiles))[0]
-        whole = next(feeds.rebatch(feed, engines[0].inputs, engines[0].profiles))[0] is feed
-        resident = [timer for runner in runners if whole and (timer := runner.resident(feed))]
-        calls = (partial(r.run if whole else e.fitted(r), feed) for e, r in zip(engines, runners, strict=True))
-        timers = resident if len(resident) == 2 else list(map(timing.wall_clock, calls))
-        latencies = [1000 * median(seconds) for seconds in timing.take_turns(timers, seconds=options.seconds, warmup=3)]
+        latencies = _latencies(engines, runners, (first, theirs), options.seconds)
     same = (own.sha256, own.bytes, own.settings) == (baseline.sha256, baseline.bytes, baseline.settings)
     measured = {"id": context.facts.id, "sha256": baseline.sha256, "bytes": baseline.bytes, "latency_ms": latencies[1]}
     context.describe("gate", baseline=measured, latency_ms=latencies[0], same=same)
@@ -186,6 +284,7 @@ PASS = Pass(
     RegressionOptions,
     run,
     takes=("engine",),
+    may_take=("fold",),
     gives=("gate",),
     prepare=prepare,
     check=parity.check,

@@ -105,7 +105,7 @@ def spared(
 def left_in_float(
     options: SearchOptions, lowering: Lowering, context: Context[SearchFacts], most: float
 ) -> dict[str, str] | None:
-    """The layers that the budget, or else the step's check of itself, spares, with why. None if the budget is missed."""
+    """The layers that the budget, or else the step's own check, spares, with why. None if the budget is missed."""
     from optimizer.tuning import search
 
     if not options.searches:

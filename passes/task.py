@@ -12,6 +12,7 @@ from typing import Any
 
 from optimizer.api import MODEL, Context, Pass, Setting, Uses
 from optimizer.data import PREPARATIONS, DataSet, Preparation, preparation_of
+from optimizer.data.preprocessing import Preprocessing
 from optimizer.errors import InputError
 from optimizer.frameworks.companions import Companions
 from optimizer.metrics.processor import Processor
@@ -30,11 +31,19 @@ class TaskFacts:
     code: str
     # Whether a task may choose how images are prepared.
     guesses: bool
+    for_deepstream: bool = False
 
 
 def prepare(options: ForData, setting: Setting) -> Uses:
     task = setting.task
-    facts = TaskFacts(setting.model, task, task.name if task else None, registry.tasks_code(), setting.guesses)
+    facts = TaskFacts(
+        setting.model,
+        task,
+        task.name if task else None,
+        registry.tasks_code(),
+        setting.guesses,
+        "deepstream" in setting.formats,
+    )
     return Uses(data={"validation": setting.data_set(options.data)}, facts=facts, local=True)
 
 
@@ -134,7 +143,10 @@ def run(options: ForData, context: Context[TaskFacts]) -> None:
         context.warnings.append(
             f"the preprocessing is a guess ({_spelt(guess)}). Check it against how the model was trained, and {way_out}"
         )
-    stored = Processor(task, preparation.with_defaults(defaults), data.raw).store(context.output("task"))
+    preparation = preparation.with_defaults(defaults)
+    if facts.for_deepstream and isinstance(preparation, Preprocessing) and (size := preparation.frame(clues.inputs[0])):
+        task = task.for_deepstream(size)
+    stored = Processor(task, preparation, data.raw).store(context.output("task"))
     context.describe("task", task=stored, choices=choices, guessed=sorted(guess), code=facts.code)
     context.describe("preparation", items=preparation.kind, options=defaults)
     context.discovered |= files.looked_for

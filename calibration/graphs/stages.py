@@ -26,9 +26,9 @@ def _handed_over(model: ir.Model, once: Collection[str]) -> list[ir.Value]:
     # Sizes are read again, and a Q/DQ pair stays beside the layer that it is for.
     for value in waiting:
         assert value is not None
-        node = value.producer()
-        assert node is not None
-        if value.dtype and value.dtype.is_floating_point() and node.op_type != "DequantizeLinear":
+        producer = value.producer()
+        assert producer is not None
+        if value.dtype and value.dtype.is_floating_point() and producer.op_type != "DequantizeLinear":
             found[value] = None
         else:
             waiting += [v for v in node.inputs if v in costly]

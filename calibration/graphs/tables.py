@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir._core import Usage
 
 from calibration.graphs.graph import Array, Editor, attribute, constant, name_of, tidy
 
@@ -30,11 +31,11 @@ class Table:
         return found
 
 
-def _looks_up(use: ir.Usage) -> bool:
+def _looks_up(use: Usage) -> bool:
     return use.node.op_type == "Gather" and use.idx == 0 and attribute(use.node, "axis", 0) == 0
 
 
-def _heads(use: ir.Usage) -> list[ir.Node]:
+def _heads(use: Usage) -> list[ir.Node]:
     if use.node.op_type != "Transpose" or use.node.outputs[0].is_graph_output():
         return []
     readers = use.node.outputs[0].uses()

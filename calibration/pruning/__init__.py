@@ -43,7 +43,7 @@ def refitted(layer: Layer, inputs: Inputs, blocks: Array) -> Refitted:
 
 
 class Pruner:
-    """A subclass fills in `chosen` and their `refits`. Each is a set of layers that change together, under the name of one of them."""
+    """A subclass fills in `chosen` and their `refits`. Each is a set of layers, under the name of one of them."""
 
     def __init__(self, model: ir.Model, statistics: Statistics) -> None:
         self.model, self.statistics = model, statistics

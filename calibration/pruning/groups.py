@@ -57,7 +57,7 @@ def _passes_channels(node: ir.Node, axis: int) -> bool:
         return axis == 1 and operand(node, 3) is None and is_constant(operand(node, 2))
     if node.op_type in _FLATTENING:
         flat = _rank(result) == 2 and _rank(source) > 1 and set(list(source.shape or ())[2:]) <= {1}
-        return axis == 1 and flat and (source.shape or ())[1] == (result.shape or ())[1]
+        return axis == 1 and flat and list(source.shape or ())[1] == list(result.shape or ())[1]
     layer = as_layer(node)
     return axis == 1 and (node.op_type in _SPATIAL or (layer is not None and _is_depthwise(layer)))
 

@@ -255,7 +255,8 @@ def fold_scales(
     `divisors_for` gets those of the group that `readers` read. Returns each changed tensor's divisors, and all the
     tensors that could have been changed.
     """
-    editor, folded = Editor(model), {}
+    editor = Editor(model)
+    folded: dict[str, Array] = {}
     by_output = {name_of(layer.output): layer for layer in layers.values()}
     foldable: set[str] = set()
     for axis in (1, -1):

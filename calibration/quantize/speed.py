@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from math import prod
+from typing import Any
 
 import networkx as nx
 import onnx_ir as ir
@@ -35,7 +36,8 @@ def _network(
     times: KernelTimes,
 ) -> nx.DiGraph:
     """A cut between `_INTEGERS` and `_FLOATS` is a choice of kernels, and its capacity is the time that they take."""
-    network, kernels = nx.DiGraph(), {}
+    network = nx.DiGraph()
+    kernels: dict[ir.Node | None, Any] = {}
     network.add_nodes_from((_INTEGERS, _FLOATS))
 
     def link(first: object, second: object, time: float) -> None:

@@ -73,8 +73,14 @@ class Ends:
         if sizes is None:
             self._editor.detach_output(next(old for old in outputs if old.name == name), value)
             return
+        self.give_too(value, name, sizes)
+        while len(outputs) > 1:
+            outputs.pop(0)
+
+    def give_too(self, value: ir.Value, name: str, sizes: Sequence[int]) -> None:
+        outputs = self.model.graph.outputs
         value.name, value.shape = self._editor.fresh(name), ir.Shape([(outputs[0].shape or [None])[0], *sizes])
-        outputs.clear()
+        value.dtype = FLOAT
         outputs.append(value)
 
     def columns(self, value: ir.Value, start: int, end: int = 2**31 - 1) -> ir.Value:

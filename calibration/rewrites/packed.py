@@ -6,6 +6,7 @@ In the standard form, such weights pass a DequantizeLinear, which would expand a
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -68,7 +69,7 @@ def _look_up(editor: Editor, node: ir.Node, packed: _Packed) -> None:
     name, dtype = name_of(node), packed.scales.dtype
     assert dtype is not None
 
-    def add(op_type: str, *inputs: ir.Value | Array, **attributes: int) -> ir.Value:
+    def add(op_type: str, *inputs: ir.Value | Array, **attributes: Any) -> ir.Value:
         values = [each if isinstance(each, ir.Value) else editor.constant(f"{name}/constant", each) for each in inputs]
         return editor.add(op_type, values, f"{name}/{op_type.lower()}", None, graph=node.graph, **attributes)
 

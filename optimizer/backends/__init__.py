@@ -150,8 +150,10 @@ class TritonSettings:
     accelerators: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # Triton must be told of the engine's profiles, and of its inputs that are shapes.
     has_profiles: bool = False
-    # If not, the model's int64 inputs and outputs are int32 in the engine.
-    has_int64: bool = True
+    # The model's types that the engine holds as others.
+    types: Mapping[str, str] = field(default_factory=dict)
+    # It takes a scalar as one value on one axis, which is the only way that a configuration can state one.
+    has_scalars: bool = False
     # The settings that Triton has no words for.
     warnings: Sequence[str] = ()
 
@@ -211,13 +213,17 @@ class Engine:
     def load(self) -> Runner:
         self.target.require()
         try:
-            return _EncoderDecoder(*self.graphs) if self.description.graphs else backend(self.target).load(self)
+            return self.runner(backend(self.target).load)
         except ValidationError as error:
             problem = error.errors()[0]
             name = ".".join(map(str, problem["loc"]))
             raise InputError(
                 f"the engine's setting `{name}` is damaged ({problem['msg']}). Copy or build the release again."
             ) from error
+
+    def runner(self, load_graph: Callable[[Engine], Runner]) -> Runner:
+        """Of the whole engine, given a way to run each of its `graphs`."""
+        return _EncoderDecoder(self.graphs, load_graph) if self.description.graphs else load_graph(self)
 
     def fitted(self, runner: Runner) -> Callable[[Feed], Feed]:
         """Runs batches of any size, split or padded as the engine needs."""
@@ -253,9 +259,9 @@ class Engine:
 class _EncoderDecoder(Runner):
     """Runs as the one graph that both were cut from. A text's first call, whose cache is empty, runs the encoder."""
 
-    def __init__(self, encoder: Engine, decoder: Engine) -> None:
-        self._graphs = encoder, decoder
-        self._runners = Shared(encoder.load()), Shared(decoder.load())
+    def __init__(self, graphs: Sequence[Engine], load_graph: Callable[[Engine], Runner]) -> None:
+        self._graphs = graphs
+        self._runners = [Shared(load_graph(graph)) for graph in graphs]
         self._thread = local()
 
     def run(self, feed: Feed) -> Feed:
@@ -287,6 +293,8 @@ class Backend:
     options: type[BuildOptions] = BuildOptions
     # None where Triton cannot load its engines.
     triton: Callable[[Engine], TritonSettings] | None = None
+    # Whether Triton's backend for it takes batches of any size up to a limit.
+    triton_batches: bool = True
     # The key under which DeepStream loads its engines, if it can.
     deepstream: Literal["model-engine-file", "onnx-file"] | None = None
     # The fields of its `Settings` that list more files to load, and those that mean native code when they are set.

@@ -195,4 +195,12 @@ def triton(engine: Engine) -> TritonSettings:
     )
 
 
-BACKEND = Backend(build=build, load=Runner, survey=survey, profile=profile, options=OpenVinoOptions, triton=triton)
+BACKEND = Backend(
+    build=build,
+    load=Runner,
+    survey=survey,
+    profile=profile,
+    options=OpenVinoOptions,
+    triton=triton,
+    triton_batches=False,
+)

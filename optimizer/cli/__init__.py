@@ -37,14 +37,15 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parents = (argparse.ArgumentParser(add_help=False) for _ in range(7))
-    as_json, cached, recipe, adjusted, working, release, compared = parents
+    parents = (argparse.ArgumentParser(add_help=False) for _ in range(8))
+    as_json, cached, recipe, adjusted, working, release, compared, encrypted = parents
     as_json.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
     cached.add_argument(
         "--cache-dir", metavar="DIR", help="a folder or URL. Default: $OPTIMIZE_CACHE_DIR, or the user's cache"
     )
     recipe.add_argument("recipe", type=Path, metavar="RECIPE")
-    release.add_argument("folder", metavar="DIR", help="an output folder, or its URL")
+    release.add_argument("folder", metavar="DIR", help="an output folder, its URL, or an OCI layout that holds it")
+    encrypted.add_argument("--decrypt", metavar="FILE", help="the key that `run --encrypt` was given")
     compared.add_argument("--baseline", metavar="DIR", help="also gate against this release, which is measured again")
     adjusted.add_argument(
         "--set", type=_assignment, action="append", default=[], metavar="KEY=VALUE", help="override a variable"
@@ -85,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("recipes", nargs="+", type=Path, metavar="RECIPE")
     run.add_argument("--out", metavar="DIR", help="a folder or URL (default: out/NAME). Several recipes go to DIR/NAME")
     run.add_argument("--sign", metavar="KEY", help="sign the release with this private key")
+    run.add_argument("--encrypt", metavar="FILE", help="encrypt engines and samples with this key of 64 hex digits")
     run.add_argument("--junit", type=Path, metavar="FILE", help="write the gates as JUnit XML")
     run.add_argument("--summary", type=Path, metavar="FILE", help="write a Markdown summary")
     run.add_argument("--mlflow", metavar="URI", help="log the run to this MLflow tracking store")
@@ -115,12 +117,12 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument(
         "--model", type=Path, metavar="ONNX", help="the model that a plan or layer JSON was built from"
     )
-    verify = add("verify", "check an output folder against its manifest", release, as_json)
+    verify = add("verify", "check an output folder against its manifest", release, encrypted, as_json)
     verify.add_argument("--key", metavar="KEY", help="also check that this public key signed it")
     verify.add_argument("--run", action="store_true", help="also run its samples, or its deferred gates, on this host")
     verify.add_argument("--out", metavar="DIR", help="with --run, write the validated release here")
-    verify.add_argument("--trust-code", action="store_true", help="with --run and no --key, load its TensorRT plugins")
-    predict = add("predict", "run a release on raw items, and print a line of JSON for each", release)
+    verify.add_argument("--trust-code", action="store_true", help="with --run and no --key, load its native code")
+    predict = add("predict", "run a release on raw items, and print a line of JSON for each", release, encrypted)
     items = predict.add_argument("items", nargs="+", metavar="ITEM", help="a text, or an image, audio or .npy file")
     # With nargs="*", argparse would refuse items that follow an option.
     items.required = False

@@ -68,6 +68,8 @@ class Listening(Preparation):
             item = item["array"], item["sampling_rate"]
         if isinstance(item, str | os.PathLike) or hasattr(item, "read"):
             try:
+                if hasattr(item, "seek"):
+                    item.seek(0)
                 return soundfile.read(item, dtype="float32", always_2d=True)  # type: ignore[no-any-return]
             except soundfile.LibsndfileError as error:
                 missing = isinstance(item, str | os.PathLike) and not Path(item).exists()

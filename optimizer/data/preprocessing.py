@@ -176,6 +176,12 @@ class Preprocessing(Preparation):
             return _pair(fixed)
         return self._resized(1, 1, ()) if isinstance(self.resize, tuple) else None
 
+    def frame(self, tensor: Tensor) -> tuple[int, int] | None:
+        """The height and width of every image, where the options or the input fix them."""
+        shape = tensor.shape or ()
+        sides = [side for side in (shape[1:3] if self.channels_last(tensor) else shape[2:]) if isinstance(side, int)]
+        return self.size or ((sides[0], sides[1]) if len(sides) == 2 else None)
+
     def channels_last(self, tensor: Tensor) -> bool:
         shape = tensor.shape or ("?", 3, "?", "?")
         stated = tensor.pixels or self.layout == "nhwc"

@@ -61,7 +61,7 @@ def inputs(module: Any) -> dict[str, InputSpec]:
     """The cache's layers and sizes are those that one call of the model leaves."""
     specs = _prompt_inputs(module)
     first = {
-        n: torch.ones(spec.example or (_BATCH, *spec.shape[1:]), dtype=getattr(torch, spec.dtype))
+        n: torch.ones(spec.example or (_BATCH, *map(int, spec.shape[1:])), dtype=getattr(torch, spec.dtype))
         for n, spec in specs.items()
     }
     with torch.no_grad():

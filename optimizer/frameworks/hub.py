@@ -10,6 +10,8 @@ from optimizer.errors import InputError, SetupError, suggest
 from optimizer.system import tools
 
 SCHEMES = ("hf", "timm")
+_CONFIG = "config.json"
+_REFUSED = (401, 403)
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,26 @@ class Repository:
             return bool(known)
         try:
             get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.revision))
-        except Exception:
+        except Exception as error:
+            self._require_access(error)
             return False
         return True
+
+    def _require_access(self, error: BaseException) -> None:
+        """A mirror may refuse a file that it lacks, so a bare refusal counts only if the config is refused too."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        gated = any(isinstance(cause, errors.GatedRepoError) for cause in (error, error.__cause__))
+        if not gated and self.pinned and _status(error) in _REFUSED:
+            try:
+                get_hf_file_metadata(hf_hub_url(self.name, _CONFIG, revision=self.revision))
+            except errors.HfHubHTTPError as again:
+                gated = _status(again) in _REFUSED
+        if gated:
+            raise InputError(
+                f"{self.name} is gated or private, and needs a token. Accept its terms on the Hugging Face Hub, "
+                "and set HF_TOKEN to a token of that account."
+            ) from error
 
     def download(self, file: str) -> Path | None:
         """None if the repository has no such file."""
@@ -48,12 +67,12 @@ class Repository:
         try:
             return Path(hf_hub_download(self.name, file, revision=self.revision))
         except (errors.HfHubHTTPError, errors.EntryNotFoundError, ValueError) as error:
-            answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-            status = next((answer.status_code for answer in answers if answer is not None), None)
-            # A mirror may refuse a file that it lacks. Offline, what was never downloaded is taken to be absent.
+            self._require_access(error)
+            status = _status(error)
             if isinstance(error, errors.RemoteEntryNotFoundError) or (self.pinned and status in (403, 404)):
                 return None
             if isinstance(error, errors.LocalEntryNotFoundError) and status is None:
+                # Offline, what was never downloaded is taken to be absent.
                 if self.pinned and _offline():
                     return None
                 raise SetupError(
@@ -62,8 +81,13 @@ class Repository:
                 ) from error
             cause = f"status {status}" if status else str(error).strip().split("\n")[0]
             raise InputError(
-                f"the Hugging Face Hub does not give {self.name} ({cause}). Check the name, or set HF_TOKEN."
+                f"the Hugging Face Hub does not give {self.name} ({cause}). Check the name, or set HF_TOKEN to a token."
             ) from error
+
+
+def _status(error: BaseException) -> int | None:
+    answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+    return next((answer.status_code for answer in answers if answer is not None), None)
 
 
 def _offline() -> bool:
@@ -98,7 +122,7 @@ def repository(reference: str) -> Repository | None:
     if found.pinned:
         return found
     # Offline, this is the last download's commit.
-    if (config := found.download("config.json")) is None:
+    if (config := found.download(_CONFIG)) is None:
         raise InputError(f"{found.name} has no config.json, so it is no Transformers or timm model. Download its ONNX.")
     return Repository(found.name, config.parent.name)
 

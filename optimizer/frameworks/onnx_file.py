@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optimizer.frameworks import Exported, Request
+from optimizer.frameworks.hub import Repository
 from optimizer.storage import onnx_files
 from optimizer.tensors import signature
 
@@ -18,7 +20,7 @@ _LEAST_OPSET = 13
 
 
 def outline(path: Path) -> dict[str, Any]:
-    return signature.describe(onnx_files.read(path)[0])
+    return signature.describe(onnx_files.parse(path))
 
 
 def _untie_axes(model: ir.Model) -> None:
@@ -32,11 +34,20 @@ def _untie_axes(model: ir.Model) -> None:
         value.shape = ir.Shape([f"{size}_{value.name}" if size in tied else size for size in value.shape or ()])
 
 
+def _fetch_weights(repository: Repository, path: Path) -> None:
+    """Download the files that the graph itself names, which then lie beside it."""
+    folder = path.parent.as_posix().partition(repository.revision or "")[2]
+    for name in onnx_files.external_names(path):
+        repository.download(posixpath.normpath(f"{folder}/{name}").lstrip("/"))
+
+
 def export(request: Request) -> Exported:
     from calibration.graphs import graph
     from optimizer.tensors import feeds, trials
 
     assert request.source.path is not None
+    if request.source.name and request.source.revision:
+        _fetch_weights(Repository(request.source.name, request.source.revision), request.source.path)
     model, files = onnx_files.read(request.source.path)
     notes = {"framework": "onnx", "source_opset": graph.opset(model)}
     inputs = signature.from_json(signature.describe(model)["inputs"])

@@ -198,7 +198,8 @@ def convert(prepared: Prepared, request: Request) -> Exported:
         dynamic = prepared.dynamic_shapes(lambda _: torch.export.Dim.AUTO)
         program = programs.traced(prepared.module, prepared.arguments, dynamic)
     if isinstance(model, str):
-        model, opaque = programs.stand_in(program, inputs, outputs, prepared.axes), model
+        opaque = model
+        model = programs.stand_in(program, inputs, outputs, prepared.axes)
     return replace(checked(model, prepared), program=program, opaque=opaque)
 
 
@@ -231,7 +232,8 @@ def export(request: Request) -> Exported:
     model = _in_onnx(request, lambda: _onnx(program, (), output_names=list(names), opset_version=request.options.opset))
     if isinstance(model, str):
         inputs = [name for name in program.graph_signature.user_inputs if isinstance(name, str)]
-        model, opaque = programs.stand_in(program, inputs, names, {}), model
+        opaque = model
+        model = programs.stand_in(program, inputs, names, {})
     tensors = [leaf for leaf in _pytree.tree_leaves(program.example_inputs) if isinstance(leaf, torch.Tensor)]
     feed = {
         value.name or "": tensor.detach().numpy() for value, tensor in zip(model.graph.inputs, tensors, strict=True)

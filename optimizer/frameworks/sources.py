@@ -46,8 +46,6 @@ def _transformers(model: Companions, options: ExportOptions, path: Path | None) 
         raise InputError(f"{model.reference} has no file {options.file}. Correct `export.file`.")
     if file is None:
         return Source("huggingface", _TRANSFORMERS, path, name, revision)
-    # Large exports keep their weights in a second file.
-    model.file(f"{file}_data")
     return Source("onnx_file", ("onnx",), model.file(file), name, revision)
 
 

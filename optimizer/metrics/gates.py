@@ -114,7 +114,7 @@ class Check:
         judged, ends, remark = self._judged(estimate, "max_drop", limit)
         interval = self._possible(*sorted(before + sign * end for end in ends))
         drops = [None if end is None else sign * (end - before) for end in interval[::sign]]
-        scale, digits, unit = (1, 6, "") if isinstance(self.limit, Custom) else (100, 3, " points")
+        scale, digits, unit = (1.0, 6, "") if isinstance(self.limit, Custom) else (100.0, 3, " points")
         if isinstance(self.limit, Perplexity):
             scale, unit = 100 / before, "%"
         failure = (

@@ -5,15 +5,17 @@ A deferred release carries this folder to another host, so later releases must g
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+from optimizer.data.preparation import Batch
 from optimizer.storage.records import Record
 from optimizer.tensors import arrays
 from optimizer.tensors.arrays import Array, Feed
+from optimizer.tensors.feeds import batch_size
 from optimizer.tensors.signature import Signature, Tensor
 
 OUTPUTS, INPUTS, LABELS = "outputs.arrays", "inputs.arrays", "labels.arrays"
@@ -48,6 +50,23 @@ def sequences(outputs: Sequence[Tensor]) -> list[str]:
     """The outputs of two axes whose second may be the tokens. A fixed size is more likely classes or features."""
     flat = [tensor for tensor in outputs if tensor.shape and len(tensor.shape) == 2]
     return [t.name for t in flat if isinstance((t.shape or ())[1], str) or t.name.startswith(("start_", "end_"))]
+
+
+def write(folder: Path, run: Callable[[Feed], Feed], batches: Iterable[Batch]) -> list[int]:
+    """Store what `run` gives for each batch, with the batch's labels and extras. Returns the batches' sizes."""
+    sizes = []
+    with (
+        arrays.writing(folder / OUTPUTS) as write_outputs,
+        arrays.writing(folder / LABELS) as write_labels,
+        arrays.writing(folder / EXTRAS) as write_extras,
+    ):
+        for batch in batches:
+            write_outputs(run(batch.feed))
+            write_extras(batch.extras | padding_extras(batch.feed))
+            if batch.labels is not None:
+                write_labels({"labels": batch.labels})
+            sizes.append(batch_size(batch.feed))
+    return sizes
 
 
 class ReferenceDescription(Record):

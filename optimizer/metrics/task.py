@@ -234,6 +234,10 @@ class Task(Options):
         """The task of an engine that has `append_to`'s nodes. Raises InputError if there is nothing to append."""
         raise InputError(f"the task `{self.name}` has no decoding that a graph can hold. Set `postprocess: false`.")
 
+    def for_deepstream(self, size: tuple[int, int]) -> Self:
+        """With settings under which its folded decoding suits nvinfer's parsers. `size` is the input's."""
+        return self
+
     def append_to(self, ends: Ends) -> None:
         """Add the decoding to the model, whose outputs then are what `final_outputs` makes of them."""
         raise NotImplementedError

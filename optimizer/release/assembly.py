@@ -20,6 +20,7 @@ from optimizer.recipe.places import Place
 from optimizer.recipe.secrets import Secrets
 from optimizer.release import manifest as records
 from optimizer.release.contents import Contents
+from optimizer.release.encryption import Key
 from optimizer.release.engines import gate_failures, judged_engines, lost_candidates, needed_by_others, overall_status
 from optimizer.release.publish import Release
 from optimizer.storage import digests
@@ -43,7 +44,7 @@ def this_host(packages: Mapping[str, str | None], *, gpu: bool) -> dict[str, Any
     }
 
 
-def assemble(plan: Plan) -> Release:
+def assemble(plan: Plan, key: Key | None, scratch: Path) -> Release:
     """What to publish of a plan that has run: its manifest with its files, or with its error and logs."""
     store, steps, recipe = plan.store, plan.steps, plan.store.recipe
     redact = recipe.document.redact
@@ -54,7 +55,7 @@ def assemble(plan: Plan) -> Release:
     excused = {name for failed in lost.values() for name in failed} - needed_by_others(lost, steps)
     errors = plan.problems + [result.error for name, result in results.items() if result.error and name not in excused]
     errors += [failure for engine in published for failure in gate_failures(engine)]
-    contents = Contents(recipe, steps, results)
+    contents = Contents(recipe, steps, results, key, scratch)
     error = None
     logs = {}
     if errors:
@@ -69,10 +70,12 @@ def assemble(plan: Plan) -> Release:
         for engine in published:
             contents.add_engine(engine)
     for engine in published + rejected:
-        _hide_private(engine, recipe)
+        _hide_private(engine, recipe, shows_samples=recipe.store_samples and not key)
     warnings = [f"{name}: {warning}" for name, result in results.items() for warning in result.warnings]
     if store.cache.mirror:
         warnings += redact(store.cache.mirror.warnings())
+    if key and any("package" in result.outputs for result in results.values()):
+        warnings.append("no server can load an encrypted engine, so the OCI artifact has no Dockerfile")
     if recipe.goal and not can_calibrate(recipe.data):
         warnings.append("goal: INT8 was not tried, since there is no real data set named `calibration`")
     used = {name for step in steps.values() for name in step.uses.data.values()}
@@ -98,6 +101,7 @@ def assemble(plan: Plan) -> Release:
         "engines": published,
         "rejected": _rejected(rejected, lost, steps, results, store),
         "packages": [] if error else contents.add_packages(published),
+        **_present(encryption=key.described if key else None),
         "warnings": warnings,
         "errors": _portable(str(error), store).split("\n") if error else [],
         "files": {},
@@ -140,10 +144,10 @@ def _redacted_gate(gate: dict[str, Any], secrets: Secrets) -> Any:
     return shown | {key: None for key in _GIVEN_NUMBERS if isinstance(secrets.redact(gate.get(key)), str)}
 
 
-def _hide_private(engine: records.EngineEntry, recipe: Recipe) -> None:
-    """Take the recipe's secrets out of `engine`, in place, and what it says of samples that are not to be stored."""
+def _hide_private(engine: records.EngineEntry, recipe: Recipe, *, shows_samples: bool) -> None:
+    """Take the recipe's secrets out of `engine`, in place, and what it says of samples that are not to be shown."""
     redact_engine(engine, recipe.document.secrets)
-    if not recipe.store_samples:
+    if not shows_samples:
         for sample in engine.changed:
             for key in ("name", "views", "picture"):
                 sample.pop(key, None)

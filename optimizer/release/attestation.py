@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from optimizer.release.loading import MANIFEST
-from optimizer.release.manifest import Manifest
+from optimizer.release.manifest import MANIFEST, Manifest
 from optimizer.storage import digests
 from optimizer.system import tools
 

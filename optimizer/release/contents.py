@@ -8,34 +8,58 @@ from typing import Any
 from optimizer.api import META, SAMPLES, TRACE, Artifact
 from optimizer.pipeline.planning.steps import Result, Step, gates_of
 from optimizer.recipe.parse import Recipe
+from optimizer.release import encryption, oci
+from optimizer.release.folders import File
 from optimizer.release.manifest import DeferredGate, EngineEntry, PackageEntry
-from optimizer.release.publish import File
 from optimizer.storage import digests
 
 
 class Contents:
     """Collects the files to publish from a run's results."""
 
-    def __init__(self, recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        steps: dict[str, Step],
+        results: dict[str, Result],
+        key: encryption.Key | None,
+        scratch: Path,
+    ) -> None:
+        self._key, self._scratch = key, scratch
         self._recipe = recipe
         self._steps = steps
         self._results = results
         # By path in the output folder.
         self.files: dict[str, File] = {}
 
+    def _named(self, digest: str) -> str:
+        """For what may be encrypted. Other bytes get another name, so that no file of a release is written over."""
+        return digests.of_value([digest, self._key.id])[:12] if self._key else digest[:12]
+
+    def _add_file(self, name: str, path: Path) -> str:
+        """Returns its digest as it is published."""
+        if self._key and name.startswith(encryption.FOLDERS):
+            self.files[name] = self._key.encrypted(name, path, self._scratch)
+        else:
+            self.files[name] = File(path, digests.of_file(path))
+        return self.files[name].digest
+
     def _add(self, artifact: Artifact, folder: str, *, meta: bool) -> dict[str, str]:
         """Publish an artifact in `folder`. Returns each file's digest by its path."""
-        listing = {name: digest for name, digest in digests.listing(artifact.folder).items() if meta or name != META}
-        self.files |= {f"{folder}/{name}": File(artifact.folder / name, digest) for name, digest in listing.items()}
-        return {f"{folder}/{name}": digest for name, digest in listing.items()}
+        found = {
+            f"{folder}/{path.relative_to(artifact.folder).as_posix()}": path
+            for path in digests.files_in(artifact.folder)
+        }
+        return {name: self._add_file(name, path) for name, path in found.items() if meta or name != f"{folder}/{META}"}
 
     def add_engine(self, engine: EngineEntry) -> None:
         """Publish an engine with its samples and deferred gates, and write their places into its entry."""
         artifact = self._results[engine.id].outputs["engine"]
         others = [path for path in digests.files_in(artifact.folder) if path.name not in (META, engine.file)]
-        folder = f"engines/{engine.id}-{(artifact.digest if others else engine.sha256)[:12]}"
+        folder = f"engines/{engine.id}-{self._named(artifact.digest if others else engine.sha256)}"
         engine.files = self._add(artifact, folder, meta=False)
         engine.path = f"{folder}/{engine.file}"
+        engine.sha256 = engine.files[engine.path]
         gates = gates_of(engine.id, self._steps)
         judged_by = next((gate.inputs["task"] for gate in gates if "task" in gate.inputs), None)
         if link := self._steps[engine.id].inputs.get("fold", judged_by):
@@ -55,9 +79,8 @@ class Contents:
         stored = (found.folder / name for gate in gates for found in self._results[gate.id].outputs.values())
         if (path := next(filter(Path.exists, stored), None)) is None:
             return None
-        digest = digests.of_file(path)
-        place = f"{folder}/{digest[:12]}{path.suffix}"
-        self.files[place] = File(path, digest)
+        place = f"{folder}/{self._named(digests.of_file(path))}{path.suffix}"
+        self._add_file(place, path)
         return place
 
     def _add_deferred(self, engine: EngineEntry, gate: Step) -> None:
@@ -65,7 +88,7 @@ class Contents:
         for name, link in gate.inputs.items():
             if name != "engine":
                 needed = self._results[link.step].outputs[link.kind]
-                inputs[name] = f"deferred/{link.kind}-{needed.digest[:12]}"
+                inputs[name] = f"deferred/{link.kind}-{self._named(needed.digest)}"
                 engine.files |= self._add(needed, inputs[name], meta=True)
         options = self._recipe.document.secrets.redact_options(
             _replayable_options(gate), self._recipe.place_of(gate.id)
@@ -83,12 +106,19 @@ class Contents:
             if (package := result.outputs.get("package")) and (link := self._steps[name].inputs.get("engine")):
                 digest = self._results[link.step].outputs["engine"].digest
                 if engine := link.step if link.step in ids else by_digest.get(digest):
-                    path = f"packages/{name}-{package.digest[:12]}"
-                    self._add(package, path, meta=False)
-                    entries.append(
-                        PackageEntry(id=name, engine=engine, format=package.meta.get("format", ""), path=path)
-                    )
+                    entries.append(self._add_package(name, engine, package))
         return entries
+
+    def _add_package(self, name: str, engine: str, package: Artifact) -> PackageEntry:
+        format = package.meta.get("format", "")
+        path = f"{oci.FOLDER if format == oci.FORMAT else 'packages'}/{name}-{package.digest[:12]}"
+        # A server's files hold the engine in clear.
+        if not self._key:
+            self._add(package, path, meta=False)
+        stated = {key: package.meta[key] for key in ("requires", "server") if package.meta.get(key)}
+        return PackageEntry(
+            id=name, engine=engine, format=format, path=oci.FOLDER if format == oci.FORMAT else path, **stated
+        )
 
 
 def _replayable_options(gate: Step) -> Any:

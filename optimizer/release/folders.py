@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from filelock import FileLock
 
@@ -18,6 +18,21 @@ from optimizer.storage.lease import Lease
 
 # A lock at a URL is renewed while it is held, and is free once it has not been for this long.
 _LEASE_SECONDS = 30
+
+
+class File(NamedTuple):
+    """A file to publish."""
+
+    content: Path | bytes
+    digest: str
+
+    @classmethod
+    def of(cls, content: bytes) -> File:
+        return cls(content, digests.of_bytes(content))
+
+    @property
+    def size(self) -> int:
+        return self.content.stat().st_size if isinstance(self.content, Path) else len(self.content)
 
 
 class Folder(Protocol):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -15,7 +16,8 @@ from optimizer import backends
 from optimizer.backends.sharing import Shared
 from optimizer.errors import GateError, InputError, SetupError, suggest
 from optimizer.metrics import processor
-from optimizer.release.manifest import SCHEMA_VERSION, EngineEntry, Manifest, first_problem
+from optimizer.release import encryption, oci
+from optimizer.release.manifest import MANIFEST, SCHEMA_VERSION, EngineEntry, Manifest, first_problem
 from optimizer.release.prediction import Predictor
 from optimizer.storage import digests, remote
 from optimizer.storage.files import is_inside
@@ -26,7 +28,11 @@ from optimizer.tensors import generation, profiles
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.signature import spell
 
-MANIFEST = "manifest.json"
+
+def located(folder: str | PathLike[str]) -> Path:
+    """A release's folder on this host, given its path or URL, or an OCI layout that holds it."""
+    path = remote.local_path(folder)
+    return oci.unpacked(path) if (path / oci.MARKER).is_file() else path
 
 
 def read_manifest(folder: Path, *, allow_failed: bool = False) -> Manifest:
@@ -116,6 +122,8 @@ class LoadedEngine:
         self._profiles = engine.profiles if engine.target.runtime.gpu else []
         self._gpu = engine.target.index if engine.target.runtime.gpu else None
         self._runner = Shared(engine.load())
+        # What must last as long as it does.
+        self.resources = ExitStack()
 
     def _array(self, name: str, given: Any) -> Any:
         if isinstance(given, np.ndarray):
@@ -163,6 +171,7 @@ class LoadedEngine:
 
     def close(self) -> None:
         self._runner.close()
+        self.resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -171,9 +180,15 @@ class LoadedEngine:
         self.close()
 
 
-def load(folder: str | PathLike[str], engine: str | None = None, *, allow_unvalidated: bool = False) -> LoadedEngine:
-    """Open an engine of an output folder, after checking its files against their digests."""
-    root = remote.local_path(folder).absolute()
+def load(
+    folder: str | PathLike[str],
+    engine: str | None = None,
+    *,
+    allow_unvalidated: bool = False,
+    key: str | PathLike[str] | None = None,
+) -> LoadedEngine:
+    """Open an engine of an output folder, after checking its files against their digests. `key` decrypts it."""
+    root = located(folder).absolute()
     manifest = read_manifest(root)
     chosen = pick(manifest, engine)
     if problems := engine_problems(root, chosen):
@@ -184,4 +199,10 @@ def load(folder: str | PathLike[str], engine: str | None = None, *, allow_unvali
             "or pass `allow_unvalidated=True` (`--allow-unvalidated` to `optimize predict`)."
         )
     task = root / chosen.task if chosen.task else None
-    return LoadedEngine(published_engine(root, chosen), task, manifest.task.guessed if manifest.task else ())
+    with ExitStack() as stack:
+        published = published_engine(stack.enter_context(encryption.in_clear(root, manifest, key, chosen.id)), chosen)
+        loaded = LoadedEngine(published, task, manifest.task.guessed if manifest.task else ())
+        # On a GPU, another thread or shape may open the file again.
+        if published.target.runtime.gpu:
+            loaded.resources = stack.pop_all()
+    return loaded

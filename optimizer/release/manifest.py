@@ -10,6 +10,7 @@ from optimizer.backends.description import EngineDescription, LayerTable
 from optimizer.backends.timing import Benchmark, LayerTime
 from optimizer.storage.records import Digest, Record
 
+MANIFEST = "manifest.json"
 SCHEMA_VERSION = 1
 
 Status = Literal["validated", "unvalidated", "failed"]
@@ -187,6 +188,18 @@ class PackageEntry(Record):
     engine: str
     format: str
     path: RelativePath
+    # The runtime and version that its engine was built with.
+    requires: str | None = None
+    # The release of the server that it was checked against.
+    server: str | None = None
+
+
+class Encryption(Record):
+    """Of the files under `engines`, `samples` and `deferred`. Their digests are those of the encrypted bytes."""
+
+    cipher: Literal["AES-256-GCM"]
+    # Tells keys apart, and says nothing of the key itself.
+    key_id: str
 
 
 class Manifest(Record):
@@ -207,9 +220,12 @@ class Manifest(Record):
     engines: list[EngineEntry]
     rejected: list[EngineEntry | UnbuiltEntry] = Field(description="The candidates that a selection passed over.")
     packages: list[PackageEntry]
+    encryption: Encryption | None = None
     warnings: list[str]
     errors: list[str]
-    files: dict[str, Digest] = Field(description="Every file of the folder but the manifest and its signature.")
+    files: dict[str, Digest] = Field(
+        description="Every file of the folder but the manifest, its signatures and an OCI layout."
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -8,16 +8,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from optimizer.errors import InputError, OptimizeError
-from optimizer.release import attestation
-from optimizer.release.folders import Folder
-from optimizer.release.loading import MANIFEST
-from optimizer.release.manifest import Manifest
+from optimizer.release import attestation, oci
+from optimizer.release.folders import File, Folder
+from optimizer.release.manifest import MANIFEST, Manifest
 from optimizer.release.report import page
-from optimizer.release.signing import Signer
-from optimizer.storage import digests
+from optimizer.release.signing import MODEL_SIGNATURE, Signer
 from optimizer.storage.files import is_inside
 
 REPORT = "report.html"
@@ -26,11 +23,8 @@ JOURNAL = ".publishing.json"
 _PARTIAL = re.compile(r".*\.[0-9a-f]{12}\.partial")
 _ENVELOPE = re.compile(r"provenance-[0-9a-f]{12}\.dsse\.json")
 _FAILED = ".failed"
-
-
-class File(NamedTuple):
-    source: Path
-    digest: str
+# These keep their names from release to release, so they are written after the manifest.
+_REWRITTEN = (REPORT, MODEL_SIGNATURE, f"{oci.FOLDER}/{oci.INDEX}")
 
 
 @dataclass(frozen=True)
@@ -51,6 +45,24 @@ def in_transit(folder: Folder) -> set[str]:
     return set()
 
 
+def _is_seal(name: str) -> bool:
+    return name == MODEL_SIGNATURE or bool(_ENVELOPE.fullmatch(name) or oci.LAYOUT_FILE.fullmatch(name))
+
+
+def _seals(manifest: Manifest, files: Mapping[str, File], signer: Signer | None) -> dict[str, File]:
+    """What is made from the manifest, and so is not listed in it. `files` are all the rest, with the manifest."""
+    found, text = {}, files[MANIFEST].content
+    assert isinstance(text, bytes)
+    if signer is not None:
+        found[attestation.envelope_name(text)] = File.of(signer.envelope(attestation.statement(text)))
+        listing = {name: file.digest for name, file in {**files, **found}.items()}
+        if bundle := signer.model_signature(manifest.recipe.name, listing, [MODEL_SIGNATURE, ".lock", *oci.PATHS]):
+            found[MODEL_SIGNATURE] = File.of(bundle)
+    if any(package.format == oci.FORMAT for package in manifest.packages):
+        found |= oci.layout(manifest, {**files, **found})
+    return found
+
+
 def _written_by_us(folder: Folder) -> set[str]:
     """The files that earlier runs wrote. Raises if there are others, and no manifest of ours beside them."""
     present = folder.names()
@@ -62,7 +74,7 @@ def _written_by_us(folder: Folder) -> set[str]:
             if manifest["schema_version"] and manifest["steps"]:
                 return names | {
                     MANIFEST,
-                    *filter(_ENVELOPE.fullmatch, present),
+                    *filter(_is_seal, present),
                     *filter(is_inside, manifest["files"]),
                 }
     elif all(name in names or re.match(r"\.[^/]+$|lost\+found/", name) for name in present):
@@ -76,26 +88,33 @@ def check_destination(folder: Folder) -> None:
             _written_by_us(each)
 
 
-def _replace(folder: Folder, release: Release, extra: Mapping[str, bytes], signer: Signer | None) -> None:
-    before = _written_by_us(folder)
-    manifest = release.manifest
-    html = page.render(manifest).encode()
-    manifest.files = {name: file.digest for name, file in sorted(release.files.items())}
-    manifest.files |= {name: digests.of_bytes(content) for name, content in {**extra, REPORT: html}.items()}
-    text = (json.dumps(manifest.to_json(), indent=2, allow_nan=False) + "\n").encode()
-    files: dict[str, bytes | Path] = {
-        name: file.source for name, file in release.files.items() if not folder.holds(name, file.digest)
-    }
-    files |= extra
-    if signer is not None:
-        files[attestation.envelope_name(text)] = signer.envelope(attestation.statement(text))
-    current = {*manifest.files, *files, MANIFEST}
-    # What stays the same is in no transit, and is held to its digest all along.
-    folder.write(JOURNAL, json.dumps(sorted((before ^ current) | {REPORT})).encode())
-    for name, content in {**files, MANIFEST: text, REPORT: html}.items():
-        folder.write(name, content)
-    for name in (*sorted(before - current - {JOURNAL}), JOURNAL):
+def _write(folder: Folder, files: Mapping[str, File], stale: set[str], moving: set[str]) -> None:
+    """What stays the same is not `moving`, and is held to its digest all along."""
+    last = [name for name in (MANIFEST, *_REWRITTEN) if name in files]
+    folder.write(JOURNAL, json.dumps(sorted(moving | {*last} - {MANIFEST})).encode())
+    for name in (*(name for name in files if name not in last), *last):
+        if not folder.holds(name, files[name].digest):
+            folder.write(name, files[name].content)
+    for name in (*sorted(stale - {JOURNAL}), JOURNAL):
         folder.remove(name)
+
+
+def _replace(folder: Folder, release: Release, extra: Mapping[str, bytes], signer: Signer | None) -> None:
+    before, manifest = _written_by_us(folder), release.manifest
+    files = dict(sorted(release.files.items()))
+    files |= {name: File.of(content) for name, content in {**extra, REPORT: page.render(manifest).encode()}.items()}
+    manifest.files = {name: file.digest for name, file in files.items()}
+    files[MANIFEST] = File.of((json.dumps(manifest.to_json(), indent=2, allow_nan=False) + "\n").encode())
+    files |= _seals(manifest, files, signer)
+    _write(folder, files, before - files.keys(), before ^ files.keys())
+
+
+def reseal(folder: Folder, manifest: Manifest, copy: Path, signer: Signer) -> None:
+    """Sign a published release, of which `copy` is on this host. The caller holds the lock."""
+    files = {name: File(copy / name, digest) for name, digest in manifest.files.items()}
+    seals = _seals(manifest, files | {MANIFEST: File.of((copy / MANIFEST).read_bytes())}, signer)
+    before = set(filter(_is_seal, folder.names()))
+    _write(folder, seals, before - seals.keys(), before ^ seals.keys())
 
 
 def publish(release: Release, folder: Folder, signer: Signer | None = None) -> None:

@@ -35,7 +35,7 @@ def run_engines(manifest: Manifest, folder: Path) -> list[OptimizeError]:
             published = published_engine(folder, engine)
             published.target.require()
             home = Path(scratch, str(number))
-            shutil.copytree(published.folder, home / "engine")
+            shutil.copytree(published.folder, home / "engine", symlinks=True)
             (home / "engine" / META).write_text(json.dumps(engine.to_json()), encoding="utf-8")
             named = [engine.samples or "", *(path for gate in engine.deferred for path in gate.inputs.values())]
             if not all(map(is_inside, named)):

@@ -1,10 +1,11 @@
-"""DSSE envelopes, signed with an Ed25519 or ECDSA key through `cryptography`."""
+"""DSSE envelopes and OpenSSF model signatures, made with an Ed25519 or ECDSA key through `cryptography`."""
 
 from __future__ import annotations
 
 import json
 import os
-from base64 import b64decode, b64encode
+from base64 import b64encode, urlsafe_b64decode
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from optimizer.storage import digests
 from optimizer.system import tools
 
 PASSWORD = "OPTIMIZE_KEY_PASSWORD"
+MODEL_SIGNATURE = "model.sig"
+_MODEL_CURVES = ("secp256r1", "secp384r1", "secp521r1")
 _PAYLOAD_TYPE = "application/vnd.in-toto+json"
 
 
@@ -63,6 +66,9 @@ class Signer:
         self._key = _read(path, private=True)
 
     def envelope(self, statement: dict[str, Any]) -> bytes:
+        return json.dumps(self._envelope(statement)).encode()
+
+    def _envelope(self, statement: dict[str, Any]) -> dict[str, Any]:
         from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
         payload = json.dumps(statement).encode()
@@ -71,22 +77,57 @@ class Signer:
             "keyid": digests.of_bytes(public.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)),
             "sig": b64encode(self._key.sign(_signed_bytes(payload), *_scheme(public))).decode(),
         }
-        envelope = {"payloadType": _PAYLOAD_TYPE, "payload": b64encode(payload).decode(), "signatures": [signature]}
-        return json.dumps(envelope).encode()
+        return {"payloadType": _PAYLOAD_TYPE, "payload": b64encode(payload).decode(), "signatures": [signature]}
+
+    def model_signature(self, name: str, files: Mapping[str, str], ignored: Sequence[str]) -> bytes | None:
+        """A Sigstore bundle over these files' digests. None unless the key is on a curve that the format has."""
+        from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+        public = self._key.public_key()
+        if not hasattr(public, "curve") or public.curve.name not in _MODEL_CURVES:
+            return None
+        paths = sorted(files, key=lambda path: path.split("/"))
+        whole = digests.of_bytes(b"".join(bytes.fromhex(files[path]) for path in paths))
+        hashing = {"method": "files", "hash_type": "sha256", "allow_symlinks": False, "ignore_paths": ignored}
+        statement = {
+            "_type": "https://in-toto.io/Statement/v1",
+            "subject": [{"name": name, "digest": {"sha256": whole}}],
+            "predicateType": "https://model_signing/signature/v1.0",
+            "predicate": {
+                "serialization": hashing,
+                "resources": [{"name": path, "algorithm": "sha256", "digest": files[path]} for path in paths],
+            },
+        }
+        hint = digests.of_bytes(public.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
+        bundle = {
+            "mediaType": "application/vnd.dev.sigstore.bundle.v0.3+json",
+            "verificationMaterial": {"publicKey": {"hint": hint}, "tlogEntries": []},
+            "dsseEnvelope": self._envelope(statement),
+        }
+        return json.dumps(bundle).encode()
 
 
-def signed_subjects(envelope: bytes | None, key: Path) -> dict[str, str]:
-    """The digests that the holder of `key` has signed, by file. Empty if they signed nothing here."""
+def _decoded(text: str) -> bytes:
+    """DSSE allows either alphabet of base64, and this reads both, padded or not."""
+    return urlsafe_b64decode(text + "==")
+
+
+def signed_files(content: bytes | None, key: Path) -> dict[str, str]:
+    """The digests that the holder of `key` has signed in an envelope or a bundle. Empty if they signed nothing here."""
     public = _read(key, private=False)
     from cryptography.exceptions import InvalidSignature
 
-    with suppress(ValueError, KeyError, TypeError):
-        found = json.loads(envelope or b"")
-        payload = b64decode(found["payload"])
-        if found["payloadType"] != _PAYLOAD_TYPE:
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        found = json.loads(content or b"")
+        envelope = found.get("dsseEnvelope", found)
+        payload = _decoded(envelope["payload"])
+        if envelope["payloadType"] != _PAYLOAD_TYPE:
             return {}
-        for signature in found["signatures"]:
+        for signature in envelope["signatures"]:
             with suppress(InvalidSignature):
-                public.verify(b64decode(signature["sig"]), _signed_bytes(payload), *_scheme(public))
-                return {subject["name"]: subject["digest"]["sha256"] for subject in json.loads(payload)["subject"]}
+                public.verify(_decoded(signature["sig"]), _signed_bytes(payload), *_scheme(public))
+                statement = json.loads(payload)
+                if envelope is found:
+                    return {subject["name"]: subject["digest"]["sha256"] for subject in statement["subject"]}
+                return {file["name"]: file["digest"] for file in statement["predicate"]["resources"]}
     return {}

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.errors import GateError, InputError, combined
-from optimizer.release import attestation, folders, publish, signing
-from optimizer.release.loading import MANIFEST, engine_problems, mismatches, published_engine, read_manifest
-from optimizer.release.manifest import Manifest
+from optimizer.release import attestation, encryption, folders, oci, publish, signing
+from optimizer.release.loading import engine_problems, located, mismatches, published_engine, read_manifest
+from optimizer.release.manifest import MANIFEST, Manifest
 from optimizer.storage import digests, remote
 
 Location = str | PathLike[str]
@@ -25,13 +25,21 @@ def _problems(root: Path, manifest: Manifest, key: Path | None) -> list[str]:
     problems = mismatches(root, files)
     for engine in manifest.engines:
         problems += engine_problems(root, engine, files)
-    added = set(folder.names()) - {*manifest.files, MANIFEST, envelope, ".lock"}
+    layout = set(filter(oci.LAYOUT_FILE.fullmatch, folder.names()))
+    seals = {MANIFEST, envelope, signing.MODEL_SIGNATURE}.intersection(folder.names())
+    added = set(folder.names()) - {*manifest.files, *seals, *layout, ".lock"}
+    listing = manifest.files | {name: digests.of_file(root / name) for name in seals}
+    if layout and not moving and {name: blob.name for name, blob in oci.layers(root / oci.FOLDER).items()} != listing:
+        problems.append(f"{oci.FOLDER} holds another release than this one")
     problems += [f"{name} is not in the manifest" for name in sorted(added - moving)]
     if added & moving:
         manifest.warnings.append("a run was changing this folder, and the next one will clear up after it")
-    if key and signing.signed_subjects(folder.read(envelope), key).get(MANIFEST) != digests.of_bytes(content):
+    if key and signing.signed_files(folder.read(envelope), key).get(MANIFEST) != digests.of_bytes(content):
         signed = any(name.endswith(".dsse.json") for name in folder.names())
         problems.append(f"{MANIFEST} is not what this key signed" if signed else "there is no signature")
+    bundled = listing.pop(signing.MODEL_SIGNATURE, None) and signing.MODEL_SIGNATURE not in moving
+    if key and bundled and signing.signed_files(folder.read(signing.MODEL_SIGNATURE), key) != listing:
+        problems.append(f"{signing.MODEL_SIGNATURE} is not what this key signed")
     return problems
 
 
@@ -42,13 +50,17 @@ def verify(
     run: bool = False,
     out: Location | None = None,
     trust_code: bool = False,
+    decrypt: Location | None = None,
 ) -> dict[str, Any]:
     """The manifest, with what `run` found on this host. Only `out` is ever written to."""
-    root = remote.local_path(folder)
+    root = located(folder)
     manifest = read_manifest(root)
     if problems := _problems(root, manifest, Path(key) if key else None):
         raise GateError("\n".join(f"{remote.shown(str(folder))}: {problem}." for problem in dict.fromkeys(problems)))
     if not run:
+        if decrypt:
+            with encryption.in_clear(root, manifest, decrypt):
+                pass
         return manifest.to_json()
     from optimizer.release import replay
 
@@ -58,13 +70,15 @@ def verify(
     destination = None if out is None else folders.at(str(out))
     if destination:
         publish.check_destination(destination)
-    if errors := replay.run_engines(manifest, root):
+    with encryption.in_clear(root, manifest, decrypt) as clear:
+        errors = replay.run_engines(manifest, clear)
+    if errors:
         error = combined(errors)
         error.manifest = manifest.to_json()
         raise error
     if destination:
         files = {
-            name: publish.File(root / name, digest)
+            name: folders.File(root / name, digest)
             for name, digest in manifest.files.items()
             if name != publish.REPORT and not name.startswith("deferred/")
         }
@@ -79,6 +93,6 @@ def sign(folder: Location, key: Location) -> str:
     read_manifest(remote.local_path(folder))
     with destination.reporting_errors(), destination.locked():
         verify(folder)
-        content = destination.read(MANIFEST) or b""
-        destination.write(attestation.envelope_name(content), signer.envelope(attestation.statement(content)))
-    return attestation.envelope_name(content)
+        copy = remote.local_path(folder)
+        publish.reseal(destination, read_manifest(copy), copy, signer)
+    return attestation.envelope_name((copy / MANIFEST).read_bytes())

@@ -10,9 +10,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from optimizer.backends import Engine, TritonSettings, backend
 from optimizer.errors import InputError
 from optimizer.options import Options
-from optimizer.tensors import feeds, signature
+from optimizer.system.targets import Target
+from optimizer.tensors import feeds, generation, signature
 
 _UNBOUNDED_BATCH = 8
+ITEM, RESULT = "item", "result"
 Message = dict[str, Any]
 
 
@@ -27,6 +29,9 @@ class TritonOptions(Options):
     """Triton: copies of the model that serve side by side."""
     warmup: bool = True
     """Triton: run the typical shape once before serving."""
+    raw: bool | None = None
+    """Triton: add the model `NAME-raw`, which takes an image, a sound or a text and gives what `predict` does. The
+    default is to do so if the recipe names its `task` and validates on such items."""
 
 
 class _Word(str):
@@ -59,12 +64,23 @@ def _entries(values: Mapping[str, Any]) -> list[Message]:
 
 
 def _type(tensor: signature.Tensor, settings: TritonSettings) -> _Word:
-    dtype = "int32" if tensor.dtype == "int64" and not settings.has_int64 else tensor.dtype
-    return _Word(f"TYPE_{dtype.upper().replace('FLOAT', 'FP')}")
+    dtype = settings.types.get(tensor.dtype, tensor.dtype)
+    return _Word(f"TYPE_{dtype.upper().replace('FLOAT', 'FP').replace('OBJECT', 'STRING')}")
 
 
-def _batch_limit(engine: Engine, options: TritonOptions) -> int:
+def check(target: Target, options: TritonOptions) -> None:
+    if options.max_batch_size and not backend(target).triton_batches:
+        raise InputError(
+            f"Triton's backend for {target.backend} refuses every batch but one of exactly `max_batch_size`. "
+            "Remove that option, and each request may then hold a batch of any size."
+        )
+
+
+def batch_limit(engine: Engine, options: TritonOptions) -> int:
     """Triton may send any batch from 1 up, so the profiles must leave no gap below the limit."""
+    check(engine.target, options)
+    if not backend(engine.target).triton_batches:
+        return 0
     first = engine.inputs[0].name
     reach = 0
     if engine.description.batched:
@@ -88,8 +104,13 @@ def _port(tensor: signature.Tensor, engine: Engine, settings: TritonSettings, *,
     shape = tensor.shape[1:] if batching else tensor.shape
     dims = [size if isinstance(size, int) else -1 for size in shape]
     port: Message = {"name": tensor.name, "data_type": _type(tensor, settings), "dims": dims or [1]}
-    if not dims:
+    if not dims and batching:
         port["reshape"] = {}
+    elif not dims and not settings.has_scalars:
+        raise InputError(
+            f"`{tensor.name}` is a scalar, which Triton's {settings.backend} backend cannot be configured for. "
+            "Export it with the shape [1], or use an onnxruntime target."
+        )
     if settings.has_profiles and any(profile.get(tensor.name, {}).get("values") for profile in engine.profiles):
         port["is_shape_tensor"] = True
     return port
@@ -119,7 +140,7 @@ def configure(engine: Engine, name: str, options: TritonOptions) -> tuple[str, l
     translate = backend(engine.target).triton
     assert translate is not None
     settings = translate(engine)
-    limit = _batch_limit(engine, options)
+    limit = batch_limit(engine, options)
     group: Message = {
         "count": options.instances,
         "kind": _Word("KIND_GPU" if engine.target.runtime.gpu else "KIND_CPU"),
@@ -130,7 +151,10 @@ def configure(engine: Engine, name: str, options: TritonOptions) -> tuple[str, l
         group["profile"] = list(map(str, range(len(engine.profiles))))
     # Zeros are no size for a shape, nor a value for most other scalars.
     warm = options.warmup and not any(span.get("values") for profile in engine.profiles for span in profile.values())
+    warm = warm and not generation.cache(engine.inputs)
     warnings = list(settings.warnings)
+    if not limit and "queue_delay_us" in options.model_fields_set:
+        warnings.append("Triton cannot join this engine's requests into batches, so none waits for `queue_delay_us`")
     if limit and engine.description.dynamic_int8:
         warnings.append("dynamic INT8 makes a result depend slightly on the requests that share its batch")
     message = {
@@ -145,4 +169,18 @@ def configure(engine: Engine, name: str, options: TritonOptions) -> tuple[str, l
         "optimization": _optimization(settings),
         "parameters": _entries({key: {"string_value": str(value)} for key, value in settings.parameters.items()}),
     }
-    return "\n".join(_lines(message)) + "\n", warnings
+    return "\n".join([f"# Validated with {engine.description.runtime}.", *_lines(message), ""]), warnings
+
+
+def configure_raw(name: str, options: TritonOptions) -> str:
+    """Of the model that takes one item, or the two texts of a pair, and gives its result as JSON."""
+    message = {
+        "name": name,
+        "backend": "python",
+        "max_batch_size": _UNBOUNDED_BATCH,
+        "input": [{"name": ITEM, "data_type": _Word("TYPE_STRING"), "dims": [-1]}],
+        "output": [{"name": RESULT, "data_type": _Word("TYPE_STRING"), "dims": [1]}],
+        "dynamic_batching": {"max_queue_delay_microseconds": options.queue_delay_us},
+        "instance_group": [{"count": options.instances, "kind": _Word("KIND_CPU")}],
+    }
+    return "\n".join([*_lines(message), ""])

@@ -21,7 +21,8 @@ def refuse_pointer(path: Path) -> None:
             raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
 
 
-def _parsed(path: Path) -> ir.Model:
+def parse(path: Path) -> ir.Model:
+    """The graph alone. Its external weights need not be there."""
     import onnx_ir as ir
     from google.protobuf.message import DecodeError
 
@@ -61,12 +62,12 @@ def _external(model: ir.Model, path: Path) -> Iterator[ir.ExternalTensor]:
 
 
 def external_names(path: Path) -> set[str]:
-    return {str(tensor.location) for tensor in _external(_parsed(path), path)}
+    return {str(tensor.location) for tensor in _external(parse(path), path)}
 
 
 def read(path: Path) -> tuple[ir.Model, set[Path]]:
     """The model, and the files that hold its external weights."""
-    model, files = _parsed(path), set()
+    model, files = parse(path), set()
     for tensor in _external(model, path):
         file = path.parent / tensor.location
         if not file.is_file() or file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:

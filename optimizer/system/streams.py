@@ -69,9 +69,8 @@ class Buffer:
         if size > len(self._pinned):
             room = max(size, len(self._pinned) * 3 // 2)
             self._free_pinned()
-            self._pinned = np.frombuffer(
-                (ctypes.c_char * room).from_address(_checked(driver.cuMemHostAlloc(room, 0))), np.uint8
-            )
+            memory = (ctypes.c_uint8 * room).from_address(_checked(driver.cuMemHostAlloc(room, 0)))
+            self._pinned = np.ctypeslib.as_array(memory)
         return self._pinned[:size]
 
     def _free_device(self) -> None:
@@ -171,6 +170,15 @@ class Stream:
         array = self._results.new(shape, dtype)
         _checked(driver.cuMemcpyDtoDAsync(array.address, buffer.address, array.nbytes, self._handle))
         return array
+
+    def placed(self, array: Array) -> DeviceArray:
+        """A copy on the device."""
+        buffer = Buffer()
+        self.upload(np.ascontiguousarray(array), buffer)
+        copy = self.duplicate(buffer, array.shape, array.dtype)
+        self.wait()
+        buffer.free()
+        return copy
 
     def wait(self) -> None:
         _checked(driver.cuStreamSynchronize(self._handle))

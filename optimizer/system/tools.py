@@ -63,8 +63,8 @@ def too_new_for(tool: str, driver_cuda: str) -> str | None:
     if int(driver_cuda.split(".")[0]) >= 13 or not any(installed(f"{tool}-cu13{end}") for end in ("", "-bindings")):
         return None
     return (
-        f"the installed {tool} is for CUDA 13, and the driver runs up to CUDA {driver_cuda}. Update the driver, or run: "
-        f"pip uninstall -y {tool} {tool}-cu13 {tool}-cu13-libs {tool}-cu13-bindings && "
+        f"the installed {tool} is for CUDA 13, and the driver runs up to CUDA {driver_cuda}. Update the driver, or "
+        f"run: pip uninstall -y {tool} {tool}-cu13 {tool}-cu13-libs {tool}-cu13-bindings && "
         f'pip install {tool}-cu12 "cuda-bindings<13"'
     )
 

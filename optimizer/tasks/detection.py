@@ -14,7 +14,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from optimizer.data.preprocessing import FRAMES, PLACEMENTS, Placement
 from optimizer.errors import InputError, suggest
-from optimizer.metrics import boxes, detection
+from optimizer.metrics import box_grids, boxes, detection
 from optimizer.metrics.boxes import Boxes
 from optimizer.metrics.limits import BOX_METRICS, Drift, Matching
 from optimizer.options import AnyCase, Names, Share
@@ -25,7 +25,7 @@ from optimizer.tensors.arrays import Array, Feed
 if TYPE_CHECKING:
     from calibration.rewrites.ends import Ends
 
-Layout = Literal["yolov5", "yolov8", "end-to-end", "detr", "detr-sigmoid", "boxes"]
+Layout = Literal["yolov5", "yolov8", "end-to-end", "detr", "detr-sigmoid", "boxes", "nvinfer"]
 # In a row of these, how many numbers come before the classes' scores. Their boxes need non-maximum suppression.
 CANDIDATES = {"yolov5": 5, "yolov8": 4}
 _YOLO = (*CANDIDATES, "end-to-end")
@@ -133,6 +133,9 @@ class Detection(Task):
     categories: Annotated[Literal["id", "rank"], AnyCase] | dict[str, NonNegativeInt] | None = None
     """Which of the model's classes each of the data's is: the one of its `id`, or of its `rank` among the ids, or as a
     map from its name to a number says. The default is the one of the same name."""
+    nvinfer: tuple[PositiveInt, PositiveInt] | None = None
+    """With this height and width of the input, `fold` gives the `cov` and `bbox` that DeepStream's own parser reads.
+    A recipe with a `deepstream` package sets it."""
 
     @classmethod
     def recognise(cls, model: Clues) -> Certainty:
@@ -268,6 +271,8 @@ class Detection(Task):
             found = boxes.from_candidates(self._candidates(arrays[0]), objectness=self.layout == "yolov5", least=least)
             most = max(len(found.above(self.threshold / 2)), _MOST_FAINT)
             return found.suppressed(self.iou or 0, min(most, self.max_detections or most))
+        if self.layout == "nvinfer" and self.nvinfer:
+            return box_grids.read(arrays[0], arrays[1], self.nvinfer[1])
         if self.layout == "detr":
             return boxes.from_queries(*arrays)
         if self.layout == "detr-sigmoid":
@@ -329,7 +334,7 @@ class Detection(Task):
 
     def judged_alone(self, tallies: Sequence[Tally]) -> Collection[str]:
         """Final boxes change places with the least change in a score, so that their values never compare."""
-        needed = 1 if self.layout in ("end-to-end", "boxes") else _ENOUGH
+        needed = 1 if self.layout in ("end-to-end", "boxes", "nvinfer") else _ENOUGH
         return self.outputs if self._count(tallies) >= needed else ()
 
     def change(self, tally: Tally) -> float:
@@ -349,9 +354,21 @@ class Detection(Task):
     def folded(self) -> Self:
         if self.layout not in (*CANDIDATES, "detr"):
             raise InputError(f"the layout {self.layout} is not one whose decoding can be folded. Remove `postprocess`.")
-        return self.model_copy(
-            update={"layout": "end-to-end", "outputs": (_FOLDED,), "iou": None, "channels_first": None}
-        )
+        final: dict[str, Any] = {"layout": "end-to-end", "outputs": (_FOLDED,), "iou": None, "channels_first": None}
+        if self.nvinfer:
+            if not self.labels:
+                raise InputError("DeepStream needs the detector's classes. Name them with `task: {labels: [...]}`.")
+            final |= {"layout": "nvinfer", "outputs": box_grids.OUTPUTS, "normalized": False}
+        return self.model_copy(update=final)
+
+    def for_deepstream(self, size: tuple[int, int]) -> Self:
+        return self.model_copy(update={"nvinfer": size})
+
+    @property
+    def _to_pixels(self) -> Array:
+        """What multiplies a row."""
+        height, width = self.nvinfer if self.nvinfer and self.normalized else (1, 1)
+        return np.array([width, height, width, height, 1, 1], np.float32)
 
     def append_to(self, ends: Ends) -> None:
         from optimizer.metrics import box_graphs
@@ -364,7 +381,11 @@ class Detection(Task):
             first = ends.add("Transpose", first, perm=[0, 2, 1]) if self.channels_first else first
             rows = box_graphs.from_candidates(ends, first, objectness=self.layout == "yolov5")
             rows = box_graphs.suppressed(ends, rows, self.iou or 0.0, most, least)
-        ends.give(box_graphs.best(ends, rows, most, least), _FOLDED, (most, 6))
+        rows = box_graphs.best(ends, rows, most, least)
+        if self.nvinfer:
+            box_grids.append(ends, ends.add("Mul", rows, self._to_pixels), most, len(self.labels), self.nvinfer[1])
+        else:
+            ends.give(rows, _FOLDED, (most, 6))
 
     def final_outputs(self, outputs: Feed) -> Feed:
         size = len(outputs[self.outputs[0]])
@@ -373,4 +394,7 @@ class Detection(Task):
             found = self._read(Sample(outputs, {}, None, slice(row, row + 1), size)).best_first()
             kept = found.above(self._faintest_folded).rows[: len(own)]
             own[: len(kept)] = kept
+        if self.nvinfer:
+            grids = box_grids.written(final * self._to_pixels, len(self.labels), self.nvinfer[1])
+            return dict(zip(box_grids.OUTPUTS, grids, strict=True))
         return {_FOLDED: final}

@@ -73,9 +73,8 @@ def _divergences(got: dict[str, Array], wanted: dict[str, Array], places: Array)
     matches = tokens[:, :, None] == got[LIKELIEST][places, None]
     ours = np.where(matches, known[:, None], known[:, None, -1:]).max(axis=2)
     theirs_rest, our_rest = (np.maximum(1 - np.exp(side).sum(axis=1), 1e-6) for side in (chances, ours))
-    return np.maximum(
-        (np.exp(chances) * (chances - ours)).sum(axis=1) + theirs_rest * np.log(theirs_rest / our_rest), 0
-    )
+    divergence = (np.exp(chances) * (chances - ours)).sum(axis=1) + theirs_rest * np.log(theirs_rest / our_rest)
+    return np.asarray(divergence.clip(0))
 
 
 def _compared(got: dict[str, Array], wanted: dict[str, Array]) -> Tally:

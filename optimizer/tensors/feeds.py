@@ -73,6 +73,12 @@ def stretch(array: Array, shape: Sequence[int]) -> Array:
     return array
 
 
+def resized(feed: Feed, batch: int) -> Feed:
+    """With its samples cut or repeated to so many."""
+    size = batch_size(feed)
+    return {name: stretch(array, [batch]) if array.shape[:1] == (size,) else array for name, array in feed.items()}
+
+
 def at_corner(feed: Feed, profile: Profile, corner: str) -> Feed:
     result = dict(feed)
     for name, span in profile.items():
@@ -100,8 +106,7 @@ def typical(feed: Feed, inputs: Signature, profiles: Sequence[Profile], batch: i
     for profile in profiles or [{}]:
         result = at_corner(feed, profile, "opt") if profile else next(rebatch(feed, inputs))[0]
         if batch is not None:
-            size = batch_size(result)
-            result = {n: stretch(a, [batch]) if a.shape[:1] == (size,) else a for n, a in result.items()}
+            result = resized(result, batch)
         if contains(profile, measured_for(profile, result)) and all(t.admits(result[t.name].shape) for t in inputs):
             return result
     raise InputError(f"the engine does not take a batch of {batch}. Widen a profile, or time another batch size.")

@@ -49,7 +49,7 @@ class Generation(Record):
     @classmethod
     def stated(cls, config: Mapping[str, Any], inputs: Signature) -> Generation:
         """From Transformers' `config.json` with its `generation_config.json` laid over it."""
-        stop = np.ravel(config.get("eos_token_id") if config.get("eos_token_id") is not None else ()).tolist()
+        stop = np.ravel([] if config.get("eos_token_id") is None else config["eos_token_id"]).tolist()
         pad = config.get("pad_token_id")
         found = cls(
             stop=stop,

@@ -6,7 +6,8 @@ import onnx
 import pytest
 
 from optimizer import GateError, InputError
-from tests.support import graphs
+from tests.support import graphs, raw
+from tests.support.detector import IMAGES, detector, write_images
 
 INT8 = "[calibrate, int8, build, parity: {metrics: {cosine: {min: 0.9}}}]"
 
@@ -64,3 +65,36 @@ def test_diff_says_what_changed(project, production):
     assert "build@onnxruntime-cpu.bytes" in names["metrics"]
     assert "do not compare" in found["warnings"][0]
     assert "The same: model, data" in project.main("diff", project.out, project.out)[1]
+
+
+def in_production(project, passes, **recipe):
+    project.run(passes, **recipe)
+    return {"baseline": shutil.move(project.out, project.folder / "production")}
+
+
+def test_a_swapped_tokenizer_fails_against_the_baseline(project):
+    data = raw.use_moods(project)
+    options = in_production(project, "[build]", data=data)
+    raw.save_tokenizer(project, ["[PAD]", "[UNK]", "good", "bad", "a", "film"])
+    project.fails(GateError, "against the baseline, top1 fell 100", "[build]", options, data=data)
+
+
+def test_each_release_has_its_own_size_colour_order_and_class_order(project):
+    raw.write_colours(project)
+    raw.save_colour_model(project)
+    options = in_production(project, "[fold, build]", data=raw.colour_data())
+    raw.save_colour_model(project, ("batch", 3, 8, 8))
+    passes = "[build, regression: {max_slowdown: null}]"
+    manifest = project.run(passes, options, data=raw.colour_data(color="bgr", classes=raw.COLOURS[::-1]))
+    assert project.gates(manifest)["baseline_top1"]["reference"] == 1
+    project.fails(GateError, "against the baseline, top1 fell", passes, options, data=raw.colour_data(color="bgr"))
+
+
+def test_a_detector_is_held_to_the_baselines_map(project):
+    write_images(project)
+    onnx.save(detector(), project.folder / "model.onnx")
+    data = IMAGES | {"annotations": "labels"}
+    options = in_production(project, "[fold: {postprocess: true}, build]", data={"validation": data})
+    passes = "[build, regression: {max_slowdown: null}]"
+    assert project.gates(project.run(passes, options, data={"validation": data}))["baseline_map"]["drop"] < 1e-6
+    project.fails(GateError, "baseline, map fell", passes, options, data={"validation": data | {"color": "bgr"}})

@@ -1,6 +1,6 @@
 """A whole backend in one module: ONNX's reference evaluator, with an option that rounds its outputs."""
 
-from optimizer.backends import Backend, BuildOptions, Built, Settings, Survey, TritonSettings
+from optimizer.backends import Backend, BuildOptions, Built, Runner, Settings, Survey, TritonSettings
 
 
 class ToyOptions(BuildOptions):
@@ -19,7 +19,7 @@ def build(request):
     return Built("model.toy.onnx", "toy 1", ToySettings(decimals=request.options.decimals))
 
 
-class Runner:
+class ToyRunner(Runner):
     def __init__(self, engine):
         from onnx.reference import ReferenceEvaluator
 
@@ -30,9 +30,6 @@ class Runner:
         outputs = (array.round(self._decimals) for array in self._evaluator.run(None, feed))
         return dict(zip(self._evaluator.output_names, outputs, strict=True))
 
-    def resident(self, feed):
-        return None
-
     def close(self):
         self._evaluator = None
 
@@ -41,4 +38,4 @@ def triton(engine):
     return TritonSettings("toy", parameters={"decimals": ToySettings.of(engine).decimals})
 
 
-BACKEND = Backend(build=build, load=Runner, survey=lambda engine: Survey(), options=ToyOptions, triton=triton)
+BACKEND = Backend(build=build, load=ToyRunner, survey=lambda engine: Survey(), options=ToyOptions, triton=triton)

@@ -32,6 +32,7 @@ IExecutionContext.active_optimization_profile IExecutionContext.set_input_shape(
 IExecutionContext.set_optimization_profile_async(profile_index,stream_handle) IExecutionContext.get_tensor_shape(name)
 IExecutionContext.set_tensor_address(name,memory) IExecutionContext.set_output_allocator(name,output_allocator)
 IExecutionContext.execute_async_v3(stream_handle) IOutputAllocator DataType.FLOAT DataType.HALF DataType.INT64
+IProfiler IExecutionContext.profiler
 """
 SYMBOLS = """createInferBuilder_INTERNAL createInferRefitter_INTERNAL createInferRuntime_INTERNAL getPluginRegistry
 createNvOnnxParserRefitter_INTERNAL createNvOnnxParser_INTERNAL getBuilderPluginRegistry getNvOnnxParserVersion

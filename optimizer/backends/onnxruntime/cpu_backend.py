@@ -64,7 +64,8 @@ def survey(engine: Engine) -> Survey:
 
 def triton(engine: Engine) -> TritonSettings:
     threads = CpuSettings.of(engine).threads
-    return TritonSettings("onnxruntime", parameters={"intra_op_thread_count": threads} if threads else {})
+    parameters = {"intra_op_thread_count": threads} if threads else {}
+    return TritonSettings("onnxruntime", parameters=parameters, has_scalars=True)
 
 
 BACKEND = Backend(

@@ -17,6 +17,8 @@ from optimizer.backends.onnxruntime.cuda_settings import CudaSettings
 from optimizer.backends.timing import LayerTime
 from optimizer.tensors.arrays import Feed
 
+_SEARCH, _SEARCHES = "cudnn_conv_algo_search", ("EXHAUSTIVE", "HEURISTIC", "DEFAULT")
+
 
 def build(request: Request[BuildOptions]) -> Built:
     from optimizer.backends.onnxruntime import cuda_tuner
@@ -50,7 +52,11 @@ def profile(engine: Engine, feed: Feed, runs: int) -> list[LayerTime]:
 def triton(engine: Engine) -> TritonSettings:
     settings = CudaSettings.of(engine)
     warnings = [NO_CUDA_GRAPHS] if settings.graphs else []
-    return TritonSettings("onnxruntime", accelerators={"cuda": settings.provider}, warnings=warnings)
+    # Triton lays its own parameter, which is exhaustive unless it is set, over the provider's option.
+    search = _SEARCHES.index(settings.provider.get(_SEARCH, _SEARCHES[0]))
+    return TritonSettings(
+        "onnxruntime", {_SEARCH: search}, accelerators={"cuda": settings.provider}, has_scalars=True, warnings=warnings
+    )
 
 
 BACKEND = Backend(

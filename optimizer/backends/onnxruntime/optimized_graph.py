@@ -68,9 +68,9 @@ def survey(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequenc
     precisions: dict[str, str] = {}
     fallen: list[str] = []
     for node in (node for node in original.graph.all_nodes() if node.op_type in COMPUTE):
-        built = next((found[mark] for mark in _marks(node) if len(found.get(mark, ())) == 1), {UNKNOWN})
+        types = next((found[mark] for mark in _marks(node) if len(found.get(mark, ())) == 1), {UNKNOWN})
         names = merged.get(graph.name_of(node), [graph.name_of(node)])
-        precisions.update(dict.fromkeys(names, next(iter(built))))
+        precisions.update(dict.fromkeys(names, next(iter(types))))
         if node.name in on_cpu:
             fallen += names
     half = any(

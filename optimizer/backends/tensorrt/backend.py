@@ -46,7 +46,8 @@ def triton(engine: Engine) -> TritonSettings:
     warnings += [f"start Triton with the plugin {name} in LD_PRELOAD" for name in settings.plugins]
     if settings.version_compatible:
         warnings.append("start Triton with --backend-config=tensorrt,version-compatible=true")
-    return TritonSettings("tensorrt", has_profiles=True, has_int64=settings.int64, warnings=warnings)
+    types = {"float64": "float32"} | ({} if settings.int64 else {"int64": "int32"})
+    return TritonSettings("tensorrt", has_profiles=True, types=types, warnings=warnings)
 
 
 BACKEND = Backend(

@@ -26,6 +26,7 @@ from optimizer.errors import InputError, OptimizeError, StepError
 from optimizer.system import cuda
 from optimizer.tensors import signature
 from optimizer.tensors.comparison import distance
+from optimizer.tensors.generation import PAST
 from optimizer.tensors.profiles import CORNERS, Profile
 
 _GAIN = 1.015
@@ -70,7 +71,7 @@ def _profiles(request: Request[TensorRtOptions]) -> list[Profile]:
     def at_opt(profile: Profile) -> Profile:
         return {name: span | dict.fromkeys(CORNERS, span["opt"]) for name, span in profile.items()}
 
-    grows = any(value.name.startswith("past_key_values.") for value in request.model.graph.inputs if value.name)
+    grows = any(value.name.startswith(PAST) for value in request.model.graph.inputs if value.name)
     if (
         profiles
         and request.options.tune
@@ -95,7 +96,11 @@ def _groups(model: ir.Model, shares: Mapping[str, float]) -> list[tuple[str, lis
         elif node.op_type == "Conv" and graph.attribute(node, "group", 1) > 1:
             found["grouped convolutions"].append(graph.name_of(node))
         elif node.op_type in ("MatMul", "Gemm"):
-            group = f"products by {signature.spell(weights or ())}" if pairs.is_weight(node.inputs[1]) else "attention"
+            group = (
+                f"products by {signature.spell(map(str, weights or ()))}"
+                if pairs.is_weight(node.inputs[1])
+                else "attention"
+            )
             found[group].append(graph.name_of(node))
         elif node.name not in shares:
             found["the skips"].append(graph.name_of(node))
@@ -167,7 +172,8 @@ def build(request: Request[TensorRtOptions]) -> Built:
     load_plugins(options.plugins)
     request = replace(request, profiles=_profiles(request))
     model = (options.tune and one_token.narrow(request.model)) or request.model
-    settings, notes = _settings(model, options, found), {}
+    settings = _settings(model, options, found)
+    notes: dict[str, Any] = {}
     # With FP16 scales, some releases keep an integer product's sums in FP16, where they overflow.
     chooses_scales = found.strongly_typed and pairs.has_narrow_scales(model)
     form = _Form(_SAFE if chooses_scales else "the model's")

@@ -6,12 +6,12 @@ from argparse import Namespace
 
 from optimizer.cli.terminal import print_json
 from optimizer.release import attestation
-from optimizer.release.loading import MANIFEST
+from optimizer.release.loading import located
+from optimizer.release.manifest import MANIFEST
 from optimizer.release.verification import verify
-from optimizer.storage import remote
 
 
 def main(arguments: Namespace) -> None:
-    folder = remote.local_path(arguments.folder)
+    folder = located(arguments.folder)
     verify(folder)
     print_json(attestation.statement((folder / MANIFEST).read_bytes()))

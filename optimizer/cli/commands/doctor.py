@@ -19,7 +19,14 @@ _RUNTIME_TOOLS = sorted({tool for runtime in RUNTIMES.values() for tool in runti
 _PACKAGES = (tools.DISTRIBUTION, "onnx", "onnxsim", *_RUNTIME_TOOLS, "torch", "transformers", "timm")
 
 
+_NET = """import torch
+def build():
+    return torch.nn.Conv2d(16, 16, 1), torch.ones(2, 16, 8, 8)
+"""
+
+
 def _tiny_recipe(folder: Path) -> Path:
+    """Its `model` is a variable, which names `net.py` for a target that reads no ONNX."""
     import onnx
 
     text = """<ir_version: 8, opset_import: ["": 17]>
@@ -30,16 +37,22 @@ def _tiny_recipe(folder: Path) -> Path:
     onnx.save(model, folder / "tiny.onnx")
     # The reference is on the CPU, so that one runtime's trouble is not blamed on another.
     steps = "[{build: {tune: false, tf32: true}}, inspect, {parity: {device: cpu}}]"
-    (folder / "tiny.yaml").write_text(f"model: tiny.onnx\ndata: {{validation: {{random: 2}}}}\npasses: {steps}\n")
+    lines = ["vars: {model: tiny.onnx}", "model: ${model}", "data: {validation: {random: 2}}", f"passes: {steps}"]
+    (folder / "tiny.yaml").write_text("\n".join(lines))
+    (folder / "net.py").write_text(_NET)
     return folder / "tiny.yaml"
 
 
 def _prove(target: str, recipe: Path) -> dict[str, Any]:
+    variables = {} if RUNTIMES[target].reads_onnx else {"model": "net.py:build"}
     try:
-        engine = run(recipe, recipe.parent / target, cache_dir=recipe.parent / "cache", target=target)["engines"][0]
+        manifest = run(
+            recipe, recipe.parent / target, cache_dir=recipe.parent / "cache", target=target, variables=variables
+        )
     except OptimizeError as error:
         lines = [line for line in str(error).split("\n") if "Logs are in" not in line]
         return {"works": False, "detail": " ".join(line.replace(f"target {target} ", "") for line in lines)}
+    engine = manifest["engines"][0]
     return {"works": True, "detail": f"ran a tiny model with {engine['runtime']} on {engine['device']}"}
 
 
@@ -58,9 +71,11 @@ def main(arguments: Namespace) -> None:
         tools.require(["onnxruntime"], "optimize")
     except SetupError as error:
         problems.insert(0, str(error))
+    # Compiling takes a minute, so those targets are proved only when they are named.
+    quick = [name for name, runtime in RUNTIMES.items() if runtime.reads_onnx]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         recipe = _tiny_recipe(Path(folder))
-        targets = {name: _prove(name, recipe) for name in arguments.target or RUNTIMES}
+        targets = {name: _prove(name, recipe) for name in arguments.target or quick}
     if arguments.json:
         print_json({"host": facts, "problems": problems, "targets": targets})
     else:

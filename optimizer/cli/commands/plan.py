@@ -14,7 +14,7 @@ from optimizer.pipeline.explain import explain
 from optimizer.pipeline.planning import preflight
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.recipe.parse import Recipe, read_recipe
-from optimizer.storage import remote
+from optimizer.release.loading import located
 
 
 def main(arguments: Namespace) -> None:
@@ -24,7 +24,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _show(recipe: Recipe, arguments: Namespace) -> None:
-    steps = plan_steps(replace(recipe, baseline=arguments.baseline and remote.local_path(arguments.baseline)))
+    steps = plan_steps(replace(recipe, baseline=arguments.baseline and located(arguments.baseline)))
     cache = Cache(arguments.cache_dir)
     with cache.scratch():
         rows = explain(steps, Store(recipe, cache))

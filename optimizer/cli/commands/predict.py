@@ -40,7 +40,9 @@ def _items(arguments: Namespace) -> list[Item]:
 
 def main(arguments: Namespace) -> None:
     items = _items(arguments)
-    with load(arguments.folder, arguments.engine, allow_unvalidated=arguments.allow_unvalidated) as engine:
+    with load(
+        arguments.folder, arguments.engine, allow_unvalidated=arguments.allow_unvalidated, key=arguments.decrypt
+    ) as engine:
         predictor = engine.predictor.generating(arguments.max_new_tokens)
         if predictor.processor.preparation.kind != "text" and arguments.lines:
             items = [Item(line.value.strip(), line.place) for line in items]

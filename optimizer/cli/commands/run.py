@@ -63,7 +63,7 @@ def main(arguments: Namespace) -> None:
             tracker = Tracker(arguments.mlflow)
         passed = {
             name: getattr(arguments, name)
-            for name in ("cache_dir", "target", "jobs", "rerun", "baseline", "sign", "ray")
+            for name in ("cache_dir", "target", "jobs", "rerun", "baseline", "sign", "encrypt", "ray")
         }
         # Ray reports a lost worker on standard output, which is for results.
         with redirect_stdout(sys.stderr), progress() as listener:

@@ -16,7 +16,12 @@ def main(arguments: Namespace) -> None:
         raise InputError("--out writes the release that --run has validated. Add --run.")
     try:
         result = verify(
-            arguments.folder, key=arguments.key, run=arguments.run, out=arguments.out, trust_code=arguments.trust_code
+            arguments.folder,
+            key=arguments.key,
+            run=arguments.run,
+            out=arguments.out,
+            trust_code=arguments.trust_code,
+            decrypt=arguments.decrypt,
         )
     except OptimizeError as error:
         if error.manifest:

@@ -1,4 +1,4 @@
-"""Stands in for Triton's ONNX Runtime backend, which the server from PyPI lacks. It joins requests as that does."""
+"""Stands in for NVIDIA's backends, which the server from PyPI lacks. It runs `model.onnx`, and joins requests."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import triton_python_backend_utils as triton
+
+TYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
 
 
 class TritonPythonModel:
@@ -15,9 +17,14 @@ class TritonPythonModel:
         self.session = onnxruntime.InferenceSession(folder / "model.onnx")
 
     def execute(self, requests):
-        inputs, outputs = ([port["name"] for port in self.config[side]] for side in ("input", "output"))
-        given = {name: [triton.get_input_tensor_by_name(r, name).as_numpy() for r in requests] for name in inputs}
-        results = self.session.run(outputs, {name: np.concatenate(parts) for name, parts in given.items()})
-        ends = np.cumsum([len(part) for part in given[inputs[0]]])[:-1]
-        shares = zip(*(np.split(result, ends) for result in results), strict=True)
+        if len(requests) > 1 and not self.config["max_batch_size"]:
+            return [self.execute([request])[0] for request in requests]
+        outputs, feed = [port["name"] for port in self.config["output"]], {}
+        for port in self.session.get_inputs():
+            parts = [triton.get_input_tensor_by_name(request, port.name).as_numpy() for request in requests]
+            joined = np.concatenate(parts).astype(TYPES.get(port.type, parts[0].dtype))
+            feed[port.name] = joined if port.shape else joined.reshape(())
+        ends = np.cumsum(list(map(len, parts)))[:-1]
+        results = (np.split(np.atleast_1d(result), ends) for result in self.session.run(outputs, feed))
+        shares = zip(*results, strict=True)
         return [triton.InferenceResponse(list(map(triton.Tensor, outputs, share))) for share in shares]

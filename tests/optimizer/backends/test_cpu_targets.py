@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnx
 import pytest
@@ -74,3 +76,11 @@ def test_what_a_converter_lacks_is_refused_by_name(project):
     model = net.model(y=net.op("Det", net.input("x", ["batch", 3, 16, 16])))
     onnx.save(model, project.folder / "model.onnx")
     project.fails(InputError, "Det", "[build]", target="openvino", data=None)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime-cpu", "openvino", "litert"])
+def test_threads_share_an_engine(project, target):
+    project.run("[build]", target=target)
+    with optimizer.load(project.out) as engine, ThreadPoolExecutor(8) as pool:
+        got = pool.map(lambda row: engine.run({"x": project.samples["x"][row : row + 1]})["y"], range(64))
+        np.testing.assert_allclose(np.concatenate(list(got)), project.expected["y"], atol=1e-3)

@@ -1,5 +1,6 @@
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -53,6 +54,38 @@ def test_int8_engines_are_built_as_asked(project, name):
     assert engine["metrics"]["relative_error"] < 0.1
     opaque = engine["precision"].get("unknown", 0) if name == "transformer" else 0
     assert engine["precision"].get("int8", 0) + opaque > 0.85
+
+
+@only("tensorrt", "tensorrt-rtx")
+@pytest.mark.parametrize("lowering", ["int8"] + (["fp8"] if TARGET == "tensorrt-rtx" else []))
+def test_sums_do_not_overflow_at_a_real_depth(project, lowering):
+    project.use(graphs.transformer(width=768, heads=12, blocks=1), graphs.tokens)
+    manifest = project.run(f"[simplify, calibrate, {lowering}: {{check: false}}, build, {OPEN}]", target=TARGET)
+    assert manifest["engines"][0]["metrics"]["relative_error"] < 0.15
+    assert project.step(manifest, "build")["notes"]["trials"]
+
+
+def test_a_timestep_is_not_bound_to_the_values_that_were_seen(project):
+    net = graphs.Net()
+    step = net.op("Cast", net.input("step", [1], np.int64), to=onnx.TensorProto.FLOAT)
+    onnx.save(net.model(y=net.op("Mul", net.input("x", ["batch", 4]), step)), project.folder / "model.onnx")
+    project.run("[build]", target=TARGET, data="{validation: {random: 4}}")
+    with optimizer.load(project.out) as engine:
+        assert engine.run({"x": np.ones((1, 4), np.float32), "step": np.array([999])})["y"].max() == 999
+
+
+def test_threads_device_arrays_and_the_profiler(project):
+    from optimizer.system import streams
+
+    built = project.run("[fp16, build, profile: {runs: 3}]", target=TARGET)["engines"][0]
+    assert sum(layer["ms"] for layer in built["profile"]) > 0
+    images, wanted = project.samples["x"], project.expected["y"]
+    with optimizer.load(project.out) as engine, ThreadPoolExecutor(4) as pool:
+        got = pool.map(lambda part: engine.run({"x": part})["y"], np.split(images, 8) * 8)
+        assert distance({"y": np.tile(wanted, (8, 1))}, {"y": np.concatenate(list(got))}) < 0.03
+        results = [engine.run({"x": streams.Stream(0).placed(part)})["y"] for part in np.split(images, 8)]
+        assert all(result.__dlpack_device__() == (2, 0) for result in results)
+        assert distance({"y": wanted}, {"y": np.concatenate(list(map(np.asarray, results)))}) < 0.03
 
 
 def test_layers_kept_in_fp32_stay_so(project):

@@ -44,16 +44,42 @@ def test_rtx_builds_a_plan_of_every_graph_that_we_emit(project, name, lowering):
 
 
 @rtx
-def test_builder_options_and_several_profiles_reach_the_builder(project):
+def test_builder_options_and_several_profiles_reach_the_builder(project, monkeypatch):
+    polygraphy, seen = versions.polygraphy(found := versions.flavour("tensorrt-rtx")), {}
+    build = polygraphy.engine_bytes_from_network
+
+    def watched(network, config, *more):
+        seen["profiles"], seen["level"] = config.num_optimization_profiles, config.builder_optimization_level
+        seen["workspace"] = config.get_memory_pool_limit(found.trt.MemoryPoolType.WORKSPACE)
+        seen["sparse"] = config.get_flag(found.trt.BuilderFlag.SPARSE_WEIGHTS)
+        return build(network, config, *more)
+
+    monkeypatch.setattr(polygraphy, "engine_bytes_from_network", watched)
     options = "{validate: deferred, workspace: 256M, optimization_level: 1, sparsity: true}"
     manifest = project.run(
         f"[shapes: {{profiles: ['x:1x3x16x16', 'x:8x3x16x16']}}, build: {options}]", target="tensorrt-rtx"
     )
+    assert seen == {"profiles": 2, "level": 1, "workspace": 2**28, "sparse": True}
     command = project.step(manifest, "build")["notes"]["trtexec"]
     assert all(
         word in command
         for word in ("--profile=1", "workspace:256", "--builderOptimizationLevel=1", "--sparsity=enable")
     )
+
+
+@rtx
+def test_a_deferred_transformer_has_safe_scales_and_a_profile_of_one_shape(project):
+    project.use(graphs.transformer(), graphs.tokens)
+    manifest = project.run(f"[simplify, calibrate, int8, {DEFERRED}]", target="tensorrt-rtx")
+    assert project.step(manifest, "build")["notes"]["scales"] == "fp32"
+    ranged, fixed = (profile["input_ids"] for profile in manifest["engines"][0]["profiles"])
+    assert fixed["min"] == fixed["max"] == ranged["opt"] != ranged["min"]
+
+
+def test_a_driver_that_is_too_old_is_told_which_package_to_install(monkeypatch):
+    monkeypatch.setattr(tools, "installed", {"tensorrt-cu13": "11.4"}.get)
+    assert "pip install tensorrt-cu12" in tools.too_new_for("tensorrt", "12.8")
+    assert tools.too_new_for("tensorrt", "13.0") is None
 
 
 @rtx

@@ -14,15 +14,9 @@ import optimizer
 from optimizer import GateError, InputError
 from optimizer.storage import digests
 from optimizer.tensors import arrays
+from tests.support.keys import write_keys
 
 KEYS = {"ed25519": ed25519.Ed25519PrivateKey.generate, "ecdsa": lambda: ec.generate_private_key(ec.SECP256R1())}
-
-
-def write_keys(project, key, name="key", encryption=None):
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, encryption or serialization.NoEncryption())
-    public = key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
-    return project.file(f"{name}.pem", private), project.file(f"{name}.pub", public)
 
 
 def rewrite(project, change):
