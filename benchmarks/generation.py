@@ -192,7 +192,9 @@ def int4(data: Path, work: Path) -> list[dict[str, Any]]:
             "--extra_options",
             "hf_token=false",
         ]
-        builder = "from optimizer.frameworks.pytorch import tolerate_torchvision as t; t(); import runpy; runpy.run_module('onnxruntime_genai.models.builder', run_name='__main__')"
+        builder = """import runpy, optimizer.frameworks.pytorch as ours
+ours.tolerate_torchvision()
+runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")"""
         subprocess.run([sys.executable, "-c", builder, *words], check=True, stdout=sys.stderr)
     paths = {
         "fp32": measuring.engine_of(_fp32(SMOL, data, work)).path,

@@ -2,8 +2,8 @@
 
     python benchmarks/gpu.py --data DIR --work DIR [--torch PYTHON] [--target T] [MODEL ...]
 
-Times are medians, taking turns, and on the device unless a row names what the call is made from. ModelOpt's row needs the modelopt.onnx that
-quantisers.py leaves in the work folder. A contender that fails has no figures, and the others go on.
+Times are medians, taking turns, and on the device unless a row names what the call is made from. ModelOpt's row
+needs the modelopt.onnx that quantisers.py leaves in the work folder. A contender that fails takes no other with it.
 """
 
 import json

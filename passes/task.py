@@ -129,11 +129,14 @@ def run(options: ForData, context: Context[TaskFacts]) -> None:
     try:
         task = task.fitted(clues)
     except InputError as error:
-        outputs = ", ".join(map(str, clues.outputs))
-        raise InputError(
-            f"the task `{task.name}` does not fit the model: {error}\n  Its outputs are {outputs}. "
-            "Name another task, or `task: none` to judge tensors alone."
-        ) from error
+        if facts.task:
+            outputs = ", ".join(map(str, clues.outputs))
+            raise InputError(
+                f"the task `{task.name}` does not fit the model: {error}\n  Its outputs are {outputs}. "
+                "Name another task, or `task: none` to judge tensors alone."
+            ) from error
+        context.warnings.append(f"its tensors alone are judged, although the task seems to be {task.name}: {error}")
+        task, choices = Task(), []
     if choices and not data.synthetic:
         context.warnings.append(_doubt(task, choices))
 

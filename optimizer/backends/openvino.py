@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from calibration.precisions import BF16, FP16, FP32, INT8, UNKNOWN
+from calibration.precisions import BF16, FP16, FP32, INT4, INT8, UNKNOWN
 from optimizer import backends
 from optimizer.backends import Backend, BuildOptions, Built, Engine, Request, Settings, Survey, TritonSettings
 from optimizer.backends.description import Conversion, ConversionKind
@@ -25,6 +25,7 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 FILE = "model.xml"
 _TYPES = {"u8": INT8.name, "i8": INT8.name, "f32": FP32.name, "f16": FP16.name, "bf16": BF16.name}
+_TYPES |= dict.fromkeys(("u4", "i4"), INT4.name)
 _COMPUTES = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell"})
 _FUSED = frozenset({"Subgraph", "ScaledDotProductAttention"})
 _CONVERSIONS: dict[str, ConversionKind] = {"FakeQuantize": "quantize", "Reorder": "reformat", "Convert": "reformat"}
@@ -89,6 +90,23 @@ def _with_rows(model: ir.Model) -> ir.Model:
     return graph.tidy(model)
 
 
+def _with_own_tables(model: ir.Model) -> ir.Model:
+    """Give each reader of a table its own DequantizeLinear, in place. OpenVINO expands one that several share."""
+    from calibration.graphs import graph
+
+    editor = graph.Editor(model)
+    for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
+        uses = list(node.outputs[0].uses())
+        if graph.is_constant(node.inputs[0]) and any(use.node.op_type == "Gather" for use in uses):
+            for reader, index in uses[1:]:
+                attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+                reader.replace_input_with(
+                    index, editor.add(node.op_type, node.inputs, f"{node.name}/own", **attributes)
+                )
+    model.graph.sort()
+    return model
+
+
 def build(request: Request[OpenVinoOptions]) -> Built:
     import openvino as ov
     from openvino._offline_transformations import apply_moc_transformations
@@ -96,7 +114,7 @@ def build(request: Request[OpenVinoOptions]) -> Built:
     from calibration.graphs import graph, precision
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        graph.save(_with_rows(request.model), Path(folder, "model.onnx"))
+        graph.save(_with_own_tables(_with_rows(request.model)), Path(folder, "model.onnx"))
         try:
             model = ov.Core().read_model(Path(folder, "model.onnx"))
         except Exception as error:
@@ -113,7 +131,8 @@ def build(request: Request[OpenVinoOptions]) -> Built:
         "PERFORMANCE_HINT": request.options.hint.upper(),
         # Left alone, it computes FP32 layers in BF16 wherever the CPU can, and quantises others as it runs.
         "INFERENCE_PRECISION_HINT": "bf16" if BF16.name in precision.asked(request.model).values() else "f32",
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+        # Only weights in blocks gain from that.
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": "32" if INT4.name in precision.quantized_in(request.model) else "0",
     }
     if request.options.threads:
         config["INFERENCE_NUM_THREADS"] = str(request.options.threads)

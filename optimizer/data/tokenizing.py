@@ -14,7 +14,7 @@ from pydantic import Field
 from optimizer.data.preparation import ITEMS, Batch, Preparation
 from optimizer.frameworks.companions import Companions
 from optimizer.options import AnyCase, Paths
-from optimizer.storage import remote
+from optimizer.storage import digests, remote
 from optimizer.system import tools
 from optimizer.system.lazy import np
 from optimizer.tensors import generation
@@ -80,7 +80,7 @@ class Tokenizing(Preparation):
 
     def tokenizer_for(self, fixed: int | None = None, *, pairs: bool = False) -> Any:
         """`fixed` is the length that the model's input states, if it does."""
-        return _configured(self, fixed, pairs)
+        return _configured(self, fixed, pairs, tuple(map(digests.stamp, self.vocabulary)))
 
     def _loaded(self, fixed: int | None, pairs: bool) -> Any:
         tools.require(self.packages, "text data")
@@ -144,8 +144,8 @@ def _values(encoding: Any, field: str) -> Sequence[Any]:
 
 
 @lru_cache(maxsize=2)
-def _configured(settings: Tokenizing, fixed: int | None, pairs: bool) -> Any:
-    """Loading a tokenizer takes far longer than a batch does."""
+def _configured(settings: Tokenizing, fixed: int | None, pairs: bool, stamps: object) -> Any:
+    """Loading a tokenizer takes far longer than a batch does. `stamps` tell when its files have changed."""
     return settings._loaded(fixed, pairs)
 
 

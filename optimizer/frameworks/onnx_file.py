@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import posixpath
+import shutil
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optimizer.frameworks import Exported, Request
 from optimizer.frameworks.hub import Repository
-from optimizer.storage import onnx_files
+from optimizer.storage import digests, onnx_files
+from optimizer.storage.files import replacing
+from optimizer.system import host
 from optimizer.tensors import signature
 
 if TYPE_CHECKING:
@@ -34,26 +36,34 @@ def _untie_axes(model: ir.Model) -> None:
         value.shape = ir.Shape([f"{size}_{value.name}" if size in tied else size for size in value.shape or ()])
 
 
-def _fetch_weights(repository: Repository, path: Path) -> None:
-    """Download the files that the graph itself names, which then lie beside it."""
-    folder = path.parent.as_posix().partition(repository.revision or "")[2]
-    for name in onnx_files.external_names(path):
-        repository.download(posixpath.normpath(f"{folder}/{name}").lstrip("/"))
+def _with_weights(repository: Repository, path: Path, folder: Path) -> Path:
+    """The model in `folder`, beside the files that its graph names. No runtime follows the links of the Hub's cache."""
+    home = path.parent.as_posix().partition(repository.revision or "")[2]
+    found = {name: repository.download(f"{home}/{name}".lstrip("/")) for name in onnx_files.external_names(path)}
+    if not found:
+        return path
+    for name, file in {**found, path.name: path}.items():
+        if file and not (folder / name).exists():
+            with replacing(folder / name) as partial:
+                shutil.copyfile(file, partial)
+    return folder / path.name
 
 
 def export(request: Request) -> Exported:
     from calibration.graphs import graph
     from optimizer.tensors import feeds, trials
 
-    assert request.source.path is not None
-    if request.source.name and request.source.revision:
-        _fetch_weights(Repository(request.source.name, request.source.revision), request.source.path)
-    model, files = onnx_files.read(request.source.path)
+    source, path = request.source, request.source.path
+    assert path is not None
+    if source.name and source.revision:
+        copy = host.cache_folder() / "downloads" / digests.of_value(str(path))
+        path = _with_weights(Repository(source.name, source.revision), path, copy)
+    model, files = onnx_files.read(path)
     notes = {"framework": "onnx", "source_opset": graph.opset(model)}
     inputs = signature.from_json(signature.describe(model)["inputs"])
     old = graph.opset(model) < _LEAST_OPSET
     free = any(isinstance(size, str) for tensor in inputs for size in (tensor.shape or ())[1:])
-    check = trials.find(request.source.path, inputs) if old or free else None
+    check = trials.find(path, inputs) if old or free else None
     shapes = {name: list(array.shape) for name, array in check[0].items()} if check else {}
     _untie_axes(model)
     if old:

@@ -21,7 +21,7 @@ from optimizer.system import plugins, tools
 
 SERVED, TASK, REQUIREMENTS = "served.json", "task", "requirements.txt"
 _ARCHIVE = "optimizer.zip"
-_IMPORTS = ("psutil", "pydantic>=2.9,<3", "webencodings")
+_IMPORTS = ("filelock", "psutil", "pydantic>=2.9,<3", "webencodings")
 _MODEL = f"""\
 import sys
 from pathlib import Path

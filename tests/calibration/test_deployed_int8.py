@@ -59,10 +59,11 @@ def test_openvino_rounds_nothing_before_an_activation_or_the_output():
 
 def test_a_light_convolution_between_floats_is_left_in_float_unless_it_is_included():
     net = graphs.Net()
-    light = net.op("Tanh", net.conv(net.input("x", ["batch", 3, 64, 64]), 3, 64, 1, name="light"))
+    light = net.op("Tanh", net.conv(net.input("x", ["batch", 3, 128, 128]), 3, 64, 1, name="light"))
+    light = net.op("AveragePool", light, kernel_shape=[4, 4], strides=[4, 4])
     heavy = net.op("Relu", net.conv(net.op("Relu", net.conv(light, 64, 64)), 64, 64))
     bench = Bench(
-        net.model(y=net.op("GlobalAveragePool", heavy)), lambda count, seed: graphs.images(8, seed, (3, 64, 64))
+        net.model(y=net.op("GlobalAveragePool", heavy)), lambda count, seed: graphs.images(8, seed, (3, 128, 128))
     )
     assert bench.quantizer().kept_in_float == {"light": "faster in float on this target"}
     assert not bench.quantizer(include=("light",)).kept_in_float
@@ -88,7 +89,9 @@ def test_weights_that_layers_share_are_stored_once():
     x, shared = net.input("x", ["batch", 4, 128]), net.constant(net.normal(128, 128, fan=128))
     for _ in range(6):
         x = net.op("Tanh", net.op("MatMul", x, shared))
-    bench = Bench(net.model(y=x), lambda count, seed: graphs.images(count, seed, (4, 128)))
+    bench = Bench(
+        net.model(y=x), lambda count, seed: {"x": np.random.default_rng(seed).normal(size=(count, 4, 128)).astype("f")}
+    )
     quantizer = bench.quantizer()
     assert stored_bytes(quantizer.emit(quantizer.chosen)) < 0.35 * stored_bytes(bench.model)
 

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from optimizer import InputError
-from optimizer.data import SOURCES, preprocessing, tables
+from optimizer.data import SOURCES, tables
 from optimizer.data.base import GROUPS
 from optimizer.tensors.signature import Tensor
 from tests.support import graphs
@@ -108,7 +108,7 @@ def test_bad_data_is_named(project, monkeypatch):
     project.file("images/broken.jpg", "no image")
     project.fails(InputError, "broken.jpg cannot be read", "[build]", data="{validation: {images: images}}")
     Image.new("RGB", (20, 20)).save(project.folder / "images" / "broken.jpg")
-    monkeypatch.setattr(preprocessing, "MAX_PIXELS", 100)
+    monkeypatch.setattr("optimizer.data.decoding.MAX_PIXELS", 100)
     project.fails(InputError, "20 x 20, and the limit is 100 pixels")
     samples = graphs.images(16, 0)
     samples["x"][11, 0, 0, 0] = np.nan

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -18,7 +20,7 @@ def test_a_goal_publishes_one_engine_and_says_why_each_other_lost(project):
     assert project.gates(manifest)["top1"]["max_drop"] == 0.05
     assert engine["benchmark"]["batch"] == 16
     rejected = by_name(manifest["rejected"])
-    assert rejected.keys() == {"fp32", "fp16"}
+    assert rejected.keys() == {"fp32", "fp16", "int4"}
     assert all(entry["selection"].startswith("no smaller than int8") for entry in rejected.values())
     assert all(entry["benchmark"] and entry["metrics"] for entry in rejected.values())
     assert project.step(manifest, "mixed")["status"] == "skipped"
@@ -93,7 +95,7 @@ def test_what_a_goal_cannot_obey_is_refused(project, passes, goal, message):
 
 def test_without_labels_the_reference_stands_in_for_them():
     usual = TOLERANCES["int8"]
-    assert usual.within(0.01, labelled=True) == usual
+    assert usual.within(0.01, labelled=True) == replace(usual, perplexity=0.01)
     assert usual.within(0.01, labelled=False).agreement == 0.99
     assert usual.within(0.04, labelled=True).scaled_error == 2 * usual.scaled_error
     assert usual.within(0.0025, labelled=False).scaled_error == usual.scaled_error / 2

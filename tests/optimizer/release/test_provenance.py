@@ -102,7 +102,7 @@ def test_replay_catches_other_outputs_and_names_another_runtime(project):
 
 def test_private_data_stays_out_of_the_release(project):
     project.run("[fp16, build]", store_samples=False)
-    assert {path.name for path in project.out.iterdir()} == {"engines", "manifest.json", "report.html"}
+    assert {path.name for path in project.out.iterdir()} == {"engines", "tasks", "manifest.json", "report.html"}
     assert "validation.npz[" not in (project.out / "manifest.json").read_text()
     assert "no samples were stored" in project.main("verify", project.out, "--run")[2]
 

@@ -131,8 +131,8 @@ def test_a_plan_states_its_own_types_and_only_true_shape_tensors(project):
     manifest = project.run("[build: {validate: deferred}]", data={"validation": {"random": 4}}, target="tensorrt-rtx")
     text, _ = configure(as_engine(project, manifest["engines"][0], backend="tensorrt"), "m", TritonOptions())
     assert [(port.data_type, port.is_shape_tensor) for port in parsed(text).input] == [
-        (triton.model_config_pb2.TYPE_FP32, False),
         (triton.model_config_pb2.TYPE_INT64, False),
+        (triton.model_config_pb2.TYPE_FP32, False),
     ]
 
 
