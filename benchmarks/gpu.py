@@ -39,21 +39,22 @@ Contender = tuple[dict[str, Any], Server, str]
 
 def _recipes(folder: Path, data: Path, targets: list[str]) -> dict[str, Path]:
     """One for each engine, so that one that fails takes no other with it. They share a cache."""
-    arrays = np.load(folder / "calibration.npz")
+    arrays, convolves = np.load(folder / "calibration.npz"), folder.name.startswith("resnet")
     spans = {n: {c: [size, *arrays[n].shape[1:]] for c, size in (("min", 1), ("opt", 32), ("max", 32))} for n in arrays}
 
     def recipe(name: str, target: str, *passes: Any, **more: Any) -> Path:
         given = {"model": "model.onnx", "target": target, "data": DATA} | more
-        return write_recipe(folder / f"{name}.yaml", passes=[{"shapes": {"profiles": [spans]}}, *passes], **given)
+        # TensorRT fuses attention only at a profile's one shape, and the build adds that of the first `opt` alone.
+        single = [{n: dict.fromkeys(span, span["min"]) for n, span in spans.items()}] if name == "tensorrt-fp16" else []
+        shapes = {"shapes": {"profiles": [spans] if convolves else [spans, *single]}}
+        return write_recipe(folder / f"{name}.yaml", passes=[shapes, *passes], **given)
 
     recipes = {f"{target} FP16": recipe(f"{target}-fp16", target, "calibrate", "fp16", "build") for target in targets}
-    convolves = folder.name.startswith("resnet")
     if "tensorrt-rtx" in targets and not convolves:
         for name in ("int8", "fp8"):
             recipes[f"tensorrt-rtx {name.upper()}"] = recipe(f"rtx-{name}", "tensorrt-rtx", "calibrate", name, "build")
-    if "tensorrt" in targets:
-        recipes[INT8] = recipe("tensorrt-int8", "tensorrt", "calibrate", "int8", "build")
     if "tensorrt" in targets and convolves:
+        recipes[INT8] = recipe("tensorrt-int8", "tensorrt", "calibrate", "int8", "build")
         images = {"vars": {"data": data}, "data": WORKLOADS[folder.name]["data"]}
         recipes[FOLDED] = recipe("tensorrt-folded", "tensorrt", "calibrate", "int8", "fold", "build", **images)
         pruning = ("calibrate", {"prune": {"pattern": "2:4"}}, {"int8": {"check": False}})

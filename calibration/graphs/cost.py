@@ -17,6 +17,23 @@ COMPUTE = frozenset(
     {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN", "Attention", "MultiHeadAttention"}
     | {"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "QLinearConv", "QLinearMatMul", "MatMulNBits"}
 )
+_SAME_SIZE = frozenset(
+    {
+        "Add",
+        "Mul",
+        "Div",
+        "Relu",
+        "LeakyRelu",
+        "PRelu",
+        "Clip",
+        "Sigmoid",
+        "HardSigmoid",
+        "HardSwish",
+        "Gelu",
+        "Erf",
+        "Tanh",
+    }
+)
 
 
 def _dims(value: ir.Value | None, shapes: Shapes) -> list[int]:
@@ -28,8 +45,16 @@ def _dims(value: ir.Value | None, shapes: Shapes) -> list[int]:
     return [d if isinstance(d, int) else 1 for d in (value.shape or ())] or [1]
 
 
+def result_shape(value: ir.Value, shapes: Shapes) -> list[int]:
+    """Calibration does not measure a tensor that only a bias or an activation reads, but their result is as large."""
+    later = value
+    while later.name not in shapes and later.consumers() and later.consumers()[0].op_type in _SAME_SIZE:
+        later = later.consumers()[0].outputs[0]
+    return _dims(later if later.name in shapes else value, shapes)
+
+
 def node_macs(node: ir.Node, shapes: Shapes) -> int:
-    first, output = _dims(node.inputs[0], shapes), _dims(node.outputs[0], shapes)
+    first, output = _dims(node.inputs[0], shapes), result_shape(node.outputs[0], shapes)
     second = _dims(node.inputs[3 if node.op_type.startswith("QLinear") else min(1, len(node.inputs) - 1)], shapes)
     match node.op_type:
         case "Conv" | "ConvInteger" | "QLinearConv":

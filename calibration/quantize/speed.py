@@ -10,7 +10,7 @@ import networkx as nx
 import onnx_ir as ir
 
 from calibration.graphs.activations import activation_of
-from calibration.graphs.cost import Shapes
+from calibration.graphs.cost import Shapes, result_shape
 from calibration.graphs.graph import activations, name_of
 from calibration.quantize.placement import Placement
 from calibration.quantize.schemes import KernelTimes
@@ -18,13 +18,6 @@ from calibration.quantize.schemes import KernelTimes
 _INTEGERS, _FLOATS = "integers", "floats"
 # An estimate is rough, so it must promise so many picoseconds a sample, and this share of the time in float.
 _LEAST_SAVING, _LEAST_SHARE = 50e6, 0.03
-
-
-def _values(value: ir.Value, shapes: Shapes) -> int:
-    """A tensor that was not observed is one that only an activation reads, and of the same size as its result."""
-    while value.name not in shapes and value.consumers():
-        value = value.consumers()[0].outputs[0]
-    return prod(shapes.get(name_of(value), ()))
 
 
 def _network(
@@ -47,7 +40,7 @@ def _network(
 
     for node in model.graph:
         result = node.outputs[0]
-        found, size = activation_of(result), _values(result, shapes)
+        found, size = activation_of(result), prod(result_shape(result, shapes))
         fused = found.nodes if found and (found.output.name in placement.outputs) else ()
         if node.name in convolutions:
             link(_INTEGERS, node, costs[name_of(node)] * times.float_product)
@@ -64,7 +57,7 @@ def _network(
     for node in model.graph:
         for value in activations(node):
             ends = kernels.get(value.producer(), _FLOATS), kernels.get(node, _FLOATS)
-            time = _values(value, shapes) * times.passage / len(value.consumers())
+            time = prod(result_shape(value, shapes)) * times.passage / len(value.consumers())
             link(*ends, time)
             link(*ends[::-1], time)
     return network

@@ -91,7 +91,7 @@ def _with_rows(model: ir.Model) -> ir.Model:
 
 
 def _with_own_tables(model: ir.Model) -> ir.Model:
-    """Give each reader of a table its own DequantizeLinear, in place. OpenVINO expands one that several share."""
+    """Give each reader of a table its own copy, in place. OpenVINO expands a shared one, and stores equal ones once."""
     from calibration.graphs import graph
 
     editor = graph.Editor(model)
@@ -100,9 +100,8 @@ def _with_own_tables(model: ir.Model) -> ir.Model:
         if graph.is_constant(node.inputs[0]) and any(use.node.op_type == "Gather" for use in uses):
             for reader, index in uses[1:]:
                 attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-                reader.replace_input_with(
-                    index, editor.add(node.op_type, node.inputs, f"{node.name}/own", **attributes)
-                )
+                copies = [editor.constant(f"{node.name}/copy", graph.constant(value)) for value in node.inputs]
+                reader.replace_input_with(index, editor.add(node.op_type, copies, f"{node.name}/own", **attributes))
     model.graph.sort()
     return model
 
