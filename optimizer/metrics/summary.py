@@ -9,6 +9,7 @@ from optimizer.metrics.evaluation import Evaluation
 from optimizer.metrics.limits import BOX_METRICS
 from optimizer.metrics.verdicts import Gate, finite
 from optimizer.system.lazy import np
+from optimizer.tensors.generation import GENERATED
 
 _CHANGED = 10
 _TASK_METRICS = BOX_METRICS | {"mask_iou", "spearman"}
@@ -16,7 +17,8 @@ _TASK_METRICS = BOX_METRICS | {"mask_iou", "spearman"}
 
 def figures(evaluation: Evaluation, gates: list[Gate]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    if comparisons := evaluation.comparisons.values():
+    # What is kept of a model that generates are tokens and their ranks, whose distances mean nothing.
+    if GENERATED not in evaluation.outputs and (comparisons := evaluation.comparisons.values()):
         values["cosine"] = np.min([found.cosines.mean() for found in comparisons])
         values["relative_error"] = np.max([found.relative_error for found in comparisons])
         values["scaled_error"] = np.max([found.scaled_error for found in comparisons])
