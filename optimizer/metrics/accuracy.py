@@ -13,6 +13,7 @@ from optimizer.metrics.limits import Metrics
 from optimizer.metrics.reference import ReferenceDescription
 from optimizer.metrics.tolerances import Tolerance
 from optimizer.metrics.verdicts import Gate, Verdict
+from optimizer.tensors.generation import GENERATED
 
 # The engine as it runs here, and on a CPU that emulates FP16, the same graph with real FP16 rounding.
 EXACT, ROUNDED = "exact", "rounded"
@@ -50,7 +51,7 @@ class Accuracy:
             return self._verdict(evaluation)
         labelled = defaults.scores_labels(evaluation, self.allowed)
         verdict = replace(self, allowed=self.allowed.within(self.within, labelled=labelled))._verdict(evaluation)
-        if labelled or evaluation.non_finite:
+        if labelled or evaluation.non_finite or any(gate.name == "perplexity" for gate in verdict.gates):
             return verdict
         unlabelled = "no score against labels could be measured, so `within` limits how much may differ from FP32"
         return replace(verdict, caveats=[*verdict.caveats, unlabelled])
@@ -114,6 +115,8 @@ def _unused_labels(evaluation: Evaluation, metrics: Metrics) -> list[str]:
 
 def _outliers(evaluation: Evaluation, allowed: Tolerance) -> list[str]:
     """Samples that are too few, or not quite wrong enough, to fail `sample_error`."""
+    if GENERATED in evaluation.outputs:
+        return []
     for name, found in evaluation.comparisons.items():
         errors = found.sample_errors
         far = np.flatnonzero(errors > max(allowed.sample_error / 2, _OUTLIER * np.median(errors)))

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -34,6 +35,7 @@ _GAIN = 1.015
 # least that any has reached, and this much more.
 _ERROR_FACTOR, _ERROR_ALLOWED = 2, 0.02
 _MOST_GROUPS = 6
+_STEM = "the stem"
 _SAFE, _NARROW = "fp32", "fp16"
 
 
@@ -86,13 +88,13 @@ def _profiles(request: Request[TensorRtOptions]) -> list[Profile]:
     return profiles
 
 
-def _groups(model: ir.Model, shares: Mapping[str, float]) -> list[tuple[str, list[str]]]:
+def _groups(model: ir.Model, shares: Mapping[str, float]) -> dict[str, list[str]]:
     """The readers of Q/DQ that are tried in float together: the stem, the skips, and products of each size."""
     found = defaultdict(list)
     for node in pairs.readers(model):
         weights = node.inputs[1].shape if len(node.inputs) > 1 and node.inputs[1] is not None else None
         if node.op_type == "Conv" and weights and weights[1] * graph.attribute(node, "group", 1) <= 4:
-            found["the stem"].append(graph.name_of(node))
+            found[_STEM].append(graph.name_of(node))
         elif node.op_type == "Conv" and graph.attribute(node, "group", 1) > 1:
             found["grouped convolutions"].append(graph.name_of(node))
         elif node.op_type in ("MatMul", "Gemm"):
@@ -104,7 +106,7 @@ def _groups(model: ir.Model, shares: Mapping[str, float]) -> list[tuple[str, lis
             found[group].append(graph.name_of(node))
         elif node.name not in shares:
             found["the skips"].append(graph.name_of(node))
-    return list(found.items())[:_MOST_GROUPS]
+    return dict(islice(found.items(), _MOST_GROUPS))
 
 
 class _Tuner:
@@ -145,14 +147,22 @@ class _Tuner:
 
     def forms(self, first: _Form) -> Iterator[tuple[str, _Form]]:
         """Each builds on the best so far."""
-        yield f"{first.scales} scales", first
-        if first.scales == _SAFE:
-            yield f"{_NARROW} scales", _Form(_NARROW)
-        shares = self._request.shares
-        for group, names in _groups(self._model, shares):
-            in_float = {**self.best.form.in_float, **dict.fromkeys(names, group)}
+        shares, groups = self._request.shares, _groups(self._model, self._request.shares)
+
+        def without(group: str) -> Iterator[tuple[str, _Form]]:
+            base = self.best.form if self._trials else first
+            in_float = {**base.in_float, **dict.fromkeys(groups.pop(group), group)}
             if sum(shares.get(name, 0) for name in in_float) <= self._request.options.max_float:
-                yield f"{group} in float", replace(self.best.form, in_float=in_float)
+                yield f"{group} in float", replace(base, in_float=in_float)
+
+        yield f"{first.scales} scales", first
+        # A release may lack integer convolutions, of which a transformer has only its stem.
+        if not self._trials and _STEM in groups:
+            yield from without(_STEM)
+        if first.scales == _SAFE:
+            yield f"{_NARROW} scales", replace(self.best.form if self._trials else first, scales=_NARROW)
+        for group in list(groups):
+            yield from without(group)
 
 
 def _settings(model: ir.Model, options: TensorRtOptions, found: Flavour) -> TensorRtSettings:
@@ -191,6 +201,6 @@ def build(request: Request[TensorRtOptions]) -> Built:
             shutil.move(path, request.folder / path.name)
     for path in options.plugins:
         shutil.copyfile(path, request.folder / path.name)
-    in_float = {name: f"timed faster in float, with {group}" for name, group in form.in_float.items()}
+    in_float = {name: f"the build did better with {group} in float" for name, group in form.in_float.items()}
     notes = plan.notes | notes | ({"scales": form.scales} if chooses_scales else {})
     return Built(builder.FILE, found.name, settings, notes, profiles=plan.profiles, in_float=in_float)
