@@ -51,7 +51,8 @@ WORKLOADS = {
         0.25,
         "classification",
         agreement=_ANY,
-    ),
+    )
+    | {"export": {"inputs": {"x": {"shape": ["batch", 3, 48, 192]}}}},
     "yolov5n": _workload("${data}/yolo/yolov5n.onnx", _COCO, 64 / 289, "detection", map={"max_drop": 1}),
     "pp-ocr-det": _workload(
         "${data}/paddle/ch_PP-OCRv3_det", _PAGES | {"batch_size": 1}, 0.5, "segmentation", mask_iou=_ANY
@@ -73,10 +74,11 @@ def _nncf(recipe: Path, source: Path, out: Path) -> None:
 
 def _rows(name: str, folder: Path, data: Path, target: str, *, goal: bool) -> list[dict[str, Any]]:
     common = {"vars": {"data": data}, "target": target} | WORKLOADS[name]
-    metrics = common.pop("metrics")
+    metrics, export = common.pop("metrics"), common.pop("export", None)
 
     def recipe(tool: str, *passes: Any, **more: Any) -> Path:
-        return workloads.write_recipe(folder / f"{tool}-{target}.yaml", **common | {"passes": passes or None} | more)
+        entries = passes if "model" in more else [{"export": export}, *passes]
+        return workloads.write_recipe(folder / f"{tool}-{target}.yaml", **common | {"passes": entries} | more)
 
     if goal:
         passes = [{"fold": {"postprocess": True}}] if common["task"] == "detection" else []
@@ -93,7 +95,7 @@ def _rows(name: str, folder: Path, data: Path, target: str, *, goal: bool) -> li
     # NNCF gets the same simplified graph. It is left out where a model needs its tokenizer's files beside it.
     if not common["model"].startswith("hf://"):
         if not (folder / "nncf.onnx").exists():
-            workloads.export({"model": common["model"].replace("${data}", str(data))}, folder)
+            workloads.export({"model": common["model"].replace("${data}", str(data)), "export": export}, folder)
             _nncf(recipes["fp32"], folder / "model.onnx", folder / "nncf.onnx")
         recipes["nncf"] = recipe("nncf", "build", {"parity": gate | {"reference": "model.onnx"}}, model="nncf.onnx")
     rows = []

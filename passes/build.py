@@ -256,6 +256,7 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
     description = description.model_copy(update=dict(table, caveats=[] if offline else layers.caveats(table)))
     context.describe(kind, **description.to_json())
     context.notes |= built.notes
+    context.warnings.extend(built.warnings)
     attached = digests.files_in(given.folder / "attachments")
     if generating and not staged and description.file.endswith(".onnx"):
         genai.write_config(folder, description)

@@ -125,6 +125,7 @@ class Built:
     profiles: list[Profile] | None = None
     # Quantised nodes that the build has moved to float, with why.
     in_float: Mapping[str, str] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

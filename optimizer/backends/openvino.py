@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 import tempfile
+from collections.abc import Callable
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -29,6 +31,11 @@ _TYPES |= dict.fromkeys(("u4", "i4"), INT4.name)
 _COMPUTES = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell"})
 _FUSED = frozenset({"Subgraph", "ScaledDotProductAttention"})
 _CONVERSIONS: dict[str, ConversionKind] = {"FakeQuantize": "quantize", "Reorder": "reformat", "Convert": "reformat"}
+# This INT8 kernel for AMX corrupts memory in a model with any dynamic axis (openvinotoolkit/openvino#37577).
+_STATIC_ONLY = re.compile("jit_avx512_amx.*_[iu]8", re.IGNORECASE)
+_SHAPES_KEPT = 16
+
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class OpenVinoOptions(BuildOptions):
@@ -139,33 +146,56 @@ def build(request: Request[OpenVinoOptions]) -> Built:
     return Built(FILE, f"openvino {ov.__version__.partition('-')[0]}", settings)
 
 
-def _compiled(engine: Engine, **more: str) -> Any:
+def _compiled(engine: Engine, shapes: Shapes = (), **more: str) -> Any:
     import openvino as ov
 
     try:
-        return ov.Core().compile_model(engine.path, "CPU", OpenVinoSettings.of(engine).config | more)
+        core = ov.Core()
+        model = core.read_model(engine.path)
+        if shapes:
+            model.reshape({name: list(shape) for name, shape in shapes})
+        return core.compile_model(model, "CPU", OpenVinoSettings.of(engine).config | more)
     except RuntimeError as error:
         raise InputError(f"OpenVINO cannot compile the model for this CPU: {' '.join(str(error).split())}") from error
 
 
+def _shapes(feed: Feed) -> Shapes:
+    return tuple((name, array.shape) for name, array in feed.items())
+
+
+def _compiler(engine: Engine, **more: str) -> Callable[[Shapes], Any]:
+    """Gives what runs inputs of these shapes, which is one model for all unless that would crash."""
+    compiled = _compiled(engine, **more)
+    layers = compiled.get_runtime_model().get_ordered_ops()
+    kernels = (layer.get_rt_info()["primitiveType"].astype(str) for layer in layers)
+    if any(port.partial_shape.is_dynamic for port in compiled.inputs) and any(map(_STATIC_ONLY.match, kernels)):
+        return lru_cache(_SHAPES_KEPT)(partial(_compiled, engine, **more))
+    return lambda shapes: compiled
+
+
 class Runner(backends.Runner):
-    def __init__(self, engine: Engine, compiled: Any = None) -> None:
-        self._engine, self._compiled = engine, compiled or _compiled(engine)
-        self._request = self._compiled.create_infer_request()
+    def __init__(self, engine: Engine, compiler: Callable[[Shapes], Any] | None = None) -> None:
+        self._engine, self._compiler = engine, compiler or _compiler(engine)
+        self._compiled: Any = None
+        self._request: Any = None
         self._outputs = engine.description.output_names
 
     def run(self, feed: Feed) -> Feed:
+        compiled = self._compiler(_shapes(feed))
+        if compiled is not self._compiled:
+            self._compiled, self._request = compiled, compiled.create_infer_request()
         return dict(zip(self._outputs, self._request.infer(feed).to_tuple(), strict=True))
 
     def fork(self) -> Runner:
-        return Runner(self._engine, self._compiled)
+        return Runner(self._engine, self._compiler)
 
     def close(self) -> None:
         self._request = self._compiled = None
+        self._compiler = partial(_compiled, self._engine)
 
 
 def profile(engine: Engine, feed: Feed, runs: int) -> list[LayerTime]:
-    compiled = _compiled(engine, PERF_COUNT="YES")
+    compiled = _compiler(engine, PERF_COUNT="YES")(_shapes(feed))
     request = compiled.create_infer_request()
     for _ in range(runs + 1):
         request.infer(feed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,9 @@ FILE = "model.plan"
 _FOREIGN_QDQ = (
     "\n  If the model was quantised for another runtime, start from its FP32 form, and let `int8` quantise it."
 )
+_UNPINNED = (
+    "TensorRT 8 could not build this INT8 model with its float layers held to their precisions, so it chose them itself"
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Plan:
     profiles: list[Profile]
     # For the step's entry in the manifest.
     notes: dict[str, Any]
+    warnings: Sequence[str] = ()
 
 
 def _unsupported(model: ir.Model, parser: Any, trt: Any) -> list[str]:
@@ -153,12 +157,11 @@ def _timing_cache(request: Request[TensorRtOptions], found: Flavour) -> Path | N
     return request.hints / f"timing-{name[:16]}.cache"
 
 
-def serialize(model: ir.Model, request: Request[TensorRtOptions], found: Flavour, folder: Path) -> Plan:
-    """Build `model`, in place of the request's, into `folder`."""
+def _serialized(lowered: Lowered, request: Request[TensorRtOptions], found: Flavour, folder: Path) -> Plan:
     tools = versions.polygraphy(found)
     from polygraphy.exception import PolygraphyException
 
-    lowered, cache = versions.lower(model, found), _timing_cache(request, found)
+    cache = _timing_cache(request, found)
     builder, network, parser = _parse(lowered, folder / PARSED, found, request)
     pinned = versions.pin(network, lowered.pinned, found.trt) if lowered.pinned else {}
     profiles = _bounded(network, request.profiles)
@@ -170,9 +173,22 @@ def serialize(model: ir.Model, request: Request[TensorRtOptions], found: Flavour
             config.set_compute_capability(found.trt.ComputeCapability.CURRENT, 0)
         plan = tools.engine_bytes_from_network((builder, network, parser), config, cache and str(cache))
     except PolygraphyException as error:
-        raise StepError(f"{found.name} could not build the engine: {error}{_advice(lowered)}") from error
+        message = f"{found.name} could not build the engine ({error}). Its own reason is in this step's log."
+        raise StepError(message + _advice(lowered)) from error
     (folder / FILE).write_bytes(plan)
     notes = {"trtexec": command(request, lowered, found, profiles, pinned)}
     if cache and cache.exists():
         notes["timing_cache"] = digests.of_file(cache)
     return Plan(folder / FILE, folder / PARSED, list(filter(None, profiles)), notes)
+
+
+def serialize(model: ir.Model, request: Request[TensorRtOptions], found: Flavour, folder: Path) -> Plan:
+    """Build `model`, in place of the request's, into `folder`."""
+    lowered = versions.lower(model, found)
+    try:
+        return _serialized(lowered, request, found, folder)
+    except StepError:
+        if not (lowered.pinned and precision.is_quantized(model)):
+            raise
+    # TensorRT 8.6 fails an assertion when it has to obey precisions in some Q/DQ models, such as one that takes uint8.
+    return replace(_serialized(replace(lowered, pinned={}), request, found, folder), warnings=[_UNPINNED])

@@ -203,4 +203,6 @@ def build(request: Request[TensorRtOptions]) -> Built:
         shutil.copyfile(path, request.folder / path.name)
     in_float = {name: f"the build did better with {group} in float" for name, group in form.in_float.items()}
     notes = plan.notes | notes | ({"scales": form.scales} if chooses_scales else {})
-    return Built(builder.FILE, found.name, settings, notes, profiles=plan.profiles, in_float=in_float)
+    return Built(
+        builder.FILE, found.name, settings, notes, profiles=plan.profiles, in_float=in_float, warnings=plan.warnings
+    )

@@ -170,11 +170,7 @@ def pin(network: Any, pinned: Mapping[str, str], trt: Any) -> dict[str, str]:
         if wanted and floats and layer.type not in free:
             chosen.append((layer, wanted))
     for layer, wanted in chosen:
-        # A cast from uint8 has no kernel in any precision but its input's.
-        if not any(
-            (source := layer.get_input(i)) is not None and source.dtype == trt.uint8 for i in range(layer.num_inputs)
-        ):
-            layer.precision = types[wanted]
+        layer.precision = types[wanted]
         for index in range(layer.num_outputs):
             layer.set_output_type(index, types[wanted])
     return {layer.name: wanted for layer, wanted in chosen}

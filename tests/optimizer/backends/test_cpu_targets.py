@@ -84,3 +84,18 @@ def test_threads_share_an_engine(project, target):
     with optimizer.load(project.out) as engine, ThreadPoolExecutor(8) as pool:
         got = pool.map(lambda row: engine.run({"x": project.samples["x"][row : row + 1]})["y"], range(64))
         np.testing.assert_allclose(np.concatenate(list(got)), project.expected["y"], atol=1e-3)
+
+
+def test_a_depthwise_network_runs_in_int8_at_every_batch_size_on_openvino(project):
+    """With AMX it gets the kernel for which each shape is compiled."""
+    net = graphs.Net()
+    x = net.op("HardSwish", net.conv(net.input("x", ["batch", 3, 16, 16]), 3, 8))
+    for inputs, outputs in ((8, 8), (8, 16), (16, 16), (16, 32)):
+        x = net.op("HardSwish", net.conv(x, inputs, inputs, group=inputs))
+        x = net.op("HardSwish", net.conv(x, inputs, outputs, 1))
+    project.use(net.model(y=x), graphs.images)
+    project.run(f"[calibrate, int8: {{check: false}}, build, {OPEN}, profile: {{runs: 1}}]", target="openvino")
+    with optimizer.load(project.out) as engine:
+        for size in (1, 8, 3, 1):
+            got = engine.run({"x": project.samples["x"][:size]})
+            assert distance({"y": project.expected["y"][:size]}, got) < 0.25

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 import optimizer
 from calibration import half
@@ -41,7 +42,7 @@ def test_fp16_engines_validate_and_load(project, name):
             )
             assert distance(wanted, engine.run(feed)) < 0.03
     (built,) = manifest["engines"]
-    assert built["precision"].keys() <= {"fp16", "unknown"}, built["layers"]
+    assert built["precision"].keys() <= {"fp16", "unknown"}, json.dumps(built["layers"])
 
 
 @only("tensorrt")
@@ -178,3 +179,14 @@ def test_statistics_are_the_same_on_the_gpu(name):
         for d in ("cpu", "cuda")
     )
     assert_same_statistics(cpu, gpu)
+
+
+@only("tensorrt")
+def test_a_folded_int8_engine_takes_pixels(project):
+    for number, image in enumerate(np.random.default_rng(0).integers(256, size=(32, 16, 16, 3), dtype=np.uint8)):
+        Image.fromarray(image).save(project.file(f"images/{number}.png", b""))
+    data = {role: {"images": "images", "mean": 0.5, "std": 0.5} for role in ("calibration", "validation")}
+    passes = f"[calibrate, int8: {{check: false}}, fold, build: {{tune: false}}, {OPEN}]"
+    (engine,) = project.run(passes, target=TARGET, data=data, task="classification")["engines"]
+    assert engine["inputs"][0]["dtype"] == "uint8"
+    assert engine["metrics"]["relative_error"] < 0.05

@@ -16,6 +16,7 @@ from calibration.graphs.session import Session
 from calibration.quantize import trt_cache
 from optimizer import GateError, InputError, SetupError
 from optimizer.backends.tensorrt import inspector, versions
+from optimizer.errors import StepError
 from optimizer.system import cuda, tools
 from optimizer.tensors.comparison import distance
 from tests.support import graphs
@@ -65,6 +66,16 @@ def test_builder_options_and_several_profiles_reach_the_builder(project, monkeyp
         word in command
         for word in ("--profile=1", "workspace:256", "--builderOptimizationLevel=1", "--sparsity=enable")
     )
+
+
+@rtx
+def test_an_int8_model_that_cannot_be_built_with_pins_is_built_without_and_says_so(project, monkeypatch):
+    # RTX stands in for 8.6 here: it too fails when it is told to obey precisions.
+    monkeypatch.setattr(versions, "lower", lambda model, found: versions.Lowered(model, pinned={"absent": "fp32"}))
+    project.fails(StepError, "could not build", f"[fp16, {DEFERRED}]", target="tensorrt-rtx")
+    manifest = project.run(f"[calibrate, int8, {DEFERRED}]", target="tensorrt-rtx")
+    assert "so it chose them itself" in str(manifest["warnings"])
+    assert "obey" not in project.step(manifest, "build")["notes"]["trtexec"]
 
 
 @rtx
