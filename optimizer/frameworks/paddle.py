@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import subprocess
 import tempfile
@@ -121,6 +122,19 @@ def _interpreter(request: Request) -> tuple[Interpreter, bool]:
     return (named, False) if named else paddle_setup.managed(request.hints)
 
 
+def _reshaped(python: Interpreter, program: Path, request: Request, folder: Path) -> Path:
+    """The program with the recipe's input shapes, since the converter fits windows to the shapes that it reads."""
+    if not request.options.inputs or program.suffix != ".pdmodel":
+        return program
+    shapes = {
+        name: [size if isinstance(size, int) else -1 for size in spec.shape]
+        for name, spec in request.options.inputs.items()
+    }
+    done = python.run(_SCRIPT, "reshape", program, folder / program.name, json.dumps(shapes))
+    # Paddle cannot infer every operator's shapes. The export is checked at the new ones in either case.
+    return program if done.returncode else folder / program.name
+
+
 def load(request: Request, inputs: Sequence[str]) -> Runner:
     program, weights = _files(request)
     python, _ = _interpreter(request)
@@ -136,6 +150,7 @@ def export(request: Request) -> Exported:
     has_legacy = program.suffix == ".pdmodel" and python.legacy.is_dir()
     problems = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        program = _reshaped(python, program, request, Path(folder))
         for legacy in (False, True) if has_legacy else (False,):
             result = _attempt(
                 python, program, weights, Path(folder), tolerance=request.options.tolerance, legacy=legacy

@@ -1,13 +1,29 @@
-"""Runs in the interpreter that has Paddle, so it imports nothing from this project. Either action may abort it.
+"""Runs in the interpreter that has Paddle, so it imports nothing from this project. Any action may abort it.
 
+python paddle_script.py reshape PROGRAM.pdmodel OUT.pdmodel SHAPES_AS_JSON
 python paddle_script.py convert PROGRAM WEIGHTS OUT.onnx OPSET
 python paddle_script.py infer PROGRAM WEIGHTS OUT.npz IN.npz
 """
 
 from __future__ import annotations
 
+import json
 import sys
 from pathlib import Path
+
+
+def reshape(program: str, out: str, shapes: str) -> None:
+    from paddle.base import core
+
+    description = core.ProgramDesc(Path(program).read_bytes())
+    block = description.block(0)
+    for name, shape in json.loads(shapes).items():
+        if block.has_var(name.encode()):
+            block.find_var(name.encode()).set_shape(shape)
+    for operator in map(block.op, range(block.op_size())):
+        if operator.type() not in ("feed", "fetch"):
+            operator.infer_shape(block)
+    Path(out).write_bytes(description.serialize_to_string())
 
 
 def convert(program: str, weights: str, out: str, opset: str) -> None:
@@ -44,4 +60,4 @@ def infer(program: str, weights: str, out: str, given: str) -> None:
 if __name__ == "__main__":
     # This file's own folder holds a `paddle.py`.
     sys.path[:] = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
-    {"convert": convert, "infer": infer}[sys.argv[1]](*sys.argv[2:])
+    {"reshape": reshape, "convert": convert, "infer": infer}[sys.argv[1]](*sys.argv[2:])

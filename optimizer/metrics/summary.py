@@ -12,7 +12,6 @@ from optimizer.system.lazy import np
 from optimizer.tensors.generation import GENERATED
 
 _CHANGED = 10
-_CLASS_METRICS = ("top1", "agreement", "kl")
 _TASK_METRICS = BOX_METRICS | {"mask_iou", "spearman"}
 
 
@@ -23,7 +22,7 @@ def figures(evaluation: Evaluation, gates: list[Gate]) -> dict[str, Any]:
         values["cosine"] = np.min([found.cosines.mean() for found in comparisons])
         values["relative_error"] = np.max([found.relative_error for found in comparisons])
         values["scaled_error"] = np.max([found.scaled_error for found in comparisons])
-    classified = evaluation.has_classes or any(gate.details.get("metric") in _CLASS_METRICS for gate in gates)
+    classified = evaluation.has_classes or any(gate.details.get("metric") == "top1" for gate in gates)
     main = evaluation.comparisons.get(evaluation.class_output) if classified else None
     if main and main.engine.top1 is not None and main.reference.top1 is not None and not main.non_finite:
         counted = ~np.isnan(main.engine.top1)
@@ -35,7 +34,11 @@ def figures(evaluation: Evaluation, gates: list[Gate]) -> dict[str, Any]:
             values["kl"] = main.divergences.mean()
     for gate in gates:
         metric = gate.details.get("metric", "")
-        if (metric in _TASK_METRICS or evaluation.task_score(metric)) and "slice" not in gate.details:
+        if "slice" in gate.details:
+            continue
+        if metric == "agreement":
+            values.setdefault(metric, gate.value)
+        elif metric in _TASK_METRICS or evaluation.task_score(metric):
             values[metric] = gate.value
             if before := gate.details.get("reference"):
                 values[f"reference_{metric}"] = before

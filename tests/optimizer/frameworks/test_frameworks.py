@@ -198,3 +198,16 @@ def test_published_paddle_models(shared, project, paddle, name):
     )
     assert manifest["status"] == "validated"
     assert (manifest["data"]["validation"]["options"]["resize"] == [80, 160]) == ("LCNet" in name)
+
+
+@pytest.mark.network
+@pytest.mark.xdist_group("paddle")
+def test_an_old_paddle_model_is_converted_at_the_shape_that_the_recipe_gives(shared, project, paddle):
+    """At its stated 32x100, the last pooling window is cut to one row."""
+    manifest = project.run(
+        "[export: {inputs: {x: {shape: [batch, 3, 48, 192]}}}, build]",
+        {"cache_dir": paddle[0] / "cache"},
+        model=str(shared / "paddle/ch_ppocr_mobile_v2.0_cls"),
+        data={"validation": {"images": str(shared / "paddle/images/lines"), "limit": 8}},
+    )
+    assert (manifest["status"], manifest["engines"][0]["inputs"][0]["shape"][1:]) == ("validated", [3, 48, 192])
