@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import ClassVar, Self
@@ -20,6 +20,8 @@ from optimizer.tasks.generating import Generated, Generating
 _SPACES = ("|", "\N{LOWER ONE EIGHTH BLOCK}")
 _BLANKS = ("<pad>", "[PAD]", "<blk>", "<blank>")
 _SILENT = re.compile(r"</?s>")
+# With so many labelled words, a point of the word error rate is more than a word or two.
+_ENOUGH_WORDS = 300
 
 
 def _listed(path: Path) -> tuple[str, ...]:
@@ -84,6 +86,12 @@ class SpeechRecognition(Generating):
 
     def limits(self, tallies: Sequence[Tally], allowed: Tolerance, *, labelled: bool) -> dict[str, Limit]:
         return super().limits(tallies, allowed, labelled=labelled) | transcripts.limits(tallies, allowed)
+
+    def judged_alone(self, tallies: Sequence[Tally]) -> Collection[str]:
+        """CTC may write a letter a frame earlier or later, which changes two frames' scores and no transcript."""
+        if self.output and transcripts.total(tallies, "words") >= _ENOUGH_WORDS:
+            return (self.output,)
+        return super().judged_alone(tallies)
 
     def change(self, tally: Tally) -> float:
         return transcripts.change(tally)

@@ -40,12 +40,12 @@ def tally(result: str, reference: str, truth: str | None) -> Tally:
     return found
 
 
-def _total(tallies: Sequence[Tally], key: str) -> int:
+def total(tallies: Sequence[Tally], key: str) -> int:
     return sum(int(each[key][1]) for each in tallies if key in each)
 
 
 def _rate(key: str, task: Task, tallies: Sequence[Tally], limit: Limit) -> Ratio:
-    if not _total(tallies, key):
+    if not total(tallies, key):
         raise InputError("there is no text to compare with. Check the data, and its `target` column.")
     return Ratio(*np.array([each[key] for each in tallies], float).T)
 
@@ -62,9 +62,9 @@ SCORES = {
 def limits(tallies: Sequence[Tally], allowed: Tolerance) -> dict[str, Limit]:
     """One word that changes is let pass, since any rounding can tip a near tie."""
     found: dict[str, Limit] = {}
-    if words := _total(tallies, "words"):
+    if words := total(tallies, "words"):
         found["wer"] = found["cer"] = ErrorRate(max_drop=max(allowed.drop, 1 / words))
-    if characters := _total(tallies, "changed"):
+    if characters := total(tallies, "changed"):
         # Without labels, nothing shows that a change is harmless.
         share = 1 - (allowed.agreement if words else allowed.decisions)
         found["transcript_error"] = Ceiling(max=round(max(share, 5 / characters), 9))

@@ -6,7 +6,7 @@ import soundfile
 
 from optimizer.errors import InputError
 from tests.support.graphs import Net
-from tests.support.heads import PLAIN
+from tests.support.heads import AGAINST_RIGHT, PLAIN
 from tests.support.pairs import predict, rejected, validated
 
 TOKENS = ["<pad>", "|", "A", "B", "C"]
@@ -17,9 +17,11 @@ RECIPE = {
 }
 
 
-def listener(levels=(0, 1, 2, 3, 4)):
+def listener(levels=(0, 1, 2, 3, 4), late=False):
     net = Net()
     frames = net.op("Reshape", net.input("input_values", ["batch", "samples"]), [0, -1, 1600])
+    if late:
+        frames = net.op("Pad", frames, [0, 1, 0, 0, -1, 0])
     distances = net.op("Sub", net.op("ReduceMean", frames, [2]), np.array(levels) / 10)
     return net.model(logits=net.op("Mul", net.op("Abs", distances), -100.0))
 
@@ -49,6 +51,15 @@ def test_clips_of_any_rate_are_transcribed_and_scored(project):
 
 def test_an_engine_that_confuses_two_letters_fails(project):
     assert "wer rose" in rejected(project, listener(), listener((0, 1, 3, 2, 4)), **RECIPE)
+
+
+def test_letters_that_come_a_frame_late_pass_once_enough_labelled_words_show_no_harm(project):
+    assert "decisions" in rejected(project, listener(), listener(late=True), **RECIPE)
+    text = " ".join(TEXTS * 15)
+    write_clip(project.folder / "clips" / "long.wav", text)
+    project.file("clips/metadata.csv", f"file_name,transcription\nlong.wav,{text}\n")
+    assert "wer rose" in rejected(project, listener(), listener((0, 1, 3, 2, 4)), **RECIPE)
+    assert validated(project, listener(late=True), AGAINST_RIGHT, **RECIPE)[0]["status"] == "validated"
 
 
 def test_a_row_for_a_missing_clip_is_named(project):
