@@ -14,6 +14,9 @@ from calibration.graphs.layers import Layer, find_layers
 from calibration.graphs.session import Session
 from calibration.statistics import Patches, Statistics
 
+# An output that has lost more than this would only have its noise amplified.
+_MOST_GAIN = 2
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -40,6 +43,17 @@ def refitted(layer: Layer, inputs: Inputs, blocks: Array) -> Refitted:
     """The reverse of `in_blocks`, with a bias that keeps each output's mean."""
     lost = np.einsum("bos,bs->o", in_blocks(layer, inputs) - blocks, inputs.mean)
     return Refitted(blocks.transpose(1, 0, 2).reshape(layer.matrix().shape), layer.bias + lost)
+
+
+def _variances(blocks: Array, inputs: Inputs) -> Array:
+    return np.asarray(((blocks @ inputs.second) * blocks).sum(axis=(0, 2)))
+
+
+def with_spread(layer: Layer, inputs: Inputs, blocks: Array) -> Array:
+    """`blocks` scaled so that each output varies as much as before. Least squares shrinks it, layer after layer."""
+    before, after = _variances(in_blocks(layer, inputs), inputs), _variances(blocks, inputs)
+    gains = np.sqrt(np.divide(before, after, out=np.ones_like(after), where=after > 0))
+    return np.asarray(blocks * np.minimum(gains, _MOST_GAIN)[:, None])
 
 
 class Pruner:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from calibration.graphs.graph import Array, Editor, matches, tidy
 from calibration.graphs.layers import Layer, find_layers
-from calibration.pruning import Inputs, Pruner, Refitted, in_blocks, refitted
+from calibration.pruning import Inputs, Pruner, Refitted, in_blocks, refitted, with_spread
 from calibration.pruning.groups import Group, find_groups, remove_channels
 from calibration.statistics import Statistics
 
@@ -47,6 +47,9 @@ class _Reader:
             self.weights[index] -= self.weights[index][:, gone] @ standing_in
             inverse -= inverse[:, gone] @ standing_in
             self.weights[index][:, gone] = 0
+
+    def result(self) -> Refitted:
+        return refitted(self.layer, self.inputs, with_spread(self.layer, self.inputs, self.weights))
 
 
 def _width(width: int, share: float) -> int:
@@ -86,7 +89,7 @@ class ChannelPruner(Pruner):
             kept = np.sort(order[:left])
             for reader in readers:
                 reader.remove(order[left:])
-        return kept, {each.layer.name: refitted(each.layer, each.inputs, each.weights) for each in readers}
+        return kept, {reader.layer.name: reader.result() for reader in readers}
 
     def finish(self, chosen: Collection[str]) -> ir.Model:
         model = self.zeroed(chosen)

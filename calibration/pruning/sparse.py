@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from calibration.graphs.graph import Array, matches
 from calibration.graphs.layers import Layer
-from calibration.pruning import Pruner, Refitted, in_blocks, refitted
+from calibration.pruning import Pruner, Refitted, in_blocks, refitted, with_spread
 from calibration.statistics import Patches, Statistics
 
 # The zeros grow in number over the first rounds, and the weights then settle around them.
@@ -75,4 +75,4 @@ class SparsePruner(Pruner):
         weights = in_blocks(layer, inputs)
         if not compensate:
             return Refitted(refitted(layer, inputs, weights * _mask(weights, taps, 1)).matrix, layer.bias)
-        return refitted(layer, inputs, _solved(weights, inputs.second, taps))
+        return refitted(layer, inputs, with_spread(layer, inputs, _solved(weights, inputs.second, taps)))
