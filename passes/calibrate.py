@@ -125,7 +125,7 @@ def run(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
             yield batch.feed
 
     needs = int8.needs(model) | half.needs(model)
-    seen = context.inputs["model"].model.as_seen(batches(), lambda: Session(model, context.facts.device).run)
+    seen = context.inputs["model"].model.as_seen(batches(), lambda: Session(model, context.facts.device))
     statistics = collect(model, needs, seen, context.facts.device, context.shard)
     _give(statistics, context, StatisticsDescription(random=data.synthetic, fingerprints=fingerprints))
 

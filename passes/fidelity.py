@@ -106,7 +106,8 @@ def _compare(judge: Judge, feed: Feed, wanted: list[Array], place: str) -> float
 
 def _check_generation(source: Runner, judge: Judge, options: FidelityOptions, context: Context[ExportFacts]) -> None:
     """One full pass, and greedy continuations of a padded batch against the framework's own of each text alone."""
-    decoder = context.inputs["original"].model.decoder(judge.session.run)
+    model = context.inputs["original"].model
+    decoder = model.decoder(model.calling(judge.session))
     feed = {name: array[:_TEXTS] for name, array in next(_real_batches(context))[1].items()}
     whole, place = decoder.continued(feed), f"batch 0 of data.{options.data}"
     error = _compare(judge, whole, source(whole), place)

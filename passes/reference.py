@@ -105,7 +105,7 @@ def _computed(
     if set(names) - set(session.outputs) or set(session.inputs) - {tensor.name for tensor in inputs}:
         raise InputError(f"reference: it maps {session.inputs} to {session.outputs}, and must have the model's names.")
 
-    judged = original.model.judged(session.run)
+    judged = original.model.judged(original.model.calling(session))
 
     def compute(feed: Feed) -> Feed:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -76,7 +77,9 @@ class Session:
             path = Path(self._folder.name, "model.onnx")
             save(model, path)
         self._session = start(path, options, cuda)
-        self._device = device
+        self.path, self._device = path, device
+        # Starts a session of another model, with these settings.
+        self.of = partial(Session, device=device, lean=lean, optimize=optimize, simulate=simulate, packed=packed)
         self._kept: dict[str, Any] = {}
         self.inputs: list[str] = [item.name for item in self._session.get_inputs()]
         self.outputs: list[str] = [item.name for item in self._session.get_outputs()]

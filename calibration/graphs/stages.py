@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs.cost import COMPUTE
-from calibration.graphs.graph import name_of, tidy
+from calibration.graphs.graph import Feed, load, name_of, normalize, tidy
+from calibration.graphs.session import Session
 
 ENCODED = "encoded."
 
@@ -31,7 +33,7 @@ def _handed_over(model: ir.Model, once: Collection[str]) -> list[ir.Value]:
         if value.dtype and value.dtype.is_floating_point() and producer.op_type != "DequantizeLinear":
             found[value] = None
         else:
-            waiting += [v for v in node.inputs if v in costly]
+            waiting += [v for v in producer.inputs if v in costly]
     return list(found)
 
 
@@ -53,3 +55,18 @@ def split(model: ir.Model, once: Collection[str]) -> tuple[ir.Model, ir.Model]:
         taken.replace_all_uses_with(port)
         second.graph.inputs.append(port)
     return _without_unread_inputs(first), _without_unread_inputs(second)
+
+
+class Stages:
+    """Runs what a session does, but its first stage only when the inputs named in `once` have changed."""
+
+    def __init__(self, session: Session, once: Collection[str]) -> None:
+        self._first, self._second = map(session.of, split(normalize(load(session.path)), once))
+        self._given: Feed = {}
+        self._encoded: Feed = {}
+
+    def run(self, feed: Feed) -> Feed:
+        if not self._given or not all(np.array_equal(feed[name], array) for name, array in self._given.items()):
+            self._given = {name: feed[name].copy() for name in self._first.inputs}
+            self._encoded = self._first.run(feed)
+        return self._second.run(feed | self._encoded)

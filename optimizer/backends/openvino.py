@@ -165,11 +165,11 @@ def _shapes(feed: Feed) -> Shapes:
 
 def _compiler(engine: Engine, **more: str) -> Callable[[Shapes], Any]:
     """Gives what runs inputs of these shapes, which is one model for all unless that would crash."""
-    compiled = _compiled(engine, **more)
+    compiled = _compiled(engine, (), **more)
     layers = compiled.get_runtime_model().get_ordered_ops()
     kernels = (layer.get_rt_info()["primitiveType"].astype(str) for layer in layers)
     if any(port.partial_shape.is_dynamic for port in compiled.inputs) and any(map(_STATIC_ONLY.match, kernels)):
-        return lru_cache(_SHAPES_KEPT)(partial(_compiled, engine, **more))
+        return lru_cache(_SHAPES_KEPT)(lambda shapes: _compiled(engine, shapes, **more))
     return lambda shapes: compiled
 
 

@@ -60,4 +60,4 @@ def infer(program: str, weights: str, out: str, given: str) -> None:
 if __name__ == "__main__":
     # This file's own folder holds a `paddle.py`.
     sys.path[:] = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
-    {"reshape": reshape, "convert": convert, "infer": infer}[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Literal
 from optimizer.storage.records import Record
 from optimizer.tensors.arrays import Feed
 from optimizer.tensors.feeds import rebatch, run_fitted
-from optimizer.tensors.generation import Generation
+from optimizer.tensors.generation import Generation, prompt_inputs
 from optimizer.tensors.profiles import Profile
 from optimizer.tensors.signature import Tensor
 
 if TYPE_CHECKING:
+    from calibration.graphs.session import Session
     from optimizer.tensors.decoding import Decoder
 
 
@@ -41,6 +42,14 @@ class Interface(Record):
     def output_names(self) -> list[str]:
         return [tensor.name for tensor in self.outputs]
 
+    def calling(self, session: Session) -> Callable[[Feed], Feed]:
+        """One call of the model in `session`. An encoder runs once for a text, and not for each token."""
+        if self.generation is None or self.generation.start is None:
+            return session.run
+        from calibration.graphs.stages import Stages
+
+        return Stages(session, [tensor.name for tensor in prompt_inputs(self.inputs)]).run
+
     def decoder(self, run: Callable[[Feed], Feed], profiles: Sequence[Profile] = ()) -> Decoder:
         """For a model that generates. `run` is one call of it."""
         from optimizer.tensors.decoding import Decoder
@@ -54,12 +63,12 @@ class Interface(Record):
         inputs = self.signature
         return lambda feed: run_fitted(call, feed, inputs, profiles)
 
-    def as_seen(self, feeds: Iterable[Feed], open_model: Callable[[], Callable[[Feed], Feed]]) -> Iterable[Feed]:
+    def as_seen(self, feeds: Iterable[Feed], open_model: Callable[[], Session]) -> Iterable[Feed]:
         """`feeds` in batches that the model takes, and for a decoder after an encoder, with the text that it writes."""
         fitted = (part for feed in feeds for part, _ in rebatch(feed, self.signature))
         if self.generation is None or self.generation.start is None:
             return fitted
-        return map(self.decoder(open_model()).continued, fitted)
+        return map(self.decoder(self.calling(open_model())).continued, fitted)
 
 
 class ModelDescription(Interface):

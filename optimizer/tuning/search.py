@@ -72,7 +72,7 @@ class _Judge:
         self._evaluator = Evaluator(lambda: expected, budget.request(task), sequences=by_token)
 
     def _run(self, session: Session) -> Iterator[Feed]:
-        return map(self._model.judged(session.run), (batch.feed for batch in self._batches))
+        return map(self._model.judged(self._model.calling(session)), (batch.feed for batch in self._batches))
 
     def gates(self, session: Session) -> list[Gate]:
         return self._budget.gates(self._evaluator.evaluate(self._run(session)))
@@ -85,7 +85,7 @@ def ranking_feeds(batches: Sequence[Batch], model: ir.Model, context: Context[An
     if described.generation:
         # Each token is a sample of its own, so a few texts will do.
         spread = ({name: array[:_RANKING_TEXTS] for name, array in batch.feed.items()} for batch in batches[:1])
-    return list(islice(described.as_seen(spread, lambda: Session(model).run), wanted))
+    return list(islice(described.as_seen(spread, lambda: Session(model)), wanted))
 
 
 def meet_budget(
