@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from calibration.graphs.graph import Editor, attribute, constant, is_constant, operand, producer_of, sole_consumer, tidy
 from calibration.quantize.qdq import shield_float_layers
-from calibration.rewrites import packed
+from calibration.rewrites import heads, packed
 from calibration.rewrites.packed import DOMAIN
 
 
@@ -77,9 +77,24 @@ def _plain_normalisation(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
+def _divided_by_root(editor: Editor, node: ir.Node) -> bool:
+    """The runtime fuses RMS normalisation where it divides by the root, and exports multiply by its reciprocal."""
+    root, product = producer_of(node.inputs[0], "Sqrt"), sole_consumer(node.outputs[0], "Mul")
+    if root is None or product is None or product.inputs[0] is node.outputs[0]:
+        return False
+    product.op_type = "Div"
+    product.replace_input_with(1, root.outputs[0])
+    return True
+
+
+def _product(editor: Editor, node: ir.Node) -> bool:
+    return _biased_product(editor, node) or heads.share_heads(editor, node)
+
+
 _RULES = {
     "QuantizeLinear": _unsigned,
-    "MatMul": _biased_product,
+    "MatMul": _product,
+    "Reciprocal": _divided_by_root,
     "LayerNormalization": _plain_normalisation,
     "Transpose": _unfused_transpose,
 }

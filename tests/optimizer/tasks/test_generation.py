@@ -57,6 +57,13 @@ def test_a_padded_batch_is_continued_as_transformers_continues_each_text(project
     assert predict(project, texts(3, 5), max_new_tokens=8) == greedy(saved, name, texts(3, 5), 8)
 
 
+def test_a_llama_engine_copies_no_heads_and_divides_as_the_runtimes_fusion_needs(project, run):
+    nodes = onnx.load(project.out / run("llama")["engines"][0]["path"]).graph.node
+    operators = [node.op_type for node in nodes]
+    assert (operators.count("Sqrt"), operators.count("Reciprocal")) == (5, 0)
+    assert not [node for node in nodes if node.op_type == "Unsqueeze" and node.input[0].startswith("present")]
+
+
 def test_perplexity_is_the_frameworks_and_no_logits_are_kept(project, saved, run):
     manifest = run("gpt2")
     tokenizer = transformers.AutoTokenizer.from_pretrained(saved[0] / "gpt2")
