@@ -120,7 +120,8 @@ def _label_scores(evaluation: Evaluation) -> Metrics | None:
 
     limits = defaults.task_limits(TOLERANCES[INT8.name], evaluation)
     scores: dict[str, Any] = {n: limits[n] for n in limits if (score := evaluation.task_score(n)) and score.labelled}
-    return Metrics(**(scores | defaults.label_scores(evaluation, _DROP))).as_drops(_DROP)
+    scores |= defaults.label_scores(evaluation, _DROP)
+    return Metrics(**scores).as_drops(_DROP) if scores else None
 
 
 def _accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation]) -> Verdict:

@@ -27,7 +27,7 @@ def test_the_generated_pages_are_current():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_recipe_lines_fit_the_schema(page, validator):
     text = page.read_text(encoding="utf-8")
-    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^)]*)\)", text):
+    for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / file if file else page
         assert linked.exists()
         if anchor:

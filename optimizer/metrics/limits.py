@@ -200,6 +200,8 @@ class Metrics(Options):
         schema = super().__get_pydantic_json_schema__(core_schema, handler)
         own = handler.resolve_ref_schema(schema)
         for name, score in task_scores().items():
+            if name in cls.model_fields:
+                continue
             limit = handler(TypeAdapter(score.limit).core_schema)
             own["properties"][name] = {
                 "anyOf": [limit, {"type": "array", "items": limit}],

@@ -108,7 +108,8 @@ def _measure(name: str, task: Detection, tallies: Sequence[Tally], limit: Limit)
 class Detection(Task):
     name: ClassVar[str] = "detection"
     scores: ClassVar[Mapping[str, Score]] = {
-        name: Score("", partial(_measure, name), labelled=name == "map") for name in sorted(BOX_METRICS)
+        name: Score("See [metrics](#metrics).", partial(_measure, name), labelled=name == "map")
+        for name in sorted(BOX_METRICS)
     }
 
     layout: Annotated[Layout, AnyCase] | None = None
@@ -221,7 +222,9 @@ class Detection(Task):
             names = {number: name for name, number in categories.items()}
             labels = tuple(names.get(number, str(number)) for number in range(max(names, default=-1) + 1))
         given = self.model_dump(exclude_none=True, exclude={"outputs"})
-        return self.model_copy(update=found | given | {"labels": labels or model.classes, "categories": categories})
+        return self.model_copy(
+            update=found | given | {"labels": labels or tuple(model.classes), "categories": categories}
+        )
 
     def _categories(
         self, named: Mapping[int, str], labels: Sequence[str], classes: int | None, layout: Layout

@@ -23,6 +23,12 @@ def test_the_same_engine_passes_against_itself(project, production):
     assert [found[f"baseline_{name}"]["value"] for name in ("top1", "slowdown", "growth")] == [1, 0, 0]
 
 
+def test_without_labels_the_baseline_is_compared_by_cosine(project, production):
+    found = project.gates(project.run("[build]", production, data={"validation": {"npz": "validation.npz"}}))
+    assert found["baseline_cosine"]["passed"]
+    assert "baseline_top1" not in found
+
+
 def test_a_worse_model_fails_against_the_baseline_though_it_matches_its_own_reference(project, production):
     worse = graphs.cnn()
     head = worse.graph.initializer[-2]
