@@ -27,7 +27,7 @@ class Int4Options(SearchOptions):
     """`compensated` lets correlated inputs make up for each weight's rounding error."""
     max_8_bit: Share | None = None
     """The largest share of the weights that may get 8 bits. The default is 10%, or with a budget, all."""
-    purpose: Annotated[Literal["size", "latency"], AnyCase] = "size"
+    purpose: Annotated[Literal["latency", "size"], AnyCase] = "size"
     """With `latency`, it gives no model unless the model generates, since no other is faster for it."""
     exclude: Names = ()
     """Operators, node names or wildcards to leave in float."""
