@@ -9,6 +9,7 @@ from workloads import prepare, write_recipe
 WAYS = {
     "2:4": {"pattern": "2:4"},
     "2:4 by magnitude": {"pattern": "2:4", "method": "magnitude"},
+    "2:4 within 1.5 points": {"pattern": "2:4", "within": "1.5%"},
     "25% of channels": {"channels": "25%"},
     "25% of channels by magnitude": {"channels": "25%", "method": "magnitude"},
     "50% of channels within 1 point": {"channels": "50%", "within": "1%"},
