@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +17,20 @@ from optimizer.metrics.boxes import Boxes
 from optimizer.metrics.limits import BOX_METRICS, Drift, Matching
 from optimizer.options import AnyCase, Names, Share
 from optimizer.system.lazy import np
-from optimizer.tasks import Certainty, Clues, Floor, Limit, Measure, Sample, Score, Tally, Task, Tolerance, View
+from optimizer.tasks import (
+    Certainty,
+    Clues,
+    Floor,
+    Limit,
+    Measure,
+    Sample,
+    Score,
+    Tally,
+    Task,
+    Tolerance,
+    View,
+    box_clues,
+)
 from optimizer.tensors.arrays import Array, Feed
 
 if TYPE_CHECKING:
@@ -29,72 +40,12 @@ Layout = Literal["yolov5", "yolov8", "end-to-end", "detr", "detr-sigmoid", "boxe
 # In a row of these, how many numbers come before the classes' scores. Their boxes need non-maximum suppression.
 CANDIDATES = {"yolov5": 5, "yolov8": 4}
 _YOLO = (*CANDIDATES, "end-to-end")
-_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 # mAP counts boxes down to this score, of which so many are kept in an image.
 _FAINTEST, _MOST_FAINT = 0.001, 100
 # With fewer boxes than this, the gates on tensors stay.
 _ENOUGH = 30
 # The output of a folded engine, and how many rows it has for a DETR.
 _FOLDED, _QUERIES = "detections", 100
-
-
-def _metadata(model: Clues, key: str) -> Any:
-    """Ultralytics writes Python's literals."""
-    try:
-        return ast.literal_eval(model.metadata.get(key, "None"))
-    except (ValueError, SyntaxError):
-        return None
-
-
-def _own_labels(model: Clues) -> tuple[str, ...]:
-    names = _metadata(model, "names")
-    if isinstance(names, dict):
-        return tuple(str(names.get(number, names.get(str(number), number))) for number in range(len(names)))
-    return tuple(map(str, names)) if isinstance(names, list) else model.files.classes()
-
-
-def _size(model: Clues) -> tuple[int, int] | None:
-    """The input's height and width, if they are fixed."""
-    shape = model.inputs[0].shape or ()
-    sides = shape[2:] if len(shape) == 4 and shape[1] in (1, 3) else shape[1:3]
-    fixed = [side for side in sides if isinstance(side, int)]
-    return (fixed[0], fixed[1]) if len(fixed) == 2 else None
-
-
-def _anchors(model: Clues, count: int | str) -> int | None:
-    """How many candidates each cell of a YOLO's grids gives, if `count` is what such grids give."""
-    if size := _size(model):
-        for strides in _STRIDES:
-            cells = sum(math.ceil(size[0] / stride) * math.ceil(size[1] / stride) for stride in strides)
-            if count in (cells, 3 * cells):
-                return int(count) // cells
-    return None
-
-
-def _plain_outputs(model: Clues) -> tuple[str, ...]:
-    """Those that are named like boxes, scores and labels."""
-    found = [[t.name for t in model.outputs if re.search(w, t.name, re.I)] for w in ("box", "score", "label|class")]
-    if set(boxes.PLAIN) <= {tensor.name for tensor in model.outputs}:
-        return boxes.PLAIN
-    if any(len(names) != 1 for names in found):
-        return ()
-    corners, scores, classes = (model.shape(names[0]) for names in found)
-    return tuple(names[0] for names in found) if corners[-1:] == (4,) and scores == classes else ()
-
-
-def _is_end_to_end(model: Clues, name: str) -> bool:
-    shape = model.shape(name)
-    if len(shape) not in (2, 3) or shape[-1] != 6 or _anchors(model, shape[-2]):
-        return False
-    return name not in model.trial or not (model.trial[name][..., 5] % 1).any()
-
-
-def _sides(model: Clues, name: str) -> tuple[int, int] | None:
-    """The last two sizes of an output that may hold candidates."""
-    shape = model.shape(name)
-    if len(shape) == 3 and isinstance(shape[1], int) and isinstance(shape[2], int) and min(shape[1], shape[2]) > 4:
-        return shape[1], shape[2]
-    return None
 
 
 def _plain_name(name: str) -> str:
@@ -146,7 +97,7 @@ class Detection(Task):
             found = cls().fitted(model)
         except InputError:
             return Certainty.NO
-        if found.layout not in _YOLO or _metadata(model, "names"):
+        if found.layout not in _YOLO or box_clues.metadata(model, "names"):
             return Certainty.SURE
         name = found.outputs[0]
         if found.layout == "end-to-end":
@@ -155,7 +106,7 @@ class Detection(Task):
             rows = found._candidates(model.trial[name][0]) if name in model.trial else np.zeros((1, 5))
             if rows[:, 2:].min() < -1e-3 or rows[:, 4:].max() > 1.001:
                 return Certainty.NO
-            likely = bool(_anchors(model, len(rows))) or rows[:, :4].max() > 2
+            likely = bool(box_clues.anchors(model, len(rows))) or rows[:, :4].max() > 2
         return Certainty.LIKELY if likely else Certainty.NO
 
     def _located(self, model: Clues) -> tuple[Layout, tuple[str, ...]]:
@@ -164,7 +115,7 @@ class Detection(Task):
         if unknown := [name for name in self.outputs if name not in names]:
             raise InputError(f"there is no output `{unknown[0]}`. {suggest(unknown[0], names)}")
         found: dict[Layout, tuple[str, ...]] = {}
-        if plain := self.outputs if len(self.outputs) == 3 else _plain_outputs(model):
+        if plain := self.outputs if len(self.outputs) == 3 else box_clues.plain_outputs(model):
             found["boxes"] = plain
         if len(self.outputs) == 2 or set(boxes.DETR) <= set(names):
             queries = self.outputs if len(self.outputs) == 2 else boxes.DETR
@@ -172,9 +123,9 @@ class Detection(Task):
             order: tuple[Layout, ...] = ("detr-sigmoid", "detr") if stated else ("detr", "detr-sigmoid")
             found |= dict.fromkeys(order, queries)
         for name in self.outputs or names:
-            if model.shape(name)[-1:] == (6,) and (self.layout == "end-to-end" or _is_end_to_end(model, name)):
+            if model.shape(name)[-1:] == (6,) and (self.layout == "end-to-end" or box_clues.is_end_to_end(model, name)):
                 found.setdefault("end-to-end", (name,))
-            if sides := _sides(model, name):
+            if sides := box_clues.candidate_sides(model, name):
                 found.setdefault(self._version(model, sides), (name,))
         for layout, outputs in found.items():
             if self.layout in (None, layout) and self.outputs in ((), outputs):
@@ -188,21 +139,21 @@ class Detection(Task):
         """Whether candidates have an objectness, as YOLOv5's do."""
         if self.layout in ("yolov5", "yolov8"):
             return self.layout
-        classes = len(self.labels or _own_labels(model))
+        classes = len(self.labels or box_clues.own_labels(model))
         if classes and {classes + 4, classes + 5} & set(sides):
             return "yolov8" if classes + 4 in sides else "yolov5"
-        anchors = _anchors(model, max(sides))
+        anchors = box_clues.anchors(model, max(sides))
         if anchors == 3 or (sides[0] > sides[1] and min(sides) in (len(model.categories) + 5, 85)):
             return "yolov5"
         return "yolov8" if anchors == 1 or sides[0] < sides[1] or min(sides) == 5 else "yolov5"
 
     def fitted(self, model: Clues) -> Self:
         layout, outputs = self._located(model)
-        labels, shape = self.labels or _own_labels(model), model.shape(outputs[0])
+        labels, shape = self.labels or box_clues.own_labels(model), model.shape(outputs[0])
         found: dict[str, Any] = {"layout": layout, "outputs": outputs, "clip": layout in _YOLO}
         found |= {"score": 0.25 if layout in _YOLO else detection.USUAL_SCORE, "normalized": "detr" in layout}
         classes = None
-        if layout in CANDIDATES and (sides := _sides(model, outputs[0])):
+        if layout in CANDIDATES and (sides := box_clues.candidate_sides(model, outputs[0])):
             numbers = len(labels) + CANDIDATES[layout]
             first = sides[0] == numbers if labels and numbers in sides else sides[0] < sides[1]
             first = first if self.channels_first is None else self.channels_first
@@ -252,8 +203,8 @@ class Detection(Task):
     def preparation(self, model: Clues) -> dict[str, Any]:
         if self.layout not in _YOLO or model.items != "images":
             return {}
-        stated = _metadata(model, "imgsz")
-        return {"letterbox": list(_size(model) or (stated if isinstance(stated, list) else (640, 640)))}
+        stated = box_clues.metadata(model, "imgsz")
+        return {"letterbox": list(box_clues.input_size(model) or (stated if isinstance(stated, list) else (640, 640)))}
 
     @property
     def threshold(self) -> float:
