@@ -13,9 +13,10 @@ from typing import Any
 import measuring
 import workloads
 
+from optimizer.core.tensors import feeds
 from optimizer.frameworks import onnx_file
 from optimizer.recipe.parse import read_recipe
-from optimizer.tensors import feeds, signature
+from optimizer.runtime.tensors import tensors_from_json
 
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _LINES = {"images": "${data}/paddle/images/lines", "batch_size": 1}
@@ -67,7 +68,7 @@ def _nncf(recipe: Path, source: Path, out: Path) -> None:
     import nncf
     import onnx
 
-    inputs = signature.from_json(onnx_file.outline(source)["inputs"])
+    inputs = tensors_from_json(onnx_file.outline(source)["inputs"])
     samples = [batch.feed for batch in read_recipe(recipe).data["calibration"].batches(inputs)]
     onnx.save(nncf.quantize(onnx.load(source), nncf.Dataset(samples)), out)
 

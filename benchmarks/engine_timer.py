@@ -19,28 +19,29 @@ import numpy as np
 import optimizer
 from optimizer import backends
 from optimizer.backends import timing
-from optimizer.release.loading import pick, published_engine, read_manifest
-from optimizer.system import streams
+from optimizer.release.reading import published_engine, read_manifest
+from optimizer.runtime.engines import streams
+from optimizer.runtime.manifest import pick
 
 
 def _default_session(path: Path) -> backends.Runner:
     import onnx
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    from optimizer.backends.onnxruntime import cuda_runner
-    from optimizer.backends.onnxruntime.cuda_settings import CudaSettings
+    from optimizer.runtime.engines import onnxruntime_cuda
+    from optimizer.runtime.engines.onnxruntime_cuda import CudaSettings
 
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), Path(folder, "cast.onnx"))
-        return cuda_runner.Runner(Path(folder, "cast.onnx"), CudaSettings(), 0)
+        return onnxruntime_cuda.CudaRunner(Path(folder, "cast.onnx"), CudaSettings(), 0)
 
 
 def _timer(way: str, feed: dict[str, Any], source: Path, runner: backends.Runner) -> timing.Timer:
     """`device` leaves the copies out. `numpy` and `array` are whole calls, from the host's memory or the device's."""
     if way == "device":
-        return runner.resident(feed) or timing.wall_clock(partial(runner.run, feed))
+        return runner.device_timer(feed) or timing.wall_clock(partial(runner.run, feed))
     if way == "array":
-        feed = {name: streams.Stream(0).placed(array) for name, array in feed.items()}
+        feed = {name: streams.Stream(0).to_device(array) for name, array in feed.items()}
     return timing.wall_clock(partial(optimizer.load(source).run, feed))
 
 

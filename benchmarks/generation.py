@@ -25,7 +25,8 @@ from calibration.graphs.session import Session
 from optimizer.backends import timing
 from optimizer.frameworks import onnx_file
 from optimizer.frameworks.pytorch import tolerate_torchvision
-from optimizer.tensors import generation, signature
+from optimizer.runtime import generation
+from optimizer.runtime.tensors import Signature, tensors_from_json
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 SMOL, GPT2, T5, WHISPER = (
@@ -50,16 +51,16 @@ def _windows(model: str, file: Path, count: int = WINDOWS) -> Any:
     return np.reshape(ids[: WINDOW * count], (count, 1, WINDOW))
 
 
-def _feed(ids: Any, inputs: signature.Signature) -> dict[str, Any]:
+def _feed(ids: Any, inputs: Signature) -> dict[str, Any]:
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.shape[1])[None]}
-    for tensor in generation.cache(inputs):
+    for tensor in generation.cache_inputs(inputs):
         _, heads, _, size = tensor.shape or ()
         feed[tensor.name] = np.zeros((1, heads, 0, size if isinstance(size, int) else 64), tensor.dtype)
     return {tensor.name: feed[tensor.name] for tensor in inputs}
 
 
-def _inputs(path: Path) -> signature.Signature:
-    return signature.from_json(onnx_file.outline(path)["inputs"])
+def _inputs(path: Path) -> Signature:
+    return tensors_from_json(onnx_file.outline(path)["inputs"])
 
 
 def _perplexity(logits_of: Callable[[Any], Any], windows: Any) -> float:
@@ -204,7 +205,7 @@ runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")"""
     rows = [_scored(tool, path, windows) for tool, path in paths.items()]
     prompt = windows[0][:, :PROMPT]
     calls = [_generating(path.parent, prompt[0]) for path in paths.values()] + [
-        ours.timed(ours.load(), _feed(prompt, ours.inputs), NEW)
+        ours.timed_call(ours.load(), _feed(prompt, ours.inputs), NEW)
     ]
     times = timing.take_turns(list(map(timing.wall_clock, calls)), seconds=1, warmup=0)
     rows[1] |= cost

@@ -19,7 +19,7 @@ import numpy as np
 from workloads import WORKLOADS, prepare, write_recipe
 
 from optimizer.backends import timing
-from optimizer.system import cuda
+from optimizer.runtime.engines import cuda
 
 TARGETS = ["onnxruntime-cuda", "tensorrt", "tensorrt-rtx"]
 SIZES = (1, 32)

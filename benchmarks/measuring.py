@@ -14,12 +14,13 @@ import numpy as np
 from calibration.graphs import graph, precision
 from calibration.graphs.session import Session
 from calibration.rewrites import widen
-from optimizer.backends import Engine, layers, timing
-from optimizer.metrics import summary
-from optimizer.metrics.evaluation import Evaluator
-from optimizer.metrics.reference import Expected
-from optimizer.metrics.request import Request
-from optimizer.release.loading import published_engine, read_manifest
+from optimizer.backends import layers, timing
+from optimizer.backends.engine import BuiltEngine
+from optimizer.evaluation import summary
+from optimizer.evaluation.evaluator import Evaluator
+from optimizer.evaluation.reference import Expected
+from optimizer.evaluation.request import EvaluationRequest
+from optimizer.release.reading import published_engine, read_manifest
 
 BATCH = 8
 # A child starts with its parent's peak memory as its own, so a small process stands between.
@@ -62,14 +63,14 @@ def attempt(recipe: Path, *options: Any) -> dict[str, Any]:
     return json.loads(subprocess.run(list(map(str, run)), stdout=subprocess.PIPE, check=False).stdout)
 
 
-def engine_of(recipe: Path) -> Engine:
+def engine_of(recipe: Path) -> BuiltEngine:
     """The one that `optimize` has published."""
     return published_engine(recipe.with_suffix(""), read_manifest(recipe.with_suffix("")).engines[0])
 
 
-def latencies(engines: list[Engine], feed: dict[str, Any], seconds: float = 10) -> list[float]:
+def latencies(engines: list[BuiltEngine], feed: dict[str, Any], seconds: float = 10) -> list[float]:
     """Medians in seconds, taking turns."""
-    timers = [timing.wall_clock(engine.timed(engine.load(), feed)) for engine in engines]
+    timers = [timing.wall_clock(engine.timed_call(engine.load(), feed)) for engine in engines]
     return list(map(median, timing.take_turns(timers, seconds=seconds, warmup=2)))
 
 
@@ -95,7 +96,7 @@ def scores(got: Any, folder: Path) -> dict[str, float]:
         np.save(folder / "reference.npy", outputs(folder / "model.onnx", folder))
     labels = np.load(folder / "validation.npz").get("label")
     expected = Expected({"y": np.load(folder / "reference.npy")}, len(got), labels)
-    found = Evaluator(lambda: [expected], Request()).evaluate([{"y": got}])
+    found = Evaluator(lambda: [expected], EvaluationRequest()).evaluate([{"y": got}])
     return summary.figures(found, []) | {"non_finite": sum(found.non_finite.values())}
 
 

@@ -30,12 +30,13 @@ import sabotage_real as real
 import sabotage_tiny as tiny
 from sabotage_tasks import Network
 
-from optimizer.metrics.accuracy import Accuracy
-from optimizer.metrics.evaluation import Evaluator
-from optimizer.metrics.reference import Expected, ReferenceDescription, padding_extras
-from optimizer.metrics.request import Request
-from optimizer.metrics.tolerances import TOLERANCES
-from optimizer.tensors.arrays import Feed
+from optimizer.evaluation.accuracy import Accuracy
+from optimizer.evaluation.evaluator import Evaluator
+from optimizer.evaluation.reference import Expected, ReferenceDescription
+from optimizer.evaluation.request import EvaluationRequest
+from optimizer.evaluation.tolerances import TOLERANCES
+from optimizer.runtime.preprocess import token_mask
+from optimizer.runtime.tensors import Feed
 
 HARMLESS_BELOW, DAMAGING_FROM, MOST_FALSE_ALARMS = 0.01, 0.03, 0.02
 LABELS = ("damaging", "between", "harmless", "unfelt")
@@ -82,8 +83,8 @@ def _kept(path: Path, make: Callable[..., Feed], *arguments: object) -> Feed:
 
 def _evaluator(network: Network, outputs: Feed, size: int) -> Evaluator:
     pairs = zip(damage.batches(outputs, size), damage.batches(network.validation, size), strict=True)
-    expected = [Expected(wanted, len(next(iter(feed.values()))), extras=padding_extras(feed)) for wanted, feed in pairs]
-    return Evaluator(lambda: expected, Request())
+    expected = [Expected(wanted, len(next(iter(feed.values()))), extras=token_mask(feed)) for wanted, feed in pairs]
+    return Evaluator(lambda: expected, EvaluationRequest())
 
 
 def cases(name: str, network: Network, folder: Path, seed: int) -> Iterator[Case]:

@@ -16,7 +16,7 @@ from calibration.quantize.schemes import SCHEMES
 from calibration.rewrites import widen
 from calibration.statistics import Statistics
 from calibration.statistics.collect import collect
-from optimizer.tensors.arrays import Array, Feed
+from optimizer.runtime.tensors import Array, Feed
 
 Random = np.random.Generator
 # What most other quantisers do.

@@ -13,7 +13,7 @@ from PIL import Image
 from sabotage_tasks import Network, Task, only
 
 from calibration.graphs.session import Session
-from optimizer.tensors.arrays import Array, Feed
+from optimizer.runtime.tensors import Array, Feed
 
 DIGITS = Path(__file__).parents[1] / "examples" / "digits"
 _SIDE = 320

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from optimizer.tensors.arrays import Array, Feed
+from optimizer.runtime.tensors import Array, Feed
 
 
 @dataclass(frozen=True)

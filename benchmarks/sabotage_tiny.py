@@ -9,7 +9,7 @@ import sabotage_tasks as tasks
 from sabotage_tasks import Network, Task, only
 
 from calibration.graphs.session import Session
-from optimizer.tensors.arrays import Array, Feed
+from optimizer.runtime.tensors import Array, Feed
 
 Random = np.random.Generator
 _FEATURES, _WIDTH, _CALIBRATION, _DRAWS = 16, 48, 128, 16

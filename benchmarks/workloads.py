@@ -10,7 +10,7 @@ import numpy as np
 import optimizer
 from optimizer.frameworks import onnx_file
 from optimizer.recipe.parse import read_recipe
-from optimizer.tensors import signature
+from optimizer.runtime.tensors import tensors_from_json
 
 _IMAGENET = {"classes": "${data}/imagenet/classes.txt"}
 _RESNET = _IMAGENET | {"resize": 256, "crop": 224, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -76,7 +76,7 @@ def export(workload: dict[str, Any], folder: Path) -> None:
 
 
 def _write_arrays(workload: dict[str, Any], data: Path, folder: Path) -> None:
-    inputs = signature.from_json(onnx_file.outline(folder / "model.onnx")["inputs"])
+    inputs = tensors_from_json(onnx_file.outline(folder / "model.onnx")["inputs"])
     # Only a tokenizer has to come from the hub.
     model = workload["model"] if "text" in workload["data"]["validation"] else "model.onnx"
     recipe = write_recipe(folder / "data.yaml", vars={"data": data.absolute()}, model=model, data=workload["data"])

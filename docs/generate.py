@@ -9,17 +9,17 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from optimizer.core.tensors.profiles import Span
 from optimizer.data import SOURCES, DataSet
 from optimizer.data.random import RandomOptions
+from optimizer.evaluation import limits, tolerances
 from optimizer.frameworks import InputSpec
-from optimizer.metrics import limits, tolerances
-from optimizer.metrics.task import task_named, task_names
 from optimizer.recipe import registry
 from optimizer.recipe.goal import Goal
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
 from optimizer.release import manifest
-from optimizer.system import tools
-from optimizer.tensors.profiles import Span
+from optimizer.runtime.packages import DISTRIBUTION
+from optimizer.runtime.tasks import task_named, task_names
 
 HEAD = """# Reference
 
@@ -57,7 +57,7 @@ def _passes() -> Iterator[str]:
     yield from ("## Passes\n", "Every entry takes these beside its own options.\n", *_table(Common))
     for name in registry.names():
         found = registry.get(name)
-        if not found.internal and tools.DISTRIBUTION in registry.provenance(name)[0]:
+        if not found.internal and DISTRIBUTION in registry.provenance(name)[0]:
             job = " ".join(str(sys.modules[found.run.__module__].__doc__).partition(": ")[2].split("\n\n")[0].split())
             yield from (f"### {name}\n", f"`{name}`: {job}\n", *_table(found.options))
             for owner, title, model in (("export", "Each of `inputs`:", InputSpec), ("shapes", "Each input:", Span)):

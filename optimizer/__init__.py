@@ -5,27 +5,55 @@
 
 from __future__ import annotations
 
-import os
 from importlib import import_module
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from optimizer.errors import GateError, InputError, OptimizeError, SetupError, StepError
+from optimizer.runtime.errors import EngineError, GateError, InputError, OptimizeError, SetupError, StepError
 
 if TYPE_CHECKING:
-    from optimizer.release.loading import load
     from optimizer.release.verification import verify
     from optimizer.runs import run, run_all
+    from optimizer.runtime.loading import LoadedEngine
 
-__all__ = ["GateError", "InputError", "OptimizeError", "SetupError", "StepError", "load", "run", "run_all", "verify"]
+__all__ = [
+    "EngineError",
+    "GateError",
+    "InputError",
+    "OptimizeError",
+    "SetupError",
+    "StepError",
+    "load",
+    "run",
+    "run_all",
+    "verify",
+]
 
-# ONNX Runtime reports home unless this is set before it is imported.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-_LAZY = {"run": "optimizer.runs", "run_all": "optimizer.runs"}
-_LAZY |= {"load": "optimizer.release.loading", "verify": "optimizer.release.verification"}
+_COMPILER = {"run": "optimizer.runs", "run_all": "optimizer.runs", "verify": "optimizer.release.verification"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name not in _COMPILER:
         raise AttributeError(f"module 'optimizer' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    return getattr(import_module(_COMPILER[name]), name)
+
+
+def load(
+    folder: str | PathLike[str],
+    engine: str | None = None,
+    *,
+    allow_unvalidated: bool = False,
+    key: str | PathLike[str] | None = None,
+) -> LoadedEngine:
+    """Open an engine of a release, after checking its files against their digests. `key` is a file that decrypts it.
+
+    A release on this host needs only its `requirements.txt`. One at a URL is first fetched into the compiler's cache.
+    """
+    from optimizer.runtime import loading, packages
+
+    if "://" in str(folder):
+        packages.require(["fsspec", "filelock"], "a release at a URL")
+        from optimizer.core.storage import remote
+
+        folder = remote.local_path(folder)
+    return loading.load(folder, engine, allow_unvalidated=allow_unvalidated, key=key)

@@ -49,32 +49,40 @@ from typing import TYPE_CHECKING, Any, Generic, cast
 
 from typing_extensions import TypeVar
 
-from optimizer.backends import Engine
+from optimizer.backends import Builder, BuildOptions, BuildRequest, Built, Inspection, TritonSettings
 from optimizer.backends.description import EngineDescription
-from optimizer.errors import InputError, suggest
-from optimizer.metrics.processor import Processor
-from optimizer.metrics.verdicts import Gate, Verdict
-from optimizer.options import InputPath, Names, Number, Options, Share
-from optimizer.options.implied import ForData, Implied
-from optimizer.tensors import signature
-from optimizer.tensors.description import Interface, ModelDescription
+from optimizer.backends.engine import BuiltEngine
+from optimizer.core.options import InputPath, Names, Number, Options, Share
+from optimizer.core.options.implied import ForData, Implied
+from optimizer.core.tensors.description import Interface, ModelDescription, describe_model
+from optimizer.evaluation.verdicts import Gate, Verdict
+from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime.files import META
+from optimizer.runtime.processor import Processor
+from optimizer.runtime.tensors import Tensor
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from optimizer.core.system.targets import Target
     from optimizer.data import DataSet
-    from optimizer.metrics.task import Task
-    from optimizer.system.targets import Target
-    from optimizer.tensors.arrays import Feed
-    from optimizer.tensors.profiles import Profile
+    from optimizer.runtime.profiles import Profile
+    from optimizer.runtime.tasks import Task
+    from optimizer.runtime.tensors import Feed
 
 __all__ = [
     "Artifact",
+    "BuildOptions",
+    "BuildRequest",
+    "Builder",
+    "Built",
+    "BuiltEngine",
     "Context",
     "EngineDescription",
     "Gate",
     "Implied",
     "InputPath",
+    "Inspection",
     "ModelDescription",
     "Names",
     "Number",
@@ -82,6 +90,8 @@ __all__ = [
     "Pass",
     "Setting",
     "Share",
+    "Traits",
+    "TritonSettings",
     "Uses",
     "Verdict",
 ]
@@ -89,8 +99,6 @@ __all__ = [
 T = TypeVar("T", bound=Options)
 Facts = TypeVar("Facts", default=Mapping[str, Any])
 
-# In any artifact: what `Context.describe` wrote.
-META = "artifact.json"
 # In a model: its graph.
 MODEL = "model.onnx"
 # In the original model, if a target compiles PyTorch: its `torch.export` program.
@@ -148,6 +156,22 @@ class Pass(Generic[T]):
     lasting: bool = False
     # The model that it gives computes what its input did, rounding aside, so it need not be calibrated again.
     keeps_statistics: bool = False
+    # Says what an entry's options mean for the other steps of its recipe.
+    traits: Callable[[T], Traits] | None = None
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What `traits` returns. Other passes find the sum of all entries' in their `Setting`."""
+
+    # The data set that it judges accuracy on, which no search may then tune on.
+    gated_data: str | None = None
+    # It is written in terms of the model's tensors, and not of a task's results.
+    reads_tensors: bool = False
+    # It states the inputs' shapes, so no task may guess at the size of images.
+    sets_shapes: bool = False
+    # Of the package that it gives.
+    package_format: str | None = None
 
 
 @dataclass(frozen=True)
@@ -164,7 +188,7 @@ class Artifact:
         return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
     @property
-    def inputs(self) -> list[signature.Tensor]:
+    def inputs(self) -> list[Tensor]:
         """Of a model or an engine. `DataSet.batches` takes these."""
         return Interface.model_validate({"outputs": []} | self.meta).signature
 
@@ -174,14 +198,14 @@ class Artifact:
         return ModelDescription.model_validate(self.meta)
 
     @cached_property
-    def engine(self) -> Engine:
+    def engine(self) -> BuiltEngine:
         """An engine's `description`, which is its `meta` typed, its main file's `path`, and all of its `files`."""
-        return Engine(self.folder, EngineDescription.model_validate(self.meta))
+        return BuiltEngine.at(self.folder, self.meta)
 
     @cached_property
     def processor(self) -> Processor:
-        """A task's `task`, which decodes outputs, and its `preparation`, which makes inputs."""
-        return Processor.restored(self.folder)
+        """Of a task: the `task`, which decodes outputs, and the `preprocessor`, which makes inputs."""
+        return Processor.load(self.folder)
 
 
 @dataclass
@@ -236,7 +260,7 @@ class Context(Generic[Facts]):
         """
         engine = self.inputs[name].engine
         with closing(engine.load()) as runner:
-            yield engine.fitted(runner)
+            yield engine.batched_runner(runner)
 
     def output(self, kind: str) -> Path:
         """The folder in which to write the output of this kind."""
@@ -254,7 +278,7 @@ class Context(Generic[Facts]):
 
         graph.save(graph.normalize(model), self.output("model") / MODEL)
         inherited = self.inputs["model"].meta if "model" in self.inputs else {}
-        self.describe("model", **(inherited | meta | signature.describe(model)))
+        self.describe("model", **(inherited | meta | describe_model(model)))
 
     def give_fp32(self) -> None:
         """For a pass that keeps precision: its model is the one to time against, unless that was lowered or pruned."""
@@ -300,7 +324,7 @@ class Setting:
         targets = [self.target] if self.target else self.targets
         return Uses(
             data={role: self.data_set(name) for role, name in data.items()},
-            tools=[tool for target in targets for tool in target.runtime.tools],
+            tools=[tool for target in targets for tool in target.definition.tools],
             device=", ".join(dict.fromkeys(target.hardware() for target in targets)),
         )
 

@@ -9,7 +9,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from optimizer.errors import InputError, OptimizeError, combined, suggest
 from optimizer.pipeline.caching.cache import Cache, Location
 from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.execution.executor import Executor, LocalExecutor
@@ -18,10 +17,12 @@ from optimizer.pipeline.planning import preflight
 from optimizer.pipeline.planning.steps import Step
 from optimizer.pipeline.scheduler import Listener, Scheduler
 from optimizer.recipe.parse import Recipe, read_recipes
-from optimizer.release import encryption, folders, oci, publish, signing
+from optimizer.release import folders, oci, publish, signing
 from optimizer.release.assembly import assemble
-from optimizer.release.loading import located, read_manifest
-from optimizer.system import host
+from optimizer.release.reading import in_clear, locate_release, read_manifest
+from optimizer.runtime.cpu import cores
+from optimizer.runtime.encryption import Key
+from optimizer.runtime.errors import InputError, OptimizeError, combined, suggest
 
 
 def run(recipe: str | PathLike[str], out: Location = None, **options: Any) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def run_all(
         publish.check_destination(destination)
     signer = signing.Signer(Path(sign)) if sign else None
     cache = Cache(cache_dir)
-    key = encryption.Key(encrypt) if encrypt else None
+    key = Key(encrypt) if encrypt else None
     with _secrets_hidden(parsed), cache.scratch() as scratch, ExitStack() as stack:
         if baseline is not None:
             opened = (stack.enter_context(_baseline(output_folder(r.name, baseline, several), encrypt)) for r in parsed)
@@ -90,23 +91,24 @@ def output_folder(name: str, out: Location, several: bool = False) -> str:
 
 def _baseline(location: str, key: Location) -> AbstractContextManager[Path]:
     """An encrypted one is opened with the key that the new release gets."""
-    root = located(location)
+    root = locate_release(location)
     manifest = read_manifest(root)
     if manifest.encryption and not key:
         raise InputError(
             "the baseline is encrypted. Name its key's file with `--encrypt`, which the new release gets too."
         )
-    return encryption.in_clear(root, manifest, key if manifest.encryption else None)
+    return in_clear(root, manifest, key if manifest.encryption else None)
 
 
 def _require_encryptable(plans: Sequence[Plan]) -> None:
     for step in (step for plan in plans for step in plan.steps.values()):
-        if "package" in step.definition.gives and getattr(step.options, "format", None) != oci.FORMAT:
+        traits = step.definition.traits
+        if "package" in step.definition.gives and not (traits and traits(step.options).package_format == oci.FORMAT):
             raise InputError(
                 f"--encrypt: a server cannot decrypt, so `{step.id}` would hold the engine in clear. "
                 "Remove that entry, or give it `format: oci`."
             )
-        if step.target and not step.target.runtime.reads_onnx:
+        if step.target and not step.target.definition.reads_onnx:
             raise InputError(
                 f"--encrypt: PyTorch unpacks an engine of {step.target.backend} to disk. Use another target."
             )
@@ -121,7 +123,7 @@ def _secrets_hidden(recipes: Sequence[Recipe]) -> Iterator[None]:
 
 
 def _executor(jobs: int | None, ray: str | None) -> Executor:
-    local = LocalExecutor(jobs or min(host.cores(), 4))
+    local = LocalExecutor(jobs or min(cores(), 4))
     if ray is None:
         return local
     from optimizer.pipeline.execution.cluster import RayExecutor

@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import cast
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from calibration.precisions import FP32
 from optimizer.api import Artifact, Context, Gate, Implied, Options, Pass, Setting, Uses, Verdict
-from optimizer.backends import TIMED_TOKENS, Engine, Runner, backend, timing
+from optimizer.backends import timing
+from optimizer.backends.engine import TIMED_TOKENS, BuiltEngine
 from optimizer.backends.timing import Benchmark, Measurement, Times, Timing
-from optimizer.errors import InputError
-from optimizer.system import cuda
-from optimizer.tensors import feeds
-from optimizer.tensors.arrays import Feed
+from optimizer.core.tensors import feeds
+from optimizer.runtime.batching import batch_size
+from optimizer.runtime.engines import Runner, cuda
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.tensors import Feed
 
 _THRESHOLDS = (
     "min_speedup",
@@ -78,7 +80,7 @@ def _memory(gpu: bool) -> int:
     import psutil
 
     if gpu:
-        from optimizer.system import streams
+        from optimizer.runtime.engines import streams
 
         return streams.memory_in_use()
     return int(psutil.Process().memory_info().rss)
@@ -94,13 +96,13 @@ def _times(timers: Sequence[timing.Timer], batch: int, options: BenchmarkOptions
     return own
 
 
-def _measure(engines: Sequence[tuple[Engine, Runner]], feed: Feed, options: BenchmarkOptions) -> Measurement:
-    batch = feeds.batch_size(feed)
-    on_device = [timer for engine, runner in engines if (timer := engine.resident(runner, feed))]
+def _measure(engines: Sequence[tuple[BuiltEngine, Runner]], feed: Feed, options: BenchmarkOptions) -> Measurement:
+    batch = batch_size(feed)
+    on_device = [timer for engine, runner in engines if (timer := engine.device_timer(runner, feed))]
     measured = Measurement(
         batch=batch,
         shapes={name: list(array.shape) for name, array in feed.items()},
-        end_to_end=_times([timing.wall_clock(e.timed(runner, feed)) for e, runner in engines], batch, options),
+        end_to_end=_times([timing.wall_clock(e.timed_call(runner, feed)) for e, runner in engines], batch, options),
     )
     if on_device:
         measured.device = _times(on_device, batch, options)
@@ -108,7 +110,7 @@ def _measure(engines: Sequence[tuple[Engine, Runner]], feed: Feed, options: Benc
     measured.speedup = measured.times.speedup
     engine, runner = engines[0]
     if engine.description.generation:
-        first, whole = (engine.timed(runner, feed, tokens) for tokens in (1, TIMED_TOKENS))
+        first, whole = (engine.timed_call(runner, feed, tokens) for tokens in (1, TIMED_TOKENS))
         measured.first_token_ms = _times([timing.wall_clock(first)], batch, options).p50_ms
         rest = max(measured.times.p50_ms - measured.first_token_ms, 1e-6)
         measured.tokens_per_second = 1000 * batch * (cast(int, whole()) - cast(int, first())) / rest
@@ -121,15 +123,15 @@ def run(options: BenchmarkOptions, context: Context) -> None:
     main, *others = (
         feeds.typical(sample, engine.inputs, engine.profiles, size) for size in (None, *options.batch_sizes)
     )
-    gpu = engine.target.runtime.gpu
-    for module in backend(engine.target).preload:
-        import_module(module)
+    gpu = engine.definition.gpu
+    # The runtime's library is imported first, so that its memory is not counted as the engine's.
+    resolve_name(engine.definition.runner)
     if gpu:
         cuda.use(engine.target.index or 0)
     with ExitStack() as stack:
         before = _memory(gpu)
         runners = [(engine, stack.enter_context(closing(engine.load())))]
-        engine.timed(runners[0][1], main)()
+        engine.timed_call(runners[0][1], main)()
         memory = max(_memory(gpu) - before, 0) / 1e6
         if "baseline" in context.inputs:
             baseline = context.inputs["baseline"].engine
@@ -177,5 +179,11 @@ def judge(options: BenchmarkOptions, artifacts: Mapping[str, Artifact]) -> Verdi
 
 
 PASS = Pass(
-    BenchmarkOptions, run, takes=("engine",), gives=("gate",), prepare=prepare, judge=judge, unkeyed=_THRESHOLDS
+    BenchmarkOptions,
+    run,
+    takes=("engine",),
+    gives=("gate",),
+    prepare=prepare,
+    judge=judge,
+    unkeyed=("data", *_THRESHOLDS),
 )

@@ -13,29 +13,28 @@ from pydantic import Field
 from calibration.precisions import FP16, lowest
 from optimizer.api import PROGRAM, Context, Implied, Pass, Setting, Uses
 from optimizer.backends import (
-    STAGES,
     BuildOptions,
+    BuildRequest,
     Built,
-    Engine,
-    Request,
-    Survey,
-    all_backends,
-    backend,
+    Inspection,
+    builder_of,
+    inspect_engine,
     layers,
-    runtime_files,
 )
 from optimizer.backends.description import EngineDescription
+from optimizer.backends.engine import BuiltEngine, runtime_files
+from optimizer.core.options import AnyCase
+from optimizer.core.system import tools
+from optimizer.core.system.targets import Target
+from optimizer.core.tensors import feeds
+from optimizer.core.tensors.description import SPARSE, Interface, ModelDescription, describe_model
 from optimizer.data.random import Random, RandomOptions
-from optimizer.errors import InputError, SetupError
-from optimizer.options import AnyCase
-from optimizer.serving import genai
-from optimizer.storage import digests
-from optimizer.system import tools
-from optimizer.system.targets import Target
-from optimizer.tensors import feeds, generation, signature
-from optimizer.tensors.arrays import Feed
-from optimizer.tensors.description import SPARSE, Interface, ModelDescription
-from optimizer.tensors.profiles import CORNERS, Profile
+from optimizer.packaging import genai
+from optimizer.runtime import digests, generation
+from optimizer.runtime.engines import STAGES, all_backends
+from optimizer.runtime.errors import InputError, SetupError
+from optimizer.runtime.profiles import CORNERS, Profile
+from optimizer.runtime.tensors import Feed, Signature
 from passes.export import COMPANIONS
 from passes.fold import Fold
 
@@ -43,7 +42,8 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 _TUNING_BATCHES = 3
-_BACKEND_OPTIONS = dict.fromkeys(known.options for known in all_backends() if known.options is not BuildOptions)
+_ALL_OPTIONS = (builder_of(backend).options for backend in all_backends().values())
+_BACKEND_OPTIONS = dict.fromkeys(options for options in _ALL_OPTIONS if options is not BuildOptions)
 
 
 class BuildEntry(*_BACKEND_OPTIONS, BuildOptions):  # type: ignore[misc]
@@ -62,23 +62,23 @@ class BuildFacts:
     ties_to_first: bool = False
 
 
-def _placed(target: Target | None, options: BuildOptions) -> Target:
+def _with_device(target: Target | None, options: BuildOptions) -> Target:
     assert target is not None
-    return target if options.device is None or not target.runtime.gpu else replace(target, device=options.device)
+    return target if options.device is None or not target.definition.gpu else replace(target, device=options.device)
 
 
 def _require_builder(target: Target) -> None:
-    if target.runtime.offline_tools is None:
+    if target.definition.offline_tools is None:
         try:
             target.require()
         except SetupError as error:
-            raise SetupError(f"{error}\n  {target.runtime.offline_advice}") from error
-    tools.require(target.runtime.offline_tools or (), f"target {target.name}")
+            raise SetupError(f"{error}\n  {target.definition.offline_advice}") from error
+    tools.require(target.definition.offline_tools or (), f"target {target.name}")
 
 
 def prepare(options: BuildEntry, setting: Setting) -> Uses:
-    target = _placed(setting.target, options)
-    runtime = target.runtime
+    target = _with_device(setting.target, options)
+    runtime = target.definition
     deferred = options.validation == "deferred" and runtime.gpu
     offline = deferred and runtime.offline_tools is not None
     tuning = setting.tuning_data if runtime.tunes and options.tune and not deferred else None
@@ -101,14 +101,14 @@ def prepare(options: BuildEntry, setting: Setting) -> Uses:
     )
 
 
-def _samples(context: Context[BuildFacts], inputs: signature.Signature, target: Target) -> list[Feed]:
+def _samples(context: Context[BuildFacts], inputs: Signature, target: Target) -> list[Feed]:
     data = context.data.get("tuning") or Random(random=RandomOptions())
-    if data.synthetic and not target.runtime.tunes_on_noise:
+    if data.synthetic and not target.definition.tunes_on_noise:
         return []
     return [feeds.typical(b.feed, inputs, context.profiles) for b in islice(data.batches(inputs), _TUNING_BATCHES)]
 
 
-def _batched(model: ir.Model, interface: Interface) -> bool:
+def _is_batched(model: ir.Model, interface: Interface) -> bool:
     """Whether axis 0 of every input and output is a batch that can vary."""
     from calibration.graphs.graph import DATA_DEPENDENT
 
@@ -119,7 +119,7 @@ def _batched(model: ir.Model, interface: Interface) -> bool:
     )
 
 
-def _bounding(request: Request[Any]) -> list[Profile]:
+def _profiles_of_shapes(request: BuildRequest[Any]) -> list[Profile]:
     """The profiles without bounds on an integer input that gives no size, such as a timestep."""
     from calibration.graphs.shape_inputs import shape_inputs
 
@@ -128,20 +128,23 @@ def _bounding(request: Request[Any]) -> list[Profile]:
     return list(filter(None, kept))
 
 
-def _built(request: Request[Any], interface: Interface, asked: str) -> tuple[EngineDescription, Built]:
+def _build_graph(request: BuildRequest[Any], interface: Interface, asked: str) -> tuple[EngineDescription, Built]:
     """One graph's engine, with no layers in its description yet, and what the backend returned."""
     target, model, folder = request.target, request.model, request.folder
     # Read before the backend has the model, since it may change it.
-    batched, dynamic = _batched(model, interface), any(node.op_type == "DynamicQuantizeLinear" for node in model.graph)
-    profiles = _bounding(request)
+    batched, dynamic = (
+        _is_batched(model, interface),
+        any(node.op_type == "DynamicQuantizeLinear" for node in model.graph),
+    )
+    profiles = _profiles_of_shapes(request)
     folder.mkdir(exist_ok=True)
-    built = backend(target).build(request)
-    settings = built.settings.model_dump(mode="json")
-    if target.runtime.gpu:
+    built = builder_of(target.definition).build(request)
+    settings = built.settings.to_json()
+    if target.definition.gpu:
         settings |= {"gpu": target.gpu, "device": target.device}
     description = EngineDescription(
         **interface.to_json(),
-        **dict(layers.surveyed([], Survey())),
+        **dict(layers.as_built([], Inspection())),
         backend=target.backend,
         file=built.file,
         sha256=digests.of_file(folder / built.file),
@@ -152,14 +155,14 @@ def _built(request: Request[Any], interface: Interface, asked: str) -> tuple[Eng
         settings=settings,
         batched=batched,
         dynamic_int8=dynamic,
-        tf32=request.options.tf32 and target.runtime.gpu,
+        tf32=request.options.tf32 and target.definition.gpu,
         asked=asked,
         caveats=[],
     )
     return description, built
 
 
-def _stage_profile(whole: Profile, interface: Interface, ports: signature.Signature) -> Profile:
+def _stage_profile(whole: Profile, interface: Interface, ports: Signature) -> Profile:
     """What one graph hands to the next has axes of the same names as the model's inputs."""
     spans = {
         size: {corner: whole[tensor.name][corner][axis] for corner in CORNERS}
@@ -178,30 +181,30 @@ def _stage_profile(whole: Profile, interface: Interface, ports: signature.Signat
     }
 
 
-def _built_in_stages(request: Request[Any], interface: Interface, asked: str) -> tuple[EngineDescription, Built]:
+def _build_stages(request: BuildRequest[Any], interface: Interface, asked: str) -> tuple[EngineDescription, Built]:
     """The encoder in a folder of its own, so that it runs once for a text and not for each token."""
     from calibration.graphs import stages
 
     once = [tensor.name for tensor in generation.prompt_inputs(interface.inputs)]
     graphs = {}
     for name, model in zip(STAGES, stages.split(request.model, once), strict=True):
-        own = Interface(**signature.describe(model))
-        spans = [_stage_profile(p, interface, own.inputs) for p in request.profiles if request.target.runtime.gpu]
-        graphs[name], built = _built(
+        own = Interface(**describe_model(model))
+        spans = [_stage_profile(p, interface, own.inputs) for p in request.profiles if request.target.definition.gpu]
+        graphs[name], built = _build_graph(
             replace(request, model=model, folder=request.folder / name, profiles=spans), own, asked
         )
     return graphs["."].model_copy(update=dict(interface, graphs=graphs, profiles=list(request.profiles))), built
 
 
 def _require_buildable(model: ModelDescription, target: Target, *, folded: bool) -> None:
-    if target.runtime.reads_onnx and model.opaque:
+    if target.definition.reads_onnx and model.opaque:
         raise InputError(f"{target.backend} needs an ONNX graph, and there is none: {model.opaque}")
     lost = {
         "fold": folded,
         "prune": model.pruned,
         "fp16: {exclude}": "excluded by the recipe" in model.reasons.values(),
     }
-    if not target.runtime.reads_onnx and (name := next((name for name in lost if lost[name]), None)):
+    if not target.definition.reads_onnx and (name := next((name for name in lost if lost[name]), None)):
         raise InputError(f"`{name}` changes the ONNX graph, which {target.backend} does not read. Remove one of them.")
 
 
@@ -209,29 +212,31 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
     """Build the input `source` into the output `kind`."""
     from calibration.graphs import precision
 
-    target, offline = _placed(context.target, options), context.facts.offline
+    target, offline = _with_device(context.target, options), context.facts.offline
     given, model, folder = context.inputs[source], context.load_model(source), context.output(kind)
     _require_buildable(given.model, target, folded="fold" in context.inputs)
     if given.model.pruned == SPARSE and "sparsity" not in options.model_fields_set:
         options = options.model_copy(update={"sparsity": True})
     asked_layers = []
-    if target.runtime.reads_onnx:
+    if target.definition.reads_onnx:
         asked_layers = layers.asked_of(model, context.profiles, given.model.reasons, given.model.costs)
     asked = lowest([given.model.precision, *(layer.asked for layer in asked_layers), *precision.quantized_in(model)])
-    interface = Interface(**signature.describe(model), accepted=given.model.accepted)
+    interface = Interface(**describe_model(model), accepted=given.model.accepted)
     if generating := given.model.generation:
         interface.generation = generating
     profiles = context.profiles
     samples = (
-        _samples(context, interface.signature, target) if target.runtime.tunes and not (offline or generating) else []
+        _samples(context, interface.signature, target)
+        if target.definition.tunes and not (offline or generating)
+        else []
     )
     if "fold" in context.inputs:
         fold = Fold.model_validate(context.inputs["fold"].meta)
-        model, interface = fold.applied(model, interface, gpu=target.runtime.gpu)
+        model, interface = fold.apply(model, interface, gpu=target.definition.gpu)
         if fold.pixels:
-            profiles, samples = list(map(fold.pixels.profile, profiles)), list(map(fold.pixels.recovered, samples))
+            profiles, samples = list(map(fold.pixels.profile, profiles)), list(map(fold.pixels.recover, samples))
 
-    request = Request(
+    request = BuildRequest(
         model=model,
         folder=folder,
         target=target,
@@ -246,13 +251,15 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
         offline=offline,
     )
     staged = generating is not None and generating.start is not None
-    description, built = (_built_in_stages if staged else _built)(request, interface, asked.name)
+    description, built = (_build_stages if staged else _build_graph)(request, interface, asked.name)
     for layer in (layer for layer in asked_layers if layer.name in built.in_float):
         layer.asked, layer.reason = FP16.name, built.in_float[layer.name]
     if given.model.pruned:
         description.pruned = given.model.pruned
     description.bytes = sum(path.stat().st_size for path in runtime_files(folder))
-    table = layers.surveyed(asked_layers, Survey() if offline else Engine(folder, description).survey())
+    table = layers.as_built(
+        asked_layers, Inspection() if offline else inspect_engine(BuiltEngine.at(folder, description.to_json()))
+    )
     description = description.model_copy(update=dict(table, caveats=[] if offline else layers.caveats(table)))
     context.describe(kind, **description.to_json())
     context.notes |= built.notes
@@ -267,7 +274,7 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
 
 def run(options: BuildEntry, context: Context[BuildFacts]) -> None:
     make(options, context, "model", "engine")
-    if options.validation == "deferred" and context.target and not context.target.runtime.gpu:
+    if options.validation == "deferred" and context.target and not context.target.definition.gpu:
         context.warnings.append("`validate: deferred` is for GPUs, so this engine is validated here")
 
 

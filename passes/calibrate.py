@@ -9,12 +9,11 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from optimizer.api import Artifact, Context, Options, Pass, Setting, Uses
-from optimizer.data import Batch
-from optimizer.storage.records import Record
-from optimizer.tensors import feeds
-from optimizer.tensors.arrays import Feed
-from optimizer.tensors.signature import Signature
-from optimizer.tuning import devices
+from optimizer.core.storage.records import Record
+from optimizer.pipeline import devices
+from optimizer.runtime.batching import batch_size
+from optimizer.runtime.preprocess import Batch
+from optimizer.runtime.tensors import Feed, Signature
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -56,7 +55,7 @@ def prepare(options: CalibrateOptions, setting: Setting) -> Uses:
 
 def _halves(batch: Batch, inputs: Signature) -> list[Batch]:
     """Equalisation is fitted to some batches and tested on others, so one batch alone will not do."""
-    size = feeds.batch_size(batch.feed)
+    size = batch_size(batch.feed)
     free = all(t.shape and isinstance(t.shape[0], str) and len(batch.feed[t.name]) == size for t in inputs)
     if not free or size <= 1:
         return [batch]
@@ -125,7 +124,7 @@ def run(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
             yield batch.feed
 
     needs = int8.needs(model) | half.needs(model)
-    seen = context.inputs["model"].model.as_seen(batches(), lambda: Session(model, context.facts.device))
+    seen = context.inputs["model"].model.calibration_feeds(batches(), lambda: Session(model, context.facts.device))
     statistics = collect(model, needs, seen, context.facts.device, context.shard)
     _give(statistics, context, StatisticsDescription(random=data.synthetic, fingerprints=fingerprints))
 
@@ -156,6 +155,6 @@ PASS = Pass(
     tools=("onnxruntime", "numpy"),
     prepare=prepare,
     merge=merge,
-    unkeyed=("device",),
+    unkeyed=("data", "device"),
     lasting=True,
 )

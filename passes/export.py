@@ -11,12 +11,14 @@ from typing import Any
 
 from optimizer import frameworks
 from optimizer.api import MODEL, PROGRAM, Artifact, Context, Implied, Pass, Setting, Uses
-from optimizer.errors import InputError
+from optimizer.core.tensors.comparison import distance
+from optimizer.core.tensors.description import describe_model
+from optimizer.core.tensors.generation_setup import read_generation_config
 from optimizer.frameworks import ExportOptions, Request, Sides, Source, paddle_setup, sources
-from optimizer.frameworks.companions import Companions
-from optimizer.tensors import generation, signature
-from optimizer.tensors.comparison import distance
-from optimizer.tensors.generation import Generation
+from optimizer.frameworks.model_files import ModelFiles
+from optimizer.runtime import generation
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.tensors import Signature, tensors_from_json
 
 _FOR_ANY_SOURCE = {"tolerance", "files", "pooling"}
 _FOR_MODULES = {"inputs", "outputs", "dynamic_axes", "opset"}
@@ -47,7 +49,7 @@ class ExportFacts:
     # None where the key must not follow the file's content. `reference`, the recipe's `model`, then names it.
     source: Source | None
     reference: str | None = None
-    data_inputs: signature.Signature = ()
+    data_inputs: Signature = ()
     resize: Sides | None = None
     crop: Sides | None = None
     # The sentence-embedding head to add, and whether it scales its vectors to length 1.
@@ -62,7 +64,7 @@ class ExportFacts:
 
 def identify(options: ExportOptions, setting: Setting) -> Source:
     """The recipe's model, or an InputError if these options do not suit it."""
-    source = sources.identify(Companions(setting.model, setting.folder), options)
+    source = sources.identify(ModelFiles(setting.model, setting.folder), options)
     if options.cache and not source.is_code:
         raise InputError("`export.cache` is for `net.py:build`. Any other model is cached by its content. Remove it.")
     kind, obeyed = _OBEYED[source.framework]
@@ -75,7 +77,7 @@ def _generates(options: ExportOptions, setting: Setting, source: Source) -> bool
     """Whether to export with a cache. A recipe that deals in the tensors of one plain call keeps those."""
     if source.framework not in ("huggingface", "onnx_file"):
         return False
-    model, asked = Companions(setting.model, setting.folder), options.args.get("use_cache")
+    model, asked = ModelFiles(setting.model, setting.folder), options.args.get("use_cache")
     architecture = options.architecture or next(iter(model.settings("config.json").get("architectures") or ()), "")
     can = architecture.endswith(_GENERATIVE) and not (options.inputs or options.outputs or options.dynamic_axes)
     if asked and not can:
@@ -110,12 +112,12 @@ def open_program(model: Artifact) -> Any:
 
 def source_uses(options: ExportOptions, setting: Setting) -> Uses:
     """For a step that loads the source, and is keyed by its files."""
-    model, source = Companions(setting.model, setting.folder), identify(options, setting)
+    model, source = ModelFiles(setting.model, setting.folder), identify(options, setting)
     data_inputs = []
     if source.framework in ("torch_code", "torchscript") and not options.inputs:
         # Only names, types and shapes, so that editing the data does not export the model again.
         outlines = (data.outline() for data in setting.data.values())
-        data_inputs = signature.from_json(next(filter(None, outlines), []))
+        data_inputs = tensors_from_json(next(filter(None, outlines), []))
     stated_pooling, normalize = "none", False
     if source.framework in ("huggingface", "onnx_file"):
         stated_pooling, normalize = model.pooling()
@@ -135,8 +137,8 @@ def source_uses(options: ExportOptions, setting: Setting) -> Uses:
         normalize=normalize,
         packages=tuple(packages),
         generates=generates,
-        needs_onnx=any(target.runtime.reads_onnx for target in setting.targets),
-        needs_program=not all(target.runtime.reads_onnx for target in setting.targets),
+        needs_onnx=any(target.definition.reads_onnx for target in setting.targets),
+        needs_program=not all(target.definition.reads_onnx for target in setting.targets),
     )
     if facts.needs_program:
         _require_program(facts, source)
@@ -155,7 +157,7 @@ def prepare(options: ExportOptions, setting: Setting) -> Uses:
 def request_for(options: ExportOptions, context: Context[ExportFacts]) -> Request:
     facts = context.facts
     return Request(
-        facts.source or sources.identify(Companions(facts.reference or "", context.folder), options),
+        facts.source or sources.identify(ModelFiles(facts.reference or "", context.folder), options),
         options,
         context.folder,
         hints=context.hints,
@@ -168,28 +170,28 @@ def request_for(options: ExportOptions, context: Context[ExportFacts]) -> Reques
     )
 
 
-def _generation(inputs: signature.Signature, request: Request, context: Context[ExportFacts]) -> dict[str, Any]:
+def _generation(inputs: Signature, request: Request, context: Context[ExportFacts]) -> dict[str, Any]:
     """The model's `generation`, if it has a cache. Its tokenizer is then stored with it."""
-    if not (request.generates and generation.cache(inputs)):
+    if not (request.generates and generation.cache_inputs(inputs)):
         return {}
-    model = Companions(context.facts.reference or "", context.folder)
+    model = ModelFiles(context.facts.reference or "", context.folder)
     (folder := context.output("model") / COMPANIONS).mkdir()
     for path in filter(None, map(model.file, _TOKENIZER)):
         shutil.copyfile(path, folder / path.name)
     config = model.settings("config.json") | model.settings("generation_config.json")
     context.discovered |= model.looked_for
-    return {"generation": Generation.stated(config, inputs).to_json()}
+    return {"generation": read_generation_config(config, inputs).to_json()}
 
 
 def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     from calibration.graphs.session import Session
-    from optimizer.frameworks import faithful, pooling, reshaping
+    from optimizer.frameworks import export_check, pooling, reshaping
 
     facts, request = context.facts, request_for(options, context)
     source = request.source
     if "program" in context.inputs:
         traced = context.inputs["program"].meta
-        request = replace(request, program=traced["digest"], data_inputs=signature.from_json(traced["data_inputs"]))
+        request = replace(request, program=traced["digest"], data_inputs=tensors_from_json(traced["data_inputs"]))
         context.reusable = request.program is not None
     exported = frameworks.exporter(source)(request)
     if options.inputs and source.framework in _GRAPHS:
@@ -199,7 +201,7 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     example = {name: list(array.shape) for feed, _ in exported.checks[:1] for name, array in feed.items()}
     if options.inputs and not example:
         example = {name: list(shape) for name, shape in exported.accepted.items()}
-    generating = _generation(signature.from_json(signature.describe(exported.model)["inputs"]), request, context)
+    generating = _generation(tensors_from_json(describe_model(exported.model)["inputs"]), request, context)
     opaque = {"opaque": exported.opaque} if exported.opaque else {}
     context.give_model(exported.model, example=example, accepted=exported.accepted, **generating, **opaque)
     if exported.program is not None:
@@ -220,7 +222,8 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
         if error > options.tolerance:
             raise InputError(
                 f"the ONNX model's outputs differ from the source's by a relative error of {error:.3g}, and "
-                f"`tolerance` is {options.tolerance:g}.\n  {faithful.advice(exported.model, error, options.tolerance)}"
+                f"`tolerance` is {options.tolerance:g}.\n  "
+                f"{export_check.advice(exported.model, error, options.tolerance)}"
             )
         context.notes["relative_error"] = error
 

@@ -12,18 +12,19 @@ from typing import TYPE_CHECKING, cast
 
 from optimizer import frameworks
 from optimizer.api import MODEL, Context, Implied, Options, Pass, Setting, Uses
-from optimizer.errors import InputError
+from optimizer.core.tensors import feeds
+from optimizer.core.tensors.corners import CornerSamples
 from optimizer.frameworks import ExportOptions, Runner
-from optimizer.tensors import feeds, profiles
-from optimizer.tensors.arrays import Array, Feed
-from optimizer.tensors.corners import CornerSamples
-from optimizer.tensors.generation import GENERATED
-from optimizer.tensors.signature import spell
+from optimizer.runtime.batching import batch_size, rebatch
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.generation import GENERATED
+from optimizer.runtime.profiles import narrow_inputs
+from optimizer.runtime.tensors import Array, Feed, spell
 from passes import export
 from passes.export import ExportFacts
 
 if TYPE_CHECKING:
-    from optimizer.frameworks.faithful import Judge
+    from optimizer.frameworks.export_check import Judge
     from optimizer.frameworks.huggingface import GeneratingRunner
 
 _TEXTS, _NEW_TOKENS = 3, 16
@@ -57,9 +58,9 @@ def _first_line(error: Exception) -> str:
 def _real_batches(context: Context[ExportFacts]) -> Iterator[tuple[int, Feed]]:
     """The data as the engine gets it, each part with the number of its batch."""
     data, original = context.data["validation"], context.inputs["original"]
-    inputs = profiles.narrowed(original.inputs, context.profiles) if data.adapts else original.inputs
+    inputs = narrow_inputs(original.inputs, context.profiles) if data.adapts else original.inputs
     for number, batch in enumerate(data.batches(inputs)):
-        for feed, _ in feeds.rebatch(batch.feed, inputs, context.profiles):
+        for feed, _ in rebatch(batch.feed, inputs, context.profiles):
             yield number, feed
 
 
@@ -69,7 +70,7 @@ def _run_real(source: Runner, feed: Feed, place: str, context: Context[ExportFac
         return feed, source(feed)
     except Exception as error:
         refusal = f"the source model fails on {place}, {_shapes(feed)}: {_first_line(error)}"
-    size, example = feeds.batch_size(feed), context.inputs["original"].model.example
+    size, example = batch_size(feed), context.inputs["original"].model.example
     resized = {n: feeds.stretch(a, example[n][:1]) if a.shape[:1] == (size,) else a for n, a in feed.items()}
     try:
         outputs = source(resized)
@@ -91,7 +92,7 @@ def _run_corner(source: Runner, feed: Feed) -> Feed:
 
 def _compare(judge: Judge, feed: Feed, wanted: list[Array], place: str) -> float:
     """The export's error on `feed`, or an InputError if that is beyond the tolerance."""
-    from optimizer.backends.onnxruntime.cpu_runner import REFUSALS
+    from optimizer.runtime.engines.onnxruntime import REFUSALS
 
     try:
         difference = judge.difference(feed, wanted)
@@ -107,12 +108,12 @@ def _compare(judge: Judge, feed: Feed, wanted: list[Array], place: str) -> float
 def _check_generation(source: Runner, judge: Judge, options: FidelityOptions, context: Context[ExportFacts]) -> None:
     """One full pass, and greedy continuations of a padded batch against the framework's own of each text alone."""
     model = context.inputs["original"].model
-    decoder = model.decoder(model.calling(judge.session))
+    decoder = model.decoder(model.model_runner(judge.session))
     feed = {name: array[:_TEXTS] for name, array in next(_real_batches(context))[1].items()}
-    whole, place = decoder.continued(feed), f"batch 0 of data.{options.data}"
+    whole, place = decoder.with_generated_text(feed), f"batch 0 of data.{options.data}"
     error = _compare(judge, whole, source(whole), place)
     prompts, settings = decoder.prefix(feed), decoder.settings
-    most = min(_NEW_TOKENS, decoder.room // 2 - len(settings.forced))
+    most = min(_NEW_TOKENS, decoder.max_length // 2 - len(settings.forced))
     ours = decoder.generate(prompts, most)[GENERATED].tolist()
     # Frameworks differ in which of these they leave at either end of a text.
     marks = {-1, settings.start, *settings.stop, *(token for tokens in settings.forced for token in tokens)}
@@ -128,7 +129,7 @@ def _check_generation(source: Runner, judge: Judge, options: FidelityOptions, co
 
 
 def run(options: FidelityOptions, context: Context[ExportFacts]) -> None:
-    from optimizer.frameworks import faithful, pooling, spanning
+    from optimizer.frameworks import export_check, pooling, sample_batches
 
     facts, original = context.facts, context.inputs["original"]
     request = export.request_for(options.export, context)
@@ -138,12 +139,12 @@ def run(options: FidelityOptions, context: Context[ExportFacts]) -> None:
     if facts.pooling != "none":
         source = pooling.after(source, facts.pooling, normalize=facts.normalize)
     program = export.open_program(original) if original.model.opaque else None
-    judge = faithful.Judge(original.folder / MODEL, options.export.tolerance, program)
+    judge = export_check.Judge(original.folder / MODEL, options.export.tolerance, program)
 
     if original.model.generation:
         _check_generation(source, judge, options, context)
         return
-    chosen, samples = spanning.choose(_real_batches(context)), CornerSamples()
+    chosen, samples = sample_batches.choose(_real_batches(context)), CornerSamples()
     errors = []
     for number, feed in chosen:
         place = f"batch {number} of data.{options.data}"
@@ -168,6 +169,7 @@ PASS = Pass(
     gives=("fidelity",),
     tools=("onnxruntime",),
     prepare=prepare,
+    unkeyed=("data",),
     isolated=True,
     internal=True,
 )

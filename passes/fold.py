@@ -6,19 +6,20 @@ see the model as it was exported: its statistics and profiles hold, and nothing 
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pydantic import model_validator
 
 from optimizer.api import Context, Options, Pass, Setting, Uses
+from optimizer.core.storage.records import Record
+from optimizer.core.tensors.description import Interface, describe_model
 from optimizer.data.images import Images
-from optimizer.data.pixels import PLAIN, Pixels
-from optimizer.errors import InputError
-from optimizer.metrics.processor import Processor
-from optimizer.metrics.task import task_from
-from optimizer.storage.records import Record
-from optimizer.tensors import signature
-from optimizer.tensors.description import Interface
+from optimizer.folding.heads import head_of
+from optimizer.folding.pixels import PLAIN_PIXELS, Pixels
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.processor import Processor
+from optimizer.runtime.tasks import task_named
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -46,22 +47,22 @@ class Fold(Record):
     # The settings and name of the task whose decoding is appended.
     task: dict[str, Any] | None = None
 
-    def applied(self, model: ir.Model, interface: Interface, *, gpu: bool) -> tuple[ir.Model, Interface]:
-        """Changes `model`. Use the one that is returned, which has the interface beside it."""
+    def apply(self, model: ir.Model, interface: Interface, *, gpu: bool) -> tuple[ir.Model, Interface]:
+        """Return the folded model, which replaces `model`, and its interface."""
         from calibration.graphs import graph
-        from calibration.rewrites import ends
+        from calibration.rewrites import graph_io
 
-        model = graph.raise_opset(model, ends.OPSET)
-        editor, inputs, folded = ends.Ends(model, fixed_shapes=gpu), interface.signature, []
+        model = graph.raise_opset(model, graph_io.OPSET)
+        editor, inputs, folded = graph_io.GraphIOEditor(model, fixed_shapes=gpu), interface.signature, []
         if self.pixels:
             inputs = [self.pixels.tensor(inputs[0])]
             editor.take_pixels(inputs[0].shape or (), **dict(self.pixels))
             folded.append("preprocess")
         if self.task:
-            task_from(self.task).append_to(editor)
+            head_of(task_named(self.task["name"]).from_json(self.task)).append_to(editor)
             folded.append("postprocess")
         accepted = {tensor.name: tensor.accepted for tensor in inputs if tensor.accepted}
-        return model, Interface(**signature.describe(graph.normalize(model)), accepted=accepted, folded=folded)
+        return model, Interface(**describe_model(graph.normalize(model)), accepted=accepted, folded=folded)
 
 
 def prepare(options: FoldOptions, setting: Setting) -> Uses:
@@ -74,7 +75,7 @@ def prepare(options: FoldOptions, setting: Setting) -> Uses:
             f"`preprocess` takes over the preprocessing of an `images` data set, and `{name}` is none. "
             "Give it images, or set `preprocess: false`."
         )
-    if options.preprocess and getattr(data, "pixel_range", None):
+    if options.preprocess and isinstance(data, Images) and data.preprocessing.build().pixel_range:
         raise InputError(
             f"uint8 pixels cannot hold the levels that data.{name}.pixel_range keeps. Set `preprocess: false`."
         )
@@ -83,14 +84,14 @@ def prepare(options: FoldOptions, setting: Setting) -> Uses:
 
 def run(options: FoldOptions, context: Context[Any]) -> None:
     processor, fold = context.inputs["task"].processor, Fold()
-    task, preparation = processor.task, processor.preparation
+    task, preprocessor = processor.task, processor.preprocessor
     if options.preprocess:
-        fold.pixels = Pixels.of(preparation, context.inputs["original"].inputs)
-        preparation = preparation.revised(PLAIN)
+        fold.pixels = Pixels.of(preprocessor, context.inputs["original"].inputs)
+        preprocessor = replace(preprocessor, **PLAIN_PIXELS)
     if options.postprocess:
-        fold.task, task = task.to_json(), task.folded()
-    Processor(task, preparation, processor.raw).store(context.output("fold"))
+        fold.task, task = {"name": task.name} | task.to_json(), head_of(task).folded_task()
+    Processor(task, preprocessor, processor.raw).save(context.output("fold"))
     context.describe("fold", **fold.to_json())
 
 
-PASS = Pass(FoldOptions, run, takes=("original",), gives=("fold",), prepare=prepare)
+PASS = Pass(FoldOptions, run, takes=("original",), gives=("fold",), prepare=prepare, unkeyed=("data",))

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from calibration.precisions import FP16, lowest
 from optimizer.api import Context, Names, Options, Pass
-from optimizer.errors import InputError, suggest
-from optimizer.options import AnyCase
-from optimizer.tensors import feeds
+from optimizer.core.options import AnyCase
+from optimizer.runtime.batching import rebatch
+from optimizer.runtime.errors import InputError, suggest
 from passes.calibrate import STATISTICS
 
 if TYPE_CHECKING:
@@ -68,9 +68,7 @@ def overflows(context: Context[Any], kept: Iterable[str]) -> list[str]:
     from calibration.statistics.collect import collect
 
     model, inputs = context.load_model(), context.inputs["model"].inputs
-    batches = (
-        feed for batch in context.data["diagnosis"].batches(inputs) for feed, _ in feeds.rebatch(batch.feed, inputs)
-    )
+    batches = (feed for batch in context.data["diagnosis"].batches(inputs) for feed, _ in rebatch(batch.feed, inputs))
     peaks = collect(model, half.needs(model), batches).peaks()
     large = [value for node in model.graph for value in node.outputs if peaks.get(value.name or "", 0) > FP16.largest]
     if not large:

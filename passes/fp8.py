@@ -5,11 +5,11 @@ from __future__ import annotations
 from calibration.precisions import FP8
 from calibration.quantize.schemes import SCHEMES
 from optimizer.api import Context, Names, Pass, Setting, Share, Uses
-from optimizer.errors import InputError
-from passes import searching
+from optimizer.runtime.errors import InputError
+from passes import budget_search
+from passes.budget_search import SearchFacts, SearchOptions
 from passes.calibrate import STATISTICS
 from passes.fp16 import check_patterns
-from passes.searching import SearchFacts, SearchOptions
 
 
 class Fp8Options(SearchOptions):
@@ -25,18 +25,18 @@ class Fp8Options(SearchOptions):
 
 def prepare(options: Fp8Options, setting: Setting) -> Uses:
     assert setting.target is not None
-    if setting.target.runtime.fp8 != "simulated" and (why := setting.target.lacks_fp8):
+    if setting.target.definition.fp8 != "simulated" and (why := setting.target.lacks_fp8):
         raise InputError(f"{why}. Use `int8`, or judge FP8's accuracy alone on `onnxruntime-cpu`.")
-    if searching.calibration_data(setting) is None:
+    if budget_search.calibration_data(setting) is None:
         raise InputError("scales from random data do not fit real data. Calibrate on real data.")
-    return searching.prepare(options, setting, checks=options.check)
+    return budget_search.prepare(options, setting, checks=options.check)
 
 
 def run(options: Fp8Options, context: Context[SearchFacts]) -> None:
     from calibration.quantize.fp8 import Fp8Quantizer
     from calibration.statistics import Statistics
 
-    model = searching.float_model(context)
+    model = budget_search.float_model(context)
     check_patterns(model, "exclude", options.exclude)
     statistics = Statistics.load(context.inputs["statistics"].folder / STATISTICS)
     float_format = SCHEMES[context.facts.scheme].float_format
@@ -45,7 +45,7 @@ def run(options: Fp8Options, context: Context[SearchFacts]) -> None:
         why = next(iter(quantizer.kept_in_float.values()), "it has no Conv, Gemm or MatMul")
         context.missed = f"no layer of the model can be FP8 ({why}). Use `int8`."
         return
-    if (in_float := searching.left_in_float(options, quantizer, context, options.max_float)) is None:
+    if (in_float := budget_search.left_in_float(options, quantizer, context, options.max_float)) is None:
         return
     chosen = [name for name in quantizer.chosen if name not in in_float]
     model, kept = quantizer.finish(chosen)
@@ -62,6 +62,8 @@ PASS = Pass(
     tools=("onnx", "onnx-ir", "numpy"),
     per_target=True,
     prepare=prepare,
-    check=searching.check,
+    traits=budget_search.traits,
+    check=budget_search.check,
+    unkeyed=("data",),
     keeps_statistics=True,
 )

@@ -11,10 +11,10 @@ from pydantic import Field
 
 from calibration.precisions import UNKNOWN
 from optimizer.api import Artifact, Context, Gate, Options, Pass, Setting, Share, Uses, Verdict
-from optimizer.backends import layers
+from optimizer.backends import inspect_engine, layers
 from optimizer.backends.description import LayerTable
-from optimizer.errors import InputError, suggest
-from optimizer.options import AnyCase
+from optimizer.core.options import AnyCase
+from optimizer.runtime.errors import InputError, suggest
 
 Precision = Annotated[Literal["int4", "int8", "fp8", "fp16", "bf16", "fp32"], AnyCase]
 _AS_ASKED = 0.9
@@ -37,7 +37,7 @@ def prepare(options: InspectOptions, setting: Setting) -> Uses:
 
 def run(options: InspectOptions, context: Context) -> None:
     engine = context.inputs["engine"].engine
-    table = layers.surveyed(engine.description.layers, engine.survey())
+    table = layers.as_built(engine.description.layers, inspect_engine(engine))
     context.describe("gate", **table.to_json())
 
 

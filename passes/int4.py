@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from calibration.precisions import INT4
 from calibration.quantize.schemes import SCHEMES
 from optimizer.api import Context, Names, Pass, Setting, Share, Uses
-from optimizer.errors import InputError
-from optimizer.options import AnyCase
-from passes import searching
+from optimizer.core.options import AnyCase
+from optimizer.runtime.errors import InputError
+from passes import budget_search
+from passes.budget_search import SearchFacts, SearchOptions
 from passes.calibrate import STATISTICS
 from passes.fp16 import check_patterns
-from passes.searching import SearchFacts, SearchOptions
 
 if TYPE_CHECKING:
     from calibration.quantize.blocks import BlockQuantizer
@@ -35,16 +35,16 @@ class Int4Options(SearchOptions):
 
 def prepare(options: Int4Options, setting: Setting) -> Uses:
     assert setting.target is not None
-    if not SCHEMES[setting.target.runtime.scheme].blocks:
+    if not SCHEMES[setting.target.definition.scheme].blocks:
         raise InputError(f"{setting.target.backend} has no kernels for weights in blocks. Use `int8`.")
-    if searching.calibration_data(setting) is None:
+    if budget_search.calibration_data(setting) is None:
         raise InputError("rounding that is fitted to random data does not fit real data. Calibrate on real data.")
-    return searching.prepare(options, setting, checks=options.max_8_bit != 0)
+    return budget_search.prepare(options, setting, checks=options.max_8_bit != 0)
 
 
 def _most_harmful(quantizer: BlockQuantizer, share: float, context: Context[SearchFacts]) -> list[str]:
     from calibration.search import sensitivity
-    from optimizer.tuning import search
+    from optimizer.pipeline import search
 
     feeds = search.ranking_feeds(search.read_batches(context, "check", 8), quantizer.model, context)
     errors = sensitivity.measure(quantizer, feeds, rough=True)
@@ -59,7 +59,7 @@ def run(options: Int4Options, context: Context[SearchFacts]) -> None:
     if options.purpose == "latency" and not context.inputs["model"].model.generation:
         context.missed = "INT4 is faster only for a model that generates."
         return
-    model = searching.float_model(context)
+    model = budget_search.float_model(context)
     check_patterns(model, "exclude", options.exclude)
     quantizer = BlockQuantizer(
         model,
@@ -73,7 +73,7 @@ def run(options: Int4Options, context: Context[SearchFacts]) -> None:
         return
     share = options.max_8_bit
     if options.searches:
-        wider = searching.spared(options, quantizer, context, "in 8 bits", 1 if share is None else share)
+        wider = budget_search.spared(options, quantizer, context, "in 8 bits", 1 if share is None else share)
     else:
         wider = _most_harmful(quantizer, share or 0.1, context) if "check" in context.data else []
     if wider is None:
@@ -92,6 +92,8 @@ PASS = Pass(
     tools=("onnx", "onnx-ir", "numpy"),
     per_target=True,
     prepare=prepare,
-    check=searching.check,
+    traits=budget_search.traits,
+    check=budget_search.check,
+    unkeyed=("data",),
     keeps_statistics=True,
 )

@@ -11,13 +11,13 @@ from pydantic import Field
 from calibration.precisions import FP16, INT8
 from calibration.quantize.schemes import SCHEMES
 from optimizer.api import MODEL, Context, InputPath, Names, Pass, Setting, Share, Uses
-from optimizer.errors import InputError
-from optimizer.options import AnyCase
-from optimizer.storage.files import read_text
-from passes import searching
+from optimizer.core.options import AnyCase
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.files import read_text
+from passes import budget_search
+from passes.budget_search import SearchFacts, SearchOptions
 from passes.calibrate import STATISTICS, StatisticsDescription
 from passes.fp16 import check_patterns, overflows
-from passes.searching import SearchFacts, SearchOptions
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -64,15 +64,15 @@ class Int8Options(SearchOptions):
 
 def prepare(options: Int8Options, setting: Setting) -> Uses:
     assert setting.target is not None
-    calibration = setting.data.get(getattr(setting.upstream.get("statistics"), "data", ""))
+    calibration = setting.data.get(budget_search.statistics_data(setting))
     if calibration is not None and calibration.synthetic and not options.allow_random:
         raise InputError(
             "scales from random data do not fit real data. Calibrate on real data, or set `allow_random: true`."
         )
-    if options.mode == "dynamic" and not SCHEMES[setting.target.runtime.scheme].dynamic:
+    if options.mode == "dynamic" and not SCHEMES[setting.target.definition.scheme].dynamic:
         raise InputError(f"{setting.target.backend} has no dynamic INT8. Use `mode: auto`.")
     needs_statistics = options.write_cache or not options.scales
-    uses = searching.prepare(options, setting, checks=options.check and not (options.scales or options.include))
+    uses = budget_search.prepare(options, setting, checks=options.check and not (options.scales or options.include))
     return replace(uses, takes=("statistics",) if needs_statistics else ())
 
 
@@ -145,9 +145,9 @@ def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context[S
 
 def run(options: Int8Options, context: Context[SearchFacts]) -> None:
     from calibration.graphs import graph, precision
-    from optimizer.tuning import search
+    from optimizer.pipeline import search
 
-    searching.require_graph(context)
+    budget_search.require_graph(context)
     if precision.is_quantized(context.load_model()):
         context.warnings.append("the model is quantised already, and keeps its own scales")
         context.unchanged["model"] = "model"
@@ -159,7 +159,7 @@ def run(options: Int8Options, context: Context[SearchFacts]) -> None:
         why = "; ".join(f"{name}: {reason}" for name, reason in list(reasons.items())[:5])
         why = why or "it has no Conv, Gemm or MatMul"
         raise InputError(f"no layer of the model can be INT8 ({why}). Use `include`, or remove this entry.")
-    if (in_float := searching.left_in_float(options, quantizer, context, options.max_float)) is None:
+    if (in_float := budget_search.left_in_float(options, quantizer, context, options.max_float)) is None:
         return
     reasons |= in_float
     chosen = [name for name in chosen if name not in reasons]
@@ -181,7 +181,7 @@ def run(options: Int8Options, context: Context[SearchFacts]) -> None:
 
 
 def diagnose(options: Int8Options, context: Context[SearchFacts]) -> list[str]:
-    from optimizer.tuning import search
+    from optimizer.pipeline import search
 
     quantizer = _quantizer(options, context)
     lines = search.rank_layers(quantizer, context, options.exclude)
@@ -199,7 +199,9 @@ PASS = Pass(
     tools=("onnx", "onnx-ir", "numpy"),
     per_target=True,
     prepare=prepare,
-    check=searching.check,
+    traits=budget_search.traits,
+    check=budget_search.check,
+    unkeyed=("data",),
     diagnose=diagnose,
     keeps_statistics=True,
 )

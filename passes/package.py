@@ -11,18 +11,21 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from calibration.precisions import INT8
-from optimizer.api import Artifact, Context, Pass, Setting, Uses
-from optimizer.backends import Engine, backend
+from optimizer.api import Artifact, Context, Pass, Setting, Traits, Uses
+from optimizer.backends import builder_of
+from optimizer.backends.engine import BuiltEngine
+from optimizer.backends.tensorrt.options import TensorRtOptions
+from optimizer.core.options import AnyCase
+from optimizer.core.system.targets import Target
 from optimizer.data import tables
 from optimizer.data.images import Images
-from optimizer.errors import InputError
-from optimizer.frameworks.companions import Companions
-from optimizer.options import AnyCase
-from optimizer.serving import deepstream, repository, triton, versions
-from optimizer.serving.deepstream import DeepStreamOptions
-from optimizer.serving.triton import TritonOptions
-from optimizer.system.targets import Target
-from optimizer.tensors import signature
+from optimizer.frameworks.model_files import ModelFiles
+from optimizer.packaging import deepstream, repository, triton, versions
+from optimizer.packaging.deepstream import DeepStreamOptions
+from optimizer.packaging.triton import TritonOptions
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.tensors import tensors_from_json
+from passes.fold import FoldOptions
 
 
 def _release(value: Any) -> Any:
@@ -60,7 +63,9 @@ class PackageFacts:
 def _require_support(options: PackageOptions, target: Target) -> None:
     """An OCI artifact needs no server, unless it has options for one."""
     served = options.format != "oci" or options.model_fields_set - {"format"}
-    if served and not (backend(target).deepstream if options.format == "deepstream" else backend(target).triton):
+    if served and not (
+        target.definition.deepstream if options.format == "deepstream" else builder_of(target.definition).triton
+    ):
         server = versions.DEEPSTREAM if options.format == "deepstream" else versions.TRITON
         raise InputError(
             f"{server.lower()} cannot load an engine of {target.backend}. Give this entry a `target` that it can."
@@ -84,18 +89,16 @@ def _for_deepstream(options: PackageOptions, setting: Setting) -> Uses:
         raise InputError(
             f"DeepStream's preprocessing is derived from an `images` data set, and `{options.data}` is none."
         )
-    deepstream.check(data)
-    if getattr(setting.upstream.get("fold"), "preprocess", False):
+    deepstream.check(data.preprocessing.build())
+    if isinstance(fold := setting.upstream.get("fold"), FoldOptions) and fold.preprocess:
         raise InputError(deepstream.FOLDED_PIXELS)
-    if setting.target and backend(setting.target).deepstream == "model-engine-file":
-        build = setting.upstream.get("engine")
-        deepstream.check_plan(
-            version_compatible=getattr(build, "version_compatible", False), plugins=getattr(build, "plugins", ())
-        )
+    is_plan = setting.target and setting.target.definition.deepstream == "model-engine-file"
+    if is_plan and isinstance(build := setting.upstream.get("engine"), TensorRtOptions):
+        deepstream.check_plan(version_compatible=build.version_compatible, plugins=build.plugins)
     if options.labels:
         facts = PackageFacts(classes=tables.class_names(options.labels))
     else:
-        facts = PackageFacts(classes=data.class_names() or Companions(setting.model, setting.folder).classes())
+        facts = PackageFacts(classes=data.class_names() or ModelFiles(setting.model, setting.folder).classes())
     return Uses(facts=facts, implied=setting.task_step(options.data), takes=("original",), local=True)
 
 
@@ -107,16 +110,16 @@ def prepare(options: PackageOptions, setting: Setting) -> Uses:
 
 def check(options: PackageOptions, model: Mapping[str, Any], data: object) -> None:
     if options.format == "deepstream":
-        deepstream.check_inputs(signature.from_json(model["inputs"]))
+        deepstream.check_inputs(tensors_from_json(model["inputs"]))
 
 
-def _task(engine: Engine, context: Context[PackageFacts]) -> Artifact | None:
+def _task(engine: BuiltEngine, context: Context[PackageFacts]) -> Artifact | None:
     if "task" not in context.inputs:
         return None
     return context.inputs["fold" if engine.description.folded else "task"]
 
 
-def _require_fixed_outputs(engine: Engine, context: Context[PackageFacts]) -> None:
+def _require_fixed_outputs(engine: BuiltEngine, context: Context[PackageFacts]) -> None:
     from calibration.graphs.graph import DATA_DEPENDENT
 
     first = 1 if engine.description.batched else 0
@@ -128,8 +131,10 @@ def _require_fixed_outputs(engine: Engine, context: Context[PackageFacts]) -> No
         )
 
 
-def _write_deepstream(options: PackageOptions, engine: Engine, context: Context[PackageFacts], folder: Path) -> None:
-    if engine.description.asked == INT8.name and not engine.target.runtime.gpu:
+def _write_deepstream(
+    options: PackageOptions, engine: BuiltEngine, context: Context[PackageFacts], folder: Path
+) -> None:
+    if engine.description.asked == INT8.name and not engine.definition.gpu:
         raise InputError("TensorRT cannot parse INT8 that was made for a CPU. Use the target `tensorrt`.")
     _require_fixed_outputs(engine, context)
     task = _task(engine, context)
@@ -142,7 +147,7 @@ def _write_deepstream(options: PackageOptions, engine: Engine, context: Context[
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
-def _write_triton(options: PackageOptions, engine: Engine, context: Context[PackageFacts], folder: Path) -> None:
+def _write_triton(options: PackageOptions, engine: BuiltEngine, context: Context[PackageFacts], folder: Path) -> None:
     task, models = _task(engine, context), folder / "models" if options.format == "oci" else folder
     context.warnings += repository.write(models, engine, context.facts.name, task.folder if task else None, options)
     if options.format == "oci":
@@ -157,9 +162,9 @@ def run(options: PackageOptions, context: Context[PackageFacts]) -> None:
     context.describe("package", format=options.format, requires=engine.description.runtime, server=options.server)
     if options.format == "deepstream":
         _write_deepstream(options, engine, context, folder)
-        is_plan = backend(engine.target).deepstream == "model-engine-file"
+        is_plan = engine.definition.deepstream == "model-engine-file"
         warning = versions.warning(engine, versions.DEEPSTREAM, options.server) if is_plan else None
-    elif backend(engine.target).triton:
+    elif builder_of(engine.definition).triton:
         _write_triton(options, engine, context, folder)
         warning = versions.warning(engine, versions.TRITON, options.server)
     else:
@@ -174,7 +179,9 @@ PASS = Pass(
     takes=("engine",),
     may_take=("fold",),
     gives=("package",),
+    traits=lambda options: Traits(package_format=options.format),
     prepare=prepare,
+    unkeyed=("data",),
     check=check,
     awaits_gates=True,
 )

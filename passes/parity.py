@@ -12,25 +12,40 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from optimizer.api import SAMPLES, Artifact, Context, Gate, Implied, InputPath, Options, Pass, Setting, Uses, Verdict
-from optimizer.backends import Engine
+from optimizer.api import (
+    SAMPLES,
+    Artifact,
+    Context,
+    Gate,
+    Implied,
+    InputPath,
+    Options,
+    Pass,
+    Setting,
+    Traits,
+    Uses,
+    Verdict,
+)
+from optimizer.backends.engine import BuiltEngine
+from optimizer.core.options import Share
+from optimizer.core.options.usercode import Function
+from optimizer.core.tensors import arrays
 from optimizer.data.images import Images
-from optimizer.data.pixels import Pixels
-from optimizer.errors import InputError
-from optimizer.metrics.folding import FoldedReference
-from optimizer.metrics.limits import Confidence, Metrics
-from optimizer.metrics.reference import INPUTS, Reference
-from optimizer.metrics.request import Extras, Request
-from optimizer.options import Share
-from optimizer.options.usercode import Function
-from optimizer.tensors import arrays
-from optimizer.tensors.arrays import Feed
-from optimizer.tuning import devices
+from optimizer.evaluation.limits import Confidence
+from optimizer.evaluation.metrics import Metrics
+from optimizer.evaluation.reference import INPUTS, Reference
+from optimizer.evaluation.request import EvaluationRequest
+from optimizer.folding.heads import head_of
+from optimizer.folding.pixels import Pixels
+from optimizer.folding.reference import FoldedReference
+from optimizer.pipeline import devices
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.tensors import Feed
 from passes import fidelity
 from passes.reference import ReferenceOptions
 
 if TYPE_CHECKING:
-    from optimizer.metrics.recording import Recording
+    from optimizer.evaluation.recording import Recording
 
 _PICTURES = "pictures.json"
 _SHORT_TEXT = 12
@@ -50,12 +65,12 @@ class AccuracyOptions(Options):
     device: devices.DeviceOption = "auto"
     """Where the reference runs. `auto` is the GPU if a target needs one and onnxruntime-gpu is installed."""
 
-    def request(self, artifacts: Mapping[str, Artifact]) -> Request:
+    def request(self, artifacts: Mapping[str, Artifact]) -> EvaluationRequest:
         """A gate that was deferred by an earlier release has no task."""
         task = artifacts["task"].processor.task if "task" in artifacts else None
         if task and "engine" in artifacts and "postprocess" in artifacts["engine"].engine.description.folded:
-            task = task.folded()
-        return Request(self.metrics, self.postprocess, task=task)
+            task = head_of(task).folded_task()
+        return EvaluationRequest(self.metrics, self.postprocess, task=task)
 
 
 class ParityOptions(AccuracyOptions):
@@ -69,14 +84,19 @@ class ParityOptions(AccuracyOptions):
 class Measuring:
     """The part of `metrics` that decides what `run` stores. It is here for the key, which leaves thresholds out."""
 
-    extras: Extras
-    boxes: bool
+    columns: list[str]
+    conventions: bool
     functions: bool
     inputs: bool
 
     @classmethod
-    def of(cls, request: Request) -> Measuring:
-        return cls(request.extras, request.boxes, bool(request.functions), request.inputs)
+    def of(cls, request: EvaluationRequest) -> Measuring:
+        return cls(sorted(request.columns), request.asks_for_conventions, bool(request.functions), request.inputs)
+
+
+def traits(options: AccuracyOptions) -> Traits:
+    tensors = options.postprocess or options.reference or (options.metrics and options.metrics.reads_tensors())
+    return Traits(gated_data=options.data if isinstance(options, ParityOptions) else None, reads_tensors=bool(tensors))
 
 
 def prepare(options: AccuracyOptions, setting: Setting) -> Uses:
@@ -104,15 +124,15 @@ def reference_for(artifacts: Mapping[str, Artifact]) -> Reference:
     if not (folded := artifacts["engine"].engine.description.folded):
         return reference
     processor = artifacts["task"].processor
-    pixels = Pixels.of(processor.preparation, reference.inputs) if "preprocess" in folded else None
+    pixels = Pixels.of(processor.preprocessor, reference.inputs) if "preprocess" in folded else None
     return FoldedReference(
         reference.folder, reference.description, pixels, processor.task if "postprocess" in folded else None
     )
 
 
 def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
-    from optimizer.metrics.accuracy import Accuracy
-    from optimizer.metrics.recording import Recording
+    from optimizer.evaluation.accuracy import Accuracy
+    from optimizer.evaluation.recording import Recording
 
     reference = reference_for(artifacts)
     engine = artifacts["engine"].engine.description
@@ -128,28 +148,30 @@ def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder
     return Recording(folder, reference, options.request(artifacts), accuracy.judge)
 
 
-def _can_round(engine: Engine) -> bool:
+def _can_round(engine: BuiltEngine) -> bool:
     return engine.description.emulated and engine.path.suffix == ".onnx" and not engine.description.graphs
 
 
-def _with_real_rounding(engine: Engine) -> Callable[[Feed], Feed]:
+def _with_real_rounding(engine: BuiltEngine) -> Callable[[Feed], Feed]:
     from calibration.graphs import graph
     from calibration.graphs.session import Session
     from calibration.rewrites import widen
 
     session = Session(widen.widen(graph.normalize(graph.load(engine.path)), keep_rounding=True), optimize=False)
-    return engine.description.judged(session.run, engine.profiles)
+    return engine.description.batched_runner(session.run, engine.profiles)
 
 
-def _cache_error(engine: Engine, feed: Feed) -> float:
+def _cache_error(engine: BuiltEngine, feed: Feed) -> float:
     """The worse of a short text's and of the longest that the engine takes."""
     with closing(engine.load()) as runner:
         decoder = engine.description.decoder(runner.run, engine.profiles)
-        return max(decoder.cache_error(feed, length) for length in (min(_SHORT_TEXT, decoder.room), decoder.room))
+        return max(
+            decoder.cache_error(feed, length) for length in (min(_SHORT_TEXT, decoder.max_length), decoder.max_length)
+        )
 
 
 def run(options: ParityOptions, context: Context[Any]) -> None:
-    from optimizer.metrics.accuracy import EXACT, ROUNDED
+    from optimizer.evaluation.accuracy import EXACT, ROUNDED
 
     engine, folder = context.inputs["engine"].engine, context.output("gate")
     recording = _recording(options, context.inputs, folder)
@@ -200,13 +222,14 @@ def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
 
 
 # The reference and its device reach the key through the reference's outputs.
-UNKEYED = ("metrics", "confidence", "postprocess", "reference", "device")
+UNKEYED = ("data", "metrics", "confidence", "postprocess", "reference", "device")
 
 PASS = Pass(
     ParityOptions,
     run,
     takes=("engine",),
     gives=("gate",),
+    traits=traits,
     prepare=prepare,
     check=check,
     judge=judge,

@@ -11,12 +11,13 @@ from itertools import accumulate
 from pydantic import PositiveInt
 
 from optimizer.api import TRACE, Artifact, Context, Options, Pass, Setting, Uses, Verdict
-from optimizer.backends import Engine, backend
+from optimizer.backends import builder_of
+from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.timing import LayerTime
-from optimizer.errors import InputError
-from optimizer.system.targets import Target
-from optimizer.tensors import feeds
-from optimizer.tensors.arrays import Feed
+from optimizer.core.system.targets import Target
+from optimizer.core.tensors import feeds
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.tensors import Feed
 
 
 class ProfileOptions(Options):
@@ -29,7 +30,7 @@ class ProfileOptions(Options):
 
 
 def _require_profiler(target: Target) -> None:
-    if backend(target).profile is None:
+    if builder_of(target.definition).profile is None:
         raise InputError(f"{target.backend} does not tell its layers' times. Give this entry a `target` that does.")
 
 
@@ -39,20 +40,20 @@ def prepare(options: ProfileOptions, setting: Setting) -> Uses:
     return replace(setting.engine_uses(validation=options.data), alone=True)
 
 
-def _measured(engine: Engine, feed: Feed, runs: int) -> list[LayerTime]:
+def _measured(engine: BuiltEngine, feed: Feed, runs: int) -> list[LayerTime]:
     """An encoder's layers and then its decoder's."""
-    measure, found = backend(engine.target).profile, []
+    measure, found = builder_of(engine.definition).profile, []
     assert measure is not None
-    for graph in engine.graphs:
+    for graph in engine.stages:
         own = {tensor.name: feed[tensor.name] for tensor in graph.inputs}
         found += measure(graph, own, runs)
-        if graph.folder != engine.graphs[-1].folder:
+        if graph.folder != engine.stages[-1].folder:
             with closing(graph.load()) as runner:
                 feed = feed | runner.run(own)
     return found
 
 
-def _trace(layers: Sequence[LayerTime], engine: Engine) -> str:
+def _trace(layers: Sequence[LayerTime], engine: BuiltEngine) -> str:
     """One typical run, with the layers end to end, in the format that Perfetto and chrome://tracing open."""
     built = {layer.name: layer.built for layer in engine.description.layers}
     starts = accumulate((layer.ms for layer in layers), initial=0.0)
@@ -85,4 +86,4 @@ def judge(options: ProfileOptions, artifacts: Mapping[str, Artifact]) -> Verdict
     return Verdict([], artifacts["gate"].meta)
 
 
-PASS = Pass(ProfileOptions, run, takes=("engine",), gives=("gate",), prepare=prepare, judge=judge)
+PASS = Pass(ProfileOptions, run, takes=("engine",), gives=("gate",), prepare=prepare, judge=judge, unkeyed=("data",))

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from optimizer.api import Context, Names, Pass, Setting, Share, Uses
-from optimizer.errors import InputError
-from optimizer.options import AnyCase
-from optimizer.tensors.description import CHANNELS, SPARSE
-from passes import searching
+from optimizer.core.options import AnyCase
+from optimizer.core.tensors.description import CHANNELS, SPARSE
+from optimizer.runtime.errors import InputError
+from passes import budget_search
+from passes.budget_search import SearchFacts, SearchOptions
 from passes.calibrate import STATISTICS
 from passes.fp16 import check_patterns
-from passes.searching import SearchFacts, SearchOptions
 
 if TYPE_CHECKING:
     from calibration.pruning import Pruner
@@ -42,9 +42,9 @@ class PruneOptions(SearchOptions):
 
 
 def prepare(options: PruneOptions, setting: Setting) -> Uses:
-    if searching.calibration_data(setting) is None:
+    if budget_search.calibration_data(setting) is None:
         raise InputError("weights that are fitted to random data do not fit real data. Calibrate on real data.")
-    return searching.prepare(options, setting)
+    return budget_search.prepare(options, setting)
 
 
 def _pruner(options: PruneOptions, context: Context[SearchFacts]) -> Pruner:
@@ -55,7 +55,7 @@ def _pruner(options: PruneOptions, context: Context[SearchFacts]) -> Pruner:
     before = context.inputs["model"].model
     if before.precision or before.pruned == SPARSE:
         raise InputError(f"this would undo the {before.precision or SPARSE} of an earlier entry. Put it before that.")
-    model = searching.float_model(context)
+    model = budget_search.float_model(context)
     check_patterns(model, "exclude", options.exclude)
     statistics = Statistics.load(context.inputs["statistics"].folder / STATISTICS)
     compensate = options.method == "compensated"
@@ -71,7 +71,7 @@ def run(options: PruneOptions, context: Context[SearchFacts]) -> None:
     if not pruner.chosen:
         why = "; ".join(f"{name}: {reason}" for name, reason in list(pruner.kept_dense.items())[:3])
         raise InputError(f"no layer of the model can be pruned ({why or 'it has no Conv, Gemm or MatMul'}).")
-    spared = searching.spared(options, pruner, context, "left whole") if options.searches else []
+    spared = budget_search.spared(options, pruner, context, "left whole") if options.searches else []
     if spared is None:
         return
     chosen = [name for name in pruner.chosen if name not in spared]
@@ -89,5 +89,7 @@ PASS = Pass(
     gives=("model",),
     tools=("onnx", "onnx-ir", "numpy"),
     prepare=prepare,
-    check=searching.check,
+    traits=budget_search.traits,
+    check=budget_search.check,
+    unkeyed=("data",),
 )

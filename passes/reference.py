@@ -8,23 +8,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optimizer.api import MODEL, Context, InputPath, Options, Pass, Setting, Uses
-from optimizer.data import Batch
-from optimizer.errors import InputError
-from optimizer.metrics.reference import (
+from optimizer.core.storage import onnx_files
+from optimizer.core.tensors import arrays
+from optimizer.core.tensors.comparison import distance
+from optimizer.core.tensors.corners import CornerRun, CornerSamples
+from optimizer.evaluation.reference import (
     CORNER_INPUTS,
     CORNER_OUTPUTS,
     INPUTS,
     ReferenceDescription,
-    sequences,
+    sequence_outputs,
     write,
 )
-from optimizer.storage import onnx_files
-from optimizer.system.lazy import np
-from optimizer.tensors import arrays, feeds, profiles
-from optimizer.tensors.arrays import Array, Feed
-from optimizer.tensors.comparison import distance
-from optimizer.tensors.corners import CornerRun, CornerSamples
-from optimizer.tuning import devices
+from optimizer.pipeline import devices
+from optimizer.runtime.batching import batch_size
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import Batch
+from optimizer.runtime.profiles import narrow_inputs
+from optimizer.runtime.tensors import Array, Feed
 from passes.export import open_program
 
 _RANDOM = (
@@ -72,7 +74,7 @@ def _stored(path: Path, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
 
     def take(feed: Feed) -> Feed:
         nonlocal used
-        start, used = used, used + feeds.batch_size(feed)
+        start, used = used, used + batch_size(feed)
         return {name: array[start:used] for name, array in stored.items()}
 
     yield take
@@ -88,7 +90,7 @@ def _computed(
     options: ReferenceOptions, context: Context[ReferenceFacts], names: list[str]
 ) -> Iterator[Callable[[Feed], Feed]]:
     from calibration.graphs.session import Session
-    from optimizer.backends.onnxruntime.cpu_runner import REFUSALS
+    from optimizer.runtime.engines.onnxruntime import REFUSALS
 
     original = context.inputs["original"]
     if options.source:
@@ -105,7 +107,7 @@ def _computed(
     if set(names) - set(session.outputs) or set(session.inputs) - {tensor.name for tensor in inputs}:
         raise InputError(f"reference: it maps {session.inputs} to {session.outputs}, and must have the model's names.")
 
-    judged = original.model.judged(original.model.calling(session))
+    judged = original.model.batched_runner(original.model.model_runner(session))
 
     def compute(feed: Feed) -> Feed:
         try:
@@ -145,7 +147,7 @@ def run(options: ReferenceOptions, context: Context[ReferenceFacts]) -> None:
     original, data, folder = context.inputs["original"], context.data["validation"], context.output("reference")
     names = original.model.output_names
     stored = options.source if options.source and options.source.suffix.lower() == ".npz" else None
-    inputs = profiles.narrowed(original.inputs, context.profiles) if data.adapts else original.inputs
+    inputs = narrow_inputs(original.inputs, context.profiles) if data.adapts else original.inputs
     described = ReferenceDescription(
         inputs=inputs,
         accepted=original.model.accepted,
@@ -154,7 +156,7 @@ def run(options: ReferenceOptions, context: Context[ReferenceFacts]) -> None:
         spans={},
         random=data.synthetic,
         fingerprints=[],
-        sequences=sequences(original.model.outputs),
+        sequences=sequence_outputs(original.model.outputs),
     )
     samples = CornerSamples()
     with (
@@ -190,6 +192,6 @@ PASS = Pass(
     gives=("reference",),
     tools=("onnxruntime",),
     prepare=prepare,
-    unkeyed=("device",),
+    unkeyed=("data", "device"),
     internal=True,
 )

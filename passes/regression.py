@@ -13,34 +13,40 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import PositiveFloat
 
 from calibration.precisions import INT8
 from optimizer.api import Artifact, Context, Gate, Pass, Setting, Uses, Verdict
-from optimizer.backends import Engine, Runner, timing
+from optimizer.backends import timing
 from optimizer.backends.description import EngineDescription
-from optimizer.data import Batch
-from optimizer.errors import InputError
-from optimizer.metrics import reference
-from optimizer.metrics.limits import Floor, Metrics, NonNegative
-from optimizer.metrics.processor import Processor
-from optimizer.metrics.reference import Reference
-from optimizer.metrics.task import Task
-from optimizer.metrics.tolerances import TOLERANCES
-from optimizer.release.loading import engine_problems, pick, published_engine, read_manifest
+from optimizer.backends.engine import BuiltEngine
+from optimizer.core.tensors import feeds
+from optimizer.data.raw import RawDataSet
+from optimizer.evaluation import reference
+from optimizer.evaluation.limits import Floor, NonNegative
+from optimizer.evaluation.metrics import Metrics
+from optimizer.evaluation.reference import Reference
+from optimizer.evaluation.tolerances import TOLERANCES
 from optimizer.release.manifest import EngineEntry
-from optimizer.storage import digests
-from optimizer.system.lazy import np
-from optimizer.tensors import feeds, profiles
-from optimizer.tensors.arrays import Feed
+from optimizer.release.reading import published_engine, read_manifest
+from optimizer.runtime.batching import batch_size, rebatch
+from optimizer.runtime.engines import Runner
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.manifest import engine_problems, pick
+from optimizer.runtime.preprocess import Batch
+from optimizer.runtime.processor import Processor
+from optimizer.runtime.profiles import narrow_inputs
+from optimizer.runtime.tasks import Task
+from optimizer.runtime.tensors import Feed
 from passes import parity
 from passes.parity import AccuracyOptions, Measuring, ParityOptions
 
 if TYPE_CHECKING:
-    from optimizer.metrics.evaluation import Evaluation
-    from optimizer.metrics.recording import Recording
+    from optimizer.evaluation.evaluation import Evaluation
+    from optimizer.evaluation.recording import Recording
 
 _DROP = 0.01
 # The baseline's evaluation: beside the new model's reference, or by itself.
@@ -98,51 +104,43 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     manifest = read_manifest(setting.baseline)
     backends = [target.backend for target in ([setting.target] if setting.target else setting.targets)]
     found = (_counterpart(manifest.engines, setting.engine, backend) for backend in backends)
-    engine = pick(manifest, options.engine) if options.engine else next(filter(None, found), None)
+    engine = pick(manifest.engines, options.engine) if options.engine else next(filter(None, found), None)
     if engine is None:
         listed = ", ".join(engine.id for engine in manifest.engines)
         raise InputError(
             f"the baseline has no engine for {backends[0]}. Name one with `regression: {{engine: ID}}`: {listed}."
         )
-    if problems := engine_problems(setting.baseline, engine):
+    if problems := engine_problems(setting.baseline, engine.to_json()):
         raise InputError(f"the baseline is damaged: {'; '.join(problems)}. Copy it again.")
     folder = published_engine(setting.baseline, engine).folder.absolute()
     described = {key: value for key, value in engine.to_json().items() if key in EngineDescription.model_fields}
-    target = replace(Engine(folder, EngineDescription.model_validate(described)).target, node=setting.targets[0].node)
-    tools = [*uses.tools, *target.runtime.tools]
+    target = replace(BuiltEngine.at(folder, described).target, node=setting.targets[0].node)
+    tools = [*uses.tools, *target.definition.tools]
     task = (setting.baseline / engine.task).absolute() if engine.task else None
     facts = RegressionFacts(folder, engine.id, described, uses.facts, task)
     return replace(uses, facts=facts, tools=tools, alone=True, require=target.require)
 
 
-def _label_scores(evaluation: Evaluation) -> Metrics | None:
-    from optimizer.metrics import defaults
-
-    limits = defaults.task_limits(TOLERANCES[INT8.name], evaluation)
-    scores: dict[str, Any] = {n: limits[n] for n in limits if (score := evaluation.task_score(n)) and score.labelled}
-    scores |= defaults.label_scores(evaluation, _DROP)
-    return Metrics(**scores).as_drops(_DROP) if scores else None
-
-
 def _accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation]) -> Verdict:
-    from optimizer.metrics import gates, summary
+    from optimizer.evaluation import defaults, gates, summary
 
     new, old = evaluations["engine"], evaluations.get(_ALIKE) or evaluations[_APART]
     if old.non_finite:
         raise InputError("the baseline gives NaN or infinity on this data, so the two do not compare.")
     measured = {"metrics": summary.figures(old, [])}
-    metrics = options.metrics or _label_scores(new)
+    scores = None if options.metrics else defaults.label_metrics(TOLERANCES[INT8.name], new)
+    metrics = options.metrics or (scores and scores.as_drops(_DROP))
     if metrics is None and _APART in evaluations:
         unjudged = "the baseline prepares or decodes samples otherwise, and there are no labels to say which is better"
         return Verdict([], measured, [unjudged])
-    metrics = metrics or Metrics(cosine=(Floor(max_drop=_DROP),))
+    metrics = metrics or Metrics.of([("cosine", Floor(max_drop=_DROP))])
     judged = [gates.finite_gate(new)] if new.non_finite else gates.judge(metrics, new, options.confidence, before=old)
     named = [replace(g, name=f"baseline_{g.name}", failure=f"against the baseline, {g.failure}") for g in judged]
     return Verdict(named, measured, gates.caveats(metrics, named))
 
 
 def _recording(options: RegressionOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
-    from optimizer.metrics.recording import Recording
+    from optimizer.evaluation.recording import Recording
 
     return Recording(folder, parity.reference_for(artifacts), options.request(artifacts), partial(_accuracy, options))
 
@@ -150,27 +148,24 @@ def _recording(options: RegressionOptions, artifacts: Mapping[str, Artifact], fo
 def _own_processor(context: Context[RegressionFacts]) -> Processor | None:
     """The baseline's, if the samples are raw and it takes them otherwise than the engine does."""
     data, folder = context.data["validation"], context.facts.task
-    if not data.raw:
+    if not isinstance(data, RawDataSet):
         return None
     if folder is None:
         context.warnings.append(
             "the baseline holds no preprocessing, so it is fed as this engine is, and a change to that goes unseen"
         )
         return None
-    ours = context.inputs["fold" if context.inputs["engine"].engine.description.folded else "task"].folder
-    if digests.listing(folder).items() <= digests.listing(ours).items():
-        return None
-    processor = Processor.restored(folder)
-    return processor if processor.preparation.kind == data.kind else None
+    ours = context.inputs["fold" if context.inputs["engine"].engine.description.folded else "task"].processor
+    theirs = Processor.load(folder)
+    return theirs if theirs != ours and theirs.preprocessor.kind == data.kind else None
 
 
-def _batches_for(baseline: Engine, processor: Processor, context: Context[RegressionFacts]) -> Iterator[Batch]:
+def _batches_for(baseline: BuiltEngine, processor: Processor, context: Context[RegressionFacts]) -> Iterator[Batch]:
     """The samples as the baseline prepares them, with their classes in its order."""
-    preparation = processor.preparation
-    data = context.data["validation"].model_copy(update=dict(preparation))
+    data = cast("RawDataSet", context.data["validation"]).with_preprocessor(processor.preprocessor)
     ours, theirs = (list(getattr(p.task, "labels", ())) for p in (context.inputs["task"].processor, processor))
     order = np.array([theirs.index(name) for name in ours]) if ours != theirs and set(ours) == set(theirs) else None
-    for batch in data.batches(profiles.narrowed(baseline.inputs, baseline.profiles)):
+    for batch in data.batches(narrow_inputs(baseline.inputs, baseline.profiles)):
         if order is not None and batch.labels is not None and batch.labels.dtype.kind == "i":
             yield replace(batch, labels=np.where(batch.labels < 0, batch.labels, order[batch.labels.clip(0)]))
         else:
@@ -179,7 +174,7 @@ def _batches_for(baseline: Engine, processor: Processor, context: Context[Regres
 
 def _record_apart(recording: Recording, task: Task, run: Callable[[Feed], Feed], batches: Iterable[Batch]) -> None:
     """The baseline is its own reference, since its outputs need not line up with the new model's."""
-    from optimizer.metrics.recording import Recording
+    from optimizer.evaluation.recording import Recording
 
     with tempfile.TemporaryDirectory() as scratch:
         sizes = reference.write(Path(scratch), run, batches)
@@ -199,18 +194,18 @@ def _require_alike(new: EngineDescription, old: EngineDescription, sides: Iterab
 
 
 def _latencies(
-    engines: Sequence[Engine], runners: Sequence[Runner], given: Sequence[Feed], seconds: float | None
+    engines: Sequence[BuiltEngine], runners: Sequence[Runner], given: Sequence[Feed], seconds: float | None
 ) -> list[float]:
     """In milliseconds, on the typical shape of the first engine, or as much of that batch as both take whole."""
     typical = feeds.typical(given[0], engines[0].inputs, engines[0].profiles)
-    size = feeds.batch_size(typical)
+    size = batch_size(typical)
     other = typical if given[1] is given[0] else feeds.resized(given[1], size)
-    other = next(feeds.rebatch(other, engines[1].inputs, engines[1].profiles))[0]
-    feed = feeds.resized(typical, feeds.batch_size(other))
-    whole = next(feeds.rebatch(feed, engines[0].inputs, engines[0].profiles))[0] is feed
+    other = next(rebatch(other, engines[1].inputs, engines[1].profiles))[0]
+    feed = feeds.resized(typical, batch_size(other))
+    whole = next(rebatch(feed, engines[0].inputs, engines[0].profiles))[0] is feed
     sides = list(zip(engines, runners, (feed, other), strict=True))
-    resident = [timer for engine, runner, own in sides if whole and (timer := engine.resident(runner, own))]
-    calls = (e.timed(runner, own) if whole else partial(e.fitted(runner), own) for e, runner, own in sides)
+    resident = [timer for engine, runner, own in sides if whole and (timer := engine.device_timer(runner, own))]
+    calls = (e.timed_call(runner, own) if whole else partial(e.batched_runner(runner), own) for e, runner, own in sides)
     timers = resident if len(resident) == 2 else list(map(timing.wall_clock, calls))
     return [1000 * median(times) for times in timing.take_turns(timers, seconds=seconds, warmup=3)]
 
@@ -232,7 +227,7 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
     data = context.data["validation"]
     own = context.inputs["engine"].engine.description
     baseline = EngineDescription.model_validate(context.facts.description)
-    engines = [context.inputs["engine"].engine, Engine(context.facts.folder, baseline)]
+    engines = [context.inputs["engine"].engine, BuiltEngine.at(context.facts.folder, context.facts.description)]
     recording, processor = _recording(options, context.inputs, context.output("gate")), _own_processor(context)
     if processor is None:
         _require_alike(own, baseline, ("inputs", "outputs"))
@@ -244,7 +239,10 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
 
     with ExitStack() as stack:
         runners = [stack.enter_context(closing(engine.load())) for engine in engines]
-        sides, old = {"engine": engines[0].fitted(runners[0])}, _as_baseline(engines[1].fitted(runners[1]))
+        sides, old = (
+            {"engine": engines[0].batched_runner(runners[0])},
+            _as_baseline(engines[1].batched_runner(runners[1])),
+        )
         first = theirs = next(batches())
         if processor is None:
             sides[_ALIKE] = old
@@ -287,6 +285,7 @@ PASS = Pass(
     takes=("engine",),
     may_take=("fold",),
     gives=("gate",),
+    traits=parity.traits,
     prepare=prepare,
     check=parity.check,
     inherit=inherit,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from optimizer.api import Context, Options, Pass
-from optimizer.tensors import arrays, feeds
+from optimizer.core.tensors import arrays, feeds
 
 
 def run(options: Options, context: Context) -> None:

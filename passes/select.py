@@ -12,10 +12,12 @@ from pydantic import PositiveFloat, PositiveInt
 
 from calibration.precisions import PRECISIONS
 from optimizer.api import Context, Options, Pass, Setting, Uses
-from optimizer.backends import Engine, timing
+from optimizer.backends import timing
+from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.timing import Timing
-from optimizer.options import AnyCase
-from optimizer.tensors import feeds
+from optimizer.core.options import AnyCase
+from optimizer.core.tensors import feeds
+from optimizer.runtime.batching import batch_size
 
 
 class SelectOptions(Options):
@@ -35,7 +37,7 @@ def prepare(options: SelectOptions, setting: Setting) -> Uses:
     return replace(setting.engine_uses(sample=options.data or setting.tuning_data or "validation"), alone=True)
 
 
-def _mean_bits(engine: Engine) -> float:
+def _mean_bits(engine: BuiltEngine) -> float:
     """Of the precisions that its compute was asked to have."""
     layers = [layer for layer in engine.description.layers if layer.asked in PRECISIONS]
     bits = sum(layer.share * PRECISIONS[layer.asked].bits for layer in layers)
@@ -49,10 +51,10 @@ def fastest(seconds: Mapping[str, Sequence[float]]) -> str:
     )
 
 
-def _timed(engines: Mapping[str, Engine], options: SelectOptions, context: Context) -> dict[str, list[float]]:
+def _timed(engines: Mapping[str, BuiltEngine], options: SelectOptions, context: Context) -> dict[str, list[float]]:
     """Seconds a sample, for each run of each engine."""
     # Copies count only when a CPU is in the race, which makes none.
-    resident = options.timing == "device" and all(engine.target.runtime.gpu for engine in engines.values())
+    resident = options.timing == "device" and all(engine.definition.gpu for engine in engines.values())
     context.notes["timed"] = "on the device" if resident else "end to end"
     timers, sizes = [], []
     with ExitStack() as stack:
@@ -60,9 +62,9 @@ def _timed(engines: Mapping[str, Engine], options: SelectOptions, context: Conte
             sample = next(context.data["sample"].batches(engine.inputs)).feed
             feed = feeds.typical(sample, engine.inputs, engine.profiles, options.batch_size)
             runner = stack.enter_context(closing(engine.load()))
-            on_device = engine.resident(runner, feed) if resident else None
-            timers.append(on_device or timing.wall_clock(engine.timed(runner, feed)))
-            sizes.append(feeds.batch_size(feed))
+            on_device = engine.device_timer(runner, feed) if resident else None
+            timers.append(on_device or timing.wall_clock(engine.timed_call(runner, feed)))
+            sizes.append(batch_size(feed))
         samples = timing.take_turns(timers, seconds=options.seconds, warmup=3)
     return {name: [run / size for run in runs] for name, runs, size in zip(engines, samples, sizes, strict=True)}
 
@@ -78,4 +80,4 @@ def run(options: SelectOptions, context: Context) -> None:
     context.notes["minimized"] = options.minimize
 
 
-PASS = Pass(SelectOptions, run, gives=("engine",), gathers=True, prepare=prepare)
+PASS = Pass(SelectOptions, run, gives=("engine",), gathers=True, prepare=prepare, unkeyed=("data",))

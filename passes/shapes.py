@@ -7,12 +7,15 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
-from optimizer.api import Context, ModelDescription, Names, Options, Pass, Setting, Uses
+from optimizer.api import Context, ModelDescription, Names, Options, Pass, Setting, Traits, Uses
+from optimizer.core.tensors import profiles
+from optimizer.core.tensors.generation_setup import generation_profile
+from optimizer.core.tensors.profiles import WrittenProfile
 from optimizer.data import DataSet
-from optimizer.errors import InputError
-from optimizer.tensors import generation, profiles, signature
-from optimizer.tensors.generation import Generation
-from optimizer.tensors.profiles import Profile, WrittenProfile
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.generation import GenerationConfig
+from optimizer.runtime.profiles import Profile, contains_sizes, narrow_inputs, sizes_outside
+from optimizer.runtime.tensors import Signature, tensors_from_json
 
 
 class ShapesOptions(Options):
@@ -40,7 +43,7 @@ class ShapesOptions(Options):
             raise ValueError("`fix` takes one shape for each input. Put a range under `profiles`.")
         return self
 
-    def written(self, inputs: signature.Signature, generating: Generation | None) -> list[Profile]:
+    def written(self, inputs: Signature, generating: GenerationConfig | None) -> list[Profile]:
         if generating and self.fix:
             raise InputError("a cache grows, so the shapes of a model that generates cannot be fixed. Use `profiles`.")
         if generating:
@@ -49,10 +52,14 @@ class ShapesOptions(Options):
             given = (
                 profiles.resolve(p, own or inputs, "profiles") for p, own in zip(self.profiles, named, strict=True)
             )
-            return [generation.profile(profile, inputs, generating, None) for profile in given]
+            return [generation_profile(profile, inputs, generating, None) for profile in given]
         if self.fix:
             return [profiles.resolve(self.fix, inputs, "fix")]
         return [profiles.resolve(profile, inputs, f"profiles[{n}]") for n, profile in enumerate(self.profiles)]
+
+
+def traits(options: ShapesOptions) -> Traits:
+    return Traits(reads_tensors=bool(options.fix), sets_shapes=bool(options.fix or options.profiles))
 
 
 def prepare(options: ShapesOptions, setting: Setting) -> Uses:
@@ -61,7 +68,7 @@ def prepare(options: ShapesOptions, setting: Setting) -> Uses:
 
 
 def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, DataSet]) -> None:
-    inputs = signature.from_json(model["inputs"])
+    inputs = tensors_from_json(model["inputs"])
     batch = inputs[0].shape[0] if inputs and inputs[0].shape else None
     if options.batch_size and isinstance(batch, int) and batch != options.batch_size:
         raise InputError(f"the input {inputs[0]} takes no batch of {options.batch_size}. Remove `batch_size`.")
@@ -71,11 +78,11 @@ def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, D
         # Batches are padded as needed, and split unless the recipe chose their size and an engine will run them.
         strict = data_set.fixed_batches and not options.fix and name not in ("calibration", "tuning")
         for number, measured in enumerate(
-            data_set.measures(profiles.narrowed(inputs, written) if data_set.adapts else inputs)
+            data_set.measures(narrow_inputs(inputs, written) if data_set.adapts else inputs)
         ):
-            fitting = [p for p in written if profiles.contains(p, measured, any_batch=True)]
+            fitting = [p for p in written if contains_sizes(p, measured, any_batch=True)]
             if not any(not strict or all(measured[n][:1] <= s["max"][:1] for n, s in p.items()) for p in fitting):
-                problem = profiles.outside({n: measured[n] for n in written[0]}, written)
+                problem = sizes_outside(measured, written)
                 raise InputError(f"in batch {number} of data.{name}, {problem}. Widen a profile, or change the data.")
 
 
@@ -85,7 +92,7 @@ def run(options: ShapesOptions, context: Context) -> None:
     found = options.written(inputs, generating)
     if generating and not found:
         spanned = profiles.infer((m for data in context.data.values() for m in data.measures(inputs)), inputs)
-        found = [generation.profile(spanned, inputs, generating, options.batch_size or 1)]
+        found = [generation_profile(spanned, inputs, generating, options.batch_size or 1)]
     if not found and any(tensor.dynamic or profiles.may_be_shape_tensor(tensor) for tensor in inputs):
         found = [
             profiles.infer(
@@ -121,7 +128,9 @@ PASS = Pass(
     run,
     takes=("model", "fp32"),
     gives=("profiles", "model", "fp32"),
+    traits=traits,
     prepare=prepare,
+    unkeyed=("data",),
     check=check,
     keeps_statistics=True,
 )

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from optimizer.api import MODEL, Context, Names, Options, Pass
-from optimizer.tensors import signature
-from optimizer.tensors.comparison import distance
+from optimizer.core.tensors.comparison import distance
+from optimizer.core.tensors.description import describe_model
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -67,7 +67,7 @@ def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | 
     from calibration.graphs import graph, tables
     from calibration.graphs.session import Session
     from calibration.rewrites import fusable
-    from optimizer.tensors import trials
+    from optimizer.core.tensors import trials
 
     source, original = context.inputs["model"], context.load_model()
     check = trials.find(source.folder / MODEL, source.inputs, source.model.example)
@@ -89,7 +89,7 @@ def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | 
         return f"onnxsim made {', '.join(foreign)}, which not every runtime has. `skip` the optimiser that does"
     if error > options.tolerance:
         return f"simplifying changed its outputs by a relative error of {error:.3g}"
-    if signature.describe(model)["inputs"] != signature.describe(original)["inputs"]:
+    if describe_model(model)["inputs"] != describe_model(original)["inputs"]:
         return "simplifying changed its inputs"
     context.give_model(model)
     context.notes |= {

@@ -1,25 +1,33 @@
 """`task`: recognises what the model does, and stores all that takes a raw item to its result.
 
-It gives "task", a `Processor` for gates and for the release, and "preparation", the options that data sets get where
+It gives "task", a `Processor` for gates and for the release, and "preprocessing", the options that data sets get where
 they leave them out. The second is apart so that a new threshold in `task:` calibrates nothing again.
 """
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from optimizer.api import MODEL, Context, Pass, Setting, Uses
-from optimizer.data import PREPARATIONS, DataSet, Preparation, preparation_of
-from optimizer.data.preprocessing import Preprocessing
-from optimizer.errors import InputError
-from optimizer.frameworks.companions import Companions
-from optimizer.metrics.processor import Processor
-from optimizer.metrics.task import Certainty, Clues, Task, task_named, task_names
-from optimizer.options.implied import ForData
+from optimizer.core.options.implied import ForData
+from optimizer.data import DataSet
+from optimizer.data.preprocessing import model_preprocessing
+from optimizer.data.raw import RawDataSet
+from optimizer.data.text import Text
+from optimizer.frameworks.model_files import ModelFiles
 from optimizer.recipe import registry
-from optimizer.tensors.arrays import Array, Feed
+from optimizer.runtime import plugins
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.preprocess.images import ImagePreprocessor
+from optimizer.runtime.preprocess.text import TOKENIZER
+from optimizer.runtime.processor import Processor
+from optimizer.runtime.recognition import Certainty, ModelInfo
+from optimizer.runtime.tasks import Task, task_named, task_names
+from optimizer.runtime.tasks.detection import Detection
+from optimizer.runtime.tasks.none import NoTask
+from optimizer.runtime.tensors import Array, Feed
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ def prepare(options: ForData, setting: Setting) -> Uses:
         setting.model,
         task,
         task.name if task else None,
-        registry.tasks_code(),
+        registry.plugin_code(plugins.TASKS),
         setting.guesses,
         "deepstream" in setting.formats,
     )
@@ -55,65 +63,61 @@ def _labels(data: DataSet, context: Context[TaskFacts]) -> Array | None:
         return None
 
 
-def _preparation(data: DataSet, files: Companions, context: Context[TaskFacts]) -> Preparation:
-    """The one that the engine is validated with. For data that is prepared already, the model's own."""
-    if data.raw:
-        return preparation_of(data)
-    offered = (kind.for_model(files, context.inputs["original"].inputs) for kind in PREPARATIONS.values())
-    return next(filter(None, offered))
+def _model_info(data: DataSet, files: ModelFiles, items: str, context: Context[TaskFacts]) -> ModelInfo:
+    from calibration.graphs.graph import DATA_DEPENDENT
 
-
-def _clues(data: DataSet, files: Companions, items: str, context: Context[TaskFacts]) -> Clues:
-    original, model = context.inputs["original"], context.load_model("original")
+    original, graph = context.inputs["original"], context.load_model("original")
 
     def run_trial() -> Feed:
-        from optimizer.tensors import trials
+        from optimizer.core.tensors import trials
 
         if original.model.opaque:
             return {}
         found = trials.find(original.folder / MODEL, original.inputs, original.model.example)
         return found[1] if found else {}
 
-    producers = {value.name or "": value.producer() for value in model.graph.outputs}
-    return Clues(
+    vocabulary = data.preprocessing.vocabulary if isinstance(data, Text) else ()
+    producers = {value.name or "": value.producer() for value in graph.graph.outputs}
+    return ModelInfo(
         inputs=original.inputs,
         outputs=original.model.outputs,
-        metadata=dict(model.metadata_props),
+        metadata=dict(graph.metadata_props),
         last_operators={name: node.op_type if node else "" for name, node in producers.items()},
         files=files,
         items=items,
         labels=_labels(data, context),
         classes=data.class_names(),
         annotated=data.annotated,
-        grouped=getattr(data, "group", None) is not None,
+        grouped=data.grouped,
         run_trial=run_trial,
         raw=data.raw,
         paired=data.paired,
-        tokenizer=next((path for path in getattr(data, "vocabulary", ()) if path.name == "tokenizer.json"), None),
+        tokenizer=next((path for path in vocabulary if path.name == TOKENIZER), None),
         generation=original.model.generation,
         categories=data.categories(),
+        data_dependent=any(node.op_type in DATA_DEPENDENT for node in graph.graph.all_nodes()),
     )
 
 
-def _recognised(clues: Clues) -> tuple[Task, list[str]]:
-    """The model's task, and if that is not sure, all that it may be."""
-    names = [name for name in task_names() if task_named(name).generates or not clues.generation]
-    found = {name: task_named(name).recognise(clues) for name in names}
+def _recognise(model: ModelInfo) -> tuple[Task, list[str]]:
+    """Return the model's task, and if that is not sure, all that it may be."""
+    names = [name for name in task_names() if task_named(name).generates or not model.generation]
+    found = {name: task_named(name).recognise(model) for name in names}
     choices = sorted((name for name in found if found[name]), key=lambda name: -found[name])
     best = [name for name in choices if found[name] == found[choices[0]]]
     if len(best) != 1 or found[best[0]] < Certainty.LIKELY:
-        return Task(), choices
+        return NoTask(), choices
     return task_named(best[0])(), [] if found[best[0]] == Certainty.SURE else choices
 
 
-def _doubt(task: Task, choices: list[str]) -> str:
+def _doubt_warning(task: Task, choices: list[str]) -> str:
     others = " or ".join(name for name in choices if name != task.name)
-    if task.name == Task.name:
+    if task.name == NoTask.name:
         return f"the model's task may be {others}, so its tensors alone are judged. Name one with `task:`, or `none`"
     return f"the task is taken to be {task.name}{f', and may be {others}' if others else ''}. Confirm it with `task:`"
 
 
-def _spelt(settings: dict[str, Any]) -> str:
+def _format_settings(settings: dict[str, Any]) -> str:
     return ", ".join(
         f"{k}: {v:.6g}" if isinstance(v, float) else f"{k}: {v if isinstance(v, str) else json.dumps(v)}"
         for k, v in settings.items()
@@ -122,37 +126,52 @@ def _spelt(settings: dict[str, Any]) -> str:
 
 def run(options: ForData, context: Context[TaskFacts]) -> None:
     facts, data = context.facts, context.data["validation"]
-    files = Companions(facts.model, context.folder)
-    preparation = _preparation(data, files, context)
-    clues = _clues(data, files, preparation.kind, context)
-    task, choices = (facts.task, []) if facts.task else _recognised(clues)
+    files = ModelFiles(facts.model, context.folder)
+    # For data that is arrays already, a release gets the model's own preprocessing.
+    given = (
+        data.preprocessing
+        if isinstance(data, RawDataSet)
+        else model_preprocessing(files, context.inputs["original"].inputs)
+    )
+    model = _model_info(data, files, given.settings_type.kind, context)
+    task, choices = (facts.task, []) if facts.task else _recognise(model)
     try:
-        task = task.fitted(clues)
+        task = task.resolve_defaults(model)
     except InputError as error:
         if facts.task:
-            outputs = ", ".join(map(str, clues.outputs))
+            outputs = ", ".join(map(str, model.outputs))
             raise InputError(
                 f"the task `{task.name}` does not fit the model: {error}\n  Its outputs are {outputs}. "
                 "Name another task, or `task: none` to judge tensors alone."
             ) from error
         context.warnings.append(f"its tensors alone are judged, although the task seems to be {task.name}: {error}")
-        task, choices = Task(), []
+        task, choices = NoTask().resolve_defaults(model), []
     if choices and not data.synthetic:
-        context.warnings.append(_doubt(task, choices))
+        context.warnings.append(_doubt_warning(task, choices))
 
-    defaults = task.preparation(clues) if facts.guesses or preparation.kind != "images" else {}
-    if (guess := preparation.guess(defaults, clues.inputs)) and data.raw:
-        way_out = "remove `guessed`" if getattr(data, "guessed", False) else f"write it in data.{options.data}"
+    defaults = task.preprocessing_defaults(model) if facts.guesses or model.items != "images" else {}
+    preprocessor = given.with_defaults(defaults).build()
+    if (guess := given.guess(defaults, model.inputs)) and data.raw:
+        way_out = "remove `guessed`" if dict(given).get("guessed") else f"write it in data.{options.data}"
         context.warnings.append(
-            f"the preprocessing is a guess ({_spelt(guess)}). Check it against how the model was trained, and {way_out}"
+            f"the preprocessing is a guess ({_format_settings(guess)}). "
+            f"Check it against how the model was trained, and {way_out}"
         )
-    preparation = preparation.with_defaults(defaults)
-    if facts.for_deepstream and isinstance(preparation, Preprocessing) and (size := preparation.frame(clues.inputs[0])):
-        task = task.for_deepstream(size)
-    stored = Processor(task, preparation, data.raw).store(context.output("task"))
-    context.describe("task", task=stored, choices=choices, guessed=sorted(guess), code=facts.code)
-    context.describe("preparation", items=preparation.kind, options=defaults)
+    if facts.for_deepstream and isinstance(task, Detection) and isinstance(preprocessor, ImagePreprocessor):
+        task = replace(task, nvinfer=preprocessor.input_size(model.inputs[0]) or task.nvinfer)
+    processor = Processor(task, preprocessor, data.raw)
+    processor.save(context.output("task"))
+    context.describe("task", task=processor.to_json(), choices=choices, guessed=sorted(guess), code=facts.code)
+    context.describe("preprocessing", items=model.items, options=defaults)
     context.discovered |= files.looked_for
 
 
-PASS = Pass(ForData, run, takes=("original",), gives=("task", "preparation"), prepare=prepare, internal=True)
+PASS = Pass(
+    ForData,
+    run,
+    takes=("original",),
+    gives=("task", "preprocessing"),
+    prepare=prepare,
+    unkeyed=("data",),
+    internal=True,
+)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from optimizer.system.runtimes import GPU_RUNTIME
+from optimizer.runtime.packages import GPU_RUNTIME
 from tests.support.project import ROOT
 
 pytestmark = [pytest.mark.network, pytest.mark.xdist_group("install")]

@@ -1,46 +1,35 @@
-"""The interface between passes and runtimes.
+"""How engines are built: what a `Backend`'s `builder` takes and gives.
 
-A backend is a module that holds a `Backend`, and a row in `optimizer.system.runtimes.RUNTIMES`. Planning and `verify`
-import every such module, so it imports its runtime, and onnx, only inside functions.
+Planning imports every builder's module, so such a module imports onnx and its runtime only inside functions.
 """
 
 from __future__ import annotations
 
-import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import islice
 from pathlib import Path
-from pkgutil import resolve_name
-from threading import local
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field
 
-from optimizer.backends.description import Conversion, EngineDescription
-from optimizer.backends.sharing import Runner as Runner
-from optimizer.backends.sharing import Shared
-from optimizer.backends.timing import LayerTime, Timer
-from optimizer.errors import InputError
-from optimizer.options import Options
-from optimizer.storage import digests
-from optimizer.storage.records import Record
-from optimizer.system.lazy import np
-from optimizer.system.runtimes import RUNTIMES
-from optimizer.system.targets import Target
-from optimizer.tensors import generation, signature
-from optimizer.tensors.arrays import Feed
-from optimizer.tensors.generation import MASK
-from optimizer.tensors.profiles import Profile
+from optimizer.backends.description import Conversion
+from optimizer.backends.engine import BuiltEngine
+from optimizer.backends.timing import LayerTime
+from optimizer.core.options import Options
+from optimizer.core.system.targets import Target
+from optimizer.runtime import plugins
+from optimizer.runtime.engines import Backend
+from optimizer.runtime.profiles import Profile
+from optimizer.runtime.settings import Settings
+from optimizer.runtime.tensors import Feed
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 
 def byte_count(value: Any) -> Any:
-    """`512M`, `2GiB` and the like, in powers of two. A bare number is in MiB, as trtexec has it."""
+    """Read `512M`, `2GiB` and the like, in powers of two. A bare number is in MiB, as trtexec has it."""
     found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?b?|(b))?\s*", str(value), re.IGNORECASE)
     if found is None:
         raise ValueError(f"`{value}` is not a size. Write it like `512M` or `2GiB`.")
@@ -63,30 +52,10 @@ class BuildOptions(Options):
 
 
 OwnOptions = TypeVar("OwnOptions", bound=BuildOptions)
-PARSED = "parsed.onnx"
-TIMED_TOKENS = 32
-# The folders of an encoder and of its decoder.
-STAGES = ("encoder", ".")
-
-
-def runtime_files(folder: Path) -> list[Path]:
-    """What serving an engine needs: not the graphs and scales that lie beside it for other tools."""
-    return [path for path in digests.files_in(folder) if not path.name.startswith(("calibration.", PARSED))]
-
-
-class Settings(Record):
-    """What `load` needs in order to run an engine as it was validated. A backend declares its own in a subclass.
-
-    A field that is added later needs a default, since stored releases lack it.
-    """
-
-    @classmethod
-    def of(cls, engine: Engine) -> Self:
-        return cls.model_validate(engine.description.settings)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request(Generic[OwnOptions]):
+class BuildRequest(Generic[OwnOptions]):
     """What `build` gets."""
 
     # The backend may change it.
@@ -116,9 +85,10 @@ class Built:
 
     # The name of the file that the runtime opens.
     file: str
-    # The name and version of the tool that built it.
+    # The name and version of the backend's first package, with a space between them.
     runtime: str
-    settings: Settings
+    # What its runner needs in order to run it as it was validated.
+    settings: Settings = field(default_factory=Settings)
     # For the step's entry in the manifest.
     notes: dict[str, Any] = field(default_factory=dict)
     # Those that the engine has, where the runtime decides that.
@@ -129,7 +99,7 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Inspection:
     """What a runtime really made of a model."""
 
     # By ONNX node name. A node that the runtime says nothing of is absent.
@@ -162,152 +132,34 @@ class TritonSettings:
 NO_CUDA_GRAPHS = "the engine was timed with CUDA graphs, which this configuration leaves off, so it may be slower"
 
 
-@dataclass(frozen=True)
-class Engine:
-    """A built engine's folder, with its description."""
-
-    folder: Path
-    description: EngineDescription
-
-    @property
-    def path(self) -> Path:
-        """The file that the runtime opens."""
-        return self.folder / self.description.file
-
-    @property
-    def files(self) -> list[Path]:
-        """All that serving it needs."""
-        return [path for path in runtime_files(self.folder) if path.name != "artifact.json"]
-
-    @property
-    def extra_files(self) -> list[str]:
-        """The names of the files that loading it reads besides `path`, so that each must have a digest.
-
-        Every backend is asked, here and below, since a manifest may name one that this installation lacks.
-        """
-        keys = sorted({key for known in all_backends() for key in known.file_settings})
-        parts = [posixpath.normpath(f"{folder}/{part.file}") for folder, part in self.description.graphs.items()]
-        return parts + [name for key in keys for name in self.description.settings.get(key, ())]
-
-    @property
-    def has_native_code(self) -> bool:
-        """Whether loading it runs machine code that came with it."""
-        return any(self.description.settings.get(key) for known in all_backends() for key in known.native_settings)
-
-    @property
-    def target(self) -> Target:
-        described = self.description
-        # Only an entry of a manifest has the target's name.
-        name = getattr(described, "target", None) or described.backend
-        return Target(
-            name, described.backend, gpu=described.settings.get("gpu"), device=described.settings.get("device")
-        )
-
-    @property
-    def inputs(self) -> list[signature.Tensor]:
-        return self.description.signature
-
-    @property
-    def profiles(self) -> list[Profile]:
-        return self.description.profiles
-
-    def load(self) -> Runner:
-        self.target.require()
-        try:
-            return self.runner(backend(self.target).load)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            name = ".".join(map(str, problem["loc"]))
-            raise InputError(
-                f"the engine's setting `{name}` is damaged ({problem['msg']}). Copy or build the release again."
-            ) from error
-
-    def runner(self, load_graph: Callable[[Engine], Runner]) -> Runner:
-        """Of the whole engine, given a way to run each of its `graphs`."""
-        return _EncoderDecoder(self.graphs, load_graph) if self.description.graphs else load_graph(self)
-
-    def fitted(self, runner: Runner) -> Callable[[Feed], Feed]:
-        """Runs batches of any size, split or padded as the engine needs."""
-        return self.description.judged(runner.run, self.profiles)
-
-    def timed(self, runner: Runner, feed: Feed, tokens: int = TIMED_TOKENS) -> Callable[[], object]:
-        """The work whose time counts: one call, or generating so many tokens."""
-        if self.description.generation is None:
-            return partial(runner.run, feed)
-        decoder = self.description.decoder(runner.run, self.profiles)
-        feed = feed | {MASK: np.ones_like(feed[MASK])} if MASK in feed else feed
-        return lambda: sum(1 for _ in islice(decoder.steps(feed), len(decoder.settings.forced) + tokens))
-
-    def resident(self, runner: Runner, feed: Feed) -> Timer | None:
-        return None if self.description.generation else runner.resident(feed)
-
-    @property
-    def graphs(self) -> list[Engine]:
-        """The encoder and the decoder of an engine that has both, or else itself."""
-        graphs = self.description.graphs
-        return [Engine(self.folder / name, graphs[name]) for name in STAGES] if graphs else [self]
-
-    def survey(self) -> Survey:
-        found = [backend(self.target).survey(graph) for graph in self.graphs]
-        return Survey(
-            {name: built for each in found for name, built in each.precisions.items()},
-            [conversion for each in found for conversion in each.conversions],
-            [name for each in found for name in each.on_cpu],
-            any(each.emulates_half for each in found),
-        )
-
-
-class _EncoderDecoder(Runner):
-    """Runs as the one graph that both were cut from. A text's first call, whose cache is empty, runs the encoder."""
-
-    def __init__(self, graphs: Sequence[Engine], load_graph: Callable[[Engine], Runner]) -> None:
-        self._graphs = graphs
-        self._runners = [Shared(load_graph(graph)) for graph in graphs]
-        self._thread = local()
-
-    def run(self, feed: Feed) -> Feed:
-        encoder, decoder = self._graphs
-        if not feed[generation.cache(decoder.inputs)[0].name].size:
-            self._thread.encoded = self._runners[0].run({tensor.name: feed[tensor.name] for tensor in encoder.inputs})
-        given = feed | self._thread.encoded
-        return self._runners[1].run({tensor.name: given[tensor.name] for tensor in decoder.inputs})
-
-    def fork(self) -> Runner:
-        return self
-
-    def close(self) -> None:
-        for runner in self._runners:
-            runner.close()
-
-
 @dataclass(frozen=True, kw_only=True)
-class Backend:
-    """All that the passes know of a runtime, beside its row in `RUNTIMES`."""
+class Builder:
+    """The compiler's half of a backend's code."""
 
     # Writes the engine's files.
-    build: Callable[[Request[Any]], Built]
-    load: Callable[[Engine], Runner]
-    survey: Callable[[Engine], Survey]
-    # Each layer's time in each of so many runs on a feed. None where the runtime does not tell.
-    profile: Callable[[Engine, Feed, int], list[LayerTime]] | None = None
+    build: Callable[[BuildRequest[Any]], Built]
     # Its keys of `build`. The entry accepts those of every backend, since one entry may serve several targets.
     options: type[BuildOptions] = BuildOptions
+    # Says what the runtime made of each node. None where it does not tell.
+    inspect: Callable[[BuiltEngine], Inspection] | None = None
+    # Gives each layer's time in each of so many runs on a feed. None where the runtime does not tell.
+    profile: Callable[[BuiltEngine, Feed, int], list[LayerTime]] | None = None
     # None where Triton cannot load its engines.
-    triton: Callable[[Engine], TritonSettings] | None = None
-    # Whether Triton's backend for it takes batches of any size up to a limit.
-    triton_batches: bool = True
-    # The key under which DeepStream loads its engines, if it can.
-    deepstream: Literal["model-engine-file", "onnx-file"] | None = None
-    # The fields of its `Settings` that list more files to load, and those that mean native code when they are set.
-    file_settings: tuple[str, ...] = ()
-    native_settings: tuple[str, ...] = ()
-    # Modules that `benchmark` imports first, so that their memory is not counted as the engine's.
-    preload: tuple[str, ...] = ()
+    triton: Callable[[BuiltEngine], TritonSettings] | None = None
 
 
-def backend(target: Target) -> Backend:
-    return cast("Backend", resolve_name(target.runtime.backend))
+def builder_of(backend: Backend) -> Builder:
+    found: Builder = plugins.resolve(backend.builder, "a backend's builder")
+    return found
 
 
-def all_backends() -> list[Backend]:
-    return [resolve_name(runtime.backend) for runtime in RUNTIMES.values()]
+def inspect_engine(engine: BuiltEngine) -> Inspection:
+    """Return what the runtime made of all the engine's stages."""
+    inspect = builder_of(engine.definition).inspect
+    found = list(map(inspect, engine.stages)) if inspect else []
+    return Inspection(
+        {name: built for each in found for name, built in each.precisions.items()},
+        [conversion for each in found for conversion in each.conversions],
+        [name for each in found for name in each.on_cpu],
+        any(each.emulates_half for each in found),
+    )

@@ -4,37 +4,17 @@ from __future__ import annotations
 
 import shutil
 import sys
-from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 from calibration.precisions import BF16, FP16
-from optimizer import backends
-from optimizer.backends import Backend, BuildOptions, Built, Engine, Request, Settings, Survey
-from optimizer.errors import SetupError, StepError
-from optimizer.system.dlpack import is_on_gpu
-from optimizer.system.targets import Target
-from optimizer.tensors import feeds, signature
-from optimizer.tensors.arrays import Feed
+from optimizer.backends import Builder, BuildOptions, BuildRequest, Built
+from optimizer.core.tensors import feeds
+from optimizer.core.tensors.description import describe_model
+from optimizer.runtime.errors import SetupError, StepError
+from optimizer.runtime.tensors import tensors_from_json
 
 FILE = "model.pt2"
 _TYPES = {FP16.name: "float16", BF16.name: "bfloat16"}
-
-
-class InductorSettings(Settings):
-    # A package is a shared library.
-    compiled: bool = True
-    threads: int | None = None
-
-
-def _device(target: Target) -> Any:
-    import torch
-
-    if target.runtime.gpu and not torch.cuda.is_available():
-        raise SetupError(
-            "the installed PyTorch has no CUDA. Install a build that has, or use the target `aotinductor`."
-        )
-    return torch.device("cuda", target.index or 0) if target.runtime.gpu else torch.device("cpu")
 
 
 def _lowered(program: Any, dtype: Any, device: Any) -> Any:
@@ -63,16 +43,20 @@ def _lowered(program: Any, dtype: Any, device: Any) -> Any:
     return Lowered()
 
 
-def build(request: Request[BuildOptions]) -> Built:
+def build(request: BuildRequest[BuildOptions]) -> Built:
     import numpy as np
     import torch
 
     from optimizer.frameworks import programs
+    from optimizer.runtime.engines.aotinductor import InductorSettings, torch_device
 
     if sys.platform != "win32" and not (shutil.which("g++") or shutil.which("clang++")):
         raise SetupError("aotinductor needs a C++ compiler. Install g++.")
-    device, program = _device(request.target), torch.export.load(request.program)
-    inputs = signature.from_json(signature.describe(request.model)["inputs"])
+    device, program = (
+        torch_device(request.target.index or 0 if request.target.definition.gpu else None),
+        torch.export.load(request.program),
+    )
+    inputs = tensors_from_json(describe_model(request.model)["inputs"])
     traced = programs.ports(program)[0]
     typical = feeds.filled(inputs, 2, 64) | {
         n: s["opt"] for p in request.profiles[:1] for n, s in p.items() if not s.get("values")
@@ -99,51 +83,4 @@ def build(request: Request[BuildOptions]) -> Built:
     return Built(FILE, f"torch {torch.__version__}", settings)
 
 
-class Runner(backends.Runner):
-    def __init__(self, engine: Engine) -> None:
-        import torch
-        import torch._inductor.codecache
-
-        self._torch, self._device, self._described = torch, _device(engine.target), engine.description
-        if threads := InductorSettings.of(engine).threads:
-            torch.set_num_threads(threads)
-        if self._device.type == "cuda":
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = engine.description.tf32
-        index = -1 if self._device.index is None else self._device.index
-        self._compiled = torch._inductor.aoti_load_package(str(engine.path), device_index=index)
-
-    def _tensors(self, feed: Feed) -> list[Any]:
-        given = (feed[tensor.name] for tensor in self._described.inputs)
-        return [
-            self._torch.from_dlpack(a) if is_on_gpu(a) else self._torch.tensor(a, device=self._device) for a in given
-        ]
-
-    def run(self, feed: Feed) -> Feed:
-        results = self._compiled(*self._tensors(feed))
-        on_device = any(map(is_on_gpu, feed.values()))
-        return dict(
-            zip(self._described.output_names, (r if on_device else r.cpu().numpy() for r in results), strict=True)
-        )
-
-    def resident(self, feed: Feed) -> Callable[[int], list[float]] | None:
-        if self._device.type != "cuda":
-            return None
-        cuda, tensors = self._torch.cuda, self._tensors(feed)
-
-        def timer(count: int) -> list[float]:
-            events = [cuda.Event(enable_timing=True) for _ in range(count + 1)]
-            for event in events:
-                self._compiled(*tensors)
-                event.record()
-            cuda.synchronize()
-            return [start.elapsed_time(end) / 1000 for start, end in pairwise(events)]
-
-        return timer
-
-    def close(self) -> None:
-        self._compiled = None
-
-
-BACKEND = Backend(
-    build=build, load=Runner, survey=lambda _: Survey(), native_settings=("compiled",), preload=("torch",)
-)
+BUILDER = Builder(build=build)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from calibration.precisions import FP16, INT8, lowest
-from optimizer.metrics.tolerances import TOLERANCES, Tolerance
-from optimizer.storage.records import Digest, Record
-from optimizer.tensors.description import Interface
-from optimizer.tensors.profiles import Profile
+from optimizer.core.storage.records import Digest, Record
+from optimizer.core.tensors.description import Interface
+from optimizer.evaluation.tolerances import TOLERANCES
+from optimizer.runtime.metrics import Tolerance
+from optimizer.runtime.profiles import Profile
 
 
 class Layer(Record):

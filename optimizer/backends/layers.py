@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from calibration.precisions import FP8, FP16, FP32, UNKNOWN
-from optimizer.backends import Survey
+from optimizer.backends import Inspection
 from optimizer.backends.description import Layer, LayerTable
-from optimizer.tensors import feeds, generation, signature
-from optimizer.tensors.profiles import Profile
+from optimizer.core.tensors import feeds
+from optimizer.core.tensors.description import describe_model
+from optimizer.runtime import generation
+from optimizer.runtime.profiles import Profile
+from optimizer.runtime.tensors import tensors_from_json
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -23,9 +26,9 @@ def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, li
     """The shape of each tensor at the first profile's `opt`, or else at a batch of one."""
     from calibration.graphs import cost
 
-    inputs = signature.from_json(signature.describe(model)["inputs"])
+    inputs = tensors_from_json(describe_model(model)["inputs"])
     shapes = feeds.filled(inputs, 1, 64)
-    shapes |= {t.name: [*shapes[t.name][:2], 0, shapes[t.name][3]] for t in generation.cache(inputs)}
+    shapes |= {t.name: [*shapes[t.name][:2], 0, shapes[t.name][3]] for t in generation.cache_inputs(inputs)}
     shapes |= {
         name: span["opt"] for profile in profiles[:1] for name, span in profile.items() if not span.get("values")
     }
@@ -56,7 +59,7 @@ def asked_of(
     return layers
 
 
-def surveyed(layers: Sequence[Layer], survey: Survey) -> LayerTable:
+def as_built(layers: Sequence[Layer], survey: Inspection) -> LayerTable:
     """Copies of `layers`, with what the runtime made of each."""
     table = [layer.model_copy(update={"built": survey.precisions.get(layer.name, UNKNOWN)}) for layer in layers]
     totals: dict[str, float] = defaultdict(float)

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import re
 import tempfile
-from collections.abc import Callable
-from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from calibration.precisions import BF16, FP16, FP32, INT4, INT8, UNKNOWN
-from optimizer import backends
-from optimizer.backends import Backend, BuildOptions, Built, Engine, Request, Settings, Survey, TritonSettings
+from optimizer.backends import Builder, BuildOptions, BuildRequest, Built, Inspection, TritonSettings
 from optimizer.backends.description import Conversion, ConversionKind
+from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.timing import LayerTime
-from optimizer.errors import InputError
-from optimizer.options import AnyCase
-from optimizer.tensors.arrays import Feed
+from optimizer.core.options import AnyCase
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.tensors import Feed
 
 if TYPE_CHECKING:
     import onnx_ir as ir
-
-# It reports home unless this is set before it is imported.
-os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 FILE = "model.xml"
 _TYPES = {"u8": INT8.name, "i8": INT8.name, "f32": FP32.name, "f16": FP16.name, "bf16": BF16.name}
@@ -31,23 +25,11 @@ _TYPES |= dict.fromkeys(("u4", "i4"), INT4.name)
 _COMPUTES = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell"})
 _FUSED = frozenset({"Subgraph", "ScaledDotProductAttention"})
 _CONVERSIONS: dict[str, ConversionKind] = {"FakeQuantize": "quantize", "Reorder": "reformat", "Convert": "reformat"}
-# This INT8 kernel for AMX corrupts memory in a model with any dynamic axis (openvinotoolkit/openvino#37577).
-_STATIC_ONLY = re.compile("jit_avx512_amx.*_[iu]8", re.IGNORECASE)
-_SHAPES_KEPT = 16
-
-Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class OpenVinoOptions(BuildOptions):
     hint: Annotated[Literal["latency", "throughput"], AnyCase] = "latency"
     """openvino: give all cores to one request, or divide them between several."""
-
-
-class OpenVinoSettings(Settings):
-    # The properties that it is compiled with.
-    config: dict[str, str] = {}
-    # For each compute node, the names that its layer may go by.
-    names: dict[str, list[str]] = {}
 
 
 def _renumber(path: Path, model: ir.Model) -> None:
@@ -79,7 +61,7 @@ def _names(model: ir.Model) -> dict[str, list[str]]:
     return names
 
 
-def _with_rows(model: ir.Model) -> ir.Model:
+def _vectors_to_rows(model: ir.Model) -> ir.Model:
     """Make each vector that an INT8 MatMul reads a row until its bias is added, in place.
 
     OpenVINO would do so itself, and leave the row's axis in the model's outputs.
@@ -97,7 +79,7 @@ def _with_rows(model: ir.Model) -> ir.Model:
     return graph.tidy(model)
 
 
-def _with_own_tables(model: ir.Model) -> ir.Model:
+def _copy_shared_tables(model: ir.Model) -> ir.Model:
     """Give each reader of a table its own copy, in place. OpenVINO expands a shared one, and stores equal ones once."""
     from calibration.graphs import graph
 
@@ -113,14 +95,15 @@ def _with_own_tables(model: ir.Model) -> ir.Model:
     return model
 
 
-def build(request: Request[OpenVinoOptions]) -> Built:
+def build(request: BuildRequest[OpenVinoOptions]) -> Built:
     import openvino as ov
     from openvino._offline_transformations import apply_moc_transformations
 
     from calibration.graphs import graph, precision
+    from optimizer.runtime.engines.openvino import OpenVinoSettings
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        graph.save(_with_own_tables(_with_rows(request.model)), Path(folder, "model.onnx"))
+        graph.save(_copy_shared_tables(_vectors_to_rows(request.model)), Path(folder, "model.onnx"))
         try:
             model = ov.Core().read_model(Path(folder, "model.onnx"))
         except Exception as error:
@@ -146,62 +129,16 @@ def build(request: Request[OpenVinoOptions]) -> Built:
     return Built(FILE, f"openvino {ov.__version__.partition('-')[0]}", settings)
 
 
-def _compiled(engine: Engine, shapes: Shapes = (), **more: str) -> Any:
-    import openvino as ov
+def profile(engine: BuiltEngine, feed: Feed, runs: int) -> list[LayerTime]:
+    from optimizer.runtime.engines.openvino import OpenVinoSettings, compiler_for
 
-    try:
-        core = ov.Core()
-        model = core.read_model(engine.path)
-        if shapes:
-            model.reshape({name: list(shape) for name, shape in shapes})
-        return core.compile_model(model, "CPU", OpenVinoSettings.of(engine).config | more)
-    except RuntimeError as error:
-        raise InputError(f"OpenVINO cannot compile the model for this CPU: {' '.join(str(error).split())}") from error
-
-
-def _shapes(feed: Feed) -> Shapes:
-    return tuple((name, array.shape) for name, array in feed.items())
-
-
-def _compiler(engine: Engine, **more: str) -> Callable[[Shapes], Any]:
-    """Gives what runs inputs of these shapes, which is one model for all unless that would crash."""
-    compiled = _compiled(engine, (), **more)
-    layers = compiled.get_runtime_model().get_ordered_ops()
-    kernels = (layer.get_rt_info()["primitiveType"].astype(str) for layer in layers)
-    if any(port.partial_shape.is_dynamic for port in compiled.inputs) and any(map(_STATIC_ONLY.match, kernels)):
-        return lru_cache(_SHAPES_KEPT)(lambda shapes: _compiled(engine, shapes, **more))
-    return lambda shapes: compiled
-
-
-class Runner(backends.Runner):
-    def __init__(self, engine: Engine, compiler: Callable[[Shapes], Any] | None = None) -> None:
-        self._engine, self._compiler = engine, compiler or _compiler(engine)
-        self._compiled: Any = None
-        self._request: Any = None
-        self._outputs = engine.description.output_names
-
-    def run(self, feed: Feed) -> Feed:
-        compiled = self._compiler(_shapes(feed))
-        if compiled is not self._compiled:
-            self._compiled, self._request = compiled, compiled.create_infer_request()
-        return dict(zip(self._outputs, self._request.infer(feed).to_tuple(), strict=True))
-
-    def fork(self) -> Runner:
-        return Runner(self._engine, self._compiler)
-
-    def close(self) -> None:
-        self._request = self._compiled = None
-        self._compiler = partial(_compiled, self._engine)
-
-
-def profile(engine: Engine, feed: Feed, runs: int) -> list[LayerTime]:
-    compiled = _compiler(engine, PERF_COUNT="YES")(_shapes(feed))
+    compiled = compiler_for(engine, PERF_COUNT="YES")(feed)
     request = compiled.create_infer_request()
     for _ in range(runs + 1):
         request.infer(feed)
     layers = compiled.get_runtime_model().get_ordered_ops()
     fused = {layer.get_friendly_name(): _original_names(layer) for layer in layers}
-    nodes = {alias: node for node, aliases in OpenVinoSettings.of(engine).names.items() for alias in aliases}
+    nodes = {alias: node for node, aliases in engine.read_settings(OpenVinoSettings).names.items() for alias in aliases}
     found = []
     for each in (each for each in request.profiling_info if each.status == each.Status.EXECUTED):
         names = dict.fromkeys(nodes.get(name, name) for name in fused.get(each.node_name, ()) if name)
@@ -215,25 +152,27 @@ def _original_names(layer: Any) -> list[str]:
     return [name.removesuffix("/WithoutBiases") for name in names]
 
 
-def survey(engine: Engine) -> Survey:
+def inspect(engine: BuiltEngine) -> Inspection:
     """A compiled layer lists the IR's layers that it stands for, which are named after ONNX nodes or outputs."""
+    from optimizer.runtime.engines.openvino import OpenVinoSettings, compile_model, read_model
+
+    settings = engine.read_settings(OpenVinoSettings)
     found: dict[str, str] = {}
     conversions = []
-    for layer in _compiled(engine).get_runtime_model().get_ordered_ops():
+    for layer in compile_model(read_model(engine), settings.config).get_runtime_model().get_ordered_ops():
         kind, built = (layer.get_rt_info()[key].astype(str) for key in ("layerType", "runtimePrecision"))
         if kind in _CONVERSIONS:
             conversions.append(Conversion(name=layer.get_friendly_name(), kind=_CONVERSIONS[kind]))
         # What enters a fused subgraph as integers may be multiplied as either.
         elif kind in _COMPUTES or (kind in _FUSED and _TYPES.get(built) != INT8.name):
             found.update(dict.fromkeys(_original_names(layer), _TYPES.get(built, UNKNOWN)))
-    aliases = OpenVinoSettings.of(engine).names
-    precisions = {node: found[name] for node, names in aliases.items() for name in names[::-1] if name in found}
+    precisions = {node: found[name] for node, names in settings.names.items() for name in names[::-1] if name in found}
     emulates_half = engine.description.asked == FP16.name and FP16.name not in precisions.values()
-    return Survey(precisions, conversions, emulates_half=emulates_half)
+    return Inspection(precisions, conversions, emulates_half=emulates_half)
 
 
-def triton(engine: Engine) -> TritonSettings:
-    config = OpenVinoSettings.of(engine).config
+def triton(engine: BuiltEngine) -> TritonSettings:
+    config = engine.settings.get("config", {})
     return TritonSettings(
         "openvino",
         parameters={
@@ -243,12 +182,4 @@ def triton(engine: Engine) -> TritonSettings:
     )
 
 
-BACKEND = Backend(
-    build=build,
-    load=Runner,
-    survey=survey,
-    profile=profile,
-    options=OpenVinoOptions,
-    triton=triton,
-    triton_batches=False,
-)
+BUILDER = Builder(build=build, inspect=inspect, profile=profile, options=OpenVinoOptions, triton=triton)

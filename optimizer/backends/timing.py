@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
-from optimizer.options import AnyCase
-from optimizer.storage.records import Record
-from optimizer.system.lazy import np
+from optimizer.core.options import AnyCase
+from optimizer.core.storage.records import Record
+from optimizer.runtime.lazy import np
 
 # Runs something so many times, and returns the seconds that each took.
 Timer = Callable[[int], list[float]]

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from optimizer.errors import OptimizeError
+from optimizer.runtime.errors import OptimizeError
 
 _EXITS = """exit codes:
   0  every gate passed, or validation was explicitly deferred
@@ -167,9 +167,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
     if arguments.version:
-        from optimizer.system import tools
+        from optimizer.runtime import packages
 
-        print(f"optimize {tools.version(tools.DISTRIBUTION)}")
+        print(f"optimize {packages.installed(packages.DISTRIBUTION)}")
         return 0
     if arguments.command is None:
         parser.print_help(sys.stderr)

@@ -13,9 +13,9 @@ from optimizer.cli import columns
 from optimizer.cli.columns import LABELS, Spec
 from optimizer.data import audio, corpora, images, masks, tables
 from optimizer.data.annotations import YAML_SUFFIXES, yolo_folder
-from optimizer.errors import InputError
-from optimizer.storage import digests
-from optimizer.storage.files import read_text
+from optimizer.runtime import digests
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.files import read_text
 
 _ROLES = {"calibration": ("calib", "train"), "validation": ("val", "dev", "test", "eval")}
 _TEXTS = (".csv", ".tsv", ".jsonl", ".txt", *corpora.CONLL_SUFFIXES)

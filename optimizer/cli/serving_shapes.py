@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
+from optimizer.core.tensors import profiles
 from optimizer.data import DataSet
-from optimizer.data.listening import Listening
-from optimizer.data.preprocessing import Preprocessing
-from optimizer.data.tokenizing import Tokenizing
-from optimizer.tensors import generation, profiles
-from optimizer.tensors.profiles import Profile
-from optimizer.tensors.signature import Signature
+from optimizer.data.raw import RawDataSet
+from optimizer.runtime import generation
+from optimizer.runtime.preprocess.audio import AudioPreprocessor
+from optimizer.runtime.preprocess.images import ImagePreprocessor
+from optimizer.runtime.preprocess.text import TextPreprocessor
+from optimizer.runtime.profiles import Profile
+from optimizer.runtime.tensors import Signature
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.1, 30
 
 
-def _span(data: DataSet) -> tuple[int, int] | None:
-    """Of an axis that is not the batch."""
-    if isinstance(data, Tokenizing):
-        tokenizer = data.tokenizer_for()
-        return max(tokenizer.num_special_tokens_to_add(False), 1), tokenizer.truncation["max_length"]
-    if isinstance(data, Listening):
-        return round(_SHORTEST_SECONDS * data.sampling_rate), _LONGEST_SECONDS * data.sampling_rate
-    if isinstance(data, Preprocessing) and data.max_side and data.size is None:
-        step = data.multiple_of or 1
-        return max(step, 32), -(-data.max_side // step) * step
+def _size_range(data: DataSet) -> tuple[int, int] | None:
+    """Return the least and the most that its preprocessor can give an axis that is not the batch."""
+    match data.build_preprocessor() if isinstance(data, RawDataSet) else None:
+        case TextPreprocessor() as text:
+            return max(text.tokenizer().num_special_tokens_to_add(False), 1), text.tokenizer().truncation["max_length"]
+        case AudioPreprocessor(sampling_rate=rate):
+            return round(_SHORTEST_SECONDS * rate), _LONGEST_SECONDS * rate
+        case ImagePreprocessor(max_side=int(side), size=None, multiple_of=step):
+            return max(step or 1, 32), -(-side // (step or 1)) * (step or 1)
     return None
 
 
 def profile(sets: list[DataSet], inputs: Signature) -> Profile | None:
     """None if the one that spans the data will do."""
     if (
-        generation.cache(inputs)
-        or (span := _span(sets[0])) is None
+        generation.cache_inputs(inputs)
+        or (span := _size_range(sets[0])) is None
         or not any(isinstance(size, str) for t in inputs for size in (t.shape or ())[1:])
     ):
         return None

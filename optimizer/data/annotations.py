@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
 
-from optimizer.data.preprocessing import Placement
-from optimizer.errors import InputError
-from optimizer.storage import digests
-from optimizer.storage.files import read_text
+from optimizer.runtime import digests
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.files import read_text
 
 YAML_SUFFIXES = (".yaml", ".yml")
 # Labelling tools round, and let a box reach a little over the edge.
@@ -23,7 +22,7 @@ _LARGEST_SHARE = 1.5
 
 @dataclass(frozen=True)
 class TrueBoxes:
-    """One image's."""
+    """The true boxes of one image, as its annotations state them. `Detection.read_label` reads this as JSON."""
 
     # Each is x, y, width, height, class and whether it is a crowd.
     rows: list[list[float]]
@@ -31,16 +30,6 @@ class TrueBoxes:
     shares: bool = False
     # The height and width that the image had when it was annotated, if that is known.
     size: tuple[float, float] | None = None
-
-    def placed(self, placement: Placement, names: Mapping[int, str]) -> list[list[Any]]:
-        """In the pixels of the model's input. A row ends in its class's name, if that has one."""
-        across, down = (placement.width, placement.height) if self.shares else (1.0, 1.0)
-        if self.size and placement.has_shape_of(*self.size):
-            across, down = placement.width / self.size[1], placement.height / self.size[0]
-        rows = [
-            [x * across, y * down, width * across, height * down, *rest] for x, y, width, height, *rest in self.rows
-        ]
-        return [[*row, names[row[4]]] if row[4] in names else row for row in placement.moved(rows).tolist()]
 
 
 @dataclass(frozen=True)

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr
 
-from optimizer.data.preparation import Batch, Preparation
-from optimizer.options import Share
-from optimizer.storage import digests
-from optimizer.system.lazy import np
-from optimizer.tensors import profiles
-from optimizer.tensors.arrays import Array
-from optimizer.tensors.signature import Signature
+from optimizer.core.options import Options, Share
+from optimizer.core.tensors import profiles
+from optimizer.frameworks.model_files import ModelFiles
+from optimizer.runtime import digests
+from optimizer.runtime.batching import DEFAULT_BATCH, batch_size
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import Batch, conform
+from optimizer.runtime.tensors import Array, Signature
 
 if TYPE_CHECKING:
-    from optimizer.options.implied import Implied
-
-DEFAULT_BATCH = 8
-# What a batch may say of each sample besides its label: a name to show, its group, and its annotations as JSON. Those
-# of an image are its true boxes, in the pixels of the model's input.
-NAMES, GROUPS, TRUTH = "names", "groups", "truth"
+    from optimizer.core.options.implied import Implied
 
 
-class DataSet(Preparation):
+class DataSet(Options):
     batch_size: int | None = Field(None, ge=1)
     """Samples in a batch. The default is the model's fixed batch, or else 8."""
     limit: int | None = Field(None, ge=1)
@@ -36,7 +34,7 @@ class DataSet(Preparation):
     """Seeds the choices that `part` and `limit` make, and random data."""
 
     synthetic: ClassVar[bool] = False
-    # Whether its items are images, text or the like, which a subclass of `Preparation` turns into arrays.
+    # Whether its items are images, text or audio, which its preprocessor turns into arrays.
     raw: ClassVar[bool] = False
     # Whether it makes its samples in the shape that the model's input states.
     adapts: ClassVar[bool] = False
@@ -48,30 +46,54 @@ class DataSet(Preparation):
         self._name = name
         return self
 
+    @contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"data.{self._name}: {str(error).removeprefix(f'data.{self._name}: ')}") from error
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"data.{self._name}: {message}")
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        """The distributions whose versions the samples depend on."""
+        return ()
+
+    def completed(self, model: ModelFiles) -> Self:
+        """Return a copy with what the recipe left out filled in from the files that come with the model."""
+        return self
+
     def conceal_file(self) -> None:
         """Keep its file's name out of its samples' names, which are stored and published."""
         self._secret_file = True
 
     def title(self, file: Path) -> str:
-        """What its samples' names call the `file` that they come from."""
+        """Return what its samples' names call the `file` that they come from."""
         return self._name if self._secret_file else file.name
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
-        """The source's batches, unchecked."""
+        """Yield the source's batches, unchecked."""
         raise NotImplementedError
 
     def files_read(self, folder: Path) -> list[Path]:
-        """The files that it reads in a folder that its options name. Its digest covers these and no others."""
+        """Return the files that it reads in a folder that its options name. Its digest covers these and no others."""
         return digests.files_in(folder)
 
     def warnings(self) -> list[str]:
-        """What the user may not expect of how it is read, such as labels that go unused."""
+        """Return what the user may not expect of how it is read, such as labels that go unused."""
         return []
 
     @property
     def annotated(self) -> bool:
-        """Whether its batches have a `TRUTH`."""
+        """Whether its batches have `ANNOTATIONS`."""
         return False
+
+    @property
+    def grouped(self) -> bool:
+        """Whether its batches have `GROUPS`."""
+        return getattr(self, "group", None) is not None
 
     @property
     def paired(self) -> bool:
@@ -79,23 +101,23 @@ class DataSet(Preparation):
         return False
 
     def class_names(self) -> list[str]:
-        """From label 0, where the data names them all."""
+        """Return the class names from label 0, where the data names them all."""
         return []
 
     def categories(self) -> dict[int, str]:
-        """The names of its boxes' classes, by their ids. Empty if those are the model's own numbers."""
+        """Return the names of its boxes' classes, by their ids. Empty if those are the model's own numbers."""
         return {}
 
     def some_labels(self, inputs: Signature) -> Array | None:
-        """Enough of its labels to show what form they have."""
+        """Return enough of its labels to show what form they have."""
         return next(self.batches(inputs)).labels if self.labelled else None
 
     def outline(self) -> list[dict[str, Any]]:
-        """The inputs that the data implies, for exporting a model that gives no example. A name may be empty."""
+        """Return the inputs that the data implies, for exporting a model that gives no example. A name may be empty."""
         return []
 
     def staging(self) -> Implied | None:
-        """A step that must write the samples to a file first. `stored_in` then says where."""
+        """Return a step that must write the samples to a file first. `stored_in` then says where."""
         return None
 
     def stored_in(self, folder: Path) -> Self:
@@ -117,21 +139,22 @@ class DataSet(Preparation):
         return first if isinstance(first, int) else self.batch_size or DEFAULT_BATCH
 
     def batches(self, inputs: Signature) -> Iterator[Batch]:
-        """Batches with exactly the model's inputs, in its types, and all finite."""
+        """Yield batches with exactly the model's inputs, in its types, and all finite."""
         start = 0
         for batch in self.read(inputs):
-            checked = self.conformed(batch, inputs, start)
+            with self._named_in_errors():
+                checked = conform(batch, inputs, start)
             yield checked
-            start += next((len(array) for array in checked.feed.values() if array.ndim), 1)
+            start += batch_size(checked.feed)
         if not start:
             raise self.error("there are no samples in it.")
 
     def measures(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
-        """Each batch's input shapes, which a profile must cover."""
+        """Yield each batch's input shapes, which a profile must cover."""
         return (profiles.measure(batch.feed, inputs) for batch in self.batches(inputs))
 
-    def chosen(self, count: int, labels: Array | None = None) -> Array:
-        """The indices that `part` and `limit` keep, of `count` samples. With `labels`, `limit` is stratified."""
+    def choose_rows(self, count: int, labels: Array | None = None) -> Array:
+        """Return the indices that `part` and `limit` keep, of `count` samples. With `labels`, `limit` is stratified."""
         rows = np.arange(count)
         if self.part is not None:
             start, end = (round(share * count) for share in self.part)

@@ -3,65 +3,42 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from optimizer.data.tables import json_records
-from optimizer.errors import InputError, suggest
-from optimizer.storage.files import read_text
+from optimizer.runtime.entities import TAG, entity_runs
+from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime.files import read_text
 
 CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
-_TAG = re.compile(r"O|[BIESLU][-_]\S+")
 _SNIFFED_LINES = 200
 
 
 @dataclass(frozen=True)
-class Entry:
+class AnnotatedText:
     # Its line, or its id.
     place: str
     # A text, or a question and its context.
     item: str | tuple[str, str]
     # `{"entities": [[start, end, label], ...]}` or `{"answers": [text, ...]}`. None if it has no annotations.
-    truth: dict[str, Any] | None
+    annotations: dict[str, Any] | None
 
 
-class Run(NamedTuple):
-    """Tags `first` to `last`, inclusive, which make one entity."""
-
-    first: int
-    last: int
-    label: str
-
-
-def entity_runs(tags: Sequence[str]) -> list[Run]:
-    """Of tags in IOB1, IOB2, BIOES or BILOU, or with no prefix at all."""
-    runs: list[Run] = []
-    is_open = False
-    for index, tag in enumerate(tags):
-        prefix, label = (tag[0], tag[2:]) if _TAG.fullmatch(tag) else ("I", tag)
-        if prefix in "IEL" and is_open and runs[-1].label == label:
-            runs[-1] = Run(runs[-1].first, index, label)
-        elif prefix != "O":
-            runs.append(Run(index, index, label))
-        is_open = prefix in "BI"
-    return runs
-
-
-def _tagged(place: str, words: Sequence[str], tags: Sequence[str] | None) -> Entry:
+def _tagged(place: str, words: Sequence[str], tags: Sequence[str] | None) -> AnnotatedText:
     starts = [0, *accumulate(len(word) + 1 for word in words)]
     entities = [[starts[run.first], starts[run.last + 1] - 1, run.label] for run in entity_runs(tags or ())]
-    return Entry(place, " ".join(words), None if tags is None else {"entities": entities})
+    return AnnotatedText(place, " ".join(words), None if tags is None else {"entities": entities})
 
 
 def _conll_rows(text: str) -> Iterator[tuple[int, list[str]]]:
     """Each line's number and cells. The cells are empty between sentences."""
     for number, line in enumerate(text.split("\n"), 1):
         cells = [cell.strip() for cell in line.strip().split("\t")] if "\t" in line.strip() else line.split()
-        comment = line.startswith("#") and not any(map(_TAG.fullmatch, cells[1:]))
+        comment = line.startswith("#") and not any(map(TAG.fullmatch, cells[1:]))
         if not comment:
             yield number, [] if line.startswith("-DOCSTART-") else cells
 
@@ -69,7 +46,7 @@ def _conll_rows(text: str) -> Iterator[tuple[int, list[str]]]:
 def _tag_column(rows: Sequence[list[str]]) -> int | None:
     """The last that holds only tags. CoNLL-2003 has the chunks' tags before the entities'."""
     columns = range(1, min(map(len, rows), default=0))
-    return max((column for column in columns if all(_TAG.fullmatch(row[column]) for row in rows)), default=None)
+    return max((column for column in columns if all(TAG.fullmatch(row[column]) for row in rows)), default=None)
 
 
 def is_conll(path: Path) -> bool:
@@ -77,16 +54,16 @@ def is_conll(path: Path) -> bool:
         return True
     top = "\n".join(read_text(path).split("\n", _SNIFFED_LINES)[:_SNIFFED_LINES])
     rows = [cells for _, cells in _conll_rows(top) if cells]
-    return 2 * sum(any(map(_TAG.fullmatch, row[1:])) and len(row) < 12 for row in rows) > len(rows)
+    return 2 * sum(any(map(TAG.fullmatch, row[1:])) and len(row) < 12 for row in rows) > len(rows)
 
 
-def read_conll(path: Path) -> list[Entry]:
+def read_conll(path: Path) -> list[AnnotatedText]:
     rows = list(_conll_rows(read_text(path)))
     filled = [cells for _, cells in rows if cells]
     column = _tag_column(filled)
     usual = _tag_column(filled[:1])
     if filled and (column is None or (usual is not None and column < usual)):
-        line = next(n for n, row in rows if row and not _TAG.fullmatch("".join(row[usual or 1 :][:1])))
+        line = next(n for n, row in rows if row and not TAG.fullmatch("".join(row[usual or 1 :][:1])))
         raise InputError(
             f"{path}:{line}: this line has no tag such as `O` or `B-PER` after its word. "
             "Give each word a line, with a blank line between sentences."
@@ -107,12 +84,12 @@ def _answers(given: Any) -> dict[str, Any]:
     return {"answers": list(dict.fromkeys(each if isinstance(each, str) else each["text"] for each in texts))}
 
 
-def read_squad(path: Path) -> list[Entry]:
+def read_squad(path: Path) -> list[AnnotatedText]:
     try:
         paragraphs = (part for article in json.loads(read_text(path))["data"] for part in article["paragraphs"])
         asked = [(each, paragraph["context"]) for paragraph in paragraphs for each in paragraph["qas"]]
         return [
-            Entry(
+            AnnotatedText(
                 str(each.get("id", number)),
                 (each["question"].strip(), context + ""),
                 _answers(each["answers"]) if "answers" in each else None,
@@ -143,11 +120,11 @@ def _span(given: Any, text: str) -> list[Any]:
     return [start, end, str(label)]
 
 
-def _nested_entry(place: str, texts: Sequence[Any], given: Any, classes: Sequence[str]) -> Entry:
+def _nested_entry(place: str, texts: Sequence[Any], given: Any, classes: Sequence[str]) -> AnnotatedText:
     if len(texts) == 2:
-        return Entry(place, (texts[0].strip(), texts[1] + ""), None if given is None else _answers(given))
+        return AnnotatedText(place, (texts[0].strip(), texts[1] + ""), None if given is None else _answers(given))
     if isinstance(text := texts[0], str):
-        return Entry(place, text, {"entities": [_span(each, text) for each in given]})
+        return AnnotatedText(place, text, {"entities": [_span(each, text) for each in given]})
     if given is not None and len(given) != len(text):
         raise ValueError(f"it has {len(text)} words and {len(given)} tags")
     if any(isinstance(tag, int) and tag not in range(len(classes)) for tag in given or ()):
@@ -155,7 +132,7 @@ def _nested_entry(place: str, texts: Sequence[Any], given: Any, classes: Sequenc
     return _tagged(place, text, given and [classes[tag] if isinstance(tag, int) else tag for tag in given])
 
 
-def read_nested(path: Path, columns: Sequence[str], label: str | None, classes: Sequence[str]) -> list[Entry]:
+def read_nested(path: Path, columns: Sequence[str], label: str | None, classes: Sequence[str]) -> list[AnnotatedText]:
     entries = []
     for number, record in json_records(path):
         if missing := [name for name in filter(None, (*columns, label)) if name.strip().casefold() not in record]:

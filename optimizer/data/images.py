@@ -4,50 +4,34 @@ from __future__ import annotations
 
 import base64
 import io
-import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from pydantic import NonNegativeInt, model_validator
 
+from optimizer.core.options import InputPath
 from optimizer.data import annotations as annotation_files
-from optimizer.data import decoding, tables
 from optimizer.data import masks as mask_files
+from optimizer.data import tables
 from optimizer.data.annotations import YAML_SUFFIXES, TrueBoxes
-from optimizer.data.base import GROUPS, NAMES, TRUTH, DataSet
-from optimizer.data.preparation import Batch
-from optimizer.data.preprocessing import PLACEMENTS, Placement, Preprocessing
-from optimizer.errors import InputError
-from optimizer.frameworks.companions import Companions
-from optimizer.options import InputPath
-from optimizer.storage import digests
-from optimizer.system.lazy import np
-from optimizer.tensors.arrays import Array
-from optimizer.tensors.signature import Signature, Tensor
+from optimizer.data.folders import class_folders, files_with, folder_classes, folder_labels
+from optimizer.data.preprocessing import ImageOptions
+from optimizer.data.raw import Listing, RawDataSet
+from optimizer.frameworks.model_files import ModelFiles
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import image_files
+from optimizer.runtime.preprocess.images import same_proportions
+from optimizer.runtime.tensors import Array, Signature, Tensor
 
 EXTENSIONS = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
-_PICTURE_SIDE = 256
+_PICTURE_SIDE, _DEPTH_PROBES = 256, 8
 _UNREAD_EXTENSIONS = frozenset({".avif", ".dcm", ".exr", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jxl", ".pnm"})
 
 
-@dataclass(frozen=True)
-class _Listing:
-    files: list[Path]
-    labels: Array | None = None
-    groups: list[str] | None = None
-    boxes: list[TrueBoxes] | None = None
-    categories: Mapping[int, str] = field(default_factory=dict)
-    masks: list[Path] | None = None
-
-
-def _images_in(folder: Path) -> list[Path]:
-    files = (path for path in digests.files_in(folder) if path.suffix.lower() in EXTENSIONS)
-    return [path for path in files if "__MACOSX" not in path.parts]
-
-
-class Images(DataSet, Preprocessing):
+class Images(RawDataSet):
     images: InputPath
     """The folder. Files that are not images by their extension are passed over."""
     classes: InputPath | dict[str, NonNegativeInt] | None = None
@@ -69,7 +53,7 @@ class Images(DataSet, Preprocessing):
     colors: tuple[mask_files.Color, ...] | None = None
     """The RGB colour of each class in `masks`, from class 0. Without it, a class is a grey or an index in a palette."""
 
-    raw: ClassVar[bool] = True
+    preprocessing: ImageOptions
 
     @model_validator(mode="before")
     @classmethod
@@ -105,30 +89,26 @@ class Images(DataSet, Preprocessing):
 
     @property
     def adapts(self) -> bool:  # type: ignore[override]
-        return not (self.resize or self.crop or self.letterbox or self.max_side)
+        settings = self.preprocessing.build()
+        return not (settings.resize or settings.crop or settings.letterbox or settings.max_side)
 
-    def completed(self, model: Companions) -> Self:
+    def completed(self, model: ModelFiles) -> Self:
         update = {}
         if self.classes is None and not self.annotated:
-            named = self._table().columns[self.label] if self.labels else self._folders(self._files())
+            named = self._table().columns[self.label] if self.labels else class_folders(self.images, self._files())
             wanted = {name.strip() for name in named if not name.strip().isdecimal()}
             known = {name.casefold(): n for n, name in enumerate(model.classes())} if wanted else {}
             if wanted and all(name.casefold() in known for name in wanted):
                 update["classes"] = {name: known[name.casefold()] for name in sorted(wanted)}
-        return super().completed(model).revised(update)
+        return super().completed(model).model_copy(update=update)
 
     def _files(self) -> list[Path]:
-        files = _images_in(self.images)
+        files = files_with(self.images, EXTENSIONS)
         if self.masks and self.masks.is_relative_to(self.images):
             files = sorted(set(files) - set(self._mask_files(self.masks)))
         if not files:
             raise self.error(f"there are no images in {self.images} ({', '.join(sorted(EXTENSIONS))}).")
         return files
-
-    def _folders(self, files: list[Path]) -> list[str]:
-        """Each file's class folder. Empty unless every file has one."""
-        nested = all(path.parent != self.images for path in files)
-        return [path.relative_to(self.images).parts[0] for path in files] if nested else []
 
     def _stray(self, files: list[Path]) -> str | None:
         """Says which images lie beside sub-folders of images, which then give no labels."""
@@ -144,26 +124,45 @@ class Images(DataSet, Preprocessing):
         except InputError:
             # The step that reads the data reports it.
             return self._folder_warnings()
-        found = self._folder_warnings() + self.depth_warnings(files)
+        found = self._folder_warnings() + self._depth_warnings(files)
         if self.masks and (bare := sorted(set(self._files()) - set(files))):
             found.append(f"images that have no mask are left out ({len(bare)}, such as {bare[0].name})")
         return found
 
+    def _depth_warnings(self, files: Sequence[Path]) -> list[str]:
+        """Warn of 16-bit files that use 12 bits or fewer. A cached run asks too, so only a few are read."""
+        if self.preprocessing.build().pixel_range:
+            return []
+        probed, brightest = files[:: len(files) // _DEPTH_PROBES + 1], 0
+        for path in probed:
+            try:
+                peak = image_files.peak_of_16_bits(path)
+            except InputError:
+                # It is reported if it is among the samples.
+                continue
+            if peak is None or peak >= 2**12:
+                return []
+            brightest = max(brightest, peak)
+        if not brightest:
+            return []
+        return [
+            f"the images have 16 bits, and {len(probed)} of them have no pixel above {brightest}, so they are read as "
+            "almost black. Say which values are black and white, as in `pixel_range: [0, 4095]`"
+        ]
+
     def _folder_warnings(self) -> list[str]:
         if self.labels or self.annotated:
             return []
-        every = [path for path in digests.files_in(self.images) if "__MACOSX" not in path.parts]
-        files = [path for path in every if path.suffix.lower() in EXTENSIONS]
-        found = []
-        if unread := [path for path in every if path.suffix.lower() in _UNREAD_EXTENSIONS]:
+        files, found = files_with(self.images, EXTENSIONS), []
+        if unread := files_with(self.images, _UNREAD_EXTENSIONS):
             name = unread[0].relative_to(self.images).as_posix()
             found.append(f"images in a format that is not read are left out ({len(unread)}, such as {name})")
         if stray := self._stray(files):
             found.append(f"{stray}, so no image has a label. If the folders are classes, move or remove it")
-        elif self.classes and not self._folders(files):
+        elif self.classes and not class_folders(self.images, files):
             found.append("`classes` labels nothing, since there are no class folders. Add them, or a `labels` table")
         elif not self.classes:
-            found += self._doubtful_ranks(set(self._folders(files)))
+            found += self._doubtful_ranks(set(class_folders(self.images, files)))
         return found
 
     def _doubtful_ranks(self, folders: set[str]) -> list[str]:
@@ -181,7 +180,7 @@ class Images(DataSet, Preprocessing):
 
     @property
     def labelled(self) -> bool:
-        return bool(self.labels or (not self.annotated and self._folders(self._files())))
+        return bool(self.labels or (not self.annotated and class_folders(self.images, self._files())))
 
     @property
     def annotated(self) -> bool:
@@ -197,11 +196,9 @@ class Images(DataSet, Preprocessing):
         if isinstance(self.classes, Path):
             listed = annotation_files.yolo_names if self.classes.suffix.lower() in YAML_SUFFIXES else tables.class_names
             return listed(self.classes)
-        folders = [] if self.classes or self.labels or self.annotated else sorted(set(self._folders(self._files())))
-        names = {number: name for name, number in (self.classes or {}).items()}
-        if names:
+        if names := {number: name for name, number in (self.classes or {}).items()}:
             return [names.get(number, str(number)) for number in range(max(names) + 1)]
-        return [] if all(map(str.isdecimal, folders)) else folders
+        return [] if self.labels or self.annotated else folder_classes(class_folders(self.images, self._files()))
 
     def _table(self) -> tables.Table:
         assert self.labels is not None
@@ -214,46 +211,53 @@ class Images(DataSet, Preprocessing):
             raise self.error(f"{place}: `{name}` is not a file in {self.images}. Correct or remove that entry.")
         return path
 
-    def _by_folder(self) -> _Listing:
+    def _list(self, files: Sequence[Path], labels: Array | None = None, **more: Any) -> Listing:
+        return Listing(files, [path.relative_to(self.images).as_posix() for path in files], labels, **more)
+
+    def _with_boxes(self, files: Sequence[Path], boxes: Sequence[TrueBoxes], names: Mapping[int, str]) -> Listing:
+        """Each box has its class's name beside it, where the data gives one."""
+
+        def annotations(row: int) -> dict[str, Any]:
+            return asdict(boxes[row]) | {"names": [names.get(int(box[4])) for box in boxes[row].rows]}
+
+        return self._list(files, annotations=annotations)
+
+    def _by_folder(self) -> Listing:
         files = self._files()
         if self.classes and (stray := self._stray(files)):
             raise self.error(f"{stray}, so `classes` cannot label it. Move it into one, or out of {self.images}.")
-        if not (folders := self._folders(files)):
-            return _Listing(files)
-        numbers = self._numbers() or {
-            folder: int(folder) if all(map(str.isdecimal, folders)) else rank
-            for rank, folder in enumerate(sorted(set(folders)))
-        }
+        if not (folders := class_folders(self.images, files)):
+            return self._list(files)
+        numbers = self._numbers() or folder_labels(folders)
         if unknown := [folder for folder in folders if folder not in numbers]:
             raise self.error(f"the folder `{unknown[0]}` is not listed in `classes`. Add it, or move it away.")
-        return _Listing(files, np.array([numbers[folder] for folder in folders]))
+        return self._list(files, np.array([numbers[folder] for folder in folders]))
 
-    def _by_table(self) -> _Listing:
+    def _by_table(self) -> Listing:
         table = self._table()
         rows = zip(table.lines, table.columns[self.column], strict=True)
         files = [self._located(name, f"{self.labels}:{line}") for line, name in rows]
-        groups = [cell.strip() for cell in table.columns[self.group]] if self.group else None
-        return _Listing(files, table.labels(self.label, self._numbers()), groups)
+        return self._list(files, table.labels(self.label, self._numbers()), groups=table.groups(self.group))
 
-    def _by_coco(self, path: Path) -> _Listing:
+    def _by_coco(self, path: Path) -> Listing:
         """With `classes`, a box has the number that its category has there, which is the model's own."""
         coco = annotation_files.read_coco(path)
         files = [self._located(name, str(path)) for name in coco.files]
         if not (numbers := self._numbers()):
-            return _Listing(files, boxes=coco.boxes, categories=coco.categories)
+            return self._with_boxes(files, coco.boxes, coco.categories)
         for row in (row for boxes in coco.boxes for row in boxes.rows):
             if (name := coco.categories.get(int(row[4]), str(row[4]))) not in numbers:
                 raise self.error(f"{path}: the category `{name}` is not listed in `classes`. Add it.")
             row[4] = numbers[name]
-        return _Listing(files, boxes=coco.boxes)
+        return self._with_boxes(files, coco.boxes, {})
 
     def _label_files(self, folder: Path) -> list[Path | None]:
         return annotation_files.yolo_files(folder, [path.relative_to(self.images) for path in self._files()])
 
-    def _by_yolo(self, folder: Path) -> _Listing:
+    def _by_yolo(self, folder: Path) -> Listing:
         names = self.categories()
         boxes = [annotation_files.read_yolo(path, len(names)) for path in self._label_files(folder)]
-        return _Listing(self._files(), boxes=boxes, categories=names)
+        return self._with_boxes(self._files(), boxes, names)
 
     def categories(self) -> dict[int, str]:
         if self.annotations and self.annotations.is_dir():
@@ -261,29 +265,47 @@ class Images(DataSet, Preprocessing):
         return annotation_files.read_coco(self.annotations).categories if self.annotations and not self.classes else {}
 
     def _mask_files(self, folder: Path) -> list[Path]:
-        return [path for path in _images_in(folder) if folder != self.images or mask_files.ENDING.search(path.stem)]
+        return [
+            path
+            for path in files_with(folder, EXTENSIONS)
+            if folder != self.images or mask_files.ENDING.search(path.stem)
+        ]
 
-    def _by_masks(self, folder: Path) -> _Listing:
+    def _masks_by_image(self, folder: Path) -> dict[Path, Path]:
         images = [path.relative_to(self.images) for path in self._files()]
         masks = [path.relative_to(folder) for path in self._mask_files(folder)]
-        if not (pairs := mask_files.paired(images, masks)):
+        if not (pairs := mask_files.pair_with_images(images, masks)):
             raise self.error(
                 f"{folder} has no mask for any image, such as {images[0].with_suffix('.png')} or "
                 f"{images[0].with_suffix('')}_mask.png. Rename them, or name the folder that holds them."
             )
-        return _Listing([self.images / name for name in pairs], masks=[folder / name for name in pairs.values()])
+        return {self.images / image: folder / mask for image, mask in pairs.items()}
+
+    def _by_masks(self, folder: Path) -> Listing:
+        images, masks = zip(*self._masks_by_image(folder).items(), strict=True)
+        return self._list(images, annotations=lambda row: self._read_mask(masks[row], images[row]))
+
+    def _read_mask(self, path: Path, image: Path) -> dict[str, str]:
+        with self._named_in_errors():
+            classes, (height, width) = mask_files.read(path, self.colors), image_files.upright_size(image)
+        if not same_proportions(classes.shape, (height, width)):
+            raise self.error(
+                f"{path} is {classes.shape[1]} x {classes.shape[0]}, and its image is {width} x {height}. "
+                "Give each mask the shape of its image."
+            )
+        return mask_files.encode(classes)
 
     def files_read(self, folder: Path) -> list[Path]:
         files = self._images_read() if folder == self.images else []
         if folder == self.annotations:
             files += filter(None, self._label_files(folder))
         if folder == self.masks:
-            files += self._by_masks(folder).masks or ()
+            files += self._masks_by_image(folder).values()
         return list(dict.fromkeys(files))
 
     def _images_read(self) -> list[Path]:
         if self.masks or (self.annotations and not self.annotations.is_dir()):
-            return self._listing().files
+            return list(self.listing().items)
         if self.labels:
             table = self._table()
             rows = zip(table.lines, table.columns[self.column], strict=True)
@@ -291,60 +313,23 @@ class Images(DataSet, Preprocessing):
         return self._files()
 
     def outline(self) -> list[dict[str, Any]]:
-        if self.size is None:
+        if (size := (settings := self.preprocessing.build()).size) is None:
             return []
-        shape = ("batch", *self.size, 3) if self.layout == "nhwc" else ("batch", 3, *self.size)
+        shape = ("batch", *size, 3) if settings.layout == "nhwc" else ("batch", 3, *size)
         return [Tensor("", "float32", shape).to_json()]
 
-    def _listing(self) -> _Listing:
+    def listing(self) -> Listing:
         if self.annotations:
             return self._by_yolo(self.annotations) if self.annotations.is_dir() else self._by_coco(self.annotations)
         if self.masks:
             return self._by_masks(self.masks)
         return self._by_table() if self.labels else self._by_folder()
 
-    def some_labels(self, inputs: Signature) -> Array | None:
-        return self._listing().labels
-
-    def _truth(self, listing: _Listing, row: int, placement: Placement) -> Any:
-        if listing.boxes is not None:
-            return listing.boxes[row].placed(placement, listing.categories)
-        assert listing.masks is not None
-        try:
-            classes = mask_files.read(path := listing.masks[row], self.colors)
-        except decoding.UnusableImageError as error:
-            raise self.error(str(error)) from error
-        if not placement.has_shape_of(*classes.shape):
-            raise self.error(
-                f"{path} is {classes.shape[1]} x {classes.shape[0]}, and its image is {placement.width:g} x "
-                f"{placement.height:g}. Give each mask the shape of its image."
-            )
-        return mask_files.packed(classes)
-
-    def _described(self, batch: Batch, listing: _Listing, rows: Array) -> Batch:
-        """With what the listing says of its images."""
-        extras = {NAMES: np.array([listing.files[row].relative_to(self.images).as_posix() for row in rows])}
-        if listing.groups is not None:
-            extras[GROUPS] = np.array([listing.groups[row] for row in rows])
-        if self.annotated:
-            placed = zip(rows, batch.extras[PLACEMENTS], strict=True)
-            extras[TRUTH] = np.array([json.dumps(self._truth(listing, row, Placement(*at))) for row, at in placed])
-        return Batch(batch.feed, None if listing.labels is None else listing.labels[rows], batch.extras | extras)
-
-    def read(self, inputs: Signature) -> Iterator[Batch]:
-        listing = self._listing()
-        chosen = self.chosen(len(listing.files), listing.labels)
-        size = self.size_for(inputs)
-        for start in range(0, len(chosen), size):
-            rows = chosen[start : start + size]
-            for batch in self.prepare([listing.files[row] for row in rows], inputs):
-                count = len(batch.extras[PLACEMENTS])
-                yield self._described(batch, listing, rows[:count])
-                rows = rows[count:]
-
     def picture(self, name: str) -> dict[str, Any]:
         """For the report: the image's own `width` and `height`, and a small `jpeg` of it in base64."""
-        image = self._open(self.images / name, "RGB").convert("RGB")
+        image = image_files.decode(
+            self.images / name, "RGB", pixel_range=self.preprocessing.build().pixel_range
+        ).convert("RGB")
         size, file = {"width": image.width, "height": image.height}, io.BytesIO()
         image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
         image.save(file, "JPEG", quality=70)
@@ -352,4 +337,4 @@ class Images(DataSet, Preprocessing):
 
     def measures(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
         every = super().measures(inputs)
-        return every if self.size is None else iter([next(every)])
+        return every if self.preprocessing.build().size is None else iter([next(every)])

@@ -8,15 +8,15 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from optimizer.data.base import GROUPS, DataSet
-from optimizer.data.preparation import Batch
-from optimizer.errors import InputError, suggest
-from optimizer.options import InputPath, Paths, usercode
-from optimizer.options.implied import Implied
-from optimizer.system.lazy import np
-from optimizer.tensors import arrays
-from optimizer.tensors.feeds import batch_size
-from optimizer.tensors.signature import Signature
+from optimizer.core.options import InputPath, Paths, usercode
+from optimizer.core.options.implied import Implied
+from optimizer.core.tensors import arrays
+from optimizer.data.base import DataSet
+from optimizer.runtime.batching import batch_size
+from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import GROUPS, Batch
+from optimizer.runtime.tensors import Signature
 
 SAMPLES = "samples.arrays"
 

@@ -9,21 +9,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from optimizer.data import decoding
-from optimizer.errors import InputError
-from optimizer.system.lazy import np
-from optimizer.tensors.arrays import Array
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import image_files
+from optimizer.runtime.tensors import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Color = tuple[int, int, int]
-IGNORED = 255
 # What may follow the image's name in its mask's.
 ENDING = re.compile(r"[_.-](masks?|seg|segmentation|gt|labels?)$", re.IGNORECASE)
 
 
-def paired(images: Sequence[Path], masks: Sequence[Path]) -> dict[Path, Path]:
+def pair_with_images(images: Sequence[Path], masks: Sequence[Path]) -> dict[Path, Path]:
     """The mask of each image that has one. All paths are relative to their folders."""
     stems = {image.with_suffix("") for image in images}
     by_stem: dict[Path, Path] = {}
@@ -49,7 +48,7 @@ def read(path: Path, colors: Sequence[Color] | None) -> Array:
     """The number in each pixel: its index in a palette, its grey, or its place among `colors`."""
     from PIL import ImageOps
 
-    with decoding.opened(path) as stored:
+    with image_files.open_image(path) as stored:
         image = ImageOps.exif_transpose(stored)
         in_color = bool(colors) or image.mode not in ("1", "L", "P", "F", "I", "I;16", "I;16B")
         pixels = np.asarray(image.convert("RGB") if in_color else image)
@@ -68,19 +67,14 @@ def read(path: Path, colors: Sequence[Color] | None) -> Array:
 
 
 def as_png(image: Image) -> str:
-    """In base64."""
+    """Return the image as a PNG in base64."""
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def packed(classes: Array) -> dict[str, str]:
-    """As a sample's `truth`."""
+def encode(classes: Array) -> dict[str, str]:
+    """Return a mask as a sample's annotations."""
     from PIL import Image
 
     return {"mask": as_png(Image.fromarray(classes.astype(np.uint8 if classes.max() < 2**8 else np.uint16)))}
-
-
-def unpacked(truth: dict[str, str]) -> Array:
-    with decoding.opened(io.BytesIO(base64.b64decode(truth["mask"]))) as image:
-        return np.asarray(image).astype(np.int32)

@@ -9,13 +9,12 @@ from typing import Any
 
 from pydantic import model_validator
 
-from optimizer.data.base import NAMES, DataSet
-from optimizer.data.preparation import Batch
-from optimizer.options import InputPath
-from optimizer.storage import digests
-from optimizer.system.lazy import np
-from optimizer.tensors.arrays import Array
-from optimizer.tensors.signature import Signature, Tensor
+from optimizer.core.options import InputPath
+from optimizer.data.base import DataSet
+from optimizer.data.folders import class_folders, files_with, folder_classes, folder_labels
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import NAMES, Batch
+from optimizer.runtime.tensors import Array, Signature, Tensor
 
 
 class Npy(DataSet):
@@ -32,8 +31,7 @@ class Npy(DataSet):
         return self
 
     def files_read(self, folder: Path) -> list[Path]:
-        files = (path for path in digests.files_in(folder) if path.suffix.lower() == ".npy" and path != self.labels)
-        return [path for path in files if "__MACOSX" not in path.parts]
+        return [path for path in files_with(folder, [".npy"]) if path != self.labels]
 
     def _load(self, path: Path) -> Array:
         try:
@@ -42,23 +40,20 @@ class Npy(DataSet):
             raise self.error(f"{path} is not a readable .npy file ({error}). Write it with `numpy.save`.") from error
 
     def _folders(self) -> list[str]:
-        """Each file's class folder. Empty unless every file has one."""
-        parts = [path.relative_to(self.npy).parts for path in self.files_read(self.npy)] if self.npy.is_dir() else []
-        return [each[0] for each in parts] if all(len(each) > 1 for each in parts) else []
+        return class_folders(self.npy, self.files_read(self.npy)) if self.npy.is_dir() else []
 
     @property
     def labelled(self) -> bool:
         return bool(self.labels or self._folders())
 
     def class_names(self) -> list[str]:
-        folders = sorted(set(self._folders()))
-        return [] if self.labels or all(map(str.isdecimal, folders)) else folders
+        return [] if self.labels else folder_classes(self._folders())
 
     def _labels(self) -> Array | None:
         if self.labels:
             return self._load(self.labels)
-        names, folders = self.class_names(), self._folders()
-        return np.array([names.index(name) if names else int(name) for name in folders]) if folders else None
+        numbers = folder_labels(folders := self._folders())
+        return np.array([numbers[name] for name in folders]) if folders else None
 
     def outline(self) -> list[dict[str, Any]]:
         first = self._load(self.files_read(self.npy)[0])[None] if self.npy.is_dir() else self._load(self.npy)
@@ -82,7 +77,7 @@ class Npy(DataSet):
         def name(row: int) -> str:
             return files[row].relative_to(self.npy).as_posix() if files else f"{self.title(self.npy)}[{row}]"
 
-        chosen, size = self.chosen(len(whole), labels), self.size_for(inputs)
+        chosen, size = self.choose_rows(len(whole), labels), self.size_for(inputs)
         for start in range(0, len(chosen), size):
             for _, group in groupby(chosen[start : start + size], lambda row: sample(row).shape):
                 rows = list(group)

@@ -9,13 +9,12 @@ from contextlib import contextmanager
 from math import prod
 from typing import Any
 
-from optimizer.data.base import GROUPS, NAMES, DataSet
-from optimizer.data.preparation import Batch
-from optimizer.errors import suggest
-from optimizer.options import InputPath
-from optimizer.system.lazy import np
-from optimizer.tensors.arrays import Array
-from optimizer.tensors.signature import Signature, Tensor
+from optimizer.core.options import InputPath
+from optimizer.data.base import DataSet
+from optimizer.runtime.errors import suggest
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import GROUPS, NAMES, Batch, missing_input
+from optimizer.runtime.tensors import Array, Signature, Tensor
 
 
 class _Member:
@@ -81,7 +80,7 @@ class Npz(DataSet):
                     raise self.error(f"{self.npz.name} has no array `{name}` for {role}. {suggest(name, members)}")
             for tensor in inputs:
                 if tensor.name not in members:
-                    raise self.lacking(tensor, members)
+                    raise self.error(str(missing_input(tensor, members)))
             names = [tensor.name for tensor in inputs] + [self.label, self.group]
             counts = {name: members[name].shape[0] for name in names if name and members[name].shape}
             if len(set(counts.values())) > 1:
@@ -94,7 +93,7 @@ class Npz(DataSet):
             classes = None
             if self.label and self.limit and count and len(members[self.label].shape) == 1:
                 classes = members[self.label].rows(np.arange(count))
-            chosen = self.chosen(count, classes)
+            chosen = self.choose_rows(count, classes)
             for start in range(0, len(chosen), size):
                 rows = chosen[start : start + size]
                 feed = {tensor.name: members[tensor.name].rows(rows) for tensor in inputs}

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
+from optimizer.core.options import InputPath, Names
 from optimizer.data import tables
-from optimizer.data.base import GROUPS, NAMES, DataSet
-from optimizer.data.preparation import Batch
-from optimizer.errors import suggest
-from optimizer.options import InputPath, Names
-from optimizer.system.lazy import np
-from optimizer.tensors.arrays import Array, Feed
-from optimizer.tensors.signature import Signature, Tensor
+from optimizer.data.base import DataSet
+from optimizer.runtime.errors import suggest
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import GROUPS, NAMES, Batch, missing_input
+from optimizer.runtime.tensors import Array, Feed, Signature, Tensor
 
 
 class Parquet(DataSet):
@@ -48,7 +47,7 @@ class Parquet(DataSet):
         if len(inputs) > 1:
             if self.columns:
                 raise self.error("`columns` is for a model of one input. Name each column like the input it feeds.")
-            raise self.lacking(next(tensor for tensor in inputs if tensor.name not in names), names)
+            raise self.error(str(missing_input(next(t for t in inputs if t.name not in names), names)))
         # pandas stores an index that has no name under one of its own.
         rest = [name for name in names if name not in (self.label, self.group) and not name.startswith("__index")]
         return {inputs[0].name: list(self.columns or rest)}
@@ -74,7 +73,7 @@ class Parquet(DataSet):
         if not any(cell is None or isinstance(cell, str) for cell in cells):
             return np.array(cells)
         table = tables.Table(self.parquet, list(range(1, len(cells) + 1)), {"": list(map(str, cells))})
-        return table.labels("", {name: number for number, name in enumerate(self.classes)})
+        return table.labels("", self.classes)
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
         table = tables.read_parquet(self.parquet)
@@ -85,7 +84,7 @@ class Parquet(DataSet):
             (record,) = table.slice(row, 1).to_pylist()
             return row, {t.name: self._values(record, sources[t.name], t, row + 1) for t in inputs}
 
-        chosen, size = self.chosen(len(table), labels), self.size_for(inputs)
+        chosen, size = self.choose_rows(len(table), labels), self.size_for(inputs)
         for start in range(0, len(chosen), size):
             samples = map(sample, chosen[start : start + size].tolist())
             for _, group in groupby(samples, lambda each: [array.shape for array in each[1].values()]):

@@ -1,148 +1,97 @@
-"""From an image file to a model's input: decoding, resizing and normalising."""
+"""A data set's keys for its preprocessor, and how the model's files and its task fill in those that are left out."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import groupby
+import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
-from pydantic import Field, PositiveInt, model_validator
+from optimizer.core.options import Options, Paths
+from optimizer.core.options.derived import options_for, to_settings
+from optimizer.core.storage import remote
+from optimizer.core.system import tools
+from optimizer.frameworks.model_files import ModelFiles
+from optimizer.runtime import generation
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.preprocess import Preprocessor
+from optimizer.runtime.preprocess.audio import AudioPreprocessor, audio_input
+from optimizer.runtime.preprocess.images import ImagePreprocessor, image_input
+from optimizer.runtime.preprocess.text import TOKENIZER, TOKENIZER_CONFIG, TextPreprocessor, encoding_field
+from optimizer.runtime.tensors import Signature
 
-from optimizer.data import decoding
-from optimizer.data.preparation import Batch, Preparation
-from optimizer.frameworks.companions import Companions
-from optimizer.options import AnyCase, Numbers
-from optimizer.system import host
-from optimizer.system.lazy import np
-from optimizer.tensors.arrays import Array
-from optimizer.tensors.signature import Signature, Tensor
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-Size = PositiveInt | tuple[PositiveInt, PositiveInt]
-_DEPTH_PROBES = 8
-_PIXEL_MASK = "pixel_mask"
 # The model's own preprocessing fills in each of these groups, unless the recipe gives any option of it.
-OPTION_GROUPS = (
+_OPTION_GROUPS = (
     ("resize", "crop", "letterbox", "max_side", "multiple_of", "interpolation"),
     ("scale", "mean", "std"),
     ("color",),
 )
-# Among a batch's extras: each image's height and width as the model sees it, and the numbers of its `Placement`.
-FRAMES, PLACEMENTS = "frames", "placements"
+_AUDIO_CONFIG = "preprocessor_config.json"
+# In Transformers' config, the key of each of our settings.
+_AUDIO_KEYS = {"sampling_rate": "sampling_rate", "normalize": "do_normalize", "window": "n_fft", "hop": "hop_length"}
+# Each tokenizer is one of these sets of files. The first needs no more than the `tokenizers` package.
+_TOKENIZER_FORMS = (("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt"), ("spiece.model",))
 
 
-class Placement(NamedTuple):
-    """An image's own size, and where it lies in the model's input: its point (x, y) is at (x, y) * zoom + shift."""
+class PreprocessorOptions(Options):
+    """Which of its keys were given is known here, and not in the preprocessor that `build` returns."""
 
-    height: float
-    width: float
-    zoom_x: float
-    zoom_y: float
-    shift_x: float
-    shift_y: float
+    settings_type: ClassVar[type[Preprocessor]] = Preprocessor
 
-    def has_shape_of(self, height: float, width: float) -> bool:
-        """Whether the image is one of that size, or a resized copy of one."""
-        return abs(height * self.width - width * self.height) <= height + width + self.height + self.width
-
-    def moved(self, boxes: list[list[float]]) -> Array:
-        """Rows of x, y, width, height, class and crowd, moved from the image's own pixels to the input's."""
-        zoom = (self.zoom_x, self.zoom_y)
-        return np.asarray(np.reshape(boxes, (-1, 6)) * (*zoom, *zoom, 1, 1) + (self.shift_x, self.shift_y, 0, 0, 0, 0))
-
-    def restored(self, corners: Array) -> Array:
-        """Rows of x1, y1, x2, y2, moved from the input's pixels to the image's own."""
-        return np.asarray((corners - (self.shift_x, self.shift_y) * 2) / ((self.zoom_x, self.zoom_y) * 2))
-
-
-@dataclass(frozen=True)
-class Prepared:
-    pixels: Array
-    height: int
-    width: int
-    placement: Placement
-
-
-def _pair(size: Size) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else size
-
-
-def image_input(inputs: Signature) -> Tensor | None:
-    """The one input that takes images. None if there are others, but for a mask of the pixels that are not padding."""
-    found = [tensor for tensor in inputs if tensor.name != _PIXEL_MASK]
-    return found[0] if len(found) == 1 and (found[0].shape is None or len(found[0].shape) == 4) else None
-
-
-def _full_mask(tensor: Tensor, images: Sequence[Prepared]) -> Array:
-    """Images of different sizes share no batch, so none is padded."""
-    stated = (tensor.shape or ("?",) * 3)[1:]
-    sides = (
-        own if isinstance(own, int) else side
-        for own, side in zip(stated, (images[0].height, images[0].width), strict=False)
-    )
-    return np.ones((len(images), *sides), tensor.dtype)
-
-
-class Preprocessing(Preparation):
-    kind: ClassVar[str] = "images"
-
-    resize: Size | None = None
-    """The short side, or `[height, width]`. The default is the model's own, or else a fixed input's size."""
-    crop: Size | None = None
-    """A centre crop: one side, or `[height, width]`."""
-    letterbox: Size | None = None
-    """Fit the whole image into this size, centred, and fill the rest with `fill`."""
-    fill: int = Field(114, ge=0, le=255)
-    """The grey of the letterbox's margins."""
-    max_side: PositiveInt | None = None
-    """Shrink the image further if its long side would be above this."""
-    multiple_of: PositiveInt | None = None
-    """Round the resized height and width to a multiple of this."""
-    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest", "lanczos"], AnyCase] = "bilinear"
-    """The filter for resizing."""
-    pixel_range: tuple[float, float] | None = None
-    """The values of black and white in images of more than 8 bits, which become 0 and 255 with every level kept. Float,
-    signed and 32-bit images need it. Without it, a 16-bit image gives its high 8 bits."""
-    scale: float = Field(1 / 255, gt=0)
-    """Multiplies the 0 to 255 pixels, before `mean` and `std`. An integer input gets the pixels as they are."""
-    mean: Numbers = (0.0,)
-    """Subtracted from each channel."""
-    std: Numbers = (1.0,)
-    """Divides each channel."""
-    layout: Annotated[Literal["nchw", "nhwc"], AnyCase] | None = None
-    """The default is read from the model's input."""
-    color: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
-    """The order of the channels, and of `mean` and `std`. A one-channel input gets grey."""
-    guessed: bool = False
-    """These settings are a guess, and every run warns of that. `optimize init` writes it. Remove it to confirm them."""
-
-    @property
-    def packages(self) -> tuple[str, ...]:
-        return ("pillow",)
+    def build(self) -> Preprocessor:
+        return cast("Preprocessor", to_settings(self))
 
     @classmethod
-    def for_model(cls, model: Companions, inputs: Signature) -> Self | None:
+    def for_model(cls, model: ModelFiles, inputs: Signature) -> Self | None:
+        """Return the model's own, for a recipe whose data is arrays. None if it takes no items of this kind."""
+        return cls()
+
+    def completed(self, model: ModelFiles) -> Self:
+        """Return a copy with what the recipe left out filled in from the files that come with the model."""
+        return self
+
+    def with_defaults(self, options: Mapping[str, Any]) -> Self:
+        """Return a copy with what is still left out filled in from `options`."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return self.model_validate(self._left_out(options) | given)
+
+    def _left_out(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(options)
+
+    def guess(self, defaults: Mapping[str, Any], inputs: Signature) -> dict[str, Any]:
+        """Return the settings that neither the user nor the model has confirmed, given the task's `defaults`."""
+        return {}
+
+
+if TYPE_CHECKING:
+    _ImageKeys = PreprocessorOptions
+    _AudioKeys = PreprocessorOptions
+    _TextKeys = PreprocessorOptions
+else:
+    _ImageKeys, _AudioKeys, _TextKeys = (
+        options_for(kind, PreprocessorOptions) for kind in (ImagePreprocessor, AudioPreprocessor, TextPreprocessor)
+    )
+
+
+class ImageOptions(_ImageKeys):
+    def build(self) -> ImagePreprocessor:
+        return cast("ImagePreprocessor", to_settings(self))
+
+    @classmethod
+    def for_model(cls, model: ModelFiles, inputs: Signature) -> Self | None:
         shape = image.shape if (image := image_input(inputs)) else None
         if shape and len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
             return cls().completed(model)
         return None
 
     def _open_groups(self) -> list[tuple[str, ...]]:
-        return [group for group in OPTION_GROUPS if self.model_fields_set.isdisjoint(set(group) - {"interpolation"})]
+        return [group for group in _OPTION_GROUPS if self.model_fields_set.isdisjoint(set(group) - {"interpolation"})]
 
     def _left_out(self, options: Mapping[str, Any]) -> dict[str, Any]:
         keys = (key for group in self._open_groups() for key in group if key not in self.model_fields_set)
         return {key: options[key] for key in keys if key in options}
 
-    def with_defaults(self, options: Mapping[str, Any]) -> Self:
-        return self.revised(self._left_out(options))
-
-    def completed(self, model: Companions) -> Self:
+    def completed(self, model: ModelFiles) -> Self:
         # The default colour order is no reason to look for files.
         if any(group != ("color",) for group in self._open_groups()):
             return self.with_defaults(model.preprocessing())
@@ -150,7 +99,7 @@ class Preprocessing(Preparation):
 
     def guess(self, defaults: Mapping[str, Any], inputs: Signature) -> dict[str, Any]:
         settings = self.with_defaults(defaults)
-        if self.guessed or len(self._open_groups()) == len(OPTION_GROUPS):
+        if self.build().guessed or len(self._open_groups()) == len(_OPTION_GROUPS):
             keys = settings.model_fields_set - {"guessed"}
             keys |= (
                 {"scale", "mean", "std"} if (image_input(inputs) or inputs[0]).dtype.startswith("float") else {"color"}
@@ -159,122 +108,77 @@ class Preprocessing(Preparation):
             keys = set(self._left_out(defaults))
         return settings.model_dump(mode="json", include=keys)
 
-    @model_validator(mode="after")
-    def _usable(self) -> Preprocessing:
-        if not all(self.std):
-            raise ValueError("`std` holds a zero, and pixels are divided by it.")
-        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
-            raise ValueError("`pixel_range` is `[black, white]`, with the lower value first.")
-        if self.letterbox and (self.resize or self.crop or self.max_side or self.multiple_of):
-            raise ValueError("`letterbox` sets the size by itself. Remove `resize`, `crop`, `max_side`, `multiple_of`.")
-        return self
 
-    @property
-    def size(self) -> tuple[int, int] | None:
-        """The height and width of every image, where the options fix them."""
-        if fixed := self.letterbox or self.crop:
-            return _pair(fixed)
-        return self._resized(1, 1, ()) if isinstance(self.resize, tuple) else None
+class AudioOptions(_AudioKeys):
+    @classmethod
+    def for_model(cls, model: ModelFiles, inputs: Signature) -> Self | None:
+        listens = audio_input(inputs) and "sampling_rate" in model.settings(_AUDIO_CONFIG)
+        return cls().completed(model) if listens else None
 
-    def frame(self, tensor: Tensor) -> tuple[int, int] | None:
-        """The height and width of every image, where the options or the input fix them."""
-        shape = tensor.shape or ()
-        sides = [side for side in (shape[1:3] if self.channels_last(tensor) else shape[2:]) if isinstance(side, int)]
-        return self.size or ((sides[0], sides[1]) if len(sides) == 2 else None)
+    def completed(self, model: ModelFiles) -> Self:
+        config = model.settings(_AUDIO_CONFIG)
+        return self.with_defaults({ours: config[theirs] for ours, theirs in _AUDIO_KEYS.items() if theirs in config})
 
-    def channels_last(self, tensor: Tensor) -> bool:
-        shape = tensor.shape or ("?", 3, "?", "?")
-        stated = tensor.pixels or self.layout == "nhwc"
-        return stated or (self.layout is None and shape[1] not in (1, 3) and shape[3] in (1, 3))
+    def guess(self, defaults: Mapping[str, Any], inputs: Signature) -> dict[str, Any]:
+        unconfirmed = to_settings(self).guessed or self.model_fields_set.isdisjoint(_AUDIO_KEYS)
+        return self.model_dump(include={"sampling_rate", "normalize"}) if unconfirmed else {}
 
-    def _open(self, item: Any, mode: str) -> Image:
+
+class TextOptions(_TextKeys):
+    tokenizer: str | None = None
+    """`hf://org/name`, a folder or a `tokenizer.json`. The default is the model's own."""
+    vocabulary: Paths = ()
+    """The tokenizer's files, which `tokenizer` fills in."""
+
+    @classmethod
+    def for_model(cls, model: ModelFiles, inputs: Signature) -> Self | None:
+        tokens = all(map(encoding_field, generation.prompt_inputs(inputs))) and tools.version("tokenizers")
+        return cls().completed(model) if tokens and _tokenizer_files(model) else None
+
+    def completed(self, model: ModelFiles) -> Self:
+        named = (
+            str(remote.localize(self.tokenizer)) if self.tokenizer and remote.is_url(self.tokenizer) else self.tokenizer
+        )
+        home = ModelFiles(named, model.folder) if named else model
+        if not (files := self.vocabulary or _tokenizer_files(home)):
+            raise InputError(
+                f"{home.reference} comes with no tokenizer. Name one: `tokenizer: hf://org/name`, or a folder."
+            )
+        vocabulary = tuple(path for path in (*files, home.file(TOKENIZER_CONFIG)) if path)
+        # A local tokenizer counts by its files' content, and not by where they lie.
+        return self.model_copy(
+            update={"vocabulary": vocabulary, "tokenizer": self.tokenizer if home.repository else None}
+        )
+
+    def build(self) -> TextPreprocessor:
+        tools.require(TextPreprocessor.packages, "text data")
+        first = self.vocabulary[0]
         try:
-            return decoding.decode(item, mode, pixel_range=self.pixel_range)
-        except decoding.UnusableImageError as error:
-            raise self.error(str(error)) from error
+            files = {path.name: path.read_bytes() for path in self.vocabulary[::-1] if path.name == TOKENIZER_CONFIG}
+            files[TOKENIZER] = _read_tokenizer(first, json.loads(files.get(TOKENIZER_CONFIG, "{}"))).to_str().encode()
+        except Exception as error:
+            raise InputError(f"the tokenizer in {first.parent} does not load: {error}") from error
+        return cast("TextPreprocessor", to_settings(self, files=files))
 
-    def depth_warnings(self, files: Sequence[Path]) -> list[str]:
-        """Of 16-bit files that use 12 bits or fewer. A cached run asks too, so only a few, evenly spread, are read."""
-        if self.pixel_range:
-            return []
-        probed, brightest = files[:: len(files) // _DEPTH_PROBES + 1], 0
-        for path in probed:
-            try:
-                peak = decoding.peak_of_16_bits(path)
-            except decoding.UnusableImageError:
-                # It is reported if it is among the samples.
-                continue
-            if peak is None or peak >= 2**12:
-                return []
-            brightest = max(brightest, peak)
-        if not brightest:
-            return []
-        return [
-            f"the images have 16 bits, and {len(probed)} of them have no pixel above {brightest}, so they are read as "
-            "almost black. Say which values are black and white, as in `pixel_range: [0, 4095]`"
-        ]
 
-    def _resized(self, height: int, width: int, sides: Any) -> tuple[int, int]:
-        if self.letterbox:
-            zoom = min(side / own for side, own in zip(_pair(self.letterbox), (height, width), strict=True))
-            return max(round(height * zoom), 1), max(round(width * zoom), 1)
-        if isinstance(self.resize, tuple):
-            height, width = self.resize
-        elif self.resize:
-            height, width = (self.resize * side // min(height, width) for side in (height, width))
-        elif not self.crop and sides and all(isinstance(side, int) for side in sides):
-            return sides[0], sides[1]
-        zoom = min((self.max_side or np.inf) / max(height, width), 1)
-        step = self.multiple_of or 1
-        return max(round(height * zoom / step), 1) * step, max(round(width * zoom / step), 1) * step
+def _tokenizer_files(home: ModelFiles) -> tuple[Path, ...]:
+    forms = ([home.file(name) for name in form] for form in _TOKENIZER_FORMS)
+    return next((tuple(filter(None, form)) for form in forms if all(form)), ())
 
-    def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
-        """Each item is an image's path, a PIL image, or an array of its pixels in RGB."""
-        if (tensor := image_input(inputs)) is None:
-            listed = ", ".join(map(str, inputs))
-            raise self.error(f"images feed one input of four axes, and the model has {listed}. Use `npz` or `loader`.")
-        # A PIL image reads its file when it is first used, which two threads must not do at once.
-        with ThreadPoolExecutor(min(host.cores(), 8) if all(map(decoding.is_path, items)) else 1) as pool:
-            prepared = list(pool.map(lambda item: self.prepare_one(item, tensor), items))
-        # Images of different sizes cannot share a batch.
-        for _, group in groupby(prepared, key=lambda image: image.pixels.shape):
-            images = list(group)
-            extras = {
-                FRAMES: np.array([(image.height, image.width) for image in images]),
-                PLACEMENTS: np.array([image.placement for image in images], float),
-            }
-            feed = {mask.name: _full_mask(mask, images) for mask in inputs if mask.name == _PIXEL_MASK}
-            yield Batch({tensor.name: np.stack([image.pixels for image in images])} | feed, extras=extras)
 
-    def prepare_one(self, item: Any, tensor: Tensor) -> Prepared:
-        from PIL import Image
+def _read_tokenizer(first: Path, settings: dict[str, Any]) -> Any:
+    import tokenizers
 
-        shape = tensor.shape or ("?", 3, "?", "?")
-        last = self.channels_last(tensor)
-        channels, *sides = (shape[3], *shape[1:3]) if last else shape[1:]
-        original = self._open(item, "L" if channels == 1 else "RGB")
-        height, width = self._resized(original.height, original.width, sides)
-        image = original.resize((width, height), Image.Resampling[self.interpolation.upper()])
-        zoom = (width / original.width, height / original.height)
-        shift = (0, 0)
-        if frame := self.letterbox or self.crop:
-            height, width = _pair(frame)
-            shift = (-round((image.width - width) / 2), -round((image.height - height) / 2))
-            canvas = Image.new(image.mode, (width, height), (self.fill if self.letterbox else 0,) * len(image.mode))
-            canvas.paste(image, shift)
-            image = canvas
-        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-        if image.mode == "F":
-            # Filters overshoot, which 8-bit pixels cannot.
-            pixels = pixels.clip(0, 255).repeat(1 if channels == 1 else 3, axis=0)
-            if not tensor.dtype.startswith("float"):
-                pixels = np.rint(pixels).astype(np.uint8)
-        if self.color == "bgr" and not tensor.pixels:
-            pixels = pixels[::-1]
-        if not {len(self.mean), len(self.std)} <= {1, len(pixels)}:
-            raise self.error(f"`mean` and `std` need 1 or {len(pixels)} values for the model's input {tensor}.")
-        if tensor.dtype.startswith("float"):
-            mean, std = (np.array(values, np.float32)[:, None, None] for values in (self.mean, self.std))
-            pixels = (pixels.astype(np.float32, order="C") * np.float32(self.scale) - mean) / std
-        placement = Placement(original.height, original.width, *zoom, *shift)
-        return Prepared(pixels.transpose(1, 2, 0) if last else pixels, height, width, placement)
+    if first.name == "vocab.txt":
+        return tokenizers.BertWordPieceTokenizer(str(first), lowercase=settings.get("do_lower_case", True))
+    if first.suffix == ".json" and first.name != "vocab.json":
+        return tokenizers.Tokenizer.from_file(str(first))
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(first.parent).backend_tokenizer
+
+
+def model_preprocessing(model: ModelFiles, inputs: Signature) -> PreprocessorOptions:
+    """Return the first kind that the model takes, with the settings that its files state."""
+    kinds: tuple[type[PreprocessorOptions], ...] = (ImageOptions, AudioOptions, TextOptions, PreprocessorOptions)
+    return next(filter(None, (kind.for_model(model, inputs) for kind in kinds)))

@@ -7,14 +7,14 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
+from optimizer.core.options import Options
+from optimizer.core.tensors import feeds
+from optimizer.core.tensors.profiles import Sizes
 from optimizer.data.base import DataSet
-from optimizer.data.preparation import Batch
-from optimizer.errors import suggest
-from optimizer.options import Options
-from optimizer.system.lazy import np
-from optimizer.tensors import feeds
-from optimizer.tensors.profiles import Sizes
-from optimizer.tensors.signature import Signature
+from optimizer.runtime.errors import suggest
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import Batch
+from optimizer.runtime.tensors import Signature
 
 
 class RandomOptions(Options):

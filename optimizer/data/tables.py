@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from optimizer.errors import InputError, suggest
-from optimizer.storage.files import read_text
-from optimizer.system import tools
-from optimizer.system.lazy import np
-from optimizer.tensors.arrays import Array
+from optimizer.core.system import tools
+from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime.files import read_text
+from optimizer.runtime.lazy import np
+from optimizer.runtime.tensors import Array
 
 _SEPARATORS = "\t,;|"
 # Titles and notes above the header are passed over, up to this many rows.
@@ -33,9 +33,13 @@ class Table:
     columns: dict[str, list[str]]
     separator: str | None = None
 
-    def labels(self, name: str, classes: Mapping[str, int]) -> Array:
+    def groups(self, name: str | None) -> list[str] | None:
+        return [cell.strip() for cell in self.columns[name]] if name else None
+
+    def labels(self, name: str, classes: Mapping[str, int] | Sequence[str]) -> Array:
         """Class numbers or scores, with a decimal point or comma. A name is looked up in `classes`."""
-        numbers = {_key(label): number for label, number in classes.items()}
+        numbered = classes.items() if isinstance(classes, Mapping) else zip(classes, range(len(classes)), strict=True)
+        numbers = {_key(label): number for label, number in numbered}
         values: list[float] = []
         numerals = {}
         for line, cell in zip(self.lines, self.columns[name], strict=True):

@@ -3,36 +3,28 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
+from optimizer.core.options import AnyCase, InputPath, Names
 from optimizer.data import corpora, tables
-from optimizer.data.base import GROUPS, NAMES, TRUTH, DataSet
-from optimizer.data.corpora import Entry
-from optimizer.data.preparation import ITEMS, Batch
-from optimizer.data.tokenizing import Tokenizing
-from optimizer.errors import InputError
-from optimizer.frameworks.companions import Companions
-from optimizer.options import AnyCase, InputPath, Names
-from optimizer.system.lazy import np
-from optimizer.tensors import generation
-from optimizer.tensors.arrays import Array
-from optimizer.tensors.signature import Signature, Tensor
+from optimizer.data.corpora import AnnotatedText
+from optimizer.data.preprocessing import TextOptions
+from optimizer.data.raw import Listing, RawDataSet
+from optimizer.frameworks.model_files import ModelFiles
+from optimizer.runtime import generation
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import ANNOTATIONS, Batch, Preprocessor
+from optimizer.runtime.preprocess.text import TextPreprocessor
+from optimizer.runtime.tensors import Array, Signature, Tensor
 
 _LINE = "text"
 
 
-@dataclass(frozen=True)
-class _Listing:
-    entries: list[Entry]
-    labels: Array | None = None
-    groups: list[str] | None = None
-
-
-class Text(DataSet, Tokenizing):
+class Text(RawDataSet):
     text: InputPath
     """A CSV, TSV, Parquet or JSON Lines file. Without `column`: plain lines, CoNLL columns, or SQuAD's JSON."""
     column: Names = Field((), max_length=2)
@@ -49,7 +41,8 @@ class Text(DataSet, Tokenizing):
     group: str | None = None
     """The column that `slices: group` divides the samples by. For reranking, the query's id."""
 
-    raw: ClassVar[bool] = True
+    preprocessing: TextOptions
+
     adapts: ClassVar[bool] = True
 
     @model_validator(mode="after")
@@ -92,7 +85,7 @@ class Text(DataSet, Tokenizing):
             return ["`classes` labels nothing. Name the column of labels with `label`"]
         return []
 
-    def completed(self, model: Companions) -> Self:
+    def completed(self, model: ModelFiles) -> Self:
         # Data sets number their tags otherwise than models do, so those are never guessed.
         classes = self.classes or (model.classes() if self.labelled else ())
         return super().completed(model).model_copy(update={"classes": classes})
@@ -103,7 +96,7 @@ class Text(DataSet, Tokenizing):
     def outline(self) -> list[dict[str, Any]]:
         return [Tensor(name, "int64", ("batch", "sequence")).to_json() for name in ("input_ids", "attention_mask")]
 
-    def _by_table(self) -> _Listing:
+    def _by_table(self) -> Listing:
         groups = [self.group] if self.group else []
         wanted = [*self.column, *filter(None, [self.label, self.target]), *groups]
         table = tables.read(self.text, wanted, nested=groups) if self.column else tables.read_lines(self.text, _LINE)
@@ -113,53 +106,49 @@ class Text(DataSet, Tokenizing):
             if not "".join(cells).strip():
                 raise self.error(f"{self.text}:{line}: this row has no text. Remove it, as well as any row of totals.")
             truth = {"text": table.columns[self.target][row]} if self.target else None
-            entries.append(Entry(str(line), cells[0] if len(cells) == 1 else (cells[0], cells[1]), truth))
-        labels = table.labels(self.label, {name: n for n, name in enumerate(self.classes)}) if self.label else None
-        return _Listing(entries, labels, [cell.strip() for cell in table.columns[self.group]] if self.group else None)
+            entries.append(AnnotatedText(str(line), cells[0] if len(cells) == 1 else (cells[0], cells[1]), truth))
+        labels = table.labels(self.label, self.classes) if self.label else None
+        return self._list(entries, labels, table.groups(self.group))
 
-    def _listing(self) -> _Listing:
+    def _list(
+        self, texts: Sequence[AnnotatedText], labels: Array | None = None, groups: list[str] | None = None
+    ) -> Listing:
+        names = [f"{self.title(self.text)}:{text.place}" for text in texts]
+        annotated = all(text.annotations is not None for text in texts)
+        return Listing(
+            [text.item for text in texts],
+            names,
+            labels,
+            groups,
+            (lambda row: texts[row].annotations) if annotated else None,
+        )
+
+    def listing(self) -> Listing:
         match self._form:
             case "squad":
-                return _Listing(corpora.read_squad(self.text))
+                return self._list(corpora.read_squad(self.text))
             case "conll":
-                return _Listing(corpora.read_conll(self.text))
+                return self._list(corpora.read_conll(self.text))
             case "nested":
                 entries = corpora.read_nested(self.text, self.column, self.label, self.classes)
                 groups = tables.read(self.text, [self.group], nested=[self.group]) if self.group else None
-                return _Listing(entries, groups=groups.columns[self.group or ""] if groups else None)
+                return self._list(entries, groups=groups.groups(self.group) if groups else None)
         return self._by_table()
 
-    def some_labels(self, inputs: Signature) -> Array | None:
-        return self._listing().labels if self.labelled else None
+    def _samples(self, listing: Listing) -> tuple[Array, Sequence[Any]]:
+        rows, items = super()._samples(listing)
+        return (
+            (rows.repeat(2), [text for pair in items for text in pair]) if self.pairs == "separate" else (rows, items)
+        )
 
-    def _described(self, batch: Batch, listing: _Listing, rows: Array) -> Batch:
-        rows = rows[batch.extras[ITEMS]] if ITEMS in batch.extras else rows
-        entries = [listing.entries[row] for row in rows]
-        extras = {NAMES: np.array([f"{self.title(self.text)}:{entry.place}" for entry in entries])}
-        if listing.groups is not None:
-            extras[GROUPS] = np.array([listing.groups[row] for row in rows])
-        if all(entry.truth is not None for entry in listing.entries):
-            extras[TRUTH] = np.array([json.dumps(entry.truth) for entry in entries])
-        return Batch(batch.feed, None if listing.labels is None else listing.labels[rows], batch.extras | extras)
-
-    def _decoder_ids(self, entries: list[Entry]) -> Array:
-        """The targets, after a place for the token that the decoder starts with."""
-        encodings = self.tokenizer_for().encode_batch([(entry.truth or {})["text"] for entry in entries])
-        return np.array([[0, *encoding.ids] for encoding in encodings])[
-            :, : self.tokenizer_for().truncation["max_length"]
-        ]
-
-    def read(self, inputs: Signature) -> Iterator[Batch]:
-        listing = self._listing()
-        chosen = self.chosen(len(listing.entries), listing.labels)
-        samples: list[Any] = [listing.entries[row].item for row in chosen]
-        if self.pairs == "separate":
-            chosen = chosen.repeat(2)
-            samples = [text for pair in samples for text in pair]
-        size = self.size_for(inputs)
-        for start in range(0, len(samples), size):
-            (batch,) = self.prepare(samples[start : start + size], inputs)
-            rows = chosen[start : start + size]
-            if self.target and generation.cache(inputs):
-                batch.feed[generation.DECODER_IDS] = self._decoder_ids([listing.entries[row] for row in rows])
-            yield self._described(batch, listing, rows)
+    def _prepare(
+        self, preprocessor: Preprocessor, listing: Listing, rows: Array, items: Sequence[Any], inputs: Signature
+    ) -> Iterator[Batch]:
+        """A decoder also gets the targets, after a place for the token that it starts with."""
+        for batch in super()._prepare(preprocessor, listing, rows, items, inputs):
+            if self.target and generation.cache_inputs(inputs):
+                tokenizer = cast("TextPreprocessor", preprocessor).tokenizer()
+                targets = tokenizer.encode_batch([json.loads(each)["text"] for each in batch.extras[ANNOTATIONS]])
+                ids = np.array([[0, *target.ids] for target in targets])
+                batch.feed[generation.DECODER_IDS] = ids[:, : tokenizer.truncation["max_length"]]
+            yield batch

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
-from optimizer.options import InputPath, Names, Options, Paths
-from optimizer.tensors.arrays import Array, Feed
-from optimizer.tensors.signature import Signature
+from optimizer.core.options import InputPath, Names, Options, Paths
+from optimizer.runtime.tensors import Array, Feed, Signature
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from optimizer.errors import InputError
-from optimizer.storage import onnx_files
-from optimizer.system import tools
+from optimizer.core.storage import onnx_files
+from optimizer.core.system import tools
+from optimizer.runtime.errors import InputError
 
 # Where training loops keep the weights, beside the optimiser's state.
 _HOLDERS = ("state_dict", "model_state_dict", "model", "net", "module")

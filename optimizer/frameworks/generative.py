@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from optimizer.errors import InputError
 from optimizer.frameworks import InputSpec
-from optimizer.tensors.generation import DECODER_IDS, IDS, LOGITS, MASK, PAST, POSITIONS, present
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.generation import DECODER_IDS, IDS, LOGITS, MASK, PAST, POSITIONS, present
 
 _BATCH, _NEW, _PAST = 2, 3, 5
 

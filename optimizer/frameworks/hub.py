@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from optimizer.errors import InputError, SetupError, suggest
-from optimizer.system import tools
+from optimizer.core.system import tools
+from optimizer.runtime.errors import InputError, SetupError, suggest
 
 SCHEMES = ("hf", "timm")
 _CONFIG = "config.json"

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from optimizer.errors import InputError, suggest
 from optimizer.frameworks import Exported, InputSpec, Request, Runner, Source, generative, pytorch
-from optimizer.tensors.arrays import Array, Feed
+from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime.tensors import Array, Feed
 
 _TOKENS = InputSpec(shape=("batch", "sequence"), dtype="int64", example=(2, 16))
 _WAVEFORM = InputSpec(shape=("batch", "samples"), example=(2, 16000))

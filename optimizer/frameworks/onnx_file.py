@@ -7,12 +7,14 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from optimizer.core.storage import onnx_files
+from optimizer.core.storage.atomic import replacing
+from optimizer.core.system import host
+from optimizer.core.tensors.description import describe_model
 from optimizer.frameworks import Exported, Request
 from optimizer.frameworks.hub import Repository
-from optimizer.storage import digests, onnx_files
-from optimizer.storage.files import replacing
-from optimizer.system import host
-from optimizer.tensors import signature
+from optimizer.runtime import digests
+from optimizer.runtime.tensors import tensors_from_json
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -22,7 +24,7 @@ _LEAST_OPSET = 13
 
 
 def outline(path: Path) -> dict[str, Any]:
-    return signature.describe(onnx_files.parse(path))
+    return describe_model(onnx_files.parse(path))
 
 
 def _untie_axes(model: ir.Model) -> None:
@@ -51,7 +53,7 @@ def _with_weights(repository: Repository, path: Path, folder: Path) -> Path:
 
 def export(request: Request) -> Exported:
     from calibration.graphs import graph
-    from optimizer.tensors import feeds, trials
+    from optimizer.core.tensors import feeds, trials
 
     source, path = request.source, request.source.path
     assert path is not None
@@ -60,7 +62,7 @@ def export(request: Request) -> Exported:
         path = _with_weights(Repository(source.name, source.revision), path, copy)
     model, files = onnx_files.read(path)
     notes = {"framework": "onnx", "source_opset": graph.opset(model)}
-    inputs = signature.from_json(signature.describe(model)["inputs"])
+    inputs = tensors_from_json(describe_model(model)["inputs"])
     old = graph.opset(model) < _LEAST_OPSET
     free = any(isinstance(size, str) for tensor in inputs for size in (tensor.shape or ())[1:])
     check = trials.find(path, inputs) if old or free else None

@@ -14,14 +14,15 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs import graph
-from optimizer.errors import InputError, SetupError
+from optimizer.core.storage import onnx_files
+from optimizer.core.tensors import trials
+from optimizer.core.tensors.comparison import distance
+from optimizer.core.tensors.description import describe_model
 from optimizer.frameworks import Exported, Request, Runner, paddle_setup, paddle_weights
 from optimizer.frameworks.paddle_setup import Interpreter
 from optimizer.frameworks.sources import paddle_program
-from optimizer.storage import onnx_files
-from optimizer.tensors import signature, trials
-from optimizer.tensors.arrays import Array, Feed
-from optimizer.tensors.comparison import distance
+from optimizer.runtime.errors import InputError, SetupError
+from optimizer.runtime.tensors import Array, Feed, tensors_from_json
 
 _SCRIPT = Path(__file__).with_name("paddle_script.py")
 # The newest that both converters write.
@@ -68,7 +69,7 @@ def _attempt(
         model = onnx_files.read(path)[0]
     except InputError:
         return _failure_cause(converted)
-    trial = trials.find(path, signature.from_json(signature.describe(model)["inputs"]))
+    trial = trials.find(path, tensors_from_json(describe_model(model)["inputs"]))
     if trial is None:
         return "it wrote a model that ONNX Runtime cannot run"
     feed, outputs = trial

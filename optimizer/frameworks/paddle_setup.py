@@ -11,8 +11,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from optimizer.errors import SetupError
-from optimizer.storage import digests
+from optimizer.runtime import digests
+from optimizer.runtime.errors import SetupError
 
 # Paddle 3.3 breaks paddle2onnx 2.1, which also needs the last two without saying so.
 PACKAGES = ("paddlepaddle==3.2.2", "paddle2onnx==2.1.0", "packaging", "setuptools")

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs import graph
-from optimizer.errors import InputError
 from optimizer.frameworks import Exported, Runner
-from optimizer.tensors.arrays import Array, Feed
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.tensors import Array, Feed
 
 OUTPUT = "embedding"
 _MASK = "attention_mask"

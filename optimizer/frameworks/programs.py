@@ -10,8 +10,8 @@ import onnx_ir as ir
 import torch
 from torch.utils import _pytree
 
-from optimizer.errors import InputError
-from optimizer.tensors.arrays import Feed
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.tensors import Feed
 
 _DOMAIN = "org.pytorch"
 

@@ -16,11 +16,10 @@ from onnx_ir.passes import common
 from torch.utils import _pytree
 
 from calibration.graphs.graph import Editor
-from optimizer.errors import InputError, suggest
+from optimizer.core.tensors import feeds
 from optimizer.frameworks import Exported, ExportOptions, InputSpec, Request, Runner, programs
-from optimizer.tensors import feeds
-from optimizer.tensors.arrays import Array, Feed
-from optimizer.tensors.signature import Tensor
+from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime.tensors import Array, Feed, Tensor
 
 Axes = Mapping[str, Mapping[int, str]]
 

@@ -10,12 +10,13 @@ import onnx_ir as ir
 
 from calibration.graphs import graph
 from calibration.graphs.session import Session
-from optimizer.errors import InputError, suggest
+from optimizer.core.tensors import feeds
+from optimizer.core.tensors.comparison import distance
+from optimizer.core.tensors.description import describe_model
 from optimizer.frameworks import Exported, InputSpec
-from optimizer.tensors import feeds, signature
-from optimizer.tensors.arrays import Feed
-from optimizer.tensors.comparison import distance
-from optimizer.tensors.signature import Tensor, spell
+from optimizer.runtime.batching import run_batched
+from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime.tensors import Feed, Tensor, spell, tensors_from_json
 
 _SIZES = 3
 
@@ -81,7 +82,7 @@ def _check(
     old: ir.Model, new: ir.Model, inputs: list[Tensor], specs: Mapping[str, InputSpec], *, batched: bool
 ) -> Feed:
     """Returns inputs that `new` takes. If its batch is new, it must treat samples as `old` does, each by itself."""
-    own = signature.from_json(signature.describe(old)["inputs"])
+    own = tensors_from_json(describe_model(old)["inputs"])
     shapes = feeds.filled(inputs, 3, 64)
     for before, after in zip(own, inputs, strict=True):
         # A size that was fixed is one that the model is known to take.
@@ -97,7 +98,7 @@ def _check(
             resized = [
                 replace(a, shape=(*(a.shape or ())[:1], *(b.shape or ())[1:])) for a, b in zip(own, inputs, strict=True)
             ]
-            wanted = feeds.run_fitted(Session(_restated(old, resized, None)).run, feed, resized)
+            wanted = run_batched(Session(_restated(old, resized, None)).run, feed, resized)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:300]
         listed = ", ".join(f"{name} {spell(shape)}" for name, shape in shapes.items())
@@ -109,7 +110,7 @@ def _check(
 
 def override(exported: Exported, specs: Mapping[str, InputSpec]) -> Exported:
     old = graph.normalize(exported.model)
-    own = signature.from_json(signature.describe(old)["inputs"])
+    own = tensors_from_json(describe_model(old)["inputs"])
     names = [tensor.name for tensor in own]
     if unknown := [name for name in specs if name not in names]:
         raise InputError(f"export.inputs: the model has no input `{unknown[0]}`. {suggest(unknown[0], names)}")

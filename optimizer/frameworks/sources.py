@@ -5,11 +5,11 @@ from __future__ import annotations
 import zipfile
 from pathlib import Path
 
-from optimizer.errors import InputError
+from optimizer.core.options import locate, usercode
+from optimizer.core.system import tools
 from optimizer.frameworks import ExportOptions, Source, hub
-from optimizer.frameworks.companions import Companions
-from optimizer.options import locate, usercode
-from optimizer.system import tools
+from optimizer.frameworks.model_files import ModelFiles
+from optimizer.runtime.errors import InputError
 
 _TORCH = ("torch", "onnxscript")
 _TRANSFORMERS = ("transformers", *_TORCH)
@@ -36,7 +36,7 @@ def _is_torchscript(path: Path) -> bool:
         return False
 
 
-def _transformers(model: Companions, options: ExportOptions, path: Path | None) -> Source:
+def _transformers(model: ModelFiles, options: ExportOptions, path: Path | None) -> Source:
     """From its PyTorch weights, which the export can be checked against, or else from the ONNX file that it holds."""
     name, revision = (model.repository.name, model.repository.revision) if model.repository else (None, None)
     if options.file is None and all(map(tools.version, _TRANSFORMERS)) and any(map(model.has, _WEIGHTS)):
@@ -49,7 +49,7 @@ def _transformers(model: Companions, options: ExportOptions, path: Path | None) 
     return Source("onnx_file", ("onnx",), model.file(file), name, revision)
 
 
-def _folder(model: Companions, options: ExportOptions, path: Path) -> Source:
+def _folder(model: ModelFiles, options: ExportOptions, path: Path) -> Source:
     if paddle_program(path):
         return Source("paddle", (), path)
     if (path / "saved_model.pb").is_file():
@@ -61,7 +61,7 @@ def _folder(model: Companions, options: ExportOptions, path: Path) -> Source:
     raise InputError(f"{path} holds no kind of model that can be read. Give {_KINDS}.")
 
 
-def identify(model: Companions, options: ExportOptions) -> Source:
+def identify(model: ModelFiles, options: ExportOptions) -> Source:
     scheme, separator, _ = model.reference.partition("://")
     if separator and scheme not in hub.SCHEMES:
         raise InputError(f"`{scheme}://` is not a source of models. Give {_KINDS}.")

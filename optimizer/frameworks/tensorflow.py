@@ -10,11 +10,12 @@ from typing import Any
 import onnx_ir as ir
 
 from calibration.graphs import graph
-from optimizer.errors import InputError
+from optimizer.core.storage import onnx_files
+from optimizer.core.tensors import feeds
+from optimizer.core.tensors.description import describe_model
 from optimizer.frameworks import Exported, Request, Runner
-from optimizer.storage import onnx_files
-from optimizer.tensors import feeds, signature
-from optimizer.tensors.arrays import Array, Feed
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.tensors import Array, Feed, tensors_from_json
 
 _NEWEST_OPSET = 18
 Loaded = tuple[Callable[..., dict[str, Any]], list[Any]]
@@ -106,7 +107,7 @@ def export(request: Request) -> Exported:
         raise InputError(f"tf2onnx cannot convert these operators of {path.name}: {', '.join(odd)}. Replace them.")
     model = _named(model, [spec.name for spec in specs], names)
     checks: list[tuple[Feed, Feed]] = []
-    for feed in feeds.trial_feeds(signature.from_json(signature.describe(model)["inputs"])):
+    for feed in feeds.trial_feeds(tensors_from_json(describe_model(model)["inputs"])):
         try:
             checks.append((feed, {name: value.numpy() for name, value in function(*feed.values()).items()}))
         except tf.errors.OpError:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from optimizer.errors import InputError
 from optimizer.frameworks import Exported, InputSpec, Request, Runner, pytorch
+from optimizer.runtime.errors import InputError
 
 
 def _pretrained(request: Request) -> tuple[Any, dict[str, Any]]:

@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from torch.onnx._internal.exporter import _capture_strategies, _flags
 
-from optimizer.errors import InputError
+from optimizer.core.options import usercode
 from optimizer.frameworks import Exported, Request, Runner, checkpoints, pytorch
 from optimizer.frameworks.pytorch import Axes, Prepared
-from optimizer.options import usercode
-from optimizer.storage import digests
-from optimizer.tensors.signature import Signature
+from optimizer.runtime import digests
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.tensors import Signature
 
 # PyTorch's own operators. A program only names any other, so its text does not say what that computes.
 _NAMESPACES = ("aten", "prims", "onnx", "onnx_symbolic", "higher_order", "torchvision", "quantized_decomposed")

@@ -10,8 +10,8 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from optimizer.errors import InputError
 from optimizer.frameworks import Exported, Request, Runner, pytorch
+from optimizer.runtime.errors import InputError
 
 # The newest that this exporter writes.
 _LAST_OPSET = 20

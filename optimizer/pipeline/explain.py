@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from optimizer.options import usercode
+from optimizer.core.options import usercode
 from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.plan import available
 from optimizer.pipeline.planning.steps import Result, Step

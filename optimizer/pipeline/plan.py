@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.api import Artifact, Context
+from optimizer.core.options import usercode
 from optimizer.data import DataSet
-from optimizer.errors import GateError, InputError, OptimizeError, StepError
-from optimizer.options import usercode
+from optimizer.data.raw import RawDataSet
 from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.caching.watch import Watch
 from optimizer.pipeline.execution.executor import Job, Outcome
-from optimizer.pipeline.planning import preflight, waste
+from optimizer.pipeline.planning import needless_steps, preflight
 from optimizer.pipeline.planning.steps import Result, Step, gates_of
-from optimizer.storage import digests
+from optimizer.runtime import digests
+from optimizer.runtime.errors import GateError, InputError, OptimizeError, StepError
 
 # How often a step is tried while its files keep being written to.
 _ATTEMPTS = 3
@@ -106,11 +107,12 @@ class Plan:
 
     def data(self, step: Step) -> dict[str, DataSet]:
         """The step's data sets that can be read by now."""
-        inputs, found = self._inputs(step), {}
+        inputs = self._inputs(step)
+        found: dict[str, DataSet] = {}
         for role, name in step.uses.data.items():
             data, staged = self.store.recipe.data[name], inputs.get(f"data:{role}")
-            if data.raw and "data:preparation" in step.inputs:
-                if defaults := inputs.get("data:preparation"):
+            if isinstance(data, RawDataSet) and "data:preprocessing" in step.inputs:
+                if defaults := inputs.get("data:preprocessing"):
                     suited = defaults.meta["items"] == data.kind
                     found[role] = data.with_defaults(defaults.meta["options"]) if suited else data
             elif staged or not data.staging():
@@ -205,7 +207,7 @@ class Plan:
         self.results[step.id] = result
         if result.status == "failed":
             failed = [name for name, other in self.results.items() if other.status == "failed"]
-            self._wasted = dict.fromkeys(waste.wasted(self.steps, failed), f"{step.id} failed") | self._wasted
+            self._wasted = dict.fromkeys(needless_steps.wasted(self.steps, failed), f"{step.id} failed") | self._wasted
         return True
 
     def _judged(self, step: Step, result: Result) -> dict[str, Artifact]:

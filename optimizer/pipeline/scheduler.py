@@ -7,10 +7,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from optimizer.errors import OptimizeError, SetupError
 from optimizer.pipeline.execution.executor import Executor, Job, Outcome
 from optimizer.pipeline.plan import Plan
 from optimizer.pipeline.planning.steps import Result, Step
+from optimizer.runtime.errors import OptimizeError, SetupError
 
 # Told of each step twice at most: with None when it starts, and with its result when it ends.
 Listener = Callable[[Step, Result | None], None]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from optimizer.errors import suggest
+from optimizer.core.system.targets import Target
 from optimizer.recipe.entries import Entry
 from optimizer.recipe.parse import Recipe
-from optimizer.system.targets import Target
+from optimizer.runtime.errors import suggest
 
 
 def in_order(needs: Mapping[str, Sequence[str]], cyclic: Callable[[list[str]], Exception] = ValueError) -> list[str]:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from calibration.precisions import FP32, PRECISIONS
+from optimizer.core.system.targets import Target
 from optimizer.data import DataSet
-from optimizer.system.targets import Target
 
 SOURCE = "export"
 ACCURACY_GATE = "parity"
@@ -24,7 +24,7 @@ def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet]) -> list[Any
     calibrated = can_calibrate(data)
     branches: dict[str | None, list[str]] = {}
     for target in targets:
-        precision = next((p for p in target.runtime.precisions if calibrated or not PRECISIONS[p].quantized), None)
+        precision = next((p for p in target.definition.precisions if calibrated or not PRECISIONS[p].quantized), None)
         branches.setdefault(precision, []).append(target.name)
     entries: list[Any] = [SOURCE, "simplify", "shapes"]
     if calibrated:

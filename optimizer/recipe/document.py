@@ -11,10 +11,10 @@ from typing import Any
 
 import yaml
 
-from optimizer.errors import InputError, suggest
 from optimizer.recipe.places import Place, dotted
 from optimizer.recipe.secrets import Secrets, reference
-from optimizer.storage.files import read_text
+from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime.files import read_text
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from optimizer.api import Pass
-from optimizer.options import Options
+from optimizer.api import Pass, Traits
+from optimizer.core.options import Options
 from optimizer.recipe import registry
 from optimizer.recipe.places import Place
 
@@ -27,6 +27,10 @@ class Entry:
     @property
     def definition(self) -> Pass[Any]:
         return registry.get(self.name)
+
+    @property
+    def traits(self) -> Traits:
+        return self.definition.traits(self.options) if self.definition.traits else Traits()
 
 
 def free_id(name: str, taken: set[Any]) -> str:

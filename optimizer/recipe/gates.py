@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from optimizer.metrics.limits import Metrics
-from optimizer.options import Options, usercode
+from optimizer.core.options import usercode
 from optimizer.recipe import registry
 from optimizer.recipe.chain import Chain
 from optimizer.recipe.defaults import ACCURACY_GATE, BASELINE_GATE
@@ -13,7 +12,7 @@ from optimizer.recipe.entries import Entry, free_id
 from optimizer.recipe.parse import Recipe
 
 
-def completed(recipe: Recipe) -> Recipe:
+def with_all_gates(recipe: Recipe) -> Recipe:
     """A copy of `recipe` with every gate that will run, and each with all of its options."""
     recipe = _with_default_gate(recipe, ACCURACY_GATE)
     if recipe.baseline:
@@ -22,16 +21,14 @@ def completed(recipe: Recipe) -> Recipe:
 
 
 def gated_data(recipe: Recipe) -> frozenset[str]:
-    """The data sets that accuracy is judged on."""
-    gates = (entry for entry in recipe.entries.values() if entry.name == ACCURACY_GATE)
-    return frozenset(getattr(entry.options, "data", "") for entry in gates)
+    """Return the data sets that accuracy is judged on."""
+    return frozenset(name for entry in recipe.entries.values() if (name := entry.traits.gated_data))
 
 
 def leaves_images_to_the_task(recipe: Recipe) -> bool:
     """Not if its own functions or shapes count on how images are prepared by default, unless it names the task."""
-    options = [entry.options for entry in recipe.entries.values()]
-    shaped = any(getattr(given, "fix", None) or getattr(given, "profiles", None) for given in options)
-    return recipe.task is not None or not (shaped or any(map(usercode.named_in, options)))
+    own = (entry.traits.sets_shapes or usercode.named_in(entry.options) for entry in recipe.entries.values())
+    return recipe.task is not None or not any(own)
 
 
 def _with_default_gate(recipe: Recipe, gate: str) -> Recipe:
@@ -61,14 +58,3 @@ def _with_inherited_options(recipe: Recipe) -> Recipe:
             source = next((gate for gate in gates if chain.giver(gate, "engine") is engine), gates[0])
             entries[entry.id] = replace(entry, options=entry.definition.inherit(entry.options, source.options))
     return replace(recipe, entries=entries)
-
-
-def names_tensors(recipe: Recipe) -> bool:
-    """Whether an entry judges raw outputs, or fixes the inputs' shapes."""
-
-    def does(options: Options) -> bool:
-        metrics = getattr(options, "metrics", None) or getattr(options, "budget", None)
-        raw = isinstance(metrics, Metrics) and any(name in Metrics.model_fields for name, _ in metrics.each())
-        return raw or any(getattr(options, key, None) for key in ("postprocess", "reference", "fix"))
-
-    return any(does(entry.options) for entry in recipe.entries.values())

@@ -11,14 +11,16 @@ from pydantic import PositiveFloat, PositiveInt, field_validator
 from calibration.precisions import FP8, FP16, FP32, INT4, INT8, PRECISIONS
 from calibration.quantize.schemes import SCHEMES
 from optimizer.backends.timing import Timing
+from optimizer.core.options import AnyCase, Options, Share
+from optimizer.core.system.targets import Target
 from optimizer.data import DataSet
-from optimizer.metrics.limits import Metrics
-from optimizer.options import AnyCase, Options, Share
+from optimizer.data.audio import Audio
+from optimizer.data.text import Text
+from optimizer.evaluation.metrics import Metrics
 from optimizer.recipe import registry
 from optimizer.recipe.defaults import ACCURACY_GATE, SOURCE, can_calibrate
 from optimizer.recipe.document import Document
 from optimizer.recipe.entries import Entry, free_id
-from optimizer.system.targets import Target
 
 PLACE = ("goal",)
 _DEFAULT_WITHIN = 0.01
@@ -110,9 +112,9 @@ def _candidates(
 
     engines = [engine(FP32.name, trunk, exact=True)]
     # A CPU computes FP16 in FP32, so that it is only smaller there.
-    if half := [t.name for t in targets if FP16.name in t.runtime.precisions or goal.minimize == "size"]:
+    if half := [t.name for t in targets if FP16.name in t.definition.precisions or goal.minimize == "size"]:
         engines.append(engine(FP16.name, found.add(FP16.name, [trunk], only=half)))
-    targets = [target for target in targets if target.runtime.reads_onnx]
+    targets = [target for target in targets if target.definition.reads_onnx]
     if targets and can_calibrate(data):
         names = [target.name for target in targets]
         search = _budget(goal, data.get("tuning", data["calibration"]))
@@ -124,8 +126,8 @@ def _candidates(
             engines.append(engine(FP8.name, found.add(FP8.name, [trunk], only=able, margin="lenient", **search)))
         engines += [engine(_MIXED, mixed), first]
         # Weights in 4 bits are faster only where one token at a time is multiplied by them.
-        worth_it = goal.minimize == "size" or any(each.kind in ("text", "audio") for each in data.values())
-        if worth_it and (able := [target.name for target in targets if SCHEMES[target.runtime.scheme].blocks]):
+        worth_it = goal.minimize == "size" or any(isinstance(each, Text | Audio) for each in data.values())
+        if worth_it and (able := [target.name for target in targets if SCHEMES[target.definition.scheme].blocks]):
             narrow = found.add(INT4.name, [trunk], only=able, purpose=goal.minimize, margin="lenient", **search)
             engines.append(engine(INT4.name, narrow))
     return engines

@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
+from optimizer.core.options import Names, Options
+from optimizer.core.options.derived import options_for, to_settings
+from optimizer.core.storage import remote
+from optimizer.core.system.targets import AUTO, Target, automatic
 from optimizer.data import SOURCES, DataSet
-from optimizer.errors import InputError, OptimizeError, combined, suggest
 from optimizer.frameworks import hub
-from optimizer.frameworks.companions import Companions
-from optimizer.metrics.task import Task, task_named
-from optimizer.options import Names, Options
+from optimizer.frameworks.model_files import ModelFiles
 from optimizer.recipe import defaults, goal, registry
 from optimizer.recipe.document import Document, read
 from optimizer.recipe.entries import Entry, free_id
@@ -23,9 +24,10 @@ from optimizer.recipe.goal import Goal
 from optimizer.recipe.places import Place
 from optimizer.recipe.secrets import variables_in
 from optimizer.recipe.validation import validate
-from optimizer.storage import remote
-from optimizer.system.runtimes import RUNTIMES
-from optimizer.system.targets import AUTO, Target, automatic
+from optimizer.runtime import plugins
+from optimizer.runtime.engines import find_backend
+from optimizer.runtime.errors import InputError, OptimizeError, combined, suggest
+from optimizer.runtime.tasks import Task, task_named
 
 
 def _identifier(text: str) -> str:
@@ -155,14 +157,14 @@ def _recipe(document: Document, only: Sequence[str]) -> Recipe:
         raise document.error(("passes",), " is empty. List some, or leave it out for the default pipeline.")
     wanted = validate(Goal, top.goal or {}, document, ("goal",)) if "goal" in top.model_fields_set else None
     usual = [] if wanted else defaults.pipeline(targets, data)
-    entries = _entries(top.passes or usual, document, [*named, *RUNTIMES], errors)
+    entries = _entries(top.passes or usual, document, [*named, *plugins.names(plugins.BACKENDS)], errors)
     if errors:
         raise combined(errors)
     if wanted:
         entries = goal.entries(wanted, entries, targets, data, document)
     try:
         url = remote.shown(top.model) if remote.is_url(top.model) else None
-        model = Companions(str(remote.localize(top.model)) if url else hub.pinned(top.model), path.absolute().parent)
+        model = ModelFiles(str(remote.localize(top.model)) if url else hub.pinned(top.model), path.absolute().parent)
     except InputError as error:
         raise document.error(("model",), f": {error}") from error
     try:
@@ -187,17 +189,18 @@ def _task(spec: str | dict[str, Any], document: Document) -> Task:
         kind = task_named(str(settings.pop("name")).lower())
     except InputError as error:
         raise document.error(("task",), f": {error}") from error
-    return validate(kind, settings, document, ("task",), also=["name"])
+    task: Task = to_settings(validate(options_for(kind, Options), settings, document, ("task",), also=["name"]))
+    return task
 
 
 def _target(name: str, spec: Any, document: Document, place: Place | None) -> Target:
     options = validate(TargetOptions, {"backend": spec} if isinstance(spec, str) else spec or {}, document, place or ())
     backend = (options.backend or name).lower()
     backend, reason = automatic() if backend == AUTO else (backend, None)
-    if backend not in RUNTIMES:
-        problem = f": `{backend}` is not a backend. {suggest(backend, [*RUNTIMES, AUTO])}"
+    if (definition := find_backend(backend)) is None:
+        problem = f": `{backend}` is not a backend. {suggest(backend, [*plugins.names(plugins.BACKENDS), AUTO])}"
         raise InputError(f"--target{problem}") if place is None else document.error(place, problem)
-    if not RUNTIMES[backend].gpu and (options.gpu or options.device is not None):
+    if not definition.gpu and (options.gpu or options.device is not None):
         raise document.error(place or (), f": {backend} uses no GPU. Remove `gpu` and `device`.")
     validate(Common, {"id": name}, document, place or ())
     return Target(name if options.backend else backend, backend, options.gpu, options.device, reason)
@@ -218,7 +221,7 @@ def _data_set(name: str, spec: Any, document: Document) -> DataSet:
     place = ("data", name)
     kinds = [kind for kind in SOURCES if isinstance(spec, dict) and kind in spec]
     if len(kinds) != 1:
-        known = {field for source in SOURCES.values() for field in source.model_fields}
+        known = {field for source in SOURCES.values() for field in source.option_fields()}
         odd = [key for key in spec if key not in known] if isinstance(spec, dict) else []
         if odd and not kinds:
             raise document.error((*place, odd[0]), f" is not a data source. {suggest(odd[0], SOURCES)}")

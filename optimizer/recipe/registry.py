@@ -9,31 +9,29 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.api import Pass
-from optimizer.errors import SetupError
 from optimizer.recipe.defaults import SOURCE
-from optimizer.storage import digests
-from optimizer.system import plugins
+from optimizer.runtime import digests, plugins
 
 
 def names() -> list[str]:
     return plugins.names(plugins.PASSES)
 
 
+@cache
 def get(name: str) -> Pass[Any]:
-    if not isinstance(found := plugins.load(plugins.PASSES, name), Pass):
-        point = plugins.entry_points(plugins.PASSES)[name]
-        raise SetupError(f"the entry point `{name}` ({point.value}) is not an optimizer.api.Pass.")
-    return found
+    return plugins.load(plugins.PASSES, name, Pass)
 
 
 @cache
 def provenance(name: str) -> tuple[dict[str, str], str]:
-    """The package that provides a pass with its version, and the digest of that package's code and of ours.
+    """The package that provides a pass with its version, and the digest of its code, ours and every backend's.
 
     A version alone would not do: installs from a git URL or a checkout share one.
     """
     packages = ("optimizer", "calibration", get(name).run.__module__.partition(".")[0])
-    return _package(plugins.entry_points(plugins.PASSES)[name].dist), digests.of_value(list(map(_source, packages)))
+    return _package(plugins.entry_points(plugins.PASSES)[name].dist), digests.of_value(
+        [*map(_source, packages), plugin_code(plugins.BACKENDS)]
+    )
 
 
 def own_code() -> str:
@@ -41,17 +39,16 @@ def own_code() -> str:
     return provenance(SOURCE)[1]
 
 
-def tasks_code() -> str:
-    """The digest of the code of third parties' tasks."""
-    packages = {point.module.partition(".")[0] for point in plugins.entry_points(plugins.TASKS)} - {"optimizer"}
+def plugin_code(group: str) -> str:
+    """Return the digest of the code of third parties' tasks or backends."""
+    packages = {point.module.partition(".")[0] for point in plugins.entry_points(group)} - {"optimizer"}
     return digests.of_value(list(map(_source, sorted(packages))))
 
 
 def decoding_code() -> str:
-    """The digest of the code that turns a data set's files into batches."""
-    return digests.of_value(
-        list(map(_source, ("optimizer.data", "optimizer.tensors.arrays", "optimizer.tensors.feeds")))
-    )
+    """Return the digest of the code that turns a data set's files into batches."""
+    modules = ("data", "core.tensors.arrays", "core.tensors.feeds", "runtime.preprocess", "runtime.batching")
+    return digests.of_value([_source(f"optimizer.{name}") for name in modules])
 
 
 @cache

@@ -6,13 +6,15 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
+from optimizer.core.options import Options
+from optimizer.core.options.derived import options_for
+from optimizer.core.system.targets import AUTO
 from optimizer.data import SOURCES
-from optimizer.metrics.task import task_named, task_names
 from optimizer.recipe import registry
 from optimizer.recipe.goal import Goal
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
-from optimizer.system.runtimes import RUNTIMES
-from optimizer.system.targets import AUTO
+from optimizer.runtime.engines import all_backends
+from optimizer.runtime.tasks import task_named, task_names
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{.+\}"}
 _ANNOTATIONS = ("description", "default")
@@ -37,7 +39,7 @@ def _allow_variables(rule: dict[str, Any]) -> None:
 
 def json_schema() -> dict[str, Any]:
     passes = {name: registry.get(name).options for name in registry.names() if not registry.get(name).internal}
-    tasks = {name: task_named(name) for name in task_names()}
+    tasks = {name: options_for(task_named(name), Options) for name in task_names()}
     models: dict[Any, None] = dict.fromkeys(
         [TopLevel, Goal, TargetOptions, Common, *SOURCES.values(), *passes.values(), *tasks.values()]
     )
@@ -58,7 +60,7 @@ def json_schema() -> dict[str, Any]:
         settings = own(tasks[name])
         return settings | {"properties": settings["properties"] | {"name": {"const": name}}, "required": ["name"]}
 
-    backend = {"anyOf": [{"enum": [*RUNTIMES, AUTO]}, _VARIABLE]}
+    backend = {"anyOf": [{"enum": [*all_backends(), AUTO]}, _VARIABLE]}
     named = {
         "type": "object",
         "additionalProperties": {"anyOf": [references[TargetOptions], backend, {"type": "null"}]},

@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
-from pydantic import BaseModel
-
-from optimizer.errors import OptimizeError
+from optimizer.core.options import Options
+from optimizer.core.storage import remote
 from optimizer.recipe.places import Place
-from optimizer.storage import remote
+from optimizer.runtime.errors import OptimizeError
 
 _REFERENCE = re.compile(r"\$\{env:([^{}]*)\}")
 _DIGEST = re.compile("[0-9a-f]{64}")
@@ -89,12 +88,12 @@ class Secrets:
             return _REFERENCE.sub(lambda found: self.take(found[1]) if found[1] in os.environ else found[0], value)
         return value
 
-    def remember(self, block: Place, options: BaseModel, written: Any) -> None:
+    def remember(self, block: Place, options: Options, written: Any) -> None:
         """Note which of the validated `options` came from the environment. `written` is their block with references."""
         if not isinstance(written, dict) or not variables_in(written):
             return
         dumped = options.model_dump()
-        for name, definition in type(options).model_fields.items():
+        for name, definition in options.option_fields().items():
             for key in {name, definition.alias or name}:
                 self._remember(block, key, dumped.get(name), written.get(definition.alias or name))
 

@@ -6,17 +6,17 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from optimizer.errors import InputError, suggest
-from optimizer.metrics.limits import Metrics, task_scores
+from optimizer.core.options import Options
 from optimizer.recipe.document import Document
 from optimizer.recipe.places import Place
+from optimizer.runtime.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
 
-M = TypeVar("M", bound=BaseModel)
+M = TypeVar("M", bound=Options)
 
 
 def validate(model: type[M], value: Any, document: Document, place: Place, also: Iterable[str] = ()) -> M:
@@ -46,24 +46,21 @@ def _written(value: Any, detail: ErrorDetails) -> Place:
     return (*place, detail["loc"][-1]) if detail["type"] == "missing" else tuple(place)
 
 
-def _models(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+def _models(annotation: Any) -> Iterator[type[Options]]:
+    if isinstance(annotation, type) and issubclass(annotation, Options):
         yield annotation
     for argument in get_args(annotation):
         yield from _models(argument)
 
 
-def _wording(detail: ErrorDetails, model: type[BaseModel], also: Iterable[str]) -> str:
+def _wording(detail: ErrorDetails, model: type[Options], also: Iterable[str]) -> str:
     given = detail["input"]
     match detail["type"]:
         case "extra_forbidden":
             for part in detail["loc"][:-1]:
-                if isinstance(part, str) and part in model.model_fields:
-                    model, also = next(_models(model.model_fields[part].annotation), model), ()
-                elif model is Metrics and part in task_scores():
-                    model = task_scores()[part].limit
-            also = task_scores() if model is Metrics else also
-            return f" is not an option. {suggest(detail['loc'][-1], [*model.model_fields, *also])}"
+                if isinstance(part, str) and part in (known := model.option_fields()):
+                    model, also = next(_models(known[part].annotation), model), ()
+            return f" is not an option. {suggest(detail['loc'][-1], [*model.option_fields(), *also])}"
         case "missing":
             return " is required."
         case "literal_error":

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from optimizer.errors import GateError, OptimizeError, combined
-from optimizer.options import Options
+from optimizer.core.options import Options
+from optimizer.core.system import host, tools
 from optimizer.pipeline.caching.keys import plain
 from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.plan import Plan
@@ -20,11 +20,14 @@ from optimizer.recipe.places import Place
 from optimizer.recipe.secrets import Secrets
 from optimizer.release import manifest as records
 from optimizer.release.contents import Contents
-from optimizer.release.encryption import Key
 from optimizer.release.engines import gate_failures, judged_engines, lost_candidates, needed_by_others, overall_status
 from optimizer.release.publish import Release
-from optimizer.storage import digests
-from optimizer.system import cuda, host, tools
+from optimizer.runtime import digests
+from optimizer.runtime.encryption import Key
+from optimizer.runtime.engines import cuda
+from optimizer.runtime.errors import GateError, OptimizeError, combined
+from optimizer.runtime.manifest import SCHEMA_VERSION
+from optimizer.runtime.packages import DISTRIBUTION
 
 # Of a gate: our own words and measurements, even where a secret happens to be spelt the same.
 _OWN_FIELDS = set(records.GateEntry.model_fields) - {"name", "metric", "message", "slice"}
@@ -84,7 +87,7 @@ def assemble(plan: Plan, key: Key | None, scratch: Path) -> Release:
     ]
     # The parts are given as JSON, so that a cached run builds one validator for them all.
     manifest = {
-        "schema_version": records.SCHEMA_VERSION,
+        "schema_version": SCHEMA_VERSION,
         "status": "failed" if error else overall_status(published),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "recipe": {
@@ -101,7 +104,7 @@ def assemble(plan: Plan, key: Key | None, scratch: Path) -> Release:
         "engines": published,
         "rejected": _rejected(rejected, lost, steps, results, store),
         "packages": [] if error else contents.add_packages(published),
-        **_present(encryption=key.described if key else None),
+        **_present(encryption={"cipher": "AES-256-GCM", "key_id": key.id} if key else None),
         "warnings": warnings,
         "errors": _portable(str(error), store).split("\n") if error else [],
         "files": {},
@@ -185,8 +188,8 @@ def _task(results: dict[str, Result], recipe: Recipe) -> Any:
 
 def _environment(recipe: Recipe, steps: dict[str, Step]) -> dict[str, Any]:
     packages = {name: version for step in steps.values() for name, version in step.versions.items()}
-    packages[tools.DISTRIBUTION] = tools.version(tools.DISTRIBUTION)
-    gpu = any(target.runtime.gpu for target in recipe.targets)
+    packages[DISTRIBUTION] = tools.version(DISTRIBUTION)
+    gpu = any(target.definition.gpu for target in recipe.targets)
     return this_host(packages, gpu=gpu) | {"git_commit": host.git_commit(recipe.folder)}
 
 

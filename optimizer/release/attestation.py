@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from optimizer.release.manifest import MANIFEST, Manifest
-from optimizer.storage import digests
-from optimizer.system import tools
+from optimizer.release.manifest import Manifest
+from optimizer.runtime import digests
+from optimizer.runtime.manifest import MANIFEST
+from optimizer.runtime.packages import DISTRIBUTION
 
 _BUILD_TYPE = "urn:recipe-optimizer:build:v1"
 
@@ -55,8 +56,8 @@ def statement(content: bytes) -> dict[str, Any]:
             },
             "runDetails": {
                 "builder": {
-                    "id": f"urn:{tools.DISTRIBUTION}",
-                    "version": {tools.DISTRIBUTION: environment.packages.get(tools.DISTRIBUTION)},
+                    "id": f"urn:{DISTRIBUTION}",
+                    "version": {DISTRIBUTION: environment.packages.get(DISTRIBUTION)},
                 },
                 "metadata": {"finishedOn": manifest.created.replace("+00:00", "Z")},
             },

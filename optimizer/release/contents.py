@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
-from optimizer.api import META, SAMPLES, TRACE, Artifact
+from optimizer.api import SAMPLES, TRACE, Artifact
+from optimizer.packaging.requirements import (
+    REQUIREMENTS,
+    engine_requirements,
+    processor_requirements,
+    requirements_text,
+)
 from optimizer.pipeline.planning.steps import Result, Step, gates_of
 from optimizer.recipe.parse import Recipe
-from optimizer.release import encryption, oci
+from optimizer.release import oci
 from optimizer.release.folders import File
 from optimizer.release.manifest import DeferredGate, EngineEntry, PackageEntry
-from optimizer.storage import digests
+from optimizer.runtime import digests
+from optimizer.runtime.encryption import CRYPTOGRAPHY, ENCRYPTED_FOLDERS, Key
+from optimizer.runtime.files import META
+from optimizer.runtime.processor import TASK_FILE
 
 
 class Contents:
@@ -22,7 +32,7 @@ class Contents:
         recipe: Recipe,
         steps: dict[str, Step],
         results: dict[str, Result],
-        key: encryption.Key | None,
+        key: Key | None,
         scratch: Path,
     ) -> None:
         self._key, self._scratch = key, scratch
@@ -31,6 +41,7 @@ class Contents:
         self._results = results
         # By path in the output folder.
         self.files: dict[str, File] = {}
+        self._requirements = [CRYPTOGRAPHY.name] if key else []
 
     def _named(self, digest: str) -> str:
         """For what may be encrypted. Other bytes get another name, so that no file of a release is written over."""
@@ -38,10 +49,9 @@ class Contents:
 
     def _add_file(self, name: str, path: Path) -> str:
         """Returns its digest as it is published."""
-        if self._key and name.startswith(encryption.FOLDERS):
-            self.files[name] = self._key.encrypted(name, path, self._scratch)
-        else:
-            self.files[name] = File(path, digests.of_file(path))
+        if self._key and name.startswith(ENCRYPTED_FOLDERS):
+            path = self._key.encrypt(name, path, self._scratch)
+        self.files[name] = File(path, digests.of_file(path))
         return self.files[name].digest
 
     def _add(self, artifact: Artifact, folder: str, *, meta: bool) -> dict[str, str]:
@@ -62,10 +72,16 @@ class Contents:
         engine.sha256 = engine.files[engine.path]
         gates = gates_of(engine.id, self._steps)
         judged_by = next((gate.inputs["task"] for gate in gates if "task" in gate.inputs), None)
+        needed = engine_requirements(engine)
         if link := self._steps[engine.id].inputs.get("fold", judged_by):
             task = self._results[link.step].outputs[link.kind]
             engine.task = f"tasks/{task.digest[:12]}"
             engine.files |= self._add(task, engine.task, meta=False)
+            needed += processor_requirements(
+                json.loads((task.folder / TASK_FILE).read_bytes()), generates=bool(engine.generation)
+            )
+        self._requirements += needed
+        self.files[REQUIREMENTS] = File.of(requirements_text(self._requirements).encode())
         if self._recipe.store_samples and (samples := self._add_found(gates, SAMPLES, "samples")):
             engine.samples = samples
         if trace := self._add_found(gates, TRACE, "traces"):

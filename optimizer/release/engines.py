@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from optimizer.errors import GateError, OptimizeError, StepError
-from optimizer.metrics.verdicts import Verdict
+from optimizer.evaluation.verdicts import Verdict
 from optimizer.pipeline.planning.steps import Result, Step, gates_of
 from optimizer.release.manifest import MEASURED, EngineEntry, GateEntry, Status, first_problem
 from optimizer.release.report.summary import figure, size
+from optimizer.runtime.errors import GateError, OptimizeError, StepError
 
 
 def apply_verdict(engine: EngineEntry, step: str, verdict: Verdict) -> None:

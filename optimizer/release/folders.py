@@ -11,10 +11,11 @@ from typing import NamedTuple, Protocol
 
 from filelock import FileLock
 
-from optimizer.errors import SetupError
-from optimizer.storage import digests, remote
-from optimizer.storage.files import replacing
-from optimizer.storage.lease import Lease
+from optimizer.core.storage import remote
+from optimizer.core.storage.atomic import replacing
+from optimizer.core.storage.lease import Lease
+from optimizer.runtime import digests
+from optimizer.runtime.errors import SetupError
 
 # A lock at a URL is renewed while it is held, and is free once it has not been for this long.
 _LEASE_SECONDS = 30

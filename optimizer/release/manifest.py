@@ -8,10 +8,7 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from optimizer.backends.description import EngineDescription, LayerTable
 from optimizer.backends.timing import Benchmark, LayerTime
-from optimizer.storage.records import Digest, Record
-
-MANIFEST = "manifest.json"
-SCHEMA_VERSION = 1
+from optimizer.core.storage.records import Digest, Record
 
 Status = Literal["validated", "unvalidated", "failed"]
 RelativePath = Annotated[str, Field(description="Relative to the folder.")]
@@ -234,9 +231,6 @@ class Manifest(Record):
             if not earlier.issuperset(step.needs):
                 raise ValueError(f"steps[{number}].needs names a step that does not come before it")
             earlier.add(step.id)
-        for number, engine in enumerate(self.engines):
-            if self.status != "failed" and not (engine.path and engine.files):
-                raise ValueError(f"engines[{number}].{'files' if engine.path else 'path'} is missing")
         return self
 
     @property

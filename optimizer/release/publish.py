@@ -9,13 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from optimizer.errors import InputError, OptimizeError
+from optimizer.packaging.requirements import REQUIREMENTS
 from optimizer.release import attestation, oci
 from optimizer.release.folders import File, Folder
-from optimizer.release.manifest import MANIFEST, Manifest
+from optimizer.release.manifest import Manifest
 from optimizer.release.report import page
 from optimizer.release.signing import MODEL_SIGNATURE, Signer
-from optimizer.storage.files import is_inside
+from optimizer.runtime.errors import InputError, OptimizeError
+from optimizer.runtime.files import is_inside
+from optimizer.runtime.manifest import MANIFEST
+from optimizer.runtime.oci import INDEX
 
 REPORT = "report.html"
 # While the folder is being changed, this lists the files that come and go. They are ours to remove after a kill.
@@ -24,7 +27,8 @@ _PARTIAL = re.compile(r".*\.[0-9a-f]{12}\.partial")
 _ENVELOPE = re.compile(r"provenance-[0-9a-f]{12}\.dsse\.json")
 _FAILED = ".failed"
 # These keep their names from release to release, so they are written after the manifest.
-_REWRITTEN = (REPORT, MODEL_SIGNATURE, f"{oci.FOLDER}/{oci.INDEX}")
+UNVERSIONED = (REPORT, REQUIREMENTS)
+_REWRITTEN = (*UNVERSIONED, MODEL_SIGNATURE, f"{oci.FOLDER}/{INDEX}")
 
 
 @dataclass(frozen=True)

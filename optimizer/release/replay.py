@@ -12,19 +12,19 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from optimizer.api import META, Artifact, Context, Gate, Options, Pass, Verdict
-from optimizer.errors import InputError, OptimizeError
+from optimizer.api import Artifact, Context, Gate, Options, Pass, Verdict
+from optimizer.core.system import tools
+from optimizer.core.tensors import arrays
+from optimizer.core.tensors.comparison import distance
 from optimizer.pipeline.execution.executor import Executor, Job, LocalExecutor, Outcome
 from optimizer.recipe import registry
 from optimizer.recipe.secrets import Secrets, variables_in
 from optimizer.release.assembly import redact_engine, this_host
 from optimizer.release.engines import apply_verdict, gate_failures, overall_status
-from optimizer.release.loading import published_engine
 from optimizer.release.manifest import DeferredGate, EngineEntry, Host, Manifest, first_problem, unset
-from optimizer.storage.files import is_inside
-from optimizer.system import tools
-from optimizer.tensors import arrays
-from optimizer.tensors.comparison import distance
+from optimizer.release.reading import published_engine
+from optimizer.runtime.errors import InputError, OptimizeError
+from optimizer.runtime.files import META, is_inside
 
 
 def run_engines(manifest: Manifest, folder: Path) -> list[OptimizeError]:
@@ -127,6 +127,6 @@ def _run_deferred(engine: EngineEntry, folder: Path, scratch: Path, executor: Ex
     unset(engine, "deferred")
     engine.status = "validated"
     engine.device = target.hardware()
-    packages = {name: tools.version(name) for name in target.runtime.tools}
+    packages = {name: tools.version(name) for name in target.definition.tools}
     engine.validated_on = Host.model_validate(this_host(packages, gpu=True))
     engine.files = {name: digest for name, digest in engine.files.items() if not name.startswith("deferred/")}

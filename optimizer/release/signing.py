@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from optimizer.errors import InputError
-from optimizer.storage import digests
-from optimizer.system import tools
+from optimizer.core.system import tools
+from optimizer.runtime import digests
+from optimizer.runtime.errors import InputError
 
 PASSWORD = "OPTIMIZE_KEY_PASSWORD"
 MODEL_SIGNATURE = "model.sig"

@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from optimizer.errors import SetupError
+from optimizer.core.storage import remote
+from optimizer.core.system import tools
 from optimizer.release.manifest import Manifest
 from optimizer.release.report import page, summary
-from optimizer.storage import remote
-from optimizer.system import tools
+from optimizer.runtime.errors import SetupError
 
 
 @contextmanager

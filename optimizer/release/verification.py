@@ -6,11 +6,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from optimizer.errors import GateError, InputError, combined
-from optimizer.release import attestation, encryption, folders, oci, publish, signing
-from optimizer.release.loading import engine_problems, located, mismatches, published_engine, read_manifest
-from optimizer.release.manifest import MANIFEST, Manifest
-from optimizer.storage import digests, remote
+from optimizer.core.storage import remote
+from optimizer.release import attestation, folders, oci, publish, signing
+from optimizer.release.manifest import Manifest
+from optimizer.release.reading import in_clear, locate_release, published_engine, read_manifest
+from optimizer.runtime import digests
+from optimizer.runtime.errors import GateError, InputError, combined
+from optimizer.runtime.manifest import MANIFEST, engine_problems, mismatches
+from optimizer.runtime.oci import read_layers
 
 Location = str | PathLike[str]
 
@@ -21,15 +24,17 @@ def _problems(root: Path, manifest: Manifest, key: Path | None) -> list[str]:
     envelope = attestation.envelope_name(content)
     # Anyone could write a journal, so it excuses nothing where a signature is asked for.
     moving = set() if key else publish.in_transit(folder)
-    files = {name: digest for name, digest in manifest.files.items() if name != publish.REPORT or name not in moving}
+    files = {
+        name: digest for name, digest in manifest.files.items() if name not in publish.UNVERSIONED or name not in moving
+    }
     problems = mismatches(root, files)
     for engine in manifest.engines:
-        problems += engine_problems(root, engine, files)
+        problems += engine_problems(root, engine.to_json(), files)
     layout = set(filter(oci.LAYOUT_FILE.fullmatch, folder.names()))
     seals = {MANIFEST, envelope, signing.MODEL_SIGNATURE}.intersection(folder.names())
     added = set(folder.names()) - {*manifest.files, *seals, *layout, ".lock"}
     listing = manifest.files | {name: digests.of_file(root / name) for name in seals}
-    if layout and not moving and {name: blob.name for name, blob in oci.layers(root / oci.FOLDER).items()} != listing:
+    if layout and not moving and {name: blob.name for name, blob in read_layers(root / oci.FOLDER).items()} != listing:
         problems.append(f"{oci.FOLDER} holds another release than this one")
     problems += [f"{name} is not in the manifest" for name in sorted(added - moving)]
     if added & moving:
@@ -53,13 +58,13 @@ def verify(
     decrypt: Location | None = None,
 ) -> dict[str, Any]:
     """The manifest, with what `run` found on this host. Only `out` is ever written to."""
-    root = located(folder)
+    root = locate_release(folder)
     manifest = read_manifest(root)
     if problems := _problems(root, manifest, Path(key) if key else None):
         raise GateError("\n".join(f"{remote.shown(str(folder))}: {problem}." for problem in dict.fromkeys(problems)))
     if not run:
         if decrypt:
-            with encryption.in_clear(root, manifest, decrypt):
+            with in_clear(root, manifest, decrypt):
                 pass
         return manifest.to_json()
     from optimizer.release import replay
@@ -70,7 +75,7 @@ def verify(
     destination = None if out is None else folders.at(str(out))
     if destination:
         publish.check_destination(destination)
-    with encryption.in_clear(root, manifest, decrypt) as clear:
+    with in_clear(root, manifest, decrypt) as clear:
         errors = replay.run_engines(manifest, clear)
     if errors:
         error = combined(errors)

@@ -6,7 +6,7 @@ import pytest
 
 from calibration.graphs import graph, precision, tables
 from calibration.graphs.activations import activation_of
-from optimizer.tensors.comparison import distance
+from optimizer.core.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.models import Bench
 

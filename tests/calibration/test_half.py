@@ -8,7 +8,7 @@ from calibration.graphs import precision
 from calibration.graphs.session import Session
 from calibration.rewrites import widen
 from calibration.statistics.collect import collect
-from optimizer.tensors.comparison import distance
+from optimizer.core.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.models import overflowing, vectors
 

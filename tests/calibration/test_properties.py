@@ -14,8 +14,8 @@ from calibration.rewrites import widen
 from calibration.statistics import Statistics
 from calibration.statistics.collect import collect
 from calibration.statistics.histogram import Histogram
-from optimizer.storage import digests
-from optimizer.tensors.comparison import distance
+from optimizer.core.tensors.comparison import distance
+from optimizer.runtime import digests
 from tests.support import graphs
 from tests.support.checks import seeded
 

@@ -14,7 +14,7 @@ from calibration.quantize import int8
 from calibration.quantize.schemes import SCHEMES, Encoding, PerBlock, PerChannel, PerTensor
 from calibration.statistics import Statistics
 from calibration.statistics.collect import collect
-from optimizer.tensors.comparison import distance
+from optimizer.core.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.models import MODELS, Bench
 

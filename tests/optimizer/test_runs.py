@@ -11,8 +11,8 @@ import pytest
 
 import optimizer
 from optimizer import InputError, SetupError
-from optimizer.storage import digests
-from optimizer.system import cuda, tools
+from optimizer.runtime import digests, packages
+from optimizer.runtime.engines import cuda
 from tests.support import graphs
 from tests.support.project import ROOT
 
@@ -129,8 +129,8 @@ def test_environment_values_are_written_nowhere(project, monkeypatch):
 
 
 def test_both_onnxruntime_packages_at_once_are_caught(project, monkeypatch):
-    real = tools.installed
-    monkeypatch.setattr(tools, "installed", lambda name: "1.0" if name.startswith("onnxruntime") else real(name))
+    real = packages.installed
+    monkeypatch.setattr(packages, "installed", lambda name: "1.0" if name.startswith("onnxruntime") else real(name))
     project.fails(SetupError, "both installed.*pip uninstall", "[build]")
 
 

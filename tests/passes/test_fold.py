@@ -7,10 +7,10 @@ from PIL import Image
 
 import optimizer
 from calibration.graphs.session import Session
-from calibration.rewrites import ends
+from calibration.rewrites import graph_io
 from optimizer import GateError, InputError
-from optimizer.system import tools
-from optimizer.tensors import arrays
+from optimizer.core.system import tools
+from optimizer.core.tensors import arrays
 from tests.support import graphs
 
 rtx = pytest.mark.skipif(not tools.version("tensorrt-rtx"), reason="needs tensorrt-rtx")
@@ -107,8 +107,10 @@ def test_its_place_among_the_passes_changes_nothing(project):
 
 
 def test_a_fold_with_the_wrong_colour_order_fails_its_gate(project, monkeypatch):
-    right = ends.Ends.take_pixels
-    monkeypatch.setattr(ends.Ends, "take_pixels", lambda *given, **rest: right(*given, **rest | {"bgr": False}))
+    right = graph_io.GraphIOEditor.take_pixels
+    monkeypatch.setattr(
+        graph_io.GraphIOEditor, "take_pixels", lambda *given, **rest: right(*given, **rest | {"bgr": False})
+    )
     data, _ = with_images(project, classifier(), **BGR)
     project.fails(GateError, "parity failed", "[fold, build]", data=data)
 

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from calibration import half
-from optimizer.errors import GateError, InputError
+from optimizer.runtime.errors import GateError, InputError
 from tests.support import graphs
 from tests.support.graphs import Net
 

@@ -6,8 +6,8 @@ import pytest
 
 from calibration.graphs.session import Session
 from optimizer import GateError, InputError
-from optimizer.metrics import corners, tolerances
-from optimizer.metrics.evaluation import Corner
+from optimizer.evaluation import corners, tolerances
+from optimizer.evaluation.evaluation import Corner
 from tests.support import graphs
 from tests.support.judging import evaluated
 
@@ -188,8 +188,8 @@ def test_a_corners_limit_follows_the_real_samples_only_so_far(seen, limit):
     "own", ["", "postprocess: 'own.py:same', metrics: {custom: {function: 'own.py:error', max: 1}}"]
 )
 def test_large_outputs_stream_and_are_stored_once(project, monkeypatch, own):
-    monkeypatch.setattr("optimizer.metrics.recording._KEPT_BYTES", 2**20)
-    monkeypatch.setattr("optimizer.metrics.functions._HELD_BYTES", 2**20)
+    monkeypatch.setattr("optimizer.evaluation.recording._KEPT_BYTES", 2**20)
+    monkeypatch.setattr("optimizer.evaluation.functions._HELD_BYTES", 2**20)
     net, peaks = graphs.Net(), []
     onnx.save(net.model(y=net.conv(net.input("x", ["batch", 1, 32, 32]), 1, 64, 1)), project.folder / "model.onnx")
     project.file(

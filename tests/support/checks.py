@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from calibration.graphs.session import Session
 from calibration.rewrites import widen
-from optimizer.tensors.comparison import distance
+from optimizer.core.tensors.comparison import distance
 from tests.support import graphs
 
 TOKENS = graphs.tokens(4, 0)

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from optimizer.metrics import defaults, gates, tolerances
-from optimizer.metrics.evaluation import Evaluation, Evaluator
-from optimizer.metrics.limits import Metrics
-from optimizer.metrics.reference import Expected
-from optimizer.metrics.request import Request
+from optimizer.evaluation import defaults, gates, tolerances
+from optimizer.evaluation.evaluation import Evaluation
+from optimizer.evaluation.evaluator import Evaluator
+from optimizer.evaluation.metrics import Metrics
+from optimizer.evaluation.reference import Expected
+from optimizer.evaluation.request import EvaluationRequest
 
 
 def evaluated(reference, engine, labels=None, metrics=None, *, size=None, sequences=(), **extras):
@@ -22,7 +23,9 @@ def evaluated(reference, engine, labels=None, metrics=None, *, size=None, sequen
         Expected(cut(reference, p), p.stop - p.start, None if labels is None else np.asarray(labels)[p], cut(extras, p))
         for p in parts
     ]
-    return Evaluator(lambda: batches, Request(metrics), sequences=sequences).evaluate(cut(engine, p) for p in parts)
+    return Evaluator(lambda: batches, EvaluationRequest(metrics), sequences=sequences).evaluate(
+        cut(engine, p) for p in parts
+    )
 
 
 def judged(metrics, reference, engine, labels=None, **options):

@@ -7,7 +7,7 @@ from calibration.graphs.session import Session
 from calibration.quantize import int8
 from calibration.quantize.schemes import SCHEMES
 from calibration.statistics.collect import collect
-from optimizer.tensors.comparison import distance
+from optimizer.core.tensors.comparison import distance
 from tests.support import graphs
 
 

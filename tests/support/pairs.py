@@ -3,7 +3,7 @@
 import onnx
 
 import optimizer
-from optimizer.errors import GateError
+from optimizer.runtime.errors import GateError
 from tests.support.heads import AGAINST_RIGHT, PLAIN
 
 

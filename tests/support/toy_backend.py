@@ -1,6 +1,8 @@
 """A whole backend in one module: ONNX's reference evaluator, with an option that rounds its outputs."""
 
-from optimizer.backends import Backend, BuildOptions, Built, Runner, Settings, Survey, TritonSettings
+from optimizer.backends import BuildOptions, Built, Inspection, TritonSettings
+from optimizer.runtime.engines import Backend, Runner
+from optimizer.runtime.settings import Settings
 
 
 class ToyOptions(BuildOptions):
@@ -24,7 +26,7 @@ class ToyRunner(Runner):
         from onnx.reference import ReferenceEvaluator
 
         self._evaluator = ReferenceEvaluator(str(engine.path))
-        self._decimals = ToySettings.of(engine).decimals
+        self._decimals = engine.read_settings(ToySettings).decimals
 
     def run(self, feed):
         outputs = (array.round(self._decimals) for array in self._evaluator.run(None, feed))
@@ -35,7 +37,7 @@ class ToyRunner(Runner):
 
 
 def triton(engine):
-    return TritonSettings("toy", parameters={"decimals": ToySettings.of(engine).decimals})
+    return TritonSettings("toy", parameters={"decimals": engine.read_settings(ToySettings).decimals})
 
 
-BACKEND = Backend(build=build, load=ToyRunner, survey=lambda engine: Survey(), options=ToyOptions, triton=triton)
+BACKEND = Backend(build=build, load=ToyRunner, survey=lambda engine: Inspection(), options=ToyOptions, triton=triton)

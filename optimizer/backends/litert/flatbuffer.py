@@ -11,9 +11,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from calibration.precisions import FP32, INT8
-from optimizer.backends import Survey
+from optimizer.backends import Inspection
 from optimizer.backends.description import Conversion, ConversionKind
-from optimizer.tensors.arrays import Array
+from optimizer.runtime.tensors import Array
 
 WEIGHT = "/weight"
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -122,7 +122,7 @@ class Writer:
         return bytes(builder.Output())
 
 
-def survey(content: bytes) -> Survey:
+def inspect(content: bytes) -> Inspection:
     """A layer's weights are named after its ONNX node, and are INT8 only where its kernel is."""
     model = schema.ModelT.InitFromPackedBuf(content, 0)
     graph = model.subgraphs[0]
@@ -137,6 +137,6 @@ def survey(content: bytes) -> Survey:
         for weight in (tensor for tensor in others if tensor.name.decode().endswith(WEIGHT)):
             built = INT8.name if weight.type == schema.TensorType.INT8 else FP32.name
             precisions[weight.name.decode().removesuffix(WEIGHT)] = built
-    return Survey(
+    return Inspection(
         precisions, conversions, emulates_half=any(t.type == schema.TensorType.FLOAT16 for t in graph.tensors)
     )

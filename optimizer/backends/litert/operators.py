@@ -15,7 +15,7 @@ from calibration.precisions import BF16
 from calibration.rewrites import widen
 from optimizer.backends.litert.flatbuffer import TO_FIRST, TO_LAST, Tensor
 from optimizer.backends.litert.walk import Unsupported, Walk, clip_bounds, fixed, grid_of, shape_of
-from optimizer.errors import InputError
+from optimizer.runtime.errors import InputError
 
 _VALID, _SAME = 1, 0
 _UNARY = {"Sigmoid": "LOGISTIC", "Tanh": "TANH", "HardSwish": "HARD_SWISH", "Relu": "RELU", "Exp": "EXP"}

@@ -16,14 +16,13 @@ import onnxruntime as ort
 from calibration.graphs import graph, precision
 from calibration.precisions import FP32
 from calibration.rewrites import one_token, packed
-from optimizer.backends import BuildOptions, Built, Request, timing
+from optimizer.backends import BuildOptions, BuildRequest, Built, timing
 from optimizer.backends.onnxruntime import cuda_biases, cuda_kernels, fusion
-from optimizer.backends.onnxruntime.cpu_backend import FILE
-from optimizer.backends.onnxruntime.cuda_runner import Runner
-from optimizer.backends.onnxruntime.cuda_settings import CudaSettings
-from optimizer.tensors import feeds
-from optimizer.tensors.arrays import Feed
-from optimizer.tensors.comparison import distance
+from optimizer.backends.onnxruntime.cpu_builder import FILE
+from optimizer.core.tensors import feeds
+from optimizer.core.tensors.comparison import distance
+from optimizer.runtime.engines.onnxruntime_cuda import CudaRunner, CudaSettings
+from optimizer.runtime.tensors import Feed
 
 # A setting must gain this much to be worth its risk.
 _GAIN = 1.02
@@ -56,7 +55,7 @@ _Candidate = tuple[str, _Choice, float]
 
 
 class _Tuner:
-    def __init__(self, request: Request[BuildOptions], first: _Choice) -> None:
+    def __init__(self, request: BuildRequest[BuildOptions], first: _Choice) -> None:
         self._request = request
         self._index = request.target.index or 0
         sample = request.samples[0]
@@ -69,9 +68,9 @@ class _Tuner:
         self.trials: list[dict[str, Any]] = [{"setting": "plain", "ms": self._seconds * 1000, "kept": True}]
 
     def _measure(self, choice: _Choice) -> tuple[list[Feed], float]:
-        with closing(Runner(choice.path, choice.settings, self._index)) as runner:
+        with closing(CudaRunner(choice.path, choice.settings, self._index)) as runner:
             outputs = [runner.run(feed) for feed in self._feeds]
-            (seconds,) = timing.take_turns([runner.resident(self._feeds[0])], seconds=0.4, warmup=5)
+            (seconds,) = timing.take_turns([runner.device_timer(self._feeds[0])], seconds=0.4, warmup=5)
             return outputs, median(seconds)
 
     def consider(self, name: str, choice: _Choice, gain: float) -> None:
@@ -129,9 +128,9 @@ class _Tuner:
         kept = []
         with ExitStack() as stack:
             choices = (self.best, replace(self.best, graphs=[]))
-            runners = [stack.enter_context(closing(Runner(c.path, c.settings, self._index))) for c in choices]
+            runners = [stack.enter_context(closing(CudaRunner(c.path, c.settings, self._index))) for c in choices]
             for shapes, feed in zip(self.best.graphs, self._corners, strict=True):
-                timers = [runner.resident(feed) for runner in runners]
+                timers = [runner.device_timer(feed) for runner in runners]
                 captured, plain = map(median, timing.take_turns(timers, seconds=0.3, warmup=5))
                 if captured < plain * _GAIN:
                     kept.append(shapes)
@@ -140,7 +139,7 @@ class _Tuner:
         self.best = replace(self.best, graphs=kept)
 
 
-def build(request: Request[BuildOptions]) -> Built:
+def build(request: BuildRequest[BuildOptions]) -> Built:
     provider = {"use_tf32": int(request.options.tf32), "cudnn_conv_algo_search": "HEURISTIC"}
     notes = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -13,7 +13,7 @@ import onnxruntime as ort
 from calibration.graphs import graph, precision, session
 from calibration.graphs.cost import COMPUTE
 from calibration.precisions import FP8, FP16, INT8, UNKNOWN
-from optimizer.backends import Survey
+from optimizer.backends import Inspection
 from optimizer.backends.description import Conversion, ConversionKind
 
 _FUSED = frozenset({"FusedConv", "FusedGemm", "FusedMatMul", "NhwcConv", "NhwcFusedConv"})
@@ -45,7 +45,7 @@ def _marks(node: ir.Node) -> list[str]:
     return [f"node {node.name}", *(f"weight {w.name}" for w in large), f"output {node.outputs[0].name}"]
 
 
-def survey(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequence[str]]) -> Survey:
+def inspect(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequence[str]]) -> Inspection:
     """`merged` names the source model's nodes that each of the build's own fusions replaced."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         optimized, on_cpu = _optimized(path, Path(folder), cuda)
@@ -79,4 +79,4 @@ def survey(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequenc
     emulates_half = cuda is None and (
         (half and FP16.name not in precisions.values()) or FP8.name in precision.quantized_in(original)
     )
-    return Survey(precisions, conversions, on_cpu=fallen, emulates_half=emulates_half)
+    return Inspection(precisions, conversions, on_cpu=fallen, emulates_half=emulates_half)

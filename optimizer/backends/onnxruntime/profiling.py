@@ -15,9 +15,9 @@ import onnx_ir as ir
 
 from calibration.graphs import graph
 from calibration.graphs.cost import COMPUTE
-from optimizer.backends.onnxruntime import cpu_runner
 from optimizer.backends.timing import LayerTime
-from optimizer.tensors.arrays import Feed
+from optimizer.runtime.engines.onnxruntime import start_session
+from optimizer.runtime.tensors import Feed
 
 _WARMUP = 2
 # What the runtime appends to the name of a node, or of its output, as it fuses it or changes its layout.
@@ -54,7 +54,7 @@ def layer_times(
     """On a GPU, a node's time is that of the kernels that it launched, where the runtime can trace those."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        session = cpu_runner.start(path, options, cuda)
+        session = start_session(path, options, cuda)
         for _ in range(_WARMUP + runs):
             session.run(None, feed)
         events = json.loads(Path(session.end_profiling()).read_bytes())

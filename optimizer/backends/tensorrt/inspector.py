@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 from calibration.precisions import BF16, FP8, FP16, FP32, INT8, PRECISIONS, UNKNOWN
-from optimizer.backends import Survey
+from optimizer.backends import Inspection
 from optimizer.backends.description import Conversion, ConversionKind
 from optimizer.backends.timing import LayerTime
 
@@ -96,7 +96,7 @@ def parse(text: str) -> list[EngineLayer]:
     return layers
 
 
-def survey(layers: list[EngineLayer]) -> Survey:
+def inspect(layers: list[EngineLayer]) -> Inspection:
     """A node can be spread over several layers. Those that multiply count, or else the first that names it.
 
     Each profile has layers of its own, and a node has the widest precision that any of them gives it.
@@ -110,7 +110,7 @@ def survey(layers: list[EngineLayer]) -> Survey:
                 products.setdefault(node, []).append(layer.precision)
     precisions |= {node: min(found, key=[*PRECISIONS, UNKNOWN].index) for node, found in products.items()}
     kinds = {_LATER_PROFILE.sub("", layer.name): layer.conversion for layer in layers if layer.conversion}
-    return Survey(precisions, [Conversion(name=name, kind=kind) for name, kind in kinds.items() if kind])
+    return Inspection(precisions, [Conversion(name=name, kind=kind) for name, kind in kinds.items() if kind])
 
 
 def timed(layers: Sequence[EngineLayer], times: Mapping[str, Sequence[float]]) -> list[LayerTime]:

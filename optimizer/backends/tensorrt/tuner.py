@@ -18,17 +18,18 @@ import onnx_ir as ir
 from calibration.graphs import graph
 from calibration.graphs.session import Session
 from calibration.rewrites import one_token, pairs, widen
-from optimizer.backends import Built, Request, timing
-from optimizer.backends.tensorrt import builder, versions
-from optimizer.backends.tensorrt.runner import PlanFile, Runner, load_plugins
-from optimizer.backends.tensorrt.settings import TensorRtOptions, TensorRtSettings
-from optimizer.backends.tensorrt.versions import Flavour
-from optimizer.errors import InputError, OptimizeError, StepError
-from optimizer.system import cuda
-from optimizer.tensors import signature
-from optimizer.tensors.comparison import distance
-from optimizer.tensors.generation import PAST
-from optimizer.tensors.profiles import CORNERS, Profile
+from optimizer.backends import BuildRequest, Built, timing
+from optimizer.backends.tensorrt import plans
+from optimizer.backends.tensorrt.options import TensorRtOptions
+from optimizer.core.tensors.comparison import distance
+from optimizer.core.tensors.description import describe_model
+from optimizer.runtime.engines import cuda
+from optimizer.runtime.engines.tensorrt import PlanFile, PlanRunner, load_plugins
+from optimizer.runtime.engines.tensorrt_library import TensorRtLibrary, TensorRtSettings, import_tensorrt
+from optimizer.runtime.errors import InputError, OptimizeError, StepError
+from optimizer.runtime.generation import PAST
+from optimizer.runtime.profiles import CORNERS, Profile
+from optimizer.runtime.tensors import spell
 
 _GAIN = 1.015
 # Two runs that round alike part by about the rounding's own error. A form is right within this multiple of the
@@ -54,7 +55,7 @@ class _Form:
 @dataclass(frozen=True)
 class _Trial:
     form: _Form
-    plan: builder.Plan
+    plan: plans.Plan
     error: float
     seconds: float
 
@@ -66,7 +67,7 @@ def _has_attention(model: ir.Model) -> bool:
     )
 
 
-def _profiles(request: Request[TensorRtOptions]) -> list[Profile]:
+def _profiles(request: BuildRequest[TensorRtOptions]) -> list[Profile]:
     """With one of a single shape where there is attention, which TensorRT fuses in no other."""
     profiles = list(request.profiles)
 
@@ -98,11 +99,7 @@ def _groups(model: ir.Model, shares: Mapping[str, float]) -> dict[str, list[str]
         elif node.op_type == "Conv" and graph.attribute(node, "group", 1) > 1:
             found["grouped convolutions"].append(graph.name_of(node))
         elif node.op_type in ("MatMul", "Gemm"):
-            group = (
-                f"products by {signature.spell(map(str, weights or ()))}"
-                if pairs.is_weight(node.inputs[1])
-                else "attention"
-            )
+            group = f"products by {spell(map(str, weights or ()))}" if pairs.is_weight(node.inputs[1]) else "attention"
             found[group].append(graph.name_of(node))
         elif node.name not in shares:
             found["the skips"].append(graph.name_of(node))
@@ -110,7 +107,7 @@ def _groups(model: ir.Model, shares: Mapping[str, float]) -> dict[str, list[str]
 
 
 class _Tuner:
-    def __init__(self, model: ir.Model, request: Request[TensorRtOptions], file: PlanFile, folder: Path) -> None:
+    def __init__(self, model: ir.Model, request: BuildRequest[TensorRtOptions], file: PlanFile, folder: Path) -> None:
         self._model, self._request, self._file, self._folder = model, request, file, folder
         exact = Session(widen.widen(model, keep_rounding=False), simulate=True, optimize=False)
         self._expected = list(map(exact.run, request.samples))
@@ -121,10 +118,10 @@ class _Tuner:
     def attempt(self, name: str, form: _Form) -> None:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         try:
-            plan = builder.serialize(form.of(self._model), self._request, self._file.found, folder)
-            with closing(Runner(replace(self._file, path=plan.path, profiles=plan.profiles))) as runner:
+            plan = plans.serialize(form.of(self._model), self._request, self._file.found, folder)
+            with closing(PlanRunner(replace(self._file, path=plan.path, profiles=plan.profiles))) as runner:
                 outputs = list(map(runner.run, self._request.samples))
-                (seconds,) = timing.take_turns([runner.resident(self._request.samples[0])], seconds=0.5, warmup=10)
+                (seconds,) = timing.take_turns([runner.device_timer(self._request.samples[0])], seconds=0.5, warmup=10)
         except (InputError, StepError) as error:
             self.errors.append(error)
             self.notes.append({"setting": name, "refused": str(error)[:300]})
@@ -165,9 +162,9 @@ class _Tuner:
             yield from without(group)
 
 
-def _settings(model: ir.Model, options: TensorRtOptions, found: Flavour) -> TensorRtSettings:
+def _settings(model: ir.Model, options: TensorRtOptions, found: TensorRtLibrary) -> TensorRtSettings:
     return TensorRtSettings(
-        plugins=[path.name for path in options.plugins],
+        plugins=tuple(path.name for path in options.plugins),
         version_compatible=options.version_compatible,
         int64=found.strongly_typed,
         # TensorRT for RTX goes on specialising its kernels as it runs, which a graph would undo.
@@ -175,8 +172,8 @@ def _settings(model: ir.Model, options: TensorRtOptions, found: Flavour) -> Tens
     )
 
 
-def build(request: Request[TensorRtOptions]) -> Built:
-    found, options = versions.flavour(request.target.backend), request.options
+def build(request: BuildRequest[TensorRtOptions]) -> Built:
+    found, options = import_tensorrt(request.target.backend), request.options
     if not request.offline:
         cuda.use(request.target.index or 0)
     load_plugins(options.plugins)
@@ -189,14 +186,14 @@ def build(request: Request[TensorRtOptions]) -> Built:
     form = _Form(_SAFE if chooses_scales else "the model's")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if request.samples and pairs.readers(model) and not options.plugins:
-            outputs = {tensor["name"]: tensor["dtype"] for tensor in signature.describe(model)["outputs"]}
+            outputs = {tensor["name"]: tensor["dtype"] for tensor in describe_model(model)["outputs"]}
             file = PlanFile(Path(), found, request.target.index or 0, settings, (), outputs)
             tuner = _Tuner(model, request, file, Path(scratch))
             for name, candidate in tuner.forms(form):
                 tuner.attempt(name, candidate)
             form, plan, notes = tuner.best.form, tuner.best.plan, {"trials": tuner.notes}
         else:
-            plan = builder.serialize(form.of(model), request, found, Path(scratch))
+            plan = plans.serialize(form.of(model), request, found, Path(scratch))
         for path in (plan.path, *(plan.path.parent.glob(f"{plan.parsed.name}*") if options.keep_onnx else ())):
             shutil.move(path, request.folder / path.name)
     for path in options.plugins:
@@ -204,5 +201,5 @@ def build(request: Request[TensorRtOptions]) -> Built:
     in_float = {name: f"the build did better with {group} in float" for name, group in form.in_float.items()}
     notes = plan.notes | notes | ({"scales": form.scales} if chooses_scales else {})
     return Built(
-        builder.FILE, found.name, settings, notes, profiles=plan.profiles, in_float=in_float, warnings=plan.warnings
+        plans.FILE, found.name, settings, notes, profiles=plan.profiles, in_float=in_float, warnings=plan.warnings
     )

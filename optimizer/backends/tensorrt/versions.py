@@ -10,45 +10,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from calibration.precisions import BF16, FP16, FP32, INT8
-from optimizer.errors import InputError, SetupError
+from optimizer.runtime.engines.tensorrt_library import TensorRtLibrary
+from optimizer.runtime.errors import InputError, SetupError
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-_MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 _WEAK_OPSET = 17
 
 
-@dataclass(frozen=True)
-class Flavour:
-    trt: Any
-    rtx: bool
-
-    @property
-    def strongly_typed(self) -> bool:
-        return self.rtx or int(self.trt.__version__.split(".")[0]) >= 10
-
-    @property
-    def name(self) -> str:
-        return f"{'tensorrt-rtx' if self.rtx else 'tensorrt'} {self.trt.__version__}"
-
-    @property
-    def command(self) -> str:
-        return "tensorrt_rtx" if self.rtx else "trtexec"
-
-
-def flavour(backend: str) -> Flavour:
-    try:
-        found = Flavour(import_module(_MODULES[backend]), backend == "tensorrt-rtx")
-    except (ImportError, OSError) as error:
-        way_out = f"Put its libraries on LD_LIBRARY_PATH (PATH on Windows), or run: pip install -U {backend}"
-        raise SetupError(f"{backend} is installed and does not load ({error}). {way_out}") from error
-    if not found.rtx and tuple(map(int, found.trt.__version__.split(".")[:2])) < (8, 6):
-        raise SetupError(f"{found.name} is too old. Install 8.6 or later.")
-    return found
-
-
-def polygraphy(found: Flavour) -> Any:
+def polygraphy(found: TensorRtLibrary) -> Any:
     """Polygraphy's TensorRT backend, which settles on one of the two libraries when it is first imported."""
     wanted = "1" if found.rtx else "0"
     if "polygraphy" in sys.modules and os.environ.get("POLYGRAPHY_USE_TENSORRT_RTX", "0") != wanted:
@@ -68,7 +39,7 @@ class Lowered:
     pinned: Mapping[str, str] = field(default_factory=dict)
 
 
-def lower(model: ir.Model, found: Flavour) -> Lowered:
+def lower(model: ir.Model, found: TensorRtLibrary) -> Lowered:
     return Lowered(model) if found.strongly_typed else lower_weakly(model)
 
 

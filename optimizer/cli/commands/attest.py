@@ -6,12 +6,12 @@ from argparse import Namespace
 
 from optimizer.cli.terminal import print_json
 from optimizer.release import attestation
-from optimizer.release.loading import located
-from optimizer.release.manifest import MANIFEST
+from optimizer.release.reading import locate_release
 from optimizer.release.verification import verify
+from optimizer.runtime.manifest import MANIFEST
 
 
 def main(arguments: Namespace) -> None:
-    folder = located(arguments.folder)
+    folder = locate_release(arguments.folder)
     verify(folder)
     print_json(attestation.statement((folder / MANIFEST).read_bytes()))

@@ -8,9 +8,9 @@ from datetime import datetime
 
 from optimizer.backends import byte_count
 from optimizer.cli.terminal import print_json, table
-from optimizer.errors import InputError
 from optimizer.pipeline.caching.cache import Cache
 from optimizer.release.report.summary import size
+from optimizer.runtime.errors import InputError
 
 _DEFAULT_DAYS = 30
 

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 
 from calibration import GraphError
 from optimizer.cli.terminal import progress
-from optimizer.errors import InputError
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.recipe.parse import read_recipe
 from optimizer.runs import partial_run
+from optimizer.runtime.errors import InputError
 
 
 def main(arguments: Namespace) -> None:

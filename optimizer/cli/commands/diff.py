@@ -10,7 +10,7 @@ from typing import Any
 
 from optimizer.cli.terminal import print_json, table
 from optimizer.release import differences
-from optimizer.release.loading import located, read_manifest
+from optimizer.release.reading import locate_release, read_manifest
 
 
 def _brief(value: Any) -> str:
@@ -25,7 +25,7 @@ def _brief(value: Any) -> str:
 
 
 def main(arguments: Namespace) -> None:
-    paths = map(located, (arguments.first, arguments.second))
+    paths = map(locate_release, (arguments.first, arguments.second))
     found = differences.between(*(read_manifest(p.parent if p.is_file() else p, allow_failed=True) for p in paths))
     for warning in found["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from optimizer.cli.terminal import print_json, table
-from optimizer.errors import InputError, OptimizeError, SetupError, suggest
+from optimizer.core.system import host, libraries, tools
+from optimizer.core.system.targets import DEFAULT_BACKEND
 from optimizer.runs import run
-from optimizer.system import cuda, host, libraries, tools
-from optimizer.system.runtimes import DEFAULT, RUNTIMES
+from optimizer.runtime.engines import all_backends, cuda
+from optimizer.runtime.errors import InputError, OptimizeError, SetupError, suggest
+from optimizer.runtime.packages import DISTRIBUTION, installed
 
-_RUNTIME_TOOLS = sorted({tool for runtime in RUNTIMES.values() for tool in runtime.tools})
-_PACKAGES = (tools.DISTRIBUTION, "onnx", "onnxsim", *_RUNTIME_TOOLS, "torch", "transformers", "timm")
+_RUNTIME_TOOLS = sorted({tool for runtime in all_backends().values() for tool in runtime.tools})
+_PACKAGES = (DISTRIBUTION, "onnx", "onnxsim", *_RUNTIME_TOOLS, "torch", "transformers", "timm")
 
 
 _NET = """import torch
@@ -44,7 +46,7 @@ def _tiny_recipe(folder: Path) -> Path:
 
 
 def _prove(target: str, recipe: Path) -> dict[str, Any]:
-    variables = {} if RUNTIMES[target].reads_onnx else {"model": "net.py:build"}
+    variables = {} if all_backends()[target].reads_onnx else {"model": "net.py:build"}
     try:
         manifest = run(
             recipe, recipe.parent / target, cache_dir=recipe.parent / "cache", target=target, variables=variables
@@ -57,14 +59,14 @@ def _prove(target: str, recipe: Path) -> dict[str, Any]:
 
 
 def main(arguments: Namespace) -> None:
-    if unknown := [name for name in arguments.target if name not in RUNTIMES]:
-        raise InputError(f"--target: `{unknown[0]}` is not a backend. {suggest(unknown[0], RUNTIMES)}")
+    if unknown := [name for name in arguments.target if name not in all_backends()]:
+        raise InputError(f"--target: `{unknown[0]}` is not a backend. {suggest(unknown[0], all_backends())}")
     gpus = cuda.gpus()
     found = libraries.find()
     facts = {"CPU": host.cpu(), "GPU": ", ".join(map(str, gpus)) or None}
     facts["driver"] = f"{host.driver_version() or 'unknown'}, for CUDA up to {gpus[0].cuda}" if gpus else None
     facts |= {name: ", ".join(found.get(name, ())) or None for name in ("CUDA", "cuDNN", "TensorRT")}
-    facts |= {name: tools.installed(name) for name in ("onnxruntime", "onnxruntime-gpu")}
+    facts |= {name: installed(name) for name in ("onnxruntime", "onnxruntime-gpu")}
     facts |= {name: tools.version(name) for name in _PACKAGES if name not in facts}
     problems = libraries.conflicts(found, gpus[0].cuda if gpus else None, libraries.onnxruntime_cuda())
     try:
@@ -72,7 +74,7 @@ def main(arguments: Namespace) -> None:
     except SetupError as error:
         problems.insert(0, str(error))
     # Compiling takes a minute, so those targets are proved only when they are named.
-    quick = [name for name, runtime in RUNTIMES.items() if runtime.reads_onnx]
+    quick = [name for name, runtime in all_backends().items() if runtime.reads_onnx]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         recipe = _tiny_recipe(Path(folder))
         targets = {name: _prove(name, recipe) for name in arguments.target or quick}
@@ -87,5 +89,5 @@ def main(arguments: Namespace) -> None:
         )
         if problems:
             print("".join(f"\nproblem: {problem}" for problem in problems))
-    if broken := [name for name in arguments.target or [DEFAULT] if not targets[name]["works"]]:
+    if broken := [name for name in arguments.target or [DEFAULT_BACKEND] if not targets[name]["works"]]:
         raise SetupError(f"{broken[0]} does not work here: {targets[broken[0]]['detail']}")

@@ -18,16 +18,17 @@ from optimizer.cli import serving_shapes
 from optimizer.cli.columns import Spec
 from optimizer.cli.discovery import Found, discover
 from optimizer.cli.terminal import progress
-from optimizer.errors import InputError
-from optimizer.metrics.task import Task
-from optimizer.options import usercode
+from optimizer.core.options import usercode
+from optimizer.core.storage.atomic import write_text
+from optimizer.data.raw import RawDataSet
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.pipeline.scheduler import Listener
 from optimizer.recipe.defaults import SOURCE, TASK
 from optimizer.recipe.parse import Recipe, read_recipe
 from optimizer.runs import partial_run
-from optimizer.storage.files import write_text
-from optimizer.tensors.profiles import CORNERS, Profile
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.profiles import CORNERS, Profile
+from optimizer.runtime.tasks.none import NoTask
 
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
@@ -58,7 +59,7 @@ def _data_lines(sets: Mapping[str, Spec], home: Path) -> Iterator[str]:
 
 
 def _random(model: Artifact) -> Found:
-    from optimizer.tensors import trials
+    from optimizer.core.tensors import trials
 
     trial = trials.find(model.folder / MODEL, model.inputs, model.model.example)
     options: dict[str, Any] = {"samples": 32}
@@ -77,7 +78,10 @@ def _with_guesses(found: Found, model: Artifact, task: Artifact) -> Found:
     first, remarks = found.sets["validation"], list(found.remarks)
     processor, shape = task.processor, model.inputs[0].shape or ()
     if (guessed := task.meta["guessed"]) and first.keys() & {"images", "audio"}:
-        extra = processor.preparation.model_dump(mode="json", include=set(guessed) - {"scale"}, exclude_defaults=True)
+        settings, usual = processor.preprocessor.to_json(), type(processor.preprocessor)().to_json()
+        extra = {
+            key: value for key, value in settings.items() if key in guessed and key != "scale" and value != usual[key]
+        }
         if "images" in first and not extra and len(shape) == 4:
             if any(isinstance(size, str) for size in shape[1:]):
                 extra |= {"max_side": 640, "multiple_of": 32}
@@ -97,7 +101,7 @@ def _task_lines(task: Artifact) -> Iterator[str]:
     name = task.processor.task.name
     if others := " or ".join(choice for choice in task.meta["choices"] if choice != name):
         yield f"# task: {name}      # a guess, which may also be {others}. Remove the first `#` to confirm one"
-    elif name != Task.name:
+    elif name != NoTask.name:
         yield f"task: {name}"
 
 
@@ -151,13 +155,15 @@ def _compose(arguments: Namespace, listener: Listener) -> tuple[str, list[str]]:
         with partial_run(recipe, steps, wanted, cache_dir=arguments.cache_dir, jobs=None, listener=listener) as plan:
             exported, task = plan.results[SOURCE].outputs["model"], plan.results[wanted[-1]].outputs
             head += _task_lines(task["task"])
-            defaults = task["preparation"].meta["options"]
+            defaults = task["preprocessing"].meta["options"]
             found = _with_guesses(found, exported, task["task"]) if found else _random(exported)
             sides = {"input": exported.model.inputs, "output": exported.model.outputs}
     body = list(_data_lines(found.sets, home))
     with _drafted(path, [*head, *body]) as recipe:
         if recipe.data["validation"].raw:
-            profile = serving_shapes.profile([d.with_defaults(defaults) for d in recipe.data.values()], exported.inputs)
+            profile = serving_shapes.profile(
+                [d.with_defaults(defaults) for d in recipe.data.values() if isinstance(d, RawDataSet)], exported.inputs
+            )
     ports = [f"# {side:<6} {' '.join(str(tensor).split())}" for side, tensors in sides.items() for tensor in tensors]
     notes = [f"# {line}" for remark in found.remarks for line in textwrap.wrap(f"Note: {remark}.", 110)]
     return "\n".join([*ports, *head, *notes, *body, *_goal_lines(found, profile), ""]), found.remarks

@@ -10,17 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from calibration.precisions import PRECISIONS, UNKNOWN
-from optimizer.backends import Survey, layers
+from optimizer.backends import Inspection, layers
 from optimizer.backends.description import Layer, LayerTable
 from optimizer.backends.tensorrt import inspector
 from optimizer.cli.terminal import print_json, table
-from optimizer.errors import InputError, SetupError
-from optimizer.release.loading import pick, read_manifest
+from optimizer.core.storage import onnx_files
+from optimizer.core.system import tools
 from optimizer.release.manifest import EngineEntry
+from optimizer.release.reading import read_manifest
 from optimizer.release.report.summary import mix
-from optimizer.storage import onnx_files
-from optimizer.storage.files import read_text
-from optimizer.system import cuda, tools
+from optimizer.runtime.engines import cuda
+from optimizer.runtime.engines.tensorrt_library import import_tensorrt
+from optimizer.runtime.errors import InputError, SetupError
+from optimizer.runtime.files import read_text
+from optimizer.runtime.manifest import pick
 
 _TITLES = {"quantize": "Q/DQ that runs as a layer of its own", "reformat": "Reformat layers and casts"}
 _MOST_LISTED = 10
@@ -51,29 +54,30 @@ def _asked(path: Path) -> list[Layer]:
 def _onnx(path: Path) -> _Inspected:
     """As ONNX Runtime builds it on this CPU, if it can."""
     from calibration.graphs import graph
-    from optimizer.backends.onnxruntime import cpu_runner, optimized_graph
+    from optimizer.backends.onnxruntime import optimized_graph
+    from optimizer.runtime.engines.onnxruntime import REFUSALS
 
     asked = _asked(path)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         # Saved again so that unnamed nodes have the same names on both sides.
         graph.save(graph.normalize(graph.load(path)), Path(folder, "model.onnx"))
         try:
-            survey = optimized_graph.survey(Path(folder, "model.onnx"), None, {})
-        except cpu_runner.REFUSALS:
-            survey = Survey()
-    return _Inspected(f"{path.name}, as ONNX Runtime builds it on this CPU", layers.surveyed(asked, survey))
+            survey = optimized_graph.inspect(Path(folder, "model.onnx"), None, {})
+        except REFUSALS:
+            survey = Inspection()
+    return _Inspected(f"{path.name}, as ONNX Runtime builds it on this CPU", layers.as_built(asked, survey))
 
 
 def _plan_json(path: Path) -> str:
-    from optimizer.backends.tensorrt import runner, versions
+    from optimizer.runtime.engines import tensorrt
 
     backends = [name for name in ("tensorrt", "tensorrt-rtx") if tools.version(name)] or ["tensorrt"]
     tools.require(backends, "reading a plan")
     cuda.use(0)
     problems = []
-    for found in map(versions.flavour, backends):
+    for found in map(import_tensorrt, backends):
         try:
-            return runner.inspector_json(runner.deserialize(path, found), found)
+            return tensorrt.inspector_json(tensorrt.deserialize(path, found), found)
         except SetupError as error:
             problems.append(str(error))
     raise SetupError("\n".join(problems))
@@ -86,9 +90,9 @@ def _tensorrt(path: Path, model: Path | None) -> _Inspected:
         raise InputError(
             f"{path} is not TensorRT's layer information ({error!r}). Write it with `--exportLayerInfo`."
         ) from error
-    survey = inspector.survey(found)
+    survey = inspector.inspect(found)
     if model is not None:
-        return _Inspected(path.name, layers.surveyed(_asked(model), survey))
+        return _Inspected(path.name, layers.as_built(_asked(model), survey))
     rows = [
         Layer(name=" + ".join(layer.nodes), op=layer.kind or "-", share=0, asked="-", built=layer.precision)
         for layer in found
@@ -135,7 +139,7 @@ def main(arguments: Namespace) -> None:
         raise InputError(f"{path} does not exist.")
     if path.is_dir() or path.name == "manifest.json":
         manifest = read_manifest(path if path.is_dir() else path.parent, allow_failed=True)
-        engines = [pick(manifest, arguments.engine)] if arguments.engine else manifest.engines
+        engines = [pick(manifest.engines, arguments.engine)] if arguments.engine else manifest.engines
         found = [_published(engine) for engine in engines]
     elif path.suffix.lower() == ".onnx":
         found = [_onnx(path)]

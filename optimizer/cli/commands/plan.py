@@ -7,14 +7,14 @@ from argparse import Namespace
 from dataclasses import replace
 
 from optimizer.cli.terminal import print_json, table
-from optimizer.errors import combined
 from optimizer.pipeline.caching.cache import Cache
 from optimizer.pipeline.caching.store import Store
 from optimizer.pipeline.explain import explain
 from optimizer.pipeline.planning import preflight
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.recipe.parse import Recipe, read_recipe
-from optimizer.release.loading import located
+from optimizer.release.reading import locate_release
+from optimizer.runtime.errors import combined
 
 
 def main(arguments: Namespace) -> None:
@@ -24,7 +24,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _show(recipe: Recipe, arguments: Namespace) -> None:
-    steps = plan_steps(replace(recipe, baseline=arguments.baseline and located(arguments.baseline)))
+    steps = plan_steps(replace(recipe, baseline=arguments.baseline and locate_release(arguments.baseline)))
     cache = Cache(arguments.cache_dir)
     with cache.scratch():
         rows = explain(steps, Store(recipe, cache))

@@ -7,10 +7,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from optimizer.errors import InputError
-from optimizer.release.loading import load
-from optimizer.release.prediction import Item
-from optimizer.storage.files import decode_text, read_text
+from optimizer import load
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.files import decode_text, read_text
+from optimizer.runtime.predictor import Item
 
 
 def _lines(file: str) -> list[Item]:
@@ -43,13 +43,13 @@ def main(arguments: Namespace) -> None:
     with load(
         arguments.folder, arguments.engine, allow_unvalidated=arguments.allow_unvalidated, key=arguments.decrypt
     ) as engine:
-        predictor = engine.predictor.generating(arguments.max_new_tokens)
-        if predictor.processor.preparation.kind != "text" and arguments.lines:
+        predictor = engine.predictor.with_token_limit(arguments.max_new_tokens)
+        if predictor.processor.preprocessor.kind != "text" and arguments.lines:
             items = [Item(line.value.strip(), line.place) for line in items]
         if engine.guessed:
             print(
                 f"warning: the release's preprocessing of raw items is a guess ({', '.join(engine.guessed)}).",
                 file=sys.stderr,
             )
-        for result in predictor.results(items):
+        for result in predictor.predict(items):
             print(json.dumps(result))

@@ -9,12 +9,12 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from optimizer.cli.terminal import print_json, progress, table
-from optimizer.errors import OptimizeError, SetupError, combined
+from optimizer.core.storage import remote
+from optimizer.core.storage.atomic import write_text
 from optimizer.release.manifest import Manifest
 from optimizer.release.report import summary
 from optimizer.runs import output_folder, run_all
-from optimizer.storage import remote
-from optimizer.storage.files import write_text
+from optimizer.runtime.errors import OptimizeError, SetupError, combined
 
 
 def show(manifests: Sequence[Manifest], *, as_json: bool) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from optimizer.core.storage import remote
 from optimizer.release.verification import sign
-from optimizer.storage import remote
 
 
 def main(arguments: Namespace) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from argparse import Namespace
 
 from optimizer.cli.commands.run import show
-from optimizer.errors import InputError, OptimizeError
+from optimizer.core.storage import remote
 from optimizer.release.manifest import Manifest
 from optimizer.release.verification import verify
-from optimizer.storage import remote
+from optimizer.runtime.errors import InputError, OptimizeError
 
 
 def main(arguments: Namespace) -> None:

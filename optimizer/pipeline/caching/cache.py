@@ -24,12 +24,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from optimizer.api import Artifact
-from optimizer.errors import SetupError
+from optimizer.core.storage import remote
+from optimizer.core.storage.atomic import replacing
+from optimizer.core.system import host
 from optimizer.pipeline.caching.mirror import Mirror
 from optimizer.pipeline.planning.steps import Result
-from optimizer.storage import digests, remote
-from optimizer.storage.files import replacing
-from optimizer.system import host
+from optimizer.runtime import digests
+from optimizer.runtime.errors import SetupError
 
 Location = str | PathLike[str] | None
 _DIGEST = "[0-9a-f]" * 64

@@ -14,7 +14,7 @@ from optimizer.pipeline.caching.sources import Source, Sources
 from optimizer.pipeline.planning.steps import Step
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Recipe
-from optimizer.storage import digests
+from optimizer.runtime import digests
 
 
 def plain(value: Any, path: Callable[[Path], Any]) -> Any:
@@ -39,7 +39,7 @@ def _paths(value: Any) -> list[Path]:
 
 
 def _keyed_options(step: Step) -> dict[str, Any]:
-    return step.options.model_dump(exclude={"data", *step.definition.unkeyed})
+    return step.options.model_dump(exclude=set(step.definition.unkeyed))
 
 
 class Keys:

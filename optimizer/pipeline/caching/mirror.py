@@ -13,8 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from optimizer.storage import digests, remote
-from optimizer.storage.files import is_inside
+from optimizer.core.storage import remote
+from optimizer.runtime import digests
+from optimizer.runtime.files import is_inside
 
 T = TypeVar("T")
 

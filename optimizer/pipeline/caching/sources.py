@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optimizer.data import DataSet
-from optimizer.errors import InputError
-from optimizer.storage import digests
+from optimizer.runtime import digests
+from optimizer.runtime.errors import InputError
 
 # The coarsest clock of a file system in use. Two writes this close together may leave the same stamp.
 _TICK_NS = 2 * 10**9

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.api import Artifact
-from optimizer.errors import GateError, StepError
-from optimizer.metrics.verdicts import Verdict
-from optimizer.options import paths_in, usercode
+from optimizer.core.options import paths_in, usercode
+from optimizer.evaluation.verdicts import Verdict
 from optimizer.pipeline.caching.cache import Cache
 from optimizer.pipeline.caching.keys import Keys
 from optimizer.pipeline.caching.sources import Source
@@ -18,7 +17,8 @@ from optimizer.pipeline.caching.watch import Watch
 from optimizer.pipeline.execution.executor import Outcome
 from optimizer.pipeline.planning.steps import Result, Step
 from optimizer.recipe.parse import Recipe
-from optimizer.storage import digests
+from optimizer.runtime import digests
+from optimizer.runtime.errors import GateError, StepError
 
 
 def _unless_missed(result: Result, step: Step, missed: str | None) -> Result:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from optimizer.pipeline.caching.sources import Source, Sources, written_since
-from optimizer.storage import digests
+from optimizer.runtime import digests
 
 # The clock that stamps files may lag this far behind the one that we read.
 _LAG_NS = 20 * 10**6

@@ -12,15 +12,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from optimizer.errors import SetupError, StepError
+from optimizer.core.storage import remote
+from optimizer.core.system import tools
 from optimizer.pipeline.execution import parcels
 from optimizer.pipeline.execution.executor import Job, LocalExecutor, Outcome
-from optimizer.pipeline.planning import placing
+from optimizer.pipeline.planning import node_assignment
 from optimizer.pipeline.planning.steps import Step
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Recipe
-from optimizer.storage import digests, remote
-from optimizer.system import tools
+from optimizer.runtime import digests
+from optimizer.runtime.errors import SetupError, StepError
+from optimizer.runtime.packages import DISTRIBUTION
 
 _ATTEMPTS = 3
 _IN_FLIGHT = 64
@@ -59,7 +61,7 @@ class RayExecutor:
         self._cancelled: set[Path] = set()
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._perform = self._ray.remote(parcels.perform)
-        probe = self._ray.remote(max_calls=1, num_cpus=0)(placing.probe)
+        probe = self._ray.remote(max_calls=1, num_cpus=0)(node_assignment.probe)
         working = {n["NodeID"]: n["Resources"] for n in self._ray.nodes() if n["Alive"] and n["Resources"].get("CPU")}
         try:
             asked = [probe.options(**_on((node,))).remote(node, has) for node, has in working.items()]
@@ -67,12 +69,10 @@ class RayExecutor:
         except self._ray.exceptions.RayError as error:
             self.close()
             cause = str(error).strip().rpartition("\n")[2]
-            raise SetupError(
-                f"--ray: a node cannot run optimize ({cause}). Install {tools.DISTRIBUTION} on each."
-            ) from error
+            raise SetupError(f"--ray: a node cannot run optimize ({cause}). Install {DISTRIBUTION} on each.") from error
 
     def place(self, recipe: Recipe) -> dict[str, Step]:
-        return placing.place(recipe, self._nodes)
+        return node_assignment.place(recipe, self._nodes)
 
     def submit(self, job: Job) -> Future[Outcome]:
         if job.demand is None:

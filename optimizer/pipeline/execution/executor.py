@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from optimizer.api import Context
-from optimizer.errors import OptimizeError, StepError
-from optimizer.metrics.verdicts import Verdict
-from optimizer.options import Options
+from optimizer.core.options import Options
+from optimizer.evaluation.verdicts import Verdict
 from optimizer.pipeline.execution import reaper
 from optimizer.pipeline.execution.reaper import kill_tree
 from optimizer.pipeline.planning.steps import Demand, Step
+from optimizer.runtime.errors import OptimizeError, StepError
 
 if TYPE_CHECKING:
     from optimizer.recipe.parse import Recipe

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from optimizer.options import paths_in
+from optimizer.core.options import paths_in
+from optimizer.core.system import host
 from optimizer.pipeline.execution.executor import Job, LocalExecutor, Outcome
-from optimizer.storage import digests
-from optimizer.system import host
-from optimizer.tensors.arrays import Array
+from optimizer.runtime import digests
+from optimizer.runtime.tensors import Array
 
 # A folder's files by their names in it, or a file under the name "".
 Parcel = Mapping[str, Array]

@@ -1,4 +1,4 @@
-"""Ends the workers, and all that they started, when their parent ends, however it ends.
+"""GraphIOEditor the workers, and all that they started, when their parent ends, however it ends.
 
 A worker cannot see to that itself while native code holds its interpreter, so this is a process of its own. It reads
 `+PID` and `-PID` lines, and acts when the pipe closes. It is run as a file, and imports nothing of ours.

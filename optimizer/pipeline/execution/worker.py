@@ -14,10 +14,10 @@ from contextlib import nullcontext, suppress
 import psutil
 
 from calibration import GraphError
-from optimizer.errors import InputError, OptimizeError, SetupError, StepError
+from optimizer.core.system import host
 from optimizer.pipeline.execution.executor import Job, Outcome
 from optimizer.recipe import registry
-from optimizer.system import cuda
+from optimizer.runtime.errors import InputError, OptimizeError, SetupError, StepError
 
 _REUSABLE_BYTES = 400 * 2**20
 
@@ -46,8 +46,8 @@ def perform(job: Job) -> Outcome:
     error = verdict = None
     try:
         definition = registry.get(job.name)
-        on_gpu = job.context.target is not None and job.context.target.runtime.gpu
-        with cuda.marked(job.name) if on_gpu and not job.judging else nullcontext():
+        on_gpu = job.context.target is not None and job.context.target.definition.gpu
+        with host.nvtx_range(job.name) if on_gpu and not job.judging else nullcontext():
             if job.judging and definition.judge:
                 verdict = definition.judge(job.options, job.context.inputs)
             elif job.context.parts and definition.merge:

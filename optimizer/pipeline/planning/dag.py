@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from optimizer.api import Implied, Pass, Setting, Uses
-from optimizer.errors import InputError
-from optimizer.options import Options, paths_in, usercode
-from optimizer.options.implied import ForData
+from optimizer.core.options import Options, paths_in, usercode
+from optimizer.core.options.implied import ForData
+from optimizer.core.system.targets import Target
 from optimizer.pipeline.planning.steps import Link, Step, gates_of
 from optimizer.recipe import gates, registry
 from optimizer.recipe.chain import Chain, in_order
@@ -16,7 +16,7 @@ from optimizer.recipe.defaults import TASK
 from optimizer.recipe.entries import Entry, free_id
 from optimizer.recipe.parse import Recipe
 from optimizer.recipe.places import dotted
-from optimizer.system.targets import Target
+from optimizer.runtime.errors import InputError
 
 # The inputs that are already decided, by kind. None is one that the step goes without.
 Known = dict[str, Link | None]
@@ -24,7 +24,7 @@ Known = dict[str, Link | None]
 
 def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
     """Every step by id, each after those that it waits for. Those to diagnose get the data set `diagnosis`."""
-    planner = _Planner(gates.completed(recipe), diagnosis)
+    planner = _Planner(gates.with_all_gates(recipe), diagnosis)
     for entry in planner.chain.order:
         planner.expand(entry)
     steps = planner.steps
@@ -87,8 +87,8 @@ class _Planner:
             engine=next(iter(engines), ""),
             task=recipe.task,
             guesses=gates.leaves_images_to_the_task(recipe),
-            tensors=gates.names_tensors(recipe),
-            formats=frozenset(getattr(other.options, "format", "") for other in recipe.entries.values()),
+            tensors=any(other.traits.reads_tensors for other in recipe.entries.values()),
+            formats=frozenset(filter(None, (other.traits.package_format for other in recipe.entries.values()))),
         )
 
     def _step(self, entry: Entry, name: str, options: Options, target: Target | None, known: Known) -> Step:
@@ -140,7 +140,7 @@ class _Planner:
             if self.recipe.data[data].raw and "task" not in definition.gives:
                 judged = min(self._gated & self.recipe.data.keys(), default=data)
                 task = Implied(TASK, ForData(data=judged))
-                inputs["data:preparation"] = Link(self._imply(entry, task, None, {}), "preparation")
+                inputs["data:preprocessing"] = Link(self._imply(entry, task, None, {}), "preprocessing")
         return inputs
 
     def _fitting_statistics(self, entry: Entry, target: Target | None, statistics: Link, model: Link) -> Link:

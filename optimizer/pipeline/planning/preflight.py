@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from optimizer.core.system import tools
 from optimizer.data import DataSet
-from optimizer.errors import InputError, OptimizeError
 from optimizer.frameworks import onnx_file
 from optimizer.pipeline.planning.steps import Step
-from optimizer.system import tools
-from optimizer.tensors import signature
+from optimizer.runtime.errors import InputError, OptimizeError
+from optimizer.runtime.tensors import tensors_from_json
 
 
 def _attempt(checks: Iterable[Callable[[], object]]) -> list[OptimizeError]:
@@ -45,7 +45,7 @@ def input_problems(
     """Data and options that do not fit the model. `data` holds the sets that can be read by now."""
     if model is None:
         return []
-    inputs = signature.from_json(model["inputs"])
+    inputs = tensors_from_json(model["inputs"])
     used = {name: data[name] for step in steps.values() for name in step.uses.data.values() if name in data}
 
     def check(step: Step) -> None:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from optimizer.api import Artifact, Pass, Uses
-from optimizer.errors import OptimizeError
-from optimizer.metrics.verdicts import Verdict
-from optimizer.options import Options
+from optimizer.core.options import Options
+from optimizer.core.system import tools
+from optimizer.core.system.targets import Target
+from optimizer.evaluation.verdicts import Verdict
 from optimizer.recipe import registry
-from optimizer.system import tools
-from optimizer.system.targets import Target
+from optimizer.runtime.errors import OptimizeError
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Step:
     uses: Uses
     target: Target | None
     # By the name under which the pass gets each. Staged samples are "data:ROLE", and what the task
-    # adds to raw data sets' options is "data:preparation".
+    # adds to raw data sets' options is "data:preprocessing".
     inputs: dict[str, Link]
     # `file:line: passes[3].int8`, for messages.
     where: str

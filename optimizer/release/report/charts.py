@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from optimizer.backends.description import Layer
+from optimizer.core.storage.records import Record
 from optimizer.release.manifest import EngineEntry, StepEntry
 from optimizer.release.report import summary
-from optimizer.storage.records import Record
 
 
 class Box(NamedTuple):

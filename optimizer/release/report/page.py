@@ -9,9 +9,9 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemBytecodeCache, FileSystemLoader, StrictUndefined
 from pydantic import ValidationError
 
+from optimizer.core.storage.records import Record
 from optimizer.release.manifest import EngineEntry, Manifest
 from optimizer.release.report import charts, samples, summary
-from optimizer.storage.records import Record
 
 
 class QuantizationNotes(Record):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from optimizer.metrics.task import View
-from optimizer.storage.records import Record
+from optimizer.core.storage.records import Record
+from optimizer.evaluation.views import View
 
 _PICTURES = 6
 

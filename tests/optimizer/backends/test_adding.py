@@ -16,7 +16,7 @@ def test_a_new_backend_builds_validates_and_packages(isolated):
         shutil.copytree(ROOT / package, source / package)
     shutil.copy(ROOT / "tests" / "support" / "toy_backend.py", source / "optimizer" / "backends" / "toy.py")
     rows = source / "optimizer" / "system" / "runtimes.py"
-    rows.write_text(rows.read_text().replace("RUNTIMES = {", "RUNTIMES = {" + ROW))
+    rows.write_text(rows.read_text().replace("all_backends() = {", "all_backends() = {" + ROW))
     net = graphs.Net()
     isolated.use(net.model(y=net.op("Relu", net.input("x", ["batch", 3, 16, 16]))), graphs.images)
 

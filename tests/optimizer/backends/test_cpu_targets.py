@@ -6,7 +6,7 @@ import pytest
 
 import optimizer
 from optimizer import InputError
-from optimizer.tensors.comparison import distance
+from optimizer.core.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.models import MODELS, OPEN
 

@@ -12,7 +12,7 @@ from calibration import half
 from calibration.quantize import int8
 from calibration.statistics.collect import collect
 from optimizer import InputError, SetupError
-from optimizer.tensors.comparison import distance
+from optimizer.core.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.checks import assert_same_statistics
 from tests.support.models import MODELS, OPEN, overflowing, vectors
@@ -76,7 +76,7 @@ def test_a_timestep_is_not_bound_to_the_values_that_were_seen(project):
 
 
 def test_threads_device_arrays_and_the_profiler(project):
-    from optimizer.system import streams
+    from optimizer.runtime.engines import streams
 
     built = project.run("[fp16, build, profile: {runs: 3}]", target=TARGET)["engines"][0]
     assert sum(layer["ms"] for layer in built["profile"]) > 0
@@ -84,7 +84,7 @@ def test_threads_device_arrays_and_the_profiler(project):
     with optimizer.load(project.out) as engine, ThreadPoolExecutor(4) as pool:
         got = pool.map(lambda part: engine.run({"x": part})["y"], np.split(images, 8) * 8)
         assert distance({"y": np.tile(wanted, (8, 1))}, {"y": np.concatenate(list(got))}) < 0.03
-        results = [engine.run({"x": streams.Stream(0).placed(part)})["y"] for part in np.split(images, 8)]
+        results = [engine.run({"x": streams.Stream(0).to_device(part)})["y"] for part in np.split(images, 8)]
         assert all(result.__dlpack_device__() == (2, 0) for result in results)
         assert distance({"y": wanted}, {"y": np.concatenate(list(map(np.asarray, results)))}) < 0.03
 

@@ -16,9 +16,12 @@ from calibration.graphs.session import Session
 from calibration.quantize import trt_cache
 from optimizer import GateError, InputError, SetupError
 from optimizer.backends.tensorrt import inspector, versions
-from optimizer.errors import StepError
-from optimizer.system import cuda, tools
-from optimizer.tensors.comparison import distance
+from optimizer.core.system import tools
+from optimizer.core.tensors.comparison import distance
+from optimizer.runtime.engines import cuda
+from optimizer.runtime.engines.tensorrt_library import import_tensorrt
+from optimizer.runtime.errors import StepError
+from optimizer.runtime.packages import too_new_for
 from tests.support import graphs
 from tests.support.checks import on_one_token
 from tests.support.models import MODELS, OPEN, Bench
@@ -46,7 +49,7 @@ def test_rtx_builds_a_plan_of_every_graph_that_we_emit(project, name, lowering):
 
 @rtx
 def test_builder_options_and_several_profiles_reach_the_builder(project, monkeypatch):
-    polygraphy, seen = versions.polygraphy(found := versions.flavour("tensorrt-rtx")), {}
+    polygraphy, seen = versions.polygraphy(found := import_tensorrt("tensorrt-rtx")), {}
     build = polygraphy.engine_bytes_from_network
 
     def watched(network, config, *more):
@@ -89,8 +92,8 @@ def test_a_deferred_transformer_has_safe_scales_and_a_profile_of_one_shape(proje
 
 def test_a_driver_that_is_too_old_is_told_which_package_to_install(monkeypatch):
     monkeypatch.setattr(tools, "installed", {"tensorrt-cu13": "11.4"}.get)
-    assert "pip install tensorrt-cu12" in tools.too_new_for("tensorrt", "12.8")
-    assert tools.too_new_for("tensorrt", "13.0") is None
+    assert "pip install tensorrt-cu12" in too_new_for("tensorrt", "12.8")
+    assert too_new_for("tensorrt", "13.0") is None
 
 
 @rtx
@@ -172,7 +175,7 @@ def test_attention_beside_int8_is_pinned_to_fp16_for_tensorrt_8_where_that_is_sa
 
 
 def test_inspector_output_of_real_engines(project):
-    found = {path.stem: inspector.survey(inspector.parse(path.read_text())).precisions for path in DATA.glob("*.json")}
+    found = {path.stem: inspector.inspect(inspector.parse(path.read_text())).precisions for path in DATA.glob("*.json")}
     convolutions = {name: {p for node, p in nodes.items() if node.endswith("Conv")} for name, nodes in found.items()}
     assert convolutions == {"resnet50_fp16": {"fp16"}, "resnet50_qdq": {"int8"}, "vit_fp16": {"fp16"}}
     opaque = [line for line in project.main("inspect", DATA / "vit_fp16.json")[1].split("\n") if "Myelin" in line]
@@ -195,7 +198,7 @@ def test_an_engine_of_dynamic_shapes_states_no_tensor_types_and_is_read_by_its_k
 def test_inspector_output_of_a_real_engine_of_dynamic_shapes():
     text = (DATA / "dynamic" / "resnet50_int8.json").read_text()
     assert "N/A due to dynamic shapes" in text
-    found = inspector.survey(inspector.parse(text)).precisions
+    found = inspector.inspect(inspector.parse(text)).precisions
     assert [precision for node, precision in found.items() if node.endswith("/Conv")] == ["int8"] * 53
     assert found["fc/Gemm"] == "fp16"
 

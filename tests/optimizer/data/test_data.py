@@ -4,8 +4,8 @@ from PIL import Image
 
 from optimizer import InputError
 from optimizer.data import SOURCES, tables
-from optimizer.data.base import GROUPS
-from optimizer.tensors.signature import Tensor
+from optimizer.runtime.preprocess import GROUPS
+from optimizer.runtime.tensors import Tensor
 from tests.support import graphs
 
 CLEAN = 'file,label\na.png,1\n"b, 图.png",0\n'
@@ -108,7 +108,7 @@ def test_bad_data_is_named(project, monkeypatch):
     project.file("images/broken.jpg", "no image")
     project.fails(InputError, "broken.jpg cannot be read", "[build]", data="{validation: {images: images}}")
     Image.new("RGB", (20, 20)).save(project.folder / "images" / "broken.jpg")
-    monkeypatch.setattr("optimizer.data.decoding.MAX_PIXELS", 100)
+    monkeypatch.setattr("optimizer.runtime.preprocess.image_files.MAX_PIXELS", 100)
     project.fails(InputError, "20 x 20, and the limit is 100 pixels")
     samples = graphs.images(16, 0)
     samples["x"][11, 0, 0, 0] = np.nan

@@ -4,7 +4,7 @@ from PIL import Image
 
 from optimizer import InputError
 from optimizer.data.images import Images
-from optimizer.tensors.signature import Tensor
+from optimizer.runtime.tensors import Tensor
 
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)
 

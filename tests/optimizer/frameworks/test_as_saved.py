@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from optimizer.errors import InputError
+from optimizer.runtime.errors import InputError
 from tests.support.graphs import Net
 from tests.support.heads import PLAIN, X, predictions
 

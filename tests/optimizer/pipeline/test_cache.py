@@ -8,7 +8,7 @@ import pytest
 
 import optimizer
 from optimizer import GateError, InputError
-from optimizer.system import tools
+from optimizer.core.system import tools
 from tests.support import graphs
 
 INT8 = "[calibrate, int8, build, parity: {metrics: {cosine: {min: 0.9}}}]"

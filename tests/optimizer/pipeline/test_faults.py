@@ -10,7 +10,7 @@ import pytest
 
 import optimizer
 from optimizer.release import folders
-from optimizer.storage import digests
+from optimizer.runtime import digests
 from tests.support.programs import tool, wait_for
 
 PASSES = "[calibrate, int8, build, parity: {metrics: {cosine: {min: 0.9}}}]"

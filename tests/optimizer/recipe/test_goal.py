@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from optimizer import GateError, InputError
-from optimizer.metrics.tolerances import TOLERANCES
+from optimizer.evaluation.tolerances import TOLERANCES
 from tests.support import graphs
 from tests.support.models import fragile, vectors
 

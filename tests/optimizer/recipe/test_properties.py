@@ -8,7 +8,7 @@ from optimizer import InputError
 from optimizer.pipeline.caching.keys import Keys
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.recipe.parse import read_recipe
-from optimizer.storage import digests
+from optimizer.runtime import digests
 from tests.support.checks import seeded
 
 WORDS = "build int8 fp16 parity calibrate select shapes package regression id needs target metrics top1 min max_drop"

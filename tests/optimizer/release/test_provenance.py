@@ -12,8 +12,8 @@ from securesystemslib.signer import SSlibKey
 
 import optimizer
 from optimizer import GateError, InputError
-from optimizer.storage import digests
-from optimizer.tensors import arrays
+from optimizer.core.tensors import arrays
+from optimizer.runtime import digests
 from tests.support.keys import write_keys
 
 KEYS = {"ed25519": ed25519.Ed25519PrivateKey.generate, "ecdsa": lambda: ec.generate_private_key(ec.SECP256R1())}

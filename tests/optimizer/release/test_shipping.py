@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 import optimizer
 from optimizer import GateError, InputError
-from optimizer.storage import digests
+from optimizer.runtime import digests
 from tests.support import raw
 from tests.support.keys import write_keys
 from tests.support.programs import free_ports, serving, tool, wait_for

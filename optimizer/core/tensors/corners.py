@@ -1,0 +1,87 @@
+"""Inputs for the corners of the profiles, made from real batches, and only such as the model accepts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from optimizer.core.tensors import feeds
+from optimizer.runtime.batching import batch_size
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.profiles import Profile, contains
+from optimizer.runtime.tensors import Feed, spell
+
+
+@dataclass(frozen=True)
+class CornerRun:
+    label: str
+    # Both are None if the model took nothing that was tried.
+    feed: Feed | None
+    outputs: Feed | None
+    # Says what ran in place of the corner itself.
+    caveat: str | None = None
+
+
+def _sample_size(feed: Feed) -> float:
+    return sum(array.size for array in feed.values()) / max(batch_size(feed), 1)
+
+
+def _with_valid_masks(feed: Feed) -> Feed:
+    """Cutting a text that is padded on the left can leave nothing but padding, which no model is made for."""
+    masks = {name: array for name, array in feed.items() if "mask" in name.lower() and array.ndim == 2}
+    return feed | {n: np.where(a.any(axis=1, keepdims=True), a, np.ones_like(a)) for n, a in masks.items()}
+
+
+class CornerSamples:
+    """Is shown every batch, and keeps three: the first that has no empty input, the smallest and the largest."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, Feed] = {}
+
+    def add(self, feed: Feed) -> None:
+        kept = self._kept
+        if "opt" not in kept or not all(array.size for array in kept["opt"].values()):
+            kept["opt"] = feed
+        kept["min"] = min(kept.get("min", feed), feed, key=_sample_size)
+        kept["max"] = max(kept.get("max", feed), feed, key=_sample_size)
+
+    def _real(self, corner: str, made: Feed, profiles: Sequence[Profile]) -> Iterator[Feed]:
+        """The real batch nearest to a corner: with as many samples as the corner, and then as it is."""
+        real, wanted = self._kept[corner], batch_size(made)
+        size = batch_size(real)
+        resized = {name: feeds.stretch(a, [wanted]) if a.shape[:1] == (size,) else a for name, a in real.items()}
+        for feed in (resized, real):
+            if any(contains(profile, feed) for profile in profiles):
+                yield feed
+
+    def run(self, compute: Callable[[Feed], Feed], profiles: Sequence[Profile]) -> Iterator[CornerRun]:
+        """`compute` raises InputError for inputs that the model refuses.
+
+        A corner stretches each input by itself. That fails where inputs depend on each other, as a mask does on the
+        cache that it covers, and then a real batch stands in.
+        """
+
+        def attempt(feed: Feed) -> Feed | None:
+            try:
+                outputs = compute(feed)
+            except InputError:
+                return None
+            broken = any(array.dtype.kind == "f" and np.isnan(array).any() for array in outputs.values())
+            return None if broken else outputs
+
+        def shapes(feed: Feed) -> str:
+            return ", ".join(f"{name} {spell(array.shape)}" for name, array in feed.items())
+
+        for label, made in feeds.corners(self._kept["opt"], profiles):
+            made = _with_valid_masks(made)
+            if (outputs := attempt(made)) is not None:
+                yield CornerRun(label, made, outputs)
+                continue
+            caveat = f"the corner {label} was not tried, since the FP32 model fails or gives NaN on {shapes(made)}"
+            for real in self._real(label.rpartition(" ")[2], made, profiles):
+                if (outputs := attempt(real)) is not None:
+                    yield CornerRun(label, real, outputs, f"{caveat}. A real batch of {shapes(real)} ran in its place")
+                    break
+            else:
+                yield CornerRun(label, None, None, caveat)

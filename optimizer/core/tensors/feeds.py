@@ -1,0 +1,101 @@
+"""Makes inputs for an engine: real ones stretched to a profile's corners, and seeded random ones."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
+
+from optimizer.runtime.batching import batch_size, rebatch
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.profiles import CORNERS, Profile, contains
+from optimizer.runtime.tensors import Array, Feed, Signature, batch_axis
+
+_TRIAL_SIZES = (64, 32, 224, 256, 512, 16, 3, 1)
+# A short vector of fixed length beside other inputs holds thresholds and the like.
+_SETTINGS = 8
+
+
+def stretch(array: Array, shape: Sequence[int]) -> Array:
+    """`array` cut or repeated to `shape`, which keeps token ids valid and values realistic."""
+    for axis, size in enumerate(shape):
+        if not array.shape[axis]:
+            array = np.zeros((*array.shape[:axis], size, *array.shape[axis + 1 :]), array.dtype)
+        elif size != array.shape[axis]:
+            array = array.take(np.arange(size) % array.shape[axis], axis)
+    return array
+
+
+def resized(feed: Feed, batch: int) -> Feed:
+    """With its samples cut or repeated to so many."""
+    size = batch_size(feed)
+    return {name: stretch(array, [batch]) if array.shape[:1] == (size,) else array for name, array in feed.items()}
+
+
+def at_corner(feed: Feed, profile: Profile, corner: str) -> Feed:
+    result = dict(feed)
+    for name, span in profile.items():
+        array = feed[name]
+        result[name] = (
+            np.array(span[corner], array.dtype).reshape(array.shape)
+            if span.get("values")
+            else stretch(array, span[corner])
+        )
+    return result
+
+
+def corners(feed: Feed, profiles: Sequence[Profile]) -> Iterator[tuple[str, Feed]]:
+    """A label and inputs for each distinct corner of each profile."""
+    for number, profile in enumerate(profiles):
+        if not profile:
+            continue
+        distinct = {repr([span[corner] for span in profile.values()]): corner for corner in CORNERS}
+        for corner in distinct.values():
+            yield f"profile {number} {corner}", at_corner(feed, profile, corner)
+
+
+def typical(feed: Feed, inputs: Signature, profiles: Sequence[Profile], batch: int | None = None) -> Feed:
+    """`feed` at the shape to time: the first profile's `opt`, or with `batch`, that of a profile that takes it."""
+    for profile in profiles or [{}]:
+        result = at_corner(feed, profile, "opt") if profile else next(rebatch(feed, inputs))[0]
+        if batch is not None:
+            result = resized(result, batch)
+        if contains(profile, result) and all(t.admits(result[t.name].shape) for t in inputs):
+            return result
+    raise InputError(f"the engine does not take a batch of {batch}. Widen a profile, or time another batch size.")
+
+
+def seeded(inputs: Signature, shapes: Mapping[str, Sequence[int]], random: np.random.Generator) -> Feed:
+    """Random inputs that most models accept: normal floats, ones for masks and settings, and integers of 0 or 1."""
+    feed = {}
+    for tensor in inputs:
+        shape, dtype = tuple(shapes[tensor.name]), np.dtype(tensor.dtype)
+        setting = len(inputs) > 1 and not tensor.dynamic and len(shape) <= 1 and prod(shape) <= _SETTINGS
+        if not shape and re.fullmatch(r"sr|sampl\w+_rate", tensor.name.lower()):
+            feed[tensor.name] = np.array(16000, dtype)
+        elif "mask" in tensor.name.lower() or setting:
+            feed[tensor.name] = np.ones(shape, dtype)
+        elif dtype.kind in "iub":
+            feed[tensor.name] = np.asarray(random.integers(0, 256 if dtype == np.uint8 else 2, shape), dtype)
+        else:
+            feed[tensor.name] = np.asarray(random.standard_normal(shape), dtype)
+    return feed
+
+
+def filled(inputs: Signature, batch: int, size: int) -> dict[str, list[int]]:
+    """A shape for each input, with `batch` on a dynamic batch axis and `size` on every other dynamic one."""
+    return {
+        t.name: [
+            d if isinstance(d, int) else batch if axis == batch_axis(t, inputs) else size
+            for axis, d in enumerate(t.shape or ())
+        ]
+        for t in inputs
+    }
+
+
+def trial_feeds(inputs: Signature) -> Iterator[Feed]:
+    """Seeded inputs at one plausible shape after another, for a model that says nothing of its dynamic axes."""
+    candidates = {repr(shapes := filled(inputs, batch, size)): shapes for size in _TRIAL_SIZES for batch in (2, 1)}
+    for shapes in candidates.values():
+        yield seeded(inputs, shapes, np.random.default_rng(0))

@@ -1,0 +1,96 @@
+"""Runs a generative model for the gates, which keep a few log-probabilities of each token in place of its logits."""
+
+from __future__ import annotations
+
+from itertools import count, islice
+
+from optimizer.runtime.activations import log_softmax
+from optimizer.runtime.generation import GENERATED, IDS, LOGITS, MASK, TOKEN_LOGPROBS, TOP_LOGPROBS, TOP_TOKENS
+from optimizer.runtime.generation.decoder import NEW_TOKENS, Decoder
+from optimizer.runtime.lazy import np
+from optimizer.runtime.tensors import Array, Feed
+
+_TOP_K = 128
+# The gates have a decoder alone continue so many tokens of a text by so many.
+_PREFIX, _CONTINUATION = 32, 16
+# The check of the cache ends in so many single steps.
+_STEPS = 4
+
+
+def _log_softmax32(logits: Array) -> Array:
+    return log_softmax(logits.astype(np.float32))
+
+
+def _top_tokens(top_logprobs: Array) -> tuple[Array, Array]:
+    """Return each row's likeliest tokens and their log-probabilities, best first."""
+    kept = min(_TOP_K, top_logprobs.shape[1])
+    tokens = np.argpartition(top_logprobs, -kept, axis=1)[:, -kept:]
+    tokens = np.take_along_axis(tokens, np.argsort(-np.take_along_axis(top_logprobs, tokens, 1), kind="stable"), 1)
+    return tokens.astype(np.int32), np.maximum(np.take_along_axis(top_logprobs, tokens, 1), -1e4)
+
+
+class ScoringDecoder(Decoder):
+    def with_generated_text(self, feed: Feed) -> Feed:
+        """Return the inputs of one call in which the model sees what it does while it generates."""
+        ids = self.decoder_tokens(feed)[0]
+        if self.settings.start is None or ids.shape[1] > 1:
+            return feed | {self.settings.tokens: ids}
+        for tokens, _ in islice(self.steps(feed), NEW_TOKENS):
+            ids = np.column_stack([ids, tokens])
+            if np.isin(ids[:, 1:], self.settings.stop).any(axis=1).all():
+                break
+        return feed | {self.settings.tokens: ids[:, : self.max_length]}
+
+    def prefix(self, feed: Feed) -> Feed:
+        """Return the start of each text, which the gates have a decoder alone continue."""
+        if self.settings.start is not None:
+            return feed
+        ids, mask = self.decoder_tokens(feed)
+        lengths = np.clip(mask.sum(axis=1, keepdims=True) // 2, 1, _PREFIX)
+        return feed | {IDS: ids, MASK: mask * (mask.cumsum(axis=1) <= lengths)}
+
+    def observe(self, feed: Feed) -> Feed:
+        """Return the given text's log-probabilities, and what it generates. The shapes depend on `feed` alone."""
+        ids, mask = self.decoder_tokens(feed)
+        size, length = len(ids), ids.shape[1] - 1
+        steps = _CONTINUATION if self.settings.start is None else min(NEW_TOKENS, self.max_length)
+        logprobs, generated = np.ones((size, max(length, 1)), np.float32), np.full((size, steps), -1)
+        top_tokens, top_logprobs = (
+            np.zeros((size, max(length, 1) + steps, _TOP_K), dtype) for dtype in (np.int32, np.float32)
+        )
+        top_logprobs -= 1e4
+
+        def keep(rows: int | slice, places: int | Array, logits: Array) -> Array:
+            tokens, values = _top_tokens(found := _log_softmax32(logits))
+            top_tokens[rows, places, : tokens.shape[1]], top_logprobs[rows, places, : tokens.shape[1]] = tokens, values
+            return found
+
+        for row, logits in enumerate(self.forward(feed, ids, mask)[LOGITS] if length else ()):
+            if len(places := np.flatnonzero(mask[row, :-1] * mask[row, 1:])):
+                found = keep(row, places, logits[places])
+                logprobs[row, places] = found[np.arange(len(places)), ids[row, places + 1]]
+        for step, (tokens, logits) in zip(count(), self.steps_until_stop(self.prefix(feed), steps)):
+            generated[:, step] = tokens
+            keep(slice(None), max(length, 1) + step, logits)
+        return {TOKEN_LOGPROBS: logprobs, TOP_TOKENS: top_tokens, TOP_LOGPROBS: top_logprobs, GENERATED: generated}
+
+    def cache_error(self, feed: Feed, length: int) -> float:
+        """Return the KL divergence of decoding through the cache from one full pass, on texts of `length` tokens.
+
+        The second of two rows is padded. The empty cache takes one token, most of the rest, and then single ones.
+        """
+        feed = {
+            name: array[:2] for name, array in self.with_generated_text({n: a[:2] for n, a in feed.items()}).items()
+        }
+        ids, mask = self.decoder_tokens(feed)
+        ids = np.stack([np.resize(row[real != 0], length) for row, real in zip(ids, mask, strict=True)])
+        mask = np.ones_like(ids)
+        if self.settings.start is None:
+            mask[1:, : length // 4] = 0
+        ends = sorted({1, *range(max(length - _STEPS, 1), length + 1)})
+        whole, outputs, errors = self.forward(feed, ids, mask)[LOGITS][:, np.subtract(ends, 1)], None, []
+        for index, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+            outputs = self.forward(feed, ids[:, start:end], mask[:, :end], outputs)
+            wanted, got = _log_softmax32(whole[:, index]), _log_softmax32(outputs[LOGITS][:, -1])
+            errors += list((np.exp(wanted) * (wanted - got)).sum(axis=1)[mask[:, end - 1] != 0])
+        return float(np.nan_to_num(np.mean(errors), nan=np.inf))

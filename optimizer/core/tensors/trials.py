@@ -1,0 +1,52 @@
+"""Seeded inputs that a model accepts, with its outputs for them, to show that a changed model computes the same."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from calibration.graphs.session import Session
+from optimizer.core.tensors import feeds
+from optimizer.runtime.tensors import Feed, Signature
+
+
+def find(model: Path, inputs: Signature, shapes: Mapping[str, Sequence[int]] | None = None) -> tuple[Feed, Feed] | None:
+    """None if ONNX Runtime cannot load the model, as with plugins, or if it takes none of the inputs tried."""
+    known = [feeds.seeded(inputs, shapes, np.random.default_rng(0))] if shapes else []
+    try:
+        session = Session(model)
+    except Exception as error:
+        print(f"ONNX Runtime cannot load the model: {error}")
+        return None
+    for feed in chain(known, feeds.trial_feeds(inputs)):
+        try:
+            outputs = session.run(feed)
+        except Exception as error:
+            print(f"The model refuses {[array.shape for array in feed.values()]}: {error}")
+            continue
+        if not any(array.dtype.kind == "f" and np.isnan(array).any() for array in outputs.values()):
+            return _with_detections(session, feed, outputs)
+    return None
+
+
+def _peak(outputs: Feed) -> float:
+    return min((float(np.abs(a).max()) for a in outputs.values() if a.dtype.kind == "f" and a.size), default=1.0)
+
+
+def _with_detections(session: Session, feed: Feed, outputs: Feed) -> tuple[Feed, Feed]:
+    """A detector finds nothing in noise, and outputs of nothing prove nothing. It often finds bands of marks."""
+    if _peak(outputs) >= 0.01:
+        return feed, outputs
+    for coarseness in (2, 3, 4, 6):
+        marked = dict(feed)
+        for name, array in feed.items():
+            if array.dtype.kind == "f" and array.ndim == 4:
+                rows, columns = (np.arange(size) // coarseness for size in array.shape[2:])
+                ink = (array[:, :1, rows][..., columns] > 0.2) & (rows % 12 > 5)[:, None]
+                marked[name] = np.broadcast_to(np.where(ink, -2, 2), array.shape).astype(array.dtype)
+        if _peak(found := session.run(marked)) >= 0.01:
+            return marked, found
+    return feed, outputs

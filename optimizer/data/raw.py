@@ -1,0 +1,133 @@
+"""What images, audio and text share: a data set lists its items, and the preprocessor that it holds makes batches."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self, cast
+
+from pydantic import PrivateAttr, model_serializer, model_validator
+
+from optimizer.core.options import Options
+from optimizer.data.base import DataSet
+from optimizer.data.preprocessing import PreprocessorOptions
+from optimizer.frameworks.model_files import ModelFiles
+from optimizer.runtime.batching import batch_size
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import ANNOTATIONS, GROUPS, ITEMS, NAMES, Batch, Preprocessor
+from optimizer.runtime.tensors import Array, Signature
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A data set's samples, before any is read."""
+
+    # What the preprocessor takes, and a name to show for each.
+    items: Sequence[Any]
+    names: Sequence[str]
+    labels: Array | None = None
+    groups: Sequence[str] | None = None
+    # Reads a sample's annotations as JSON, given its index.
+    annotations: Callable[[int], Any] | None = None
+
+    def describe(self, batch: Batch, rows: Array) -> Batch:
+        """Return `batch` with the names, labels, groups and annotations of these samples, one for each of its rows."""
+        extras = {NAMES: np.array([self.names[row] for row in rows])}
+        if self.groups is not None:
+            extras[GROUPS] = np.array([self.groups[row] for row in rows])
+        if self.annotations:
+            extras[ANNOTATIONS] = np.array([json.dumps(self.annotations(row)) for row in rows])
+        return Batch(batch.feed, None if self.labels is None else self.labels[rows], batch.extras | extras)
+
+
+class RawDataSet(DataSet):
+    """A recipe writes the keys of `preprocessing` among the data set's own."""
+
+    preprocessing: PreprocessorOptions
+
+    raw: ClassVar[bool] = True
+    _replacement: Preprocessor | None = PrivateAttr(None)
+
+    @classmethod
+    def _preprocessing_fields(cls) -> dict[str, Any]:
+        return cast("type[Options]", cls.model_fields["preprocessing"].annotation).model_fields
+
+    @classmethod
+    def option_fields(cls) -> dict[str, Any]:
+        return cls._preprocessing_fields() | {n: f for n, f in cls.model_fields.items() if n != "preprocessing"}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_preprocessing(cls, given: dict[str, Any]) -> dict[str, Any]:
+        theirs = {key: given[key] for key in given if key in (*cls._preprocessing_fields(), "preprocessing")}
+        return {key: given[key] for key in given if key not in theirs} | {"preprocessing": theirs}
+
+    @model_serializer(mode="wrap")
+    def _spread_preprocessing(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        own = dump(self)
+        return dict(own.pop("preprocessing", {}), **own)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        own = handler.resolve_ref_schema(schema := super().__get_pydantic_json_schema__(core_schema, handler))
+        if theirs := own["properties"].pop("preprocessing", None):
+            own["properties"] |= handler.resolve_ref_schema(theirs)["properties"]
+            own["required"].remove("preprocessing")
+        return schema
+
+    @property
+    def kind(self) -> str:
+        return self.preprocessing.settings_type.kind
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return self.preprocessing.settings_type.packages
+
+    def completed(self, model: ModelFiles) -> Self:
+        with self._named_in_errors():
+            return self.model_copy(update={"preprocessing": self.preprocessing.completed(model)})
+
+    def with_defaults(self, options: Mapping[str, Any]) -> Self:
+        """Return a copy whose preprocessing has the task's `options` where it had none."""
+        return self.model_copy(update={"preprocessing": self.preprocessing.with_defaults(options)})
+
+    def with_preprocessor(self, preprocessor: Preprocessor) -> Self:
+        """Return a copy whose items are prepared by another release's preprocessor."""
+        copy = self.model_copy()
+        copy._replacement = preprocessor
+        return copy
+
+    def build_preprocessor(self) -> Preprocessor:
+        with self._named_in_errors():
+            return self._replacement or self.preprocessing.build()
+
+    def listing(self) -> Listing:
+        raise NotImplementedError
+
+    def some_labels(self, inputs: Signature) -> Array | None:
+        return self.listing().labels if self.labelled else None
+
+    def _samples(self, listing: Listing) -> tuple[Array, Sequence[Any]]:
+        """Return the index in `listing` of each sample to use, and its item."""
+        rows = self.choose_rows(len(listing.items), listing.labels)
+        return rows, [listing.items[row] for row in rows]
+
+    def _prepare(
+        self, preprocessor: Preprocessor, listing: Listing, rows: Array, items: Sequence[Any], inputs: Signature
+    ) -> Iterator[Batch]:
+        """Yield these samples, in as many batches as their shapes need."""
+        with self._named_in_errors():
+            batches = list(preprocessor.prepare(items, inputs))
+        for batch in batches:
+            own = batch.extras.get(ITEMS, np.arange(batch_size(batch.feed)))
+            yield listing.describe(batch, rows[own])
+            rows = rows[own[-1] + 1 :]
+
+    def read(self, inputs: Signature) -> Iterator[Batch]:
+        listing, preprocessor = self.listing(), self.build_preprocessor()
+        (rows, items), size = self._samples(listing), self.size_for(inputs)
+        for start in range(0, len(rows), size):
+            yield from self._prepare(
+                preprocessor, listing, rows[start : start + size], items[start : start + size], inputs
+            )

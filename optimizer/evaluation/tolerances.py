@@ -1,0 +1,108 @@
+"""The limits of the default gates, for each precision."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from calibration.precisions import BF16, FP8, FP16, FP32, INT4, INT8
+from optimizer.runtime.metrics import Tolerance
+
+
+def _scaled(allowed: Tolerance, factor: float) -> Tolerance:
+    """Return the limits for `factor` times the harm. What a score loses grows as the errors' squares do."""
+    floors = ("agreement", "decisions", "rare_values", "cosine", "recall", "overlap")
+    errors = ("relative_error", "scaled_error", "channel_error", "sample_error", "score_shift")
+    changed = {name: round(max(1 - (1 - getattr(allowed, name)) * factor, 0), 9) for name in floors}
+    return replace(allowed, **changed, **{name: round(getattr(allowed, name) * factor**0.5, 9) for name in errors})
+
+
+def within(allowed: Tolerance, drop: float, *, labelled: bool) -> Tolerance:
+    """Return the limits for a score that may fall by `drop`. Without labels, the reference stands in for them."""
+    if allowed == TOLERANCES[INT4.name]:
+        return within(TOLERANCES[INT8.name], drop, labelled=labelled)
+    factor = drop / TOLERANCES[INT8.name].drop
+    loosened = replace(
+        _scaled(allowed, max(factor, 1)), drop=drop, perplexity=drop, kl=max(allowed.kl, 1.5 * math.log1p(drop))
+    )
+    if labelled:
+        return loosened
+    # A precision that is more exact than the drop calls for keeps its own limits.
+    limits = _scaled(TOLERANCES[INT8.name], factor) if factor < 1 and allowed == TOLERANCES[INT8.name] else loosened
+    return replace(limits, drop=drop, perplexity=drop, agreement=1 - drop, decisions=1 - drop)
+
+
+# For recipe version 1, by the lowest precision in the engine.
+TOLERANCES = {
+    FP32.name: Tolerance(
+        drop=0.001,
+        agreement=0.995,
+        decisions=0.995,
+        expected_drop=0.002,
+        rare_values=0.98,
+        cosine=0.99999,
+        relative_error=0.001,
+        scaled_error=0.02,
+        channel_error=0.1,
+        sample_error=0.1,
+        score_shift=0.01,
+        kl=0.001,
+        recall=0.995,
+        overlap=0.995,
+        perplexity=0.001,
+    ),
+    FP16.name: Tolerance(
+        drop=0.005,
+        agreement=0.98,
+        decisions=0.99,
+        expected_drop=0.005,
+        rare_values=0.9,
+        cosine=0.999,
+        relative_error=0.03,
+        scaled_error=0.1,
+        channel_error=0.3,
+        sample_error=0.3,
+        score_shift=0.03,
+        kl=0.01,
+        recall=0.98,
+        overlap=0.98,
+        perplexity=0.005,
+    ),
+    BF16.name: Tolerance(
+        drop=0.01,
+        agreement=0.95,
+        decisions=0.98,
+        expected_drop=0.02,
+        rare_values=0.85,
+        cosine=0.995,
+        relative_error=0.1,
+        scaled_error=0.25,
+        channel_error=0.5,
+        sample_error=0.5,
+        score_shift=0.08,
+        kl=0.025,
+        recall=0.95,
+        overlap=0.93,
+        perplexity=0.01,
+    ),
+    INT8.name: Tolerance(
+        drop=0.01,
+        agreement=0.95,
+        decisions=0.98,
+        expected_drop=0.02,
+        rare_values=0.85,
+        cosine=0.98,
+        relative_error=0.2,
+        scaled_error=0.25,
+        channel_error=0.5,
+        sample_error=0.5,
+        score_shift=0.08,
+        kl=0.025,
+        recall=0.9,
+        overlap=0.9,
+        perplexity=0.025,
+    ),
+}
+TOLERANCES[FP8.name] = TOLERANCES[INT8.name]
+# A small language model loses this much perplexity at best. Other scores may fall no further than in INT8.
+TOLERANCES[INT4.name] = replace(_scaled(TOLERANCES[INT8.name], 3), kl=0.2, perplexity=0.2)

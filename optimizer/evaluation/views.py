@@ -1,0 +1,69 @@
+"""A result as the report draws it. The form of its JSON says how, so a task needs no code for this."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from optimizer.core.storage.records import Record
+from optimizer.data.masks import as_png
+from optimizer.runtime.lazy import np
+
+_SHOWN_CLASSES, _SHOWN_NUMBERS, _SHOWN_CHARACTERS, _MASK_SIDE = 5, 6, 300, 240
+
+
+class View(Record):
+    """A result as the report draws it."""
+
+    text: str = ""
+    # What the model was asked, where `text` does not hold that.
+    prompt: str = ""
+    # In `text`, each with its `start`, `end` and `label`.
+    spans: list[dict[str, Any]] = []
+    # In the pixels of the sample's image, each with its `box`, `label` and `score`.
+    boxes: list[dict[str, Any]] = []
+    # A small PNG in base64, to lay over the whole image. It is clear where there is nothing.
+    mask: str | None = None
+
+
+def _overlay(segments: Sequence[Mapping[str, Any]]) -> str:
+    """Return masks in run lengths as a PNG, with a colour for each label but the background."""
+    from PIL import Image, ImageColor
+
+    height, width = segments[0]["mask"]["size"]
+    pixels = np.zeros((width * height, 4), np.uint8)
+    for segment in (each for each in segments if each["label"] not in ("0", "background")):
+        counts, hue = segment["mask"]["counts"], zlib.crc32(segment["label"].encode()) % 360
+        pixels[np.repeat(np.arange(len(counts)) % 2 == 1, counts)] = *ImageColor.getrgb(f"hsv({hue},100%,100%)"), 130
+    image = Image.fromarray(pixels.reshape(width, height, 4).transpose(1, 0, 2))
+    image.thumbnail((_MASK_SIDE, _MASK_SIDE), Image.Resampling.NEAREST)
+    return as_png(image)
+
+
+def view_of(result: Any, texts: Sequence[str]) -> View:
+    """`result` is what `predict` gives, and `texts` are the item's one or two, if it has any."""
+    prompt = " | ".join(filter(None, texts))[:_SHOWN_CHARACTERS]
+    match result:
+        case [{"box": _, "label": _, "score": _}, *_]:
+            return View(boxes=result)
+        case [{"mask": {"size": _, "counts": _}, "label": str()}, *_]:
+            return View(mask=_overlay(result))
+        case [{"start": _, "end": _, "label": _}, *_] | [] if texts:
+            return View(text=texts[0], spans=[{key: each[key] for key in ("start", "end", "label")} for each in result])
+        case []:
+            return View(boxes=[])
+        case [{"label": _, "score": float()}, *_]:
+            text = ", ".join(f"{each['label']} {each['score']:.2f}" for each in result[:_SHOWN_CLASSES])
+        case [float(), *_]:
+            text = ", ".join(f"{number or 0:.4g}" for number in result[:_SHOWN_NUMBERS]) + " …" * (
+                len(result) > _SHOWN_NUMBERS
+            )
+        case float():
+            text = f"{result:.6g}"
+        case str(words) | {"text": str(words)}:
+            text = words
+        case _:
+            text = json.dumps(result)[:_SHOWN_CHARACTERS]
+    return View(prompt=prompt, text=text)

@@ -1,0 +1,1 @@
+"""What `fold` moves into an engine: the last steps of preprocessing, and a task's decoding."""

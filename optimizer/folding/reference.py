@@ -1,0 +1,34 @@
+"""The unfolded model's reference, as a folded engine must be held to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optimizer.evaluation.reference import CORNER_INPUTS, CORNER_OUTPUTS, INPUTS, OUTPUTS, Reference
+from optimizer.folding.heads import head_of
+from optimizer.folding.pixels import Pixels
+from optimizer.runtime.tasks import Task
+from optimizer.runtime.tensors import Feed, Signature
+
+
+@dataclass(frozen=True)
+class FoldedReference(Reference):
+    """It reads the same files, and gives each batch in the engine's terms. None of it comes from the engine's graph."""
+
+    pixels: Pixels | None
+    # The unfolded task, if the engine does its decoding.
+    task: Task | None = None
+
+    @property
+    def inputs(self) -> Signature:
+        own = super().inputs
+        return [self.pixels.tensor(own[0])] if self.pixels else own
+
+    def read(self, file: str) -> Iterator[Feed]:
+        stored = super().read(file)
+        if self.pixels and file in (INPUTS, CORNER_INPUTS):
+            return map(self.pixels.recover, stored)
+        if (task := self.task) and file in (OUTPUTS, CORNER_OUTPUTS):
+            return (outputs and head_of(task).apply(outputs) for outputs in stored)
+        return stored

@@ -1,0 +1,46 @@
+"""The file with which onnxruntime-genai opens a decoder's folder."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from optimizer.backends.description import EngineDescription
+from optimizer.runtime import generation
+from optimizer.runtime.generation import IDS, LOGITS, MASK, PAST, POSITIONS, PRESENT
+
+
+def write_config(folder: Path, engine: EngineDescription) -> None:
+    settings, cache = engine.generation, generation.cache_inputs(engine.inputs)
+    assert settings is not None
+    _, heads, _, size = (size if isinstance(size, int) else 0 for size in cache[0].shape or ())
+    names = [tensor.name for tensor in engine.inputs if tensor.name in (IDS, MASK, POSITIONS)]
+    decoder = {
+        "filename": engine.file,
+        "session_options": {"provider_options": [{"cuda": {}}] if "provider" in engine.settings else []},
+        "num_hidden_layers": len(cache) // 2,
+        # Only the cache's heads matter to a graph that does its own attention.
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "head_size": size,
+        "hidden_size": heads * size,
+        "inputs": {name: name for name in names}
+        | {"past_key_names": f"{PAST}%d.key", "past_value_names": f"{PAST}%d.value"},
+        "outputs": {
+            LOGITS: LOGITS,
+            "present_key_names": f"{PRESENT}%d.key",
+            "present_value_names": f"{PRESENT}%d.value",
+        },
+    }
+    model = {
+        "type": "decoder",
+        "context_length": settings.context,
+        "vocab_size": next(tensor.shape[-1] for tensor in engine.outputs if tensor.name == LOGITS and tensor.shape),
+        "eos_token_id": settings.stop or [settings.pad],
+        "pad_token_id": settings.pad,
+        "decoder": decoder,
+    }
+    search = {"max_length": settings.context, "past_present_share_buffer": False}
+    (folder / "genai_config.json").write_text(
+        json.dumps({"model": model, "search": search}, indent=1), encoding="utf-8"
+    )

@@ -1,0 +1,49 @@
+"""The `requirements.txt` of a release, and of Triton's model for raw items: what the runtime needs besides itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from optimizer.backends.description import EngineDescription
+from optimizer.core.system import tools
+from optimizer.runtime import plugins
+from optimizer.runtime.engines import Backend
+from optimizer.runtime.processor import preprocessor_class
+
+REQUIREMENTS = "requirements.txt"
+
+
+def _pin(name: str, version: str | None, extras: str = "") -> str:
+    """A local version, such as `+cpu`, is left out, since no index need have it."""
+    return f"{name}{extras}=={version.partition('+')[0]}" if version else f"{name}{extras}"
+
+
+def _provider(group: str, name: str) -> list[str]:
+    """Return the package of a third party's task or backend."""
+    point = plugins.third_party(group, name)
+    return [_pin(point.dist.name, point.dist.version)] if point and point.dist else []
+
+
+def processor_requirements(processor: Mapping[str, Any], *, generates: bool) -> list[str]:
+    """Return what reads a `Processor`'s items, given its JSON. Each is pinned, since another version may differ."""
+    names = [*preprocessor_class(processor["preprocessing"]["kind"]).packages, *["tokenizers"] * generates]
+    return [_pin(name, tools.version(name)) for name in names] + _provider(plugins.TASKS, processor["name"])
+
+
+def engine_requirements(engine: EngineDescription) -> list[str]:
+    """Return its library, at the version that built it, and what else its backend needs to run it."""
+    backend = plugins.load(plugins.BACKENDS, engine.backend, Backend)
+    library, *others = backend.packages
+    # A library may call itself by fewer or more numbers than its package does.
+    built, here = engine.runtime.partition(" ")[2], library.version()
+    version = here if here and (here.startswith(built) or built.startswith(here)) else built
+    lines = [_pin(library.name, version, library.extras), *(package.name + package.extras for package in others)]
+    return ["numpy", *lines, *["cuda-bindings"] * backend.gpu, *_provider(plugins.BACKENDS, engine.backend)]
+
+
+def requirements_text(lines: Iterable[str]) -> str:
+    found = dict.fromkeys(lines)
+    # Both would write the same files, and the second runs the first's engines too.
+    both = any(line.startswith("onnxruntime-gpu") for line in found)
+    return "".join(f"{line}\n" for line in found if not (both and line.startswith("onnxruntime==")))

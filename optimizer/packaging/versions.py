@@ -1,0 +1,72 @@
+"""The runtimes that servers ship, and whether one can load an engine."""
+
+from __future__ import annotations
+
+from optimizer.backends.engine import BuiltEngine
+
+TRITON, DEEPSTREAM = "Triton", "DeepStream"
+_ADVICE = "Build it in the server's container"
+# From NVIDIA's release notes, oldest first. Triton's releases are those of its container.
+SHIPPED = {
+    TRITON: {
+        "24.03": {"tensorrt": "8.6.3", "onnxruntime": "1.17"},
+        "24.08": {"tensorrt": "10.3"},
+        "24.12": {"tensorrt": "10.7"},
+        "25.02": {"tensorrt": "10.8", "onnxruntime": "1.20", "openvino": "2025.0"},
+        "25.06": {"tensorrt": "10.11"},
+        "26.01": {"tensorrt": "10.14"},
+    },
+    DEEPSTREAM: {
+        "7.0": {"tensorrt": "8.6.1"},
+        "7.1": {"tensorrt": "10.3"},
+        "8.0": {"tensorrt": "10.9"},
+        "9.0": {"tensorrt": "10.14"},
+        "9.2": {"tensorrt": "10.16"},
+    },
+}
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".") if part.isdecimal()]
+
+
+def _loads(engine: BuiltEngine, shipped: str) -> bool:
+    """A plan needs the TensorRT that built it. Other runtimes read what their earlier versions wrote."""
+    runtime, _, version = engine.description.runtime.lower().partition(" ")
+    there = _numbers(shipped)
+    built = _numbers(version)[: len(there)]
+    if runtime != "tensorrt":
+        return there >= built
+    return (
+        there[0] == built[0] and there >= built
+        if engine.description.settings.get("version_compatible")
+        else there == built
+    )
+
+
+def _shipped(engine: BuiltEngine, server: str, release: str) -> str | None:
+    return SHIPPED[server].get(release, {}).get(engine.description.runtime.lower().partition(" ")[0])
+
+
+def suitable(engine: BuiltEngine, server: str) -> str | None:
+    """The latest release that may load the engine. One whose version is not listed may, unless that must be exact."""
+    for release in reversed(SHIPPED[server]):
+        if (shipped := _shipped(engine, server, release)) is None or _loads(engine, shipped):
+            return release
+    return None
+
+
+def warning(engine: BuiltEngine, server: str, release: str | None) -> str | None:
+    needed = engine.description.runtime
+    runtime = needed.partition(" ")[0]
+    if release is None:
+        if suitable(engine, server):
+            return None
+        listed = ", ".join(f"{name} has {_shipped(engine, server, name)}" for name in SHIPPED[server])
+        return f"the engine needs {needed}, which no known release of {server} has ({listed}). {_ADVICE}"
+    if (shipped := _shipped(engine, server, release)) is None:
+        return f"it is not known which {runtime} {server} {release} has. Check that it is {needed}"
+    if _loads(engine, shipped):
+        return None
+    verb = "cannot" if runtime.lower() == "tensorrt" else "may not"
+    return f"{server} {release} has {runtime} {shipped}, and {verb} load an engine of {needed}. {_ADVICE}"

@@ -1,0 +1,121 @@
+"""One image's boxes, and how they are read from each layout of a detector's outputs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from optimizer.runtime.activations import sigmoid, softmax
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.tensors import Array
+
+PLAIN, DETR = ("boxes", "scores", "labels"), ("logits", "pred_boxes")
+# DeepStream's nvinfer measures a box from its cell's corner, in units of so many pixels.
+_GRID_UNIT = 35.0
+
+
+@dataclass(frozen=True)
+class Boxes:
+    # Rows of x1, y1, x2, y2.
+    corners: Array
+    scores: Array
+    classes: Array
+
+    @classmethod
+    def of(cls, rows: Array) -> Boxes:
+        """Read rows of x1, y1, x2, y2, score and class."""
+        rows = np.reshape(rows, (-1, 6)).astype(np.float64)
+        return cls(rows[:, :4], rows[:, 4], rows[:, 5])
+
+    @property
+    def rows(self) -> Array:
+        return np.column_stack([self.corners, self.scores, self.classes])
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, index: Array | slice) -> Boxes:
+        return Boxes(self.corners[index], self.scores[index], self.classes[index])
+
+    def above(self, score: float) -> Boxes:
+        return self[self.scores >= score]
+
+    def best_first(self) -> Boxes:
+        return self[np.argsort(-self.scores, kind="stable")]
+
+    def scaled(self, height: float, width: float) -> Boxes:
+        return replace(self, corners=self.corners * (width, height, width, height))
+
+    def clipped(self, height: float, width: float) -> Boxes:
+        """Return them cut to an image, without those that lie outside it."""
+        inside = replace(self, corners=self.corners.clip(0, (width, height, width, height)))
+        return inside[np.flatnonzero((inside.corners[:, 2:] > inside.corners[:, :2]).all(axis=1))]
+
+    def suppressed(self, iou: float, most: int) -> Boxes:
+        """Return those that non-maximum suppression within each class keeps, best first."""
+        ranked = self.best_first()
+        kept: list[int] = []
+        alive = np.ones(len(ranked), bool)
+        while alive.any() and len(kept) < most:
+            best = int(alive.argmax())
+            kept.append(best)
+            rivals = np.flatnonzero(alive & (ranked.classes == ranked.classes[best]))
+            alive[rivals] = overlaps(ranked.corners[[best]], ranked.corners[rivals])[0] <= iou
+            alive[best] = False
+        return ranked[np.array(kept, int)]
+
+
+def overlaps(first: Array, second: Array, crowds: Array | bool = False) -> Array:
+    """Return each pair's IoU. With a crowd in `second`, it is the share of the first box that lies in it."""
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    shared = sides.clip(0).prod(axis=-1)
+    own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (first, second))
+    return np.asarray(shared / np.maximum(own[:, None] + np.where(crowds, 0, other - shared), 1e-12))
+
+
+def _corners(centred: Array) -> Array:
+    middle, half = centred[:, :2].astype(np.float64), centred[:, 2:4] / 2
+    return np.concatenate([middle - half, middle + half], axis=1)
+
+
+def from_plain(corners: Array, scores: Array, classes: Array) -> Boxes:
+    if not corners.size == 4 * scores.size == 4 * classes.size:
+        raise InputError("`boxes`, `scores` and `labels` must have one entry for each detection of an image.")
+    return Boxes.of(np.column_stack([corners.reshape(-1, 4), scores.ravel(), classes.ravel()]))
+
+
+def from_candidates(rows: Array, *, objectness: bool, least: float) -> Boxes:
+    """Read YOLO's rows: a centre and a size, perhaps an objectness, and a score for each class. The best class wins."""
+    probabilities = rows[:, 5:] * rows[:, 4:5] if objectness else rows[:, 4:]
+    scores = probabilities.max(axis=1)
+    keep = scores >= least
+    return Boxes(_corners(rows[keep]), scores[keep].astype(np.float64), probabilities[keep].argmax(axis=1))
+
+
+def from_queries(logits: Array, centred: Array) -> Boxes:
+    """Read DETR's queries, as shares of the image. The last class is "no object"."""
+    probabilities = softmax(logits.astype(np.float64))[:, :-1]
+    return Boxes(_corners(centred), probabilities.max(axis=1), probabilities.argmax(axis=1))
+
+
+def from_sigmoid_queries(logits: Array, centred: Array) -> Boxes:
+    """Read the queries of DETR's successors, in which a query may give several classes."""
+    best = np.argsort(-logits, axis=None, kind="stable")[: len(logits)]
+    queries, classes = np.divmod(best, logits.shape[1])
+    return Boxes(_corners(centred[queries]), sigmoid(logits.ravel()[best].astype(np.float64)), classes)
+
+
+def grid_terms(cells: int, width: int) -> tuple[Array, Array]:
+    """Return origins and units, each `[4, cells]`. A corner's pixel is `origins + units * bbox`."""
+    across = np.arange(cells) * math.ceil(width / cells) + 0.5
+    origins = np.stack([across, np.full(cells, 0.5)] * 2)
+    return origins, np.broadcast_to(np.array([[-_GRID_UNIT], [-_GRID_UNIT], [_GRID_UNIT], [_GRID_UNIT]]), origins.shape)
+
+
+def from_grid(cov: Array, bbox: Array, width: int) -> Boxes:
+    """Read nvinfer's grid, of one row: `cov` has each class's score in each cell, and `bbox` its box there."""
+    classes, cells = np.nonzero(cov[:, 0] > 0)
+    origins, units = grid_terms(cov.shape[-1], width)
+    corners = origins + units * bbox.reshape(len(cov), 4, -1)
+    return Boxes(corners[classes, :, cells], cov[classes, 0, cells].astype(float), classes.astype(float))

@@ -1,0 +1,9 @@
+"""The processor that this process may use."""
+
+from __future__ import annotations
+
+import os
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

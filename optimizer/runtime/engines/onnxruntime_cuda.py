@@ -1,0 +1,170 @@
+"""Runs an ONNX file on ONNX Runtime's CUDA provider, with a captured CUDA graph for the shapes that have one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from optimizer.runtime.engines import Engine, Runner, cuda, streams
+from optimizer.runtime.engines.dlpack import DeviceArray
+from optimizer.runtime.engines.onnxruntime import REFUSALS, SessionRunner, session_options, start_session
+from optimizer.runtime.settings import Settings
+from optimizer.runtime.tensors import Feed
+
+# Below this, pinned memory saves less than binding takes.
+_STAGED_BYTES = 2**20
+
+
+class CudaSettings(Settings):
+    # The options of the CUDA provider.
+    provider: dict[str, Any] = field(default_factory=dict)
+    # The input shapes to capture a CUDA graph for.
+    graphs: list[dict[str, list[int]]] = field(default_factory=list)
+    # The source model's nodes that each of the build's own fusions replaced.
+    merged: dict[str, list[str]] = field(default_factory=dict)
+
+
+def _on_device(feed: Feed) -> bool:
+    return any(isinstance(array, DeviceArray) for array in feed.values())
+
+
+def _contiguous(array: Any) -> Any:
+    return array if isinstance(array, DeviceArray) else np.asarray(array, order="C")
+
+
+class _BoundSession:
+    """A session with its inputs and outputs at fixed addresses on the device, as graph capture needs."""
+
+    def __init__(self, started: Any, feed: Feed, outputs: Feed, stream: streams.Stream, index: int) -> None:
+        self._session = started
+        self._stream = stream
+        self._binding = started.io_binding()
+        self._outputs = {name: (array.shape, array.dtype) for name, array in outputs.items()}
+        self.buffers = {name: streams.Buffer() for name in (*feed, *outputs)}
+        # An input that a node on the CPU reads is copied there as it is bound.
+        self.upload(feed)
+        stream.wait()
+        for bind, arrays in ((self._binding.bind_input, feed), (self._binding.bind_output, outputs)):
+            for name, array in arrays.items():
+                bind(name, "cuda", index, array.dtype.type, list(array.shape), self.buffers[name].reserve(array.nbytes))
+        self._options = ort.RunOptions()
+        self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+    def upload(self, feed: Feed) -> None:
+        for name, array in feed.items():
+            self._stream.upload(_contiguous(array), self.buffers[name])
+
+    def enqueue(self) -> None:
+        self._session.run_with_iobinding(self._binding, self._options)
+
+    def results(self, *, on_device: bool) -> dict[str, Any]:
+        fetch = self._stream.duplicate if on_device else self._stream.download
+        arrays: dict[str, Any] = {name: fetch(self.buffers[name], *form) for name, form in self._outputs.items()}
+        self._stream.wait()
+        return arrays if on_device else {name: array.copy() for name, array in arrays.items()}
+
+
+class CudaRunner(Runner):
+    input_errors = REFUSALS
+
+    def __init__(self, path: Path, settings: CudaSettings, index: int) -> None:
+        # Each shape that has a CUDA graph gets a session when it first comes, and the files may be gone by then.
+        self._model = path.read_bytes() if settings.graphs else b""
+        self._weights = {file.name: file.read_bytes() for file in path.parent.glob("*.data") if settings.graphs}
+        self._index = index
+        self._stream = streams.Stream(index)
+        self._provider = {**settings.provider, "device_id": index, "user_compute_stream": str(self._stream.address)}
+        self._session = start_session(path, session_options(1), self._provider)
+        self._plain = SessionRunner(self._session)
+        self._graphs = settings.graphs
+        self._bound: dict[str, _BoundSession] = {}
+        self._staged = {tensor.name: streams.Buffer() for tensor in self._session.get_inputs()}
+
+    def _start_for_shapes(self, shapes: Mapping[str, list[int]]) -> Any:
+        """With its dynamic axes fixed, the shape arithmetic that would run on the CPU, and bar capture, folds away."""
+        options = session_options(1)
+        # With fixed shapes this would turn each MatMul into a Gemm, which first copies its bias over the whole result.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "MatMulAddFusion")
+        for tensor in self._session.get_inputs():
+            for axis, size in zip(tensor.shape, shapes[tensor.name], strict=True):
+                if isinstance(axis, str):
+                    options.add_free_dimension_override_by_name(axis, size)
+        if files := self._weights:
+            options.add_external_initializers_from_files_in_memory(
+                list(files), list(files.values()), list(map(len, files.values()))
+            )
+        return start_session(self._model, options, self._provider | {"enable_cuda_graph": 1})
+
+    def _run_unbound(self, feed: Feed) -> dict[str, Any]:
+        """Run at any shapes, with outputs that the session allocates."""
+        on_device = _on_device(feed)
+        large = {n: a for n, a in feed.items() if isinstance(a, DeviceArray) or a.nbytes >= _STAGED_BYTES}
+        if not large:
+            return self._plain.run(feed)
+        addresses = {name: self._stream.upload(_contiguous(array), self._staged[name]) for name, array in large.items()}
+        self._stream.wait()
+        binding, names = self._session.io_binding(), [tensor.name for tensor in self._session.get_outputs()]
+        for name, array in feed.items():
+            if name in large:
+                binding.bind_input(name, "cuda", self._index, array.dtype.type, list(array.shape), addresses[name])
+            else:
+                binding.bind_cpu_input(name, _contiguous(array))
+        for name in names:
+            binding.bind_output(name, "cuda" if on_device else "cpu", self._index if on_device else 0)
+        self._session.run_with_iobinding(binding)
+        self._stream.wait()
+        return {
+            name: self._as_device_array(value) if on_device else value.numpy()
+            for name, value in zip(names, binding.get_outputs(), strict=True)
+        }
+
+    def _as_device_array(self, value: Any) -> DeviceArray:
+        name = value.data_type().removeprefix("tensor(").removesuffix(")")
+        dtype = np.dtype({"float": "float32", "double": "float64"}.get(name, name))
+        return DeviceArray(
+            value.data_ptr(), tuple(value.shape()), dtype, self._index, streams.to_host, (value, self._session)
+        )
+
+    def _bind(self, feed: Feed) -> _BoundSession:
+        shapes = _shapes(feed)
+        if (key := repr(sorted(shapes.items()))) not in self._bound:
+            started = self._start_for_shapes(shapes) if shapes in self._graphs else self._session
+            self._bound[key] = _BoundSession(started, feed, self._run_unbound(feed), self._stream, self._index)
+        self._bound[key].upload(feed)
+        return self._bound[key]
+
+    def run(self, feed: Feed) -> Feed:
+        cuda.use(self._index)
+        if _shapes(feed) not in self._graphs:
+            return self._run_unbound(feed)
+        bound = self._bind(feed)
+        bound.enqueue()
+        return bound.results(on_device=_on_device(feed))
+
+    def device_timer(self, feed: Feed) -> Callable[[int], list[float]]:
+        cuda.use(self._index)
+        return partial(self._stream.time, self._bind(feed).enqueue)
+
+    def close(self) -> None:
+        cuda.use(self._index)
+        self._stream.wait()
+        buffers = [buffer for bound in self._bound.values() for buffer in bound.buffers.values()]
+        self._bound.clear()
+        self._plain.close()
+        self._session, self._model, self._weights = None, b"", {}
+        for buffer in (*buffers, *self._staged.values()):
+            buffer.free()
+
+
+def _shapes(feed: Feed) -> dict[str, list[int]]:
+    return {name: list(array.shape) for name, array in feed.items()}
+
+
+def load(engine: Engine) -> Runner:
+    return CudaRunner(engine.path, engine.read_settings(CudaSettings), engine.gpu_index or 0)

@@ -1,0 +1,82 @@
+"""Runs OpenVINO's IR on the CPU."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import field
+from functools import lru_cache, partial
+from typing import Any
+
+import openvino as ov
+
+from optimizer.runtime.engines import Engine, Runner
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.settings import Settings
+from optimizer.runtime.tensors import Feed
+
+# This INT8 kernel for AMX corrupts memory in a model with any dynamic axis (openvinotoolkit/openvino#37577).
+_STATIC_ONLY = re.compile("jit_avx512_amx.*_[iu]8", re.IGNORECASE)
+_SHAPES_KEPT = 16
+
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+class OpenVinoSettings(Settings):
+    # The properties that it is compiled with.
+    config: dict[str, str] = field(default_factory=dict)
+    # For each compute node, the names that its layer may go by.
+    names: dict[str, list[str]] = field(default_factory=dict)
+
+
+def compile_model(model: Any, config: Mapping[str, str], shapes: Shapes = ()) -> Any:
+    """Compile an `ov.Model`, at fixed `shapes` if there are any."""
+    try:
+        if shapes:
+            model = model.clone()
+            model.reshape({name: list(shape) for name, shape in shapes})
+        return ov.Core().compile_model(model, "CPU", config)
+    except RuntimeError as error:
+        raise InputError(f"OpenVINO cannot compile the model for this CPU: {' '.join(str(error).split())}") from error
+
+
+def read_model(engine: Engine) -> Any:
+    """Return the `ov.Model`, with its weights in memory and not mapped from their file."""
+    try:
+        return ov.Core().read_model(engine.path, config={"ENABLE_MMAP": False})
+    except RuntimeError as error:
+        raise InputError(f"OpenVINO cannot read the model: {' '.join(str(error).split())}") from error
+
+
+def compiler_for(engine: Engine, **more: str) -> Callable[[Feed], Any]:
+    """Return a function from inputs to the compiled model that runs them: one for all, unless that would crash."""
+    model, config = read_model(engine), engine.read_settings(OpenVinoSettings).config | more
+    compiled = compile_model(model, config)
+    layers = compiled.get_runtime_model().get_ordered_ops()
+    kernels = (layer.get_rt_info()["primitiveType"].astype(str) for layer in layers)
+    if any(port.partial_shape.is_dynamic for port in compiled.inputs) and any(map(_STATIC_ONLY.match, kernels)):
+        for_shapes = lru_cache(_SHAPES_KEPT)(partial(compile_model, model, config))
+        return lambda feed: for_shapes(tuple((name, array.shape) for name, array in feed.items()))
+    return lambda feed: compiled
+
+
+class OpenVinoRunner(Runner):
+    input_errors = (RuntimeError,)
+
+    def __init__(self, engine: Engine, compiler: Callable[[Feed], Any] | None = None) -> None:
+        self._engine = engine
+        self._compiler: Any = compiler or compiler_for(engine)
+        self._compiled: Any = None
+        self._request: Any = None
+        self._outputs = [tensor.name for tensor in engine.outputs]
+
+    def run(self, feed: Feed) -> Feed:
+        if (compiled := self._compiler(feed)) is not self._compiled:
+            self._compiled, self._request = compiled, compiled.create_infer_request()
+        return dict(zip(self._outputs, self._request.infer(feed).to_tuple(), strict=True))
+
+    def fork(self) -> Runner:
+        return OpenVinoRunner(self._engine, self._compiler)
+
+    def close(self) -> None:
+        self._request = self._compiled = self._compiler = None

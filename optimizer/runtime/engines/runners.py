@@ -1,0 +1,91 @@
+"""Loads an engine's runner, joins an encoder to its decoder, and lets several threads share one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from threading import Condition, local
+
+from optimizer.runtime import generation, plugins
+from optimizer.runtime.engines import Engine, Runner, cuda
+from optimizer.runtime.errors import EngineError
+from optimizer.runtime.tensors import Feed
+
+_MOST_AT_ONCE = 8
+
+
+def load_runner(engine: Engine) -> Runner:
+    engine.require_host()
+    return join_stages(engine, plugins.resolve(engine.definition.runner, f"the runner of {engine.backend}"))
+
+
+def join_stages(engine: Engine, load_stage: Callable[[Engine], Runner]) -> Runner:
+    """Return a runner of the whole engine, given a way to load each of its `stages`."""
+    return _EncoderDecoder(engine.stages, load_stage) if engine.graphs else load_stage(engine)
+
+
+class _EncoderDecoder(Runner):
+    """Runs as the one graph that both were cut from. A text's first call, whose cache is empty, runs the encoder."""
+
+    def __init__(self, stages: Sequence[Engine], load_stage: Callable[[Engine], Runner]) -> None:
+        self._stages = stages
+        self._runners = [RunnerPool(load_stage(stage)) for stage in stages]
+        self._thread = local()
+        self.input_errors = self._runners[0].input_errors
+
+    def run(self, feed: Feed) -> Feed:
+        encoder, decoder = self._stages
+        if not feed[generation.cache_inputs(decoder.inputs)[0].name].size:
+            self._thread.encoded = self._runners[0].run({tensor.name: feed[tensor.name] for tensor in encoder.inputs})
+        given = feed | self._thread.encoded
+        return self._runners[1].run({tensor.name: given[tensor.name] for tensor in decoder.inputs})
+
+    def fork(self) -> Runner:
+        return self
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.close()
+
+
+class RunnerPool(Runner):
+    """Gives each call a runner that is idle, and forks another where all are busy. `close` waits for those calls."""
+
+    def __init__(self, first: Runner, gpu_index: int | None = None) -> None:
+        self._gpu_index = gpu_index
+        self.input_errors = first.input_errors
+        self._all, self._idle = [first], [first]
+        self._changed = Condition()
+        self._closed = False
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise EngineError("the engine is closed. Use it within its `with` block, or load it again.")
+
+    def _take(self) -> Runner:
+        with self._changed:
+            self.require_open()
+            if not self._idle and len(self._all) < _MOST_AT_ONCE and (another := self._all[0].fork()):
+                self._all.append(another)
+                return another
+            self._changed.wait_for(lambda: self._idle or self._closed)
+            self.require_open()
+            return self._idle.pop()
+
+    def run(self, feed: Feed) -> Feed:
+        with cuda.using(self._gpu_index):
+            runner = self._take()
+            try:
+                return runner.run(feed)
+            finally:
+                with self._changed:
+                    self._idle.append(runner)
+                    self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: len(self._idle) == len(self._all))
+            runners, self._all, self._idle = self._all, [], []
+        with cuda.using(self._gpu_index):
+            for runner in dict.fromkeys(reversed(runners)):
+                runner.close()

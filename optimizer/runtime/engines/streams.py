@@ -1,0 +1,208 @@
+"""Memory, copies, graphs and timing on the current GPU, through NVIDIA's bindings."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from optimizer.runtime.cpu import cores
+from optimizer.runtime.engines import cuda
+from optimizer.runtime.engines.dlpack import LEGACY_STREAM, DeviceArray
+from optimizer.runtime.errors import SetupError
+from optimizer.runtime.tensors import Array
+
+# An array is staged in pieces, each of which travels while the next is copied. Large ones take several threads.
+_PIECE, _PARALLEL_FROM, _THREADS = 2**20, 2**23, 4
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    status, *results = returned
+    if status:
+        raise SetupError(f"the NVIDIA driver refused a call: {driver.cuGetErrorString(status)[1].decode()}.")
+    return results[0] if len(results) == 1 else results
+
+
+def memory_in_use() -> int:
+    free, total = _checked(driver.cuMemGetInfo())
+    return int(total - free)
+
+
+def to_host(array: DeviceArray) -> Array:
+    copy = np.empty(array.shape, array.dtype)
+    if copy.nbytes:
+        with cuda.using(array.device):
+            _checked(driver.cuMemcpyDtoH(copy.ctypes.data, array.address, copy.nbytes))
+    return copy
+
+
+@cache
+def _copiers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(_THREADS, cores()))
+
+
+class Buffer:
+    """Device memory, with pinned host memory to stage its copies. Each keeps its address until it has to grow."""
+
+    def __init__(self) -> None:
+        self.address, self._size = 0, 0
+        self._pinned: Array = np.empty(0, np.uint8)
+
+    def reserve(self, size: int) -> int:
+        if size > self._size or not self.address:
+            size = max(size, self._size * 3 // 2, 1)
+            self._free_device()
+            self.address, self._size = int(_checked(driver.cuMemAlloc(size))), size
+        return self.address
+
+    def staging(self, size: int) -> Array:
+        if size > len(self._pinned):
+            room = max(size, len(self._pinned) * 3 // 2)
+            self._free_pinned()
+            memory = (ctypes.c_uint8 * room).from_address(_checked(driver.cuMemHostAlloc(room, 0)))
+            self._pinned = np.ctypeslib.as_array(memory)
+        return self._pinned[:size]
+
+    def _free_device(self) -> None:
+        if self.address:
+            _checked(driver.cuMemFree(self.address))
+        self.address, self._size = 0, 0
+
+    def _free_pinned(self) -> None:
+        if len(self._pinned):
+            _checked(driver.cuMemFreeHost(self._pinned.ctypes.data))
+        self._pinned = np.empty(0, np.uint8)
+
+    def free(self) -> None:
+        self._free_device()
+        self._free_pinned()
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Kernels that start with one call, on the addresses that they were recorded with."""
+
+    handle: Any
+    stream: Any
+
+    def launch(self) -> None:
+        _checked(driver.cuGraphLaunch(self.handle, self.stream))
+
+    def free(self) -> None:
+        _checked(driver.cuGraphExecDestroy(self.handle))
+
+
+class _ResultPool:
+    """Device memory for the arrays that callers are given. It is used again once they have let go of it."""
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._idle: dict[int, list[int]] = defaultdict(list)
+        weakref.finalize(self, self._free, self._idle, device)
+
+    @staticmethod
+    def _free(idle: dict[int, list[int]], device: int) -> None:
+        with cuda.using(device):
+            for address in (address for addresses in idle.values() for address in addresses):
+                driver.cuMemFree(address)
+
+    def _take_back(self, size: int, address: int) -> None:
+        self._idle[size].append(address)
+
+    def new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
+        size = 1 << (int(np.prod(shape)) * dtype.itemsize).bit_length()
+        address = self._idle[size].pop() if self._idle[size] else int(_checked(driver.cuMemAlloc(size)))
+        array = DeviceArray(address, shape, dtype, self._device, to_host)
+        weakref.finalize(array, self._take_back, size, address)
+        return array
+
+
+class Stream:
+    def __init__(self, device: int) -> None:
+        cuda.use(device)
+        self._handle = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._produced = _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._results = _ResultPool(device)
+        self.address = int(self._handle)
+
+    def await_producers(self) -> None:
+        """Order what follows after the work that makes the `DeviceArray`s taken so far."""
+        _checked(driver.cuEventRecord(self._produced, LEGACY_STREAM))
+        _checked(driver.cuStreamWaitEvent(self._handle, self._produced, 0))
+
+    def upload(self, array: Array | DeviceArray, buffer: Buffer) -> int:
+        """`array` must be contiguous. `wait` must come before the next upload to `buffer`."""
+        address, size = buffer.reserve(array.nbytes), array.nbytes
+        if isinstance(array, DeviceArray):
+            self.await_producers()
+            _checked(driver.cuMemcpyDtoDAsync(address, array.address, size, self._handle))
+            return address
+        source, pinned = array.reshape(-1).view(np.uint8), buffer.staging(size)
+
+        def stage(start: int) -> int:
+            pinned[start : start + _PIECE] = source[start : start + _PIECE]
+            return start
+
+        origin, each = pinned.ctypes.data, _copiers().map if size >= _PARALLEL_FROM else map
+        for start in each(stage, range(0, size, _PIECE)):
+            _checked(driver.cuMemcpyHtoDAsync(address + start, origin + start, min(_PIECE, size - start), self._handle))
+        return address
+
+    def download(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Return a view of the buffer's staging, which holds the values after `wait` and until its next use."""
+        pinned = buffer.staging(int(np.prod(shape)) * dtype.itemsize)
+        if len(pinned):
+            _checked(driver.cuMemcpyDtoHAsync(pinned.ctypes.data, buffer.address, len(pinned), self._handle))
+        return pinned.view(dtype).reshape(shape)
+
+    def duplicate(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
+        """Return an array of the caller's own, which holds the values after `wait`."""
+        array = self._results.new(shape, dtype)
+        _checked(driver.cuMemcpyDtoDAsync(array.address, buffer.address, array.nbytes, self._handle))
+        return array
+
+    def to_device(self, array: Array) -> DeviceArray:
+        buffer = Buffer()
+        self.upload(np.ascontiguousarray(array), buffer)
+        copy = self.duplicate(buffer, array.shape, array.dtype)
+        self.wait()
+        buffer.free()
+        return copy
+
+    def wait(self) -> None:
+        _checked(driver.cuStreamSynchronize(self._handle))
+
+    def capture(self, enqueue: Callable[[], object]) -> Graph:
+        """Record what `enqueue` launches, without running it."""
+        _checked(
+            driver.cuStreamBeginCapture(self._handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        )
+        try:
+            enqueue()
+        finally:
+            recorded = _checked(driver.cuStreamEndCapture(self._handle))
+        try:
+            return Graph(_checked(driver.cuGraphInstantiate(recorded, 0)), self._handle)
+        finally:
+            _checked(driver.cuGraphDestroy(recorded))
+
+    def time(self, enqueue: Callable[[], object], count: int) -> list[float]:
+        """Return the seconds that each of `count` calls takes on the device, queued back to back."""
+        events = [_checked(driver.cuEventCreate(0)) for _ in range(count + 1)]
+        for event in events:
+            enqueue()
+            _checked(driver.cuEventRecord(event, self._handle))
+        self.wait()
+        seconds = [_checked(driver.cuEventElapsedTime(start, end)) / 1000 for start, end in pairwise(events)]
+        for event in events:
+            _checked(driver.cuEventDestroy(event))
+        return seconds

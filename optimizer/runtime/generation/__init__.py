@@ -1,0 +1,71 @@
+"""What makes a model generative: the names of its cache, and how its tokens are chosen.
+
+Such a model is one ordinary graph for every pass. With an empty cache, it reads a whole text in one call.
+"""
+
+from __future__ import annotations
+
+from dataclasses import field
+
+from optimizer.runtime.lazy import np
+from optimizer.runtime.settings import Settings
+from optimizer.runtime.tensors import Feed, Signature, Tensor
+
+PAST, PRESENT = "past_key_values.", "present."
+IDS, DECODER_IDS, MASK, POSITIONS, LOGITS = "input_ids", "decoder_input_ids", "attention_mask", "position_ids", "logits"
+# What gates keep in place of the logits. Each next token's log-probability in the given text, or 1 where there is none.
+TOKEN_LOGPROBS = "likelihoods"
+# At each of those places, and then at each step of generating: the likeliest tokens, with their log-probabilities.
+TOP_TOKENS, TOP_LOGPROBS = "likeliest", "chances"
+# The new tokens, and -1 after the last.
+GENERATED = "generated"
+
+
+class GenerationConfig(Settings):
+    # The tokens that end a text, and the one that pads it.
+    stop: list[int]
+    pad: int
+    # The most tokens that the decoder can hold.
+    context: int
+    # With an encoder: the decoder's first token, and for each of the next few, those that it is chosen among.
+    start: int | None = None
+    forced: list[list[int]] = field(default_factory=list)
+    # Tokens that are never chosen, and that are not chosen first.
+    suppress: list[int] = field(default_factory=list)
+    suppress_first: list[int] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> str:
+        """The input that takes the decoder's tokens."""
+        return IDS if self.start is None else DECODER_IDS
+
+
+def cache_inputs(inputs: Signature) -> list[Tensor]:
+    """Return the inputs of the KV cache, each `[batch, heads, past, head size]`."""
+    return [tensor for tensor in inputs if tensor.name.startswith(PAST) and len(tensor.shape or ()) == 4]
+
+
+def present(past: str) -> str:
+    """Return the name of the output that feeds this cache input in the next call."""
+    return PRESENT + past.removeprefix(PAST)
+
+
+def prompt_inputs(inputs: Signature) -> list[Tensor]:
+    """Return the inputs that a raw item has to fill."""
+    own = {DECODER_IDS, *(tensor.name for tensor in cache_inputs(inputs))} if cache_inputs(inputs) else set()
+    return [tensor for tensor in inputs if tensor.name not in own]
+
+
+def with_empty_cache(feed: Feed, inputs: Signature) -> Feed:
+    """Return `feed` with what it lacks for a first call: an empty cache, positions and the decoder's start."""
+    if not cache_inputs(inputs) or not feed:
+        return feed
+    size = len(next(iter(feed.values())))
+    made = {
+        t.name: np.zeros((size, int(t.shape[1]), 0, int(t.shape[3])), t.dtype) for t in cache_inputs(inputs) if t.shape
+    }
+    made[DECODER_IDS] = np.zeros((size, 1), np.int64)
+    if IDS in feed:
+        made[MASK] = feed.get(MASK, np.ones_like(feed[IDS]))
+        made[POSITIONS] = np.maximum(made[MASK].cumsum(axis=1) - 1, 0)
+    return {tensor.name: made[tensor.name] for tensor in inputs if tensor.name in made} | feed

@@ -1,0 +1,132 @@
+"""Opens one engine of a release, to run arrays and to predict from raw items."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cached_property, partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from optimizer.runtime import digests, generation, oci
+from optimizer.runtime.encryption import decrypted, matching_key
+from optimizer.runtime.engines import Engine, cuda
+from optimizer.runtime.engines.runners import RunnerPool, load_runner
+from optimizer.runtime.errors import GateError, InputError, suggest
+from optimizer.runtime.lazy import np
+from optimizer.runtime.manifest import EngineFiles, damaged, engine_problems, pick, read_index
+from optimizer.runtime.predictor import Predictor
+from optimizer.runtime.processor import Processor
+from optimizer.runtime.profiles import contains, outside
+from optimizer.runtime.tensors import Feed, is_on_gpu, spell
+
+
+class LoadedEngine:
+    """A published engine, with the settings that it was validated under. Several threads may share it.
+
+    It reads no file of its release again, so that may be replaced or removed.
+    """
+
+    def __init__(self, engine: Engine, read_processor: Callable[[], Processor], guessed: Sequence[str] = ()) -> None:
+        self._engine, self._read_processor = engine, read_processor
+        # The settings of its preprocessing that nobody has confirmed.
+        self.guessed = guessed
+        self.inputs = engine.inputs
+        # Its entry in the manifest.
+        self.description = dict(engine.stored)
+        self._gpu = engine.gpu_index
+        self._profiles = engine.profiles if engine.definition.gpu else []
+        with cuda.using(self._gpu):
+            self._runner = RunnerPool(load_runner(engine), self._gpu)
+
+    def _to_array(self, name: str, given: Any) -> Any:
+        if isinstance(given, np.ndarray) or not is_on_gpu(given):
+            return np.asarray(given, order="C")
+        from optimizer.runtime.engines import dlpack, streams
+
+        array, device = dlpack.view_of(given, name, streams.to_host), self._gpu
+        if array.device != device:
+            where = "the CPU" if device is None else f"GPU {device}"
+            raise InputError(f"`{name}` is on GPU {array.device}, and the engine runs on {where}. Move it there.")
+        is_shape = any(profile.get(name, {}).get("values") for profile in self._profiles)
+        return np.asarray(array) if is_shape or self._engine.generation else array
+
+    def run(self, feed: Mapping[str, Any]) -> Feed:
+        """Return the outputs for these inputs, by name. If an input is on the GPU, through DLPack, so are they."""
+        names = [tensor.name for tensor in self.inputs]
+        if unknown := [name for name in feed if name not in names]:
+            raise InputError(f"the engine has no input `{unknown[0]}`. {suggest(unknown[0], names)}")
+        arrays = {name: self._to_array(name, given) for name, given in feed.items()}
+        if self._engine.generation:
+            arrays = generation.with_empty_cache(arrays, self.inputs)
+        for tensor in self.inputs:
+            if (array := arrays.get(tensor.name)) is None:
+                raise InputError(f"the input {tensor} is missing.")
+            if array.dtype.name != tensor.dtype or not tensor.admits(array.shape):
+                raise InputError(f"the engine takes {tensor}, and was given {array.dtype.name}, {spell(array.shape)}.")
+        if self._profiles and not any(contains(profile, arrays) for profile in self._profiles):
+            raise InputError(f"{outside(arrays, self._profiles)}.")
+        return self._runner.run(arrays)
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        """Made on first use, so that `run` needs nothing that reads items."""
+        return Predictor(self._read_processor(), self._engine, self._runner)
+
+    def predict(self, items: Iterable[Any], *, max_new_tokens: int | None = None) -> list[Any]:
+        """Return one plain JSON value for each raw item, in the form of the release's task."""
+        self._runner.require_open()
+        return list(self.predictor.with_token_limit(max_new_tokens).predict(self.predictor.check_items(items)))
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _no_processor() -> Processor:
+    raise InputError(
+        "this release holds no preprocessing, since an earlier version of optimize wrote it. "
+        "Run its recipe again, or give prepared arrays to `optimizer.load(folder).run`."
+    )
+
+
+def _processor_reader(root: Path, engine: EngineFiles) -> Callable[[], Processor]:
+    """Read the files of the engine's task now, and return a function that parses those very bytes."""
+    if engine.task is None:
+        return _no_processor
+    prefix = f"{engine.task}/"
+    files = {name: (root / name).read_bytes() for name in engine.files if name.startswith(prefix)}
+    if changed := [name for name, content in files.items() if digests.of_bytes(content) != engine.files[name]]:
+        raise GateError(f"{root}: {changed[0]} changed while it was being loaded. Load the release again.")
+    return partial(Processor.from_files, {name.removeprefix(prefix): files[name] for name in files}, root / engine.task)
+
+
+def load(
+    folder: str | PathLike[str], name: str | None, *, allow_unvalidated: bool, key: str | PathLike[str] | None
+) -> LoadedEngine:
+    """Open the engine `name` of the release in a folder or an OCI layout on this host."""
+    root = oci.unpack(Path(folder)).absolute()
+    index = read_index(root)
+    chosen = pick(index.engines, name)
+    entry = index.stored["engines"][index.engines.index(chosen)]
+    try:
+        problems = engine_problems(root, entry)
+    except ValueError as error:
+        raise damaged(root, f"engines[{index.engines.index(chosen)}].{error}") from error
+    if problems:
+        raise GateError(f"{root}: {'; '.join(problems)}. Copy or build the release again.")
+    if chosen.status != "validated" and not allow_unvalidated:
+        raise GateError(
+            f"{chosen.id} has not been validated. Run `optimize verify {root} --run --out DIR` on this host, "
+            "or pass `allow_unvalidated=True` (`--allow-unvalidated` to `optimize predict`)."
+        )
+    secret = matching_key(root, index.encryption.get("key_id", "") if index.encryption else None, key)
+    read_processor, guessed = _processor_reader(root, chosen), (index.task or {}).get("guessed", ())
+    with decrypted(root, chosen.files, secret) if secret else nullcontext(root) as clear:
+        return LoadedEngine(Engine.at((clear / str(chosen.path)).parent, entry), read_processor, guessed)

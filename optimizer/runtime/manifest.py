@@ -1,0 +1,132 @@
+"""Reads the part of `manifest.json` that loading needs, and checks an engine's files against it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeVar
+
+from optimizer.runtime import digests
+from optimizer.runtime.engines import Engine
+from optimizer.runtime.errors import GateError, InputError, SetupError, suggest
+from optimizer.runtime.files import is_inside
+from optimizer.runtime.processor import TASK_FILE
+from optimizer.runtime.settings import NOT_A_SETTING, Settings
+
+MANIFEST = "manifest.json"
+SCHEMA_VERSION = 1
+
+
+class EngineFiles(Settings):
+    """Of an entry of `engines`: which engine it is, and where its files lie in the release."""
+
+    id: str
+    target: str | None
+    status: str
+    # The file that its library opens, and the digest of that. A failed run has no path.
+    path: str | None
+    sha256: str
+    files: dict[str, str] = field(default_factory=dict)
+    # The folder of its `Processor`.
+    task: str | None = None
+
+
+class ReleaseIndex(Settings):
+    """What a release holds."""
+
+    # The whole manifest.
+    stored: dict[str, Any] = field(metadata=NOT_A_SETTING, repr=False)
+    schema_version: Literal[1]
+    status: Literal["validated", "unvalidated", "failed"]
+    engines: list[EngineFiles]
+    files: dict[str, str]
+    task: dict[str, Any] | None = None
+    encryption: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for number, engine in enumerate(self.engines):
+            if self.status != "failed" and not (engine.path and engine.files):
+                raise ValueError(f"engines[{number}].{'files' if engine.path else 'path'} is missing")
+
+
+def damaged(folder: Path, cause: object) -> InputError:
+    return InputError(
+        f"{folder / MANIFEST} is damaged or is not a manifest ({cause}). Copy or build the release again."
+    )
+
+
+def read_index(folder: Path, *, allow_failed: bool = False) -> ReleaseIndex:
+    """Return the manifest of the release in `folder`, which names no file outside it."""
+    path = folder / MANIFEST
+    try:
+        match stored := json.loads(path.read_bytes()):
+            case {"schema_version": int(version)} if version > SCHEMA_VERSION:
+                raise SetupError(f"{path} has schema version {version}. Upgrade optimize to read it.")
+        index = ReleaseIndex.from_json(stored, stored=stored)
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot be read ({error.strerror}). Name a folder that `optimize run` wrote."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise damaged(folder, error) from error
+    if index.status == "failed" and not allow_failed:
+        raise GateError(f"{folder} records a failed run, and holds no engine. Its report.html says what failed.")
+    names = list(index.files)
+    for engine, entry in zip(index.engines, stored["engines"], strict=True):
+        if engine.path:
+            names += [engine.path, str(entry.get("file")), engine.task or engine.path, *engine.files]
+    if escaping := [name for name in names if not is_inside(name)]:
+        raise InputError(f"{path} names {escaping[0]}, which is outside its folder.")
+    return index
+
+
+class _Named(Protocol):
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def target(self) -> str | None: ...
+
+
+_Entry = TypeVar("_Entry", bound=_Named)
+
+
+def pick(engines: Sequence[_Entry], name: str | None) -> _Entry:
+    """Return the engine with this id, with this id before its `@`, or for this target."""
+    found = [e for e in engines if name in (None, e.id, e.id.partition("@")[0], e.target)]
+    if len(found) > 1:
+        raise InputError(f"there are several engines: {', '.join(e.id for e in found)}. Name one with `engine`.")
+    if not found:
+        raise InputError(f"there is no engine `{name}`. {suggest(name, [e.id for e in engines])}")
+    return found[0]
+
+
+def mismatches(folder: Path, files: Mapping[str, str]) -> list[str]:
+    """Return a message for each of `files` that is missing from `folder`, or lacks its digest."""
+    problems = []
+    for name, digest in files.items():
+        if not (folder / name).is_file():
+            problems.append(f"{name} is missing")
+        elif digests.of_file(folder / name) != digest:
+            problems.append(f"{name} does not match its digest")
+    return problems
+
+
+def engine_problems(folder: Path, entry: Mapping[str, Any], checked: Mapping[str, str] | None = None) -> list[str]:
+    """Return what is wrong with the files of an entry of `engines`. Each that loading reads must have a digest.
+
+    Those in `checked`, which has digests by name, are not read again.
+    """
+    engine = EngineFiles.from_json(entry)
+    assert engine.path is not None
+    read = [f"{engine.path.rpartition('/')[0]}/{name}" for name in Engine.at(folder, entry).file_names]
+    if engine.task:
+        present = (path.relative_to(folder).as_posix() for path in digests.files_in(folder / engine.task))
+        read += sorted({f"{engine.task}/{TASK_FILE}", *present})
+    problems = [f"{name} has no digest" for name in read if name not in engine.files]
+    for name, digest in dict.fromkeys([*engine.files.items(), (engine.path, engine.sha256)]):
+        if not checked or checked.get(name) != digest:
+            problems += mismatches(folder, {name: digest})
+    return problems

@@ -1,0 +1,222 @@
+"""The metrics of boxes: COCO's mAP, and how a detector's boxes match the reference's. Its task has a `threshold`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+from optimizer.runtime.boxes import Boxes, overlaps
+from optimizer.runtime.lazy import np
+from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
+from optimizer.runtime.metrics.measures import Mean, Measure, Pooled, Ratio
+from optimizer.runtime.settings import Range, Settings, Share
+from optimizer.runtime.tensors import Array, Feed
+
+# A box that falls below the threshold by less than this share of it still counts as found.
+_THRESHOLD_SLACK = 0.2
+_MAX_DRIFT = 0.1
+# COCO's: overlaps from 0.5 to 0.95, points of the recall curve, and boxes that count of one class in one image.
+_OVERLAPS, _RECALLS, _MAX_BOXES = 10, 101, 100
+
+
+class BoxMatching(Settings):
+    score: Share | None = None
+    """The threshold that the detector is deployed with. The default is the task's, or else 0.5."""
+    iou: Annotated[Share, Range(gt=0)] = 0.5
+    """The overlap at which two boxes of one class match."""
+
+
+def both_sides(task: object, found: Boxes, reference: Boxes) -> Feed:
+    sides = {"boxes": found} if reference is found else {"boxes": found, "reference": reference}
+    return {name: side.best_first().rows.round(6) for name, side in sides.items()}
+
+
+def _find_hits(task: object, found: Boxes, truth: Array) -> Feed:
+    """`truth` has rows of x, y, width, height, class and crowd."""
+    ranked = found.best_first()
+    hits, ignored = _against_truth(ranked, truth)
+    own = {"scores": ranked.scores.round(6), "classes": ranked.classes, "hits": hits, "ignored": ignored}
+    return own | {"true_classes": truth[truth[:, 5] == 0, 4]}
+
+
+def _against_truth(ranked: Boxes, truth: Array) -> tuple[Array, Array]:
+    """Return two bit masks a box, with a bit for each of COCO's overlaps: it finds a true box, and it is ignored."""
+    crowds = truth[:, 5] != 0
+    corners = np.concatenate([truth[:, :2], truth[:, :2] + truth[:, 2:4]], axis=1)
+    shared = np.where(ranked.classes[:, None] == truth[:, 4], overlaps(ranked.corners, corners, crowds), 0)
+    levels, bits = np.linspace(0.5, 0.95, _OVERLAPS), 1 << np.arange(_OVERLAPS)
+    hits, ignored = np.zeros((2, len(ranked)), int)
+    free = np.tile(~crowds, (_OVERLAPS, 1))
+    for row in np.flatnonzero((shared >= levels[0]).any(axis=1)):
+        offered = np.where(free, shared[row], 0)
+        hit = offered.max(axis=1) >= levels
+        # Of two that are as good, COCO takes the later.
+        free[hit, -1 - offered[hit, ::-1].argmax(axis=1)] = False
+        hits[row] = bits[hit].sum()
+        ignored[row] = bits[~hit & (shared[row, crowds].max(initial=0) >= levels)].sum()
+    for number in np.unique(ranked.classes):
+        surplus = np.flatnonzero(ranked.classes == number)[_MAX_BOXES:]
+        hits[surplus], ignored[surplus] = 0, bits.sum()
+    return hits, ignored
+
+
+def _class_precision(hits: Array, ignored: Array, true_boxes: int) -> float:
+    """Return the average precision, from the bits of one class's boxes, best first."""
+    bits = 1 << np.arange(_OVERLAPS)[:, None]
+    found, counted = ((hits & bits) != 0).cumsum(axis=1), ((ignored & bits) == 0).cumsum(axis=1)
+    precisions = np.pad(found / np.maximum(counted, 1), ((0, 0), (0, 1)))
+    envelopes = np.maximum.accumulate(precisions[:, ::-1], axis=1)[:, ::-1]
+    points = np.linspace(0, 1, _RECALLS)
+    curves = zip(envelopes, found / true_boxes, strict=True)
+    return float(np.mean([envelope[recalls.searchsorted(points)] for envelope, recalls in curves]))
+
+
+def _average_precision(stats: SampleStats) -> Measure | None:
+    """Return mAP over IoU 0.5 to 0.95, of the classes that have a true box."""
+
+    def joined(name: str) -> tuple[Array, Array]:
+        """Return the values, and the image that each is of."""
+        parts = [each[name] for each in stats.values]
+        return np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
+
+    (hits, images), (ignored, _), (true_classes, true_images) = map(joined, ("hits", "ignored", "true_classes"))
+    if not len(true_classes):
+        return None
+    order, classes = np.argsort(-joined("scores")[0], kind="stable"), joined("classes")[0]
+    members = {number: order[classes[order] == number] for number in np.unique(true_classes)}
+
+    def score(rows: Array) -> float:
+        chosen, found = np.isin(images, rows), []
+        for number, count in zip(*np.unique(true_classes[np.isin(true_images, rows)], return_counts=True), strict=True):
+            own = members[number][chosen[members[number]]]
+            found.append(_class_precision(hits[own].astype(int), ignored[own].astype(int), count))
+        return float(np.mean(found)) if found else np.nan
+
+    return Pooled(score, len(stats.values))
+
+
+def _best_matches(wanted: Boxes, offered: Boxes, iou: float) -> tuple[Array, Array]:
+    """Return the score and IoU of each wanted box's match among those offered, or NaN. The best choose first."""
+    # A box with no area overlaps nothing, and yet is itself.
+    same = np.isclose(wanted.corners[:, None], offered.corners, rtol=1e-3, atol=1e-4).all(axis=-1)
+    shared = overlaps(wanted.corners, offered.corners)
+    shared = np.where(wanted.classes[:, None] == offered.classes, np.where(shared > 0, shared, same), 0)
+    scores, ious = np.full((2, len(wanted)), np.nan)
+    for row in np.argsort(-wanted.scores, kind="stable"):
+        if shared[row].max(initial=0) >= iou:
+            best = shared[row].argmax()
+            scores[row], ious[row] = offered.scores[best], shared[row, best]
+            shared[:, best] = 0
+    return scores, ious
+
+
+@dataclass(frozen=True)
+class Matches:
+    """For each image, of the boxes at the deployed threshold."""
+
+    # The reference's, and how many of them the engine has.
+    wanted: Array
+    recalled: Array
+    # The engine's, and how many of them the reference has.
+    given: Array
+    confirmed: Array
+    # How many of the reference's the engine has at any score, and the sums of their changes in score and their IoUs.
+    paired: Array
+    drift: Array
+    overlap: Array
+
+
+def match(images: Sequence[Feed], score: float, iou: float = 0.5) -> Matches:
+    """`images` are what `both_sides` returned."""
+    rows = []
+    for each in images:
+        before, after = Boxes.of(each.get("reference", each["boxes"])), Boxes.of(each["boxes"])
+        wanted, given = before.above(score), after.above(score)
+        recalled, _ = _best_matches(wanted, after.above(score * (1 - _THRESHOLD_SLACK)), iou)
+        confirmed, _ = _best_matches(given, before.above(score * (1 - _THRESHOLD_SLACK)), iou)
+        paired, ious = _best_matches(wanted, after.above(score / 10), iou)
+        counts = (np.isfinite(scores).sum() for scores in (wanted.scores, recalled, given.scores, confirmed, paired))
+        rows.append((*counts, np.nansum(np.abs(paired - wanted.scores)), np.nansum(ious)))
+    return Matches(*np.array(rows, float).T)
+
+
+def _matched(terms: Callable[[Matches], tuple[Array, Array]], otherwise: float, stats: SampleStats) -> Measure | None:
+    """Return one sum of the matches over another, or `otherwise` where the second is zero."""
+    score = stats.task.threshold if stats.options.score is None else stats.options.score
+    found = match(stats.values, score, stats.options.iou)
+    if not (found.wanted.any() or found.given.any()):
+        return None
+    part, whole = terms(found)
+    return Ratio(part, whole) if whole.any() else Mean(np.full(len(whole), otherwise))
+
+
+def box_count(stats: SampleStats) -> int:
+    """Return how many boxes reach the task's threshold, from the statistics of a metric against the reference."""
+    return sum(len(Boxes.of(each["boxes"]).above(stats.task.threshold)) for each in stats.values)
+
+
+def _map_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds:
+    """Among few boxes, one that changes says little."""
+    return {"max_drop": max(allowed.drop, 1 / max(sum(len(each["true_classes"]) for each in stats.values), 10))}
+
+
+def _kept_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds:
+    return {"min": min(allowed.recall, 1 - 1 / max(box_count(stats), 2))}
+
+
+def _implied_by_agreement(limit: Thresholds) -> dict[str, Thresholds]:
+    """Lost boxes hide in a share of both sides'."""
+    drift = (
+        {"score_drift": {"max": _MAX_DRIFT, "score": limit["score"], "iou": limit["iou"]}}
+        if limit["min"] is not None
+        else {}
+    )
+    return {"box_recall": limit, "box_precision": limit, **drift}
+
+
+_matching = partial(
+    Metric, per_sample=both_sides, options=BoxMatching, needs="a box that reaches `score`. Check the preprocessing"
+)
+MAP = Metric(
+    "map",
+    "COCO's mean average precision over IoU 0.5 to 0.95. It needs `annotations`.",
+    _find_hits,
+    _average_precision,
+    _map_limit,
+    against="annotations",
+    needs="a true box of a class that the model has. Check the annotations",
+)
+BOX_AGREEMENT = _matching(
+    "box_agreement",
+    "The share of both sides' boxes at `score` that the other has too. It implies the next three limits.",
+    reduce=partial(_matched, lambda m: (m.recalled + m.confirmed, m.wanted + m.given), 1),
+    implies=_implied_by_agreement,
+)
+BOX_RECALL = _matching(
+    "box_recall",
+    "The share of the reference's boxes at `score` that the engine has too.",
+    reduce=partial(_matched, lambda m: (m.recalled, m.wanted), 1),
+    default=_kept_limit,
+)
+BOX_PRECISION = _matching(
+    "box_precision",
+    "The share of the engine's boxes at `score` that the reference has too.",
+    reduce=partial(_matched, lambda m: (m.confirmed, m.given), 1),
+    default=_kept_limit,
+)
+SCORE_DRIFT = _matching(
+    "score_drift",
+    f"The mean change in the score of a box that both have. `box_agreement` implies a limit of {_MAX_DRIFT}.",
+    reduce=partial(_matched, lambda m: (m.drift, m.paired), 0),
+    default=lambda stats, allowed: {"max": allowed.score_shift},
+    lower_is_better=True,
+    drop=None,
+)
+BOX_IOU = _matching(
+    "box_iou",
+    "The mean overlap of a box that both have with its counterpart.",
+    reduce=partial(_matched, lambda m: (m.overlap, m.paired), 1),
+    default=lambda stats, allowed: {"min": allowed.overlap},
+)

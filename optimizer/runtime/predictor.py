@@ -1,0 +1,216 @@
+"""From raw items to results, with a release's own engine and processor."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+from optimizer.runtime.batching import DEFAULT_BATCH, batch_size, rebatch, run_batched
+from optimizer.runtime.engines import Engine, Runner
+from optimizer.runtime.errors import EngineError, InputError, OptimizeError
+from optimizer.runtime.generation import GENERATED
+from optimizer.runtime.generation.decoder import Decoder
+from optimizer.runtime.lazy import np
+from optimizer.runtime.preprocess import Batch, Preprocessor, conform, token_mask
+from optimizer.runtime.preprocess.text import TRUNCATED
+from optimizer.runtime.processor import Processor
+from optimizer.runtime.profiles import Profile, contains, narrow_inputs
+from optimizer.runtime.tasks import Sample, split_batch, to_plain
+from optimizer.runtime.tensors import Feed, Signature
+
+_ARRAY_FILES = (".npy", ".npz")
+# Libraries raise one type of error for inputs that they cannot compute, and for these faults of their own.
+_ENGINE_FAULT = re.compile(
+    "failed to allocate|bad_alloc|bad allocation|out of memory|available memory of|(cuda|cudnn|cublas) (failure|error)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Item:
+    value: Any
+    # What an error calls it, such as `items[3]` or `queries.txt:4`.
+    place: str
+
+    def __str__(self) -> str:
+        if isinstance(self.value, os.PathLike):
+            return f"{self.place} ({os.fspath(self.value)!r})"
+        if isinstance(self.value, str | list | tuple):
+            shortened = reprlib.Repr()
+            shortened.maxstring, shortened.maxlevel = 80, 1
+            return f"{self.place} ({shortened.repr(self.value)})"
+        return self.place
+
+
+def _read_arrays(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            found = np.load(file)
+            return found if isinstance(found, np.ndarray) else dict(found)
+    except (OSError, ValueError, EOFError, BadZipFile) as error:
+        raise InputError(f"this cannot be read as arrays ({error}). Write it with `numpy.save`.") from error
+
+
+class Predictor:
+    def __init__(self, processor: Processor, engine: Engine, runner: Runner) -> None:
+        self.processor = processor
+        self._profiles = engine.profiles
+        self._new_tokens: int | None = None
+        self._inputs = narrow_inputs(engine.inputs, engine.profiles)
+        self._run = partial(run_batched, runner.run, inputs=engine.inputs, profiles=engine.profiles)
+        self._input_errors = runner.input_errors
+        self._decoder = (
+            Decoder(runner.run, engine.inputs, engine.generation, engine.profiles) if engine.generation else None
+        )
+        first = next((tensor for tensor in self._inputs if tensor.shape), None)
+        if first and first.shape and isinstance(first.shape[0], int):
+            self._batch_size = first.shape[0]
+        else:
+            least = (p[first.name]["min"][0] for p in self._profiles if first and first.name in p)
+            self._batch_size = max(DEFAULT_BATCH, min(least, default=1))
+
+    def with_token_limit(self, max_new_tokens: int | None) -> Predictor:
+        """Return a copy whose texts end after so many tokens."""
+        if max_new_tokens is not None and (self._decoder is None or max_new_tokens < 1):
+            raise InputError("`max_new_tokens` is a positive number, for a release that generates text.")
+        limited = copy(self)
+        limited._new_tokens = max_new_tokens
+        return limited
+
+    def check_items(self, items: Iterable[Any]) -> list[Item]:
+        """Return them with their places. One item in place of a list is refused, since its letters or rows are none."""
+        single = not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping | Set)
+        if isinstance(items, np.ndarray) and items.dtype.kind not in "UO":
+            single = items.ndim < len(self._inputs[0].shape or "?")
+        if single:
+            raise InputError(
+                f"`predict` takes a list of items, and was given one {type(items).__name__}. Write `predict([item])`."
+            )
+        return [Item(value, f"items[{number}]") for number, value in enumerate(items)]
+
+    def predict(self, items: Sequence[Item]) -> Iterator[Any]:
+        """Yield one plain JSON value for each item, in order."""
+        for start in range(0, len(items), self._batch_size):
+            yield from self._run_batch(items[start : start + self._batch_size])
+
+    def _run_batch(self, items: Sequence[Item]) -> Iterator[Any]:
+        try:
+            results = self._decode([self._read_item(item.value) for item in items])
+        except InputError as error:
+            if len(items) == 1:
+                raise InputError(f"{items[0]}: {error}") from error
+            # One at a time finds the item to blame. There is none if they only do not fit into one batch.
+            for item in items:
+                yield from self._run_batch([item])
+        else:
+            yield from results
+
+    def _read_item(self, value: Any) -> Any:
+        """Arrays may be named by their file or written as JSON. To a model of text, a file's name is a text."""
+        kind = self.processor.preprocessor.kind
+        if kind == "text" or not isinstance(value, str | os.PathLike):
+            return value
+        if Path(value).suffix.lower() in _ARRAY_FILES:
+            return _read_arrays(Path(value))
+        if kind != Preprocessor.kind:
+            return value
+        try:
+            return json.loads(os.fspath(value))
+        except ValueError as error:
+            listed = ", ".join(map(str, self._inputs))
+            raise InputError(
+                f"this release takes arrays for {listed}. Give an array, a .npy or .npz file, or JSON."
+            ) from error
+
+    def _choose_preprocessor(self, value: Any) -> Preprocessor:
+        """A release that was validated on arrays also takes such arrays, which need no more preparing."""
+        if self.processor.raw:
+            return self.processor.preprocessor
+        if isinstance(value, np.ndarray):
+            pixels = value.dtype == np.uint8 and self._inputs[0].dtype != "uint8"
+            prepared = value.dtype.kind in "fiub" and not pixels
+        elif isinstance(value, list | tuple):
+            prepared = not any(isinstance(part, str) for part in value)
+        else:
+            prepared = isinstance(value, Mapping)
+        return Preprocessor() if prepared else self.processor.preprocessor
+
+    def _decode(self, values: Sequence[Any]) -> list[Any]:
+        found: list[Sample] = []
+        for preprocessor, group in groupby(values, self._choose_preprocessor):
+            for batch in self._prepare(preprocessor, list(group)):
+                if batch.extras.get(TRUNCATED, np.zeros(0)).any():
+                    raise InputError(
+                        "it has more tokens than the release's `max_length`. Shorten it, or build with more."
+                    )
+                extras = batch.extras | token_mask(batch.feed)
+                found += split_batch(self._infer(batch.feed), extras, None, batch_size(batch.feed))
+        if len(found) != len(values):
+            raise InputError(f"it holds {len(found)} samples. Give each sample as an item of its own.")
+        task = self.processor.task
+        return [to_plain(task.format_result(task.decode(sample))) for sample in found]
+
+    def _prepare(self, preprocessor: Preprocessor, values: Sequence[Any]) -> list[Batch]:
+        try:
+            batches = list(preprocessor.prepare(values, self._inputs))
+            if (
+                len(batches) == 1
+                and not self._decoder
+                and (padded := padded_inputs(batches[0].feed, self._inputs, self._profiles))
+            ):
+                batches = list(preprocessor.prepare(values, padded))
+        except (TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"this release takes {preprocessor.kind}, and cannot use this ({error}).") from error
+        return [conform(batch, self._inputs) for batch in batches]
+
+    def _generate(self, decoder: Decoder, feed: Feed) -> Feed:
+        parts = [
+            decoder.generate(part, self._new_tokens)[GENERATED]
+            for part, _ in rebatch(feed, self._inputs, self._profiles)
+        ]
+        width = max(part.shape[1] for part in parts)
+        return {
+            GENERATED: np.concatenate([np.pad(p, ((0, 0), (0, width - p.shape[1])), constant_values=-1) for p in parts])
+        }
+
+    def _infer(self, feed: Feed) -> Feed:
+        try:
+            if self._decoder is None:
+                return self._run(feed)
+            return self._generate(self._decoder, feed)
+        except OptimizeError:
+            raise
+        except Exception as error:
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+            if isinstance(error, self._input_errors) and not _ENGINE_FAULT.search(str(error)):
+                raise InputError(f"the engine fails on {shapes}: {error}") from error
+            raise EngineError(
+                f"the engine failed on {shapes} ({type(error).__name__}: {error}). Check its memory and its device."
+            ) from error
+
+
+def padded_inputs(feed: Feed, inputs: Signature, spans: Sequence[Profile]) -> Signature | None:
+    """Return `inputs` fixed at the next length that a profile holds, for tokens that are too few for any.
+
+    None if they fit, or have no mask to hide padding with.
+    """
+    if not token_mask(feed) or any(tensor.name not in feed for tensor in inputs):
+        return None
+    if any(contains(span, feed, any_batch=True) for span in spans):
+        return None
+    tokens = [tensor for tensor in inputs if tensor.shape and len(tensor.shape) == 2]
+    longest = max((feed[tensor.name].shape[1] for tensor in tokens), default=0)
+    least = (span[tensor.name]["min"][1] for span in spans for tensor in tokens if tensor.name in span)
+    if length := min((size for size in least if size > longest), default=None):
+        return [replace(t, shape=(t.shape[0], length)) if t.shape and t in tokens else t for t in inputs]
+    return None

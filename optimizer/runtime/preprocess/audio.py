@@ -1,0 +1,103 @@
+"""From an audio file to a model's input: decoding, resampling and normalising."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any, ClassVar
+
+from optimizer.runtime import generation
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.packages import require
+from optimizer.runtime.preprocess import Batch, Preprocessor
+from optimizer.runtime.settings import Count
+from optimizer.runtime.tensors import Array, Signature, Tensor
+
+
+def audio_input(inputs: Signature) -> Tensor | None:
+    """Return the one input that takes sound. None if there are others, but for a mask."""
+    found = [tensor for tensor in generation.prompt_inputs(inputs) if "mask" not in tensor.name]
+    return found[0] if len(found) == 1 and found[0].dtype.startswith("float") else None
+
+
+class AudioPreprocessor(Preprocessor):
+    kind: ClassVar[str] = "audio"
+    packages: ClassVar[tuple[str, ...]] = ("soundfile", "soxr")
+
+    sampling_rate: Count = 16000
+    """The rate that the model takes. Files are resampled to it, and their channels averaged."""
+    normalize: bool = False
+    """Give each clip a mean of 0 and a variance of 1."""
+    window: Count = 400
+    """For a model that takes `[batch, bins, frames]` of log-mel features, as Whisper does: samples in a frame."""
+    hop: Count = 160
+    """For such a model: samples from one frame to the next."""
+    guessed: bool = False
+    """These settings are a guess, and every run warns of that. `optimize init` writes it. Remove it to confirm them."""
+
+    def _read(self, item: Any) -> tuple[Array, int]:
+        """Return frames by channels, and their rate."""
+        import soundfile
+
+        if isinstance(item, Mapping):
+            item = item["array"], item["sampling_rate"]
+        if isinstance(item, str | os.PathLike) or hasattr(item, "read"):
+            try:
+                if hasattr(item, "seek"):
+                    item.seek(0)
+                return soundfile.read(item, dtype="float32", always_2d=True)  # type: ignore[no-any-return]
+            except soundfile.LibsndfileError as error:
+                missing = isinstance(item, str | os.PathLike) and not Path(item).exists()
+                cause = "does not exist" if missing else f"cannot be read as audio ({error.error_string})"
+                raise InputError(f"{item} {cause}. Give a WAV, FLAC, OGG or MP3 file.") from error
+        with_rate = isinstance(item, tuple | list) and len(item) == 2 and np.ndim(item[0]) > 0
+        samples, rate = (np.asarray(item[0]), int(item[1])) if with_rate else (np.asarray(item), self.sampling_rate)
+        if samples.dtype in (np.int16, np.int32):
+            samples = samples / -np.iinfo(samples.dtype).min
+        if samples.dtype.kind != "f" or samples.ndim not in (1, 2):
+            raise InputError("this is no audio. Give a path, an array of samples, or such an array and its rate.")
+        frames = samples[:, None] if samples.ndim == 1 else samples
+        return (frames.T if 0 < len(frames) < frames.shape[1] else frames).astype(np.float32), rate
+
+    def waveform(self, item: Any) -> Array:
+        require(self.packages, "audio data")
+        import soxr
+
+        frames, rate = self._read(item)
+        if not frames.size:
+            raise InputError(f"{item if isinstance(item, str | os.PathLike) else 'the clip'} is empty. Remove it.")
+        mono = frames.mean(axis=1)
+        mono = mono if rate == self.sampling_rate else soxr.resample(mono, rate, self.sampling_rate)
+        return np.asarray((mono - mono.mean()) / np.sqrt(mono.var() + 1e-7) if self.normalize else mono)
+
+    def _to_input(self, item: Any, tensor: Tensor) -> tuple[Array, Array]:
+        """Return the clip as the input takes it, and which of its samples are not padding."""
+        samples = self.waveform(item)
+        shape = tensor.shape or ("?", "?")
+        bins = shape[1] if len(shape) == 3 and isinstance(shape[1], int) and shape[1] > 1 else None
+        length = shape[-1] * (self.hop if bins else 1) if isinstance(shape[-1], int) else len(samples)
+        if len(samples) > length:
+            raise InputError(
+                f"{item if isinstance(item, str | os.PathLike) else 'the clip'} lasts "
+                f"{len(samples) / self.sampling_rate:.1f} s, and the model takes {length / self.sampling_rate:.1f} s. "
+                "Cut it into shorter clips."
+            )
+        padded, real = np.pad(samples, (0, length - len(samples))), np.arange(length) < len(samples)
+        if bins:
+            from optimizer.runtime.preprocess.mel import log_mel
+
+            return log_mel(padded, bins, self.window, self.hop, self.sampling_rate), real[:: self.hop]
+        return padded.reshape(*[1] * (len(shape) - 2), length), real
+
+    def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
+        """Each item is a file's path, an array of samples at the model's rate, or an array and its rate."""
+        if (tensor := audio_input(inputs)) is None:
+            listed = ", ".join(map(str, inputs))
+            raise InputError(f"audio feeds one float input, and the model has {listed}. Use `npz` or `loader`.")
+        # Padding changes what most speech models hear, so clips of different lengths share no batch.
+        for _, group in groupby((self._to_input(item, tensor) for item in items), key=lambda clip: clip[0].shape):
+            clips, masks = map(np.stack, zip(*group, strict=True))
+            yield Batch({each.name: clips if each is tensor else masks for each in generation.prompt_inputs(inputs)})

@@ -1,0 +1,119 @@
+"""Images as pixels from 0 to 255, whatever their depth. An image's own extremes never set its scale."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.tensors import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 150_000_000
+# Tags of TIFF and EXIF.
+_BITS_PER_SAMPLE, _ORIENTATION = 258, 274
+
+
+def is_path(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def _name(item: Any) -> str:
+    return str(item) if is_path(item) else f"the {type(item).__name__}"
+
+
+def _from_array(array: Array) -> Image:
+    """`array` has a height, a width and RGB, with the channels last or first, or grey with none."""
+    from PIL import Image
+
+    pixels = array
+    if pixels.ndim == 3 and pixels.shape[2] > 4 and pixels.shape[0] in (1, 3):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.shape[2:] == (1,):
+        pixels = pixels[..., 0]
+    if pixels.dtype == np.int64 and np.array_equal(pixels, pixels.astype(np.uint8)):
+        pixels = pixels.astype(np.uint8)
+    grey = pixels.ndim == 2 and pixels.dtype.name in ("bool", "uint8", "uint16", "int16", "int32", "float32", "float64")
+    if not pixels.size or not (grey or (pixels.shape[2:] in ((3,), (4,)) and pixels.dtype == np.uint8)):
+        raise InputError(
+            f"an array of {array.dtype} and shape {list(array.shape)} is not an image. Give one image's uint8 pixels, "
+            "as [height, width, 3] in RGB or as [height, width]. Inputs that are prepared already are for `run`."
+        )
+    return Image.fromarray(pixels)
+
+
+@contextmanager
+def open_image(item: Any) -> Iterator[Image]:
+    """`item` is a path, an open file, a PIL image or an array of pixels."""
+    from PIL import Image
+
+    stored = is_path(item) or hasattr(item, "read")
+    if not stored and not isinstance(item, Image.Image):
+        if not hasattr(item, "__array__"):
+            raise InputError(f"{_name(item)} is not an image. Give a path, a PIL image or an array of pixels.")
+        item = _from_array(np.asarray(item))
+    try:
+        with Image.open(item) if stored else nullcontext(item) as image:
+            if not 0 < image.width * image.height <= MAX_PIXELS:
+                raise ValueError(f"it is {image.width} x {image.height}, and the limit is {MAX_PIXELS:,} pixels")
+            yield image
+    except FileNotFoundError as error:
+        raise InputError(f"{item} does not exist. Give the path of an image.") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Warning) as error:
+        raise InputError(f"{_name(item)} cannot be read as an image ({error}). Repair or remove it.") from error
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """Return the height and width that `decode` would give."""
+    with open_image(path) as image:
+        return image.size if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) else (image.height, image.width)
+
+
+def _stated_bits(image: Image) -> int | None:
+    """Return the depth of an image of 9 to 16 unsigned bits. Pillow gives a deep PGM as 32-bit integers."""
+    if image.mode.startswith("I;16"):
+        return int(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (16,))[0])
+    return 16 if image.mode == "I" and image.format in ("PPM", "PNG") else None
+
+
+def peak_of_16_bits(path: Path) -> int | None:
+    """Return the brightest pixel of a 16-bit image, or None for any other depth."""
+    with open_image(path) as image:
+        if _stated_bits(image) != 16:
+            return None
+        return int(cast(float, image.convert("I").getextrema()[1]))
+
+
+def decode(item: Any, mode: str, *, pixel_range: tuple[float, float] | None) -> Image:
+    """Return the upright image in `mode`. A deep one with a `pixel_range` is grey floats, to keep every level."""
+    from PIL import Image, ImageOps
+
+    name = _name(item)
+    with open_image(item) as stored:
+        bits = _stated_bits(stored)
+        image = ImageOps.exif_transpose(stored)
+        if not image.mode.startswith(("I", "F")):
+            # Pillow warns of a palette's transparency, which no mode here keeps.
+            image.info.pop("transparency", None)
+            return image.convert(mode)
+        pixels = np.asarray(image)
+    if bits and pixel_range is None:
+        return Image.fromarray((pixels >> (bits - 8)).astype(np.uint8)).convert(mode)
+    if not np.isfinite(pixels).all():
+        raise InputError(f"{name} holds NaN or infinity. Repair or remove it.")
+    held = f"{name} holds {pixels.dtype.name} pixels from {pixels.min():g} to {pixels.max():g}"
+    if pixel_range is None:
+        raise InputError(
+            f"{held}, and does not say which values are black and white. "
+            "Give them for the whole data set, as in `pixel_range: [0, 1]`."
+        )
+    black, white = pixel_range
+    if pixels.min() < black or pixels.max() > white:
+        raise InputError(f"{held}, outside `pixel_range`. Widen that, or clip the image.")
+    return Image.fromarray(((pixels.astype(np.float64) - black) * (255 / (white - black))).astype(np.float32))

@@ -1,0 +1,123 @@
+"""From a text, or a pair of texts, to a model's input, through its tokenizer."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
+
+from optimizer.runtime import generation
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.packages import require
+from optimizer.runtime.preprocess import ITEMS, Batch, Preprocessor
+from optimizer.runtime.settings import Index, Range
+from optimizer.runtime.tensors import Signature, Tensor
+
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+_LONGEST = 512
+# Among a batch's extras: each row's two texts, and for each token, its characters, its word and its text, or -1.
+TEXTS, OFFSETS, WORDS, SEQUENCES = "texts", "offsets", "words", "sequences"
+# For a model that generates: whether each text was cut to `max_length`.
+TRUNCATED = "cut"
+_FIELDS = {"mask": "attention_mask", "type": "type_ids", "segment": "type_ids", "position": "positions", "ids": "ids"}
+
+
+class TextPreprocessor(Preprocessor):
+    kind: ClassVar[str] = "text"
+    packages: ClassVar[tuple[str, ...]] = ("tokenizers",)
+
+    max_length: Annotated[int, Range(ge=2)] | None = None
+    """Longer texts are cut to this many tokens. The default is the tokenizer's limit, up to 512."""
+    pad: Literal["longest", "max_length"] = "longest"
+    """Pad each batch to its own longest text, or all to `max_length`. A fixed input's own length overrides both."""
+    stride: Index | None = None
+    """Read a long text, or the second of a pair, in windows that share so many tokens, and do not cut it. The tasks
+    that find spans do so by default."""
+
+    @cached_property
+    def _tokenizers(self) -> dict[tuple[int | None, bool], Any]:
+        """One for each way of cutting and padding, since threads share them and none may be set up anew."""
+        return {}
+
+    def tokenizer(self, fixed: int | None = None, *, pairs: bool = False) -> Any:
+        """Return a `tokenizers.Tokenizer`. `fixed` is the length that the model's input states, if it does."""
+        key = fixed, pairs and self.stride is not None
+        if key not in self._tokenizers:
+            self._tokenizers[key] = self._configure(*key)
+        return self._tokenizers[key]
+
+    def files_to_save(self) -> Mapping[str, bytes]:
+        """The tokenizer is saved as it cuts and pads, so that other programs can use it as it is."""
+        return {**self.files, TOKENIZER: self.tokenizer().to_str().encode()}
+
+    def _configure(self, fixed: int | None, pairs: bool) -> Any:
+        tokenizer, settings = load_tokenizer(self.files), json.loads(self.files.get(TOKENIZER_CONFIG, "{}"))
+        length = fixed or self.max_length or int(min(settings.get("model_max_length") or _LONGEST, _LONGEST))
+        padding = (tokenizer.token_to_id(str(token)) for token in (settings.get("pad_token"), "[PAD]", "<pad>"))
+        if self.stride is None:
+            tokenizer.enable_truncation(length)
+        else:
+            # What a window shares must leave it room for something new.
+            strategy = "only_second" if pairs else "longest_first"
+            tokenizer.enable_truncation(length, stride=min(self.stride, length // 3), strategy=strategy)
+        tokenizer.enable_padding(
+            pad_id=next((number for number in padding if number is not None), 0),
+            length=length if fixed or self.pad == "max_length" else None,
+        )
+        return tokenizer
+
+    def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
+        """Each item is a text or a pair of texts."""
+        generates, inputs = bool(generation.cache_inputs(inputs)), generation.prompt_inputs(inputs)
+        if odd := [tensor for tensor in inputs if not encoding_field(tensor)]:
+            raise InputError(f"text gives token ids, a mask and token types, and not {odd[0]}. Use `npz` or `loader`.")
+        texts = [(item,) if isinstance(item, str) else tuple(item) for item in items]
+        if not all(len(item) in (1, 2) and all(isinstance(text, str) for text in item) for item in texts):
+            raise InputError("an item must be a text, or a pair of texts.")
+        fixed = next((t.shape[1] for t in inputs if t.shape and isinstance(t.shape[1], int)), None)
+        tokenizer = self.tokenizer(fixed, pairs=all(len(item) == 2 for item in texts))
+        try:
+            encodings = tokenizer.encode_batch([item[0] if len(item) == 1 else item for item in texts])
+        except Exception as error:
+            raise InputError(f"the text cannot be tokenised ({error}). Shorten it, or raise `max_length`.") from error
+        rows = [
+            (number, window)
+            for number, first in enumerate(encodings)
+            for window in ([first] if self.stride is None else [first, *first.overflowing])
+        ]
+        feed = {
+            tensor.name: np.array([_values(window, encoding_field(tensor)) for _, window in rows]) for tensor in inputs
+        }
+        extras = {TEXTS: np.array([(*texts[number], "")[:2] for number, _ in rows])}
+        if generates:
+            extras[TRUNCATED] = np.array([bool(window.overflowing) for _, window in rows])
+        if self.stride is not None:
+            extras[ITEMS] = np.array([number for number, _ in rows])
+            for name, field in ((OFFSETS, "offsets"), (WORDS, "word_ids"), (SEQUENCES, "sequence_ids")):
+                extras[name] = np.array([_values(window, field) for _, window in rows], np.int32)
+            # Without a post-processor, a later window does not say which text its words are from.
+            unplaced = (extras[SEQUENCES] < 0) & (extras[WORDS] >= 0)
+            extras[SEQUENCES][unplaced] = min(map(len, texts)) - 1
+        yield Batch(feed, extras=extras)
+
+
+def _values(encoding: Any, field: str) -> Sequence[Any]:
+    if field == "positions":
+        return range(len(encoding))
+    return [-1 if value is None else value for value in getattr(encoding, field)]
+
+
+def encoding_field(tensor: Tensor) -> str:
+    """Return the attribute of an `Encoding` that feeds this input, or an empty text if none does."""
+    if (tensor.shape and len(tensor.shape) != 2) or "decoder" in tensor.name.lower():
+        return ""
+    return next((field for word, field in _FIELDS.items() if word in tensor.name.lower()), "")
+
+
+def load_tokenizer(files: Mapping[str, bytes]) -> Any:
+    require(TextPreprocessor.packages, "text")
+    import tokenizers
+
+    return tokenizers.Tokenizer.from_buffer(files[TOKENIZER])

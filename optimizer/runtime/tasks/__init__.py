@@ -1,0 +1,157 @@
+"""One file a task, and all that such a file needs. `docs/writing-a-task.md` shows how to add one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, ClassVar, Self
+
+from optimizer.runtime import plugins
+from optimizer.runtime.errors import InputError, SetupError, suggest
+from optimizer.runtime.lazy import np
+from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance, mean, ratio
+from optimizer.runtime.metrics.measures import Mean, Measure, NanMean, Pooled, Ratio
+from optimizer.runtime.preprocess import ANNOTATIONS, ITEMS
+from optimizer.runtime.recognition import Certainty, ModelInfo
+from optimizer.runtime.settings import NOT_A_SETTING, Count, Index, Names, Settings, Share
+from optimizer.runtime.tensors import Array, Feed
+
+__all__ = [
+    "Certainty",
+    "Count",
+    "Index",
+    "Mean",
+    "Measure",
+    "Metric",
+    "ModelInfo",
+    "Names",
+    "NanMean",
+    "Pooled",
+    "Ratio",
+    "Sample",
+    "SampleStats",
+    "Settings",
+    "Share",
+    "Task",
+    "Thresholds",
+    "Tolerance",
+    "mean",
+    "ratio",
+]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One item of a batch. It has one row there, or one for each window of a long text."""
+
+    # Of the whole batch.
+    outputs: Mapping[str, Any]
+    extras: Feed
+    labels: Array | None
+    rows: slice
+    # How many rows the batch has.
+    size: int = 1
+
+    def output(self, name: str) -> Array:
+        """Return its row of an output. Alone in its batch, it also has the whole of one that has no batch axis."""
+        array = self.outputs[name]
+        if isinstance(array, list) or array.shape[:1] == (self.size,):
+            return np.asarray(array[self.rows.start])
+        return self.whole_output(name)
+
+    def whole_output(self, name: str) -> Array:
+        """Return an output that has no batch axis. `predict` runs items one by one where this raises."""
+        if self.size > 1:
+            raise InputError(f"`{name}` has no batch axis. Give the data `batch_size: 1`.")
+        found: Array = self.outputs[name]
+        return found
+
+    def extra(self, name: str) -> Any:
+        return self.extras[name][self.rows.start]
+
+    @property
+    def label(self) -> Any:
+        return None if self.labels is None else self.labels[self.rows.start]
+
+    @property
+    def annotations(self) -> dict[str, Any]:
+        """Its true boxes, mask, entities, answers or text, as JSON. Empty if the data has none."""
+        return json.loads(self.extra(ANNOTATIONS)) if ANNOTATIONS in self.extras else {}
+
+
+def split_batch(outputs: Mapping[str, Any], extras: Feed, labels: Array | None, size: int) -> Iterator[Sample]:
+    """Yield the items of a batch of `size` rows."""
+    start = 0
+    for _, rows in groupby(extras.get(ITEMS, range(size))):
+        end = start + len(list(rows))
+        yield Sample(outputs, extras, labels, slice(start, end), size)
+        start = end
+
+
+class Task(Settings):
+    """Register a subclass under the entry-point group `optimizer.tasks`. Only `name` and `decode` are required.
+
+    Its fields are the keys of `task:` in a recipe, and its settings in a release.
+    """
+
+    name: ClassVar[str]
+    metrics: ClassVar[Sequence[Metric]] = ()
+    # Whether whole-number labels may be classes of an output, which `top1` then judges by default.
+    has_classes: ClassVar[bool] = False
+    # Whether naming it has a model that can generate exported with its cache.
+    generates: ClassVar[bool] = False
+    # Settings, with their `outputs`, under which its metrics also read a model that is not known to be of this task,
+    # or what a `postprocess` function gives, if outputs of those names are there.
+    conventions: ClassVar[Sequence[Mapping[str, Any]]] = ()
+
+    # The content of the files that it needs, by name. The release carries them.
+    files: Mapping[str, bytes] = field(default_factory=dict, metadata=NOT_A_SETTING, repr=False)
+
+    @classmethod
+    def recognise(cls, model: ModelInfo) -> Certainty:
+        """Say whether the model is one of these, for a recipe that names no task."""
+        return Certainty.NO
+
+    def resolve_defaults(self, model: ModelInfo) -> Self:
+        """Return a copy with every setting decided. Raises InputError if it cannot decode the model's outputs."""
+        return self
+
+    def preprocessing_defaults(self, model: ModelInfo) -> dict[str, Any]:
+        """Return keys of a data set of `model.items`, for where neither the recipe nor the model's files say."""
+        return {}
+
+    def decode(self, sample: Sample) -> Any:
+        """Return one item's result, in terms of the raw item: its pixels, or its characters."""
+        raise NotImplementedError
+
+    def format_result(self, result: Any) -> Any:
+        """Return what `predict` gives for it: JSON values, among which arrays and NumPy's numbers are converted."""
+        return result
+
+    def read_label(self, sample: Sample) -> Any:
+        """Return what the data expects of a sample, for the metrics against labels. None if it does not say."""
+        return sample.label
+
+    def distance(self, result: Any, reference: Any) -> float:
+        """Return how far a result is from the reference's, or 0. The report shows the samples that are furthest."""
+        return float(not np.array_equal(result, reference))
+
+
+def task_names() -> list[str]:
+    return plugins.names(plugins.TASKS)
+
+
+def task_named(name: str) -> type[Task]:
+    if name not in task_names():
+        raise InputError(f"`{name}` is not a task. {suggest(name, task_names())}")
+    found = plugins.load(plugins.TASKS, name, type)
+    if not issubclass(found, Task) or getattr(found, "name", None) != name:
+        raise SetupError(f"the entry point `{name}` must be a Task whose `name` is `{name}`.")
+    return found
+
+
+def to_plain(result: Any) -> Any:
+    """Return it as JSON values. JSON has no NaN or infinity, so they become None."""
+    return json.loads(json.dumps(result, default=lambda array: array.tolist()), parse_constant=lambda _: None)

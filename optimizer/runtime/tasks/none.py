@@ -1,0 +1,37 @@
+"""none: the outputs as they are, which only the gates on tensors judge."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import ClassVar, Self
+
+from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime.recognition import ModelInfo
+from optimizer.runtime.settings import Names
+from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tensors import Feed
+
+
+class NoTask(Task):
+    name: ClassVar[str] = "none"
+    has_classes: ClassVar[bool] = True
+
+    unbatched: Names = ()
+    """Outputs whose first axis is not the batch, even where it is as long. The default is read from the model."""
+
+    def resolve_defaults(self, model: ModelInfo) -> Self:
+        names = [tensor.name for tensor in model.outputs]
+        if unknown := [name for name in self.unbatched if name not in names]:
+            raise InputError(f"there is no output `{unknown[0]}`. {suggest(unknown[0], names)}")
+        batch = next((tensor.shape[0] for tensor in model.inputs if tensor.shape), 1)
+
+        def is_unbatched(rows: int | str) -> bool:
+            if isinstance(rows, int):
+                return rows not in (1, batch)
+            return model.data_dependent and (rows != batch or rows == "?")
+
+        found = tuple(tensor.name for tensor in model.outputs if tensor.shape and is_unbatched(tensor.shape[0]))
+        return replace(self, unbatched=self.unbatched or found)
+
+    def decode(self, sample: Sample) -> Feed:
+        return {n: sample.whole_output(n) if n in self.unbatched else sample.output(n) for n in sample.outputs}

@@ -1,0 +1,159 @@
+"""reranking: a passage's relevance to a query, by which the query's passages are put in order."""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar, Literal, NamedTuple, Self
+
+from optimizer.runtime.activations import sigmoid
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
+from optimizer.runtime.metrics.measures import Measure, NanMean
+from optimizer.runtime.preprocess import GROUPS
+from optimizer.runtime.preprocess.text import TEXTS
+from optimizer.runtime.recognition import Certainty, ModelInfo, heads
+from optimizer.runtime.settings import Count
+from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tensors import Array
+
+# Two scores that differ by less than this share of all the scores' deviation are a tie.
+_TIE = 0.05
+_RELEVANT = "a query with several passages, one of them relevant. Check `column`, `group` and `label`"
+
+
+class Relevance(NamedTuple):
+    score: float
+    # A checksum of the query, or of its group. None if the data tells neither.
+    query: int | None
+
+
+def _with_query(task: Task, result: Relevance, expected: Relevance | float) -> tuple[float, ...] | None:
+    wanted = expected.score if isinstance(expected, Relevance) else expected
+    return None if result.query is None else (result.query, result.score, wanted)
+
+
+def _queries(stats: SampleStats) -> list[Array]:
+    """Return each query that has several passages, as their scores and what is expected of each."""
+    grouped = defaultdict(list)
+    for query, *passage in stats.values:
+        grouped[query].append(passage)
+    return [np.array(passages).T for passages in grouped.values() if len(passages) > 1]
+
+
+def _ndcg(labels: Array, top_k: int) -> float:
+    gains = labels.clip(0)
+    discounts = 1 / np.log2(np.arange(len(gains))[:top_k] + 2)
+    best = np.sort(gains)[::-1][:top_k] @ discounts
+    return float(gains[:top_k] @ discounts / best) if best else np.nan
+
+
+def _reciprocal_rank(labels: Array, top_k: int) -> float:
+    relevant = np.flatnonzero(labels > 0)
+    return float((relevant[0] < top_k) / (relevant[0] + 1)) if len(relevant) else np.nan
+
+
+def _by_query(score: Callable[[Array, int], float], stats: SampleStats) -> Measure | None:
+    """Of equal scores the worse passage comes first, so that the order of the file earns nothing."""
+    values = np.array(
+        [score(labels[np.lexsort((labels, -scores))], stats.task.top_k) for scores, labels in _queries(stats)]
+    )
+    return None if np.isnan(values).all() else NanMean(values)
+
+
+def _order_agreement(stats: SampleStats) -> Measure | None:
+    """A query whose passages all tie is left out."""
+    tie, shares = _TIE * stats.columns[2].std(), []
+    for scores, reference in _queries(stats):
+        ahead = reference[:, None] - reference > tie
+        shares.append((scores[:, None] > scores)[ahead].mean() if ahead.any() else np.nan)
+    return None if np.isnan(shares).all() else NanMean(np.array(shares))
+
+
+def _drop_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
+    """Two passages that trade first place in one query are let pass."""
+    answered = _by_query(_reciprocal_rank, stats)
+    return {"max_drop": max(allowed.drop, 0.5 / len(answered.rows))} if answered else None
+
+
+def _order_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
+    ordered = _order_agreement(stats)
+    return {"min": min(allowed.decisions, 1 - 0.5 / len(ordered.rows))} if ordered else None
+
+
+class Reranking(Task):
+    name: ClassVar[str] = "reranking"
+    metrics: ClassVar[Sequence[Metric]] = (
+        Metric(
+            "ndcg",
+            "Each query's NDCG at `top_k`, with labels as gains.",
+            _with_query,
+            partial(_by_query, _ndcg),
+            _drop_limit,
+            against="labels",
+            needs=_RELEVANT,
+        ),
+        Metric(
+            "mrr",
+            "One over the rank of the first relevant passage.",
+            _with_query,
+            partial(_by_query, _reciprocal_rank),
+            _drop_limit,
+            against="labels",
+            needs=_RELEVANT,
+        ),
+        Metric(
+            "order_agreement",
+            "The share of each query's pairs of passages that are in the reference's order, near ties aside.",
+            _with_query,
+            _order_agreement,
+            _order_limit,
+            needs="a query with several passages to put in order. Check `column` and `group`",
+        ),
+    )
+
+    output: str | None = None
+    """The output that holds the score. Of two scores, the second less the first is taken."""
+    activation: Literal["sigmoid", "none"] | None = None
+    """What `predict` applies to the score. The default is `none`, unless a Sentence Transformers config says."""
+    top_k: Count = 10
+    """How many of a query's passages `ndcg` and `mrr` look at."""
+
+    @classmethod
+    def recognise(cls, model: ModelInfo) -> Certainty:
+        if (output := heads.head(model)) is None or heads.rows(model)[output] != 1:
+            return Certainty.NO
+        if heads.may_rerank(model):
+            return Certainty.SURE
+        return Certainty.POSSIBLE if model.paired and model.labels is None else Certainty.NO
+
+    def resolve_defaults(self, model: ModelInfo) -> Self:
+        output, width = heads.choose_output(model, self.output)
+        if width > 2:
+            raise InputError(f"`{output}` has {width} scores for each pair, and not one.")
+        if model.raw and not model.paired:
+            raise InputError("a reranker reads a query with a passage. Name both, as in `column: [query, passage]`.")
+        stated = model.config.get("sbert_ce_default_activation_function") or model.config.get("sentence_transformers")
+        usual: Literal["sigmoid", "none"] = "sigmoid" if "Sigmoid" in str(stated) else "none"
+        return replace(self, output=output, activation=self.activation or usual)
+
+    def decode(self, sample: Sample) -> Relevance:
+        scores, query = np.ravel(sample.output(self.output or "")).astype(float), None
+        if GROUPS in sample.extras or TEXTS in sample.extras:
+            query = zlib.crc32(
+                str(sample.extra(GROUPS) if GROUPS in sample.extras else sample.extra(TEXTS)[0]).encode()
+            )
+        return Relevance(float(scores[0] if len(scores) == 1 else scores[1] - scores[0]), query)
+
+    def format_result(self, result: Relevance) -> float:
+        return float(sigmoid(result.score)) if self.activation == "sigmoid" else result.score
+
+    def read_label(self, sample: Sample) -> float | None:
+        return None if sample.label is None or np.size(sample.label) != 1 else float(sample.label.item())
+
+    def distance(self, result: Relevance, reference: Relevance) -> float:
+        return abs(result.score - reference.score)

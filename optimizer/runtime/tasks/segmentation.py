@@ -1,0 +1,201 @@
+"""segmentation: a class for each pixel, or one mask."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from optimizer.runtime.activations import sigmoid
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.lazy import np
+from optimizer.runtime.metrics import Metric, SampleStats
+from optimizer.runtime.metrics.masks import class_overlaps
+from optimizer.runtime.metrics.measures import Measure, Pooled
+from optimizer.runtime.preprocess.image_files import open_image
+from optimizer.runtime.preprocess.images import INPUT_SIZES, PLACEMENTS, Placement
+from optimizer.runtime.recognition import Certainty, ModelInfo
+from optimizer.runtime.settings import Names, Share
+from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tensors import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Resampling
+
+# The class of a pixel that the model's crop leaves out.
+_UNSEEN = -1
+# A true mask's value for a pixel that does not count.
+_IGNORED = 255
+# A class with less than this share of the pixels is mostly its own edge, so it is left out of `mask_agreement`.
+_RARE = 0.002
+
+
+def _in_image(plane: Array, sample: Sample, resample: Resampling, fill: int = 0) -> Array:
+    """Return a plane of the output, laid over the raw image's pixels."""
+    from PIL import Image
+
+    if PLACEMENTS not in sample.extras:
+        return plane
+    at, (height, width) = Placement(*sample.extra(PLACEMENTS)), sample.extra(INPUT_SIZES)
+    across, down = plane.shape[1] / width, plane.shape[0] / height
+    terms = (at.zoom_x * across, 0, at.shift_x * across, 0, at.zoom_y * down, at.shift_y * down)
+    image = Image.fromarray(plane.astype(np.float32))
+    return np.asarray(
+        image.transform((int(at.width), int(at.height)), Image.Transform.AFFINE, terms, resample, 1, fill)
+    )
+
+
+def _against_reference(task: Task, classes: Array, reference: Array) -> Array:
+    return class_overlaps(classes, reference)
+
+
+def _against_mask(task: Segmentation, classes: Array, mask: Array) -> Array:
+    from PIL import Image
+
+    true = np.asarray(Image.fromarray(mask).resize((classes.shape[1], classes.shape[0]), Image.Resampling.NEAREST))
+    if task.threshold is not None and not (np.isin(true, (0, 1, _IGNORED)).all() and (true == 1).any()):
+        # White is the foreground, unless a 1 is, and greys are a JPEG's noise.
+        return class_overlaps(classes, true > 127)
+    return class_overlaps(classes, np.where(true == _IGNORED, _UNSEEN, true))
+
+
+def _mean_iou(stats: SampleStats, least_share: float = 0) -> Measure | None:
+    """Classes with less than `least_share` of the pixels are left out. One mask is judged by its foreground."""
+    overlaps = [np.reshape(each, (-1, 3)).astype(int) for each in stats.values]
+    areas = np.zeros((len(overlaps), max(each[:, 0].max(initial=1) for each in overlaps) + 1, 2))
+    for own, each in zip(areas, overlaps, strict=True):
+        own[each[:, 0]] = each[:, 1:]
+    totals = areas[..., 1].sum(axis=0)
+    areas = areas[:, totals >= least_share * totals.sum()] if stats.task.threshold is None else areas[:, 1:]
+
+    def score(rows: Array) -> float:
+        shared, either = areas[rows].sum(axis=0).T
+        return float((shared[either > 0] / either[either > 0]).mean()) if either.any() else np.nan
+
+    return Pooled(score, len(areas)) if areas.any() else None
+
+
+def _run_lengths(mask: Array) -> list[int]:
+    """Return COCO's run lengths: by columns, and from a run of zeros."""
+    flat = mask.ravel("F")
+    return list(np.diff([0, *np.flatnonzero(np.diff(flat, prepend=False)), flat.size]))
+
+
+def _map_outputs(model: ModelInfo) -> list[str]:
+    def is_map(shape: Sequence[int | str], dtype: str) -> bool:
+        sides = [size for size in shape[1:] if isinstance(size, str) or size >= 8]
+        return len(sides) >= 2 and (len(shape) == 4 or (len(shape) == 3 and "float" not in dtype))
+
+    return [tensor.name for tensor in model.outputs if is_map(model.shape(tensor.name), tensor.dtype)]
+
+
+class Segmentation(Task):
+    name: ClassVar[str] = "segmentation"
+    has_classes: ClassVar[bool] = True
+    metrics: ClassVar[Sequence[Metric]] = (
+        Metric(
+            "mean_iou",
+            "The classes' mean IoU with the true masks.",
+            _against_mask,
+            _mean_iou,
+            lambda stats, allowed: {"max_drop": allowed.drop},
+            against="annotations",
+            needs="true `masks`",
+        ),
+        Metric(
+            "mask_agreement",
+            "The same with the reference's masks.",
+            _against_reference,
+            partial(_mean_iou, least_share=_RARE),
+            lambda stats, allowed: {"min": allowed.overlap},
+            needs="a mask that is not empty. Check the preprocessing",
+        ),
+    )
+
+    output: str | None = None
+    """The output that holds each pixel's class or scores. The default is the first that can."""
+    labels: Names = ()
+    """The class names, from class 0. The default is the model's, or else the data's."""
+    channels_last: bool | None = None
+    """The scores are `[batch, height, width, classes]`. The default is read from the shapes."""
+    threshold: Share | None = None
+    """For one score a pixel: the probability from which it is foreground. The default is the model's, or else 0.5."""
+    logits: bool | None = None
+    """For one score a pixel: it needs a sigmoid. The default is to find out by running the model."""
+
+    @classmethod
+    def recognise(cls, model: ModelInfo) -> Certainty:
+        outputs = _map_outputs(model)
+        if model.items != "images" or len(outputs) != 1 or "task" in model.metadata:
+            return Certainty.NO
+        if model.architecture:
+            return Certainty.SURE if model.architecture.endswith("ForSemanticSegmentation") else Certainty.NO
+        if len(model.outputs) > 1:
+            return Certainty.NO
+        last, shape = model.last_operators[outputs[0]], model.shape(outputs[0])
+        if model.annotated or last in ("ArgMax", "Softmax"):
+            return Certainty.SURE
+        if last == "Sigmoid" and 1 in (shape[1], shape[-1]):
+            return Certainty.LIKELY
+        return Certainty.POSSIBLE if model.raw and 3 not in (shape[1], shape[-1]) else Certainty.NO
+
+    def resolve_defaults(self, model: ModelInfo) -> Self:
+        if not (outputs := [name for name in _map_outputs(model) if self.output in (None, name)]):
+            raise InputError("no output has a class, or scores, for each pixel.")
+        shape, input_shape = model.shape(outputs[0]), model.inputs[0].shape or ("?", 3)
+        last = input_shape[1] not in (1, 3) if self.channels_last is None else self.channels_last
+        labels = self.labels or model.files.classes() or tuple(model.classes)
+        found: dict[str, Any] = {"output": outputs[0], "labels": labels, "channels_last": last}
+        scored = "float" in next(tensor.dtype for tensor in model.outputs if tensor.name == outputs[0])
+        if scored and shape[-1 if last else 1] == 1:
+            trial = model.trial.get(outputs[0], np.zeros(1))
+            stated = (model.files.settings("inference.yml").get("PostProcess") or {}).get("thresh", 0.5)
+            found["threshold"] = stated if self.threshold is None else self.threshold
+            found["logits"] = bool(trial.min() < -1e-3 or trial.max() > 1.001) if self.logits is None else self.logits
+        elif self.threshold is not None or self.logits is not None:
+            raise InputError(f"`threshold` and `logits` are for one score a pixel, which `{outputs[0]}` does not have.")
+        return replace(self, **found)
+
+    def decode(self, sample: Sample) -> Array:
+        """Return each pixel's class, in the raw image."""
+        from PIL.Image import Resampling
+
+        values = np.atleast_3d(sample.output(self.output or ""))
+        planes = (
+            values.transpose(2, 0, 1) if self.channels_last or sample.output(self.output or "").ndim == 2 else values
+        )
+        if planes.dtype.kind != "f":
+            return _in_image(planes[0], sample, Resampling.NEAREST, _UNSEEN).astype(int)
+        if self.threshold is not None:
+            scores = _in_image(planes[0], sample, Resampling.BILINEAR)
+            classes = (sigmoid(scores) if self.logits else scores) > self.threshold
+        else:
+            # A class that wins nowhere at the output's size is not worth enlarging.
+            winners = np.unique(planes.argmax(axis=0))
+            classes = winners[np.argmax([_in_image(planes[n], sample, Resampling.BILINEAR) for n in winners], axis=0)]
+        return np.where(_in_image(np.ones(planes.shape[1:]), sample, Resampling.NEAREST), classes, _UNSEEN)
+
+    def format_result(self, result: Array) -> list[dict[str, Any]]:
+        binary = self.threshold is not None
+        names = {1: self.labels[-1] if self.labels else "foreground"} if binary else dict(enumerate(self.labels))
+        return [
+            {
+                "label": names.get(number, str(number)),
+                "area": (result == number).sum(),
+                "mask": {"size": result.shape, "counts": _run_lengths(result == number)},
+            }
+            for number in np.unique(result[result >= binary]).tolist()
+        ]
+
+    def read_label(self, sample: Sample) -> Array | None:
+        if (png := sample.annotations.get("mask")) is None:
+            return None
+        with open_image(io.BytesIO(base64.b64decode(png))) as image:
+            return np.asarray(image).astype(np.int32)
+
+    def distance(self, result: Array, reference: Array) -> float:
+        _, shared, either = class_overlaps(result, reference).sum(axis=0)
+        return float(1 - shared / max(either, 1))

@@ -1,0 +1,35 @@
+"""text-to-text: an encoder reads a text, and a decoder writes another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar, Self
+
+from optimizer.runtime.errors import InputError
+from optimizer.runtime.metrics import Metric
+from optimizer.runtime.metrics.error_rates import CER, TRANSCRIPT_ERROR, WER
+from optimizer.runtime.metrics.next_token import NEXT_TOKEN_METRICS
+from optimizer.runtime.recognition import Certainty, ModelInfo
+from optimizer.runtime.tasks.generative import GenerativeTask
+
+
+class TextToText(GenerativeTask):
+    name: ClassVar[str] = "text-to-text"
+    # A text may be worded in many right ways, so by default only its wrong words against the targets count.
+    metrics: ClassVar[Sequence[Metric]] = (
+        *NEXT_TOKEN_METRICS,
+        WER,
+        replace(CER, default=None),
+        replace(TRANSCRIPT_ERROR, default=None),
+    )
+
+    @classmethod
+    def recognise(cls, model: ModelInfo) -> Certainty:
+        encodes = model.generation is not None and model.generation.start is not None
+        return Certainty.SURE if encodes and model.items == "text" else Certainty.NO
+
+    def resolve_defaults(self, model: ModelInfo) -> Self:
+        if model.generation and model.generation.start is None:
+            raise InputError("it has no encoder, so its task is `text-generation`.")
+        return super().resolve_defaults(model)

@@ -1,0 +1,29 @@
+"""The names and files of Triton's model for raw items, which `packaging` writes and `triton_model` reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from optimizer.runtime.settings import Settings
+
+# Its input and its output.
+ITEM, RESULT = "item", "result"
+# In its version's folder: `Served`, and the `Processor`.
+SERVED, TASK_FOLDER = "served.json", "task"
+
+
+class ServedGraph(Settings):
+    model: str
+    # 0 if Triton does not batch it.
+    max_batch_size: int
+    # The model's types that the engine holds as others.
+    types: dict[str, str]
+
+
+class Served(Settings):
+    """What the model for raw items knows of the engine that it calls."""
+
+    # Its description, as JSON.
+    engine: dict[str, Any]
+    # In the order of `Engine.stages`.
+    graphs: list[ServedGraph]

@@ -1,0 +1,93 @@
+"""Runs inside Triton's Python backend: `predict`, with the engine behind a call to its own model in that server."""
+
+from __future__ import annotations
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as server
+
+from optimizer.runtime.batching import batch_size
+from optimizer.runtime.engines import Engine, Runner
+from optimizer.runtime.engines.runners import join_stages
+from optimizer.runtime.errors import EngineError, InputError
+from optimizer.runtime.predictor import Item, Predictor
+from optimizer.runtime.processor import Processor
+from optimizer.runtime.tensors import Array, Feed
+from optimizer.runtime.triton_layout import ITEM, RESULT, SERVED, TASK_FOLDER, Served, ServedGraph
+
+
+class _ModelError(Exception):
+    """What the server said of a request to the engine's own model."""
+
+
+class _ServerRunner(Runner):
+    input_errors = (_ModelError,)
+
+    def __init__(self, engine: Engine, served: ServedGraph) -> None:
+        self._outputs, self._served = engine.outputs, served
+
+    def _tensor(self, name: str, array: Array) -> Any:
+        return server.Tensor(name, np.ascontiguousarray(array, self._served.types.get(array.dtype.name)))
+
+    def _call(self, feed: Feed) -> Feed:
+        response = server.InferenceRequest(
+            model_name=self._served.model,
+            requested_output_names=[tensor.name for tensor in self._outputs],
+            inputs=[self._tensor(name, array) for name, array in feed.items()],
+            preferred_memory=server.PreferredMemory(server.TRITONSERVER_MEMORY_CPU, 0),
+        ).exec()
+        if response.has_error():
+            raise _ModelError(response.error().message())
+        found = {t.name: server.get_output_tensor_by_name(response, t.name).as_numpy() for t in self._outputs}
+        # Triton gives a batch of numbers a second axis, and a scalar a first.
+        shapes = {t.name: found[t.name].shape[: None if t.shape is None else len(t.shape)] for t in self._outputs}
+        return {t.name: found[t.name].astype(t.dtype).reshape(shapes[t.name]) for t in self._outputs}
+
+    def run(self, feed: Feed) -> Feed:
+        if not (limit := self._served.max_batch_size):
+            return self._call(feed)
+        feed = {name: array[:, None] if array.ndim == 1 else array for name, array in feed.items()}
+        starts = range(0, batch_size(feed), limit)
+        parts = [self._call({name: array[start : start + limit] for name, array in feed.items()}) for start in starts]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        folder = Path(arguments["model_repository"], arguments["model_version"])
+        served = Served.from_json(json.loads((folder / SERVED).read_bytes()))
+        engine = Engine.at(folder, served.engine)
+        models = {graph.folder: model for graph, model in zip(engine.stages, served.graphs, strict=True)}
+        runner = join_stages(engine, lambda graph: _ServerRunner(graph, models[graph.folder]))
+        self._predictor = Predictor(Processor.load(folder / TASK_FOLDER), engine, runner)
+
+    def _read_item(self, parts: Array) -> Any:
+        """A client's bytes are a file's content, and never its name."""
+        if self._predictor.processor.preprocessor.kind == "text":
+            try:
+                texts = [part.decode() for part in parts]
+            except UnicodeDecodeError as error:
+                raise InputError(f"`{ITEM}` is not UTF-8 text ({error}).") from error
+            return texts[0] if len(texts) == 1 else texts
+        if len(parts) != 1:
+            raise InputError(f"a row of `{ITEM}` holds {len(parts)} files. Give each a row of its own.")
+        return io.BytesIO(parts[0])
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        batches = [server.get_input_tensor_by_name(request, ITEM).as_numpy() for request in requests]
+        try:
+            items = [Item(self._read_item(row), f"{ITEM}[{n}]") for batch in batches for n, row in enumerate(batch)]
+            results = np.array([[json.dumps(result).encode()] for result in self._predictor.predict(items)], object)
+        except EngineError as error:
+            return [server.InferenceResponse([], server.TritonError(str(error))) for _ in requests]
+        except InputError as error:
+            if len(requests) > 1:
+                # A bad request must not fail those that share its batch.
+                return [response for request in requests for response in self.execute([request])]
+            return [server.InferenceResponse([], server.TritonError(str(error), server.TritonError.INVALID_ARG))]
+        shares = np.split(results, np.cumsum(list(map(len, batches)))[:-1])
+        return [server.InferenceResponse([server.Tensor(RESULT, share)]) for share in shares]

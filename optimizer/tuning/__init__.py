@@ -1,1 +1,0 @@
-"""What passes share when they try models out: searches, and the device to run them on."""

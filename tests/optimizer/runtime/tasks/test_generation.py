@@ -1,0 +1,176 @@
+"""Each architecture is exported once, into a cache that its tests share."""
+
+import numpy as np
+import onnx
+import pytest
+import soundfile
+import transformers
+
+import optimizer
+from optimizer.runtime.errors import GateError, InputError
+from tests.support import generative
+from tests.support.generative import texts
+
+pytestmark = pytest.mark.xdist_group("generation")
+DATA = {name: {"text": f"{name}.txt"} for name in ("calibration", "validation")}
+PLAIN = "[simplify, build, parity]"
+ROUGH = "parity: {metrics: {token_kl: {max: 0.5}}}"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    home = tmp_path_factory.mktemp("generative")
+    return home, {name: generative.save(name, home / name) for name in generative.MODELS}
+
+
+@pytest.fixture
+def run(project, saved):
+    project.cache = saved[0] / "cache"
+    for seed, name in enumerate(DATA):
+        project.file(f"{name}.txt", "\n".join(texts(32, seed)))
+    return lambda name, passes=PLAIN, **recipe: project.run(
+        passes, **{"model": str(saved[0] / name), "data": DATA} | recipe
+    )
+
+
+def predict(project, items, **options):
+    with optimizer.load(project.out) as engine:
+        return engine.predict(items, **options)
+
+
+def greedy(saved, name, prompts, most):
+    tokenizer, found = transformers.AutoTokenizer.from_pretrained(saved[0] / name), []
+    for prompt in prompts:
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        tokens = saved[1][name].generate(ids, max_new_tokens=most, do_sample=False)[0]
+        found.append(tokenizer.decode(tokens[0 if name == "t5" else ids.shape[1] :], skip_special_tokens=True))
+    return found
+
+
+@pytest.mark.parametrize("target", ["onnxruntime-cpu", "openvino"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
+def test_a_padded_batch_is_continued_as_transformers_continues_each_text(project, saved, run, name, target):
+    manifest = run(name, target=target)
+    assert manifest["task"]["name"] == ("text-to-text" if name == "t5" else "text-generation")
+    assert {"token_kl", "token_agreement", "continuation_agreement", "cache_error"} <= project.gates(manifest).keys()
+    assert not manifest["warnings"]
+    assert predict(project, texts(3, 5), max_new_tokens=8) == greedy(saved, name, texts(3, 5), 8)
+
+
+def test_a_llama_engine_copies_no_heads_and_divides_as_the_runtimes_fusion_needs(project, run):
+    nodes = onnx.load(project.out / run("llama")["engines"][0]["path"]).graph.node
+    operators = [node.op_type for node in nodes]
+    assert (operators.count("Sqrt"), operators.count("Reciprocal")) == (5, 0)
+    assert not [node for node in nodes if node.op_type == "Unsqueeze" and node.input[0].startswith("present")]
+
+
+def test_perplexity_is_the_frameworks_and_no_logits_are_kept(project, saved, run):
+    manifest = run("gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(saved[0] / "gpt2")
+    rows = [tokenizer(text, return_tensors="pt").input_ids for text in texts(32, 1)]
+    loss = sum(saved[1]["gpt2"](ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows)
+    assert project.gates(manifest)["perplexity"]["value"] == pytest.approx(
+        np.exp(loss / sum(r.numel() - 1 for r in rows)), 1e-4
+    )
+    assert [tensor["name"] for tensor in manifest["engines"][0]["inputs"]][2:4] == [
+        "position_ids",
+        "past_key_values.0.key",
+    ]
+
+
+def test_whisper_hears_what_transformers_hears_and_runs_its_encoder_apart(project, saved, run):
+    clips = [np.sin(np.arange(4000 + 900 * n) * (n + 1) / 9).astype(np.float32) for n in range(6)]
+    for number, clip in enumerate(clips):
+        soundfile.write(project.file(f"clips/{number}.wav", b""), clip, 16000, "FLOAT")
+    engine = run("whisper", data={"validation": {"audio": "clips"}})["engines"][0]
+    assert not any(node.op_type == "Conv" for node in onnx.load(project.out / engine["path"]).graph.node)
+    features = transformers.WhisperFeatureExtractor(chunk_length=1)(clips, sampling_rate=16000, return_tensors="pt")
+    wanted = saved[1]["whisper"].generate(features.input_features, task="transcribe", max_new_tokens=8)[:, :8]
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(saved[0] / "whisper")
+    assert predict(project, clips, max_new_tokens=8) == tokenizer.batch_decode(wanted, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("passes", [PLAIN, f"[simplify, calibrate, int4, build, {ROUGH}]"])
+def test_onnxruntime_genai_opens_the_engines_folder(project, run, passes):
+    import onnxruntime_genai as genai
+
+    model = genai.Model(str((project.out / run("llama", passes)["engines"][0]["path"]).parent))
+    generator = genai.Generator(model, genai.GeneratorParams(model))
+    generator.append_tokens([8, 9, 10])
+    for _ in range(6):
+        generator.generate_next_token()
+    words = [generative.WORDS[token] for token in generator.get_sequence(0)[3:] if token >= 8]
+    assert predict(project, ["w0 w1 w2"], max_new_tokens=6) == [" ".join(words)]
+
+
+@pytest.mark.parametrize("target", ["onnxruntime-cpu", "openvino"])
+def test_int4_is_reported_from_the_built_engine(project, run, target):
+    plain = run("llama", target=target)["engines"][0]["bytes"]
+    passes = f"[simplify, calibrate, int4, build, inspect: {{min_share: {{int4: 0.7}}}}, {ROUGH}]"
+    assert run("llama", passes, target=target)["engines"][0]["bytes"] < plain - 200_000
+
+
+def test_fitted_rounding_beats_nearest_and_a_budget_takes_8_bits(project, run):
+    def divergence(options):
+        manifest = run(
+            "llama", f"[simplify, calibrate, int4: {options}, build, parity: {{metrics: {{token_kl: {{max: 9}}}}}}]"
+        )
+        return project.gates(manifest)["token_kl"]["value"]
+
+    fitted = divergence("{max_8_bit: 0}")
+    assert fitted < divergence("{max_8_bit: 0, scaling: false, rounding: nearest}")
+    assert divergence(f"{{budget: {{token_kl: {{max: {fitted / 2}}}}}}}") < fitted / 2
+
+
+@pytest.mark.parametrize(("name", "lowering"), [("llama", "int4"), ("gpt2", "fp16"), ("t5", "fp16")])
+def test_the_graphs_build_for_tensorrt(run, name, lowering):
+    manifest = run(name, f"[simplify, calibrate, {lowering}, build: {{validate: deferred}}]", target="tensorrt-rtx")
+    assert manifest["engines"][0]["asked"] == lowering
+
+
+def third_party(project, monkeypatch, change):
+    """`simplify` stands in for a pass that edits one graph, and knows nothing of generating."""
+    from calibration.rewrites import fusable
+
+    monkeypatch.setattr(fusable, "rewrite", change)
+    return "[simplify: {tolerance: 1e9}, build, parity]"
+
+
+def test_a_cache_that_forgets_fails_although_one_full_pass_is_right(project, run, monkeypatch):
+    from calibration.graphs.graph import Editor, tidy
+
+    def forget(model):
+        editor, past = Editor(model), model.graph.inputs[-1]
+        editor.follow(past, editor.add("Mul", [past, editor.constant("nothing", np.float32(0))], "forgotten"))
+        return tidy(model)
+
+    with pytest.raises(GateError, match="decoding through the cache diverges") as raised:
+        run("gpt2", third_party(project, monkeypatch, forget))
+    assert "perplexity rose" not in str(raised.value)
+
+
+def test_a_ruined_decoder_fails_on_each_score(run):
+    with pytest.raises(GateError) as raised:
+        run("gpt2", "[simplify, calibrate, int4: {rounding: nearest, max_8_bit: 0}, build, parity: {within: 0.001%}]")
+    assert all(f"{name} is" in str(raised.value) for name in ("token_kl", "token_agreement"))
+
+
+def test_the_speed_of_generating_is_gated(project, run):
+    with pytest.raises(GateError, match=r"(?s)first_token_ms is.*tokens_per_second is"):
+        run(
+            "gpt2",
+            "[simplify, build, benchmark: {min_tokens_per_second: 1e9, max_first_token_ms: 1e-9, baseline: false}]",
+        )
+
+
+def test_a_prompt_that_leaves_no_room_is_refused(project, run):
+    run("gpt2")
+    with pytest.raises(InputError, match="more than the 96 that the engine holds"):
+        predict(project, ["w1 " * 90], max_new_tokens=20)
+    with pytest.raises(InputError, match="more tokens than the release's `max_length`"):
+        predict(project, ["w1 " * 200])
+
+
+def test_a_recipe_that_gates_the_logits_keeps_one_plain_call(run):
+    engine = run("gpt2", "[build, parity: {metrics: {cosine: {min: 0.999}}}]")["engines"][0]
+    assert [tensor["name"] for tensor in engine["inputs"]] == ["input_ids", "attention_mask"]
