@@ -42,6 +42,6 @@ UNKNOWN = "unknown"
 
 
 def lowest(names: Iterable[str | None]) -> Precision:
-    """The least exact of FP32 and the precisions named. Other names are passed over."""
+    """Return the least exact of FP32 and the precisions named. Unknown names are ignored."""
     named = {FP32.name, *names}
     return [precision for precision in PRECISIONS.values() if precision.name in named][-1]

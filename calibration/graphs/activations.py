@@ -25,19 +25,19 @@ class Activation:
 
     @property
     def gate(self) -> ir.Node | None:
-        """Of x * gate(x): the Sigmoid or HardSigmoid, or a HardSwish, which is both nodes in one."""
+        """The Sigmoid or HardSigmoid in x * gate(x), or a HardSwish, which is both nodes in one."""
         first = self.nodes[0]
         return first if len(self.nodes) == 2 or first.op_type == "HardSwish" else None
 
 
-def ramp(gate: ir.Node) -> tuple[float, float]:
-    """The inputs between which a HardSigmoid, or that within a HardSwish, rises from 0 to 1."""
+def ramp_limits(gate: ir.Node) -> tuple[float, float]:
+    """Return the inputs between which a HardSigmoid, or the one within a HardSwish, rises from 0 to 1."""
     slope = attribute(gate, "alpha", 0.2) if gate.op_type == "HardSigmoid" else 1 / 6
     offset = attribute(gate, "beta", 0.5)
     return -offset / slope, (1 - offset) / slope
 
 
-def _written_gelu(value: ir.Value, scaling: ir.Node, other: ir.Node) -> Activation | None:
+def _match_gelu(value: ir.Value, scaling: ir.Node, other: ir.Node) -> Activation | None:
     nodes = [scaling]
     for op_type in ("Erf", "Add", "Mul"):
         if (following := sole_consumer(nodes[-1].outputs[0], op_type)) is None:
@@ -51,7 +51,7 @@ def _written_gelu(value: ir.Value, scaling: ir.Node, other: ir.Node) -> Activati
 
 
 def activation_of(value: ir.Value) -> Activation | None:
-    """The activation that alone reads `value`."""
+    """Return the activation that is the only reader of `value`, if there is one."""
     if node := sole_consumer(value, *_FLAT_BELOW):
         return Activation(value, (node,), _FLAT_BELOW[node.op_type])
     readers = [node for node in value.consumers() if node.op_type != "Shape"]
@@ -62,7 +62,7 @@ def activation_of(value: ir.Value) -> Activation | None:
         if gates and first.op_type == "Sigmoid":
             return Activation(value, (first, other), _FLAT_BELOW["Sigmoid"])
         if gates and first.op_type == "HardSigmoid" and attribute(first, "alpha", 0.2) > 0:
-            return Activation(value, (first, other), ramp(first)[0])
-        if first.op_type in ("Div", "Mul") and (found := _written_gelu(value, first, other)):
+            return Activation(value, (first, other), ramp_limits(first)[0])
+        if first.op_type in ("Div", "Mul") and (found := _match_gelu(value, first, other)):
             return found
     return None

@@ -18,26 +18,13 @@ COMPUTE = frozenset(
     | {"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "QLinearConv", "QLinearMatMul", "MatMulNBits"}
 )
 _SAME_SIZE = frozenset(
-    {
-        "Add",
-        "Mul",
-        "Div",
-        "Relu",
-        "LeakyRelu",
-        "PRelu",
-        "Clip",
-        "Sigmoid",
-        "HardSigmoid",
-        "HardSwish",
-        "Gelu",
-        "Erf",
-        "Tanh",
-    }
+    {"Add", "Mul", "Div"}
+    | {"Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Gelu", "Erf", "Tanh"}
 )
 
 
 def _dims(value: ir.Value | None, shapes: Shapes) -> list[int]:
-    """Measured dimensions where there are any, else declared ones, with 1 for each that is unknown."""
+    """Return the measured dimensions, or else the declared ones with 1 for each that is unknown."""
     if value is None:
         return [1]
     if value.name in shapes:
@@ -46,7 +33,7 @@ def _dims(value: ir.Value | None, shapes: Shapes) -> list[int]:
 
 
 def result_shape(value: ir.Value, shapes: Shapes) -> list[int]:
-    """Calibration does not measure a tensor that only a bias or an activation reads, but their result is as large."""
+    """Return the shape of `value`. If only a bias or activation reads it, calibration measured their result."""
     later = value
     while later.name not in shapes and later.consumers() and later.consumers()[0].op_type in _SAME_SIZE:
         later = later.consumers()[0].outputs[0]
@@ -77,19 +64,19 @@ def macs(model: ir.Model, shapes: Shapes) -> dict[str, int]:
     return {name_of(n): max(1, node_macs(n, shapes)) for n in model.graph.all_nodes() if n.op_type in COMPUTE}
 
 
-def _around_compute(model: ir.Model) -> dict[str, ir.Value]:
+def _compute_tensors(model: ir.Model) -> dict[str, ir.Value]:
     nodes = [node for node in model.graph if node.op_type in COMPUTE]
     return {name_of(v): v for node in nodes for v in (*node.inputs[:2], node.outputs[0]) if v is not None}
 
 
 def measure_shapes(model: ir.Model, input_shapes: Shapes) -> dict[str, list[int]]:
-    """The shapes around each compute node for these inputs: inferred, or else seen in one run on the CPU."""
+    """Return the shapes around each compute node for these inputs: inferred, or else seen in one run on the CPU."""
     model = model.clone()
     for value in model.graph.inputs:
         if value.name in input_shapes:
             value.shape = ir.Shape(input_shapes[name_of(value)])
     infer_types(model)
-    wanted = _around_compute(model)
+    wanted = _compute_tensors(model)
     known = {n: list(v.shape.numpy()) for n, v in wanted.items() if v.shape is not None and v.shape.is_static()}
     if len(known) < len(wanted):
         feed = {
@@ -97,19 +84,19 @@ def measure_shapes(model: ir.Model, input_shapes: Shapes) -> dict[str, list[int]
         }
         # Plugins and BF16 do not run on the CPU. Costs only weigh layers, so declared dimensions will do.
         with suppress(Exception):
-            known |= _Probed(model, wanted.keys() - known.keys()).shapes(feed)
+            known |= _ShapeProbe(model, wanted.keys() - known.keys()).shapes(feed)
     return known
 
 
 def observe(model: ir.Model, feeds: Iterable[Feed]) -> dict[str, int]:
-    """Each compute node's mean cost on real samples, for a graph whose sizes depend on the data."""
-    probed = _Probed(model.clone(), _around_compute(model))
+    """Return each compute node's mean cost on real samples, for a graph whose sizes depend on the data."""
+    probed = _ShapeProbe(model.clone(), _compute_tensors(model))
     costs = [macs(model, probed.shapes(feed)) for feed in feeds]
     return {name: max(sum(each[name] for each in costs) // len(costs), 1) for name in costs[0]}
 
 
-class _Probed:
-    """Gives the shapes of the tensors of these names. It adds outputs to `model` in place."""
+class _ShapeProbe:
+    """Runs a model to find the shapes of the named tensors. It adds outputs to `model` in place."""
 
     def __init__(self, model: ir.Model, names: Iterable[str]) -> None:
         editor, values = Editor(model), ir.convenience.create_value_mapping(model.graph)

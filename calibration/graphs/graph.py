@@ -95,7 +95,7 @@ def constant(value: ir.Value | None) -> Array | None:
 
 
 def activations(node: ir.Node) -> list[ir.Value]:
-    """The FP32 inputs of `node` that are computed at run time."""
+    """Return the FP32 inputs of `node` that are computed at run time."""
     return [v for v in node.inputs if v is not None and v.dtype == ir.DataType.FLOAT and not is_constant(v)]
 
 
@@ -104,13 +104,25 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return default if found is None else found.value
 
 
+def reduction_axes(node: ir.Node) -> Any:
+    """Return the axes of a Reduce node, from its attribute or its constant input. None if it has neither."""
+    return attribute(node, "axes") if operand(node, 1) is None else constant(node.inputs[1])
+
+
+def set_operator(node: ir.Node, op_type: str, *, inputs: int) -> None:
+    """Turn `node` into this operator in place, with no attributes and only its first `inputs` inputs."""
+    node.op_type = op_type
+    node.attributes.clear()
+    node.resize_inputs(inputs)
+
+
 def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     node = value.producer() if value is not None else None
     return node if node is not None and node.op_type in op_types else None
 
 
 def sole_consumer(value: ir.Value, *op_types: str) -> ir.Node | None:
-    """The one node that reads the contents of `value`, if it is of one of these types."""
+    """Return the only node that reads the contents of `value`, if it is of one of these types."""
     readers = [node for node in value.consumers() if node.op_type != "Shape"]
     if len(readers) == 1 and not value.is_graph_output() and readers[0].op_type in op_types:
         return readers[0]
@@ -189,7 +201,7 @@ class Editor:
         node.replace_input_with(index, self.constant(name, array))
 
     def follow(self, value: ir.Value, result: ir.Value) -> None:
-        """Have all that reads `value` read `result` instead, but for the node that computes that from it."""
+        """Make every reader of `value` read `result` instead, except the node that computes `result`."""
         for node, index in list(value.uses()):
             if node is not result.producer():
                 node.replace_input_with(index, result)
@@ -236,7 +248,7 @@ def normalize(model: ir.Model) -> ir.Model:
 def without_weights(
     model: ir.Model, weights: Iterable[str], convert: Callable[[onnx.ModelProto], onnx.ModelProto]
 ) -> ir.Model:
-    """A copy of `model` after `convert`, which sees `weights` as inputs so that they are never read or copied."""
+    """Return a copy of `model` after `convert`, which sees `weights` as inputs, so they are never read or copied."""
     model = model.clone()
     held = {}
     for name in weights:
@@ -260,7 +272,7 @@ def weight_sizes(model: ir.Model) -> dict[str, int]:
 
 
 def raise_opset(model: ir.Model, version: int) -> ir.Model:
-    """A copy of `model` at opset `version`, or `model` itself if it is at that or a later one."""
+    """Return a copy of `model` at opset `version`, or `model` itself if it is at that or a later one."""
     if opset(model) >= version:
         return model
     large = [name for name, size in weight_sizes(model).items() if size > _INLINE_BYTES]
@@ -271,7 +283,6 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
             f"the model cannot be converted from opset {opset(model)} to {version} ({error}). "
             f"Export it again at opset {version}."
         ) from error
-    converted.ir_version = max(
-        converted.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
-    )
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
+    converted.ir_version = max(converted.ir_version, needed)
     return normalize(converted)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -23,7 +25,7 @@ from calibration.graphs.graph import (
 
 
 @dataclass(frozen=True)
-class Window:
+class ConvWindow:
     """The patch of its input that a convolution reads for one output position."""
 
     kernel: tuple[int, ...]
@@ -32,7 +34,7 @@ class Window:
     pads: tuple[int, ...]
 
 
-class Slot(NamedTuple):
+class InputSlot(NamedTuple):
     """One input of a node."""
 
     node: ir.Node
@@ -41,7 +43,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
-    """Its weights are seen as a matrix of shape (groups, outputs, inputs, taps), counted for one group."""
+    """A node with constant weights, seen as a matrix of (groups, outputs, inputs, taps), counted per group."""
 
     node: ir.Node
 
@@ -54,12 +56,12 @@ class Layer:
         return data_input(self.node)
 
     @property
-    def convolves(self) -> bool:
+    def is_conv(self) -> bool:
         return self.node.op_type in ("Conv", "ConvTranspose")
 
     @property
     def channel_axis(self) -> int:
-        return 1 if self.convolves else -1
+        return 1 if self.is_conv else -1
 
     @property
     def groups(self) -> int:
@@ -85,7 +87,7 @@ class Layer:
         return int(self.weight.shape[0] if self.output_axis == 0 else self.weight.shape[1] * self.groups)
 
     @property
-    def window(self) -> Window | None:
+    def window(self) -> ConvWindow | None:
         kernel = self.weight.shape[2:]
         if self.node.op_type != "Conv" or prod(kernel) == 1:
             return None
@@ -95,28 +97,28 @@ class Layer:
         if attribute(self.node, "auto_pad", "").startswith("SAME"):
             spans = [(k - 1) * d for k, d in zip(kernel, dilations, strict=True)]
             pads = (*(s // 2 for s in spans), *(s - s // 2 for s in spans))
-        return Window(kernel, tuple(attribute(self.node, "strides", ones)), dilations, pads)
+        return ConvWindow(kernel, tuple(attribute(self.node, "strides", ones)), dilations, pads)
 
     def matrix(self) -> Array:
         weight = self.weight
         grouped = weight.reshape(self.groups, weight.shape[0] // self.groups, weight.shape[1], -1)
         return grouped if self.output_axis == 0 else grouped.transpose(0, 2, 1, 3)
 
-    def stored(self, matrix: Array) -> Array:
-        """The inverse of `matrix`."""
+    def from_matrix(self, matrix: Array) -> Array:
+        """Return `matrix` in the layout of the node's own weights. This is the inverse of `Layer.matrix`."""
         return (matrix if self.output_axis == 0 else matrix.transpose(0, 2, 1, 3)).reshape(self.weight.shape)
 
     @property
-    def bias_slot(self) -> Slot | None:
+    def bias_slot(self) -> InputSlot | None:
         """Where the bias is, or can be put: the node's third input, or the Add that follows a MatMul."""
         if self.node.op_type != "MatMul":
-            return Slot(self.node, 2)
+            return InputSlot(self.node, 2)
         add = sole_consumer(self.node.outputs[0], "Add")
         if add is not None:
             index = 1 - add.inputs.index(self.node.outputs[0])
             bias = constant(add.inputs[index])
             if bias is not None and bias.shape == (self.output_channels,):
-                return Slot(add, index)
+                return InputSlot(add, index)
         return None
 
     @property
@@ -132,7 +134,7 @@ class Layer:
         return (slot.node if slot else self.node).outputs[0]
 
     def set_matrix(self, editor: Editor, matrix: Array) -> None:
-        editor.set_input(self.node, 1, self.stored(matrix).astype(np.float32, copy=False), f"{self.name}/weight")
+        editor.set_input(self.node, 1, self.from_matrix(matrix).astype(np.float32, copy=False), f"{self.name}/weight")
 
     def set_bias(self, editor: Editor, bias: Array) -> None:
         if slot := self.bias_slot:
@@ -146,7 +148,7 @@ def as_layer(node: ir.Node) -> Layer | None:
     if weight is None or weight.dtype != np.float32 or not weight.size:
         return None
     layer = Layer(node)
-    if not layer.convolves and weight.ndim != 2:
+    if not layer.is_conv and weight.ndim != 2:
         return None
     if (attribute(node, "transA", 0), attribute(node, "alpha", 1), attribute(node, "beta", 1)) != (0, 1, 1):
         return None
@@ -158,5 +160,11 @@ def as_layer(node: ir.Node) -> Layer | None:
 
 
 def find_layers(model: ir.Model) -> dict[str, Layer]:
-    """The main graph's layers by node name, in order. Bodies of If and Loop cannot be observed."""
+    """Return the main graph's layers by node name, in order. Bodies of If and Loop cannot be observed."""
     return {layer.name: layer for node in model.graph if (layer := as_layer(node))}
+
+
+def layers_sharing_weights(layers: Mapping[str, Layer]) -> set[str]:
+    """Return the names of the layers whose weights another layer reads too."""
+    readers = Counter(layer.node.inputs[1] for layer in layers.values())
+    return {name for name, layer in layers.items() if readers[layer.node.inputs[1]] > 1}

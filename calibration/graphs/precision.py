@@ -22,7 +22,7 @@ def is_integer_kernel(node: ir.Node) -> bool:
 
 
 def float_type(value: ir.Value | None) -> str:
-    """Traced back to something that states it, since a runtime's optimised graph leaves most types out."""
+    """Return the precision of `value`, traced back to what states it: an optimised graph leaves most types out."""
     while value is not None:
         node = value.producer()
         if node is None:
@@ -45,21 +45,21 @@ def _dequantizer(value: ir.Value | None) -> ir.Node | None:
     return node if node is not None and node.op_type == "DequantizeLinear" else None
 
 
-def _stored_as(node: ir.Node) -> str:
-    """The precision that a DequantizeLinear reads."""
+def _stored_precision(node: ir.Node) -> str:
+    """Return the precision that a DequantizeLinear reads."""
     stored = next((v.dtype for v in (operand(node, 2), node.inputs[0]) if v is not None and v.dtype), ir.DataType.INT8)
     return FP8.name if stored.name.startswith("FLOAT8") else INT4.name if stored.bitwidth == 4 else INT8.name
 
 
 def packed_precision(node: ir.Node) -> str:
-    """Of ONNX Runtime's MatMulNBits."""
+    """Return the precision of the weights of ONNX Runtime's MatMulNBits."""
     return INT4.name if attribute(node, "bits", 4) <= INT4.bits else INT8.name
 
 
 def asked(model: ir.Model) -> dict[str, str]:
-    """The name of each compute node's precision, by the node's name. Of weights in blocks or tables, it is theirs."""
+    """Return each compute node's precision by its name. With weights in blocks or tables, it is the weights'."""
 
-    def of(node: ir.Node) -> str:
+    def precision_of(node: ir.Node) -> str:
         if is_integer_kernel(node):
             return INT8.name
         if node.op_type == "MatMulNBits":
@@ -68,17 +68,17 @@ def asked(model: ir.Model) -> dict[str, str]:
         if weights and (
             inputs or attribute(weights, "block_size") or any(n.op_type == "Gather" for n in weights.successors())
         ):
-            return _stored_as(weights)
+            return _stored_precision(weights)
         first = node.inputs[0]
         return _FLOATS[first.dtype] if first is not None and first.dtype in _FLOATS else float_type(first)
 
-    return {name_of(node): of(node) for node in model.graph.all_nodes() if node.op_type in COMPUTE}
+    return {name_of(node): precision_of(node) for node in model.graph.all_nodes() if node.op_type in COMPUTE}
 
 
 def quantized_in(model: ir.Model) -> set[str]:
-    """The precisions that any of its tensors are quantised to."""
+    """Return the precisions that any of the model's tensors are quantised to."""
     nodes = list(model.graph.all_nodes())
-    found = {_stored_as(node) for node in nodes if node.op_type == "DequantizeLinear"}
+    found = {_stored_precision(node) for node in nodes if node.op_type == "DequantizeLinear"}
     found |= {packed_precision(node) for node in nodes if node.op_type == "MatMulNBits"}
     return found | {INT8.name} if any(map(is_integer_kernel, nodes)) else found
 

@@ -21,7 +21,7 @@ class DeviceError(RuntimeError):
 
 
 def session_options(threads: int | None = None, *, packed: bool = True, simulate: bool = False) -> Any:
-    """Unless `packed`, the session keeps no second copy of its weights, which only pays over many runs."""
+    """Return session options. Unless `packed`, weights get no second copy, which pays only over many runs."""
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = threads or 0
@@ -34,7 +34,7 @@ def session_options(threads: int | None = None, *, packed: bool = True, simulate
 
 
 def start(path: Path, options: Any, cuda: dict[str, Any] | None = None) -> Any:
-    """A session on the CPU, or on the GPU given provider options. It never falls back from one to the other."""
+    """Return a session on the CPU, or on the GPU given `cuda` options. It never falls back from one to the other."""
     providers: list[Any] = ["CPUExecutionProvider"]
     if cuda is not None:
         if "CUDAExecutionProvider" not in ort.get_available_providers():
@@ -89,7 +89,7 @@ class Session:
         return dict(zip(self.outputs, results, strict=True))
 
     def run_carrying(self, feed: Feed, carried: Mapping[str, str], *, keep: bool = True) -> Feed:
-        """The outputs named in `carried` stay on the device. If kept, each feeds its input in the next run."""
+        """Run with the outputs in `carried` left on the device. With `keep`, each feeds its input in the next run."""
         binding, staying = self._session.io_binding(), set(carried.values())
         for name in self.inputs:
             if carried.get(name) in self._kept:

@@ -14,7 +14,7 @@ _SIZES_FROM |= {"NonMaxSuppression": 2}
 
 
 def shape_inputs(model: ir.Model) -> set[str]:
-    """A branch or a loop counts as a size."""
+    """Return the names of the inputs whose values decide a shape or control flow."""
     deciding: set[ir.Value | None] = set()
     for node in reversed(list(model.graph.all_nodes())):
         if any(subgraphs(node)) or (node.op_type not in ("Shape", "Size") and not deciding.isdisjoint(node.outputs)):

@@ -14,8 +14,8 @@ from calibration.graphs.session import Session
 ENCODED = "encoded."
 
 
-def _handed_over(model: ir.Model, once: Collection[str]) -> list[ir.Value]:
-    """The floats that take layers to compute from these inputs alone, and that the rest of the graph reads."""
+def _boundary_values(model: ir.Model, once: Collection[str]) -> list[ir.Value]:
+    """Return the float tensors that layers compute from the inputs in `once` alone, and that the rest reads."""
     late = {value for value in model.graph.inputs if value.name not in once}
     costly: set[ir.Value] = set()
     for node in model.graph:
@@ -37,16 +37,16 @@ def _handed_over(model: ir.Model, once: Collection[str]) -> list[ir.Value]:
     return list(found)
 
 
-def _without_unread_inputs(model: ir.Model) -> ir.Model:
+def _drop_unused_inputs(model: ir.Model) -> ir.Model:
     for value in [value for value in tidy(model).graph.inputs if not value.uses()]:
         model.graph.inputs.remove(value)
     return model
 
 
 def split(model: ir.Model, once: Collection[str]) -> tuple[ir.Model, ir.Model]:
-    """The first gives `encoded.N` from the inputs named in `once`, and the second takes those."""
+    """Return two models: one computes `encoded.N` from the inputs named in `once`, and the other takes those."""
     first, second = model.clone(), model.clone()
-    outputs, read = _handed_over(first, once), _handed_over(second, once)
+    outputs, read = _boundary_values(first, once), _boundary_values(second, once)
     first.graph.outputs.clear()
     first.graph.outputs.extend(outputs)
     for number, (given, taken) in enumerate(zip(outputs, read, strict=True)):
@@ -54,11 +54,11 @@ def split(model: ir.Model, once: Collection[str]) -> tuple[ir.Model, ir.Model]:
         port = ir.val(name_of(given), taken.dtype, taken.shape)
         taken.replace_all_uses_with(port)
         second.graph.inputs.append(port)
-    return _without_unread_inputs(first), _without_unread_inputs(second)
+    return _drop_unused_inputs(first), _drop_unused_inputs(second)
 
 
 class Stages:
-    """Runs what a session does, but its first stage only when the inputs named in `once` have changed."""
+    """Runs a session's model in two stages, the first only when the inputs named in `once` have changed."""
 
     def __init__(self, session: Session, once: Collection[str]) -> None:
         self._first, self._second = map(session.of, split(normalize(load(session.path)), once))

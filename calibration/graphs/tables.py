@@ -12,8 +12,8 @@ from calibration.graphs.graph import Array, Editor, attribute, constant, name_of
 
 
 @dataclass(frozen=True)
-class Table:
-    """Of shape (rows, width)."""
+class EmbeddingTable:
+    """An embedding matrix of shape (rows, width), with the nodes that read it."""
 
     value: ir.Value
     lookups: list[ir.Node]
@@ -31,7 +31,7 @@ class Table:
         return found
 
 
-def _looks_up(use: Usage) -> bool:
+def is_lookup(use: Usage) -> bool:
     return use.node.op_type == "Gather" and use.idx == 0 and attribute(use.node, "axis", 0) == 0
 
 
@@ -42,14 +42,14 @@ def _heads(use: Usage) -> list[ir.Node]:
     return [node for node, _ in readers] if all(n.op_type == "MatMul" and index == 1 for n, index in readers) else []
 
 
-def find_tables(model: ir.Model) -> list[Table]:
-    """The FP32 matrices that are read in no other ways than these."""
+def find_tables(model: ir.Model) -> list[EmbeddingTable]:
+    """Return the FP32 matrices that are read only by lookups, and by MatMuls with their transpose."""
     tables = []
     for value in model.graph.initializers.values():
-        lookups = [use.node for use in value.uses() if _looks_up(use)]
+        lookups = [use.node for use in value.uses() if is_lookup(use)]
         matrix = value.dtype == ir.DataType.FLOAT and len(value.shape or ()) == 2 and not value.is_graph_output()
-        if matrix and lookups and all(_looks_up(use) or _heads(use) for use in value.uses()):
-            tables.append(Table(value, lookups, [head for use in value.uses() for head in _heads(use)]))
+        if matrix and lookups and all(is_lookup(use) or _heads(use) for use in value.uses()):
+            tables.append(EmbeddingTable(value, lookups, [head for use in value.uses() for head in _heads(use)]))
     return tables
 
 

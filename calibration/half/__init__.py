@@ -30,7 +30,7 @@ from calibration.graphs.graph import (
 from calibration.graphs.precision import data_type
 from calibration.half.rules import RULES, RuleInput
 from calibration.precisions import BF16, FP16, PRECISIONS
-from calibration.statistics import Needs
+from calibration.statistics import RequiredStats
 
 FLOAT = ir.DataType.FLOAT
 _QDQ = frozenset({"QuantizeLinear", "DequantizeLinear"})
@@ -44,16 +44,16 @@ class Converted(NamedTuple):
     kept: dict[str, str]
 
 
-def needs(model: ir.Model) -> Needs:
-    """Every tensor's range, but for those that only a ReLU reads: its output tells, and the two can stay fused."""
+def needs(model: ir.Model) -> RequiredStats:
+    """Ask for each tensor's range, except a ReLU's own input: its output tells, and the two can stay fused."""
     values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
     observed = [v for v in values if v.type == ir.TensorType(FLOAT) and v.name and not sole_consumer(v, "Relu")]
-    return Needs(ranges=frozenset(map(name_of, observed)))
+    return RequiredStats(ranges=frozenset(map(name_of, observed)))
 
 
 @cache
 def _takes_narrow(op_type: str, version: int, narrow: ir.DataType, *, outputs: bool) -> tuple[bool, ...]:
-    """Whether each input of an operator, or each of its `outputs`, can have the narrow type."""
+    """Return whether each input of an operator, or with `outputs` each output, can have the narrow type."""
     try:
         schema = onnx.defs.get_schema(op_type, version)
     except onnx.defs.SchemaError:
@@ -70,7 +70,7 @@ def _takes_narrow(op_type: str, version: int, narrow: ir.DataType, *, outputs: b
     return tuple(parameter.type_str in allowed for parameter in (schema.outputs if outputs else schema.inputs))
 
 
-class _Conversion:
+class _HalfConverter:
     def __init__(self, model: ir.Model, narrow: ir.DataType) -> None:
         self.model = model
         self.narrow = narrow
@@ -80,12 +80,12 @@ class _Conversion:
         self._casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
 
     def slots(self, node: ir.Node, *, outputs: bool) -> list[int]:
-        """The FP32 inputs, or `outputs`, that change type when the node does."""
+        """Return the indices of the FP32 inputs, or `outputs`, that change type when the node does."""
         flags = _takes_narrow(node.op_type, opset(self.model), self.narrow, outputs=outputs)
         values = node.outputs if outputs else node.inputs
         return [i for i, v in enumerate(values) if v in self.floats and flags and flags[min(i, len(flags) - 1)]]
 
-    def obstacle(self, node: ir.Node) -> str | None:
+    def why_unsupported(self, node: ir.Node) -> str | None:
         values = [v for v in (*node.inputs, *node.outputs) if v is not None and v.name]
         if any(True for _ in subgraphs(node)):
             return "values cross into and out of a subgraph in FP32"
@@ -98,7 +98,7 @@ class _Conversion:
         return None
 
     def islands(self, narrow: set[ir.Node]) -> Iterable[ir.Node]:
-        """Runs of cheap nodes with FP32 on every side, which narrowing would only wrap in casts."""
+        """Yield the nodes of cheap runs with FP32 on every side, which narrowing would only wrap in casts."""
         links = nx.Graph()
         links.add_nodes_from(narrow)
         links.add_edges_from(
@@ -108,7 +108,7 @@ class _Conversion:
             if not any(node.op_type in COMPUTE | _QDQ for node in island):
                 yield from island
 
-    def as_type(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         if value.dtype == dtype:
             return value
         if (value, dtype) not in self._casts:
@@ -139,15 +139,15 @@ class _Conversion:
             for index, value in enumerate(node.inputs):
                 # These read any type, so they never need a cast.
                 if value is not None and value in self.floats and node.op_type not in ("Shape", "Size", "Cast"):
-                    node.replace_input_with(index, self.as_type(value, self.narrow if index in changed else FLOAT))
+                    node.replace_input_with(index, self.cast(value, self.narrow if index in changed else FLOAT))
         for graph in self.model.graphs():
             for value in dict.fromkeys(graph.outputs):
                 if value in self.floats and value.dtype != FLOAT:
-                    self.editor.detach_output(value, self.as_type(value, FLOAT))
+                    self.editor.detach_output(value, self.cast(value, FLOAT))
 
 
 def _keep_pairs_whole(nodes: list[ir.Node], kept: dict[ir.Node, str]) -> None:
-    """A cast between a DQ node and its reader, or between Q and DQ types, would stop the runtime fusing them."""
+    """Extend `kept` to whole Q/DQ pairs and their readers, in place: a cast among them would prevent fusion."""
     for node in nodes:
         if node.op_type == "DequantizeLinear":
             pair = [node, *(n for n in node.predecessors() if n.op_type == "QuantizeLinear")]
@@ -164,11 +164,11 @@ def convert(
     exclude: Iterable[str] = (),
     headroom: float = 2.0,
 ) -> Converted:
-    """A copy of `model` in the precision named `dtype`, with its inputs and outputs as they were."""
+    """Return a copy of `model` in the precision named `dtype`, with its inputs and outputs as they were."""
     narrow = data_type(PRECISIONS[dtype])
     # Convolutions take BF16 from opset 22.
     model = infer_types(raise_opset(model, 22).clone() if dtype == BF16.name else model.clone())
-    conversion = _Conversion(model, narrow)
+    conversion = _HalfConverter(model, narrow)
     nodes = [
         node
         for node in conversion.nodes
@@ -185,8 +185,8 @@ def convert(
         for node, reason in rule(given):
             kept.setdefault(node, reason)
     for node in nodes:
-        if obstacle := conversion.obstacle(node):
-            kept.setdefault(node, obstacle)
+        if why_unsupported := conversion.why_unsupported(node):
+            kept.setdefault(node, why_unsupported)
     _keep_pairs_whole(nodes, kept)
     if any(node.op_type in COMPUTE for node in nodes):
         kept |= dict.fromkeys(conversion.islands(set(nodes) - kept.keys()), "between FP32 nodes, to save casts")

@@ -20,15 +20,17 @@ from calibration.graphs.graph import (
     name_of,
     operand,
     producer_of,
+    reduction_axes,
 )
 
-Kept = Iterator[tuple[ir.Node, str]]
+KeptNodes = Iterator[tuple[ir.Node, str]]
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Where", "Sum", "Min", "Max", "Cast", "Pad"})
 _SUMS = frozenset({"ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceProd", "ReduceLogSumExp", "CumSum"})
+_PERIODIC = frozenset({"Sin", "Cos", "Tan", "Mod"})
 # FP16 counts exactly up to here, and a sum of like terms stops growing at about as many.
-_LONG = 2048
+_MAX_SUM_LENGTH = 2048
 # FP16 holds an angle up to this size to a few thousandths of a radian.
-_TURNS = 8
+_MAX_ANGLE = 8
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,17 @@ def _floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
     return [v for v in values if v is not None and v.dtype == ir.DataType.FLOAT]
 
 
-def _touching(value: ir.Value) -> list[ir.Node]:
+def _adjacent_nodes(value: ir.Value) -> list[ir.Node]:
     return [node for node in (value.producer(), *value.consumers()) if node is not None and node.op_type != "Shape"]
 
 
-def out_of_range(given: RuleInput) -> Kept:
+def out_of_range(given: RuleInput) -> KeptNodes:
     for value in dict.fromkeys(v for node in given.nodes for v in _floats((*node.inputs, *node.outputs))):
         peak = given.peaks.get(name_of(value))
         if peak is not None and peak * given.headroom > given.largest:
-            yield from ((node, f"{value.name} reaches {peak:.3g}") for node in _touching(value))
+            yield from ((node, f"{value.name} reaches {peak:.3g}") for node in _adjacent_nodes(value))
         elif peak is not None and 0 < peak < given.smallest * given.headroom:
-            yield from ((node, f"{value.name} never exceeds {peak:.3g}") for node in _touching(value))
+            yield from ((node, f"{value.name} never exceeds {peak:.3g}") for node in _adjacent_nodes(value))
 
 
 def _constant_peak(node: ir.Node, value: ir.Value | None) -> float | None:
@@ -66,8 +68,8 @@ def _constant_peak(node: ir.Node, value: ir.Value | None) -> float | None:
     return float(max(array.max(), -array.min()))
 
 
-def extreme_constants(given: RuleInput) -> Kept:
-    """A mask of -1e9 must stay wide until a Softmax has used it up, and an epsilon must not become zero."""
+def extreme_constants(given: RuleInput) -> KeptNodes:
+    """Keep a mask of -1e9 in FP32 until a Softmax has used it, and an epsilon that would become zero."""
     carrying: dict[ir.Value | None, str] = {}
     for node in given.nodes:
         if node.op_type in ("QuantizeLinear", "DequantizeLinear", "Resize"):
@@ -94,8 +96,8 @@ def extreme_constants(given: RuleInput) -> Kept:
                 yield kept, f"a constant of magnitude {min(peaks):.3g}"
 
 
-def fine_scales(given: RuleInput) -> Kept:
-    """An int32 bias is large integers times a tiny scale, so it needs all of that scale's digits."""
+def fine_scales(given: RuleInput) -> KeptNodes:
+    """Keep an int32 bias with a tiny scale: its integers are large, so it needs all of the scale's digits."""
     for node in given.nodes:
         if node.op_type == "DequantizeLinear" and data_input(node).dtype == ir.DataType.INT32:
             scales = constant(node.inputs[1])
@@ -110,15 +112,15 @@ def _downstream(node: ir.Node, through: Iterable[str]) -> list[ir.Node]:
     return found[1:]
 
 
-def decomposed_normalisation(given: RuleInput) -> Kept:
-    """A mean of squares overflows long before its input does."""
+def decomposed_normalisation(given: RuleInput) -> KeptNodes:
+    """Keep a normalisation written out in nodes: a mean of squares overflows long before its input does."""
     for node in given.nodes:
         square = producer_of(operand(node, 0), "Pow", "Mul") if node.op_type in ("ReduceMean", "ReduceSum") else None
         if square is None or (square.op_type == "Mul" and square.inputs[0] is not square.inputs[1]):
             continue
         kept = [square, node]
         while len(kept) < 8 and (
-            kept[-1].op_type not in ("Div", "Mul") or kept[-1] is square or _by_constant(kept[-1])
+            kept[-1].op_type not in ("Div", "Mul") or kept[-1] is square or _is_by_constant(kept[-1])
         ):
             steps = {"Add", "Sqrt", "Reciprocal", "Pow", "Div", "Mul", "Clip", "Max", "Expand"}
             following = [n for n in kept[-1].successors() if n.op_type in steps]
@@ -131,36 +133,35 @@ def decomposed_normalisation(given: RuleInput) -> Kept:
         yield from ((member, "part of a decomposed normalisation") for member in kept)
 
 
-def _by_constant(node: ir.Node) -> bool:
-    """A Div or Mul by a constant is a step on the way; one by the activation is the end."""
+def _is_by_constant(node: ir.Node) -> bool:
+    """Whether a Div or Mul is by a constant. One by the activation is the end of a normalisation."""
     return len(activations(node)) == 1
 
 
-def long_reductions(given: RuleInput) -> Kept:
+def long_reductions(given: RuleInput) -> KeptNodes:
     for node in given.nodes:
         if node.op_type not in _SUMS | {"ReduceMean"} or not _floats(node.inputs):
             continue
         shape = _floats(node.inputs)[0].shape
-        axes = attribute(node, "axes") if operand(node, 1) is None else constant(node.inputs[1])
+        axes = reduction_axes(node)
         dims = [None] if shape is None else list(shape) if axes is None else [shape[int(a)] for a in np.ravel(axes)]
         known = [d for d in dims if isinstance(d, int)]
-        if prod(known) > _LONG:
+        if prod(known) > _MAX_SUM_LENGTH:
             yield node, f"a reduction over {prod(known)} values"
         elif len(known) < len(dims) and node.op_type in _SUMS:
             yield from ((n, "a sum of unbounded length") for n in (node, *_downstream(node, {"Div", "Clip", "Expand"})))
 
 
-def unobserved_growth(given: RuleInput) -> Kept:
+def unobserved_growth(given: RuleInput) -> KeptNodes:
     for node in given.nodes:
         if node.op_type in ("Exp", "Pow") and node.outputs[0].name not in given.peaks:
             reason = f"{node.op_type} can overflow, and there are no statistics for it"
-            yield from (
-                (n, reason) for n in (node, *node.successors(), *_downstream(node, _SUMS | _ARITHMETIC | {"Log"}))
-            )
+            following = (*node.successors(), *_downstream(node, _SUMS | _ARITHMETIC | {"Log"}))
+            yield from ((member, reason) for member in (node, *following))
 
 
-def coordinates(given: RuleInput) -> Kept:
-    """Sizes, indices and boxes need more than 11 bits, from the last layer on."""
+def coordinates(given: RuleInput) -> KeptNodes:
+    """Keep what computes sizes, indices and boxes, from the last layer on: they need more than 11 bits."""
     seen: set[ir.Node] = set()
     for node in given.nodes:
         integer = node.op_type == "Cast" and ir.DataType(attribute(node, "to")).is_integer()
@@ -177,10 +178,10 @@ def coordinates(given: RuleInput) -> Kept:
                 stack += _floats(source.inputs)
 
 
-def angles(given: RuleInput) -> Kept:
-    """A position times a frequency can be thousands of radians, of which only the last digits matter."""
+def angles(given: RuleInput) -> KeptNodes:
+    """Keep what computes an angle: position times frequency can be thousands of radians, whose last digits matter."""
     for node in given.nodes:
-        if node.op_type in ("Sin", "Cos", "Tan", "Mod") and given.peaks.get(name_of(node.inputs[0]), np.inf) > _TURNS:
+        if node.op_type in _PERIODIC and given.peaks.get(name_of(node.inputs[0]), np.inf) > _MAX_ANGLE:
             found = [node]
             for current in found:
                 sources = (value.producer() for value in _floats(current.inputs))
@@ -189,11 +190,11 @@ def angles(given: RuleInput) -> Kept:
 
 
 def _is_outer(node: ir.Node) -> bool:
-    """Whether a product sums over nothing."""
+    """Whether `node` is an outer product, which sums over nothing."""
     return node.op_type == "Einsum" or (node.op_type == "MatMul" and list(data_input(node).shape or ())[-1:] == [1])
 
 
-def shape_arithmetic(given: RuleInput) -> Kept:
+def shape_arithmetic(given: RuleInput) -> KeptNodes:
     derived: set[ir.Value | None] = set()
     for node in given.nodes:
         inputs = [v for v in node.inputs if v is not None and not is_constant(v)]
@@ -207,7 +208,7 @@ def shape_arithmetic(given: RuleInput) -> Kept:
                 yield node, "arithmetic on sizes"
 
 
-RULES: tuple[Callable[[RuleInput], Kept], ...] = (
+RULES: tuple[Callable[[RuleInput], KeptNodes], ...] = (
     extreme_constants,
     fine_scales,
     decomposed_normalisation,

@@ -12,14 +12,14 @@ from calibration.graphs.cost import macs
 from calibration.graphs.graph import Array, Editor, tidy
 from calibration.graphs.layers import Layer, find_layers
 from calibration.graphs.session import Session
-from calibration.statistics import Patches, Statistics
+from calibration.statistics import InputPatches, Statistics
 
 # An output that has lost more than this would only have its noise amplified.
-_MOST_GAIN = 2
+_MAX_GAIN = 2
 
 
 @dataclass(frozen=True)
-class Inputs:
+class InputMoments:
     """A layer's inputs in blocks: `[blocks, size]` of means, and `[blocks, size, size]` of damped second moments."""
 
     mean: Array
@@ -27,53 +27,53 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Refitted:
+class PrunedWeights:
     """A layer's weights as `Layer.matrix` has them, with zeros for those that are removed."""
 
     matrix: Array
     bias: Array
 
 
-def in_blocks(layer: Layer, inputs: Inputs) -> Array:
-    """Its weights as `[blocks, outputs, size]`."""
+def to_blocks(layer: Layer, inputs: InputMoments) -> Array:
+    """Return the layer's weights as `[blocks, outputs, size]`."""
     return np.ascontiguousarray(layer.matrix().reshape(layer.output_channels, *inputs.mean.shape).transpose(1, 0, 2))
 
 
-def refitted(layer: Layer, inputs: Inputs, blocks: Array) -> Refitted:
-    """The reverse of `in_blocks`, with a bias that keeps each output's mean."""
-    lost = np.einsum("bos,bs->o", in_blocks(layer, inputs) - blocks, inputs.mean)
-    return Refitted(blocks.transpose(1, 0, 2).reshape(layer.matrix().shape), layer.bias + lost)
+def from_blocks(layer: Layer, inputs: InputMoments, blocks: Array) -> PrunedWeights:
+    """Undo `to_blocks`, and choose the bias that keeps each output's mean."""
+    lost = np.einsum("bos,bs->o", to_blocks(layer, inputs) - blocks, inputs.mean)
+    return PrunedWeights(blocks.transpose(1, 0, 2).reshape(layer.matrix().shape), layer.bias + lost)
 
 
-def _variances(blocks: Array, inputs: Inputs) -> Array:
+def _variances(blocks: Array, inputs: InputMoments) -> Array:
     return np.asarray(((blocks @ inputs.second) * blocks).sum(axis=(0, 2)))
 
 
-def with_spread(layer: Layer, inputs: Inputs, blocks: Array) -> Array:
-    """`blocks` scaled so that each output varies as much as before. Least squares shrinks it, layer after layer."""
-    before, after = _variances(in_blocks(layer, inputs), inputs), _variances(blocks, inputs)
+def restore_variance(layer: Layer, inputs: InputMoments, blocks: Array) -> Array:
+    """Scale `blocks` so that each output varies as much as before. Least squares shrinks it, layer after layer."""
+    before, after = _variances(to_blocks(layer, inputs), inputs), _variances(blocks, inputs)
     gains = np.sqrt(np.divide(before, after, out=np.ones_like(after), where=after > 0))
-    return np.asarray(blocks * np.minimum(gains, _MOST_GAIN)[:, None])
+    return np.asarray(blocks * np.minimum(gains, _MAX_GAIN)[:, None])
 
 
 class Pruner:
-    """A subclass fills in `chosen` and their `refits`. Each is a set of layers, under the name of one of them."""
+    """A subclass fills in `chosen` and their `pruned_weights`. Each is a set of layers, named after one of them."""
 
     def __init__(self, model: ir.Model, statistics: Statistics) -> None:
         self.model, self.statistics = model, statistics
         self.layers = find_layers(model)
         self.costs = macs(model, statistics.shapes)
-        self.refits: dict[str, dict[str, Refitted]] = {}
+        self.pruned_weights: dict[str, dict[str, PrunedWeights]] = {}
         self.chosen: list[str] = []
         # Why each layer that is left whole is.
         self.kept_dense: dict[str, str] = {}
 
     def is_observed(self, layer: Layer) -> bool:
-        patches = Patches.of(layer)
+        patches = InputPatches.of(layer)
         return patches is not None and patches.key in set(self.statistics.moments)
 
-    def inputs_of(self, layer: Layer) -> Inputs:
-        patches = Patches.of(layer)
+    def inputs_of(self, layer: Layer) -> InputMoments:
+        patches = InputPatches.of(layer)
         assert patches is not None
         moments = self.statistics.moments[patches.key]
         second = moments.second(centred=layer.bias_slot is not None)
@@ -82,20 +82,20 @@ class Pruner:
         # The fewer rows for each input, the less of the correlation is real.
         damping = 0.003 + 0.1 * len(diagonal) / max(moments.rows, 1)
         second[:, diagonal, diagonal] = variance * (1 + damping) + 1e-5 * variance.mean() + 1e-20
-        return Inputs(moments.mean, second)
+        return InputMoments(moments.mean, second)
 
-    def zeroed(self, chosen: Collection[str], part: ir.Model | None = None) -> ir.Model:
-        """A copy that computes what the pruned model does, with every shape as it was."""
+    def apply_zeros(self, chosen: Collection[str], part: ir.Model | None = None) -> ir.Model:
+        """Return a copy that computes what the pruned model does, with every shape as it was."""
         model = (part or self.model).clone()
         editor, layers = Editor(model), find_layers(model)
-        for name, refit in (item for each in chosen for item in self.refits[each].items()):
+        for name, refit in (item for each in chosen for item in self.pruned_weights[each].items()):
             if name in layers:
                 layers[name].set_matrix(editor, refit.matrix)
                 layers[name].set_bias(editor, refit.bias)
         return tidy(model)
 
     def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
-        return Session(self.zeroed(chosen, part), device)
+        return Session(self.apply_zeros(chosen, part), device)
 
     def finish(self, chosen: Collection[str]) -> ir.Model:
-        return self.zeroed(chosen)
+        return self.apply_zeros(chosen)

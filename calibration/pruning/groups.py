@@ -7,7 +7,18 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import Array, Editor, attribute, constant, data_input, is_constant, name_of, operand
+from calibration.graphs.graph import (
+    Array,
+    Editor,
+    attribute,
+    constant,
+    data_input,
+    is_constant,
+    name_of,
+    operand,
+    reduction_axes,
+    set_operator,
+)
 from calibration.graphs.layers import Layer, as_layer
 
 # Each channel of the result comes from the same channel of the inputs.
@@ -20,7 +31,7 @@ _FLATTENING = frozenset({"Flatten", "Reshape", "Squeeze"})
 
 
 @dataclass
-class Group:
+class ChannelGroup:
     width: int
     # The channel axis of each tensor, from 0.
     axes: dict[ir.Value, int] = field(default_factory=dict)
@@ -37,7 +48,7 @@ def _rank(value: ir.Value | None) -> int:
 
 
 def _axis(layer: Layer, value: ir.Value) -> int:
-    return 1 if layer.convolves else _rank(value) - 1
+    return 1 if layer.is_conv else _rank(value) - 1
 
 
 def _is_depthwise(layer: Layer) -> bool:
@@ -51,7 +62,7 @@ def _passes_channels(node: ir.Node, axis: int) -> bool:
     if node.op_type in _POINTWISE:
         return all(_rank(v) == _rank(result) for v in node.inputs if v is not None and not is_constant(v))
     if node.op_type == "ReduceMean":
-        axes = attribute(node, "axes") if operand(node, 1) is None else constant(node.inputs[1])
+        axes = reduction_axes(node)
         return axes is not None and bool(_rank(source)) and all(a % _rank(source) > axis for a in axes)
     if node.op_type == "Resize":
         return axis == 1 and operand(node, 3) is None and is_constant(operand(node, 2))
@@ -62,8 +73,8 @@ def _passes_channels(node: ir.Node, axis: int) -> bool:
     return axis == 1 and (node.op_type in _SPATIAL or (layer is not None and _is_depthwise(layer)))
 
 
-def _grown(first: Layer) -> Group:
-    group = Group(first.output_channels)
+def _trace_group(first: Layer) -> ChannelGroup:
+    group = ChannelGroup(first.output_channels)
     waiting = [(first.node.outputs[0], _axis(first, first.node.outputs[0]))]
     while waiting:
         value, axis = waiting.pop()
@@ -76,12 +87,8 @@ def _grown(first: Layer) -> Group:
             if node is None or node in group.between:
                 continue
             layer = as_layer(node)
-            if (
-                layer
-                and layer.groups == 1
-                and _axis(layer, value) == axis
-                and (writes or node.op_type != "ConvTranspose")
-            ):
+            prunable = writes or node.op_type != "ConvTranspose"
+            if layer and layer.groups == 1 and _axis(layer, value) == axis and prunable:
                 (group.writers if writes else group.readers).append(layer)
             elif (
                 node.op_type == "Shape"
@@ -98,16 +105,16 @@ def _grown(first: Layer) -> Group:
     return group
 
 
-def find_groups(layers: dict[str, Layer]) -> list[Group]:
-    """The group of each ungrouped layer's output channels."""
-    groups: list[Group] = []
+def find_groups(layers: dict[str, Layer]) -> list[ChannelGroup]:
+    """Return the groups that the output channels of the ungrouped layers belong to."""
+    groups: list[ChannelGroup] = []
     for layer in layers.values():
         if layer.groups == 1 and not any(layer.node.outputs[0] in group.axes for group in groups):
-            groups.append(_grown(layer))
+            groups.append(_trace_group(layer))
     return groups
 
 
-def remove_channels(editor: Editor, group: Group, kept: Array) -> None:
+def remove_channels(editor: Editor, group: ChannelGroup, kept: Array) -> None:
     """Leave only the `kept` channels, in place."""
 
     def cut(node: ir.Node, index: int, axis: int) -> None:
@@ -123,9 +130,7 @@ def remove_channels(editor: Editor, group: Group, kept: Array) -> None:
     for node in group.between:
         result = node.outputs[0]
         if node.op_type in _FLATTENING:
-            node.op_type = "Flatten"
-            node.attributes.clear()
-            node.resize_inputs(1)
+            set_operator(node, "Flatten", inputs=1)
         elif node.op_type in _POINTWISE | {"Conv", "BatchNormalization"}:
             for index in range(len(node.inputs)):
                 cut(node, index, group.axes[result] - _rank(result) if node.op_type in _POINTWISE else 0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,24 +14,34 @@ from threadpoolctl import threadpool_limits
 
 from calibration import half
 from calibration.graphs.cost import macs
-from calibration.graphs.graph import Array, Editor, deduplicate, matches, name_of, raise_opset, tidy
-from calibration.graphs.layers import Layer, find_layers
+from calibration.graphs.graph import (
+    Array,
+    Editor,
+    deduplicate,
+    matches,
+    name_of,
+    operand,
+    raise_opset,
+    set_operator,
+    tidy,
+)
+from calibration.graphs.layers import Layer, find_layers, layers_sharing_weights
 from calibration.graphs.precision import data_type
 from calibration.graphs.session import Session
 from calibration.precisions import FP32, INT4, INT8, Precision
-from calibration.quantize import tables
-from calibration.quantize.equalize import fold_scales, mean_squares, readers_of
-from calibration.quantize.scales import storable
+from calibration.quantize import embeddings
+from calibration.quantize.equalize import fold_scales, readers_of
+from calibration.quantize.scales import round_scale
 from calibration.quantize.schemes import Scheme
 from calibration.quantize.weights import round_compensating
 from calibration.rewrites import packed
-from calibration.statistics import Patches, Statistics
+from calibration.statistics import InputPatches, Statistics
 
 # Blocked DequantizeLinear starts here.
 OPSET = 21
-_SMALLEST_BLOCK = 32
+_MIN_BLOCK = 32
 # An input channel is divided by its magnitude to one of these powers, judged on so many of each layer's outputs.
-_POWERS, _OUTPUTS = (0.0, 0.15, 0.3, 0.45, 0.6), 96
+_POWERS, _SAMPLED_OUTPUTS = (0.0, 0.15, 0.3, 0.45, 0.6), 96
 # The shares of a block's range that its grid may cover.
 _RANGES = np.linspace(1.08, 0.66, 15, dtype=np.float32)
 
@@ -46,8 +55,8 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """`[outputs, inputs]` of integers, and `[outputs, blocks]` of scales."""
+class BlockWeights:
+    """A layer's quantised weights: `[outputs, inputs]` of integers, and `[outputs, blocks]` of scales."""
 
     integers: Array
     scales: Array
@@ -58,13 +67,13 @@ def _limits(stored: Precision) -> tuple[float, float]:
     return -stored.largest - (stored == INT4), stored.largest
 
 
-def _covering(blocks: Array, stored: Precision) -> Array:
+def _minmax_scales(blocks: Array, stored: Precision) -> Array:
     low, high = _limits(stored)
     return np.asarray(np.maximum(np.maximum(blocks.max(axis=-1) / high, blocks.min(axis=-1) / low), 1e-12)[..., None])
 
 
-def _errors(blocks: Array, scales: Array, power: Array, stored: Precision) -> Array:
-    """Of each block: what nearest rounding adds to the output's power."""
+def _block_errors(blocks: Array, scales: Array, power: Array, stored: Precision) -> Array:
+    """Return, for each block, what nearest rounding adds to the output's power."""
     lost = np.rint(blocks / scales).clip(*_limits(stored))
     lost *= scales
     lost -= blocks
@@ -72,8 +81,8 @@ def _errors(blocks: Array, scales: Array, power: Array, stored: Precision) -> Ar
 
 
 def _best_scales(blocks: Array, power: Array) -> Array:
-    covering = _covering(blocks, INT4)
-    errors = np.stack([_errors(blocks, covering * share, power, INT4) for share in _RANGES])
+    covering = _minmax_scales(blocks, INT4)
+    errors = np.stack([_block_errors(blocks, covering * share, power, INT4) for share in _RANGES])
     return np.asarray(covering[..., 0] * _RANGES[errors.argmin(axis=0)])
 
 
@@ -86,28 +95,28 @@ class BlockQuantizer:
         self.layers = find_layers(self.model)
         self.costs = macs(self.model, statistics.shapes)
         excluded = {name_of(node) for node in self.model.graph if matches(node, settings.exclude)}
-        self.tables = tables.large(self.model, excluded)
+        self.tables = embeddings.large_tables(self.model, excluded)
         heads = {head.name for table in self.tables for head in table.heads}
-        reasons = {name: "excluded by the recipe" if name in excluded else self._obstacle(name) for name in self.costs}
+        reasons = {name: "excluded by the recipe" if name in excluded else self._why_float(name) for name in self.costs}
         self.kept_in_float = {name: reason for name, reason in reasons.items() if reason and name not in heads}
         self.chosen = [name for name, reason in reasons.items() if not reason]
-        readers = Counter(layer.node.inputs[1] for layer in self.layers.values())
+        sharing = layers_sharing_weights(self.layers)
         # Weights that several layers read are stored once, so they are fitted to none of them.
-        self._own = {name: layer for name, layer in self.layers.items() if readers[layer.node.inputs[1]] == 1}
-        self._readers = readers_of(self._own, self.chosen, statistics)
+        self._unshared = {name: layer for name, layer in self.layers.items() if name not in sharing}
+        self._readers = readers_of(self._unshared, self.chosen, statistics)
         self._divisors: dict[str, Array] = {}
         if settings.scale:
-            self._divisors, _ = fold_scales(self.model, self._own, self._readers, statistics, self._best_divisors)
-        self._reading = Lock()
+            self._divisors, _ = fold_scales(self.model, self._unshared, self._readers, statistics, self._best_divisors)
+        self._moments_lock = Lock()
         with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            self._narrow = dict(zip(self.chosen, pool.map(self._in_4_bits, self.chosen), strict=True))
+            self._int4_weights = dict(zip(self.chosen, pool.map(self._round_to_int4, self.chosen), strict=True))
 
-    def _obstacle(self, name: str) -> str | None:
+    def _why_float(self, name: str) -> str | None:
         layer = self.layers.get(name)
-        if layer is None or layer.convolves:
+        if layer is None or layer.is_conv:
             return "only products by a matrix of weights have kernels for blocks"
-        if layer.input_channels % _SMALLEST_BLOCK:
-            return f"its {layer.input_channels} inputs make no whole blocks of {_SMALLEST_BLOCK}"
+        if layer.input_channels % _MIN_BLOCK:
+            return f"its {layer.input_channels} inputs make no whole blocks of {_MIN_BLOCK}"
         channels = self.statistics.channels.get(name_of(layer.input))
         return None if channels and np.isfinite(channels.peak).all() else "there are no finite statistics for its input"
 
@@ -118,84 +127,81 @@ class BlockQuantizer:
         return np.ascontiguousarray(layer.matrix()[0, rows, :, 0]).reshape(-1, layer.input_channels // size, size)
 
     def _power(self, tensor: str) -> Array:
-        power = mean_squares(self.statistics.channels[tensor])
+        power = self.statistics.channels[tensor].mean_squares()
         return np.asarray((power + 1e-3 * np.median(power) + 1e-20) / self._divisors.get(tensor, 1) ** 2, np.float32)
 
     def _best_divisors(self, tensors: list[str]) -> Array | None:
-        """Strong inputs get larger weights, which a block's grid then holds more exactly. This is AWQ."""
+        """Return AWQ's divisors: strong inputs get larger weights, which a block's grid then holds more exactly."""
         layers = [layer for tensor in tensors for layer in self._readers[tensor]]
         power = np.sum([self._power(tensor) for tensor in tensors], axis=0)
         relative = np.clip(power / np.median(power), 1e-2, 1e3)
         samples = [
-            self._blocks(layer, slice(None, None, max(layer.output_channels // _OUTPUTS, 1))) for layer in layers
+            self._blocks(layer, slice(None, None, max(layer.output_channels // _SAMPLED_OUTPUTS, 1)))
+            for layer in layers
         ]
 
         def error(exponent: float) -> float:
             divisors = relative ** (exponent / 2)
             scaled = (blocks * divisors.reshape(blocks.shape[1:]) for blocks in samples)
-            return sum(float(_errors(s, _covering(s, INT4), power / divisors**2, INT4).sum()) for s in scaled)
+            return sum(
+                float(_block_errors(s, _minmax_scales(s, INT4), power / divisors**2, INT4).sum()) for s in scaled
+            )
 
         best = min(_POWERS, key=error)
         return np.asarray(relative ** (best / 2), np.float32) if best else None
 
-    def _in_4_bits(self, name: str) -> Blocks:
-        layer, patches = self.layers[name], Patches.of(self.layers[name])
-        blocks, tensor, own = self._blocks(layer), name_of(layer.input), name in self._own
-        scales = storable(
-            _best_scales(blocks, self._power(tensor) if own else np.ones(layer.input_channels, "f")), self.scheme
-        )
+    def _round_to_int4(self, name: str) -> BlockWeights:
+        layer, patches = self.layers[name], InputPatches.of(self.layers[name])
+        blocks, tensor, own = self._blocks(layer), name_of(layer.input), name in self._unshared
+        ones = np.ones(layer.input_channels, np.float32)
+        scales = round_scale(_best_scales(blocks, self._power(tensor) if own else ones), self.scheme)
         exact, steps = blocks.reshape(1, len(blocks), -1), scales.repeat(blocks.shape[2], axis=1)[None]
-        with self._reading:
+        with self._moments_lock:
             moments = self.statistics.moments.get(patches.key) if patches and own and self.settings.compensate else None
         if moments is None:
-            return Blocks(np.rint(exact / steps)[0].clip(*_limits(INT4)).astype(np.int8), scales, INT4)
-        shrink = (1 / self._divisors.get(tensor, np.ones(layer.input_channels, "f"))).reshape(moments.total.shape)
+            return BlockWeights(np.rint(exact / steps)[0].clip(*_limits(INT4)).astype(np.int8), scales, INT4)
+        shrink = (1 / self._divisors.get(tensor, ones)).reshape(moments.total.shape)
         second = moments.second(centred=False) * shrink[:, :, None] * shrink[:, None, :]
-        return Blocks(
-            round_compensating(exact, second, moments.rows, 0, _limits(INT4), steps)[0].astype(np.int8), scales, INT4
-        )
+        integers = round_compensating(exact, second, moments.rows, 0, _limits(INT4), steps)
+        return BlockWeights(integers[0].astype(np.int8), scales, INT4)
 
-    def _in_8_bits(self, name: str) -> Blocks:
+    def _round_to_int8(self, name: str) -> BlockWeights:
         blocks = self._blocks(self.layers[name])
-        scales = storable(_covering(blocks, INT8), self.scheme)
-        return Blocks(np.rint(blocks / scales).reshape(len(blocks), -1).astype(np.int8), scales[..., 0], INT8)
+        scales = round_scale(_minmax_scales(blocks, INT8), self.scheme)
+        return BlockWeights(np.rint(blocks / scales).reshape(len(blocks), -1).astype(np.int8), scales[..., 0], INT8)
 
     def emit(self, chosen: Collection[str], part: ir.Model | None = None) -> ir.Model:
-        """A copy with the `chosen` layers in 4 bits, and the others in 8, or in float if it is of a `part`."""
+        """Return a copy with the `chosen` layers in 4 bits. The others are in 8, or in float in a `part`."""
         model = (part or self.model).clone()
         editor = Editor(model)
         for name, layer in find_layers(model).items():
-            if name in chosen or (part is None and name in self._narrow):
-                _write(editor, layer, self._narrow[name] if name in chosen else self._in_8_bits(name))
+            if name in chosen or (part is None and name in self._int4_weights):
+                _write_blocks(editor, layer, self._int4_weights[name] if name in chosen else self._round_to_int8(name))
         if part is None:
-            tables.quantize(model, [table.name for table in self.tables], self.statistics)
-        return tidy(model) if len(self._own) == len(self.layers) else deduplicate(model)
+            embeddings.quantize(model, [table.name for table in self.tables], self.statistics)
+        return tidy(model) if len(self._unshared) == len(self.layers) else deduplicate(model)
 
     def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
         return Session(packed.rewrite(self.emit(chosen, part), gpu=device != "cpu"), device)
 
     def finish(self, chosen: Collection[str]) -> half.Converted:
-        """`emit`, with the remainder in the scheme's float format."""
+        """Return the model of `emit`, with the remainder in the scheme's float format."""
+        model = self.emit(chosen)
         if self.scheme.float_format == FP32:
-            return half.Converted(self.emit(chosen), {})
-        return half.convert(
-            self.emit(chosen), self.scheme.float_format.name, peaks=self.statistics.peaks(self._divisors)
-        )
+            return half.Converted(model, {})
+        return half.convert(model, self.scheme.float_format.name, peaks=self.statistics.peaks(self._divisors))
 
 
-def _write(editor: Editor, layer: Layer, blocks: Blocks) -> None:
-    """As a MatMul by `[inputs, outputs]`, which is the form that ONNX Runtime, OpenVINO and TensorRT all know."""
+def _write_blocks(editor: Editor, layer: Layer, blocks: BlockWeights) -> None:
+    """Rewrite `layer` as a MatMul by `[inputs, outputs]`, the form that ONNX Runtime, OpenVINO and TensorRT know."""
     node, name = layer.node, f"{layer.name}/weight"
     integers = editor.constant(f"{name}/quantized", blocks.integers.T.astype(data_type(blocks.stored).numpy()))
     size = blocks.integers.shape[1] // blocks.scales.shape[1]
-    weight = editor.add(
-        "DequantizeLinear", [integers, editor.constant(f"{name}/scale", blocks.scales.T)], name, axis=0, block_size=size
-    )
+    scales = editor.constant(f"{name}/scale", blocks.scales.T)
+    weight = editor.add("DequantizeLinear", [integers, scales], name, axis=0, block_size=size)
     weight.shape = integers.shape
     if node.op_type == "Gemm":
-        if len(node.inputs) > 2 and node.inputs[2] is not None:
-            editor.follow(node.outputs[0], editor.add("Add", [node.outputs[0], node.inputs[2]], f"{layer.name}/biased"))
-        node.op_type = "MatMul"
-        node.attributes.clear()
-        node.resize_inputs(2)
+        if (bias := operand(node, 2)) is not None:
+            editor.follow(node.outputs[0], editor.add("Add", [node.outputs[0], bias], f"{layer.name}/biased"))
+        set_operator(node, "MatMul", inputs=2)
     node.replace_input_with(1, weight)

@@ -17,18 +17,18 @@ from calibration.graphs.graph import (
     Array,
     Editor,
     activations,
-    attribute,
     constant,
     is_constant,
     name_of,
     operand,
     producer_of,
+    reduction_axes,
 )
-from calibration.graphs.layers import Layer, Slot
+from calibration.graphs.layers import InputSlot, Layer
 from calibration.precisions import UINT8
 from calibration.quantize.scales import step_size
 from calibration.quantize.schemes import PerTensor, Scheme
-from calibration.statistics import Channels, Statistics
+from calibration.statistics import ChannelStats, Statistics
 
 # f(x / s) = f(x) / s for a positive s in each channel.
 _POINTWISE = frozenset({"Relu", "LeakyRelu", "Identity"})
@@ -46,14 +46,13 @@ _POWERS = (
     (1.0, 0.0),
 )
 # And the channels above this quantile of the peaks may be brought down to it.
-_CAP = 0.99
+_CAP_QUANTILE = 0.99
 # The weights' noise is estimated from this many of a layer's outputs.
-_OUTPUTS = 64
+_SAMPLED_OUTPUTS = 64
 # Scaling that cannot be folded away costs a Mul at run time, so it must cut the noise by this factor.
-_WORTH_A_MUL = 1.5
+_MIN_GAIN_FOR_MUL = 1.5
 # Between convolutions it also takes the tensor out of integers, so there the noise must be this share of the power.
-
-_WORTH_FLOATS = 5e-3
+_MIN_NOISE_SHARE = 5e-3
 
 
 @dataclass
@@ -66,12 +65,12 @@ class Equalization:
     restored: dict[str, Array] = field(default_factory=dict)
 
     def divisors(self, tensor: str) -> Array | None:
-        """What the tensor's channels have been divided by when it reaches its Q node."""
+        """Return what the tensor's channels have been divided by when it reaches its Q node."""
         return next((kind[tensor] for kind in (self.folded, self.explicit, self.restored) if tensor in kind), None)
 
 
-def _passed_through(node: ir.Node, axis: int, shapes: Mapping[str, list[int]]) -> list[ir.Value]:
-    """The inputs whose channel scaling `node` hands on to its output."""
+def _scaled_inputs(node: ir.Node, axis: int, shapes: Mapping[str, list[int]]) -> list[ir.Value]:
+    """Return the inputs whose channel scaling `node` passes on to its output."""
     inputs = activations(node)
     if node.domain or len(node.outputs) != 1 or not inputs:
         return []
@@ -84,7 +83,7 @@ def _passed_through(node: ir.Node, axis: int, shapes: Mapping[str, list[int]]) -
     if node.op_type in ("Add", "Sub") and len(inputs) == 2:
         return inputs if len({len(v.shape or ()) for v in inputs}) == 1 else []
     if axis == 1 and node.op_type in ("Flatten", "Reshape", "Squeeze", "ReduceMean", "Resize"):
-        axes = attribute(node, "axes") if operand(node, 1) is None else constant(node.inputs[1])
+        axes = reduction_axes(node)
         if node.op_type == "ReduceMean" and (axes is None or not before or min(a % len(before) for a in axes) < 2):
             return []
         return inputs[:1] if len(before) > 2 and before[:2] == after[:2] else []
@@ -96,7 +95,7 @@ def _is_channel_vector(value: ir.Value | None, count: int, trailing: int) -> boo
     return array is not None and array.size == count and array.shape[-1 - trailing :] == (count, *[1] * trailing)
 
 
-class _Group:
+class _ScalingGroup:
     """Tensors that must be scaled together, with the nodes that write into the group and read out of it."""
 
     def __init__(self, values: list[ir.Value], inner: Collection[ir.Node], axis: int) -> None:
@@ -114,9 +113,9 @@ class _Group:
         usable = [x for x in found if x and self._same_axis(x, x.input) and x.input_channels == count]
         return usable if len(usable) == len(found) and not any(v.is_graph_output() for v in self.values) else None
 
-    def writing_slots(self, by_output: Mapping[str, Layer], count: int) -> list[Layer | Slot] | None:
-        """The layers and constants that can absorb a division of the group's channels, if every writer has some."""
-        slots: list[Layer | Slot] = []
+    def writing_slots(self, by_output: Mapping[str, Layer], count: int) -> list[Layer | InputSlot] | None:
+        """Return the layers and constants that can absorb a division of the channels. None if a writer has none."""
+        slots: list[Layer | InputSlot] = []
         for value in self.writers:
             node, layer = value.producer(), by_output.get(name_of(value))
             trailing = 0 if self.axis == -1 else max(len(value.shape or ()) - 2, 0)
@@ -125,56 +124,50 @@ class _Group:
             elif node is None:
                 return None
             elif (node.op_type, self.axis) in (("LayerNormalization", -1), ("BatchNormalization", 1)):
-                affine = [Slot(node, i) for i in (1, 2) if operand(node, i) is not None]
+                affine = [InputSlot(node, i) for i in (1, 2) if operand(node, i) is not None]
                 if not all(_is_channel_vector(node.inputs[i], count, 0) for _, i in affine):
                     return None
                 slots += affine
             elif node.op_type == "Mul" and any(_is_channel_vector(v, count, trailing) for v in node.inputs):
-                slots.append(Slot(node, int(is_constant(node.inputs[1]))))
+                slots.append(InputSlot(node, int(is_constant(node.inputs[1]))))
             else:
                 return None
         return slots
 
 
-def _groups(model: ir.Model, axis: int, statistics: Statistics, seeds: Collection[str]) -> Iterator[_Group]:
+def _find_groups(model: ir.Model, axis: int, statistics: Statistics, seeds: Collection[str]) -> Iterator[_ScalingGroup]:
     links, inner = nx.Graph(), set()
     values = {name_of(v): v for v in (*model.graph.inputs, *(v for node in model.graph for v in node.outputs))}
     links.add_nodes_from(seeds)
     for node in model.graph:
-        for value in _passed_through(node, axis, statistics.shapes):
+        for value in _scaled_inputs(node, axis, statistics.shapes):
             links.add_edge(name_of(value), name_of(node.outputs[0]))
             inner.add(node)
     order = {name: index for index, name in enumerate(values)}
     components = [sorted(c, key=order.__getitem__) for c in nx.connected_components(links) if not c.isdisjoint(seeds)]
     for names in sorted(components, key=lambda names: order[names[0]]):
-        yield _Group([values[name] for name in names], inner, axis)
-
-
-def mean_squares(channels: Channels) -> Array:
-    channel, values, counts = channels.histogram.points()
-    total = np.bincount(channel, counts * values**2, len(channels.low))
-    return np.asarray(total / max(int(channels.histogram.counts[0].sum()), 1))
+        yield _ScalingGroup([values[name] for name in names], inner, axis)
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """What the noise model needs to know of one layer and its input."""
+class _NoiseModel:
+    """Estimates the quantisation noise in one layer's output."""
 
-    channels: Channels
+    channels: ChannelStats
     power: Array  # (inputs,) the input's mean square
     gain: Array  # (inputs,) the sum of the squared weights that read each
     largest: Array  # (groups, some outputs, inputs) the largest weight over the taps
     weights: float  # how many weights each of those stands for
 
     @classmethod
-    def of(cls, layer: Layer, channels: Channels) -> _Reader:
+    def of(cls, layer: Layer, channels: ChannelStats) -> _NoiseModel:
         matrix = layer.matrix()
-        some = matrix[:, :: max(matrix.shape[1] // _OUTPUTS, 1)]
+        some = matrix[:, :: max(matrix.shape[1] // _SAMPLED_OUTPUTS, 1)]
         weight = matrix.shape[3] * matrix.shape[1] / some.shape[1]
-        return cls(channels, mean_squares(channels), input_gain(matrix), _largest(some), weight)
+        return cls(channels, channels.mean_squares(), input_gain(matrix), _max_over_taps(some), weight)
 
     def noise(self, divisors: Array, scheme: Scheme) -> float:
-        """The output's noise over its power, from rounding the input and the weights."""
+        """Return the output's noise over its power, from rounding the input and the weights."""
         low, high = min((self.channels.low / divisors).min(), 0), max((self.channels.high / divisors).max(), 0)
         step = step_size(low, high, scheme.activations.format)
         from_input = (self.gain * np.minimum(step**2 / 12 * divisors**2, self.power)).sum()
@@ -188,7 +181,7 @@ class _Reader:
         return float((from_input + from_weights) / ((self.gain * self.power).sum() or 1))
 
 
-def _largest(matrix: Array) -> Array:
+def _max_over_taps(matrix: Array) -> Array:
     result = np.abs(matrix[..., 0])
     for tap in range(1, matrix.shape[3]):
         np.maximum(result, np.abs(matrix[..., tap]), out=result)
@@ -199,27 +192,27 @@ def input_gain(matrix: Array) -> Array:
     return np.asarray(np.einsum("goit,goit->gi", matrix, matrix).reshape(-1), np.float64)
 
 
-def _floored(values: Array) -> Array:
-    """A channel that was nearly silent in calibration may not be later, so it is not blown up to full range."""
+def _apply_floor(values: Array) -> Array:
+    """Raise the smallest values: a channel that was nearly silent in calibration must not be scaled to full range."""
     live = values[values > 0]
     return np.maximum(values, np.median(live) / 8) if len(live) else np.ones_like(values)
 
 
-def _joined(peaks: list[Array]) -> Array:
-    return _floored(np.max([peak / (peak.max() or 1) for peak in peaks], axis=0))
+def _merge_peaks(peaks: list[Array]) -> Array:
+    return _apply_floor(np.max([peak / (peak.max() or 1) for peak in peaks], axis=0))
 
 
-def _best_divisors(readers: list[_Reader], scheme: Scheme, worth: float, harm: float = 0) -> Array | None:
-    """Fitted to half of the data and judged on all of it: a rarely active channel's peak is mostly chance."""
+def _best_divisors(readers: list[_NoiseModel], scheme: Scheme, worth: float, harm: float = 0) -> Array | None:
+    """Return divisors fitted to half the data, if they help on all of it: a rarely active channel's peak is chance."""
     half, whole = [r.channels.fitting_peak for r in readers], [r.channels.peak for r in readers]
-    peaks, weights = _joined(half), _floored(np.sqrt(sum(r.gain / (r.gain.sum() or 1) for r in readers)))
+    peaks, weights = _merge_peaks(half), _apply_floor(np.sqrt(sum(r.gain / (r.gain.sum() or 1) for r in readers)))
 
     def noise(divisors: Array) -> float:
         return sum(reader.noise(divisors, scheme) for reader in readers)
 
     def capped(start: Array, seen: list[Array]) -> Array:
-        left = _joined([peak / start for peak in seen])
-        return np.asarray(start * np.maximum(left / np.quantile(left, _CAP), 1), np.float32)
+        left = _merge_peaks([peak / start for peak in seen])
+        return np.asarray(start * np.maximum(left / np.quantile(left, _CAP_QUANTILE), 1), np.float32)
 
     powers = (peaks**first / weights**second for first, second in _POWERS)
     ones = np.ones_like(peaks)
@@ -235,7 +228,7 @@ def scale_inputs(matrix: Array, divisors: Array) -> Array:
 
 
 def readers_of(layers: Mapping[str, Layer], chosen: Collection[str], statistics: Statistics) -> dict[str, list[Layer]]:
-    """The chosen layers, by the tensor that they read."""
+    """Return the chosen layers, by the tensor that they read."""
     readers: dict[str, list[Layer]] = {}
     for layer in layers.values():
         if layer.name in chosen and statistics.channels[name_of(layer.input)].axis == layer.channel_axis:
@@ -262,7 +255,7 @@ def fold_scales(
     for axis in (1, -1):
         seeds = {name for name in readers if statistics.channels[name].axis == axis} - foldable
         # Last group first: a layer's rows are then already scaled by how much each of its outputs matters.
-        for group in reversed(list(_groups(model, axis, statistics, seeds))):
+        for group in reversed(list(_find_groups(model, axis, statistics, seeds))):
             names = list(map(name_of, group.values))
             tensors = [name for name in names if name in readers]
             count = len(statistics.channels[tensors[0]].low)
@@ -284,40 +277,34 @@ def equalize(
     readers = readers_of(layers, chosen, statistics)
 
     def divisors_for(tensors: list[str], worth: float = 1.0, harm: float = 0) -> Array | None:
-        found = [_Reader.of(layer, statistics.channels[name]) for name in tensors for layer in readers[name]]
+        found = [_NoiseModel.of(layer, statistics.channels[name]) for name in tensors for layer in readers[name]]
         return _best_divisors(found, scheme, worth, harm)
 
     folded, foldable = fold_scales(model, layers, readers, statistics, divisors_for)
     result = Equalization(folded)
     for name in [name for name in readers if name not in foldable]:
         costly = statistics.channels[name].axis == 1 and not scheme.fuses_activations
-        if (divisors := divisors_for([name], _WORTH_A_MUL, _WORTH_FLOATS if costly else 0)) is not None:
+        if (divisors := divisors_for([name], _MIN_GAIN_FOR_MUL, _MIN_NOISE_SHARE if costly else 0)) is not None:
             result.explicit[name] = divisors
     return result
 
 
-def output_divisors(channels: Channels, floor: float, importance: Array) -> Array | None:
-    """For a convolution's output that only an activation reads: each channel's peak, if one scale would do harm."""
+def output_divisors(channels: ChannelStats, floor: float, importance: Array) -> Array | None:
+    """Return each channel's peak, if one scale would harm this convolution output, which only an activation reads."""
     low, high = np.clip(channels.low, floor, 0), np.maximum(channels.high, 0)
-    peaks = _floored(np.maximum(high, -low))
+    peaks = _apply_floor(np.maximum(high, -low))
 
     def noise(divisors: Array) -> float:
         step = ((high / divisors).max() - (low / divisors).min()) / UINT8.largest
         return float(importance @ (step * divisors) ** 2 / 12)
 
     channel, values, counts = channels.histogram.points()
-    power = (
-        (importance[channel] * counts) @ np.maximum(values, 0) ** 2 / max(int(channels.histogram.counts[0].sum()), 1)
-    )
-    before = noise(np.ones_like(peaks))
-    return (
-        (peaks / peaks.max()).astype(np.float32)
-        if before > max(_WORTH_A_MUL * noise(peaks), _WORTH_FLOATS * power)
-        else None
-    )
+    power = (importance[channel] * counts) @ np.maximum(values, 0) ** 2 / channels.histogram.sampled
+    harmful = noise(np.ones_like(peaks)) > max(_MIN_GAIN_FOR_MUL * noise(peaks), _MIN_NOISE_SHARE * power)
+    return (peaks / peaks.max()).astype(np.float32) if harmful else None
 
 
-def _fold(editor: Editor, readers: list[Layer], slots: list[Layer | Slot], divisors: Array) -> None:
+def _fold(editor: Editor, readers: list[Layer], slots: list[Layer | InputSlot], divisors: Array) -> None:
     """Divide what `slots` write by `divisors`, and multiply the weights of `readers` to match, in place."""
     for layer in readers:
         layer.set_matrix(editor, scale_inputs(layer.matrix(), divisors))

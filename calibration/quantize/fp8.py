@@ -8,19 +8,11 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import (
-    Editor,
-    constant,
-    data_input,
-    name_of,
-    producer_of,
-    raise_opset,
-    sole_consumer,
-    tidy,
-)
+from calibration.graphs.graph import Editor, constant, data_input, name_of, raise_opset, sole_consumer, tidy
 from calibration.precisions import Precision
 from calibration.quantize.int8 import Quantizer, Settings
 from calibration.quantize.schemes import FP8_SCHEME
+from calibration.rewrites.pairs import quantizer_of
 from calibration.statistics import Statistics
 
 OPSET = 19
@@ -30,13 +22,9 @@ def _scale_queries_first(model: ir.Model) -> ir.Model:
     """Move a constant factor on attention's scores ahead of the queries' Q node, in place. They round as before."""
     editor = Editor(model)
     for node in [node for node in model.graph if node.op_type == "MatMul"]:
-        dequantizer, scaling = (
-            producer_of(node.inputs[0], "DequantizeLinear"),
-            sole_consumer(node.outputs[0], "Mul", "Div"),
-        )
-        quantizer = dequantizer and producer_of(dequantizer.inputs[0], "QuantizeLinear")
-        keys = producer_of(node.inputs[1], "DequantizeLinear")
-        if not (quantizer and dequantizer and scaling and keys and producer_of(keys.inputs[0], "QuantizeLinear")):
+        quantizer, dequantizer = quantizer_of(node.inputs[0]), data_input(node).producer()
+        scaling = sole_consumer(node.outputs[0], "Mul", "Div")
+        if not (quantizer and dequantizer and scaling and quantizer_of(node.inputs[1])):
             continue
         given, scale = constant(scaling.inputs[1]), constant(quantizer.inputs[1])
         if given is None or scale is None or given.size != 1 or given.item() <= 0 or len(dequantizer.successors()) > 1:
@@ -67,11 +55,10 @@ class Fp8Quantizer(Quantizer):
         attention: bool,
     ) -> None:
         model = raise_opset(model, OPSET)
-        chances = {name_of(node.outputs[0]): 1.0 for node in model.graph if node.op_type == "Softmax"}
-        settings = Settings(method="minmax", equalize=False, exclude=exclude, ranges=chances)
-        super().__init__(
-            model, statistics, replace(FP8_SCHEME, float_format=float_format, attention=attention), settings
-        )
+        probabilities = {name_of(node.outputs[0]): 1.0 for node in model.graph if node.op_type == "Softmax"}
+        settings = Settings(method="minmax", equalize=False, exclude=exclude, ranges=probabilities)
+        scheme = replace(FP8_SCHEME, float_format=float_format, attention=attention)
+        super().__init__(model, statistics, scheme, settings)
 
     def emit(self, chosen: Collection[str], part: ir.Model | None = None) -> ir.Model:
         return _scale_queries_first(super().emit(chosen, part))

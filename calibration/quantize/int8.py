@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -18,34 +17,35 @@ from calibration import GraphError, half
 from calibration.graphs.activations import activation_of
 from calibration.graphs.cost import macs
 from calibration.graphs.graph import Array, activations, deduplicate, matches, name_of, raise_opset, sole_consumer, tidy
-from calibration.graphs.layers import Layer, find_layers
+from calibration.graphs.layers import Layer, find_layers, layers_sharing_weights
 from calibration.graphs.session import Session
 from calibration.graphs.tables import find_tables
 from calibration.precisions import FP32
-from calibration.quantize import speed, tables
+from calibration.quantize import embeddings, kernel_speed
 from calibration.quantize.equalize import Equalization, equalize, input_gain, output_divisors, scale_inputs
 from calibration.quantize.placement import (
-    Placement,
-    activated,
+    QdqPlacement,
+    after_fused_relu,
     in_attention,
+    kernel_output,
     multiplies_activations,
     place,
-    unprofitable,
-    unsupported,
-    written_by,
+    unprofitable_layers,
+    why_unsupported,
 )
-from calibration.quantize.qdq import Writer, check_writable, shield_float_layers
-from calibration.quantize.scales import Distribution, Grid, choose_range
+from calibration.quantize.qdq import QdqWriter, check_writable, shield_float_layers
+from calibration.quantize.scales import Distribution, QuantGrid, choose_range
 from calibration.quantize.schemes import SCHEMES, Scheme
 from calibration.quantize.weights import QuantizedWeights, quantize_weights
 from calibration.rewrites import packed
-from calibration.statistics import Needs, Patches, Statistics
+from calibration.statistics import InputPatches, RequiredStats, Statistics
 
 # An error in a channel of their input is one in the same channel of their output.
-_PASSING = frozenset({"Relu", "Clip", "Add", "MaxPool", "HardSwish", "Gelu", "Mul"})
+_CHANNELWISE = frozenset({"Relu", "Clip", "Add", "MaxPool", "HardSwish", "Gelu", "Mul"})
 # Dynamic quantisation is slower and makes a sample's result depend on its batch, so it must halve the noise power.
-_WORTH_DYNAMIC = 1.41
-_MOST_SLOW = 0.8
+_MIN_DYNAMIC_GAIN = 1.41
+# Slow layers go back to float only while they are at most this share of the chosen compute.
+_MAX_SLOW_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -63,18 +63,18 @@ class Settings:
     ranges: Mapping[str, float] = field(default_factory=dict)
 
 
-def needs(model: ir.Model) -> Needs:
-    """All that any scheme, method or choice of layers can ask about `model`."""
+def needs(model: ir.Model) -> RequiredStats:
+    """Ask for all that any scheme, method or choice of layers can need to know about `model`."""
     layers = find_layers(model)
     everything = layers.keys() | {name_of(node) for node in model.graph if multiplies_activations(node)}
-    result = Needs(moments=frozenset(patches for layer in layers.values() if (patches := Patches.of(layer))))
-    result |= tables.needs(model)
+    result = RequiredStats(moments=frozenset(filter(None, map(InputPatches.of, layers.values()))))
+    result |= embeddings.needs(model)
     for scheme in SCHEMES.values():
-        result |= Needs(histograms=place(model, scheme, everything).axes)
+        result |= RequiredStats(histograms=place(model, scheme, everything).axes)
     # Leaving a layer in float can change which operand of an Add is the skip.
     adds = [node for node in model.graph if node.op_type == "Add" and len(activations(node)) == 2]
     spatial = [n for n in adds if any(result.histograms.get(name_of(v)) == 1 for v in n.inputs)]
-    return result | Needs(histograms={name_of(v): 1 for node in spatial for v in node.inputs})
+    return result | RequiredStats(histograms={name_of(v): 1 for node in spatial for v in node.inputs})
 
 
 class Quantizer:
@@ -89,42 +89,40 @@ class Quantizer:
         self.layers = find_layers(self.model)
         self.costs = macs(self.model, statistics.shapes)
         self._excluded = {name_of(node) for node in self.model.graph if matches(node, settings.exclude)}
-        self.tables = tables.large(self.model, self._excluded) if scheme.tables else []
+        self.tables = embeddings.large_tables(self.model, self._excluded) if scheme.tables else []
         # Why each compute node that stays in float does.
         self.kept_in_float = self._reasons_for_float()
         self.chosen = [name for name in self.costs if name not in self.kept_in_float]
         for head in (head for table in self.tables for head in table.heads):
             del self.kept_in_float[name_of(head)]
         self.equalization = Equalization()
-        products = [name for name in self.chosen if name in self.layers and not self.layers[name].convolves]
+        products = [name for name in self.chosen if name in self.layers and not self.layers[name].is_conv]
         self.dynamic = set(products) if scheme.dynamic and settings.mode == "dynamic" else set()
         self._values = ir.convenience.create_value_mapping(self.model.graph)
+        unobserved = {name_of(n) for n in self.model.graph if not self._is_observed(kernel_output(n, scheme))}
         # The nodes that are not to be integer kernels between layers.
-        self._apart = self._excluded | {
-            name_of(n) for n in self.model.graph if not self._observed(written_by(n, scheme))
-        }
-        readers = Counter(layer.node.inputs[1] for layer in self.layers.values())
+        self._float_nodes = self._excluded | unobserved
         # Weights that several layers read are stored once, so they are fitted to none of them.
-        self._sharing = {name for name, layer in self.layers.items() if readers[layer.node.inputs[1]] > 1}
+        self._sharing = layers_sharing_weights(self.layers)
         if settings.equalize:
             self._equalize()
         self._importance = self._weigh_channels()
         if settings.equalize and scheme.integers_only:
-            self._even_outputs()
-        self._leave_slow_layers()
-        self._grids: dict[tuple[tuple[str, ...], tuple[bool, ...]], Grid] = {}
-        self._reading = Lock()
+            self._equalize_outputs()
+        self._drop_slow_layers()
+        self._grids: dict[tuple[tuple[str, ...], tuple[bool, ...]], QuantGrid] = {}
+        self._moments_lock = Lock()
         # Dynamic layers too have a grid here, which says how coarse their input is.
-        grids = self.grids(place(self.model, scheme, self.chosen, self._apart))
+        grids = self._choose_grids(place(self.model, scheme, self.chosen, self._float_nodes))
         if scheme.dynamic and settings.mode == "auto" and not settings.ranges:
-            self.dynamic = {name for name in products if self._varies(name_of(self.layers[name].input), grids)}
+            self.dynamic = {name for name in products if self._prefers_dynamic(name_of(self.layers[name].input), grids)}
         layers = [self.layers[name] for name in self.chosen if name in self.layers]
         # One BLAS thread for each layer makes the result the same on any number of cores.
         with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             rounded = pool.map(lambda layer: self._round(layer, grids[name_of(layer.input)]), layers)
             self._weights = {layer.name: weights for layer, weights in zip(layers, rounded, strict=True)}
 
-    def _observed(self, value: ir.Value) -> bool:
+    def _is_observed(self, value: ir.Value) -> bool:
         channels = self.statistics.channels.get(name_of(value))
         return channels is not None and bool(np.isfinite(channels.peak).all())
 
@@ -136,38 +134,37 @@ class Quantizer:
         for (node, _), tensor in self._place(self.chosen).edges.items():
             if node not in own:
                 explicit.pop(tensor, None)
-        self._apart |= {name_of(self._values[name].producer()) for name in explicit}
+        self._float_nodes |= {name_of(self._values[name].producer()) for name in explicit}
         for name in self._place(self.chosen).outputs:
             explicit.pop(name, None)
 
-    def _even_outputs(self) -> None:
+    def _equalize_outputs(self) -> None:
         for name in self.chosen:
             layer = self.layers.get(name)
-            found = activation_of(layer.output) if layer and layer.convolves and name not in self._sharing else None
-            if found is None or activated(found.input) is not found.input:
+            found = activation_of(layer.output) if layer and layer.is_conv and name not in self._sharing else None
+            if found is None or after_fused_relu(found.input) is not found.input:
                 continue
             tensor, channels = name_of(found.input), self.statistics.channels[name_of(found.input)]
             importance = self._importance_of(tensor)
             if (divisors := output_divisors(channels, found.flat_below, importance)) is not None:
                 self.equalization.restored[tensor] = divisors
                 self._importance[tensor] = importance * divisors**2
-                self._apart.add(name_of(found.nodes[-1]))
+                self._float_nodes.add(name_of(found.nodes[-1]))
 
-    def _leave_slow_layers(self) -> None:
+    def _drop_slow_layers(self) -> None:
         if self.scheme.times is None:
             return
-        convolutions = {name for name in self.chosen if name in self.layers and self.layers[name].convolves}
-        found = speed.slower(
-            self.model, self._place(self.chosen), convolutions, self.costs, self.statistics.shapes, self.scheme.times
-        )
+        convolutions = {name for name in self.chosen if name in self.layers and self.layers[name].is_conv}
+        placement, shapes = self._place(self.chosen), self.statistics.shapes
+        found = kernel_speed.faster_in_float(self.model, placement, convolutions, self.costs, shapes, self.scheme.times)
         slow = [name for name in found if not matches(self.layers[name].node, self.settings.include)]
         # With next to nothing left in integers, the model would be neither faster nor smaller.
-        if sum(self.costs[name] for name in slow) <= _MOST_SLOW * sum(self.costs[name] for name in self.chosen):
+        if sum(self.costs[name] for name in slow) <= _MAX_SLOW_SHARE * sum(self.costs[name] for name in self.chosen):
             self.kept_in_float |= dict.fromkeys(slow, "faster in float on this target")
             self.chosen = [name for name in self.chosen if name not in slow]
 
     def _reasons_for_float(self) -> dict[str, str]:
-        disfavoured = unprofitable(self.layers, self.scheme, self.costs)
+        disfavoured = unprofitable_layers(self.layers, self.scheme, self.costs)
         reasons: dict[str, str | None] = {}
         tied = {head for table in find_tables(self.model) for head in table.heads}
         for node in self.model.graph.all_nodes():
@@ -186,31 +183,31 @@ class Quantizer:
             elif layer is None and not (forced or (self.scheme.attention and in_attention(node))):
                 reasons[name] = "a product of two activations"
             else:
-                reason = unsupported(layer, self.scheme) if layer else None
-                reasons[name] = reason or (None if forced else disfavoured.get(name)) or self._unobserved(node)
+                reason = why_unsupported(layer, self.scheme) if layer else None
+                reasons[name] = reason or (None if forced else disfavoured.get(name)) or self._why_unobserved(node)
         return {name: reason for name, reason in reasons.items() if reason}
 
-    def _unobserved(self, node: ir.Node) -> str | None:
+    def _why_unobserved(self, node: ir.Node) -> str | None:
         writes = self.scheme.integers_only and node.op_type == "Conv"
-        for value in activations(node) + ([activated(node.outputs[0])] if writes else []):
+        for value in activations(node) + ([after_fused_relu(node.outputs[0])] if writes else []):
             if value.name not in self.statistics.channels:
                 return f"there are no statistics for {value.name}"
-            if not self._observed(value):
+            if not self._is_observed(value):
                 return f"{value.name} was not finite during calibration"
         return None
 
-    def _varies(self, tensor: str, grids: Mapping[str, Grid]) -> bool:
+    def _prefers_dynamic(self, tensor: str, grids: Mapping[str, QuantGrid]) -> bool:
         """Whether a typical batch spans so much less than the fixed range that finding its own is worth the time."""
         channels, divisors = self.statistics.channels[tensor], self._divisors(tensor)
         before, after = (max((channels.high / d).max(), 0) - min((channels.low / d).min(), 0) for d in (1, divisors))
         typical = np.sqrt(channels.spans / max(self.statistics.batches, 1)) * after / (before or 1)
-        return bool(0 < typical * _WORTH_DYNAMIC < (grids[tensor].format.levels - 1) * grids[tensor].scale)
+        return bool(0 < typical * _MIN_DYNAMIC_GAIN < (grids[tensor].format.levels - 1) * grids[tensor].scale)
 
-    def _place(self, chosen: Collection[str]) -> Placement:
-        return place(self.model, self.scheme, {n for n in chosen if n not in self.dynamic}, self._apart)
+    def _place(self, chosen: Collection[str]) -> QdqPlacement:
+        return place(self.model, self.scheme, {n for n in chosen if n not in self.dynamic}, self._float_nodes)
 
     def _divisors(self, name: str) -> Array:
-        """What the tensor's channels have been divided by when it reaches its Q node."""
+        """Return what the tensor's channels have been divided by when it reaches its Q node."""
         count = len(self.statistics.channels[name].low)
         divisors = self.equalization.divisors(name)
         return np.ones(count, np.float32) if divisors is None or len(divisors) != count else divisors
@@ -220,14 +217,14 @@ class Quantizer:
         return layer.matrix() if explicit is None else scale_inputs(layer.matrix(), explicit)
 
     def _weigh_channels(self) -> dict[str, Array]:
-        """How strongly the layers downstream read each channel of each tensor."""
+        """Return how strongly the layers downstream read each channel of each tensor."""
         importance: dict[str, Array] = {}
         for node in reversed(self.model.graph):
             layer = self.layers.get(name_of(node))
             if layer is not None:
                 gain = input_gain(self._matrix(layer))
                 gain /= gain.mean() or 1
-            elif node.op_type in _PASSING and node.outputs[0].name in importance:
+            elif node.op_type in _CHANNELWISE and node.outputs[0].name in importance:
                 gain = importance[name_of(node.outputs[0])]
                 if (divisors := self.equalization.explicit.get(name_of(node.outputs[0]))) is not None:
                     gain = gain / divisors**2
@@ -238,8 +235,8 @@ class Quantizer:
                 importance[name] = gain + before if before is not None and before.shape == gain.shape else gain
         return importance
 
-    def _floor(self, name: str, placement: Placement) -> Array | None:
-        """For each channel, the value below which the one reader of the quantised tensor gives the same result."""
+    def _floor(self, name: str, placement: QdqPlacement) -> Array | None:
+        """Return each channel's value below which the only reader of the quantised tensor gives the same result."""
         value, channels = self._values[name], self.statistics.channels
         readers = [n for n, i in value.uses() if name in placement.outputs or (name_of(n), i) in placement.edges]
         if name in placement.outputs and (found := activation_of(value)):
@@ -260,7 +257,7 @@ class Quantizer:
     def _distribution(self, name: str, floor: Array | None) -> Distribution:
         return Distribution.of(self.statistics.channels[name], self._divisors(name), self._importance_of(name), floor)
 
-    def grids(self, placement: Placement) -> dict[str, Grid]:
+    def _choose_grids(self, placement: QdqPlacement) -> dict[str, QuantGrid]:
         settings = self.settings
         result = {}
         for group in placement.scale_groups():
@@ -273,15 +270,15 @@ class Quantizer:
                     high = max(given)
                     low = -high if any(self.statistics.channels[name].low.min() < 0 for name in group) else 0.0
                 else:
-                    data = Distribution.joined(list(map(self._distribution, group, floors)))
+                    data = Distribution.concatenate(list(map(self._distribution, group, floors)))
                     low, high = choose_range(data, settings.method, self.scheme.activations.format, settings.percentile)
-                self._grids[key] = Grid.covering(low, high, self.scheme)
+                self._grids[key] = QuantGrid.covering(low, high, self.scheme)
             result.update(dict.fromkeys(group, self._grids[key]))
         return result
 
-    def _round(self, layer: Layer, grid: Grid) -> QuantizedWeights:
-        patches, name = Patches.of(layer), name_of(layer.input)
-        with self._reading:
+    def _round(self, layer: Layer, grid: QuantGrid) -> QuantizedWeights:
+        patches, name = InputPatches.of(layer), name_of(layer.input)
+        with self._moments_lock:
             moments = self.statistics.moments.get(patches.key) if patches else None
         divisors = self.equalization.divisors(name)
         return quantize_weights(
@@ -296,37 +293,37 @@ class Quantizer:
         )
 
     def histograms(self, chosen: Collection[str]) -> Iterator[dict[str, Any]]:
-        """Each quantised tensor as its Q node sees it."""
+        """Yield a summary of each quantised tensor, as its Q node sees it."""
         placement = self._place(chosen)
-        for name, grid in self.grids(placement).items():
+        for name, grid in self._choose_grids(placement).items():
             yield {"tensor": name} | self._distribution(name, self._floor(name, placement)).summary(grid)
 
     def emit(self, chosen: Collection[str], part: ir.Model | None = None) -> ir.Model:
-        """A copy of the model, or of a `part` cut from it, with the `chosen` nodes in INT8 and the rest in FP32."""
+        """Return a copy of the model, or of a `part` of it, with the `chosen` nodes in INT8 and the rest in FP32."""
         model = (part or self.model).clone()
         placement = self._place(chosen)
-        grids = self.grids(placement)
-        writer = Writer(model, self.scheme, self.equalization)
+        grids = self._choose_grids(placement)
+        writer = QdqWriter(model, self.scheme, self.equalization)
         layers = [layer for name, layer in find_layers(model).items() if name in chosen]
         inputs = {layer.name: name_of(layer.input) for layer in layers}
-        writer.activations(placement, grids)
+        writer.write_activations(placement, grids)
         for layer in layers:
             if layer.name in self.dynamic:
-                writer.dynamic(layer, self._weights[layer.name])
+                writer.write_dynamic(layer, self._weights[layer.name])
             else:
                 scale = grids[inputs[layer.name]].scale if self.scheme.integers_only else None
-                writer.weights(layer, self._weights[layer.name], scale)
+                writer.write_weights(layer, self._weights[layer.name], scale)
         if part is None:
-            tables.quantize(model, [table.name for table in self.tables], self.statistics)
+            embeddings.quantize(model, [table.name for table in self.tables], self.statistics)
         return deduplicate(model) if self._sharing else tidy(model)
 
     def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
-        """Runs `emit`'s model: with real integer kernels where they are the target's, and else in simulation."""
+        """Return a session of `emit`'s model: with real integer kernels if they are the target's, else simulated."""
         model = shield_float_layers(packed.rewrite(self.emit(chosen, part)))
         return Session(model, device, simulate=not self.scheme.integers_only)
 
     def finish(self, chosen: Collection[str]) -> half.Converted:
-        """`emit`, with the remainder in the scheme's float format."""
+        """Return the model of `emit`, with the remainder in the scheme's float format."""
         model = self.emit(chosen)
         if self.scheme.float_format == FP32:
             return half.Converted(model, {})

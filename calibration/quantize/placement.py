@@ -25,15 +25,15 @@ from calibration.precisions import FP8
 from calibration.quantize.schemes import Scheme
 
 # Layers that INT8 suits badly stay in float while together they are no more than this share of the compute.
-_NEGLIGIBLE = 0.02
+_NEGLIGIBLE_SHARE = 0.02
 # The same for last convolutions that give boxes and scores side by side, which no one scale suits.
-_PREDICTORS = 0.25
+_PREDICTOR_SHARE = 0.25
 _AVERAGES = frozenset({"AveragePool", "GlobalAveragePool"})
 
 
 @dataclass
-class Placement:
-    """By name, so that it holds for any copy of the model."""
+class QdqPlacement:
+    """Where the Q/DQ pairs go. It holds names only, so it applies to any copy of the model."""
 
     # Inputs, as (node, index), that read a dequantised tensor.
     edges: dict[tuple[str, int], str] = field(default_factory=dict)
@@ -45,16 +45,16 @@ class Placement:
     # Tensors whose SiLU or HardSwish is computed in integers.
     gated: set[str] = field(default_factory=set)
 
-    def read(self, node: ir.Node, index: int, axis: int | None) -> None:
+    def add_input(self, node: ir.Node, index: int, axis: int | None) -> None:
         self.edges[name_of(node), index] = name = name_of(node.inputs[index])
         self.axes.setdefault(name, axis)
 
-    def write(self, value: ir.Value) -> None:
+    def add_output(self, value: ir.Value) -> None:
         self.outputs.add(name_of(value))
         self.axes.setdefault(name_of(value), 1)
 
     def scale_groups(self) -> list[tuple[str, ...]]:
-        """The quantised tensors, grouped by those that must have one scale."""
+        """Return the quantised tensors, in groups that must have one scale."""
         links = nx.Graph(self.shared)
         links.add_nodes_from(self.axes)
         groups = (tuple(sorted(group & self.axes.keys())) for group in nx.connected_components(links))
@@ -75,8 +75,8 @@ def in_attention(node: ir.Node) -> bool:
     return bool(sole_consumer(scores, "Softmax") or producer_of(weights, "Softmax"))
 
 
-def unsupported(layer: Layer, scheme: Scheme) -> str | None:
-    """Why the runtime has no integer kernel for `layer`."""
+def why_unsupported(layer: Layer, scheme: Scheme) -> str | None:
+    """Return why the runtime has no integer kernel for `layer`, or None if it has one."""
     if layer.node.op_type not in scheme.operators:
         return f"the target has no {scheme.weights.format.name.upper()} {layer.node.op_type}"
     if scheme.weights.format == FP8 and (layer.groups > 1 or layer.input_channels % 16 or layer.output_channels % 16):
@@ -86,12 +86,12 @@ def unsupported(layer: Layer, scheme: Scheme) -> str | None:
     return None
 
 
-def unprofitable(layers: Mapping[str, Layer], scheme: Scheme, costs: Mapping[str, int]) -> dict[str, str]:
-    """Layers that could be INT8 and are better off in float, with the reason."""
+def unprofitable_layers(layers: Mapping[str, Layer], scheme: Scheme, costs: Mapping[str, int]) -> dict[str, str]:
+    """Return the layers that could be INT8 but are better off in float, each with the reason."""
     reasons = {}
     for name, layer in layers.items():
         inputs, outputs = layer.input_channels, layer.output_channels
-        stem = layer.convolves and inputs <= 4 and outputs >= scheme.min_channels
+        stem = layer.is_conv and inputs <= 4 and outputs >= scheme.min_channels
         if min(inputs, outputs) < scheme.min_channels and not stem:
             reasons[name] = f"fewer than {scheme.min_channels} channels"
 
@@ -100,18 +100,18 @@ def unprofitable(layers: Mapping[str, Layer], scheme: Scheme, costs: Mapping[str
             reasons.update(dict.fromkeys(names - reasons.keys(), why))
 
     if not scheme.integer_outputs:
-        vectors = [n for n, layer in layers.items() if not layer.convolves and len(layer.input.shape or ()) == 2]
-        leave(vectors, _NEGLIGIBLE, "a matrix-vector product")
+        vectors = [n for n, layer in layers.items() if not layer.is_conv and len(layer.input.shape or ()) == 2]
+        leave(vectors, _NEGLIGIBLE_SHARE, "a matrix-vector product")
     elif not scheme.fuses_activations:
-        heads = [name for name, layer in layers.items() if layer.convolves and _is_head(layer)]
+        heads = [name for name, layer in layers.items() if layer.is_conv and _is_head(layer)]
         why = "its output would reach the model's output in 8 bits"
-        leave(heads, _NEGLIGIBLE, why)
-        leave([name for name in heads if _predicts(layers[name])], _PREDICTORS, why)
+        leave(heads, _NEGLIGIBLE_SHARE, why)
+        leave([name for name in heads if _is_predictor(layers[name])], _PREDICTOR_SHARE, why)
     return reasons
 
 
-def _predicts(layer: Layer) -> bool:
-    """Whether its output is taken as it is, or as probabilities, and is not one more map of features."""
+def _is_predictor(layer: Layer) -> bool:
+    """Whether the layer's output is a prediction, raw or as probabilities, and not one more map of features."""
     found = activation_of(layer.output)
     if found is not None:
         return found.nodes[-1].op_type == "Sigmoid"
@@ -130,8 +130,8 @@ def _is_head(layer: Layer) -> bool:
     return False
 
 
-def activated(value: ir.Value) -> ir.Value:
-    """`value` after the ReLU or Clip that a runtime folds into the quantisation of an integer kernel's output."""
+def after_fused_relu(value: ir.Value) -> ir.Value:
+    """Return `value` after the ReLU or Clip that a runtime folds into the quantisation of a kernel's output."""
     node = sole_consumer(value, "Relu", "Clip")
     if node is None or node.inputs[0] is not value:
         return value
@@ -149,20 +149,20 @@ def _keeps_values(node: ir.Node) -> bool:
     return node.op_type == "MaxPool" and len(node.outputs) == 1
 
 
-def place(model: ir.Model, scheme: Scheme, chosen: Collection[str], excluded: Collection[str] = ()) -> Placement:
-    """Q/DQ for the `chosen` layers and MatMuls, and for what joins them, unless that is named in `excluded`."""
-    placement = Placement()
+def place(model: ir.Model, scheme: Scheme, chosen: Collection[str], excluded: Collection[str] = ()) -> QdqPlacement:
+    """Place Q/DQ for the `chosen` layers and MatMuls, and for the nodes between them that are not `excluded`."""
+    placement = QdqPlacement()
     convolutions = []
     for node in model.graph:
         if node.name not in chosen:
             continue
         if layer := as_layer(node):
-            placement.read(node, 0, layer.channel_axis)
-            if layer.convolves:
+            placement.add_input(node, 0, layer.channel_axis)
+            if layer.is_conv:
                 convolutions.append(node)
         else:
-            placement.read(node, 0, None)
-            placement.read(node, 1, None)
+            placement.add_input(node, 0, None)
+            placement.add_input(node, 1, None)
     candidates = [node for node in model.graph if node.name not in excluded and not node.domain]
     if scheme.integer_outputs:
         _join_integer_kernels(placement, scheme, convolutions, candidates)
@@ -171,35 +171,35 @@ def place(model: ir.Model, scheme: Scheme, chosen: Collection[str], excluded: Co
     return placement
 
 
-def written_by(node: ir.Node, scheme: Scheme) -> ir.Value:
-    """The tensor that the node's integer kernel writes, with what the runtime fuses into it."""
+def kernel_output(node: ir.Node, scheme: Scheme) -> ir.Value:
+    """Return the tensor that the node's integer kernel writes, after what the runtime fuses into it."""
     value = node.outputs[0]
     if _keeps_values(node):
         return value
     if scheme.fuses_activations and (found := activation_of(value)):
         return found.output
-    return activated(value)
+    return after_fused_relu(value)
 
 
 def _join_integer_kernels(
-    placement: Placement, scheme: Scheme, convolutions: list[ir.Node], nodes: list[ir.Node]
+    placement: QdqPlacement, scheme: Scheme, convolutions: list[ir.Node], nodes: list[ir.Node]
 ) -> None:
     """Keep tensors in integers from one convolution to the next."""
     joints = [n for n in nodes if n.op_type in {"Add", "Concat"} | _AVERAGES or _keeps_values(n)]
     wanted, allowed = set(placement.axes), set(nodes)
     for node in reversed(joints):
-        if written_by(node, scheme).name in wanted or node.op_type == "Add":
+        if kernel_output(node, scheme).name in wanted or node.op_type == "Add":
             wanted.update(map(name_of, _data_inputs(node)))
     for node in convolutions:
-        output = written_by(node, scheme)
+        output = kernel_output(node, scheme)
         if not scheme.fuses_activations or (output.name in wanted and output.producer() in allowed):
-            placement.write(output)
+            placement.add_output(output)
         found = activation_of(output) if scheme.integer_gates else None
         if found and found.gate and found.output.name in wanted and found.nodes[-1] in allowed:
             placement.gated.add(name_of(output))
-            placement.write(found.output)
+            placement.add_output(found.output)
     for node in joints:
-        inputs, output = _data_inputs(node), written_by(node, scheme)
+        inputs, output = _data_inputs(node), kernel_output(node, scheme)
         names = list(map(name_of, inputs))
         if not any(name in placement.outputs for name in names) or any(placement.axes.get(n) != 1 for n in names):
             continue
@@ -207,8 +207,8 @@ def _join_integer_kernels(
         if output.is_graph_output() or not (output.name in wanted or node.op_type == "Add"):
             continue
         for index in range(len(inputs)):
-            placement.read(node, index, 1)
-        placement.write(output)
+            placement.add_input(node, index, 1)
+        placement.add_output(output)
         # OpenVINO joins tensors without rounding them again only if they have one scale.
         if _keeps_values(node) or (node.op_type == "Concat" and scheme.fuses_activations):
             placement.shared += [(name, name_of(output)) for name in names]
@@ -218,8 +218,8 @@ def _data_inputs(node: ir.Node) -> list[ir.Value]:
     return [data_input(node, i) for i in range(len(node.inputs) if node.op_type in ("Add", "Concat") else 1)]
 
 
-def _join_fused_kernels(placement: Placement, convolutions: list[ir.Node], nodes: Iterable[ir.Node]) -> None:
-    """TensorRT folds an Add and an activation into the convolution before them, and moves Q up through the rest."""
+def _join_fused_kernels(placement: QdqPlacement, convolutions: list[ir.Node], nodes: Iterable[ir.Node]) -> None:
+    """Place Q/DQ for TensorRT, which folds an Add and an activation into a Conv, and moves Q up through the rest."""
     fused = {node.outputs[0] for node in convolutions}
     depth: dict[ir.Value | None, int] = {}
     residuals = set()
@@ -229,9 +229,9 @@ def _join_fused_kernels(placement: Placement, convolutions: list[ir.Node], nodes
         if node.op_type == "Add" and len(activations(node)) == 2:
             mains = [i for i, v in enumerate(activations(node)) if v in fused and sole_consumer(v, "Add")]
             if mains and len({len(v.shape or ()) for v in activations(node)}) == 1:
-                placement.read(node, 1 - max(mains, key=lambda i: depth.get(node.inputs[i], 0)), 1)
-                residuals.add(activated(node.outputs[0]))
+                placement.add_input(node, 1 - max(mains, key=lambda i: depth.get(node.inputs[i], 0)), 1)
+                residuals.add(after_fused_relu(node.outputs[0]))
         elif node.op_type in _AVERAGES and node.inputs[0] in residuals:
-            placement.read(node, 0, 1)
+            placement.add_input(node, 0, 1)
         elif node.op_type == "Concat" or _keeps_values(node):
             placement.shared += [(name_of(value), name_of(node.outputs[0])) for value in _data_inputs(node)]

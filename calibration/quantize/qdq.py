@@ -9,28 +9,24 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration import GraphError
-from calibration.graphs.activations import Activation, activation_of, ramp
+from calibration.graphs.activations import Activation, activation_of, ramp_limits
 from calibration.graphs.graph import Array, Editor, data_input, is_constant, name_of, operand, producer_of, tidy
 from calibration.graphs.layers import Layer, as_layer
 from calibration.graphs.precision import data_type
 from calibration.precisions import FP8, INT8, UINT8
 from calibration.quantize.equalize import Equalization
-from calibration.quantize.placement import Placement
-from calibration.quantize.scales import Grid
-from calibration.quantize.schemes import PerBlock, PerTensor, Scheme
+from calibration.quantize.placement import QdqPlacement
+from calibration.quantize.scales import QuantGrid
+from calibration.quantize.schemes import Encoding, PerBlock, PerTensor, Scheme
 from calibration.quantize.weights import QuantizedWeights
 
 
 def check_writable(scheme: Scheme) -> None:
-    """Raise GraphError if `scheme` has a format or a granularity that `Writer` cannot write."""
+    """Raise GraphError if `scheme` has a format or a granularity that `QdqWriter` cannot write."""
     weights, activations = scheme.weights, scheme.activations
     if weights.format.onnx_type not in (INT8.onnx_type, FP8.onnx_type) or isinstance(weights.granularity, PerBlock):
         raise GraphError(f"weights cannot be {weights}. Use INT8 or FP8, per channel or per tensor.")
-    if (
-        activations.format not in (INT8, UINT8, FP8)
-        or activations.granularity != PerTensor()
-        or activations.reduced_range
-    ):
+    if activations not in [Encoding(stored, PerTensor()) for stored in (INT8, UINT8, FP8)]:
         raise GraphError(f"activations cannot be {activations}. Use all of INT8, UINT8 or FP8, per tensor.")
 
 
@@ -53,19 +49,12 @@ def shield_float_layers(model: ir.Model) -> ir.Model:
 
 
 def _becomes_gemm(layer: Layer) -> bool:
-    """ONNX Runtime joins such a MatMul with its Add, and a float bias would then bar the integer kernel."""
+    """Whether ONNX Runtime joins this MatMul with its Add. A float bias would then bar the integer kernel."""
     shape = layer.input.shape
     return shape is not None and (len(shape) == 2 or shape.is_static())
 
 
-def _along_channels(factors: Array, value: ir.Value) -> Array:
-    """Shaped to multiply `value` by: along axis 1 if a convolution reads or writes it, and else along the last."""
-    nodes = (node for node in (value.producer(), *value.consumers()) if node is not None)
-    rank = next((len(layer.weight.shape) for node in nodes if (layer := as_layer(node)) and layer.convolves), 2)
-    return factors.reshape(-1, *[1] * (rank - 2)).astype(np.float32)
-
-
-class Writer:
+class QdqWriter:
     """Quantises `model` in place."""
 
     def __init__(self, model: ir.Model, scheme: Scheme, equalization: Equalization) -> None:
@@ -76,18 +65,22 @@ class Writer:
         self._pairs: dict[ir.Value, ir.Value] = {}
         self._dynamic: dict[ir.Value, ir.Node] = {}
 
-    def smoothed(self, value: ir.Value) -> ir.Value:
+    def _channel_factors(self, value: ir.Value, label: str, factors: Array) -> ir.Value:
+        """Return a constant to multiply `value` by: on axis 1 if a convolution reads or writes it, else the last."""
+        nodes = (node for node in (value.producer(), *value.consumers()) if node is not None)
+        rank = next((len(layer.weight.shape) for node in nodes if (layer := as_layer(node)) and layer.is_conv), 2)
+        return self.editor.constant(f"{value.name}/{label}", factors.reshape(-1, *[1] * (rank - 2)).astype(np.float32))
+
+    def _smooth(self, value: ir.Value) -> ir.Value:
         if value.name not in self._explicit:
             return value
         if value not in self._smoothed:
-            factors = self.editor.constant(
-                f"{value.name}/smoothing", _along_channels(1 / self._explicit[name_of(value)], value)
-            )
+            factors = self._channel_factors(value, "smoothing", 1 / self._explicit[name_of(value)])
             self._smoothed[value] = self.editor.add("Mul", [value, factors], f"{value.name}/smoothed")
             self._smoothed[value].shape = value.shape
         return self._smoothed[value]
 
-    def _pair(self, value: ir.Value, grid: Grid) -> ir.Value:
+    def _add_pair(self, value: ir.Value, grid: QuantGrid) -> ir.Value:
         if value not in self._pairs:
             scale = self.editor.constant(f"{value.name}/scale", np.float32(grid.scale))
             zero = self.editor.constant(f"{value.name}/zero", np.array(grid.zero_point, data_type(grid.format).numpy()))
@@ -95,29 +88,23 @@ class Writer:
             result = self.editor.add("DequantizeLinear", [integers, scale, zero], f"{value.name}/dequantized")
             integers.shape = result.shape = value.shape
             if value.name in self._restored:
-                factors = self.editor.constant(
-                    f"{value.name}/peaks", _along_channels(self._restored[name_of(value)], value)
-                )
+                factors = self._channel_factors(value, "peaks", self._restored[name_of(value)])
                 result = self.editor.add("Mul", [result, factors], f"{value.name}/restored")
             self._pairs[value] = result
         return self._pairs[value]
 
-    def _integer_gate(self, found: Activation) -> None:
+    def _quantize_gate(self, found: Activation) -> None:
         """Round the gate to 8 bits, so that it and the product are integer kernels. A ramp is a saturating Add."""
         editor, gate, product = self.editor, found.gate, found.nodes[-1]
         assert gate is not None
         source, name, opening, span = data_input(gate), name_of(gate), gate.outputs[0], 1.0
         zero = editor.constant(f"{name}/zero", np.uint8(0))
         if gate.op_type != "Sigmoid":
-            low, high = ramp(gate)
-            shift = [
-                editor.constant(f"{name}/one", np.uint8(1)),
-                editor.constant(f"{name}/shift", np.float32(-low)),
-                zero,
-            ]
-            opening = editor.add(
-                "Add", [source, editor.add("DequantizeLinear", shift, f"{name}/offset")], f"{name}/shifted"
-            )
+            low, high = ramp_limits(gate)
+            one = editor.constant(f"{name}/one", np.uint8(1))
+            shift = editor.constant(f"{name}/shift", np.float32(-low))
+            offset = editor.add("DequantizeLinear", [one, shift, zero], f"{name}/offset")
+            opening = editor.add("Add", [source, offset], f"{name}/shifted")
             span = high - low
         steps = [editor.constant(f"{name}/step", np.float32(size / UINT8.largest)) for size in (span, 1)]
         integers = editor.add("QuantizeLinear", [opening, steps[0], zero], f"{name}/quantized", zero.dtype)
@@ -126,7 +113,7 @@ class Writer:
         product.replace_input_with(0, source)
         product.replace_input_with(1, editor.add("DequantizeLinear", [integers, steps[1], zero], f"{name}/gate"))
 
-    def activations(self, placement: Placement, grids: Mapping[str, Grid]) -> None:
+    def write_activations(self, placement: QdqPlacement, grids: Mapping[str, QuantGrid]) -> None:
         graph = self.editor.model.graph
         gated = [activation_of(node.outputs[0]) for node in graph if node.outputs[0].name in placement.gated]
         for node in list(graph.all_nodes()):
@@ -134,20 +121,20 @@ class Writer:
                 if value is None or value.name not in grids:
                     continue
                 if value.name in placement.outputs or (name_of(node), index) in placement.edges:
-                    node.replace_input_with(index, self._pair(self.smoothed(value), grids[name_of(value)]))
+                    node.replace_input_with(index, self._add_pair(self._smooth(value), grids[name_of(value)]))
         for value in [v for v in graph.outputs if v.name in placement.outputs]:
-            self.editor.detach_output(value, self._pair(value, grids[name_of(value)]))
+            self.editor.detach_output(value, self._add_pair(value, grids[name_of(value)]))
         for found in filter(None, gated):
-            self._integer_gate(found)
+            self._quantize_gate(found)
 
-    def _dequantized(self, name: str, integers: Array, scales: Array, axis: int | None) -> ir.Value:
+    def _add_dequantize(self, name: str, integers: Array, scales: Array, axis: int | None) -> ir.Value:
         parts = {"quantized": integers, "scale": scales, "zero": np.zeros(scales.shape, integers.dtype)}
         inputs = [self.editor.constant(f"{name}/{part}", array) for part, array in parts.items()]
         result = self.editor.add("DequantizeLinear", inputs, name, axis=axis)
         result.shape = ir.Shape(integers.shape)
         return result
 
-    def weights(self, layer: Layer, weights: QuantizedWeights, integer_bias_scale: float | None) -> None:
+    def write_weights(self, layer: Layer, weights: QuantizedWeights, integer_bias_scale: float | None) -> None:
         if (divisors := self._restored.get(name_of(layer.node.outputs[0]))) is not None:
             weights = replace(weights, scales=weights.scales / divisors, bias=weights.bias / divisors)
         layer.set_bias(self.editor, weights.bias)
@@ -155,18 +142,18 @@ class Writer:
         if slot and integer_bias_scale is not None and (layer.node.op_type != "MatMul" or _becomes_gemm(layer)):
             scales = weights.scales * np.float32(integer_bias_scale)
             bias = np.rint(weights.bias.astype(np.float64) / scales).clip(-(2**30), 2**30).astype(np.int32)
-            slot.node.replace_input_with(slot.position, self._dequantized(f"{layer.name}/bias", bias, scales, 0))
-        integers = layer.stored(weights.integers)
+            slot.node.replace_input_with(slot.position, self._add_dequantize(f"{layer.name}/bias", bias, scales, 0))
+        integers = layer.from_matrix(weights.integers)
         if isinstance(self._scheme.weights.granularity, PerTensor):
-            weight = self._dequantized(f"{layer.name}/weight", integers, weights.scales[0], None)
+            weight = self._add_dequantize(f"{layer.name}/weight", integers, weights.scales[0], None)
         else:
-            weight = self._dequantized(f"{layer.name}/weight", integers, weights.scales, layer.output_axis)
+            weight = self._add_dequantize(f"{layer.name}/weight", integers, weights.scales, layer.output_axis)
         layer.node.replace_input_with(1, weight)
 
-    def dynamic(self, layer: Layer, weights: QuantizedWeights) -> None:
-        """The standard operators that ONNX Runtime fuses into one kernel, which finds its input's range as it runs."""
+    def write_dynamic(self, layer: Layer, weights: QuantizedWeights) -> None:
+        """Write the standard operators that ONNX Runtime fuses into one kernel, which finds its range as it runs."""
         editor, node, name = self.editor, layer.node, layer.name
-        source = self.smoothed(data_input(node))
+        source = self._smooth(data_input(node))
         if source not in self._dynamic:
             types = {"quantized": ir.DataType.UINT8, "scale": ir.DataType.FLOAT, "zero": ir.DataType.UINT8}
             outputs = [ir.val(editor.fresh(f"{source.name}/{part}"), dtype) for part, dtype in types.items()]

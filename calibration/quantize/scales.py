@@ -12,13 +12,13 @@ from calibration.graphs.graph import Array
 from calibration.graphs.precision import data_type
 from calibration.precisions import Precision
 from calibration.quantize.schemes import Scheme
-from calibration.statistics import Channels
+from calibration.statistics import ChannelStats
 
 _BINS = 2048
 _SUMMARY_BINS = 48
 # Clipping errs one way at the positions that matter most, where rounding errors cancel.
 _CLIPPING_WEIGHT = 3.0
-_SMALLEST_SCALE = 1e-12
+_MIN_SCALE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -31,23 +31,22 @@ class Distribution:
     weights: Array
 
     @classmethod
-    def of(cls, channels: Channels, divisors: Array, importance: Array, floor: Array | None) -> Distribution:
-        """The tensor with each channel raised to its `floor`, below which nothing matters, and then divided."""
+    def of(cls, channels: ChannelStats, divisors: Array, importance: Array, floor: Array | None) -> Distribution:
+        """Return the tensor's values, each channel raised to its `floor`, below which nothing matters, and divided."""
         channel, values, counts = channels.histogram.points()
-        sampled = max(int(channels.histogram.counts[0].sum()), 1)
         every = np.arange(len(channels.low))
+        values = values.clip(channels.low[channel], channels.high[channel])
         # The sample may have missed the extremes, which are known exactly.
-        values = np.concatenate(
-            [values.clip(channels.low[channel], channels.high[channel]), channels.low, channels.high]
-        )
-        counts = np.concatenate([counts / sampled, np.full(2 * len(every), 1 / max(channels.seen, 1))])
+        values = np.concatenate([values, channels.low, channels.high])
+        extreme_counts = np.full(2 * len(every), 1 / max(channels.seen, 1))
+        counts = np.concatenate([counts / channels.histogram.sampled, extreme_counts])
         channel = np.concatenate([channel, every, every])
         if floor is not None:
             values = np.maximum(values, floor[channel])
         return cls(values / divisors[channel], counts, counts * (importance / (importance.mean() or 1))[channel])
 
     @classmethod
-    def joined(cls, parts: Sequence[Distribution]) -> Distribution:
+    def concatenate(cls, parts: Sequence[Distribution]) -> Distribution:
         return cls(*(np.concatenate(arrays) for arrays in zip(*(vars(part).values() for part in parts), strict=True)))
 
     @property
@@ -55,14 +54,14 @@ class Distribution:
         return min(float(self.values.min()), 0.0), max(float(self.values.max()), 0.0)
 
     def binned(self, weights: Array) -> tuple[Array, Array, Array]:
-        """Magnitudes on an even grid, with the weight of the negative and of the positive values at each."""
+        """Return magnitudes on an even grid, with the weight of the negative and of the positive values at each."""
         peak = float(np.abs(self.values).max())
         index = np.minimum((np.abs(self.values) * (_BINS / peak)).astype(np.intp), _BINS - 1)
         both = np.bincount(index + _BINS * (self.values > 0), weights, 2 * _BINS)
         return (np.arange(_BINS) + 0.5) * (peak / _BINS), both[:_BINS], both[_BINS:]
 
-    def summary(self, grid: Grid) -> dict[str, Any]:
-        """A coarse histogram, the range that `grid` covers, and the share of the power that is lost to it."""
+    def summary(self, grid: QuantGrid) -> dict[str, Any]:
+        """Return a coarse histogram, the range that `grid` covers, and the share of the power that is lost to it."""
         error = np.minimum(self.values**2, grid.scale**2 / 12) + (self.values - self.values.clip(*grid.limits)) ** 2
         counts, edges = np.histogram(self.values, _SUMMARY_BINS, self.extremes, weights=self.counts)
         return {
@@ -83,7 +82,7 @@ def _percentile(data: Distribution, percentile: float) -> tuple[float, float]:
 
 
 def _entropy(data: Distribution, levels: int) -> tuple[float, float]:
-    """The threshold at which the quantised magnitudes diverge least (Kullback-Leibler) from the clipped ones."""
+    """Return the range whose quantised magnitudes diverge least (Kullback-Leibler) from the clipped ones."""
     grid, negative, positive = data.binned(data.counts)
     mass = negative + positive
     mass[0] = mass[1]
@@ -103,7 +102,7 @@ def _entropy(data: Distribution, levels: int) -> tuple[float, float]:
 
 
 def _mse(data: Distribution, stored: Precision) -> tuple[float, float]:
-    """The range with the least weighted squared error, rounding and clipping together."""
+    """Return the range with the least weighted squared error, rounding and clipping together."""
     grid, negative, positive = data.binned(data.weights)
     shrink = np.geomspace(1, 1 / 64, 96)
     low, high = data.extremes
@@ -123,8 +122,8 @@ def _mse(data: Distribution, stored: Precision) -> tuple[float, float]:
     return -float(lows[best[0]]), float(highs[best[-1]])
 
 
-def choose_range(data: Distribution, method: str, stored: Precision, percentile: float = 99.99) -> tuple[float, float]:
-    """The lowest and the highest value to keep when `data` is quantised to the format `stored`."""
+def choose_range(data: Distribution, method: str, stored: Precision, percentile: float) -> tuple[float, float]:
+    """Return the lowest and the highest value to keep when `data` is quantised to the format `stored`."""
     low, high = data.extremes
     if method == "minmax" or low == high:
         return low, high
@@ -138,13 +137,13 @@ def choose_range(data: Distribution, method: str, stored: Precision, percentile:
 
 
 def step_size(low: float, high: float, stored: Precision) -> float:
-    """The scale at which the format `stored` just covers this range."""
+    """Return the scale at which the format `stored` just covers this range."""
     return (max(-low, high) if stored.signed else high - low) / stored.largest
 
 
-def storable(scale: Array, scheme: Scheme) -> Array:
-    """`scale` as the graph will hold it. FP16 scales round up, so that nothing new is clipped."""
-    scale = np.maximum(scale, _SMALLEST_SCALE).astype(np.float32)
+def round_scale(scale: Array, scheme: Scheme) -> Array:
+    """Return `scale` as the graph will hold it. FP16 scales round up, so that nothing new is clipped."""
+    scale = np.maximum(scale, _MIN_SCALE).astype(np.float32)
     dtype = data_type(scheme.float_format).numpy()
     with np.errstate(over="ignore"):
         rounded = scale.astype(dtype)
@@ -153,7 +152,7 @@ def storable(scale: Array, scheme: Scheme) -> Array:
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantGrid:
     """The values that a quantised activation can take."""
 
     scale: float
@@ -161,11 +160,11 @@ class Grid:
     format: Precision
 
     @classmethod
-    def covering(cls, low: float, high: float, scheme: Scheme) -> Grid:
+    def covering(cls, low: float, high: float, scheme: Scheme) -> QuantGrid:
         if low == high:
             high = 1.0
         stored = scheme.activations.format
-        scale = float(storable(np.array(step_size(low, high, stored)), scheme))
+        scale = float(round_scale(np.array(step_size(low, high, stored)), scheme))
         return cls(scale, 0 if stored.signed else min(round(-low / scale), stored.levels - 1), stored)
 
     @property

@@ -44,7 +44,7 @@ class Encoding:
 
 @dataclass(frozen=True)
 class KernelTimes:
-    """In picoseconds, though only their ratios matter. docs/quantisation.md says how they were measured."""
+    """Kernel times in picoseconds; only their ratios matter. docs/quantisation.md says how they were measured."""
 
     # For each multiplication of a convolution.
     float_product: float
@@ -55,7 +55,7 @@ class KernelTimes:
     float_activation: float
     integer_gate: float
     # and a change between floats and integers, with that of layout.
-    passage: float
+    conversion: float
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,12 @@ SCHEMES = {
         integer_gates=True,
         tables=True,
         times=KernelTimes(
-            float_product=11, integer_product=5, integer_output=200, float_activation=500, integer_gate=750, passage=600
+            float_product=11,
+            integer_product=5,
+            integer_output=200,
+            float_activation=500,
+            integer_gate=750,
+            conversion=600,
         ),
     ),
     "tensorrt": Scheme(

@@ -13,14 +13,14 @@ from calibration import GraphError
 from calibration.graphs.graph import name_of, producer_of
 from calibration.precisions import INT8
 from calibration.quantize.scales import Distribution, choose_range
-from calibration.statistics import Channels, Statistics
-from calibration.statistics.histogram import Histogram
+from calibration.statistics import ChannelStats, Statistics
+from calibration.statistics.histogram import LogHistogram
 
 _HEADER = "TRT-8600-EntropyCalibration2"
 
 
 def parse(text: str, source: str) -> dict[str, float]:
-    """Each tensor's largest magnitude."""
+    """Return each tensor's largest magnitude, from the text of a cache."""
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines or not re.fullmatch(r"TRT-\d+-\w+", lines[0][1]):
         raise GraphError(
@@ -43,7 +43,7 @@ def render(peaks: Mapping[str, float]) -> str:
 
 
 def thresholds(model: ir.Model, statistics: Statistics, method: str, percentile: float) -> dict[str, float]:
-    """A magnitude for every observed tensor of the float model as it is, without equalisation."""
+    """Return a clipping threshold for every observed tensor of the float model, without equalisation."""
     peaks = {name: peak for name, peak in statistics.peaks().items() if 0 < peak < np.inf}
     for name in peaks.keys() & statistics.channels.keys():
         ones = np.ones(len(statistics.channels[name].low))
@@ -56,12 +56,13 @@ def thresholds(model: ir.Model, statistics: Statistics, method: str, percentile:
 
 
 def as_statistics(model: ir.Model, peaks: Mapping[str, float], shapes: dict[str, list[int]]) -> Statistics:
-    """What a cache alone says of a model, for when there is no calibration data."""
+    """Return the statistics that a cache alone implies, for when there is no calibration data."""
     statistics = Statistics(shapes=shapes)
     for name, value in ir.convenience.create_value_mapping(model.graph).items():
         if name in peaks:
             source = producer_of(value, "MaxPool")
             low = 0.0 if producer_of(source.inputs[0] if source else value, "Relu") else -peaks[name]
             statistics.ranges[name] = (low, peaks[name])
-            statistics.channels[name] = Channels(None, np.array([low]), np.array([peaks[name]]), Histogram.empty(1))
+            lows, highs = np.array([low]), np.array([peaks[name]])
+            statistics.channels[name] = ChannelStats(None, lows, highs, LogHistogram.empty(1))
     return statistics

@@ -10,7 +10,7 @@ import numpy as np
 from calibration.graphs.graph import Array
 from calibration.graphs.precision import data_type
 from calibration.precisions import FP8
-from calibration.quantize.scales import storable
+from calibration.quantize.scales import round_scale
 from calibration.quantize.schemes import PerTensor, Scheme
 from calibration.statistics.moments import Moments
 
@@ -39,7 +39,7 @@ def quantize_weights(
     compensate: bool,
     correct_bias: bool,
 ) -> QuantizedWeights:
-    """`moments` describe the input as calibrated, and `divisors` what its channels have been divided by since."""
+    """Round `matrix`. `moments` describe the input as calibrated, and `divisors` what it has been divided by since."""
     groups, outputs, _, taps = matrix.shape
     rows = matrix.reshape(groups, outputs, -1)
     limit = scheme.weights.limit
@@ -49,7 +49,7 @@ def quantize_weights(
         scales = np.maximum(scales, np.abs(bias).reshape(scales.shape) / (input_scale * 2**29))
     if isinstance(scheme.weights.granularity, PerTensor):
         scales = np.full_like(scales, scales.max())
-    scales = storable(scales, scheme)
+    scales = round_scale(scales, scheme)
     exact = rows / scales[..., None]
     correct_bias = correct_bias and bias is not None
     nearest = _nearest_fp8 if scheme.weights.format == FP8 else np.rint

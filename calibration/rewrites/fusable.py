@@ -11,30 +11,39 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import attribute, constant, data_input, operand, producer_of, sole_consumer, tidy
+from calibration.graphs.graph import (
+    attribute,
+    constant,
+    data_input,
+    producer_of,
+    reduction_axes,
+    set_operator,
+    sole_consumer,
+    tidy,
+)
 
-_SPREADS = ("Expand", "Unsqueeze", "Reshape", "Identity", "Cast", "Tile")
+_BROADCASTS = ("Expand", "Unsqueeze", "Reshape", "Identity", "Cast", "Tile")
 
 
-def _uniform(value: ir.Value | None) -> float | None:
-    """The one number that every element of `value` is, if the graph alone shows that."""
+def _uniform_value(value: ir.Value | None) -> float | None:
+    """Return the number that every element of `value` equals, if the graph alone shows that."""
     if (array := constant(value)) is not None:
         return float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
-    node = producer_of(value, *_SPREADS, "Where", "ConstantOfShape")
+    node = producer_of(value, *_BROADCASTS, "Where", "ConstantOfShape")
     if node is None:
         return None
     if node.op_type == "ConstantOfShape":
         return float(attribute(node, "value").numpy().flat[0]) if "value" in node.attributes else 0.0
-    first = _uniform(node.inputs[0])
+    first = _uniform_value(node.inputs[0])
     if node.op_type == "Cast" and first not in (0, 1):
         return None
-    return _uniform(node.inputs[1 if first else 2]) if node.op_type == "Where" and first is not None else first
+    return _uniform_value(node.inputs[1 if first else 2]) if node.op_type == "Where" and first is not None else first
 
 
-def _empty_mask(node: ir.Node) -> bool:
-    """An attention mask that is zero everywhere."""
+def _drop_zero_mask(node: ir.Node) -> bool:
+    """Drop an attention mask that is zero everywhere."""
     add = producer_of(node.inputs[0], "Add") if node.op_type == "Softmax" else None
-    if add is None or _uniform(add.inputs[1]) != 0 or data_input(add).shape is None:
+    if add is None or _uniform_value(add.inputs[1]) != 0 or data_input(add).shape is None:
         return False
     if data_input(add).shape != add.outputs[0].shape and not _is_scores(add):
         return False
@@ -48,8 +57,8 @@ def _is_scores(add: ir.Node) -> bool:
     return product is not None and len(data_input(add).shape or ()) == 4
 
 
-def _gelu_order(node: ir.Node) -> bool:
-    """x * (0.5 * (1 + erf)) as (x * (1 + erf)) * 0.5, the order that is recognised as GELU."""
+def _reorder_gelu(node: ir.Node) -> bool:
+    """Rewrite x * (0.5 * (1 + erf)) as (x * (1 + erf)) * 0.5, the order that is recognised as GELU."""
     total = sole_consumer(node.outputs[0], "Add") if node.op_type == "Erf" else None
     halving = total and sole_consumer(total.outputs[0], "Mul")
     product = halving and sole_consumer(halving.outputs[0], "Mul")
@@ -66,21 +75,19 @@ def _gelu_order(node: ir.Node) -> bool:
     return True
 
 
-def _global_pool(node: ir.Node) -> bool:
-    """A mean over an image's height and width, which has integer and channel-last kernels as a pooling."""
+def _mean_to_pool(node: ir.Node) -> bool:
+    """Rewrite a mean over height and width as a pooling, which has integer and channel-last kernels."""
     if node.op_type != "ReduceMean" or len(data_input(node).shape or ()) != 4 or not attribute(node, "keepdims", 1):
         return False
-    axes = attribute(node, "axes") if operand(node, 1) is None else constant(node.inputs[1])
+    axes = reduction_axes(node)
     if axes is None or sorted(np.asarray(axes) % 4) != [2, 3] or data_input(node).dtype != ir.DataType.FLOAT:
         return False
-    node.op_type = "GlobalAveragePool"
-    node.resize_inputs(1)
-    node.attributes.clear()
+    set_operator(node, "GlobalAveragePool", inputs=1)
     return True
 
 
 def _counter_shape(index: ir.Value | None) -> list[Any] | None:
-    """If `index` is 0, 1, 2 and so on, broadcast along new axes: its shape before the broadcast."""
+    """If `index` is 0, 1, 2 and so on, broadcast along new axes, return its shape before the broadcast."""
     column = producer_of(index, "Unsqueeze")
     spread = column and producer_of(column.inputs[0], "Expand")
     placed = spread and producer_of(spread.inputs[0], "Unsqueeze")
@@ -90,8 +97,8 @@ def _counter_shape(index: ir.Value | None) -> list[Any] | None:
     return list(placed.outputs[0].shape or ())
 
 
-def _whole_mask(node: ir.Node) -> bool:
-    """Transformers reads a padding mask by indexing every place of it in order, which no CUDA graph can hold."""
+def _simplify_mask_gather(node: ir.Node) -> bool:
+    """Replace the GatherND by which Transformers reads a whole padding mask in order: no CUDA graph can hold it."""
     pairs = producer_of(node.inputs[1], "Concat") if node.op_type == "GatherND" else None
     shape = data_input(node).shape if pairs else None
     if pairs is None or shape is None or len(shape) != 2 or attribute(node, "batch_dims", 0):
@@ -101,15 +108,14 @@ def _whole_mask(node: ir.Node) -> bool:
     if not in_order or shape.has_unknown_dim() or list(node.outputs[0].shape or ()) != [rows, 1, 1, columns]:
         return False
     axes = ir.tensor(np.array([1, 2], np.int64), name=f"{node.outputs[0].name}/axes")
-    node.op_type = "Unsqueeze"
-    node.attributes.clear()
+    set_operator(node, "Unsqueeze", inputs=2)
     node.replace_input_with(1, ir.val(axes.name, axes.dtype, [2], const_value=axes))
     assert node.graph is not None
     node.graph.register_initializer(data_input(node, 1))
     return True
 
 
-RULES: tuple[Callable[[ir.Node], bool], ...] = (_empty_mask, _gelu_order, _global_pool, _whole_mask)
+RULES: tuple[Callable[[ir.Node], bool], ...] = (_drop_zero_mask, _reorder_gelu, _mean_to_pool, _simplify_mask_gather)
 
 
 def rewrite(model: ir.Model) -> ir.Model:

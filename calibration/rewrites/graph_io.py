@@ -25,7 +25,7 @@ class GraphIOEditor:
         self.fixed_shapes = fixed_shapes
 
     def add(self, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
-        """A node's output. Python's floats become FP32 constants, and its integers 64-bit ones."""
+        """Add a node and return its output. Python's floats become FP32 constants, and its integers 64-bit ones."""
         inputs = [each if isinstance(each, ir.Value) else self.constant(each) for each in operands]
         return self._editor.add(op_type, inputs, f"fold/{op_type.lower()}", None, **attributes)
 
@@ -84,11 +84,11 @@ class GraphIOEditor:
         outputs.append(value)
 
     def columns(self, value: ir.Value, start: int, end: int = 2**31 - 1) -> ir.Value:
-        """Along the last axis."""
+        """Return a slice of `value` along its last axis."""
         return self.add("Slice", value, [start], [end], [-1])
 
     def largest(self, value: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
-        """Along the last axis, best first, and their indices."""
+        """Return the `count` largest values along the last axis, best first, and their indices."""
         values = self.add("TopK", value, [count], axis=-1)
         node = values.producer()
         assert node is not None
@@ -97,6 +97,6 @@ class GraphIOEditor:
         return values, node.outputs[1]
 
     def rows(self, value: ir.Value, indices: ir.Value, width: int) -> ir.Value:
-        """Of `[batch, rows, width]`, those that `[batch, count]` names."""
+        """Return the rows of `value`, `[batch, rows, width]`, that `indices`, `[batch, count]`, select."""
         tiled = self.add("Tile", self.add("Unsqueeze", indices, [2]), [1, 1, width])
         return self.add("GatherElements", value, tiled, axis=1)

@@ -14,7 +14,7 @@ _ELEMENTWISE = frozenset(
 
 
 def _token_inputs(node: ir.Node) -> list[int] | None:
-    """The inputs that have a row for each token. None unless each token's result depends on its own rows alone."""
+    """Return the inputs that have a row for each token. None unless each token's result needs only its own rows."""
     shape, shapes = node.outputs[0].shape, [value.shape for value in node.inputs if value is not None]
     if node.domain or len(node.outputs) > 1 or shape is None or len(shape) != 3 or shape.is_unknown_dim(1):
         return None
@@ -34,8 +34,8 @@ def _token_inputs(node: ir.Node) -> list[int] | None:
     return found
 
 
-def _serving_only(gather: ir.Node, nodes: list[ir.Node]) -> dict[ir.Node, list[int]]:
-    """The token-wise nodes whose results reach nothing but `gather`, with their token inputs."""
+def _nodes_feeding(gather: ir.Node, nodes: list[ir.Node]) -> dict[ir.Node, list[int]]:
+    """Return the token-wise nodes whose results reach nothing but `gather`, with their token inputs."""
     region = {gather: [0]}
     for node in reversed(nodes):
         result = node.outputs[0]
@@ -57,14 +57,14 @@ def _one_row(shape: ir.Shape | None) -> ir.Shape | None:
 
 
 def narrow(model: ir.Model) -> ir.Model | None:
-    """A copy that picks the token as early as it can. None if that would shrink no MatMul."""
+    """Return a copy that picks the token as early as it can. None if that would shrink no MatMul."""
     model = model.clone()
     editor = Editor(model)
     nodes = list(model.graph)
     changed = False
     for gather in nodes:
         token = _picked_token(gather)
-        region = {} if token is None else _serving_only(gather, nodes)
+        region = {} if token is None else _nodes_feeding(gather, nodes)
         if not any(node.op_type == "MatMul" for node in region):
             continue
         changed = True

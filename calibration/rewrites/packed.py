@@ -12,16 +12,17 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs.graph import Array, Editor, attribute, constant, data_input, name_of, operand, producer_of, tidy
+from calibration.graphs.tables import is_lookup
 
 DOMAIN = "com.microsoft"
 _BLOCKS = (128, 64, 32, 16)
 # The kernel rounds each block of its input to 8 bits too, which takes far less time than it does in floats.
-_IN_INTEGERS = 4
+_INT8_ACCURACY_LEVEL = 4
 
 
 @dataclass(frozen=True)
-class _Packed:
-    """A row for each output: `[rows, blocks, bytes]` of unsigned integers, and `[rows, blocks]` of scales."""
+class _PackedWeights:
+    """Weights with a row for each output: `[rows, blocks, bytes]` of unsigned integers, `[rows, blocks]` of scales."""
 
     integers: ir.Value
     scales: ir.Value
@@ -31,8 +32,8 @@ class _Packed:
     block: int
 
 
-def _pack(editor: Editor, node: ir.Node, *, transposed: bool) -> _Packed | None:
-    """`transposed` says that the stored weights have a column for each output."""
+def _pack(editor: Editor, node: ir.Node, *, transposed: bool) -> _PackedWeights | None:
+    """Pack a DequantizeLinear's weights, if they fit. They are `transposed` if they have a column for each output."""
     integers, scales, zero = (constant(operand(node, index)) for index in range(3))
     stored, block, axis = data_input(node).dtype, attribute(node, "block_size", 0), attribute(node, "axis", 1) % 2
     if integers is None or scales is None or integers.ndim != 2 or stored not in (ir.DataType.INT4, ir.DataType.INT8):
@@ -49,23 +50,23 @@ def _pack(editor: Editor, node: ir.Node, *, transposed: bool) -> _Packed | None:
     levels = np.pad(rows, ((0, 0), (0, blocks * size - width))).view(np.uint8) + np.uint8(1 << bits - 1)
     packed = (levels if bits == 8 else levels[:, ::2] | levels[:, 1::2] << 4).reshape(count, blocks, -1)
     name = name_of(node.outputs[0])
-    return _Packed(
+    return _PackedWeights(
         editor.constant(f"{name}/packed", packed), editor.constant(f"{name}/scales", scales), bits, count, width, size
     )
 
 
-def _multiply(node: ir.Node, packed: _Packed, *, gpu: bool) -> None:
+def _rewrite_matmul(node: ir.Node, packed: _PackedWeights, *, gpu: bool) -> None:
     node.domain, node.op_type = DOMAIN, "MatMulNBits"
     node.resize_inputs(3)
     node.replace_input_with(1, packed.integers)
     node.replace_input_with(2, packed.scales)
     sizes = {"K": packed.width, "N": packed.rows, "bits": packed.bits, "block_size": packed.block}
-    for name, value in (sizes | {"accuracy_level": 0 if gpu else _IN_INTEGERS}).items():
+    for name, value in (sizes | {"accuracy_level": 0 if gpu else _INT8_ACCURACY_LEVEL}).items():
         node.attributes[name] = ir.AttrInt64(name, value)
 
 
-def _look_up(editor: Editor, node: ir.Node, packed: _Packed) -> None:
-    """Expands only the rows that are asked for."""
+def _rewrite_lookup(editor: Editor, node: ir.Node, packed: _PackedWeights) -> None:
+    """Replace a Gather by nodes that dequantise only the rows that are asked for."""
     name, dtype = name_of(node), packed.scales.dtype
     assert dtype is not None
 
@@ -79,11 +80,8 @@ def _look_up(editor: Editor, node: ir.Node, packed: _Packed) -> None:
     indices = data_input(node, 1)
     levels = add("Sub", add("Cast", add("Gather", packed.integers, indices), to=dtype), np.array(128, dtype.numpy()))
     values = add("Mul", levels, add("Unsqueeze", add("Gather", packed.scales, indices), sizes(-1)))
-    values = add(
-        "Reshape",
-        values,
-        add("Concat", add("Shape", indices), sizes(-(-packed.width // packed.block) * packed.block), axis=0),
-    )
+    padded_width = -(-packed.width // packed.block) * packed.block
+    values = add("Reshape", values, add("Concat", add("Shape", indices), sizes(padded_width), axis=0))
     if packed.width % packed.block:
         values = add("Slice", values, sizes(0), sizes(packed.width), sizes(-1))
     values.dtype = dtype
@@ -95,11 +93,11 @@ def _is_weight_only(node: ir.Node, index: int) -> bool:
 
 
 def rewrite(model: ir.Model, *, gpu: bool = False) -> ir.Model:
-    """In place. Returns `model`."""
+    """Give MatMuls and lookups their weights in packed form, in place. Returns `model`."""
     editor, changed = Editor(model), False
     for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
         uses = list(node.outputs[0].uses())
-        lookups = [n for n, i in uses if n.op_type == "Gather" and not i and not attribute(n, "axis", 0)]
+        lookups = [use.node for use in uses if is_lookup(use)]
         if transposed := bool(attribute(node, "block_size", 0)) and any(_is_weight_only(*use) for use in uses):
             products, lookups = [use.node for use in uses if _is_weight_only(*use)], []
         else:
@@ -109,9 +107,9 @@ def rewrite(model: ir.Model, *, gpu: bool = False) -> ir.Model:
         if packed is None or (lookups and packed.bits != 8):
             continue
         for product in products:
-            _multiply(product, packed, gpu=gpu)
+            _rewrite_matmul(product, packed, gpu=gpu)
             model.opset_imports[DOMAIN] = 1
         for lookup in lookups:
-            _look_up(editor, lookup, packed)
+            _rewrite_lookup(editor, lookup, packed)
         changed = True
     return tidy(model) if changed else model

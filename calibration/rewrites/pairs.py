@@ -14,8 +14,8 @@ FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _FUSED = frozenset({"Add", "Relu", "Clip", "MaxPool"})
 
 
-def _quantizer(value: ir.Value | None) -> ir.Node | None:
-    """The Q node of the pair that gives `value`."""
+def quantizer_of(value: ir.Value | None) -> ir.Node | None:
+    """Return the Q node of the Q/DQ pair that gives `value`."""
     dequantizer = producer_of(value, "DequantizeLinear")
     return dequantizer and producer_of(dequantizer.inputs[0], "QuantizeLinear")
 
@@ -26,43 +26,42 @@ def is_weight(value: ir.Value | None) -> bool:
 
 
 def readers(model: ir.Model) -> list[ir.Node]:
-    """The nodes that read an activation through a pair."""
-    return [node for node in model.graph if any(map(_quantizer, node.inputs))]
+    """Return the nodes that read an activation through a Q/DQ pair."""
+    return [node for node in model.graph if any(map(quantizer_of, node.inputs))]
 
 
 def has_narrow_scales(model: ir.Model) -> bool:
     return any(node.op_type == "QuantizeLinear" and data_input(node, 1).dtype == HALF for node in model.graph)
 
 
-def _expanded(editor: Editor, dequantizer: ir.Node) -> ir.Value:
+def _dequantize_weights(editor: Editor, dequantizer: ir.Node) -> ir.Value:
     stored, scales, zero = (constant(operand(dequantizer, index)) for index in range(3))
     assert stored is not None and scales is not None
     axis = attribute(dequantizer, "axis", 1) % max(stored.ndim, 1)
     spread = [-1 if index == axis and scales.size > 1 else 1 for index in range(stored.ndim)]
     levels = stored.astype(np.float32) - (0 if zero is None else zero.astype(np.float32).reshape(spread))
-    return editor.constant(
-        f"{dequantizer.outputs[0].name}/float", (levels * scales.reshape(spread)).astype(scales.dtype)
-    )
+    weights = (levels * scales.reshape(spread)).astype(scales.dtype)
+    return editor.constant(f"{dequantizer.outputs[0].name}/float", weights)
 
 
 def bypassed(model: ir.Model, names: Collection[str]) -> ir.Model:
-    """A copy in which these nodes read floats. Their weights keep the values that they were rounded to."""
+    """Return a copy in which these nodes read floats. Their weights keep the values that they were rounded to."""
     model = model.clone()
     editor = Editor(model)
     for node in [node for node in model.graph if node.name in names]:
         for index, value in enumerate(node.inputs):
-            if quantizer := _quantizer(value):
+            if quantizer := quantizer_of(value):
                 node.replace_input_with(index, quantizer.inputs[0])
             elif (dequantizer := producer_of(value, "DequantizeLinear")) and is_weight(value):
-                node.replace_input_with(index, _expanded(editor, dequantizer))
+                node.replace_input_with(index, _dequantize_weights(editor, dequantizer))
     return tidy(model)
 
 
-def _to_widen(model: ir.Model) -> set[ir.Node]:
+def _nodes_to_widen(model: ir.Model) -> set[ir.Node]:
     wide = set(readers(model))
     for node in list(wide):
         wide.update(filter(None, (producer_of(value, "DequantizeLinear") for value in node.inputs)))
-        wide.update(filter(None, map(_quantizer, node.inputs)))
+        wide.update(filter(None, map(quantizer_of, node.inputs)))
     for node in model.graph:
         sources = [value.producer() for value in node.inputs if value is not None and not is_constant(value)]
         if node.op_type in _FUSED and sources and wide.issuperset(sources):
@@ -71,9 +70,9 @@ def _to_widen(model: ir.Model) -> set[ir.Node]:
 
 
 def with_wide_scales(model: ir.Model) -> ir.Model:
-    """A copy whose pairs, and the layers that read them, have FP32 in place of FP16."""
+    """Return a copy whose Q/DQ pairs, and the layers that read them, have FP32 in place of FP16."""
     model = model.clone()
-    editor, wide = Editor(model), _to_widen(model)
+    editor, wide = Editor(model), _nodes_to_widen(model)
     widened: dict[ir.Value, ir.Value] = {}
 
     def in_fp32(value: ir.Value) -> ir.Value:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from calibration.graphs.graph import MOVEMENT, Editor, attribute, name_of, normalize, subgraphs, tidy
+from calibration.graphs.graph import MOVEMENT, Editor, attribute, name_of, normalize, set_operator, subgraphs, tidy
 from calibration.graphs.precision import data_type
 from calibration.precisions import BF16, FP16
 
@@ -20,13 +20,13 @@ def narrow_nodes(model: ir.Model) -> set[str]:
 
 
 def in_fp32(model: ir.Model) -> ir.Model:
-    """What the quantiser starts from: `model` itself, or a widened copy if it has 16-bit weights."""
+    """Return what the quantiser starts from: `model` itself, or an FP32 copy if it has 16-bit weights."""
     narrow = any(value.dtype in _HALVES for value in model.graph.initializers.values())
     return normalize(widen(model, keep_rounding=False)) if narrow else model
 
 
 def widen(model: ir.Model, *, keep_rounding: bool) -> ir.Model:
-    """A copy in FP32. With `keep_rounding`, each 16-bit result rounds and overflows as it would on hardware."""
+    """Return a copy in FP32. With `keep_rounding`, each 16-bit result rounds and overflows as it would on hardware."""
     model = model.clone()
     editor = Editor(model)
     nodes = list(model.graph.all_nodes())
@@ -43,9 +43,8 @@ def widen(model: ir.Model, *, keep_rounding: bool) -> ir.Model:
                 value.type = ir.TensorType(FLOAT)
     for node in nodes:
         if node.op_type == "ConstantOfShape" and node.outputs[0].dtype in _HALVES:
-            node.attributes["value"] = ir.AttrTensor(
-                "value", ir.tensor(attribute(node, "value").numpy().astype(np.float32))
-            )
+            fill = attribute(node, "value").numpy().astype(np.float32)
+            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(fill))
         if node.op_type == "Cast" and attribute(node, "to") in _HALVES:
             node.attributes["to"] = ir.AttrInt64("to", FLOAT)
         for value in node.outputs:
@@ -62,8 +61,7 @@ def widen(model: ir.Model, *, keep_rounding: bool) -> ir.Model:
     for node in nodes:
         source = node.inputs[0] if node.op_type == "Cast" else None
         if source is not None and source.dtype == node.outputs[0].dtype == FLOAT:
-            node.op_type = "Identity"
-            node.attributes.clear()
+            set_operator(node, "Identity", inputs=1)
     common.IdentityEliminationPass()(tidy(model))
     return model
 

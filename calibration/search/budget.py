@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from calibration.search.sensitivity import ranked
+from calibration.search.sensitivity import rank_layers
 
 
 @dataclass
 class Search:
-    """`meets` tries the model with the given layers in float."""
+    """A search for the layers to leave in float. `meets` says whether the budget is met with these in float."""
 
     meets: Callable[[Sequence[str]], bool]
     costs: Mapping[str, int]
@@ -39,7 +39,7 @@ class Search:
     def run(self, errors: Mapping[str, float], layers: int) -> None:
         """Bisect on the ranking. Of all the `layers`, one at least stays INT8: a float model is no answer."""
         order: list[str] = []
-        for name in ranked(errors, self.costs):
+        for name in rank_layers(errors, self.costs):
             if self.cost([*order, name]) <= self.allowance and len(order) < layers - 1:
                 order.append(name)
         failing, passing = 0, len(order) + 1
@@ -55,12 +55,12 @@ class Search:
         self._trim(errors)
 
     def _trim(self, errors: Mapping[str, float]) -> None:
-        """The last layer to be added may have made cheaper ones before it unnecessary. Bisect on giving those back."""
+        """Bisect on quantising layers of `best` again: the last one added may have made cheaper ones unnecessary."""
         if not self.best:
             return
         *others, decisive = self.best
         removable: list[str] = []
-        for name in reversed(ranked({name: errors[name] for name in others}, self.costs)):
+        for name in reversed(rank_layers({name: errors[name] for name in others}, self.costs)):
             if sum(errors[n] for n in (*removable, name)) < errors[decisive]:
                 removable.append(name)
         passing, failing = 0, len(removable) + 1

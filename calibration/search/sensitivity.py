@@ -27,19 +27,19 @@ class Lowering(Protocol):
     chosen: list[str]
 
     def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
-        """Runs the model, or a `part` cut from it, with only these layers changed."""
+        """Return a session of the model, or of a `part` cut from it, with only these layers changed."""
 
 
-def _reads(node: ir.Node) -> list[ir.Value]:
+def _values_read(node: ir.Node) -> list[ir.Value]:
     inner = [n for graph in subgraphs(node) for n in graph.all_nodes()]
     values = (v for n in (node, *inner) for v in n.inputs)
     return [v for v in values if v is not None and v.graph is node.graph and not v.is_initializer()]
 
 
-def cut(model: ir.Model, costs: Mapping[str, int]) -> list[ir.Model]:
-    """New models that, run in order on one growing dict of arrays, compute what `model` does."""
+def split_segments(model: ir.Model, costs: Mapping[str, int]) -> list[ir.Model]:
+    """Return models that, run in order on one growing dict of arrays, compute what `model` does."""
     nodes = list(model.graph)
-    last_read = {value: index for index, node in enumerate(nodes) for value in _reads(node)}
+    last_read = {value: index for index, node in enumerate(nodes) for value in _values_read(node)}
     last_read |= dict.fromkeys(model.graph.outputs, len(nodes))
     starts = [0]
     spent = 0
@@ -55,14 +55,14 @@ def cut(model: ir.Model, costs: Mapping[str, int]) -> list[ir.Model]:
     parts = []
     for start, end in zip(starts, [*starts[1:], len(nodes)], strict=True):
         written = dict.fromkeys(value for node in nodes[start:end] for value in node.outputs)
-        inputs = dict.fromkeys(v for node in nodes[start:end] for v in _reads(node) if v not in written)
+        inputs = dict.fromkeys(v for node in nodes[start:end] for v in _values_read(node) if v not in written)
         outputs = [value for value in written if last_read.get(value, -1) >= end]
         parts.append(ir.Model(ir.convenience.extract(model.graph, list(inputs), outputs), ir_version=model.ir_version))
     return parts
 
 
 def _scaled_error(got: Array, wanted: Array) -> float:
-    """Squared error over variance. Where an output has channels, each counts alike, be it boxes or scores."""
+    """Return squared error over variance. Where an output has channels, each counts alike, be it boxes or scores."""
     finite = np.isfinite(wanted)
     exact = np.where(finite, wanted, 0).astype(np.float64)
     errors = np.nan_to_num(np.where(finite, got - exact, 0) ** 2, nan=exact.var(), posinf=exact.var())
@@ -75,18 +75,18 @@ def _scaled_error(got: Array, wanted: Array) -> float:
 
 
 def _divergence(got: Array, wanted: Array) -> float:
-    """Twice the KL divergence of rows of logits, to second order: their error's variance under the chances."""
-    chances = np.exp(wanted - wanted.max(axis=-1, keepdims=True))
-    chances /= chances.sum(axis=-1, keepdims=True)
+    """Return twice the KL divergence of rows of logits, to second order: the error's variance under the softmax."""
+    probabilities = np.exp(wanted - wanted.max(axis=-1, keepdims=True))
+    probabilities /= probabilities.sum(axis=-1, keepdims=True)
     errors = got - wanted
-    weighted = chances * errors
+    weighted = probabilities * errors
     return float(np.nan_to_num(np.mean(np.einsum("...i,...i", weighted, errors) - weighted.sum(axis=-1) ** 2), nan=1))
 
 
 def error(outputs: Feed, reference: Feed) -> float:
-    """Squared error over variance, summed over the outputs."""
+    """Return squared error over variance, summed over the outputs."""
     numbers = {name: wanted for name, wanted in reference.items() if wanted.size and wanted.dtype.kind in "fiub"}
-    # A cache matters only through the logits, and those only as chances.
+    # A cache matters only through the logits, and those only as probabilities.
     if "logits" in numbers and any(name.startswith("present.") for name in numbers):
         return _divergence(outputs["logits"], numbers["logits"])
     return sum(_scaled_error(outputs[n], a) if outputs[n].shape == a.shape else 1 for n, a in numbers.items())
@@ -95,11 +95,11 @@ def error(outputs: Feed, reference: Feed) -> float:
 def measure(
     quantizer: Lowering, feeds: Sequence[Feed], device: str = "cpu", deadline: float = np.inf, *, rough: bool = False
 ) -> dict[str, float]:
-    """The error of each chosen layer. Those not reached by `deadline`, on `time.monotonic`, are left out.
+    """Return the error of each chosen layer. Those not reached by `deadline`, on `time.monotonic`, are left out.
 
     If `rough`, the layers of a segment that does little harm are not tried apart, and share its error.
     """
-    parts = cut(quantizer.model, quantizer.costs)
+    parts = split_segments(quantizer.model, quantizer.costs)
     sessions = [Session(part, device) for part in parts]
     states = [dict(feed) for feed in feeds]
     for state in states:
@@ -107,7 +107,7 @@ def measure(
             state |= session.run(state)
     wanted = [name_of(value) for value in quantizer.model.graph.outputs if not value.is_initializer()]
 
-    def alone(names: Sequence[str], index: int) -> float:
+    def trial_error(names: Sequence[str], index: int) -> float:
         trial, total = quantizer.session(names, device, parts[index]), 0.0
         for state in states:
             changed = dict(state)
@@ -117,7 +117,7 @@ def measure(
         return total / len(states)
 
     layers = [[name_of(node) for node in part.graph if node.name in quantizer.chosen] for part in parts]
-    together = {index: alone(names, index) for index, names in enumerate(layers) if rough and names}
+    together = {index: trial_error(names, index) for index, names in enumerate(layers) if rough and names}
     errors: dict[str, float] = {}
     for index, names in enumerate(layers):
         if index in together and (len(names) == 1 or together[index] * len(together) < sum(together.values())):
@@ -126,15 +126,15 @@ def measure(
         for name in names:
             if time.monotonic() > deadline:
                 return errors
-            errors[name] = alone([name], index)
+            errors[name] = trial_error([name], index)
     return errors
 
 
 def harmful(errors: Mapping[str, float], costs: Mapping[str, int], allowance: float = 1.0) -> list[str]:
-    """The layers that cause most of the error, and more than their share, up to `allowance` of the compute."""
+    """Return the layers that cause most of the error, and more than their share, up to `allowance` of the compute."""
     total, compute = sum(errors.values()) or 1, sum(costs.values())
     found: list[str] = []
-    for name in ranked(errors, costs):
+    for name in rank_layers(errors, costs):
         stands_out = errors[name] / total >= max(min(2 * costs[name] / compute, 0.5), 0.01)
         affordable = sum(costs[each] for each in (*found, name)) <= allowance * compute
         if stands_out and affordable and sum(errors[each] for each in found) < 0.8 * total:
@@ -142,6 +142,6 @@ def harmful(errors: Mapping[str, float], costs: Mapping[str, int], allowance: fl
     return found
 
 
-def ranked(errors: Mapping[str, float], costs: Mapping[str, int]) -> list[str]:
-    """Layers by the error that leaving each in float removes for each unit of compute, the best bargain first."""
+def rank_layers(errors: Mapping[str, float], costs: Mapping[str, int]) -> list[str]:
+    """Sort layers by the error that leaving each in float removes per unit of compute, the highest first."""
     return sorted(errors, key=lambda name: -errors[name] / costs[name])

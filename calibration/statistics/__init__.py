@@ -14,25 +14,25 @@ import numpy as np
 
 from calibration import GraphError
 from calibration.graphs.graph import Array, name_of
-from calibration.graphs.layers import Layer, Window
-from calibration.statistics.histogram import Histogram
-from calibration.statistics.moments import Moments, block_size, squares, triangles
+from calibration.graphs.layers import ConvWindow, Layer
+from calibration.statistics.histogram import LogHistogram
+from calibration.statistics.moments import Moments, block_size, pack_triangles, unpack_triangles
 
 # 1 stored whole blocks of products, and 2 stores their triangles.
 FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
-class Patches:
+class InputPatches:
     """The rows that a layer reads. Layers that read a tensor alike share one set of moments."""
 
     tensor: str
     axis: int
-    window: Window | None
+    window: ConvWindow | None
     block: int
 
     @classmethod
-    def of(cls, layer: Layer) -> Patches | None:
+    def of(cls, layer: Layer) -> InputPatches | None:
         if layer.node.op_type == "ConvTranspose":
             return None
         return cls(name_of(layer.input), layer.channel_axis, layer.window, block_size(*layer.matrix().shape[2:]))
@@ -43,26 +43,27 @@ class Patches:
 
 
 @dataclass(frozen=True)
-class Needs:
+class RequiredStats:
     """The statistics that an algorithm reads. They add up, so one pass over the data serves every algorithm."""
 
     ranges: frozenset[str] = frozenset()
     # Tensor to its channel axis: 1, -1, or None where it has no channels.
     histograms: Mapping[str, int | None] = field(default_factory=dict)
-    moments: frozenset[Patches] = frozenset()
+    moments: frozenset[InputPatches] = frozenset()
 
-    def __or__(self, other: Needs) -> Needs:
-        return Needs(self.ranges | other.ranges, {**other.histograms, **self.histograms}, self.moments | other.moments)
+    def __or__(self, other: RequiredStats) -> RequiredStats:
+        histograms = {**other.histograms, **self.histograms}
+        return RequiredStats(self.ranges | other.ranges, histograms, self.moments | other.moments)
 
 
 @dataclass
-class Channels:
-    """One tensor, channel by channel: exact extremes, and a histogram of a sample of its positions."""
+class ChannelStats:
+    """The statistics of one tensor by channel: exact extremes, and a histogram of a sample of its positions."""
 
     axis: int | None
     low: Array
     high: Array
-    histogram: Histogram
+    histogram: LogHistogram
     # How many values each channel had, sampled or not.
     seen: int = 0
     # The largest magnitudes in every other batch. What is fitted to these is tested by the batches between.
@@ -78,7 +79,11 @@ class Channels:
     def fitting_peak(self) -> Array:
         return self.peak if self.even_peak is None else self.even_peak
 
-    def merge(self, other: Channels) -> None:
+    def mean_squares(self) -> Array:
+        channel, values, counts = self.histogram.points()
+        return np.asarray(np.bincount(channel, counts * values**2, len(self.low)) / self.histogram.sampled)
+
+    def merge(self, other: ChannelStats) -> None:
         self.even_peak = np.maximum(self.fitting_peak, other.fitting_peak)
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         self.histogram.merge(other.histogram)
@@ -92,11 +97,11 @@ class Statistics:
     # In the order of computation.
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     shapes: dict[str, list[int]] = field(default_factory=dict)
-    channels: dict[str, Channels] = field(default_factory=dict)
+    channels: dict[str, ChannelStats] = field(default_factory=dict)
     moments: Mapping[str, Moments] = field(default_factory=dict)
 
     def peaks(self, divided: Mapping[str, Array] | None = None) -> dict[str, float]:
-        """Each tensor's largest magnitude, with the channels of some `divided`. It is infinite where it held NaN."""
+        """Return each tensor's largest magnitude, with the channels of some `divided`. NaN counts as infinite."""
         peaks = {n: float("inf") if np.isnan(r).any() else max(-r[0], r[1]) for n, r in self.ranges.items()}
         for name, divisors in (divided or {}).items():
             if name in self.channels and self.channels[name].peak.shape == divisors.shape:
@@ -122,7 +127,7 @@ class Statistics:
             self.moments = dict(mine)
 
     def save(self, path: Path, *, partial: bool = False) -> None:
-        """`partial` statistics keep every bit, to be merged with others."""
+        """Write an `.npz` file. `partial` statistics keep every bit, to be merged with others."""
         precision = np.float64 if partial else np.float32
         arrays: dict[str, Any] = {}
         for index, channels in enumerate(self.channels.values()):
@@ -130,7 +135,7 @@ class Statistics:
             arrays[f"extremes{index}"] = np.stack([channels.low, channels.high, channels.fitting_peak])
             arrays[f"counts{index}"] = counts.astype(np.min_scalar_type(int(counts.max())))
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            stored = pool.map(lambda m: (m.total, triangles(m.products, precision)), self.moments.values())
+            stored = pool.map(lambda m: (m.total, pack_triangles(m.products, precision)), self.moments.values())
             for index, (total, halves) in enumerate(stored):
                 arrays[f"total{index}"], arrays[f"triangles{index}"] = total.astype(precision), halves
         header = {
@@ -153,8 +158,8 @@ class Statistics:
         channels = {}
         for index, (name, (axis, top, seen, spans)) in enumerate(header["channels"].items()):
             low, high, even_peak = file[f"extremes{index}"]
-            histogram = Histogram(file[f"counts{index}"].astype(np.uint32), top)
-            channels[name] = Channels(axis, low, high, histogram, seen=seen, even_peak=even_peak, spans=spans)
+            histogram = LogHistogram(file[f"counts{index}"].astype(np.uint32), top)
+            channels[name] = ChannelStats(axis, low, high, histogram, seen=seen, even_peak=even_peak, spans=spans)
         ranges = {name: (low, high) for name, (low, high) in header["ranges"].items()}
         moments = _StoredMoments(file, header["moments"])
         return cls(header["samples"], header["batches"], ranges, header["shapes"], channels, moments)
@@ -172,7 +177,7 @@ class _StoredMoments(Mapping[str, Moments]):
         total = self._file[f"total{index}"]
         if f"products{index}" in self._file:
             return Moments(total, self._file[f"products{index}"], rows)
-        return Moments(total, squares(self._file[f"triangles{index}"], total.shape[1]), rows)
+        return Moments(total, unpack_triangles(self._file[f"triangles{index}"], total.shape[1]), rows)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)

@@ -14,20 +14,20 @@ from threadpoolctl import threadpool_limits
 
 from calibration.graphs.graph import DATA_DEPENDENT, Array, Feed, name_of, opset
 from calibration.graphs.session import Session
-from calibration.statistics import Channels, Needs, Patches, Statistics
-from calibration.statistics.histogram import Histogram
+from calibration.statistics import ChannelStats, InputPatches, RequiredStats, Statistics
+from calibration.statistics.graph_counters import MIN_OPSET, GraphCounters
+from calibration.statistics.histogram import LogHistogram
+from calibration.statistics.instrumentation import MIN_POSITIONS, InstrumentedModel, Positions, PositionSampler
 from calibration.statistics.moments import Moments
-from calibration.statistics.probes import POSITIONS, Positions, Probes, Sampler
-from calibration.statistics.tallies import LEAST_OPSET, Tallies
 
 # Samples are summed, and dealt to shards, in chunks of about this many.
 _CHUNK = 32
-_Choices = dict[Sampler, Positions]
+_Choices = dict[PositionSampler, Positions]
 
 
 def collect(
     model: ir.Model,
-    needs: Needs,
+    needs: RequiredStats,
     batches: Iterable[Feed],
     device: str = "cpu",
     shard: tuple[int, int] = (0, 1),
@@ -41,7 +41,7 @@ def collect(
     do the counting too, which is the default for a GPU.
     """
     if in_graph is None:
-        in_graph = device != "cpu" and opset(model) >= LEAST_OPSET
+        in_graph = device != "cpu" and opset(model) >= MIN_OPSET
     collector = (_GraphCollector if in_graph else _Collector)(model, _observable(model, needs), device)
     shard_index, shard_count = shard
     pending: list[Future[None]] = []
@@ -50,7 +50,7 @@ def collect(
         seen, current = 0, 0
         for index, feed in enumerate(_read_ahead(batches)):
             chunk = seen // _CHUNK
-            seen += _size(feed)
+            seen += _batch_size(feed)
             if chunk % shard_count != shard_index:
                 continue
             results, inside = collector.observe(feed, index)
@@ -59,7 +59,7 @@ def collect(
             if chunk != current:
                 current = chunk
                 list(pool.map(Moments.flush, collector.moments.values()))
-            collector.note_extremes(feed, results, index)
+            collector.update_extremes(feed, results, index)
             pending = [pool.submit(collector.count, s, results, inside[s]) for s in inside]
         for future in pending:
             future.result()
@@ -69,7 +69,7 @@ def collect(
 
 
 def _read_ahead(batches: Iterable[Feed]) -> Iterator[Feed]:
-    """Reading a batch takes about as long as a GPU takes to run one, so the two overlap."""
+    """Yield `batches`, reading the next in a thread: reading one takes about as long as a GPU takes to run it."""
     stream = iter(batches)
     with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(next, stream, None)
@@ -78,17 +78,17 @@ def _read_ahead(batches: Iterable[Feed]) -> Iterator[Feed]:
             yield feed
 
 
-def _size(feed: Feed) -> int:
+def _batch_size(feed: Feed) -> int:
     return next((len(array) for array in feed.values() if array.ndim), 1)
 
 
-def _observable(model: ir.Model, needs: Needs) -> Needs:
-    """What follows an operator whose size depends on the data can be empty, and is not observed."""
+def _observable(model: ir.Model, needs: RequiredStats) -> RequiredStats:
+    """Return `needs` without what follows an operator whose size depends on the data, since that can be empty."""
     hidden: set[str] = set()
     for node in model.graph:
         if node.op_type in DATA_DEPENDENT or any(name_of(value) in hidden for value in node.inputs):
             hidden.update(name_of(value) for value in node.outputs if value.name)
-    return Needs(
+    return RequiredStats(
         needs.ranges - hidden,
         {name: axis for name, axis in needs.histograms.items() if name not in hidden},
         frozenset(patches for patches in needs.moments if patches.tensor not in hidden),
@@ -104,20 +104,20 @@ def _indices(chosen: _Choices) -> Feed:
 
 
 class _Collector:
-    def __init__(self, model: ir.Model, needs: Needs, device: str) -> None:
+    def __init__(self, model: ir.Model, needs: RequiredStats, device: str) -> None:
         self.needs = needs
-        self.probes = Probes(model, needs)
+        self.probes = InstrumentedModel(model, needs)
         # On a GPU, optimising thousands of probe nodes takes longer than it saves.
-        self.session = Session(self._model(), device, lean=True, optimize=device == "cpu")
+        self.session = Session(self._build_model(), device, lean=True, optimize=device == "cpu")
         self.statistics = Statistics()
         self.moments: dict[str, Moments] = {}
-        self._readers: dict[Sampler, list[Patches]] = {}
+        self._readers: dict[PositionSampler, list[InputPatches]] = {}
         for patches in needs.moments:
             sampler = self.probes.samplers[patches.tensor, patches.axis, patches.window]
             self._readers.setdefault(sampler, []).append(patches)
         self._shapes: dict[str, dict[str, list[int]]] = {}
 
-    def _model(self) -> ir.Model:
+    def _build_model(self) -> ir.Model:
         return self.probes.model
 
     def _run(self, feed: Feed, chosen: _Choices, *, trial: bool) -> Feed:
@@ -126,8 +126,8 @@ class _Collector:
     def _shapes_in(self, results: Feed) -> dict[str, list[int]]:
         return {name: results[output].tolist() for name, output in self.probes.shapes.items()}
 
-    def observe(self, feed: Feed, index: int) -> tuple[Feed, dict[Sampler, Array | None]]:
-        """Choosing positions takes each tensor's shape, so inputs of a new shape run once just to learn those."""
+    def observe(self, feed: Feed, index: int) -> tuple[Feed, dict[PositionSampler, Array | None]]:
+        """Run a batch. Return its outputs and window masks. New input shapes run twice: positions depend on shapes."""
         samplers = self.probes.samplers.values()
         # A small integer input may be a shape itself.
         form = repr([(a.shape, a.tolist() if a.ndim <= 1 and a.dtype.kind == "i" else None) for a in feed.values()])
@@ -139,9 +139,9 @@ class _Collector:
         chosen = {sampler: sampler.choose(self._shapes[form][sampler.tensor], mask, random) for sampler in samplers}
         return self._run(feed, chosen, trial=False), {sampler: inside for sampler, (_, inside) in chosen.items()}
 
-    def note_extremes(self, feed: Feed, results: Feed, index: int) -> None:
+    def update_extremes(self, feed: Feed, results: Feed, index: int) -> None:
         statistics, shapes = self.statistics, self._shapes_in(results)
-        statistics.samples += _size(feed)
+        statistics.samples += _batch_size(feed)
         statistics.batches += 1
         statistics.shapes = statistics.shapes or shapes
         for name, outputs in self.probes.extremes.items():
@@ -151,9 +151,8 @@ class _Collector:
             statistics.ranges[name] = (float(lowest), float(highest))
             if name in self.needs.histograms:
                 if name not in statistics.channels:
-                    statistics.channels[name] = Channels(
-                        self.needs.histograms[name], low, high, Histogram.empty(len(low)), even_peak=np.zeros_like(low)
-                    )
+                    axis, empty = self.needs.histograms[name], LogHistogram.empty(len(low))
+                    statistics.channels[name] = ChannelStats(axis, low, high, empty, even_peak=np.zeros_like(low))
                 channels = statistics.channels[name]
                 channels.low, channels.high = np.minimum(channels.low, low), np.maximum(channels.high, high)
                 if index % 2 == 0:
@@ -162,24 +161,24 @@ class _Collector:
                 channels.spans += float(np.float32(min(span**2, 1e38)))
                 channels.seen += prod(shapes[name]) // len(low)
 
-    def _histogram(self, sampler: Sampler) -> Histogram | None:
+    def _histogram(self, sampler: PositionSampler) -> LogHistogram | None:
         channels = self.statistics.channels.get(sampler.tensor)
         return channels.histogram if channels and (channels.axis, None) == (sampler.axis, sampler.window) else None
 
-    def count(self, sampler: Sampler, results: Feed, inside: Array | None) -> None:
+    def count(self, sampler: PositionSampler, results: Feed, inside: Array | None) -> None:
         sample = results[sampler.output]
         if not np.isfinite(sample).all():
             # Rows of padding may hold NaN, which a mask removes later.
             sample = np.where(np.isfinite(sample), sample, np.float32(0))
         if histogram := self._histogram(sampler):
-            histogram.add(sample[:, None] if sampler.axis is None else sample, axis=1)
+            histogram.add(sample[:, None] if sampler.axis is None else sample)
         if sampler not in self._readers:
             return
         if inside is not None:
             patches = sample.reshape(*sample.shape[:2], *inside.shape) * inside
             rows = patches.transpose(0, 2, 1, 3).reshape(len(sample) * len(inside), -1)
         elif sampler.axis == 1:
-            rows = sample[:, :, : 2 * POSITIONS].transpose(0, 2, 1).reshape(-1, sample.shape[1])
+            rows = sample[:, :, : 2 * MIN_POSITIONS].transpose(0, 2, 1).reshape(-1, sample.shape[1])
         else:
             rows = sample.copy()
         for reader in self._readers[sampler]:
@@ -192,20 +191,20 @@ class _Collector:
 
 
 class _GraphCollector(_Collector):
-    def _model(self) -> ir.Model:
-        self._tallies = Tallies(self.probes, self.needs)
+    def _build_model(self) -> ir.Model:
+        self._counters = GraphCounters(self.probes, self.needs)
         return self.probes.model
 
     def _run(self, feed: Feed, chosen: _Choices, *, trial: bool) -> Feed:
-        feed = feed | _indices(chosen) | self._tallies.feed({s: inside for s, (_, inside) in chosen.items()})
-        results = self.session.run_carrying(feed, self._tallies.carried, keep=not trial)
+        feed = feed | _indices(chosen) | self._counters.feed({s: inside for s, (_, inside) in chosen.items()})
+        results = self.session.run_carrying(feed, self._counters.carried, keep=not trial)
         if not trial:
-            self._tallies.note(results)
+            self._counters.accumulate(results)
         return results
 
-    def count(self, sampler: Sampler, results: Feed, inside: Array | None) -> None:
+    def count(self, sampler: PositionSampler, results: Feed, inside: Array | None) -> None:
         if histogram := self._histogram(sampler):
-            histogram.merge(self._tallies.histogram(sampler.tensor, results))
+            histogram.merge(self._counters.histogram(sampler.tensor, results))
 
     def finish(self) -> dict[str, Moments]:
-        return self._tallies.moments(self.session.kept())
+        return self._counters.moments(self.session.kept())

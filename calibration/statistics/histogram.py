@@ -16,15 +16,20 @@ BINS = 128
 
 
 @dataclass
-class Histogram:
+class LogHistogram:
     """`counts[channel, sign, bin]` over the 16 octaves up to `top`. Bin 0 holds zero and all that is smaller."""
 
     counts: Array
     top: int = BINS - 1
 
     @classmethod
-    def empty(cls, channels: int) -> Histogram:
+    def empty(cls, channels: int) -> LogHistogram:
         return cls(np.zeros((channels, 2, BINS), np.uint32))
+
+    @property
+    def sampled(self) -> int:
+        """How many values of each channel were counted, and at least 1."""
+        return max(int(self.counts[0].sum()), 1)
 
     def _raise_top(self, top: int) -> None:
         shift = min(top - self.top, BINS - 1)
@@ -34,25 +39,23 @@ class Histogram:
             moved[..., 1 : BINS - shift] = self.counts[..., shift + 1 :]
             self.counts, self.top = moved, top
 
-    def add(self, values: Array, axis: int) -> None:
-        """Count float32 `values`, whose channels lie along `axis`."""
+    def add(self, values: Array) -> None:
+        """Count float32 `values`, whose channels lie along axis 1."""
         codes = np.ascontiguousarray(values).view(np.uint32) >> _SHIFT
         self._raise_top(int(np.float32(max(values.max(), -values.min())).view(np.uint32) >> _SHIFT) % _CODES)
         table = np.clip(np.arange(_CODES) - (self.top - BINS + 1), 0, BINS - 1)
         slots = np.concatenate([table, table + BINS]).take(codes)
-        shape = [1] * values.ndim
-        shape[axis] = -1
-        slots += (np.arange(len(self.counts)) * 2 * BINS).reshape(shape)
+        slots += (np.arange(len(self.counts)) * 2 * BINS).reshape(-1, *[1] * (values.ndim - 2))
         np.add.at(self.counts.reshape(-1), slots.reshape(-1), np.uint32(1))
 
-    def merge(self, other: Histogram) -> None:
-        aligned = Histogram(other.counts, other.top)
+    def merge(self, other: LogHistogram) -> None:
+        aligned = LogHistogram(other.counts, other.top)
         aligned._raise_top(self.top)
         self._raise_top(other.top)
         self.counts = self.counts + aligned.counts
 
     def points(self) -> tuple[Array, Array, Array]:
-        """Channel, value and count of points that stand for the non-zero values, spread evenly within each bin."""
+        """Return channel, value and count of points that stand for the non-zero values, spread evenly in each bin."""
         edges = ((np.arange(BINS + 1) + self.top - BINS + 1).astype(np.uint32) << _SHIFT).view(np.float32)
         channel, sign, index = np.nonzero(self.counts[..., 1:])
         index += 1

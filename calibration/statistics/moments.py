@@ -15,20 +15,20 @@ _PENDING_ROWS = 1024
 
 
 def block_size(inputs: int, taps: int) -> int:
-    """The widest block of whole channels that divides a group's `inputs`, or of taps where a channel is too wide."""
+    """Return the widest block of whole channels that divides `inputs`, or of taps where a channel is too wide."""
     if taps > BLOCK:
         return max(size for size in range(1, BLOCK + 1) if taps % size == 0)
     return taps * max(count for count in range(1, BLOCK // taps + 1) if inputs % count == 0)
 
 
-def triangles(products: Array, dtype: type[np.floating]) -> Array:
-    """The lower half of each symmetric block, row by row."""
+def pack_triangles(products: Array, dtype: type[np.floating]) -> Array:
+    """Return the lower half of each symmetric block, row by row."""
     blocks, size, _ = products.shape
     return products.astype(dtype).reshape(blocks, -1).compress(np.tri(size, dtype=bool).reshape(-1), axis=1)
 
 
-def squares(halves: Array, size: int) -> Array:
-    """The blocks that `triangles` took `halves` from."""
+def unpack_triangles(halves: Array, size: int) -> Array:
+    """Return the symmetric blocks that `pack_triangles` took `halves` from."""
     return halves.take(_places(size), axis=1)
 
 

@@ -13,7 +13,7 @@ from calibration.quantize.schemes import SCHEMES
 from calibration.rewrites import widen
 from calibration.statistics import Statistics
 from calibration.statistics.collect import collect
-from calibration.statistics.histogram import Histogram
+from calibration.statistics.histogram import LogHistogram
 from optimizer.core.tensors.comparison import distance
 from optimizer.runtime import digests
 from tests.support import graphs
@@ -25,10 +25,10 @@ from tests.support.checks import seeded
 def test_merged_histograms_equal_the_histogram_of_everything(seed, powers):
     random = np.random.default_rng(seed)
     parts = [(random.standard_normal((20, 3)) * 10.0**power * (power % 7 > 0)).astype(np.float32) for power in powers]
-    whole, merged = Histogram.empty(3), Histogram.empty(3)
-    whole.add(np.concatenate(parts), axis=1)
+    whole, merged = LogHistogram.empty(3), LogHistogram.empty(3)
+    whole.add(np.concatenate(parts))
     for index in random.permutation(len(parts)):
-        (part := Histogram.empty(3)).add(parts[index], axis=1)
+        (part := LogHistogram.empty(3)).add(parts[index])
         merged.merge(part)
     assert (merged.top, merged.counts.tolist()) == (whole.top, whole.counts.tolist())
 

@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs.graph import Array, Editor, name_of, opset
-from calibration.graphs.layers import Window
-from calibration.statistics import Needs
+from calibration.graphs.layers import ConvWindow
+from calibration.statistics import RequiredStats
 
 # For each sample and tensor: about this many values are counted, from at least this many positions.
-VALUES = 24576
-POSITIONS = 32
+SAMPLED_VALUES = 24576
+MIN_POSITIONS = 32
 # Padding tokens rarely reach an output that anyone reads, yet can be most of a batch.
 _PADDING_WEIGHT = 0.05
 
@@ -27,25 +27,25 @@ class Positions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sampler:
+class PositionSampler:
     """A Gather of some positions of a tensor. `indices` is a graph input and `output` a graph output."""
 
     tensor: str
     axis: int | None
-    window: Window | None
+    window: ConvWindow | None
     indices: str
     output: str
 
     def choose(self, shape: list[int], mask: Array | None, random: np.random.Generator) -> Positions:
-        """Random positions to gather from a tensor of this shape."""
+        """Return random positions to gather from a tensor of this shape."""
         if self.window is not None:
             return _window_positions(self.window, shape[2:], random)
         if self.axis == 1:
-            total, count = prod(shape[2:]), max(POSITIONS, VALUES // shape[1])
+            total, count = prod(shape[2:]), max(MIN_POSITIONS, SAMPLED_VALUES // shape[1])
         elif self.axis == -1:
-            total, count = prod(shape[:-1]), shape[0] * max(POSITIONS, VALUES // shape[-1])
+            total, count = prod(shape[:-1]), shape[0] * max(MIN_POSITIONS, SAMPLED_VALUES // shape[-1])
         else:
-            total, count = prod(shape), prod(shape[:1]) * VALUES
+            total, count = prod(shape), prod(shape[:1]) * SAMPLED_VALUES
         if self.axis == -1 and mask is not None and mask.size == total and not mask.all():
             keep = np.flatnonzero(random.random(total) < np.where(mask.reshape(-1), 1, _PADDING_WEIGHT))
             if len(keep):
@@ -53,18 +53,18 @@ class Sampler:
         return Positions(random.choice(total, min(count, total), replace=False))
 
     def first(self) -> Positions:
-        """A choice that suits any shape."""
+        """Return positions that are valid for any shape."""
         if self.window is None:
             return Positions(np.zeros(1, np.int64))
         taps = prod(self.window.kernel)
         return Positions(np.zeros(taps, np.int64), np.ones((1, taps), bool))
 
 
-def _window_positions(window: Window, size: list[int], random: np.random.Generator) -> Positions:
+def _window_positions(window: ConvWindow, size: list[int], random: np.random.Generator) -> Positions:
     kernel, strides, dilations, pads, extent = map(np.array, (*vars(window).values(), size))
     rank = len(size)
     grid = np.maximum((extent + pads[:rank] + pads[rank:] - (kernel - 1) * dilations - 1) // strides + 1, 1)
-    chosen = random.choice(prod(grid), min(POSITIONS, prod(grid)), replace=False)
+    chosen = random.choice(prod(grid), min(MIN_POSITIONS, prod(grid)), replace=False)
     corners = np.stack(np.unravel_index(chosen, grid), axis=-1) * strides - pads[:rank]
     taps = np.indices(window.kernel).reshape(rank, -1).T * dilations
     places = corners[:, None] + taps
@@ -72,17 +72,17 @@ def _window_positions(window: Window, size: list[int], random: np.random.Generat
     return Positions(np.ravel_multi_index(tuple(places.reshape(-1, rank).T), size, mode="clip"), inside)
 
 
-class Probes:
+class InstrumentedModel:
     """A copy of a model with an output for each of `needs`."""
 
-    def __init__(self, model: ir.Model, needs: Needs) -> None:
+    def __init__(self, model: ir.Model, needs: RequiredStats) -> None:
         self.model = model.clone()
         self.extremes: dict[str, tuple[str, str]] = {}
         self.shapes: dict[str, str] = {}
-        self.samplers: dict[tuple[str, int | None, Window | None], Sampler] = {}
+        self.samplers: dict[tuple[str, int | None, ConvWindow | None], PositionSampler] = {}
         self.editor = Editor(self.model)
         self._lists: dict[tuple[int, ...], ir.Value] = {}
-        windows: dict[str, list[tuple[int | None, Window | None]]] = {}
+        windows: dict[str, list[tuple[int | None, ConvWindow | None]]] = {}
         for patches in sorted(needs.moments, key=lambda p: p.key):
             windows.setdefault(patches.tensor, []).append((patches.axis, patches.window))
         graph = self.model.graph
@@ -97,11 +97,11 @@ class Probes:
                 if name in needs.ranges or name in needs.histograms or name in windows:
                     self._probe(value, needs, windows.get(name, []))
 
-    def emit(self, value: ir.Value) -> str:
+    def add_output(self, value: ir.Value) -> str:
         self.model.graph.outputs.append(value)
         return name_of(value)
 
-    def listed(self, *numbers: int) -> ir.Value:
+    def int_list(self, *numbers: int) -> ir.Value:
         if numbers not in self._lists:
             self._lists[numbers] = self.editor.constant("probe/list", np.array(numbers, np.int64))
         return self._lists[numbers]
@@ -109,22 +109,24 @@ class Probes:
     def _flatten(self, value: ir.Value, axis: int | None) -> ir.Value:
         if axis == -1:
             return self.editor.add("Flatten", [value], f"{value.name}/rows", axis=-1)
-        shape = self.listed(0, 0, -1) if axis == 1 else self.listed(-1)
+        shape = self.int_list(0, 0, -1) if axis == 1 else self.int_list(-1)
         return self.editor.add("Reshape", [value, shape], f"{value.name}/flat")
 
     def reduce(self, op_type: str, value: ir.Value, axes: list[int]) -> ir.Value:
         name = f"{value.name}/{op_type}"
         if opset(self.model) < 18:
             return self.editor.add(op_type, [value], name, axes=axes, keepdims=0)
-        return self.editor.add(op_type, [value, self.listed(*axes)], name, keepdims=0)
+        return self.editor.add(op_type, [value, self.int_list(*axes)], name, keepdims=0)
 
-    def _probe(self, value: ir.Value, needs: Needs, windows: list[tuple[int | None, Window | None]]) -> None:
+    def _probe(
+        self, value: ir.Value, needs: RequiredStats, windows: list[tuple[int | None, ConvWindow | None]]
+    ) -> None:
         name, axis = name_of(value), needs.histograms.get(name_of(value))
-        self.shapes[name] = self.emit(self.editor.add("Shape", [value], f"{name}/shape", ir.DataType.INT64))
+        self.shapes[name] = self.add_output(self.editor.add("Shape", [value], f"{name}/shape", ir.DataType.INT64))
         flat = self._flatten(value, axis)
         # One axis at a time: ONNX Runtime's fast reductions are those over the first or the last.
         low, high = (
-            self.emit(self.reduce(op, self.reduce(op, flat, [2]) if axis == 1 else flat, [0]))
+            self.add_output(self.reduce(op, self.reduce(op, flat, [2]) if axis == 1 else flat, [0]))
             for op in ("ReduceMin", "ReduceMax")
         )
         self.extremes[name] = (low, high)
@@ -135,4 +137,5 @@ class Probes:
             self.model.graph.inputs.append(indices)
             source = flat if along == axis else self._flatten(value, along)
             sample = self.editor.add("Gather", [source, indices], f"{name}/sample", axis=2 if along == 1 else 0)
-            self.samplers[name, along, window] = Sampler(name, along, window, name_of(indices), self.emit(sample))
+            output = self.add_output(sample)
+            self.samplers[name, along, window] = PositionSampler(name, along, window, name_of(indices), output)

@@ -8,24 +8,24 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs.graph import Array, Editor, data_input, name_of, weight_sizes
-from calibration.graphs.tables import Table, find_tables
+from calibration.graphs.tables import EmbeddingTable, find_tables
 from calibration.precisions import INT8
-from calibration.quantize.equalize import mean_squares
-from calibration.statistics import Needs, Statistics
+from calibration.statistics import RequiredStats, Statistics
 
 # A table is worth it from this many bytes, and this share of the model's.
-_LEAST_BYTES, _LEAST_SHARE = 2**18, 0.05
+_MIN_BYTES, _MIN_SHARE = 2**18, 0.05
 # A head keeps up to so many of its inputs in float: those with this many times the median's power, if they have most.
-_OUTLIERS, _OUTLYING = 16, 25
+_MAX_OUTLIERS, _OUTLIER_FACTOR = 16, 25
 
 
-def needs(model: ir.Model) -> Needs:
-    return Needs(histograms={name_of(head.inputs[0]): -1 for table in find_tables(model) for head in table.heads})
+def needs(model: ir.Model) -> RequiredStats:
+    heads = [head for table in find_tables(model) for head in table.heads]
+    return RequiredStats(histograms={name_of(head.inputs[0]): -1 for head in heads})
 
 
-def large(model: ir.Model, excluded: Collection[str]) -> list[Table]:
-    """Those that no node named in `excluded` reads."""
-    least = max(_LEAST_BYTES, _LEAST_SHARE * sum(weight_sizes(model).values()))
+def large_tables(model: ir.Model, excluded: Collection[str]) -> list[EmbeddingTable]:
+    """Return the tables that are large enough to quantise, and that no node named in `excluded` reads."""
+    least = max(_MIN_BYTES, _MIN_SHARE * sum(weight_sizes(model).values()))
     return [
         table
         for table in find_tables(model)
@@ -35,13 +35,13 @@ def large(model: ir.Model, excluded: Collection[str]) -> list[Table]:
 
 def _outliers(head: ir.Node, statistics: Statistics) -> Array:
     channels = statistics.channels.get(name_of(head.inputs[0]))
-    power = mean_squares(channels) if channels else np.ones(1)
-    strongest = np.argsort(-power, kind="stable")[:_OUTLIERS]
-    found = np.sort(strongest[power[strongest] > _OUTLYING * np.median(power)])
+    power = channels.mean_squares() if channels else np.ones(1)
+    strongest = np.argsort(-power, kind="stable")[:_MAX_OUTLIERS]
+    found = np.sort(strongest[power[strongest] > _OUTLIER_FACTOR * np.median(power)])
     return found if 2 * power[found].sum() > power.sum() else found[:0]
 
 
-def _split_off(editor: Editor, head: ir.Node, weights: Array, columns: Array) -> None:
+def _split_off_outliers(editor: Editor, head: ir.Node, weights: Array, columns: Array) -> None:
     """Multiply these inputs in float. They would magnify the table's rounding, and leave the others few levels."""
     source, result, name = data_input(head), head.outputs[0], f"{head.name}/outliers"
     others = np.ones(weights.shape[1], np.float32)
@@ -53,7 +53,7 @@ def _split_off(editor: Editor, head: ir.Node, weights: Array, columns: Array) ->
 
 
 def quantize(model: ir.Model, names: Collection[str], statistics: Statistics) -> None:
-    """The tables of these names, with a scale for each row, in place. `tidy` must follow."""
+    """Quantise the named tables in place, with a scale for each row. `tidy` must follow."""
     editor = Editor(model)
     for table in (table for table in find_tables(model) if table.name in names):
         weights = table.weights
@@ -63,4 +63,4 @@ def quantize(model: ir.Model, names: Collection[str], statistics: Statistics) ->
         table.value.replace_all_uses_with(editor.add("DequantizeLinear", inputs, f"{table.name}/table", axis=0))
         for head in table.heads:
             if len(columns := _outliers(head, statistics)):
-                _split_off(editor, head, weights, columns)
+                _split_off_outliers(editor, head, weights, columns)

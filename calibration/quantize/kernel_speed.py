@@ -1,4 +1,4 @@
-"""Which convolutions are faster in float, where each passage between floats and integers takes time of its own."""
+"""Finds the convolutions that are faster in float, given that each change between floats and integers takes time."""
 
 from __future__ import annotations
 
@@ -12,23 +12,24 @@ import onnx_ir as ir
 from calibration.graphs.activations import activation_of
 from calibration.graphs.cost import Shapes, result_shape
 from calibration.graphs.graph import activations, name_of
-from calibration.quantize.placement import Placement
+from calibration.quantize.placement import QdqPlacement
 from calibration.quantize.schemes import KernelTimes
 
 _INTEGERS, _FLOATS = "integers", "floats"
 # An estimate is rough, so it must promise so many picoseconds a sample, and this share of the time in float.
-_LEAST_SAVING, _LEAST_SHARE = 50e6, 0.03
+_MIN_SAVING, _MIN_SHARE = 50e6, 0.03
 
 
-def _network(
+def faster_in_float(
     model: ir.Model,
-    placement: Placement,
+    placement: QdqPlacement,
     convolutions: Collection[str],
     costs: Mapping[str, int],
     shapes: Shapes,
     times: KernelTimes,
-) -> nx.DiGraph:
-    """A cut between `_INTEGERS` and `_FLOATS` is a choice of kernels, and its capacity is the time that they take."""
+) -> list[str]:
+    """Return those of the `convolutions`, all in integers in `placement`, that the fastest choice leaves in float."""
+    # A cut between `_INTEGERS` and `_FLOATS` is a choice of kernels, and its capacity is the time that they take.
     network = nx.DiGraph()
     kernels: dict[ir.Node | None, Any] = {}
     network.add_nodes_from((_INTEGERS, _FLOATS))
@@ -57,25 +58,12 @@ def _network(
     for node in model.graph:
         for value in activations(node):
             ends = kernels.get(value.producer(), _FLOATS), kernels.get(node, _FLOATS)
-            time = prod(result_shape(value, shapes)) * times.passage / len(value.consumers())
+            time = prod(result_shape(value, shapes)) * times.conversion / len(value.consumers())
             link(*ends, time)
             link(*ends[::-1], time)
-    return network
-
-
-def slower(
-    model: ir.Model,
-    placement: Placement,
-    convolutions: Collection[str],
-    costs: Mapping[str, int],
-    shapes: Shapes,
-    times: KernelTimes,
-) -> list[str]:
-    """Of the `convolutions` that `placement` has in integers, those that the fastest choice leaves in float."""
-    network = _network(model, placement, convolutions, costs, shapes, times)
     least, (_, in_float) = nx.minimum_cut(network, _INTEGERS, _FLOATS)
     saving = network.in_degree(_FLOATS, "capacity") - least
     batch = next((shapes[name_of(value)][0] for value in model.graph.inputs if shapes.get(name_of(value))), 1)
-    if saving < max(_LEAST_SAVING * batch, _LEAST_SHARE * network.out_degree(_INTEGERS, "capacity")):
+    if saving < max(_MIN_SAVING * batch, _MIN_SHARE * network.out_degree(_INTEGERS, "capacity")):
         return []
     return [name_of(node) for node in model.graph if node in in_float and node.name in convolutions]
