@@ -67,7 +67,7 @@ class ExportOptions(Options):
 
 @dataclass(frozen=True)
 class Source:
-    """A recipe's `model`, understood."""
+    """What a recipe's `model` is: its framework, the tools that it needs, and where it is."""
 
     framework: str
     tools: tuple[str, ...] = ()
@@ -124,12 +124,12 @@ class Exported:
 
 
 def exporter(source: Source) -> Callable[[Request], Exported]:
-    """The `export` function of the source's framework, which is imported only now."""
+    """Return the `export` function of the source's framework, which is imported only now."""
     found: Callable[[Request], Exported] = import_module(f"{__name__}.{source.framework}").export
     return found
 
 
 def load(request: Request, inputs: Sequence[str]) -> Runner:
-    """The source in its own framework. `inputs` are the names of its export's inputs, in order."""
+    """Load the source in its own framework. `inputs` are the names of its export's inputs, in order."""
     runner: Runner = import_module(f"{__name__}.{request.source.framework}").load(request, inputs)
     return runner

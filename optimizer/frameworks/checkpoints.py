@@ -15,49 +15,47 @@ from optimizer.core.system import tools
 from optimizer.runtime.errors import InputError
 
 # Where training loops keep the weights, beside the optimiser's state.
-_HOLDERS = ("state_dict", "model_state_dict", "model", "net", "module")
-_LISTED = 8
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net", "module")
+_MAX_LISTED = 8
 
 
-class _Inert:
+class _Placeholder:
     """Stands for every class and function that a checkpoint names, such as that of its hyperparameters."""
 
     def __new__(cls, *_: Any) -> Any:
         return OrderedDict()
 
 
-def _stored(path: Path) -> Any:
+def _load_file(path: Path) -> Any:
     if path.suffix.lower() == ".safetensors":
         tools.require(["safetensors"], path.name)
         from safetensors.torch import load_file
 
         return load_file(path)
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-    with torch.serialization.safe_globals([(_Inert, name) for name in foreign]):
+    with torch.serialization.safe_globals([(_Placeholder, name) for name in foreign]):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def _tensors(path: Path) -> dict[str, Any]:
+def _read_state_dict(path: Path) -> dict[str, Any]:
     onnx_files.refuse_pointer(path)
     way_out = "Save it with `torch.save(model.state_dict(), ...)`, or as safetensors"
     try:
-        stored = _stored(path)
+        stored = _load_file(path)
     except (InputError, ImportError):
         raise
     except Exception as error:
         raise InputError(f"{path} cannot be read as weights alone ({type(error).__name__}). {way_out}.") from error
-    while isinstance(stored, Mapping) and (
-        key := next((k for k in _HOLDERS if isinstance(stored.get(k), Mapping)), "")
-    ):
-        stored = stored[key]
+    while isinstance(stored, Mapping) and (keys := [k for k in _STATE_DICT_KEYS if isinstance(stored.get(k), Mapping)]):
+        stored = stored[keys[0]]
     found = {k: v for k, v in stored.items() if isinstance(v, torch.Tensor)} if isinstance(stored, Mapping) else {}
     if not found:
         raise InputError(f"{path} holds no state dict. A pickled model is code, and is never loaded. {way_out}.")
     return found
 
 
-def _prefix(stored: Collection[str], wanted: Collection[str]) -> str:
-    """What a wrapper, such as a LightningModule or DataParallel, put before the module's own names."""
+def _wrapper_prefix(stored: Collection[str], wanted: Collection[str]) -> str:
+    """Return what a wrapper, such as a LightningModule or DataParallel, put before the module's own names."""
     matches = Counter({"": 0})
     for name in stored:
         starts = [0, *(index + 1 for index, letter in enumerate(name) if letter == ".")]
@@ -70,14 +68,15 @@ def _prefix(stored: Collection[str], wanted: Collection[str]) -> str:
     return ranked[0][0]
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} more" if len(names) > _LISTED else "")
+def _list_names(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(names[:_MAX_LISTED]) + rest
 
 
 def load_into(module: Any, path: Path) -> list[str]:
-    """Returns warnings. A weight that the module needs and the file lacks is an InputError."""
-    stored, own = _tensors(path), module.state_dict()
-    prefix = _prefix(stored, own)
+    """Load the weights at `path` into `module`, and return warnings. A missing weight is an InputError."""
+    stored, own = _read_state_dict(path), module.state_dict()
+    prefix = _wrapper_prefix(stored, own)
     given = {name.removeprefix(prefix): tensor for name, tensor in stored.items() if name.startswith(prefix)}
     unexpected = [name for name in stored if not name.startswith(prefix) or name.removeprefix(prefix) not in own]
     # Of weights that are tied, safetensors stores one.
@@ -92,10 +91,9 @@ def load_into(module: Any, path: Path) -> list[str]:
         ],
     }
     if any(problems.values()):
-        lines = [
-            f"{kind}: {_some(names)}" for kind, names in (problems | {"Unexpected keys": unexpected}).items() if names
-        ]
+        problems["Unexpected keys"] = unexpected
+        lines = [f"{kind}: {_list_names(names)}" for kind, names in problems.items() if names]
         way_out = "Name the class that was trained, and give it the same `args`."
         raise InputError("\n  ".join([f"{path.name} does not fit the model.", *lines, way_out]))
     module.load_state_dict(given, strict=False)
-    return [f"{path.name} has unexpected keys, which are left out: {_some(unexpected)}"] if unexpected else []
+    return [f"{path.name} has unexpected keys, which are left out: {_list_names(unexpected)}"] if unexpected else []

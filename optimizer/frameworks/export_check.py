@@ -19,8 +19,8 @@ _RANDOM = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLi
 _RANKING = ("TopK", "NonMaxSuppression")
 # An error within this many times the tolerance may be rounding.
 _NEAR_MISS = 10
-# Inputs are nudged by this share of their spread, and a few times what that does to an output is forgiven.
-_NUDGE, _NOISE_FACTOR = 1e-5, 4
+# Inputs are perturbed by this share of their spread, and a few times what that does to an output is forgiven.
+_PERTURBATION, _NOISE_FACTOR = 1e-5, 4
 
 
 def _random_nodes(model: ir.Model) -> list[ir.Node]:
@@ -31,11 +31,11 @@ def _random_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def _ranked_outputs(model: ir.Model) -> set[str]:
-    """The outputs that depend on which candidates a ranking picked, and in what order."""
+    """Return the outputs that depend on which candidates a ranking picked, and in what order."""
     picked: set[ir.Value | None] = set()
     for node in model.graph:
-        bodies = [attribute.value for attribute in node.attributes.values() if isinstance(attribute.value, ir.Graph)]
-        if picked.intersection(node.inputs) or any(n.op_type in _RANKING for body in bodies for n in body.all_nodes()):
+        ranks_inside = any(inner.op_type in _RANKING for body in graph.subgraphs(node) for inner in body.all_nodes())
+        if ranks_inside or picked.intersection(node.inputs):
             picked.update(node.outputs)
         elif node.op_type in _RANKING:
             picked.add(node.outputs[-1])
@@ -43,7 +43,7 @@ def _ranked_outputs(model: ir.Model) -> set[str]:
 
 
 def advice(model: ir.Model, error: float, tolerance: float) -> str:
-    """The likely cause of an error of this size in the export `model`, and the way out."""
+    """Return the likely cause of an error of this size in the export `model`, and the way out."""
     if random := _random_nodes(model):
         return (
             f"The graph draws random numbers in {random[0].op_type} (node {random[0].name}). "
@@ -58,20 +58,20 @@ def advice(model: ir.Model, error: float, tolerance: float) -> str:
     )
 
 
-def _nudged(feed: Feed, sign: int) -> Feed:
+def _perturb(feed: Feed, sign: int) -> Feed:
     random = np.random.default_rng(0)
-    nudged = dict(feed)
+    perturbed = dict(feed)
     for name, array in feed.items():
         if array.dtype.kind == "f" and array.size > 1:
             # Never by more than that share of the value itself, so that zeros and small neighbours keep their meaning.
-            step = sign * _NUDGE * np.minimum(np.abs(array), array.std()) * random.standard_normal(array.shape)
-            nudged[name] = (array + step).astype(array.dtype)
-    return nudged
+            step = sign * _PERTURBATION * np.minimum(np.abs(array), array.std()) * random.standard_normal(array.shape)
+            perturbed[name] = (array + step).astype(array.dtype)
+    return perturbed
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Of the output that differs most."""
+    """The error of the output that differs most, and a sentence about it."""
 
     error: float
     description: str
@@ -91,47 +91,46 @@ class Judge:
         return advice(self._model, error, self.tolerance)
 
     def difference(self, feed: Feed, outputs: Sequence[Array]) -> Difference:
-        """`outputs` are the source's for `feed`."""
+        """Run the export on `feed`, and compare it with `outputs`, which are the source's."""
         got = self.session.run(feed)
         if len(outputs) != len(got):
             return Difference(math.inf, f"the source gives {len(outputs)} outputs, and the export {len(got)}")
         wanted = dict(zip(got, map(np.asarray, outputs), strict=True))
-        worst = self._worst(wanted, got, [])
+        worst = self._worst_difference(wanted, got, [])
         if worst.error > self.tolerance and not self._random:
             # What the slightest change of the inputs moves as far is rounding: a near tie, or a difference of equals.
-            worst = self._worst(wanted, got, [self.session.run(_nudged(feed, sign)) for sign in (-1, 1)])
+            worst = self._worst_difference(wanted, got, [self.session.run(_perturb(feed, sign)) for sign in (-1, 1)])
         for name, array in wanted.items():
             if array.dtype.kind == "f":
-                self._earlier[name] = rounding_error.sample(
-                    np.append(self._earlier[name], rounding_error.sample(array))
-                )
+                seen = np.append(self._earlier[name], rounding_error.sample(array))
+                self._earlier[name] = rounding_error.sample(seen)
         return worst
 
-    def _worst(self, wanted: Feed, got: Feed, nudged: Sequence[Feed]) -> Difference:
+    def _worst_difference(self, wanted: Feed, got: Feed, perturbed: Sequence[Feed]) -> Difference:
         differences = []
         for name, array in wanted.items():
             with np.errstate(all="ignore"):
-                found = self._of_output(name, array, got[name], [outputs[name] for outputs in nudged])
+                found = self._compare_output(name, array, got[name], [outputs[name] for outputs in perturbed])
                 if found.error > self.tolerance and name in self._ranked and not self._random:
-                    tied = max(map(rounding_error.tied_at_the_cut, wanted.values()))
+                    tied = max(map(rounding_error.count_cutoff_ties, wanted.values()))
                     if rounding_error.same_rows(array, got[name], self.tolerance, tied):
                         found = Difference(0.0, f"`{name}` differs only where its ranking has ties")
             differences.append(found)
         return max(differences, key=lambda difference: difference.error)
 
-    def _of_output(self, name: str, wanted: Array, got: Array, nudged: Sequence[Array]) -> Difference:
+    def _compare_output(self, name: str, wanted: Array, got: Array, perturbed: Sequence[Array]) -> Difference:
         # `squeeze()` drops a batch of one in the framework, and not in the export.
         if wanted.squeeze().shape != got.squeeze().shape:
             return Difference(math.inf, f"`{name}` is {spell(got.shape)}, and the source's is {spell(wanted.shape)}")
         wanted = wanted.reshape(got.shape)
-        nudged = [array for array in nudged if array.shape == got.shape and array.size]
+        perturbed = [array for array in perturbed if array.shape == got.shape and array.size]
         if got.dtype.kind != "f":
-            error = rounding_error.of_decisions(wanted, got, np.any([array != got for array in nudged], axis=0))
-        elif nudged:
-            moved = np.nan_to_num(np.max([np.abs(array - got) for array in nudged], axis=0), posinf=0)
-            error = rounding_error.of_numbers(wanted, got, self._earlier[name], _NOISE_FACTOR * moved)
+            error = rounding_error.mismatch_rate(wanted, got, np.any([array != got for array in perturbed], axis=0))
+        elif perturbed:
+            moved = np.nan_to_num(np.max([np.abs(array - got) for array in perturbed], axis=0), posinf=0)
+            error = rounding_error.relative_error(wanted, got, self._earlier[name], _NOISE_FACTOR * moved)
         else:
-            error = rounding_error.of_numbers(wanted, got, self._earlier[name])
+            error = rounding_error.relative_error(wanted, got, self._earlier[name])
         if math.isinf(error):
             return Difference(error, f"`{name}` is NaN or infinite in one and not in the other")
         return Difference(

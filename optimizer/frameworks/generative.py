@@ -12,10 +12,11 @@ from optimizer.runtime.errors import InputError
 from optimizer.runtime.generation import DECODER_IDS, IDS, LOGITS, MASK, PAST, POSITIONS, present
 
 _BATCH, _NEW, _PAST = 2, 3, 5
+_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
 
 
-class Cached(torch.nn.Module):  # type: ignore[misc]
-    """What an encoder gives the decoder is no input here. A build finds it in the graph, and computes it once."""
+class KvCacheWrapper(torch.nn.Module):  # type: ignore[misc]
+    """Takes and gives the cache as tensors. An encoder's output is no input: a build finds it, and computes it once."""
 
     def __init__(self, wrapped: Any, inputs: list[str]) -> None:
         super().__init__()
@@ -57,8 +58,8 @@ def _prompt_inputs(module: Any) -> dict[str, InputSpec]:
     return specs | {DECODER_IDS: _tokens("sequence", _NEW)}
 
 
-def inputs(module: Any) -> dict[str, InputSpec]:
-    """The cache's layers and sizes are those that one call of the model leaves."""
+def input_specs(module: Any) -> dict[str, InputSpec]:
+    """Return the inputs to export with. The cache's layers and sizes are those that one call of the model leaves."""
     specs = _prompt_inputs(module)
     first = {
         n: torch.ones(spec.example or (_BATCH, *map(int, spec.shape[1:])), dtype=getattr(torch, spec.dtype))
@@ -80,20 +81,13 @@ def inputs(module: Any) -> dict[str, InputSpec]:
     return specs
 
 
-def continuation(module: Any, feed: dict[str, Any], most: int) -> list[list[int]]:
-    """Each row's new tokens, by Transformers' own greedy search."""
+def generate_greedily(module: Any, feed: dict[str, Any], max_tokens: int) -> list[list[int]]:
+    """Return each row's new tokens, by Transformers' own greedy search."""
     found = []
     for row in range(len(next(iter(feed.values())))):
         own = {n: torch.tensor(a[row : row + 1]) for n, a in feed.items() if n in (IDS, MASK, "input_features")}
         if MASK in own:
             own = {name: tensor[:, own[MASK][0] != 0] for name, tensor in own.items()}
-        plain = {
-            "do_sample": False,
-            "num_beams": 1,
-            "repetition_penalty": 1.0,
-            "no_repeat_ngram_size": 0,
-            "min_length": 0,
-        }
-        tokens = module.generate(**own, **plain, max_new_tokens=most, use_cache=True)[0].tolist()
+        tokens = module.generate(**own, **_GREEDY, max_new_tokens=max_tokens, use_cache=True)[0].tolist()
         found.append(tokens if module.config.is_encoder_decoder else tokens[own[IDS].shape[1] :])
     return found

@@ -24,7 +24,7 @@ class Repository:
         return bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
 
     def _cached(self, file: str) -> Path | bool:
-        """The downloaded file, False if the Hub is known to lack it, and True if only the Hub can say."""
+        """Return the downloaded file, False if the Hub is known to lack it, or True if only the Hub can say."""
         from huggingface_hub import try_to_load_from_cache
 
         known = try_to_load_from_cache(self.name, file, revision=self.revision) if self.pinned else None
@@ -43,7 +43,7 @@ class Repository:
         return True
 
     def _require_access(self, error: BaseException) -> None:
-        """A mirror may refuse a file that it lacks, so a bare refusal counts only if the config is refused too."""
+        """Raise if a token is needed. A mirror may refuse a file that it lacks, so the config must be refused too."""
         from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
         gated = any(isinstance(cause, errors.GatedRepoError) for cause in (error, error.__cause__))
@@ -59,8 +59,8 @@ class Repository:
             ) from error
 
     def download(self, file: str) -> Path | None:
-        """None if the repository has no such file."""
-        from huggingface_hub import errors, hf_hub_download
+        """Return the local copy of `file`, or None if the repository has no such file."""
+        from huggingface_hub import constants, errors, hf_hub_download
 
         if (known := self._cached(file)) is not True:
             return known or None
@@ -73,7 +73,7 @@ class Repository:
                 return None
             if isinstance(error, errors.LocalEntryNotFoundError) and status is None:
                 # Offline, what was never downloaded is taken to be absent.
-                if self.pinned and _offline():
+                if self.pinned and constants.HF_HUB_OFFLINE:
                     return None
                 raise SetupError(
                     f"the Hugging Face Hub cannot be reached for {self.name}, and {file} is not cached. "
@@ -90,14 +90,8 @@ def _status(error: BaseException) -> int | None:
     return next((answer.status_code for answer in answers if answer is not None), None)
 
 
-def _offline() -> bool:
-    from huggingface_hub import constants
-
-    return bool(constants.HF_HUB_OFFLINE)
-
-
 def _timm_repository(name: str) -> str:
-    """A name without a weights tag is one that only timm can complete."""
+    """Return the repository of a timm model. Only timm itself can complete a name without a weights tag."""
     if "/" in name or "." in name:
         return name if "/" in name else f"timm/{name}"
     tools.require(["timm"], f"timm://{name}")
@@ -112,7 +106,7 @@ def _timm_repository(name: str) -> str:
 
 
 def repository(reference: str) -> Repository | None:
-    """`hf://org/name@revision` or `timm://name`, at a commit. None for anything else."""
+    """Return the repository of `hf://org/name@revision` or `timm://name`, at a commit. None for anything else."""
     scheme, separator, rest = reference.partition("://")
     if not separator or scheme not in SCHEMES:
         return None

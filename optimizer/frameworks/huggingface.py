@@ -18,7 +18,7 @@ _TOKENS = InputSpec(shape=("batch", "sequence"), dtype="int64", example=(2, 16))
 _WAVEFORM = InputSpec(shape=("batch", "samples"), example=(2, 16000))
 
 
-class _Positional(torch.nn.Module):  # type: ignore[misc]
+class _PositionalWrapper(torch.nn.Module):  # type: ignore[misc]
     """Gives a Transformers model the positional inputs and the dict of tensors that the exporter needs."""
 
     def __init__(self, wrapped: Any, inputs: list[str], outputs: tuple[str, ...]) -> None:
@@ -38,34 +38,31 @@ class _Positional(torch.nn.Module):  # type: ignore[misc]
 
 
 def _audio_inputs(source: Source) -> dict[str, InputSpec]:
-    """A model that was trained without a mask gets none: it expects to be padded with silence."""
+    """Return an audio model's inputs. One trained without a mask gets none: it expects padding with silence."""
     import transformers
 
+    where = str(source.path or source.name)
     try:
-        extractor = transformers.AutoFeatureExtractor.from_pretrained(
-            str(source.path or source.name), revision=source.revision
-        )
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(where, revision=source.revision)
     except OSError:
-        return {"input_values": _WAVEFORM}
+        extractor = None
     if getattr(extractor, "return_attention_mask", False):
         return {"input_values": _WAVEFORM, "attention_mask": _WAVEFORM.model_copy(update={"dtype": "int64"})}
     return {"input_values": _WAVEFORM}
 
 
-def _inputs(module: Any, request: Request) -> dict[str, InputSpec]:
-    """The inputs to export with, for an image, audio or text model."""
+def _input_specs(module: Any, request: Request) -> dict[str, InputSpec]:
+    """Return the inputs to export with, for an image, audio or text model."""
     config = module.config
     accepted = inspect.signature(module.forward).parameters
     if module.main_input_name == "pixel_values":
         channels = getattr(config, "num_channels", 3)
         if isinstance(request.resize, int) and request.crop is None:
-            return {
-                "pixel_values": InputSpec(shape=("batch", channels, "height", "width"), example=(2, channels, 256, 320))
-            }
+            spec = InputSpec(shape=("batch", channels, "height", "width"), example=(2, channels, 256, 320))
+            return {"pixel_values": spec}
         size: Any = request.crop or request.resize or getattr(config, "image_size", 224)
-        return {
-            "pixel_values": InputSpec(shape=("batch", channels, *((size, size) if isinstance(size, int) else size)))
-        }
+        sides = (size, size) if isinstance(size, int) else size
+        return {"pixel_values": InputSpec(shape=("batch", channels, *sides))}
     if module.main_input_name == "input_values":
         return _audio_inputs(request.source)
     if module.main_input_name != "input_ids":
@@ -81,8 +78,8 @@ def _inputs(module: Any, request: Request) -> dict[str, InputSpec]:
     return specs
 
 
-def _pretrained(request: Request) -> tuple[Any, str]:
-    """The model, and the name of the class that loaded it."""
+def _load_pretrained(request: Request) -> tuple[Any, str]:
+    """Return the model, and the name of the class that loaded it."""
     pytorch.tolerate_torchvision()
     import transformers
 
@@ -109,36 +106,36 @@ def _pretrained(request: Request) -> tuple[Any, str]:
 
 class GeneratingRunner:
     def __init__(self, module: Any, inputs: Sequence[str]) -> None:
-        self._run = pytorch.runner(generative.Cached(module, list(inputs)).eval().cpu(), inputs)
-        self.continuation = partial(generative.continuation, module)
+        self._run = pytorch.runner(generative.KvCacheWrapper(module, list(inputs)).eval().cpu(), inputs)
+        self.continuation = partial(generative.generate_greedily, module)
 
     def __call__(self, feed: Feed) -> list[Array]:
         return self._run(feed)
 
 
 def load(request: Request, inputs: Sequence[str]) -> Runner:
-    module, _ = _pretrained(request)
+    module, _ = _load_pretrained(request)
     if request.generates:
         return GeneratingRunner(module, inputs)
-    return pytorch.runner(_Positional(module, list(inputs), request.options.outputs).eval().cpu(), inputs)
+    return pytorch.runner(_PositionalWrapper(module, list(inputs), request.options.outputs).eval().cpu(), inputs)
 
 
 def export(request: Request) -> Exported:
     options = request.options
-    module, architecture = _pretrained(request)
-    example, axes = pytorch.from_specs(
-        generative.inputs(module) if request.generates else options.inputs or _inputs(module, request)
-    )
+    module, architecture = _load_pretrained(request)
+    specs = generative.input_specs(module) if request.generates else options.inputs or _input_specs(module, request)
+    example, axes = pytorch.example_from_specs(specs)
     generator = torch.Generator().manual_seed(0)
     if "input_ids" in example:
         example["input_ids"] = torch.randint(module.config.vocab_size, example["input_ids"].shape, generator=generator)
     if "attention_mask" in example:
         # With padding in the example, the check covers the mask as well.
         example["attention_mask"][0, slice(2) if request.generates else slice(-3, None)] = 0
+    names = list(example)
     wrapped = (
-        generative.Cached(module, list(example))
+        generative.KvCacheWrapper(module, names)
         if request.generates
-        else _Positional(module, list(example), options.outputs)
+        else _PositionalWrapper(module, names, options.outputs)
     )
     exported = pytorch.convert(pytorch.prepare(wrapped, example, axes, options), request)
     # A waveform of the usual guess's length is shorter than the model's first window.

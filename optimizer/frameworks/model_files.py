@@ -52,7 +52,7 @@ class ModelFiles:
         return found if path.exists() and found.is_file() else None
 
     def settings(self, name: str) -> dict[str, Any]:
-        """The JSON or YAML file of this name, as a dict. Empty if there is none."""
+        """Return the JSON or YAML file of this name as a dict, which is empty if there is no such file."""
         path = self.file(name)
         if path is None:
             return {}
@@ -70,7 +70,7 @@ class ModelFiles:
         return tuple(str(names.get(str(number), number)) for number in range(len(names)))
 
     def pooling(self) -> tuple[str, bool]:
-        """How a Sentence Transformers model makes one vector of a text, and whether that has length 1."""
+        """Return how a Sentence Transformers model makes one vector of a text, and whether that has length 1."""
         path = self.file("modules.json")
         try:
             modules = {m["type"].rpartition(".")[2]: m["path"] for m in json.loads(read_text(path))} if path else {}
@@ -83,13 +83,13 @@ class ModelFiles:
         return methods[0] if len(methods) == 1 else "none", "Normalize" in modules
 
     def preprocessing(self) -> dict[str, Any]:
-        """Options of an `images` data set. Empty where the model does not say."""
+        """Return the options of an `images` data set that the model states, if it states any."""
         try:
             if found := self.settings("preprocessor_config.json"):
-                return _transformers(found)
+                return _transformers_preprocessing(found)
             if found := self.settings("config.json").get("pretrained_cfg", {}):
-                return _timm(found)
-            return _paddle(self.settings("inference.yml"))
+                return _timm_preprocessing(found)
+            return _paddle_preprocessing(self.settings("inference.yml"))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(
                 f"the preprocessing of {self.reference} is not understood ({error!r}). "
@@ -103,7 +103,7 @@ def _sides(size: Any) -> Any:
     return size["shortest_edge"] if "shortest_edge" in size else [size["height"], size["width"]]
 
 
-def _transformers(config: Mapping[str, Any]) -> dict[str, Any]:
+def _transformers_preprocessing(config: Mapping[str, Any]) -> dict[str, Any]:
     size = config.get("size")
     found: dict[str, Any] = {"interpolation": _RESAMPLE.get(config.get("resample", 2), "bilinear")}
     longest = size.get("longest_edge") if isinstance(size, Mapping) else config.get("max_size")
@@ -123,7 +123,7 @@ def _transformers(config: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _timm(config: Mapping[str, Any]) -> dict[str, Any]:
+def _timm_preprocessing(config: Mapping[str, Any]) -> dict[str, Any]:
     sides = list(config["input_size"][1:])
     larger = [math.floor(side / config.get("crop_pct", 1)) for side in sides]
     return {
@@ -135,7 +135,7 @@ def _timm(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _paddle(config: Mapping[str, Any]) -> dict[str, Any]:
+def _paddle_preprocessing(config: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for step in config.get("PreProcess", {}).get("transform_ops", ()):
         ((name, given),) = step.items()
@@ -147,10 +147,8 @@ def _paddle(config: Mapping[str, Any]) -> dict[str, Any]:
             case "CropImage":
                 found["crop"] = options["size"] if isinstance(options["size"], int) else options["size"][::-1]
             case "DetResizeForTest":
-                found |= {
-                    "max_side": options.get("resize_long") or options.get("limit_side_len", 960),
-                    "multiple_of": 32,
-                }
+                found["max_side"] = options.get("resize_long") or options.get("limit_side_len", 960)
+                found["multiple_of"] = 32
             case "DecodeImage":
                 found["color"] = options.get("img_mode", "rgb").lower()
             case "NormalizeImage":

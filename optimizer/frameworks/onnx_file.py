@@ -14,17 +14,32 @@ from optimizer.core.tensors.description import describe_model
 from optimizer.frameworks import Exported, Request
 from optimizer.frameworks.hub import Repository
 from optimizer.runtime import digests
-from optimizer.runtime.tensors import tensors_from_json
+from optimizer.runtime.tensors import Tensor, tensors_from_json
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 # Per-channel Q/DQ starts here.
-_LEAST_OPSET = 13
+_MIN_OPSET = 13
 
 
 def outline(path: Path) -> dict[str, Any]:
     return describe_model(onnx_files.parse(path))
+
+
+def input_tensors(model: ir.Model) -> list[Tensor]:
+    return tensors_from_json(describe_model(model)["inputs"])
+
+
+def name_dynamic_axes(model: ir.Model) -> None:
+    """Name the inputs' dynamic axes `batch` and `<input>_<axis>`, and leave the outputs' unnamed, in place."""
+    import onnx_ir as ir
+
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.shape:
+            names = ["batch", *(f"{value.name}_{axis}" for axis in range(1, len(value.shape)))]
+            sizes = zip(value.shape, names if value.is_graph_input() else [None] * len(names), strict=True)
+            value.shape = ir.Shape([size if isinstance(size, int) and size >= 0 else name for size, name in sizes])
 
 
 def _untie_axes(model: ir.Model) -> None:
@@ -38,8 +53,8 @@ def _untie_axes(model: ir.Model) -> None:
         value.shape = ir.Shape([f"{size}_{value.name}" if size in tied else size for size in value.shape or ()])
 
 
-def _with_weights(repository: Repository, path: Path, folder: Path) -> Path:
-    """The model in `folder`, beside the files that its graph names. No runtime follows the links of the Hub's cache."""
+def _copy_with_weights(repository: Repository, path: Path, folder: Path) -> Path:
+    """Return the model, copied to `folder` with any external weights: no runtime follows the Hub cache's links."""
     home = path.parent.as_posix().partition(repository.revision or "")[2]
     found = {name: repository.download(f"{home}/{name}".lstrip("/")) for name in onnx_files.external_names(path)}
     if not found:
@@ -59,17 +74,17 @@ def export(request: Request) -> Exported:
     assert path is not None
     if source.name and source.revision:
         copy = host.cache_folder() / "downloads" / digests.of_value(str(path))
-        path = _with_weights(Repository(source.name, source.revision), path, copy)
+        path = _copy_with_weights(Repository(source.name, source.revision), path, copy)
     model, files = onnx_files.read(path)
     notes = {"framework": "onnx", "source_opset": graph.opset(model)}
-    inputs = tensors_from_json(describe_model(model)["inputs"])
-    old = graph.opset(model) < _LEAST_OPSET
+    inputs = input_tensors(model)
+    old = graph.opset(model) < _MIN_OPSET
     free = any(isinstance(size, str) for tensor in inputs for size in (tensor.shape or ())[1:])
     check = trials.find(path, inputs) if old or free else None
     shapes = {name: list(array.shape) for name, array in check[0].items()} if check else {}
     _untie_axes(model)
     if old:
-        model = graph.raise_opset(graph.normalize(model), _LEAST_OPSET)
+        model = graph.raise_opset(graph.normalize(model), _MIN_OPSET)
     accepted = {} if shapes == feeds.filled(inputs, 2, 64) or not free else shapes
     checks = [check] if check and old else []
     return Exported(model, checks, discovered=files, notes=notes, accepted=accepted)

@@ -17,12 +17,12 @@ from calibration.graphs import graph
 from optimizer.core.storage import onnx_files
 from optimizer.core.tensors import trials
 from optimizer.core.tensors.comparison import distance
-from optimizer.core.tensors.description import describe_model
 from optimizer.frameworks import Exported, Request, Runner, paddle_setup, paddle_weights
-from optimizer.frameworks.paddle_setup import Interpreter
+from optimizer.frameworks.onnx_file import input_tensors, name_dynamic_axes
+from optimizer.frameworks.paddle_setup import PaddleInterpreter
 from optimizer.frameworks.sources import paddle_program
 from optimizer.runtime.errors import InputError, SetupError
-from optimizer.runtime.tensors import Array, Feed, tensors_from_json
+from optimizer.runtime.tensors import Array, Feed
 
 _SCRIPT = Path(__file__).with_name("paddle_script.py")
 # The newest that both converters write.
@@ -30,7 +30,7 @@ _OPSET = 17
 
 
 def _failure_cause(done: subprocess.CompletedProcess[str]) -> str:
-    """One line on why Paddle or its converter failed, from what it printed."""
+    """Return one line on why Paddle or its converter failed, from what it printed."""
     text = re.sub(r"\x1b\[[\d;]*m", "", f"{done.stdout}\n{done.stderr}")
     if missing := re.search(r"No module named '([\w.]+)'", text):
         raise SetupError(f"{done.args[0]} lacks {missing[1]}. Install {' '.join(paddle_setup.PACKAGES)} there.")
@@ -44,8 +44,8 @@ def _failure_cause(done: subprocess.CompletedProcess[str]) -> str:
     return lines[-1][:300] if lines else f"it ended with code {done.returncode}"
 
 
-def _infer(python: Interpreter, program: Path, weights: Path, feed: Feed) -> tuple[list[Array], str]:
-    """Paddle Inference's outputs for `feed`, and what it printed."""
+def _infer(python: PaddleInterpreter, program: Path, weights: Path, feed: Feed) -> tuple[list[Array], str]:
+    """Return Paddle Inference's outputs for `feed`, and what it printed."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         inputs, outputs = Path(folder, "inputs.npz"), Path(folder, "outputs.npz")
         np.savez(inputs, allow_pickle=False, **feed)
@@ -56,10 +56,10 @@ def _infer(python: Interpreter, program: Path, weights: Path, feed: Feed) -> tup
             return list(stored.values()), done.stdout
 
 
-def _attempt(
-    python: Interpreter, program: Path, weights: Path, folder: Path, *, tolerance: float, legacy: bool
+def _try_convert(
+    python: PaddleInterpreter, program: Path, weights: Path, folder: Path, tolerance: float, *, legacy: bool
 ) -> Exported | str:
-    """The checked model, or what went wrong. The converter's own silence proves nothing."""
+    """Return the converted and checked model, or what went wrong. The converter's own silence proves nothing."""
     path = folder / "model.onnx"
     path.unlink(missing_ok=True)
     converted = python.run(_SCRIPT, "convert", program, weights, path, _OPSET, legacy=legacy)
@@ -69,7 +69,7 @@ def _attempt(
         model = onnx_files.read(path)[0]
     except InputError:
         return _failure_cause(converted)
-    trial = trials.find(path, tensors_from_json(describe_model(model)["inputs"]))
+    trial = trials.find(path, input_tensors(model))
     if trial is None:
         return "it wrote a model that ONNX Runtime cannot run"
     feed, outputs = trial
@@ -82,32 +82,24 @@ def _attempt(
         return f"its outputs differ from Paddle's by a relative error of {error:.3g}"
     versions = {"framework": printed, "converter": converted.stdout}
     notes = {role: re.findall(r"^paddle\w+ [\w.]+$", text, re.MULTILINE)[-1] for role, text in versions.items()}
-    return Exported(_batch_named(graph.normalize(model)), [(feed, wanted)], notes=notes)
+    return Exported(_name_axes(graph.normalize(model)), [(feed, wanted)], notes=notes)
 
 
-def _batch_named(model: ir.Model) -> ir.Model:
-    """Name the inputs' dynamic axes, in place. The converter numbers the batch differently in every tensor."""
-    for value in (*model.graph.inputs, *model.graph.outputs):
-        names = ["batch", *(f"{value.name}_{axis}" for axis in range(1, len(value.shape or ())))]
-        if value.shape and value.is_graph_input():
-            value.shape = ir.Shape(
-                [d if isinstance(d, int) and d >= 0 else n for d, n in zip(value.shape, names, strict=True)]
-            )
-        elif value.shape:
-            value.shape = ir.Shape([d if isinstance(d, int) and d >= 0 else None for d in value.shape])
+def _name_axes(model: ir.Model) -> ir.Model:
+    """Name the dynamic axes and infer shapes again, in place: the converter numbers each tensor's batch differently."""
+    name_dynamic_axes(model)
     for value in (v for node in model.graph for v in node.outputs if not v.is_graph_output()):
         value.shape = None
     return graph.infer_types(model)
 
 
-def _files(request: Request) -> tuple[Path, Path]:
-    """The program and its weights, both whole."""
+def _find_files(request: Request) -> tuple[Path, Path]:
+    """Return the paths of the program and its weights, having checked that both are whole."""
     assert request.source.path is not None
     program = paddle_program(request.source.path)
     assert program is not None
-    weights = next(
-        (p for p in (program.with_suffix(".pdiparams"), *program.parent.glob("*.pdiparams")) if p.is_file()), None
-    )
+    candidates = (program.with_suffix(".pdiparams"), *program.parent.glob("*.pdiparams"))
+    weights = next(filter(Path.is_file, candidates), None)
     if weights is None:
         raise InputError(f"{program} has no `.pdiparams` beside it. Copy the whole folder.")
     for path in (program, weights):
@@ -116,15 +108,15 @@ def _files(request: Request) -> tuple[Path, Path]:
     return program, weights
 
 
-def _interpreter(request: Request) -> tuple[Interpreter, bool]:
-    """The interpreter that has Paddle, and whether it had to be set up now."""
+def _interpreter(request: Request) -> tuple[PaddleInterpreter, bool]:
+    """Return the interpreter that has Paddle, and whether it had to be set up now."""
     assert request.hints is not None
     named = paddle_setup.named(request.options.python, request.folder)
-    return (named, False) if named else paddle_setup.managed(request.hints)
+    return (named, False) if named else paddle_setup.ensure_interpreter(request.hints)
 
 
-def _reshaped(python: Interpreter, program: Path, request: Request, folder: Path) -> Path:
-    """The program with the recipe's input shapes, since the converter fits windows to the shapes that it reads."""
+def _reshape_program(python: PaddleInterpreter, program: Path, request: Request, folder: Path) -> Path:
+    """Return the program with the recipe's input shapes: the converter fits windows to the shapes that it reads."""
     if not request.options.inputs or program.suffix != ".pdmodel":
         return program
     shapes = {
@@ -137,13 +129,13 @@ def _reshaped(python: Interpreter, program: Path, request: Request, folder: Path
 
 
 def load(request: Request, inputs: Sequence[str]) -> Runner:
-    program, weights = _files(request)
+    program, weights = _find_files(request)
     python, _ = _interpreter(request)
     return lambda feed: _infer(python, program, weights, {name: feed[name] for name in inputs})[0]
 
 
 def export(request: Request) -> Exported:
-    program, weights = _files(request)
+    program, weights = _find_files(request)
     python, fresh = _interpreter(request)
     warnings = []
     if fresh:
@@ -151,11 +143,9 @@ def export(request: Request) -> Exported:
     has_legacy = program.suffix == ".pdmodel" and python.legacy.is_dir()
     problems = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        program = _reshaped(python, program, request, Path(folder))
+        program = _reshape_program(python, program, request, Path(folder))
         for legacy in (False, True) if has_legacy else (False,):
-            result = _attempt(
-                python, program, weights, Path(folder), tolerance=request.options.tolerance, legacy=legacy
-            )
+            result = _try_convert(python, program, weights, Path(folder), request.options.tolerance, legacy=legacy)
             if isinstance(result, Exported):
                 return replace(result, warnings=warnings)
             problems.append(f"{paddle_setup.LEGACY.replace('==', ' ') if legacy else 'paddle2onnx'}: {result}")

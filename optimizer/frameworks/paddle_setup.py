@@ -24,7 +24,7 @@ _PYTHON = "Scripts/python.exe" if sys.platform == "win32" else "bin/python"
 
 
 @dataclass(frozen=True)
-class Interpreter:
+class PaddleInterpreter:
     python: Path
 
     @property
@@ -32,7 +32,7 @@ class Interpreter:
         return self.python.parent.parent / LEGACY_FOLDER
 
     def packages(self) -> list[str]:
-        """Paddle's distributions with their versions, for the key, without the seconds that starting it takes."""
+        """Return Paddle's distributions and versions, for the key, without the seconds that starting it takes."""
         home = self.python.parent.parent
         folders = [*home.glob("[lL]ib/python*/*-packages"), *home.glob("Lib/site-packages"), self.legacy]
         return sorted(path.stem for folder in folders for path in folder.glob("paddle*.dist-info"))
@@ -47,28 +47,28 @@ class Interpreter:
         return done
 
 
-def named(option: str | None, folder: Path) -> Interpreter | None:
-    """The interpreter that `export.python` or the environment names, if either does."""
+def named(option: str | None, folder: Path) -> PaddleInterpreter | None:
+    """Return the interpreter that `export.python` or the environment names, if either does."""
     if not (name := option or os.environ.get(VARIABLE)):
         return None
     # Not resolved: an environment's interpreter is a link to the system's.
     path = folder / Path(name).expanduser()
     if not (found := str(path) if path.is_file() else shutil.which(name)):
         raise SetupError(f"the Paddle interpreter {name} does not exist. Correct `export.python` or {VARIABLE}.")
-    return Interpreter(Path(found).absolute())
+    return PaddleInterpreter(Path(found).absolute())
 
 
-def managed(hints: Path) -> tuple[Interpreter, bool]:
-    """An interpreter of our own under `hints`, and whether it had to be set up now."""
+def ensure_interpreter(hints: Path) -> tuple[PaddleInterpreter, bool]:
+    """Return an interpreter of our own under `hints`, and whether it had to be set up now."""
     home = hints / f"paddle-{digests.of_value([PACKAGES, LEGACY, sys.version_info[:2], sys.platform])[:12]}"
-    found = Interpreter(home / _PYTHON)
+    found = PaddleInterpreter(home / _PYTHON)
     hints.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{home}.lock"):
         if (home / "ready").exists() and found.python.exists():
             return found, False
         install = ("-m", "pip", "install", "--disable-pip-version-check")
         for interpreter, words in (
-            (Interpreter(Path(sys.executable)), ("-m", "venv", "--clear", home)),
+            (PaddleInterpreter(Path(sys.executable)), ("-m", "venv", "--clear", home)),
             (found, (*install, *PACKAGES)),
             (found, (*install, "--no-deps", "--target", found.legacy, LEGACY)),
         ):

@@ -11,18 +11,8 @@ from optimizer.runtime.errors import InputError
 
 # Bytes an element, by Paddle's number for the type.
 _SIZES = {0: 1, 1: 2, 2: 4, 3: 8, 4: 2, 5: 4, 6: 8, 20: 1, 21: 1, 22: 2}
-_TYPE_TAG, _DIMENSION_TAG = 8, 16
-
-
-def _varints(encoded: bytes) -> list[int]:
-    numbers, number, shift = [], 0, 0
-    for byte in encoded:
-        number |= (byte & 0x7F) << shift
-        shift += 7
-        if byte < 0x80:
-            numbers.append(number)
-            number = shift = 0
-    return numbers
+# The fields of Paddle's TensorDesc message, each as its number and its wire type, which is varint.
+_TYPE_FIELD, _DIMENSION_FIELD = (1, 0), (2, 0)
 
 
 def _read(file: BinaryIO, count: int) -> bytes:
@@ -32,13 +22,19 @@ def _read(file: BinaryIO, count: int) -> bytes:
 
 
 def _tensor_bytes(file: BinaryIO) -> int | None:
-    """Reads one tensor's header, and gives the size of what follows. None for a layout that is not known here."""
+    """Read one tensor's header, and return the size of its data. None for a layout that is not known here."""
+    from google.protobuf import empty_pb2, message, unknown_fields
+
     version, levels, inner_version, length = struct.unpack("<IQII", _read(file, 20))
     if version or levels or inner_version:
         return None
-    fields = _varints(_read(file, length))
-    tags, values = fields[::2], fields[1::2]
-    if not values or tags != [_TYPE_TAG, *[_DIMENSION_TAG] * (len(values) - 1)] or values[0] not in _SIZES:
+    try:
+        fields = list(unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(_read(file, length))))
+    except message.DecodeError:
+        return None
+    tags = [(field.field_number, field.wire_type) for field in fields]
+    values: list[int] = [field.data for field in fields]
+    if tags != [_TYPE_FIELD, *[_DIMENSION_FIELD] * (len(values) - 1)] or values[0] not in _SIZES:
         return None
     return _SIZES[values[0]] * prod(values[1:])
 

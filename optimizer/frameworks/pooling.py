@@ -16,19 +16,19 @@ OUTPUT = "embedding"
 _MASK = "attention_mask"
 
 
-def _expected(feed: Feed, tokens: Array, method: str, normalize: bool) -> Feed:
+def _pool_in_numpy(feed: Feed, tokens: Array, method: str, normalize: bool) -> Feed:
     weights = feed[_MASK][..., None].astype(tokens.dtype)
     pooled = tokens[:, 0] if method == "cls" else (tokens * weights).sum(axis=1) / weights.sum(axis=1)
     return {OUTPUT: pooled / np.linalg.norm(pooled, axis=1, keepdims=True) if normalize else pooled}
 
 
 def after(source: Runner, method: str, *, normalize: bool) -> Runner:
-    """`source` with the head that `add` gives its export, computed by NumPy."""
-    return lambda feed: [_expected(feed, source(feed)[0], method, normalize)[OUTPUT]]
+    """Return `source` followed by the head that `add` gives its export, computed by NumPy."""
+    return lambda feed: [_pool_in_numpy(feed, source(feed)[0], method, normalize)[OUTPUT]]
 
 
 def add(exported: Exported, method: str, *, normalize: bool) -> Exported:
-    """`exported` with the head as its only output, and checks to match. Its model may be changed in place."""
+    """Return `exported` with the head as its only output, and checks to match. Its model may be changed in place."""
     model = graph.raise_opset(graph.normalize(exported.model), 18)
     tokens = model.graph.outputs[0]
     mask = next((v for v in model.graph.inputs if v.name == _MASK), None)
@@ -51,6 +51,7 @@ def add(exported: Exported, method: str, *, normalize: bool) -> Exported:
     model.graph.outputs.clear()
     model.graph.outputs.append(pooled)
     checks = [
-        (feed, _expected(feed, wanted[graph.name_of(tokens)], method, normalize)) for feed, wanted in exported.checks
+        (feed, _pool_in_numpy(feed, wanted[graph.name_of(tokens)], method, normalize))
+        for feed, wanted in exported.checks
     ]
     return replace(exported, model=model, checks=checks, notes=exported.notes | {"pooling": method})

@@ -26,17 +26,21 @@ def traced(module: Any, arguments: tuple[Any, ...], dynamic_shapes: Any) -> Any:
         ) from error
 
 
+def tensor_leaves(tree: Any) -> list[Any]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
 def ports(program: Any) -> tuple[list[Any], list[Any]]:
-    """Stand-ins for its input and its output tensors, whose dynamic sizes are symbols."""
+    """Return the program's fake input and output tensors, whose dynamic sizes are symbols."""
     values, signature = {node.name: node.meta.get("val") for node in program.graph.nodes}, program.graph_signature
     inputs, outputs = ([values.get(name) for name in side] for side in (signature.user_inputs, signature.user_outputs))
     return [v for v in inputs if isinstance(v, torch.Tensor)], [v for v in outputs if isinstance(v, torch.Tensor)]
 
 
-def stand_in(
+def placeholder_model(
     program: Any, inputs: Sequence[str], outputs: Sequence[str], axes: Mapping[str, Mapping[int, str]]
 ) -> ir.Model:
-    """An ONNX model of one node, which has the program's inputs and outputs under these names."""
+    """Return an ONNX model of one node, which has the program's inputs and outputs under these names."""
     taken, given = ports(program)
     labels = {
         str(t.shape[a]): label for n, t in zip(inputs, taken, strict=True) for a, label in axes.get(n, {}).items()
@@ -49,19 +53,18 @@ def stand_in(
 
     sources, results = list(map(value, inputs, taken)), list(map(value, outputs, given))
     node = ir.node("Program", sources, domain=_DOMAIN, outputs=results, name="program")
-    return ir.Model(
-        ir.Graph(sources, results, nodes=[node], opset_imports={"": 18, _DOMAIN: 1}, name="program"), ir_version=10
-    )
+    graph = ir.Graph(sources, results, nodes=[node], opset_imports={"": 18, _DOMAIN: 1}, name="program")
+    return ir.Model(graph, ir_version=10)
 
 
 def positional(program: Any) -> Callable[..., list[Any]]:
-    """From tensors, which take the places of those in the program's example however that nests them, to tensors."""
+    """Return the program as a function from tensors to tensors, however its example inputs are nested."""
     module = program.module()
 
     def call(*tensors: Any) -> list[Any]:
         given = iter(tensors)
         arguments, keywords = _pytree.tree_map_only(torch.Tensor, lambda _: next(given), program.example_inputs)
-        return [leaf for leaf in _pytree.tree_leaves(module(*arguments, **keywords)) if isinstance(leaf, torch.Tensor)]
+        return tensor_leaves(module(*arguments, **keywords))
 
     return call
 

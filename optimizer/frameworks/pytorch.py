@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from ast import literal_eval
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +13,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
-from torch.utils import _pytree
 
-from calibration.graphs.graph import Editor
+from calibration.graphs.graph import Editor, name_of
 from optimizer.core.tensors import feeds
 from optimizer.frameworks import Exported, ExportOptions, InputSpec, Request, Runner, programs
 from optimizer.runtime.errors import InputError, suggest
@@ -25,7 +24,7 @@ Axes = Mapping[str, Mapping[int, str]]
 
 
 def tolerate_torchvision() -> None:
-    """Beside a torch of another build, importing torchvision fails on two operators that exporting never uses."""
+    """Make torchvision importable beside a torch of another build, where two operators that exports never use fail."""
     try:
         import torchvision  # noqa: F401
     except ImportError:
@@ -37,20 +36,19 @@ def tolerate_torchvision() -> None:
             del sys.modules[module]
 
 
-def from_specs(specs: Mapping[str, InputSpec]) -> tuple[dict[str, Any], Axes]:
-    """Seeded example tensors for `specs`, and the dynamic axes of each."""
+def example_from_specs(specs: Mapping[str, InputSpec]) -> tuple[dict[str, Any], Axes]:
+    """Return seeded example tensors for `specs`, and the dynamic axes of each."""
     tensors = [Tensor(name, spec.dtype, spec.shape) for name, spec in specs.items()]
     shapes = feeds.filled(tensors, 2, 64) | {name: spec.example for name, spec in specs.items() if spec.example}
     example = {name: torch.from_numpy(a) for name, a in feeds.seeded(tensors, shapes, np.random.default_rng(0)).items()}
-    return example, {
-        name: {i: d for i, d in enumerate(spec.shape) if isinstance(d, str)} for name, spec in specs.items()
-    }
+    axes = {name: {i: d for i, d in enumerate(spec.shape) if isinstance(d, str)} for name, spec in specs.items()}
+    return example, axes
 
 
 def implied_example(parameters: Sequence[str], request: Request) -> tuple[dict[str, Any], Axes]:
-    """For a module whose `forward` has these parameters, and that gives no example: from the options, or the data."""
+    """Return an example and its axes from the options or the data, for a `forward` with these `parameters`."""
     if request.options.inputs:
-        return from_specs(request.options.inputs)
+        return example_from_specs(request.options.inputs)
     if not (from_data := {tensor.name: tensor for tensor in request.data_inputs}):
         returning = f"Return `model, example_inputs` from `{request.source.name}`, or write"
         raise InputError(
@@ -59,12 +57,12 @@ def implied_example(parameters: Sequence[str], request: Request) -> tuple[dict[s
         )
     names = [name for name in parameters if name in from_data] or list(from_data)[: len(parameters) or None]
     specs = {name or (parameters or ["input"])[0]: from_data[name] for name in names}
-    return from_specs({name: InputSpec(shape=t.shape or (), dtype=t.dtype) for name, t in specs.items()})
+    return example_from_specs({name: InputSpec(shape=t.shape or (), dtype=t.dtype) for name, t in specs.items()})
 
 
-def _flattened(result: Any) -> dict[str, Any]:
-    """A module's output tensors in the exporter's order, by key where they have one."""
-    leaves = [leaf for leaf in _pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+def _flatten_outputs(result: Any) -> dict[str, Any]:
+    """Return a module's output tensors in the exporter's order, by key where they have one."""
+    leaves = programs.tensor_leaves(result)
     if isinstance(result, Mapping) and all(isinstance(value, torch.Tensor) for value in result.values()):
         return dict(result)
     return {"output" if len(leaves) == 1 else f"output_{index}": leaf for index, leaf in enumerate(leaves)}
@@ -85,7 +83,7 @@ def _name_nodes(model: ir.Model) -> None:
     model.graph.metadata_props.clear()
 
 
-def _onnx(module: Any, arguments: tuple[Any, ...], **options: Any) -> ir.Model:
+def _to_onnx(module: Any, arguments: tuple[Any, ...], **options: Any) -> ir.Model:
     try:
         model: ir.Model = torch.onnx.export(module, arguments, dynamo=True, verbose=False, **options).model
     except torch.onnx.OnnxExporterError as error:
@@ -98,33 +96,31 @@ def _onnx(module: Any, arguments: tuple[Any, ...], **options: Any) -> ir.Model:
 
 
 def runner(module: Callable[..., Any], inputs: Sequence[str]) -> Runner:
-    """Calls `module` with these inputs as its positional arguments."""
+    """Return a runner that calls `module` with these inputs as its positional arguments."""
 
     def run(feed: Feed) -> list[Array]:
         with torch.no_grad():
-            outputs = _flattened(module(*(torch.tensor(feed[name]) for name in inputs)))
+            outputs = _flatten_outputs(module(*(torch.tensor(feed[name]) for name in inputs)))
         return [tensor.detach().numpy().copy() for tensor in outputs.values()]
 
     return run
 
 
-def _exported(model: ir.Model, source: Runner, examples: Iterable[Feed]) -> Exported:
-    """`model` with each of the `examples`, and the source's outputs for it under the ONNX model's names."""
-    names = [value.name or "" for value in model.graph.outputs]
+def _with_outputs(model: ir.Model, source: Runner, examples: Iterable[Feed]) -> Exported:
+    """Return `model` with each of the `examples`, and the source's outputs for it under the ONNX model's names."""
+    names = [name_of(value) for value in model.graph.outputs]
     checks = [(feed, dict(zip(names, source(feed), strict=True))) for feed in examples]
     return Exported(model, checks, notes={"framework": f"torch {torch.__version__}"})
 
 
-def _resized(feed: Feed, axes: Axes, change: Mapping[str, int]) -> Feed:
-    """`feed` with the named axes that are in `change` grown by so much."""
-    grown = {
-        n: [size + change.get(axes.get(n, {}).get(i, ""), 0) for i, size in enumerate(a.shape)] for n, a in feed.items()
-    }
-    return {name: feeds.stretch(array, grown[name]) for name, array in feed.items()}
+def _grow_axes(feed: Feed, axes: Axes, labels: Collection[str]) -> Feed:
+    """Return `feed` with each axis that has one of these names longer by 1."""
+    shapes = {n: [size + (axes.get(n, {}).get(i) in labels) for i, size in enumerate(a.shape)] for n, a in feed.items()}
+    return {name: feeds.stretch(array, shapes[name]) for name, array in feed.items()}
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedModule:
     """A module that has run on its example, with all that the exporter is told of it."""
 
     module: Any
@@ -138,7 +134,7 @@ class Prepared:
         return tuple(map(torch.tensor, self.feed.values()))
 
     def dynamic_shapes(self, dimension: Callable[[str], Any] = str) -> tuple[Any, ...] | None:
-        """The axes as `torch.export` takes them, with `dimension` saying what stands for each name."""
+        """Return the axes as `torch.export` takes them, with `dimension` saying what stands for each name."""
         axes = [self.axes.get(name, {}) for name in self.feed]
         if not any(axes):
             return None
@@ -147,7 +143,7 @@ class Prepared:
         return (dynamic,) if packed else dynamic
 
 
-def prepare(module: Any, example: Mapping[str, Any], axes: Axes, options: ExportOptions) -> Prepared:
+def prepare(module: Any, example: Mapping[str, Any], axes: Axes, options: ExportOptions) -> PreparedModule:
     """Check the options against `module`, and that it takes `example`, which holds its positional arguments."""
     axes = axes if options.dynamic_axes is None else options.dynamic_axes
     for name, dims in axes.items():
@@ -157,13 +153,12 @@ def prepare(module: Any, example: Mapping[str, Any], axes: Axes, options: Export
             raise InputError(f"dynamic_axes: `{name}` has axes 0 to {example[name].ndim - 1}.")
     feed = {name: tensor.detach().cpu().numpy() for name, tensor in example.items()}
     # The tracer takes an axis of size 1 to be fixed.
-    feed = _resized(
-        feed, axes, {label: 1 for n, dims in axes.items() for i, label in dims.items() if feed[n].shape[i] == 1}
-    )
+    single = {label for n, dims in axes.items() for i, label in dims.items() if feed[n].shape[i] == 1}
+    feed = _grow_axes(feed, axes, single)
     module = module.eval().cpu()
     try:
         with torch.no_grad():
-            outputs = list(_flattened(module(*map(torch.tensor, feed.values()))))
+            outputs = list(_flatten_outputs(module(*map(torch.tensor, feed.values()))))
     except Exception as error:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
         raise InputError(
@@ -171,11 +166,11 @@ def prepare(module: Any, example: Mapping[str, Any], axes: Axes, options: Export
         ) from error
     if options.outputs and len(options.outputs) != len(outputs):
         raise InputError(f"`outputs` has {len(options.outputs)} names, and the model has {len(outputs)} outputs.")
-    return Prepared(module, feed, axes, list(options.outputs or outputs))
+    return PreparedModule(module, feed, axes, list(options.outputs or outputs))
 
 
-def _in_onnx(request: Request, write: Callable[[], ir.Model]) -> ir.Model | str:
-    """The graph, or why there is none, where some target can do without."""
+def _try_onnx(request: Request, write: Callable[[], ir.Model]) -> ir.Model | str:
+    """Return the graph from `write`, or the reason that there is none, if some target can do without."""
     if not request.needs_onnx:
         return "no target of the recipe reads ONNX"
     try:
@@ -186,11 +181,12 @@ def _in_onnx(request: Request, write: Callable[[], ir.Model]) -> ir.Model | str:
         return str(error).split("\n")[0]
 
 
-def convert(prepared: Prepared, request: Request) -> Exported:
+def convert(prepared: PreparedModule, request: Request) -> Exported:
     inputs, outputs = list(prepared.feed), prepared.outputs
     names = {"input_names": inputs, "output_names": outputs, "opset_version": request.options.opset}
-    model = _in_onnx(
-        request, lambda: _onnx(prepared.module, prepared.arguments, dynamic_shapes=prepared.dynamic_shapes(), **names)
+    model = _try_onnx(
+        request,
+        lambda: _to_onnx(prepared.module, prepared.arguments, dynamic_shapes=prepared.dynamic_shapes(), **names),
     )
     program, opaque = None, None
     if request.needs_program:
@@ -198,18 +194,18 @@ def convert(prepared: Prepared, request: Request) -> Exported:
         program = programs.traced(prepared.module, prepared.arguments, dynamic)
     if isinstance(model, str):
         opaque = model
-        model = programs.stand_in(program, inputs, outputs, prepared.axes)
-    return replace(checked(model, prepared), program=program, opaque=opaque)
+        model = programs.placeholder_model(program, inputs, outputs, prepared.axes)
+    return replace(with_checks(model, prepared), program=program, opaque=opaque)
 
 
-def checked(model: ir.Model, prepared: Prepared) -> Exported:
-    """With checks on the example, and on a second shape, which shows that no size was traced in as a constant."""
+def with_checks(model: ir.Model, prepared: PreparedModule) -> Exported:
+    """Return `model` with checks on the example and on a second shape, to show that no size became a constant."""
     feed, axes = prepared.feed, prepared.axes
     free = {d.value for value in model.graph.inputs for d in value.shape or () if not isinstance(d, int)}
-    grown = {label: 1 for label in free & {"batch", "sequence", *(d.get(0) for d in axes.values())} if label}
+    grown = {label for label in free & {"batch", "sequence", *(d.get(0) for d in axes.values())} if label}
     # A mask of the cache and the new tokens grows with those.
-    other = _resized(feed, axes, grown | {"total": 1} if "past" in free else grown)
-    return _exported(model, runner(prepared.module, list(feed)), [feed, other])
+    other = _grow_axes(feed, axes, grown | {"total"} if "past" in free else grown)
+    return _with_outputs(model, runner(prepared.module, list(feed)), [feed, other])
 
 
 def _read_program(request: Request) -> Any:
@@ -228,14 +224,14 @@ def export(request: Request) -> Exported:
     program, opaque = _read_program(request), None
     outputs = len(program.graph_signature.user_outputs)
     names = request.options.outputs or (["output"] if outputs == 1 else [f"output_{i}" for i in range(outputs)])
-    model = _in_onnx(request, lambda: _onnx(program, (), output_names=list(names), opset_version=request.options.opset))
+    model = _try_onnx(
+        request, lambda: _to_onnx(program, (), output_names=list(names), opset_version=request.options.opset)
+    )
     if isinstance(model, str):
         inputs = [name for name in program.graph_signature.user_inputs if isinstance(name, str)]
         opaque = model
-        model = programs.stand_in(program, inputs, names, {})
-    tensors = [leaf for leaf in _pytree.tree_leaves(program.example_inputs) if isinstance(leaf, torch.Tensor)]
-    feed = {
-        value.name or "": tensor.detach().numpy() for value, tensor in zip(model.graph.inputs, tensors, strict=True)
-    }
-    exported = _exported(model, runner(programs.positional(program), list(feed)), [feed])
+        model = programs.placeholder_model(program, inputs, names, {})
+    tensors = programs.tensor_leaves(program.example_inputs)
+    feed = {name_of(value): tensor.detach().numpy() for value, tensor in zip(model.graph.inputs, tensors, strict=True)}
+    exported = _with_outputs(model, runner(programs.positional(program), list(feed)), [feed])
     return replace(exported, program=program if request.needs_program else None, opaque=opaque)

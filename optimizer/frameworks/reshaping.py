@@ -12,16 +12,16 @@ from calibration.graphs import graph
 from calibration.graphs.session import Session
 from optimizer.core.tensors import feeds
 from optimizer.core.tensors.comparison import distance
-from optimizer.core.tensors.description import describe_model
 from optimizer.frameworks import Exported, InputSpec
+from optimizer.frameworks.onnx_file import input_tensors
 from optimizer.runtime.batching import run_batched
 from optimizer.runtime.errors import InputError, suggest
-from optimizer.runtime.tensors import Feed, Tensor, spell, tensors_from_json
+from optimizer.runtime.tensors import Feed, Tensor, spell
 
-_SIZES = 3
+_RESIZE_SIZES = 3
 
 
-def _overridden(own: Tensor, spec: InputSpec) -> Tensor:
+def _apply_spec(own: Tensor, spec: InputSpec) -> Tensor:
     if own.shape is not None and len(own.shape) != len(spec.shape):
         raise InputError(f"export.inputs: {spell(spec.shape)} has another number of axes than the model's {own}.")
     if "dtype" in spec.model_fields_set and spec.dtype != own.dtype:
@@ -39,20 +39,19 @@ def _free_batch(editor: graph.Editor, node: ir.Node, batch: int) -> None:
 
 
 def _resize_by_factors(editor: graph.Editor, node: ir.Node) -> None:
-    sizes, shape = graph.constant(graph.operand(node, _SIZES)), graph.data_input(node).shape
+    sizes, shape = graph.constant(graph.operand(node, _RESIZE_SIZES)), graph.data_input(node).shape
     if sizes is None or shape is None or not shape.is_static() or len(sizes) != len(shape):
         return
     if not (sizes % shape.numpy()).any():
         editor.set_input(node, 2, (sizes / shape.numpy()).astype(np.float32), f"{node.name}/scales")
-        node.resize_inputs(_SIZES)
+        node.resize_inputs(_RESIZE_SIZES)
 
 
 def _pool_globally(node: ir.Node) -> None:
-    """An adaptive pooling is exported as a window of the whole map."""
+    """Rewrite a pooling over the whole map, which is how an adaptive one is exported, as a global pooling."""
     sides = list(graph.data_input(node).shape or ())[2:]
     if list(graph.attribute(node, "kernel_shape")) == sides and not any(graph.attribute(node, "pads", ())):
-        node.op_type = "GlobalAveragePool"
-        node.attributes.clear()
+        graph.set_operator(node, "GlobalAveragePool", inputs=1)
 
 
 def _free_constants(model: ir.Model, batch: int | None) -> None:
@@ -67,7 +66,7 @@ def _free_constants(model: ir.Model, batch: int | None) -> None:
             _pool_globally(node)
 
 
-def _restated(model: ir.Model, inputs: list[Tensor], batch: int | None) -> ir.Model:
+def _set_input_shapes(model: ir.Model, inputs: list[Tensor], batch: int | None) -> ir.Model:
     model = graph.normalize(model.clone())
     _free_constants(model, batch)
     for value, tensor in zip(model.graph.inputs, inputs, strict=True):
@@ -78,11 +77,11 @@ def _restated(model: ir.Model, inputs: list[Tensor], batch: int | None) -> ir.Mo
     return graph.normalize(model)
 
 
-def _check(
+def _check_reshaped(
     old: ir.Model, new: ir.Model, inputs: list[Tensor], specs: Mapping[str, InputSpec], *, batched: bool
 ) -> Feed:
-    """Returns inputs that `new` takes. If its batch is new, it must treat samples as `old` does, each by itself."""
-    own = tensors_from_json(describe_model(old)["inputs"])
+    """Return inputs that `new` takes. If its batch is new, it must treat samples as `old` does, each by itself."""
+    own = input_tensors(old)
     shapes = feeds.filled(inputs, 3, 64)
     for before, after in zip(own, inputs, strict=True):
         # A size that was fixed is one that the model is known to take.
@@ -98,7 +97,7 @@ def _check(
             resized = [
                 replace(a, shape=(*(a.shape or ())[:1], *(b.shape or ())[1:])) for a, b in zip(own, inputs, strict=True)
             ]
-            wanted = run_batched(Session(_restated(old, resized, None)).run, feed, resized)
+            wanted = run_batched(Session(_set_input_shapes(old, resized, None)).run, feed, resized)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:300]
         listed = ", ".join(f"{name} {spell(shape)}" for name, shape in shapes.items())
@@ -110,15 +109,15 @@ def _check(
 
 def override(exported: Exported, specs: Mapping[str, InputSpec]) -> Exported:
     old = graph.normalize(exported.model)
-    own = tensors_from_json(describe_model(old)["inputs"])
+    own = input_tensors(old)
     names = [tensor.name for tensor in own]
     if unknown := [name for name in specs if name not in names]:
         raise InputError(f"export.inputs: the model has no input `{unknown[0]}`. {suggest(unknown[0], names)}")
-    inputs = [_overridden(tensor, specs[tensor.name]) if tensor.name in specs else tensor for tensor in own]
+    inputs = [_apply_spec(tensor, specs[tensor.name]) if tensor.name in specs else tensor for tensor in own]
     firsts = ((a.shape[0], b.shape[0]) for a, b in zip(own, inputs, strict=True) if a.shape and b.shape)
     batch = next((was for was, now in firsts if isinstance(was, int) and was != now), None)
-    model = _restated(old, inputs, batch)
-    feed = _check(old, model, inputs, specs, batched=batch is not None)
+    model = _set_input_shapes(old, inputs, batch)
+    feed = _check_reshaped(old, model, inputs, specs, batched=batch is not None)
     checks = [check for check in exported.checks if all(t.admits(check[0][t.name].shape) for t in inputs)]
     accepted = {name: list(array.shape) for name, array in feed.items()}
     return replace(exported, model=model, checks=checks, accepted=accepted)

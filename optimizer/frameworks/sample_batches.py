@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 from optimizer.runtime.tensors import Feed
 
-_MOST = 8
+_MAX_BATCHES = 8
 Numbered = tuple[int, Feed]
 
 
 def _measures(feed: Feed) -> dict[str, float]:
-    """What batches differ in, the most telling first. A mask's mean spans the lengths of texts padded alike."""
+    """Return what batches differ in, the most telling first. A mask's mean spans the lengths of texts padded alike."""
     measures: dict[str, float] = {"sample": sum(math.prod(array.shape[1:]) for array in feed.values())}
     measures |= {f"{name} {axis}": size for name, array in feed.items() for axis, size in enumerate(array.shape)}
     filled = {name: array for name, array in feed.items() if array.size and array.dtype.kind in "fiub"}
@@ -22,7 +22,7 @@ def _measures(feed: Feed) -> dict[str, float]:
 
 
 def choose(batches: Iterable[Numbered]) -> list[Numbered]:
-    """The first batch that is lowest, and the first that is highest, by each measure. In the data's order."""
+    """Return the first batch that is lowest and the first that is highest by each measure, in the data's order."""
     extremes: dict[tuple[str, int], tuple[float, Numbered]] = {}
     for batch in batches:
         for name, value in _measures(batch[1]).items():
@@ -30,4 +30,4 @@ def choose(batches: Iterable[Numbered]) -> list[Numbered]:
                 if (name, sign) not in extremes or sign * value > extremes[name, sign][0]:
                     extremes[name, sign] = (sign * value, batch)
     distinct = {id(feed): (number, feed) for _, (number, feed) in extremes.values()}
-    return sorted(list(distinct.values())[:_MOST], key=lambda batch: batch[0])
+    return sorted(list(distinct.values())[:_MAX_BATCHES], key=lambda batch: batch[0])

@@ -23,7 +23,7 @@ _KINDS = (
 
 
 def paddle_program(folder: Path) -> Path | None:
-    """The graph of a Paddle inference model. Paddle 3 writes JSON, which only the weights beside it tell apart."""
+    """Return the graph file of a Paddle model. Paddle 3 writes JSON, which only the weights beside it tell apart."""
     programs = [p for p in sorted(folder.glob("*.json")) if p.with_suffix(".pdiparams").is_file()]
     return next(iter(programs + sorted(folder.glob("*.pdmodel"))), None)
 
@@ -36,12 +36,11 @@ def _is_torchscript(path: Path) -> bool:
         return False
 
 
-def _transformers(model: ModelFiles, options: ExportOptions, path: Path | None) -> Source:
-    """From its PyTorch weights, which the export can be checked against, or else from the ONNX file that it holds."""
+def _identify_transformers(model: ModelFiles, options: ExportOptions, path: Path | None) -> Source:
+    """Choose the PyTorch weights, which the export can be checked against, or else an ONNX file beside them."""
     name, revision = (model.repository.name, model.repository.revision) if model.repository else (None, None)
-    if options.file is None and all(map(tools.version, _TRANSFORMERS)) and any(map(model.has, _WEIGHTS)):
-        return Source("huggingface", _TRANSFORMERS, path, name, revision)
-    file = next((file for file in ([options.file] if options.file else _ONNX) if model.has(file)), None)
+    exportable = options.file is None and all(map(tools.version, _TRANSFORMERS)) and any(map(model.has, _WEIGHTS))
+    file = None if exportable else next(filter(model.has, [options.file] if options.file else _ONNX), None)
     if file is None and options.file:
         raise InputError(f"{model.reference} has no file {options.file}. Correct `export.file`.")
     if file is None:
@@ -49,7 +48,7 @@ def _transformers(model: ModelFiles, options: ExportOptions, path: Path | None) 
     return Source("onnx_file", ("onnx",), model.file(file), name, revision)
 
 
-def _folder(model: ModelFiles, options: ExportOptions, path: Path) -> Source:
+def _identify_folder(model: ModelFiles, options: ExportOptions, path: Path) -> Source:
     if paddle_program(path):
         return Source("paddle", (), path)
     if (path / "saved_model.pb").is_file():
@@ -57,7 +56,7 @@ def _folder(model: ModelFiles, options: ExportOptions, path: Path) -> Source:
     if "pretrained_cfg" in model.settings("config.json"):
         return Source("timm_hub", ("timm", *_TORCH), path)
     if (path / "config.json").is_file():
-        return _transformers(model, options, path)
+        return _identify_transformers(model, options, path)
     raise InputError(f"{path} holds no kind of model that can be read. Give {_KINDS}.")
 
 
@@ -68,14 +67,14 @@ def identify(model: ModelFiles, options: ExportOptions) -> Source:
     if found := model.repository:
         if scheme == "timm" or "pretrained_cfg" in model.settings("config.json"):
             return Source("timm_hub", ("timm", *_TORCH), name=found.name, revision=found.revision)
-        return _transformers(model, options, None)
+        return _identify_transformers(model, options, None)
     location, function = usercode.split(model.reference, "build")
     try:
         path = locate(location, model.folder)
     except ValueError as error:
         raise InputError(str(error)) from error
     if path.is_dir():
-        return _folder(model, options, path)
+        return _identify_folder(model, options, path)
     match path.suffix.lower():
         case ".onnx":
             return Source("onnx_file", ("onnx",), path)

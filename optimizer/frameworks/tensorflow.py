@@ -7,21 +7,22 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from calibration.graphs import graph
 from optimizer.core.storage import onnx_files
 from optimizer.core.tensors import feeds
-from optimizer.core.tensors.description import describe_model
 from optimizer.frameworks import Exported, Request, Runner
+from optimizer.frameworks.onnx_file import input_tensors, name_dynamic_axes
 from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Array, Feed, tensors_from_json
+from optimizer.runtime.tensors import Array, Feed
 
 _NEWEST_OPSET = 18
-Loaded = tuple[Callable[..., dict[str, Any]], list[Any]]
+_FunctionAndSpecs = tuple[Callable[..., dict[str, Any]], list[Any]]
 
 
-def _saved_model(tf: Any, path: Path) -> Loaded:
+def _load_saved_model(tf: Any, path: Path) -> _FunctionAndSpecs:
     loaded = tf.saved_model.load(str(path))
     if not loaded.signatures:
         raise ValueError("it has no signature. Save it with `signatures=`, or with `model.export`")
@@ -34,7 +35,7 @@ def _saved_model(tf: Any, path: Path) -> Loaded:
     return call, [tf.TensorSpec(spec.shape, spec.dtype, key) for key, spec in specs.items()]
 
 
-def _keras(tf: Any, path: Path) -> Loaded:
+def _load_keras(tf: Any, path: Path) -> _FunctionAndSpecs:
     model = tf.keras.models.load_model(path, compile=False)
 
     def call(*tensors: Any) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def _keras(tf: Any, path: Path) -> Loaded:
     return call, [tf.TensorSpec(tensor.shape, tensor.dtype, tensor.name) for tensor in model.inputs]
 
 
-def _named(model: ir.Model, inputs: list[str], outputs: list[str]) -> ir.Model:
+def _restore_names(model: ir.Model, inputs: list[str], outputs: list[str]) -> ir.Model:
     """Restore the signature's names, which tf2onnx alters, and name the inputs' dynamic axes. In place."""
     editor = graph.Editor(model)
     ports = [*model.graph.inputs, *model.graph.outputs]
@@ -56,28 +57,25 @@ def _named(model: ir.Model, inputs: list[str], outputs: list[str]) -> ir.Model:
             value.name = editor.fresh(graph.name_of(value))
     for value, name in zip(ports, inputs + outputs, strict=True):
         value.name = name
-        if value.shape:
-            free = ["batch", *(f"{name}_{axis}" for axis in range(1, len(value.shape)))]
-            sizes = zip(value.shape, free if name in inputs else [None] * len(free), strict=True)
-            value.shape = ir.Shape([size if isinstance(size, int) else other for size, other in sizes])
+    name_dynamic_axes(model)
     return graph.infer_types(model)
 
 
-def _read(path: Path) -> Loaded:
-    """The model as a function from its inputs in order to its outputs by name, and the inputs' specs."""
+def _load_model(path: Path) -> _FunctionAndSpecs:
+    """Return the model as a function from its inputs in order to its outputs by name, and the inputs' specs."""
     os.environ.update(KERAS_BACKEND="tensorflow", CUDA_VISIBLE_DEVICES="")
     import tensorflow as tf
 
     onnx_files.refuse_pointer(path / "saved_model.pb" if path.is_dir() else path)
     try:
-        return (_saved_model if path.is_dir() else _keras)(tf, path)
+        return (_load_saved_model if path.is_dir() else _load_keras)(tf, path)
     except Exception as error:
         raise InputError(f"TensorFlow cannot load {path}: {str(error).strip()[:500]}") from error
 
 
 def load(request: Request, inputs: Sequence[str]) -> Runner:
     assert request.source.path is not None
-    call, _ = _read(request.source.path)
+    call, _ = _load_model(request.source.path)
     import tensorflow as tf
 
     def run(feed: Feed) -> list[Array]:
@@ -92,7 +90,7 @@ def export(request: Request) -> Exported:
         raise InputError(f"tf2onnx writes no opset past {_NEWEST_OPSET}. Remove `export.opset`.")
     path = request.source.path
     assert path is not None
-    call, specs = _read(path)
+    call, specs = _load_model(path)
     import tensorflow as tf
     import tf2onnx
 
@@ -103,11 +101,11 @@ def export(request: Request) -> Exported:
     except Exception as error:
         raise InputError(f"tf2onnx cannot convert {path.name}: {str(error).strip()[:500]}") from error
     model = graph.normalize(ir.from_proto(proto))
-    if odd := sorted({n.op_type for n in model.graph.all_nodes() if not n.domain and not _is_standard(n.op_type)}):
+    if odd := sorted({n.op_type for n in model.graph.all_nodes() if not n.domain and not onnx.defs.has(n.op_type)}):
         raise InputError(f"tf2onnx cannot convert these operators of {path.name}: {', '.join(odd)}. Replace them.")
-    model = _named(model, [spec.name for spec in specs], names)
+    model = _restore_names(model, [spec.name for spec in specs], names)
     checks: list[tuple[Feed, Feed]] = []
-    for feed in feeds.trial_feeds(tensors_from_json(describe_model(model)["inputs"])):
+    for feed in feeds.trial_feeds(input_tensors(model)):
         try:
             checks.append((feed, {name: value.numpy() for name, value in function(*feed.values()).items()}))
         except tf.errors.OpError:
@@ -120,9 +118,3 @@ def export(request: Request) -> Exported:
         )
     notes = {"framework": f"tensorflow {tf.__version__}", "converter": f"tf2onnx {tf2onnx.__version__}"}
     return Exported(model, checks, notes=notes)
-
-
-def _is_standard(op_type: str) -> bool:
-    import onnx
-
-    return bool(onnx.defs.has(op_type))

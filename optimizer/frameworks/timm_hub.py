@@ -12,8 +12,8 @@ from optimizer.frameworks import Exported, InputSpec, Request, Runner, pytorch
 from optimizer.runtime.errors import InputError
 
 
-def _pretrained(request: Request) -> tuple[Any, dict[str, Any]]:
-    """The model, and how its images are prepared."""
+def _load_pretrained(request: Request) -> tuple[Any, dict[str, Any]]:
+    """Return the model, and how its images are prepared."""
     pytorch.tolerate_torchvision()
     import timm
 
@@ -29,13 +29,13 @@ def _pretrained(request: Request) -> tuple[Any, dict[str, Any]]:
 
 
 def load(request: Request, inputs: Sequence[str]) -> Runner:
-    module, _ = _pretrained(request)
+    module, _ = _load_pretrained(request)
     return pytorch.runner(module.eval().cpu(), inputs)
 
 
 def export(request: Request) -> Exported:
     options = request.options
-    module, config = _pretrained(request)
+    module, config = _load_pretrained(request)
     specs = options.inputs or {"x": InputSpec(shape=("batch", *config["input_size"]))}
-    exported = pytorch.convert(pytorch.prepare(module, *pytorch.from_specs(specs), options), request)
+    exported = pytorch.convert(pytorch.prepare(module, *pytorch.example_from_specs(specs), options), request)
     return replace(exported, notes=exported.notes | {"preprocessing": config})

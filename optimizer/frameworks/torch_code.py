@@ -19,7 +19,7 @@ from torch.onnx._internal.exporter import _capture_strategies, _flags
 
 from optimizer.core.options import usercode
 from optimizer.frameworks import Exported, Request, Runner, checkpoints, pytorch
-from optimizer.frameworks.pytorch import Axes, Prepared
+from optimizer.frameworks.pytorch import Axes, PreparedModule
 from optimizer.runtime import digests
 from optimizer.runtime.errors import InputError
 from optimizer.runtime.tensors import Signature
@@ -29,7 +29,7 @@ _NAMESPACES = ("aten", "prims", "onnx", "onnx_symbolic", "higher_order", "torchv
 
 
 def _build(request: Request) -> tuple[Any, Any, list[str]]:
-    """The function's module, its example inputs or None, and warnings of its weights."""
+    """Call the user's function. Return its module, its example inputs or None, and warnings about its weights."""
     source = request.source
     assert source.path is not None and source.name is not None
     pytorch.tolerate_torchvision()
@@ -51,7 +51,7 @@ def _build(request: Request) -> tuple[Any, Any, list[str]]:
 
 
 def _example(module: Any, given: Any, request: Request) -> tuple[dict[str, Any], Axes]:
-    """The module's inputs and their dynamic axes: from the options, else the example `given`, else the data."""
+    """Return the module's inputs and their dynamic axes: from the options, else the example `given`, else the data."""
     parameters = [
         p.name for p in inspect.signature(module.forward).parameters.values() if p.kind is not p.VAR_POSITIONAL
     ]
@@ -59,9 +59,8 @@ def _example(module: Any, given: Any, request: Request) -> tuple[dict[str, Any],
         return pytorch.implied_example(parameters, request)
     from_data = {tensor.name: tensor for tensor in request.data_inputs}
     if isinstance(given, Mapping):
-        example = {
-            name: given[name] for name in (parameters if set(given) <= set(parameters) else given) if name in given
-        }
+        order = parameters if set(given) <= set(parameters) else given
+        example = {name: given[name] for name in order if name in given}
     else:
         tensors = list(given) if isinstance(given, tuple | list) else [given]
         names = [*parameters, *(f"input_{index}" for index in range(len(parameters), len(tensors)))][: len(tensors)]
@@ -77,8 +76,8 @@ def _tensor_digest(tensor: Any) -> str:
     return f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha256(content).hexdigest()}"
 
 
-def _digest(prepared: Prepared) -> str | None:
-    """Of all that the exporter would convert. None if the module cannot be traced, or its program does not say all."""
+def _digest(prepared: PreparedModule) -> str | None:
+    """Return a digest of all that would be exported. None if tracing fails, or the program does not say all."""
     # The exporter's own first step, so that the module takes the branches that it would take there.
     capture = _flags.set_onnx_exporting_flag(_capture_strategies.TorchExportNonStrictStrategy())
     dynamic = prepared.dynamic_shapes(lambda _: torch.export.Dim.DYNAMIC)

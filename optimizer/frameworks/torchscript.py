@@ -17,7 +17,7 @@ from optimizer.runtime.errors import InputError
 _LAST_OPSET = 20
 
 
-def _module(request: Request) -> Any:
+def _load_module(request: Request) -> Any:
     pytorch.tolerate_torchvision()
     try:
         return torch.jit.load(request.source.path, map_location="cpu").eval()
@@ -27,11 +27,11 @@ def _module(request: Request) -> Any:
 
 
 def load(request: Request, inputs: Sequence[str]) -> Runner:
-    return pytorch.runner(_module(request), inputs)
+    return pytorch.runner(_load_module(request), inputs)
 
 
 def export(request: Request) -> Exported:
-    module, options = _module(request), request.options
+    module, options = _load_module(request), request.options
     if options.opset > _LAST_OPSET:
         raise InputError(f"TorchScript exports at opset {_LAST_OPSET} at most. Lower `export.opset`.")
     parameters = [argument.name for argument in module.forward.schema.arguments[1:]]
@@ -55,4 +55,4 @@ def export(request: Request) -> Exported:
     # This exporter states an output's axes as it saw them, dynamic or not.
     for value in model.graph.outputs:
         value.shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
-    return pytorch.checked(model, prepared)
+    return pytorch.with_checks(model, prepared)

@@ -155,7 +155,7 @@ def test_keras_files_and_saved_models(isolated):
 def paddle(tmp_path_factory):
     """The environment that the product sets up by itself, and two models made in it."""
     folder = tmp_path_factory.mktemp("paddle")
-    python, fresh = paddle_setup.managed(folder / "cache" / "hints")
+    python, fresh = paddle_setup.ensure_interpreter(folder / "cache" / "hints")
     (folder / "make.py").write_text(PADDLE)
     assert (fresh, python.run(folder / "make.py", folder).returncode) == (True, 0)
     return folder, python.python

@@ -22,20 +22,20 @@ DISGUISES = {
 @pytest.mark.parametrize("disguise", DISGUISES.values(), ids=DISGUISES)
 def test_an_error_is_seen_through_any_disguise_and_rounding_is_not(disguise):
     wanted = disguise(VALUES)
-    assert rounding_error.of_numbers(wanted, disguise(VALUES + 0.05 * NOISE), NONE) > 0.01
-    assert rounding_error.of_numbers(wanted, disguise(VALUES + 2e-6 * NOISE), NONE) < 1e-4
+    assert rounding_error.relative_error(wanted, disguise(VALUES + 0.05 * NOISE), NONE) > 0.01
+    assert rounding_error.relative_error(wanted, disguise(VALUES + 2e-6 * NOISE), NONE) < 1e-4
 
 
 def test_a_lone_value_near_zero_is_judged_by_the_other_batches():
     wanted, got = np.float32([1e-5]), np.float32([1.1e-5])
-    assert rounding_error.of_numbers(wanted, got, rounding_error.sample(VALUES)) < 1e-5
-    assert rounding_error.of_numbers(wanted, np.float32([np.nan]), NONE) == np.inf
+    assert rounding_error.relative_error(wanted, got, rounding_error.sample(VALUES)) < 1e-5
+    assert rounding_error.relative_error(wanted, np.float32([np.nan]), NONE) == np.inf
 
 
 def test_rare_decisions_count_in_full():
     wanted = np.arange(100_000) < 4
-    assert rounding_error.of_decisions(wanted, np.arange(100_000) < 2) == 0.5
-    assert rounding_error.of_decisions(wanted, np.arange(100_000) < 2, unstable=wanted) == 0
+    assert rounding_error.mismatch_rate(wanted, np.arange(100_000) < 2) == 0.5
+    assert rounding_error.mismatch_rate(wanted, np.arange(100_000) < 2, unstable=wanted) == 0
 
 
 def test_ranked_rows_may_swap_and_ties_at_the_cut_may_be_replaced():
@@ -44,7 +44,7 @@ def test_ranked_rows_may_swap_and_ties_at_the_cut_may_be_replaced():
     got = wanted[:, [1, 0, *range(2, 20)]]
     assert rounding_error.same_rows(wanted, got, 1e-3, tied=0)
     got[:, 10:, :5] = 0
-    assert rounding_error.tied_at_the_cut(wanted) == 10
+    assert rounding_error.count_cutoff_ties(wanted) == 10
     assert rounding_error.same_rows(wanted, got, 1e-3, tied=10)
     assert not rounding_error.same_rows(wanted, got, 1e-3, tied=0)
     assert not rounding_error.same_rows(wanted, wanted * 1.05, 1e-3, tied=10)
