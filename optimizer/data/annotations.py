@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from optimizer.data.tables import numbered_lines
 from optimizer.runtime import digests
 from optimizer.runtime.errors import InputError
 from optimizer.runtime.files import read_text
@@ -33,13 +34,13 @@ class TrueBoxes:
 
 
 @dataclass(frozen=True)
-class Coco:
+class CocoAnnotations:
     files: list[str]
     boxes: list[TrueBoxes]
     categories: dict[int, str]
 
 
-def _coco(document: Any) -> Coco:
+def _parse_coco(document: Any) -> CocoAnnotations:
     images = {}
     for image in document["images"]:
         size = (float(image["height"]), float(image["width"])) if image.get("height") and image.get("width") else None
@@ -57,12 +58,12 @@ def _coco(document: Any) -> Coco:
     parents = {each.get("supercategory") for each in listed if each.get("supercategory") != each["name"]}
     kept = (each for each in listed if int(each["id"]) in used or each["name"] not in parents or int(each["id"]))
     categories = {int(each["id"]): str(each["name"]) for each in kept}
-    return Coco([name for name, _ in images.values()], [boxes for _, boxes in images.values()], categories)
+    return CocoAnnotations([name for name, _ in images.values()], [boxes for _, boxes in images.values()], categories)
 
 
-def read_coco(path: Path) -> Coco:
+def read_coco(path: Path) -> CocoAnnotations:
     try:
-        return _coco(json.loads(read_text(path)))
+        return _parse_coco(json.loads(read_text(path)))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is not COCO JSON with `images` and `annotations` that fit ({error!r}). "
@@ -71,13 +72,13 @@ def read_coco(path: Path) -> Coco:
 
 
 def yolo_folder(images: str) -> str:
-    """Where YOLO keeps the labels of a folder of images: under `labels` in place of `images`, or else among them."""
+    """Return the folder of YOLO's labels: that of `images`, with `labels` for any `images` in its path."""
     before, found, after = f"/{PurePath(images).as_posix() if '://' not in images else images}/".rpartition("/images/")
     return f"{before}/labels/{after}"[1:-1] if found else images
 
 
-def yolo_names(path: Path) -> list[str]:
-    """The `names` of a `data.yaml`, from class 0. They stay text, where YAML would read `no` or `007` otherwise."""
+def read_yolo_names(path: Path) -> list[str]:
+    """Return the `names` of a `data.yaml`, from class 0. They stay text, though YAML would convert `no` or `007`."""
     try:
         names = yaml.load(read_text(path), yaml.BaseLoader)["names"]
         if isinstance(names, dict):
@@ -91,8 +92,8 @@ def yolo_names(path: Path) -> list[str]:
         raise InputError(f"{path} does not list classes ({cause}). Give it `names: [cat, dog]`.") from error
 
 
-def yolo_files(folder: Path, images: Sequence[Path]) -> list[Path | None]:
-    """The label file of each of `images`, which are relative. One that has none has no objects."""
+def find_yolo_files(folder: Path, images: Sequence[Path]) -> list[Path | None]:
+    """Return the label file of each of `images`, which are relative, or None for an image with no objects."""
     texts = (path for path in digests.files_in(folder) if path.suffix.lower() == ".txt")
     by_stem = {path.relative_to(folder).with_suffix(""): path for path in texts}
     found = [by_stem.get(image.with_suffix("")) for image in images]
@@ -104,7 +105,7 @@ def yolo_files(folder: Path, images: Sequence[Path]) -> list[Path | None]:
     return found
 
 
-def _yolo_row(line: str, classes: int) -> tuple[float, ...]:
+def _parse_yolo_line(line: str, classes: int) -> tuple[float, ...]:
     try:
         number, *values = map(float, line.split())
     except ValueError:
@@ -126,12 +127,14 @@ def _yolo_row(line: str, classes: int) -> tuple[float, ...]:
 
 
 def read_yolo(path: Path | None, classes: int) -> TrueBoxes:
-    """A polygon gives the box around it, and a repeated line counts once. `classes` is 0 if none are named."""
+    """Return the boxes in a label file. `classes` is how many are named, or 0.
+
+    A polygon gives the box around it, and a repeated line counts once.
+    """
     rows = []
-    for number, line in enumerate(read_text(path).split("\n") if path else (), 1):
+    for number, line in numbered_lines(read_text(path) if path else ""):
         try:
-            if line.strip():
-                rows.append(_yolo_row(line, classes))
+            rows.append(_parse_yolo_line(line, classes))
         except ValueError as error:
             raise InputError(
                 f"{path}:{number}: this is not a YOLO label, since {error}. "

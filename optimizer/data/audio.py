@@ -9,15 +9,16 @@ from pydantic import model_validator
 
 from optimizer.core.options import InputPath, Names
 from optimizer.data import tables
-from optimizer.data.folders import files_with
+from optimizer.data.folders import find_files
+from optimizer.data.labels import parse_labels
 from optimizer.data.preprocessing import AudioOptions
 from optimizer.data.raw import Listing, RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
 
 EXTENSIONS = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"})
-_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
-_FILES = ("file_name", "filename", "file", "path", "audio", "audio_filepath")
-_TRANSCRIPTS = ("transcription", "transcript", "text", "sentence", "normalized_text")
+_METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+_FILE_COLUMNS = ("file_name", "filename", "file", "path", "audio", "audio_filepath")
+_TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence", "normalized_text")
 
 
 class Audio(RawDataSet):
@@ -41,7 +42,7 @@ class Audio(RawDataSet):
     adapts: ClassVar[bool] = True
 
     @model_validator(mode="after")
-    def _consistent(self) -> Audio:
+    def _check_columns(self) -> Audio:
         if not self.audio.is_dir():
             raise ValueError(f"{self.audio} is not a folder.")
         if not self._table and (stray := sorted(self.model_fields_set & {"column", "target", "label", "group"})):
@@ -52,24 +53,20 @@ class Audio(RawDataSet):
 
     @property
     def _table(self) -> Path | None:
-        found = (path for path in sorted(self.audio.iterdir()) if path.name.lower() in _METADATA)
+        found = (path for path in sorted(self.audio.iterdir()) if path.name.lower() in _METADATA_FILES)
         return self.labels or next(found, None)
 
-    def _usual_column(self, usual: tuple[str, ...]) -> str | None:
+    def _find_column(self, usual: tuple[str, ...]) -> str | None:
         names = {name.casefold(): name for name in tables.header(self._table)} if self._table else {}
         return next((names[name] for name in usual if name in names), None)
 
     @property
-    def _transcripts(self) -> str | None:
-        return None if self.label else self.target or self._usual_column(_TRANSCRIPTS)
-
-    @property
-    def labelled(self) -> bool:
-        return self.label is not None
+    def _transcript_column(self) -> str | None:
+        return None if self.label else self.target or self._find_column(_TRANSCRIPT_COLUMNS)
 
     @property
     def annotated(self) -> bool:
-        return self._transcripts is not None
+        return self._transcript_column is not None
 
     def warnings(self) -> list[str]:
         if self._table and not self.labelled and not self.annotated:
@@ -77,32 +74,25 @@ class Audio(RawDataSet):
         return []
 
     def completed(self, model: ModelFiles) -> Self:
-        return (
-            super()
-            .completed(model)
-            .model_copy(update={"classes": self.classes or model.classes()} if self.label else {})
-        )
-
-    def class_names(self) -> list[str]:
-        return list(self.classes)
+        data = super().completed(model)
+        return data.model_copy(update={"classes": self.classes or model.classes()}) if self.label else data
 
     def listing(self) -> Listing:
-        clips = files_with(self.audio, EXTENSIONS)
+        clips = find_files(self.audio, EXTENSIONS)
         if not clips:
             raise self.error(f"there are no clips in {self.audio} ({', '.join(sorted(EXTENSIONS))}).")
         names = {clip: clip.relative_to(self.audio).as_posix() for clip in clips}
         if (path := self._table) is None:
             return Listing(clips, list(names.values()))
-        if (column := self.column or self._usual_column(_FILES)) is None:
+        if (column := self.column or self._find_column(_FILE_COLUMNS)) is None:
             raise self.error(f"{path} has no column `file_name`. Give it a header, or name the column with `column`.")
-        text, groups = self._transcripts, [self.group] if self.group else []
-        table = tables.read(path, [column, *filter(None, [text, self.label]), *groups], nested=groups)
+        text = self._transcript_column
+        table = tables.read(path, [column, text, self.label, self.group], nested=[self.group])
         # Some tables leave the extension out.
-        known = {name.rpartition(".")[0]: clip for clip, name in names.items()} | {
-            name: clip for clip, name in names.items()
-        }
+        known = {name.rpartition(".")[0]: clip for clip, name in names.items()}
+        known |= {name: clip for clip, name in names.items()}
         files = []
-        for line, cell in zip(table.lines, table.columns[column], strict=True):
+        for line, cell in table.cells(column):
             if (name := cell.strip().replace("\\", "/").removeprefix("./")) not in known:
                 raise self.error(f"{path}:{line}: `{cell}` is not a clip in {self.audio}. Correct or remove that row.")
             files.append(known[name])
@@ -110,9 +100,9 @@ class Audio(RawDataSet):
             files,
             [names[file] for file in files],
             annotations=(lambda row: {"text": table.columns[text][row]}) if text else None,
-            labels=table.labels(self.label, self.classes) if self.label else None,
+            labels=parse_labels(table, self.label, self.classes) if self.label else None,
             groups=table.groups(self.group),
         )
 
     def files_read(self, folder: Path) -> list[Path]:
-        return [*files_with(self.audio, EXTENSIONS), *filter(None, [None if self.labels else self._table])]
+        return [*find_files(self.audio, EXTENSIONS), *filter(None, [None if self.labels else self._table])]

@@ -47,7 +47,7 @@ class DataSet(Options):
         return self
 
     @contextmanager
-    def _named_in_errors(self) -> Iterator[None]:
+    def _prefix_errors(self) -> Iterator[None]:
         try:
             yield
         except InputError as error:
@@ -102,7 +102,7 @@ class DataSet(Options):
 
     def class_names(self) -> list[str]:
         """Return the class names from label 0, where the data names them all."""
-        return []
+        return list(getattr(self, "classes", ()))
 
     def categories(self) -> dict[int, str]:
         """Return the names of its boxes' classes, by their ids. Empty if those are the model's own numbers."""
@@ -127,14 +127,15 @@ class DataSet(Options):
 
     @property
     def labelled(self) -> bool:
-        return False
+        """Whether its batches have labels."""
+        return getattr(self, "label", None) is not None
 
     @property
     def fixed_batches(self) -> bool:
         """Whether the user chose the batch size, so that it is not to be split to fit a profile."""
         return self.batch_size is not None
 
-    def size_for(self, inputs: Signature) -> int:
+    def batch_size_for(self, inputs: Signature) -> int:
         first = next((tensor.shape[0] for tensor in inputs if tensor.shape), None)
         return first if isinstance(first, int) else self.batch_size or DEFAULT_BATCH
 
@@ -142,7 +143,7 @@ class DataSet(Options):
         """Yield batches with exactly the model's inputs, in its types, and all finite."""
         start = 0
         for batch in self.read(inputs):
-            with self._named_in_errors():
+            with self._prefix_errors():
                 checked = conform(batch, inputs, start)
             yield checked
             start += batch_size(checked.feed)

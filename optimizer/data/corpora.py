@@ -9,7 +9,7 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
-from optimizer.data.tables import json_records
+from optimizer.data.tables import fold_case, json_records
 from optimizer.runtime.entities import TAG, entity_runs
 from optimizer.runtime.errors import InputError, suggest
 from optimizer.runtime.files import read_text
@@ -28,14 +28,14 @@ class AnnotatedText:
     annotations: dict[str, Any] | None
 
 
-def _tagged(place: str, words: Sequence[str], tags: Sequence[str] | None) -> AnnotatedText:
+def _join_tagged_words(place: str, words: Sequence[str], tags: Sequence[str] | None) -> AnnotatedText:
     starts = [0, *accumulate(len(word) + 1 for word in words)]
     entities = [[starts[run.first], starts[run.last + 1] - 1, run.label] for run in entity_runs(tags or ())]
     return AnnotatedText(place, " ".join(words), None if tags is None else {"entities": entities})
 
 
 def _conll_rows(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Each line's number and cells. The cells are empty between sentences."""
+    """Yield each line's number and cells. The cells are empty between sentences."""
     for number, line in enumerate(text.split("\n"), 1):
         cells = [cell.strip() for cell in line.strip().split("\t")] if "\t" in line.strip() else line.split()
         comment = line.startswith("#") and not any(map(TAG.fullmatch, cells[1:]))
@@ -43,8 +43,8 @@ def _conll_rows(text: str) -> Iterator[tuple[int, list[str]]]:
             yield number, [] if line.startswith("-DOCSTART-") else cells
 
 
-def _tag_column(rows: Sequence[list[str]]) -> int | None:
-    """The last that holds only tags. CoNLL-2003 has the chunks' tags before the entities'."""
+def _find_tag_column(rows: Sequence[list[str]]) -> int | None:
+    """Return the last column that holds only tags. CoNLL-2003 has the chunks' tags before the entities'."""
     columns = range(1, min(map(len, rows), default=0))
     return max((column for column in columns if all(TAG.fullmatch(row[column]) for row in rows)), default=None)
 
@@ -60,8 +60,8 @@ def is_conll(path: Path) -> bool:
 def read_conll(path: Path) -> list[AnnotatedText]:
     rows = list(_conll_rows(read_text(path)))
     filled = [cells for _, cells in rows if cells]
-    column = _tag_column(filled)
-    usual = _tag_column(filled[:1])
+    column = _find_tag_column(filled)
+    usual = _find_tag_column(filled[:1])
     if filled and (column is None or (usual is not None and column < usual)):
         line = next(n for n, row in rows if row and not TAG.fullmatch("".join(row[usual or 1 :][:1])))
         raise InputError(
@@ -72,13 +72,13 @@ def read_conll(path: Path) -> list[AnnotatedText]:
     word = int(column is not None and column > 1 and all(row[0].isdecimal() for row in filled))
     sentences = (list(group) for has_cells, group in groupby(rows, lambda row: bool(row[1])) if has_cells)
     return [
-        _tagged(str(lines[0][0]), [row[word] for _, row in lines], [row[column or 0] for _, row in lines])
+        _join_tagged_words(str(lines[0][0]), [row[word] for _, row in lines], [row[column or 0] for _, row in lines])
         for lines in sentences
     ]
 
 
-def _answers(given: Any) -> dict[str, Any]:
-    """SQuAD lists records, and Hugging Face's copy has a record of lists."""
+def _parse_answers(given: Any) -> dict[str, Any]:
+    """Return the distinct answers, from SQuAD's list of records or from Hugging Face's record of lists."""
     texts = given["text"] if isinstance(given, dict) else given
     texts = [texts] if isinstance(texts, str) else texts
     return {"answers": list(dict.fromkeys(each if isinstance(each, str) else each["text"] for each in texts))}
@@ -92,7 +92,7 @@ def read_squad(path: Path) -> list[AnnotatedText]:
             AnnotatedText(
                 str(each.get("id", number)),
                 (each["question"].strip(), context + ""),
-                _answers(each["answers"]) if "answers" in each else None,
+                _parse_answers(each["answers"]) if "answers" in each else None,
             )
             for number, (each, context) in enumerate(asked, 1)
         ]
@@ -108,10 +108,10 @@ def is_nested(path: Path, columns: Iterable[str]) -> bool:
     if path.suffix.lower() not in (".jsonl", ".json", ".ndjson"):
         return False
     _, first = next(json_records(path), (0, {}))
-    return any(isinstance(first.get(name.strip().casefold()), list | dict) for name in columns)
+    return any(isinstance(first.get(fold_case(name)), list | dict) for name in columns)
 
 
-def _span(given: Any, text: str) -> list[Any]:
+def _parse_span(given: Any, text: str) -> list[Any]:
     if isinstance(given, dict):
         given = given["start"], given["end"], next(given[key] for key in ("label", "type", "entity") if key in given)
     start, end, label = given
@@ -120,26 +120,26 @@ def _span(given: Any, text: str) -> list[Any]:
     return [start, end, str(label)]
 
 
-def _nested_entry(place: str, texts: Sequence[Any], given: Any, classes: Sequence[str]) -> AnnotatedText:
+def _parse_record(place: str, texts: Sequence[Any], given: Any, classes: Sequence[str]) -> AnnotatedText:
     if len(texts) == 2:
-        return AnnotatedText(place, (texts[0].strip(), texts[1] + ""), None if given is None else _answers(given))
+        return AnnotatedText(place, (texts[0].strip(), texts[1] + ""), None if given is None else _parse_answers(given))
     if isinstance(text := texts[0], str):
-        return AnnotatedText(place, text, {"entities": [_span(each, text) for each in given]})
+        return AnnotatedText(place, text, {"entities": [_parse_span(each, text) for each in given]})
     if given is not None and len(given) != len(text):
         raise ValueError(f"it has {len(text)} words and {len(given)} tags")
     if any(isinstance(tag, int) and tag not in range(len(classes)) for tag in given or ()):
         raise ValueError("a tag is a number that `classes` does not name")
-    return _tagged(place, text, given and [classes[tag] if isinstance(tag, int) else tag for tag in given])
+    return _join_tagged_words(place, text, given and [classes[tag] if isinstance(tag, int) else tag for tag in given])
 
 
 def read_nested(path: Path, columns: Sequence[str], label: str | None, classes: Sequence[str]) -> list[AnnotatedText]:
     entries = []
     for number, record in json_records(path):
-        if missing := [name for name in filter(None, (*columns, label)) if name.strip().casefold() not in record]:
+        if missing := [name for name in filter(None, (*columns, label)) if fold_case(name) not in record]:
             raise InputError(f"{path}:{number}: there is no `{missing[0]}`. {suggest(missing[0], record)}")
-        texts = [record[name.strip().casefold()] for name in columns]
+        texts = [record[fold_case(name)] for name in columns]
         try:
-            entries.append(_nested_entry(str(number), texts, label and record[label.strip().casefold()], classes))
+            entries.append(_parse_record(str(number), texts, label and record[fold_case(label)], classes))
         except (ValueError, KeyError, TypeError, AttributeError, StopIteration) as error:
             raise InputError(
                 f"{path}:{number}: this is not words with their tags, a text with its spans, or a question and a "

@@ -8,7 +8,7 @@ from pathlib import Path
 from optimizer.runtime import digests
 
 
-def files_with(folder: Path, suffixes: Collection[str]) -> list[Path]:
+def find_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """Return the files below `folder` that have one of these suffixes in any case, in a fixed order."""
     files = (path for path in digests.files_in(folder) if path.suffix.lower() in suffixes)
     return [path for path in files if "__MACOSX" not in path.parts]

@@ -16,7 +16,8 @@ from optimizer.data import annotations as annotation_files
 from optimizer.data import masks as mask_files
 from optimizer.data import tables
 from optimizer.data.annotations import YAML_SUFFIXES, TrueBoxes
-from optimizer.data.folders import class_folders, files_with, folder_classes, folder_labels
+from optimizer.data.folders import class_folders, find_files, folder_classes, folder_labels
+from optimizer.data.labels import parse_labels, read_class_names
 from optimizer.data.preprocessing import ImageOptions
 from optimizer.data.raw import Listing, RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
@@ -27,7 +28,7 @@ from optimizer.runtime.preprocess.images import same_proportions
 from optimizer.runtime.tensors import Array, Signature, Tensor
 
 EXTENSIONS = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
-_PICTURE_SIDE, _DEPTH_PROBES = 256, 8
+_THUMBNAIL_SIDE, _DEPTH_PROBES = 256, 8
 _UNREAD_EXTENSIONS = frozenset({".avif", ".dcm", ".exr", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jxl", ".pnm"})
 
 
@@ -57,22 +58,22 @@ class Images(RawDataSet):
 
     @model_validator(mode="before")
     @classmethod
-    def _classes_as_a_list(cls, value: Any) -> Any:
+    def _number_listed_classes(cls, value: Any) -> Any:
         if isinstance(value, dict) and isinstance(value.get("classes"), list):
             return value | {"classes": {str(name): number for number, name in enumerate(value["classes"])}}
         return value
 
     @model_validator(mode="before")
     @classmethod
-    def _yolo_folder_spelt_out(cls, value: Any) -> Any:
-        """So that every file that is read is under a path of the options, and so in the steps' keys."""
+    def _expand_data_yaml(cls, value: Any) -> Any:
+        """Replace a `data.yaml` by its label folder, so that the options, and so the keys, cover every file read."""
         if isinstance(value, dict) and str(value.get("annotations")).lower().endswith(YAML_SUFFIXES):
             folder = annotation_files.yolo_folder(str(value.get("images")))
             return {"classes": value["annotations"]} | value | {"annotations": folder}
         return value
 
     @model_validator(mode="after")
-    def _consistent(self) -> Images:
+    def _check_label_source(self) -> Images:
         if not self.images.is_dir():
             raise ValueError(f"{self.images} is not a folder.")
         if len(given := [key for key in ("labels", "annotations", "masks") if getattr(self, key)]) > 1:
@@ -95,23 +96,26 @@ class Images(RawDataSet):
     def completed(self, model: ModelFiles) -> Self:
         update = {}
         if self.classes is None and not self.annotated:
-            named = self._table().columns[self.label] if self.labels else class_folders(self.images, self._files())
+            named = self._read_table().columns[self.label] if self.labels else self._class_folders()
             wanted = {name.strip() for name in named if not name.strip().isdecimal()}
             known = {name.casefold(): n for n, name in enumerate(model.classes())} if wanted else {}
             if wanted and all(name.casefold() in known for name in wanted):
                 update["classes"] = {name: known[name.casefold()] for name in sorted(wanted)}
         return super().completed(model).model_copy(update=update)
 
-    def _files(self) -> list[Path]:
-        files = files_with(self.images, EXTENSIONS)
+    def _image_files(self) -> list[Path]:
+        files = find_files(self.images, EXTENSIONS)
         if self.masks and self.masks.is_relative_to(self.images):
             files = sorted(set(files) - set(self._mask_files(self.masks)))
         if not files:
             raise self.error(f"there are no images in {self.images} ({', '.join(sorted(EXTENSIONS))}).")
         return files
 
-    def _stray(self, files: list[Path]) -> str | None:
-        """Says which images lie beside sub-folders of images, which then give no labels."""
+    def _class_folders(self) -> list[str]:
+        return class_folders(self.images, self._image_files())
+
+    def _describe_loose_images(self, files: list[Path]) -> str | None:
+        """Return a phrase on the images that lie beside sub-folders of images, which then give no labels."""
         loose = [path for path in files if path.parent == self.images]
         if len(loose) in (0, len(files)):
             return None
@@ -125,7 +129,7 @@ class Images(RawDataSet):
             # The step that reads the data reports it.
             return self._folder_warnings()
         found = self._folder_warnings() + self._depth_warnings(files)
-        if self.masks and (bare := sorted(set(self._files()) - set(files))):
+        if self.masks and (bare := sorted(set(self._image_files()) - set(files))):
             found.append(f"images that have no mask are left out ({len(bare)}, such as {bare[0].name})")
         return found
 
@@ -153,20 +157,20 @@ class Images(RawDataSet):
     def _folder_warnings(self) -> list[str]:
         if self.labels or self.annotated:
             return []
-        files, found = files_with(self.images, EXTENSIONS), []
-        if unread := files_with(self.images, _UNREAD_EXTENSIONS):
+        files, found = find_files(self.images, EXTENSIONS), []
+        if unread := find_files(self.images, _UNREAD_EXTENSIONS):
             name = unread[0].relative_to(self.images).as_posix()
             found.append(f"images in a format that is not read are left out ({len(unread)}, such as {name})")
-        if stray := self._stray(files):
+        if stray := self._describe_loose_images(files):
             found.append(f"{stray}, so no image has a label. If the folders are classes, move or remove it")
         elif self.classes and not class_folders(self.images, files):
             found.append("`classes` labels nothing, since there are no class folders. Add them, or a `labels` table")
         elif not self.classes:
-            found += self._doubtful_ranks(set(class_folders(self.images, files)))
+            found += self._rank_warnings(set(class_folders(self.images, files)))
         return found
 
-    def _doubtful_ranks(self, folders: set[str]) -> list[str]:
-        """Folders that shift the others' labels, where a label is a folder's rank."""
+    def _rank_warnings(self, folders: set[str]) -> list[str]:
+        """Warn of folders that shift the others' labels, where a label is a folder's rank."""
         named = sorted(name for name in folders if not name.isdecimal())
         if not named:
             return []
@@ -180,13 +184,13 @@ class Images(RawDataSet):
 
     @property
     def labelled(self) -> bool:
-        return bool(self.labels or (not self.annotated and class_folders(self.images, self._files())))
+        return bool(self.labels or (not self.annotated and self._class_folders()))
 
     @property
     def annotated(self) -> bool:
         return bool(self.annotations or self.masks)
 
-    def _numbers(self) -> dict[str, int]:
+    def _class_numbers(self) -> dict[str, int]:
         if not isinstance(self.classes, Path):
             return self.classes or {}
         lines = self.class_names()
@@ -194,70 +198,71 @@ class Images(RawDataSet):
 
     def class_names(self) -> list[str]:
         if isinstance(self.classes, Path):
-            listed = annotation_files.yolo_names if self.classes.suffix.lower() in YAML_SUFFIXES else tables.class_names
-            return listed(self.classes)
+            is_yaml = self.classes.suffix.lower() in YAML_SUFFIXES
+            return annotation_files.read_yolo_names(self.classes) if is_yaml else read_class_names(self.classes)
         if names := {number: name for name, number in (self.classes or {}).items()}:
             return [names.get(number, str(number)) for number in range(max(names) + 1)]
-        return [] if self.labels or self.annotated else folder_classes(class_folders(self.images, self._files()))
+        return [] if self.labels or self.annotated else folder_classes(self._class_folders())
 
-    def _table(self) -> tables.Table:
+    def _read_table(self) -> tables.Table:
         assert self.labels is not None
-        groups = [self.group] if self.group else []
-        return tables.read(self.labels, [self.column, self.label, *groups], nested=groups)
+        return tables.read(self.labels, [self.column, self.label, self.group], nested=[self.group])
 
-    def _located(self, name: str, place: str) -> Path:
+    def _files_in_table(self, table: tables.Table) -> list[Path]:
+        return [self._locate(name, f"{self.labels}:{line}") for line, name in table.cells(self.column)]
+
+    def _locate(self, name: str, place: str) -> Path:
         path = self.images / name.strip().replace("\\", "/")
         if not path.is_file() or not path.is_relative_to(self.images) or ".." in path.relative_to(self.images).parts:
             raise self.error(f"{place}: `{name}` is not a file in {self.images}. Correct or remove that entry.")
         return path
 
-    def _list(self, files: Sequence[Path], labels: Array | None = None, **more: Any) -> Listing:
+    def _make_listing(self, files: Sequence[Path], labels: Array | None = None, **more: Any) -> Listing:
         return Listing(files, [path.relative_to(self.images).as_posix() for path in files], labels, **more)
 
-    def _with_boxes(self, files: Sequence[Path], boxes: Sequence[TrueBoxes], names: Mapping[int, str]) -> Listing:
-        """Each box has its class's name beside it, where the data gives one."""
+    def _list_with_boxes(self, files: Sequence[Path], boxes: Sequence[TrueBoxes], names: Mapping[int, str]) -> Listing:
+        """Return a listing whose annotations are the boxes, each with its class's name where the data gives one."""
 
         def annotations(row: int) -> dict[str, Any]:
             return asdict(boxes[row]) | {"names": [names.get(int(box[4])) for box in boxes[row].rows]}
 
-        return self._list(files, annotations=annotations)
+        return self._make_listing(files, annotations=annotations)
 
-    def _by_folder(self) -> Listing:
-        files = self._files()
-        if self.classes and (stray := self._stray(files)):
+    def _list_by_folder(self) -> Listing:
+        files = self._image_files()
+        if self.classes and (stray := self._describe_loose_images(files)):
             raise self.error(f"{stray}, so `classes` cannot label it. Move it into one, or out of {self.images}.")
         if not (folders := class_folders(self.images, files)):
-            return self._list(files)
-        numbers = self._numbers() or folder_labels(folders)
+            return self._make_listing(files)
+        numbers = self._class_numbers() or folder_labels(folders)
         if unknown := [folder for folder in folders if folder not in numbers]:
             raise self.error(f"the folder `{unknown[0]}` is not listed in `classes`. Add it, or move it away.")
-        return self._list(files, np.array([numbers[folder] for folder in folders]))
+        return self._make_listing(files, np.array([numbers[folder] for folder in folders]))
 
-    def _by_table(self) -> Listing:
-        table = self._table()
-        rows = zip(table.lines, table.columns[self.column], strict=True)
-        files = [self._located(name, f"{self.labels}:{line}") for line, name in rows]
-        return self._list(files, table.labels(self.label, self._numbers()), groups=table.groups(self.group))
+    def _list_by_table(self) -> Listing:
+        table = self._read_table()
+        files, labels = self._files_in_table(table), parse_labels(table, self.label, self._class_numbers())
+        return self._make_listing(files, labels, groups=table.groups(self.group))
 
-    def _by_coco(self, path: Path) -> Listing:
-        """With `classes`, a box has the number that its category has there, which is the model's own."""
+    def _list_by_coco(self, path: Path) -> Listing:
+        """List COCO's images. With `classes`, a box gets its category's number there, which is the model's own."""
         coco = annotation_files.read_coco(path)
-        files = [self._located(name, str(path)) for name in coco.files]
-        if not (numbers := self._numbers()):
-            return self._with_boxes(files, coco.boxes, coco.categories)
+        files = [self._locate(name, str(path)) for name in coco.files]
+        if not (numbers := self._class_numbers()):
+            return self._list_with_boxes(files, coco.boxes, coco.categories)
         for row in (row for boxes in coco.boxes for row in boxes.rows):
             if (name := coco.categories.get(int(row[4]), str(row[4]))) not in numbers:
                 raise self.error(f"{path}: the category `{name}` is not listed in `classes`. Add it.")
             row[4] = numbers[name]
-        return self._with_boxes(files, coco.boxes, {})
+        return self._list_with_boxes(files, coco.boxes, {})
 
     def _label_files(self, folder: Path) -> list[Path | None]:
-        return annotation_files.yolo_files(folder, [path.relative_to(self.images) for path in self._files()])
+        return annotation_files.find_yolo_files(folder, [path.relative_to(self.images) for path in self._image_files()])
 
-    def _by_yolo(self, folder: Path) -> Listing:
+    def _list_by_yolo(self, folder: Path) -> Listing:
         names = self.categories()
         boxes = [annotation_files.read_yolo(path, len(names)) for path in self._label_files(folder)]
-        return self._with_boxes(self._files(), boxes, names)
+        return self._list_with_boxes(self._image_files(), boxes, names)
 
     def categories(self) -> dict[int, str]:
         if self.annotations and self.annotations.is_dir():
@@ -265,14 +270,11 @@ class Images(RawDataSet):
         return annotation_files.read_coco(self.annotations).categories if self.annotations and not self.classes else {}
 
     def _mask_files(self, folder: Path) -> list[Path]:
-        return [
-            path
-            for path in files_with(folder, EXTENSIONS)
-            if folder != self.images or mask_files.ENDING.search(path.stem)
-        ]
+        files = find_files(folder, EXTENSIONS)
+        return [path for path in files if mask_files.ENDING.search(path.stem)] if folder == self.images else files
 
     def _masks_by_image(self, folder: Path) -> dict[Path, Path]:
-        images = [path.relative_to(self.images) for path in self._files()]
+        images = [path.relative_to(self.images) for path in self._image_files()]
         masks = [path.relative_to(folder) for path in self._mask_files(folder)]
         if not (pairs := mask_files.pair_with_images(images, masks)):
             raise self.error(
@@ -281,12 +283,12 @@ class Images(RawDataSet):
             )
         return {self.images / image: folder / mask for image, mask in pairs.items()}
 
-    def _by_masks(self, folder: Path) -> Listing:
+    def _list_by_masks(self, folder: Path) -> Listing:
         images, masks = zip(*self._masks_by_image(folder).items(), strict=True)
-        return self._list(images, annotations=lambda row: self._read_mask(masks[row], images[row]))
+        return self._make_listing(images, annotations=lambda row: self._read_mask(masks[row], images[row]))
 
     def _read_mask(self, path: Path, image: Path) -> dict[str, str]:
-        with self._named_in_errors():
+        with self._prefix_errors():
             classes, (height, width) = mask_files.read(path, self.colors), image_files.upright_size(image)
         if not same_proportions(classes.shape, (height, width)):
             raise self.error(
@@ -306,11 +308,7 @@ class Images(RawDataSet):
     def _images_read(self) -> list[Path]:
         if self.masks or (self.annotations and not self.annotations.is_dir()):
             return list(self.listing().items)
-        if self.labels:
-            table = self._table()
-            rows = zip(table.lines, table.columns[self.column], strict=True)
-            return [self._located(name, f"{self.labels}:{line}") for line, name in rows]
-        return self._files()
+        return self._files_in_table(self._read_table()) if self.labels else self._image_files()
 
     def outline(self) -> list[dict[str, Any]]:
         if (size := (settings := self.preprocessing.build()).size) is None:
@@ -320,18 +318,18 @@ class Images(RawDataSet):
 
     def listing(self) -> Listing:
         if self.annotations:
-            return self._by_yolo(self.annotations) if self.annotations.is_dir() else self._by_coco(self.annotations)
+            list_boxes = self._list_by_yolo if self.annotations.is_dir() else self._list_by_coco
+            return list_boxes(self.annotations)
         if self.masks:
-            return self._by_masks(self.masks)
-        return self._by_table() if self.labels else self._by_folder()
+            return self._list_by_masks(self.masks)
+        return self._list_by_table() if self.labels else self._list_by_folder()
 
     def picture(self, name: str) -> dict[str, Any]:
-        """For the report: the image's own `width` and `height`, and a small `jpeg` of it in base64."""
-        image = image_files.decode(
-            self.images / name, "RGB", pixel_range=self.preprocessing.build().pixel_range
-        ).convert("RGB")
+        """Return the image's own `width` and `height`, and a small `jpeg` of it in base64, for the report."""
+        pixel_range = self.preprocessing.build().pixel_range
+        image = image_files.decode(self.images / name, "RGB", pixel_range=pixel_range).convert("RGB")
         size, file = {"width": image.width, "height": image.height}, io.BytesIO()
-        image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         image.save(file, "JPEG", quality=70)
         return size | {"jpeg": base64.b64encode(file.getvalue()).decode()}
 

@@ -39,14 +39,14 @@ class Loader(DataSet):
 
     @model_validator(mode="before")
     @classmethod
-    def _split(cls, value: Any) -> Any:
+    def _split_function_name(cls, value: Any) -> Any:
         if isinstance(value, dict) and isinstance(value.get("loader"), str):
             path, function = usercode.split(value["loader"], value.get("function", "load_data"))
             return value | {"loader": path, "function": function}
         return value
 
     @model_validator(mode="after")
-    def _defined(self) -> Loader:
+    def _check_function(self) -> Loader:
         if self.part is not None:
             raise ValueError("`part` cannot divide a loader's samples. Pass the function `args` that do.")
         try:
@@ -54,10 +54,6 @@ class Loader(DataSet):
         except InputError as error:
             raise ValueError(str(error)) from error
         return self
-
-    @property
-    def labelled(self) -> bool:
-        return self.label is not None
 
     @property
     def fixed_batches(self) -> bool:

@@ -23,7 +23,7 @@ ENDING = re.compile(r"[_.-](masks?|seg|segmentation|gt|labels?)$", re.IGNORECASE
 
 
 def pair_with_images(images: Sequence[Path], masks: Sequence[Path]) -> dict[Path, Path]:
-    """The mask of each image that has one. All paths are relative to their folders."""
+    """Return the mask of each image that has one. All paths are relative to their folders."""
     stems = {image.with_suffix("") for image in images}
     by_stem: dict[Path, Path] = {}
     for mask in masks:
@@ -34,7 +34,7 @@ def pair_with_images(images: Sequence[Path], masks: Sequence[Path]) -> dict[Path
     return {image: by_stem[stem] for image in images if (stem := image.with_suffix("")) in by_stem}
 
 
-def _by_color(pixels: Array, colors: Sequence[Color], path: Path) -> Array:
+def _colors_to_classes(pixels: Array, colors: Sequence[Color], path: Path) -> Array:
     classes = np.full(pixels.shape[:2], -1)
     for number, color in enumerate(colors):
         classes[(pixels == color).all(axis=-1)] = number
@@ -45,7 +45,7 @@ def _by_color(pixels: Array, colors: Sequence[Color], path: Path) -> Array:
 
 
 def read(path: Path, colors: Sequence[Color] | None) -> Array:
-    """The number in each pixel: its index in a palette, its grey, or its place among `colors`."""
+    """Return each pixel's class: its index in a palette, its grey, or its place among `colors`."""
     from PIL import ImageOps
 
     with image_files.open_image(path) as stored:
@@ -53,7 +53,7 @@ def read(path: Path, colors: Sequence[Color] | None) -> Array:
         in_color = bool(colors) or image.mode not in ("1", "L", "P", "F", "I", "I;16", "I;16B")
         pixels = np.asarray(image.convert("RGB") if in_color else image)
     if colors:
-        return _by_color(pixels, colors, path)
+        return _colors_to_classes(pixels, colors, path)
     if in_color:
         if (pixels != pixels[..., :1]).any():
             raise InputError(

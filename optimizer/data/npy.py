@@ -11,7 +11,7 @@ from pydantic import model_validator
 
 from optimizer.core.options import InputPath
 from optimizer.data.base import DataSet
-from optimizer.data.folders import class_folders, files_with, folder_classes, folder_labels
+from optimizer.data.folders import class_folders, find_files, folder_classes, folder_labels
 from optimizer.runtime.lazy import np
 from optimizer.runtime.preprocess import NAMES, Batch
 from optimizer.runtime.tensors import Array, Signature, Tensor
@@ -25,13 +25,13 @@ class Npy(DataSet):
     """A `.npy` file with a label for each sample, in order."""
 
     @model_validator(mode="after")
-    def _has_samples(self) -> Npy:
+    def _check_not_empty(self) -> Npy:
         if self.npy.is_dir() and not self.files_read(self.npy):
             raise ValueError(f"there are no `.npy` files in {self.npy}.")
         return self
 
     def files_read(self, folder: Path) -> list[Path]:
-        return [path for path in files_with(folder, [".npy"]) if path != self.labels]
+        return [path for path in find_files(folder, [".npy"]) if path != self.labels]
 
     def _load(self, path: Path) -> Array:
         try:
@@ -39,20 +39,20 @@ class Npy(DataSet):
         except (OSError, ValueError, EOFError) as error:
             raise self.error(f"{path} is not a readable .npy file ({error}). Write it with `numpy.save`.") from error
 
-    def _folders(self) -> list[str]:
+    def _class_folders(self) -> list[str]:
         return class_folders(self.npy, self.files_read(self.npy)) if self.npy.is_dir() else []
 
     @property
     def labelled(self) -> bool:
-        return bool(self.labels or self._folders())
+        return bool(self.labels or self._class_folders())
 
     def class_names(self) -> list[str]:
-        return [] if self.labels else folder_classes(self._folders())
+        return [] if self.labels else folder_classes(self._class_folders())
 
-    def _labels(self) -> Array | None:
+    def _read_labels(self) -> Array | None:
         if self.labels:
             return self._load(self.labels)
-        numbers = folder_labels(folders := self._folders())
+        numbers = folder_labels(folders := self._class_folders())
         return np.array([numbers[name] for name in folders]) if folders else None
 
     def outline(self) -> list[dict[str, Any]]:
@@ -65,7 +65,7 @@ class Npy(DataSet):
             raise self.error(f"`npy` feeds one input, and the model has {', '.join(map(str, inputs))}. Use `npz`.")
         files = self.files_read(self.npy) if self.npy.is_dir() else []
         whole = np.zeros(len(files)) if files else np.atleast_1d(self._load(self.npy))
-        labels = self._labels()
+        labels = self._read_labels()
         if labels is not None and labels.shape[:1] != (len(whole),):
             raise self.error(f"there are {len(whole)} samples, and {self.labels} has the shape {list(labels.shape)}.")
 
@@ -77,7 +77,7 @@ class Npy(DataSet):
         def name(row: int) -> str:
             return files[row].relative_to(self.npy).as_posix() if files else f"{self.title(self.npy)}[{row}]"
 
-        chosen, size = self.choose_rows(len(whole), labels), self.size_for(inputs)
+        chosen, size = self.choose_rows(len(whole), labels), self.batch_size_for(inputs)
         for start in range(0, len(chosen), size):
             for _, group in groupby(chosen[start : start + size], lambda row: sample(row).shape):
                 rows = list(group)

@@ -17,30 +17,30 @@ from optimizer.runtime.preprocess import GROUPS, NAMES, Batch, missing_input
 from optimizer.runtime.tensors import Array, Signature, Tensor
 
 
-class _Member:
+class _ArrayReader:
     """One array of an archive, read forwards along its first axis."""
 
     def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
         self._file = archive.open(name)
         version = np.lib.format.read_magic(self._file)
         header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        self.shape, self._by_column, self.dtype = header(self._file)
+        self.shape, self._fortran_order, self.dtype = header(self._file)
         self._start = self._file.tell()
         self._whole: Array | None = None
 
-    def _values(self, offset: int, count: int) -> Array:
+    def _read_values(self, offset: int, count: int) -> Array:
         if self.dtype.hasobject:
             raise ValueError("it holds Python objects, which are never unpickled")
         self._file.seek(self._start + offset * self.dtype.itemsize)
         return np.frombuffer(self._file.read(count * self.dtype.itemsize), self.dtype, count)
 
-    def rows(self, indices: Array) -> Array:
-        if self._by_column or not self.shape:
+    def read_rows(self, indices: Array) -> Array:
+        if self._fortran_order or not self.shape:
             if self._whole is None:
-                self._whole = self._values(0, prod(self.shape)).reshape(self.shape, order="F")
+                self._whole = self._read_values(0, prod(self.shape)).reshape(self.shape, order="F")
             return self._whole[indices] if self.shape else self._whole
         width = prod(self.shape[1:])
-        return np.stack([self._values(int(index) * width, width).reshape(self.shape[1:]) for index in indices])
+        return np.stack([self._read_values(int(index) * width, width).reshape(self.shape[1:]) for index in indices])
 
 
 class Npz(DataSet):
@@ -51,22 +51,20 @@ class Npz(DataSet):
     group: str | None = None
     """The array that `slices: group` divides the samples by."""
 
-    @property
-    def labelled(self) -> bool:
-        return self.label is not None
-
     @contextmanager
-    def _members(self) -> Iterator[dict[str, _Member]]:
+    def _open_arrays(self) -> Iterator[dict[str, _ArrayReader]]:
         try:
             with zipfile.ZipFile(self.npz) as archive:
-                yield {n.removesuffix(".npy"): _Member(archive, n) for n in archive.namelist() if n.endswith(".npy")}
+                yield {
+                    n.removesuffix(".npy"): _ArrayReader(archive, n) for n in archive.namelist() if n.endswith(".npy")
+                }
         except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError) as error:
             raise self.error(
                 f"{self.npz} is not a readable .npz archive ({error}). Write it with `numpy.savez`."
             ) from error
 
     def outline(self) -> list[dict[str, Any]]:
-        with self._members() as members:
+        with self._open_arrays() as members:
             return [
                 Tensor(name, "float32" if m.dtype.kind == "f" else m.dtype.name, ("batch", *m.shape[1:])).to_json()
                 for name, m in members.items()
@@ -74,7 +72,7 @@ class Npz(DataSet):
             ]
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
-        with self._members() as members:
+        with self._open_arrays() as members:
             for role, name in (("labels", self.label), ("groups", self.group)):
                 if name is not None and name not in members:
                     raise self.error(f"{self.npz.name} has no array `{name}` for {role}. {suggest(name, members)}")
@@ -88,17 +86,17 @@ class Npz(DataSet):
                 raise self.error(f"the arrays of {self.npz.name} differ in their number of samples: {lengths}.")
             # An array with one axis more than its input holds a whole input for each sample.
             whole = {t.name for t in inputs if t.shape is not None and len(members[t.name].shape) == len(t.shape) + 1}
-            size = 1 if whole else self.size_for(inputs)
+            size = 1 if whole else self.batch_size_for(inputs)
             count = next(iter(counts.values()), 1)
             classes = None
             if self.label and self.limit and count and len(members[self.label].shape) == 1:
-                classes = members[self.label].rows(np.arange(count))
+                classes = members[self.label].read_rows(np.arange(count))
             chosen = self.choose_rows(count, classes)
             for start in range(0, len(chosen), size):
                 rows = chosen[start : start + size]
-                feed = {tensor.name: members[tensor.name].rows(rows) for tensor in inputs}
-                labels = None if self.label is None else members[self.label].rows(rows)
+                feed = {tensor.name: members[tensor.name].read_rows(rows) for tensor in inputs}
+                labels = None if self.label is None else members[self.label].read_rows(rows)
                 extras = {NAMES: np.array([f"{self.title(self.npz)}[{row}]" for row in rows])}
                 if self.group:
-                    extras[GROUPS] = members[self.group].rows(rows).astype(str)
+                    extras[GROUPS] = members[self.group].read_rows(rows).astype(str)
                 yield Batch({n: np.asarray(a[0]) if n in whole else a for n, a in feed.items()}, labels, extras)

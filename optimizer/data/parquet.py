@@ -9,6 +9,7 @@ from typing import Any
 from optimizer.core.options import InputPath, Names
 from optimizer.data import tables
 from optimizer.data.base import DataSet
+from optimizer.data.labels import parse_labels
 from optimizer.runtime.errors import suggest
 from optimizer.runtime.lazy import np
 from optimizer.runtime.preprocess import GROUPS, NAMES, Batch, missing_input
@@ -31,15 +32,8 @@ class Parquet(DataSet):
     def packages(self) -> tuple[str, ...]:
         return ("pyarrow",)
 
-    @property
-    def labelled(self) -> bool:
-        return self.label is not None
-
-    def class_names(self) -> list[str]:
-        return list(self.classes)
-
-    def _sources(self, names: list[str], inputs: Signature) -> dict[str, list[str]]:
-        """The columns that feed each input."""
+    def _input_columns(self, names: list[str], inputs: Signature) -> dict[str, list[str]]:
+        """Return the columns that feed each input."""
         if missing := [name for name in (*self.columns, self.label, self.group) if name and name not in names]:
             raise self.error(f"{self.parquet.name} has no column `{missing[0]}`. {suggest(missing[0], names)}")
         if not self.columns and all(tensor.name in names for tensor in inputs):
@@ -52,7 +46,7 @@ class Parquet(DataSet):
         rest = [name for name in names if name not in (self.label, self.group) and not name.startswith("__index")]
         return {inputs[0].name: list(self.columns or rest)}
 
-    def _values(self, record: Mapping[str, Any], columns: list[str], tensor: Tensor, row: int) -> Array:
+    def _read_input(self, record: Mapping[str, Any], columns: list[str], tensor: Tensor, row: int) -> Array:
         parts = []
         for name in columns:
             try:
@@ -69,22 +63,22 @@ class Parquet(DataSet):
         flattened = len(fixed) + 1 == len(tensor.shape or ()) and values.ndim <= 1 and values.size == np.prod(fixed)
         return values.reshape(fixed) if flattened else values
 
-    def _labels(self, cells: list[Any]) -> Array:
+    def _read_labels(self, cells: list[Any]) -> Array:
         if not any(cell is None or isinstance(cell, str) for cell in cells):
             return np.array(cells)
         table = tables.Table(self.parquet, list(range(1, len(cells) + 1)), {"": list(map(str, cells))})
-        return table.labels("", self.classes)
+        return parse_labels(table, "", self.classes)
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
         table = tables.read_parquet(self.parquet)
-        sources = self._sources(table.column_names, inputs)
-        labels = self._labels(table[self.label].to_pylist()) if self.label else None
+        sources = self._input_columns(table.column_names, inputs)
+        labels = self._read_labels(table[self.label].to_pylist()) if self.label else None
 
         def sample(row: int) -> tuple[int, Feed]:
             (record,) = table.slice(row, 1).to_pylist()
-            return row, {t.name: self._values(record, sources[t.name], t, row + 1) for t in inputs}
+            return row, {t.name: self._read_input(record, sources[t.name], t, row + 1) for t in inputs}
 
-        chosen, size = self.choose_rows(len(table), labels), self.size_for(inputs)
+        chosen, size = self.choose_rows(len(table), labels), self.batch_size_for(inputs)
         for start in range(0, len(chosen), size):
             samples = map(sample, chosen[start : start + size].tolist())
             for _, group in groupby(samples, lambda each: [array.shape for array in each[1].values()]):

@@ -43,7 +43,7 @@ class PreprocessorOptions(Options):
 
     @classmethod
     def for_model(cls, model: ModelFiles, inputs: Signature) -> Self | None:
-        """Return the model's own, for a recipe whose data is arrays. None if it takes no items of this kind."""
+        """Return the model's own options, for data that is arrays. None if it takes no items of this kind."""
         return cls()
 
     def completed(self, model: ModelFiles) -> Self:
@@ -53,9 +53,9 @@ class PreprocessorOptions(Options):
     def with_defaults(self, options: Mapping[str, Any]) -> Self:
         """Return a copy with what is still left out filled in from `options`."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
-        return self.model_validate(self._left_out(options) | given)
+        return self.model_validate(self._applicable_defaults(options) | given)
 
-    def _left_out(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def _applicable_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         return dict(options)
 
     def guess(self, defaults: Mapping[str, Any], inputs: Signature) -> dict[str, Any]:
@@ -84,28 +84,27 @@ class ImageOptions(_ImageKeys):
             return cls().completed(model)
         return None
 
-    def _open_groups(self) -> list[tuple[str, ...]]:
+    def _unset_groups(self) -> list[tuple[str, ...]]:
         return [group for group in _OPTION_GROUPS if self.model_fields_set.isdisjoint(set(group) - {"interpolation"})]
 
-    def _left_out(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        keys = (key for group in self._open_groups() for key in group if key not in self.model_fields_set)
+    def _applicable_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        keys = (key for group in self._unset_groups() for key in group if key not in self.model_fields_set)
         return {key: options[key] for key in keys if key in options}
 
     def completed(self, model: ModelFiles) -> Self:
         # The default colour order is no reason to look for files.
-        if any(group != ("color",) for group in self._open_groups()):
+        if any(group != ("color",) for group in self._unset_groups()):
             return self.with_defaults(model.preprocessing())
         return self
 
     def guess(self, defaults: Mapping[str, Any], inputs: Signature) -> dict[str, Any]:
         settings = self.with_defaults(defaults)
-        if self.build().guessed or len(self._open_groups()) == len(_OPTION_GROUPS):
+        if self.build().guessed or len(self._unset_groups()) == len(_OPTION_GROUPS):
             keys = settings.model_fields_set - {"guessed"}
-            keys |= (
-                {"scale", "mean", "std"} if (image_input(inputs) or inputs[0]).dtype.startswith("float") else {"color"}
-            )
+            takes_floats = (image_input(inputs) or inputs[0]).dtype.startswith("float")
+            keys |= {"scale", "mean", "std"} if takes_floats else {"color"}
         else:
-            keys = set(self._left_out(defaults))
+            keys = set(self._applicable_defaults(defaults))
         return settings.model_dump(mode="json", include=keys)
 
 
@@ -136,9 +135,9 @@ class TextOptions(_TextKeys):
         return cls().completed(model) if tokens and _tokenizer_files(model) else None
 
     def completed(self, model: ModelFiles) -> Self:
-        named = (
-            str(remote.localize(self.tokenizer)) if self.tokenizer and remote.is_url(self.tokenizer) else self.tokenizer
-        )
+        named = self.tokenizer
+        if named and remote.is_url(named):
+            named = str(remote.localize(named))
         home = ModelFiles(named, model.folder) if named else model
         if not (files := self.vocabulary or _tokenizer_files(home)):
             raise InputError(

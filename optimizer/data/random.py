@@ -49,7 +49,7 @@ class Random(DataSet):
         if unknown := [name for name in (*options.shapes, *options.ranges) if name not in names]:
             raise self.error(f"the model has no input `{unknown[0]}`. {suggest(unknown[0], names)}")
         given = {t.name: t.accepted for t in inputs if t.accepted is not None and t.admits(t.accepted)} | options.shapes
-        size = next((shape[0] for shape in given.values() if shape), self.size_for(inputs))
+        size = next((shape[0] for shape in given.values() if shape), self.batch_size_for(inputs))
         shapes = feeds.filled(inputs, size, 64) | given
         generator = np.random.default_rng(self.seed if options.seed is None else options.seed)
         for _ in range(0, min(options.samples, self.limit or options.samples), size):

@@ -85,7 +85,7 @@ class RawDataSet(DataSet):
         return self.preprocessing.settings_type.packages
 
     def completed(self, model: ModelFiles) -> Self:
-        with self._named_in_errors():
+        with self._prefix_errors():
             return self.model_copy(update={"preprocessing": self.preprocessing.completed(model)})
 
     def with_defaults(self, options: Mapping[str, Any]) -> Self:
@@ -99,7 +99,7 @@ class RawDataSet(DataSet):
         return copy
 
     def build_preprocessor(self) -> Preprocessor:
-        with self._named_in_errors():
+        with self._prefix_errors():
             return self._replacement or self.preprocessing.build()
 
     def listing(self) -> Listing:
@@ -108,16 +108,16 @@ class RawDataSet(DataSet):
     def some_labels(self, inputs: Signature) -> Array | None:
         return self.listing().labels if self.labelled else None
 
-    def _samples(self, listing: Listing) -> tuple[Array, Sequence[Any]]:
+    def _choose_samples(self, listing: Listing) -> tuple[Array, Sequence[Any]]:
         """Return the index in `listing` of each sample to use, and its item."""
         rows = self.choose_rows(len(listing.items), listing.labels)
         return rows, [listing.items[row] for row in rows]
 
-    def _prepare(
+    def _make_batches(
         self, preprocessor: Preprocessor, listing: Listing, rows: Array, items: Sequence[Any], inputs: Signature
     ) -> Iterator[Batch]:
         """Yield these samples, in as many batches as their shapes need."""
-        with self._named_in_errors():
+        with self._prefix_errors():
             batches = list(preprocessor.prepare(items, inputs))
         for batch in batches:
             own = batch.extras.get(ITEMS, np.arange(batch_size(batch.feed)))
@@ -126,8 +126,7 @@ class RawDataSet(DataSet):
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
         listing, preprocessor = self.listing(), self.build_preprocessor()
-        (rows, items), size = self._samples(listing), self.size_for(inputs)
+        (rows, items), size = self._choose_samples(listing), self.batch_size_for(inputs)
         for start in range(0, len(rows), size):
-            yield from self._prepare(
-                preprocessor, listing, rows[start : start + size], items[start : start + size], inputs
-            )
+            part = slice(start, start + size)
+            yield from self._make_batches(preprocessor, listing, rows[part], items[part], inputs)

@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from optimizer.core.options import AnyCase, InputPath, Names
 from optimizer.data import corpora, tables
 from optimizer.data.corpora import AnnotatedText
+from optimizer.data.labels import parse_labels
 from optimizer.data.preprocessing import TextOptions
 from optimizer.data.raw import Listing, RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
@@ -21,7 +22,7 @@ from optimizer.runtime.preprocess import ANNOTATIONS, Batch, Preprocessor
 from optimizer.runtime.preprocess.text import TextPreprocessor
 from optimizer.runtime.tensors import Array, Signature, Tensor
 
-_LINE = "text"
+_LINE_COLUMN = "text"
 
 
 class Text(RawDataSet):
@@ -46,9 +47,9 @@ class Text(RawDataSet):
     adapts: ClassVar[bool] = True
 
     @model_validator(mode="after")
-    def _consistent(self) -> Text:
+    def _check_columns(self) -> Text:
         table = self.text.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet")
-        if not self.column and (self.label or self.group or self.target or (table and self._form != "conll")):
+        if not self.column and (self.label or self.group or self.target or (table and self._format != "conll")):
             raise ValueError("name the column that holds the text, with `column`.")
         if self.pairs == "separate" and len(self.column) != 2:
             raise ValueError("`pairs: separate` needs two columns.")
@@ -57,7 +58,7 @@ class Text(RawDataSet):
         return self
 
     @property
-    def _form(self) -> Literal["table", "nested", "squad", "conll", "lines"]:
+    def _format(self) -> Literal["table", "nested", "squad", "conll", "lines"]:
         try:
             if self.column:
                 return "nested" if corpora.is_nested(self.text, [*self.column, self.label or ""]) else "table"
@@ -70,15 +71,15 @@ class Text(RawDataSet):
 
     @property
     def labelled(self) -> bool:
-        return self.label is not None and self._form == "table"
+        return self.label is not None and self._format == "table"
 
     @property
     def annotated(self) -> bool:
-        return bool(self.target or (self.label and self._form == "nested") or self._form in ("squad", "conll"))
+        return bool(self.target or (self.label and self._format == "nested") or self._format in ("squad", "conll"))
 
     @property
     def paired(self) -> bool:
-        return (len(self.column) == 2 and self.pairs == "joined") or self._form == "squad"
+        return (len(self.column) == 2 and self.pairs == "joined") or self._format == "squad"
 
     def warnings(self) -> list[str]:
         if self.classes and not self.label:
@@ -90,62 +91,55 @@ class Text(RawDataSet):
         classes = self.classes or (model.classes() if self.labelled else ())
         return super().completed(model).model_copy(update={"classes": classes})
 
-    def class_names(self) -> list[str]:
-        return list(self.classes)
-
     def outline(self) -> list[dict[str, Any]]:
         return [Tensor(name, "int64", ("batch", "sequence")).to_json() for name in ("input_ids", "attention_mask")]
 
-    def _by_table(self) -> Listing:
-        groups = [self.group] if self.group else []
-        wanted = [*self.column, *filter(None, [self.label, self.target]), *groups]
-        table = tables.read(self.text, wanted, nested=groups) if self.column else tables.read_lines(self.text, _LINE)
-        texts = [table.columns[name] for name in self.column or [_LINE]]
+    def _list_by_table(self) -> Listing:
+        if self.column:
+            table = tables.read(self.text, [*self.column, self.label, self.target, self.group], nested=[self.group])
+        else:
+            table = tables.read_lines(self.text, _LINE_COLUMN)
+        texts = [table.columns[name] for name in self.column or [_LINE_COLUMN]]
         entries = []
         for row, (line, *cells) in enumerate(zip(table.lines, *texts, strict=True)):
             if not "".join(cells).strip():
                 raise self.error(f"{self.text}:{line}: this row has no text. Remove it, as well as any row of totals.")
             truth = {"text": table.columns[self.target][row]} if self.target else None
             entries.append(AnnotatedText(str(line), cells[0] if len(cells) == 1 else (cells[0], cells[1]), truth))
-        labels = table.labels(self.label, self.classes) if self.label else None
-        return self._list(entries, labels, table.groups(self.group))
+        labels = parse_labels(table, self.label, self.classes) if self.label else None
+        return self._make_listing(entries, labels, table.groups(self.group))
 
-    def _list(
+    def _make_listing(
         self, texts: Sequence[AnnotatedText], labels: Array | None = None, groups: list[str] | None = None
     ) -> Listing:
         names = [f"{self.title(self.text)}:{text.place}" for text in texts]
         annotated = all(text.annotations is not None for text in texts)
-        return Listing(
-            [text.item for text in texts],
-            names,
-            labels,
-            groups,
-            (lambda row: texts[row].annotations) if annotated else None,
-        )
+        annotations = (lambda row: texts[row].annotations) if annotated else None
+        return Listing([text.item for text in texts], names, labels, groups, annotations)
 
     def listing(self) -> Listing:
-        match self._form:
+        match self._format:
             case "squad":
-                return self._list(corpora.read_squad(self.text))
+                return self._make_listing(corpora.read_squad(self.text))
             case "conll":
-                return self._list(corpora.read_conll(self.text))
+                return self._make_listing(corpora.read_conll(self.text))
             case "nested":
                 entries = corpora.read_nested(self.text, self.column, self.label, self.classes)
                 groups = tables.read(self.text, [self.group], nested=[self.group]) if self.group else None
-                return self._list(entries, groups=groups.groups(self.group) if groups else None)
-        return self._by_table()
+                return self._make_listing(entries, groups=groups.groups(self.group) if groups else None)
+        return self._list_by_table()
 
-    def _samples(self, listing: Listing) -> tuple[Array, Sequence[Any]]:
-        rows, items = super()._samples(listing)
-        return (
-            (rows.repeat(2), [text for pair in items for text in pair]) if self.pairs == "separate" else (rows, items)
-        )
+    def _choose_samples(self, listing: Listing) -> tuple[Array, Sequence[Any]]:
+        rows, items = super()._choose_samples(listing)
+        if self.pairs == "separate":
+            return rows.repeat(2), [text for pair in items for text in pair]
+        return rows, items
 
-    def _prepare(
+    def _make_batches(
         self, preprocessor: Preprocessor, listing: Listing, rows: Array, items: Sequence[Any], inputs: Signature
     ) -> Iterator[Batch]:
-        """A decoder also gets the targets, after a place for the token that it starts with."""
-        for batch in super()._prepare(preprocessor, listing, rows, items, inputs):
+        """Yield the batches. A decoder also gets the targets, after a place for the token that it starts with."""
+        for batch in super()._make_batches(preprocessor, listing, rows, items, inputs):
             if self.target and generation.cache_inputs(inputs):
                 tokenizer = cast("TextPreprocessor", preprocessor).tokenizer()
                 targets = tokenizer.encode_batch([json.loads(each)["text"] for each in batch.extras[ANNOTATIONS]])

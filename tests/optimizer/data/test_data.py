@@ -4,6 +4,7 @@ from PIL import Image
 
 from optimizer import InputError
 from optimizer.data import SOURCES, tables
+from optimizer.data.labels import parse_labels
 from optimizer.runtime.preprocess import GROUPS
 from optimizer.runtime.tensors import Tensor
 from tests.support import graphs
@@ -31,7 +32,7 @@ def read(inputs=None, **options):
 def test_tables_as_people_save_them_read_as_the_clean_one(tmp_path, content):
     (path := tmp_path / "labels.csv").write_bytes(content)
     table = tables.read(path, ["file", "label"])
-    assert (table.columns["file"], table.labels("label", {}).tolist()) == (["a.png", "b, 图.png"], [1, 0])
+    assert (table.columns["file"], parse_labels(table, "label", {}).tolist()) == (["a.png", "b, 图.png"], [1, 0])
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def test_tables_as_people_save_them_read_as_the_clean_one(tmp_path, content):
 def test_a_broken_table_is_named_by_line(tmp_path, content, message):
     (path := tmp_path / "labels.csv").write_text(content, encoding="utf-8")
     with pytest.raises(InputError, match=message):
-        tables.read(path, ["file", "label"]).labels("label", {})
+        parse_labels(tables.read(path, ["file", "label"]), "label", {})
 
 
 def test_a_json_list_can_name_a_group(tmp_path):
@@ -65,7 +66,7 @@ def test_a_json_list_can_name_a_group(tmp_path):
 
 def test_a_decimal_comma_is_known_by_the_rest_of_its_column(tmp_path):
     (path := tmp_path / "rows.csv").write_text("text;score\na;3,125\nb;\N{MINUS SIGN}1,5\nc;2\n", encoding="utf-8")
-    assert tables.read(path, ["score"]).labels("score", {}).tolist() == [3.125, -1.5, 2]
+    assert parse_labels(tables.read(path, ["score"]), "score", {}).tolist() == [3.125, -1.5, 2]
 
 
 @pytest.mark.parametrize("separator", "\t,")
