@@ -8,17 +8,19 @@ from typing import Any
 
 from calibration.precisions import BF16, FP16
 from optimizer.backends import Builder, BuildOptions, BuildRequest, Built
+from optimizer.backends.layers import opt_shapes
 from optimizer.core.tensors import feeds
 from optimizer.core.tensors.description import describe_model
 from optimizer.runtime.errors import SetupError, StepError
+from optimizer.runtime.lazy import np
 from optimizer.runtime.tensors import tensors_from_json
 
 FILE = "model.pt2"
 _TYPES = {FP16.name: "float16", BF16.name: "bfloat16"}
 
 
-def _lowered(program: Any, dtype: Any, device: Any) -> Any:
-    """A module with the program's inputs and outputs, whose products are in `dtype` and have their weights in it."""
+def _autocast_module(program: Any, dtype: Any, device: Any) -> Any:
+    """Return a module with the program's inputs and outputs, whose products and their weights are in `dtype`."""
     import torch
     from torch.export.passes import move_to_device_pass
 
@@ -34,17 +36,16 @@ def _lowered(program: Any, dtype: Any, device: Any) -> Any:
             program.state_dict[name] = torch.nn.Parameter(program.state_dict[name].to(dtype), requires_grad=False)
     call, types = programs.positional(program), [tensor.dtype for tensor in programs.ports(program)[1]]
 
-    class Lowered(torch.nn.Module):  # type: ignore[misc]
+    class Autocast(torch.nn.Module):  # type: ignore[misc]
         def forward(self, *tensors: Any) -> list[Any]:
             with torch.autocast(device.type, dtype, enabled=dtype is not None):
                 results = call(*tensors)
             return [result.to(own) for result, own in zip(results, types, strict=True)]
 
-    return Lowered()
+    return Autocast()
 
 
 def build(request: BuildRequest[BuildOptions]) -> Built:
-    import numpy as np
     import torch
 
     from optimizer.frameworks import programs
@@ -52,15 +53,11 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
 
     if sys.platform != "win32" and not (shutil.which("g++") or shutil.which("clang++")):
         raise SetupError("aotinductor needs a C++ compiler. Install g++.")
-    device, program = (
-        torch_device(request.target.index or 0 if request.target.definition.gpu else None),
-        torch.export.load(request.program),
-    )
+    device = torch_device(request.target.index or 0 if request.target.definition.gpu else None)
+    program = torch.export.load(request.program)
     inputs = tensors_from_json(describe_model(request.model)["inputs"])
     traced = programs.ports(program)[0]
-    typical = feeds.filled(inputs, 2, 64) | {
-        n: s["opt"] for p in request.profiles[:1] for n, s in p.items() if not s.get("values")
-    }
+    typical = feeds.filled(inputs, 2, 64) | opt_shapes(request.profiles)
     free = [[axis for axis, size in enumerate(tensor.shape) if not str(size).isdecimal()] for tensor in traced]
     # The tracer takes an axis of size 1 to be fixed.
     shapes = {
@@ -74,7 +71,7 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
     dynamic = (tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in free),)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = request.options.tf32
     with torch.no_grad():
-        lowered = programs.traced(_lowered(program, dtype, device), example, dynamic)
+        lowered = programs.traced(_autocast_module(program, dtype, device), example, dynamic)
         try:
             torch._inductor.aoti_compile_and_package(lowered, package_path=str(request.folder / FILE))
         except Exception as error:

@@ -75,6 +75,6 @@ class EngineDescription(Interface, LayerTable):
 
     @property
     def tolerance(self) -> Tolerance:
-        """Pruning may cost what INT8 may, and TF32 has FP16's digits."""
+        """The default limits for this engine. Pruning may cost what INT8 may, and TF32 has FP16's digits."""
         floors = [INT8.name if self.pruned else None, FP16.name if self.tf32 else None]
         return TOLERANCES[lowest([self.asked, *floors]).name]

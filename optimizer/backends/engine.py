@@ -34,7 +34,7 @@ class BuiltEngine(Engine):
 
     @property
     def files(self) -> list[Path]:
-        """All that serving it needs."""
+        """The files that serving it needs."""
         return [path for path in runtime_files(self.folder) if path.name != META]
 
     @property

@@ -22,23 +22,25 @@ EMULATED = "FP16 emulated in FP32 on this CPU: smaller but not faster"
 SIMULATED = "FP8 is simulated in FP32 on this CPU: its accuracy is FP8's, and its speed is not"
 
 
+def opt_shapes(profiles: Sequence[Profile]) -> dict[str, list[int]]:
+    """Return the inputs' shapes at the first profile's `opt`, leaving out those whose values it bounds."""
+    return {name: span["opt"] for profile in profiles[:1] for name, span in profile.items() if not span.get("values")}
+
+
 def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, list[int]]:
-    """The shape of each tensor at the first profile's `opt`, or else at a batch of one."""
+    """Return the shape of each tensor at the first profile's `opt`, or else at a batch of one."""
     from calibration.graphs import cost
 
     inputs = tensors_from_json(describe_model(model)["inputs"])
     shapes = feeds.filled(inputs, 1, 64)
     shapes |= {t.name: [*shapes[t.name][:2], 0, shapes[t.name][3]] for t in generation.cache_inputs(inputs)}
-    shapes |= {
-        name: span["opt"] for profile in profiles[:1] for name, span in profile.items() if not span.get("values")
-    }
-    return cost.measure_shapes(model, shapes)
+    return cost.measure_shapes(model, shapes | opt_shapes(profiles))
 
 
 def asked_of(
     model: ir.Model, profiles: Sequence[Profile], reasons: Mapping[str, str], measured: Mapping[str, int] | None = None
 ) -> list[Layer]:
-    """The model's compute nodes before any runtime has built them. `reasons` says why some were not lowered.
+    """Return the model's compute nodes before any runtime has built them. `reasons` says why some were not lowered.
 
     `measured` holds their costs on real samples, where those are known.
     """
@@ -59,20 +61,22 @@ def asked_of(
     return layers
 
 
-def as_built(layers: Sequence[Layer], survey: Inspection) -> LayerTable:
-    """Copies of `layers`, with what the runtime made of each."""
-    table = [layer.model_copy(update={"built": survey.precisions.get(layer.name, UNKNOWN)}) for layer in layers]
+def as_built(layers: Sequence[Layer], inspection: Inspection) -> LayerTable:
+    """Return a table of copies of `layers`, with what the runtime made of each."""
+    table = [layer.model_copy(update={"built": inspection.precisions.get(layer.name, UNKNOWN)}) for layer in layers]
     totals: dict[str, float] = defaultdict(float)
     for layer in table:
         totals[layer.built] += layer.share
-        if layer.name in survey.on_cpu:
+        if layer.name in inspection.on_cpu:
             layer.on_cpu = True
     shares = {name: round(share, 6) for name, share in totals.items()}
-    return LayerTable(layers=table, precision=shares, conversions=survey.conversions, emulated=survey.emulates_half)
+    return LayerTable(
+        layers=table, precision=shares, conversions=inspection.conversions, emulated=inspection.emulates_half
+    )
 
 
-def shortfalls(table: LayerTable) -> list[Layer]:
-    """The layers known to be built otherwise than asked, the largest first."""
+def mismatched_layers(table: LayerTable) -> list[Layer]:
+    """Return the layers known to be built otherwise than asked, the largest first."""
 
     def differs(layer: Layer) -> bool:
         emulated = table.emulated and layer.asked in (FP16.name, FP8.name) and layer.built == FP32.name
@@ -81,8 +85,8 @@ def shortfalls(table: LayerTable) -> list[Layer]:
     return sorted((layer for layer in table.layers if layer.on_cpu or differs(layer)), key=lambda layer: -layer.share)
 
 
-def brief(layers: Sequence[Layer]) -> str:
-    """The first three, for a message."""
+def format_layers(layers: Sequence[Layer]) -> str:
+    """Return the first three layers as text, for a message."""
     listed = (f"{x.name} ({'on the CPU' if x.on_cpu else x.built}, asked {x.asked})" for x in layers[:3])
     return ", ".join(listed) + (f" and {len(layers) - 3} more" if len(layers) > 3 else "")
 
@@ -91,8 +95,10 @@ def caveats(table: LayerTable) -> list[str]:
     found = []
     if table.emulated:
         found.append(SIMULATED if any(layer.asked == FP8.name for layer in table.layers) else EMULATED)
-    if odd := shortfalls(table):
-        found.append(f"{sum(layer.share for layer in odd):.1%} of the compute is not built as asked: {brief(odd)}")
+    if odd := mismatched_layers(table):
+        found.append(
+            f"{sum(layer.share for layer in odd):.1%} of the compute is not built as asked: {format_layers(odd)}"
+        )
     if unknown := table.precision.get(UNKNOWN):
         found.append(f"the runtime does not say in what precision {unknown:.1%} of the compute runs")
     return found

@@ -32,8 +32,8 @@ class OpenVinoOptions(BuildOptions):
     """openvino: give all cores to one request, or divide them between several."""
 
 
-def _renumber(path: Path, model: ir.Model) -> None:
-    """OpenVINO numbers what it makes by a counter of the whole process, and equal models must be equal files."""
+def _renumber_layers(path: Path, model: ir.Model) -> None:
+    """Renumber the layers from 0, so that equal models are equal files. OpenVINO counts across the whole process."""
     given = {item.name for node in model.graph.all_nodes() for item in (node, *node.inputs, *node.outputs) if item}
     numbers: dict[str, int] = {}
 
@@ -45,8 +45,8 @@ def _renumber(path: Path, model: ir.Model) -> None:
     path.write_text(text.replace("\t", ""), encoding="utf-8", newline="\n")
 
 
-def _names(model: ir.Model) -> dict[str, list[str]]:
-    """A fused layer takes the name of the last node in it: for each compute node, those that it may go by."""
+def _node_aliases(model: ir.Model) -> dict[str, list[str]]:
+    """Return the names that each compute node may go by, since a fused layer takes that of its last node."""
     from calibration.graphs.cost import COMPUTE
     from calibration.graphs.graph import name_of, sole_consumer
 
@@ -115,7 +115,7 @@ def build(request: BuildRequest[OpenVinoOptions]) -> Built:
         for port, value in zip(model.outputs, request.model.graph.outputs, strict=True):
             port.get_tensor().set_names({value.name})
         ov.save_model(model, request.folder / FILE, compress_to_fp16=False)
-    _renumber(request.folder / FILE, request.model)
+    _renumber_layers(request.folder / FILE, request.model)
     config = {
         "PERFORMANCE_HINT": request.options.hint.upper(),
         # Left alone, it computes FP32 layers in BF16 wherever the CPU can, and quantises others as it runs.
@@ -125,7 +125,7 @@ def build(request: BuildRequest[OpenVinoOptions]) -> Built:
     }
     if request.options.threads:
         config["INFERENCE_NUM_THREADS"] = str(request.options.threads)
-    settings = OpenVinoSettings(config=config, names=_names(request.model))
+    settings = OpenVinoSettings(config=config, names=_node_aliases(request.model))
     return Built(FILE, f"openvino {ov.__version__.partition('-')[0]}", settings)
 
 
@@ -153,7 +153,7 @@ def _original_names(layer: Any) -> list[str]:
 
 
 def inspect(engine: BuiltEngine) -> Inspection:
-    """A compiled layer lists the IR's layers that it stands for, which are named after ONNX nodes or outputs."""
+    """Return each node's precision. A compiled layer lists its IR layers, which are named after nodes or outputs."""
     from optimizer.runtime.engines.openvino import OpenVinoSettings, compile_model, read_model
 
     settings = engine.read_settings(OpenVinoSettings)
@@ -173,13 +173,9 @@ def inspect(engine: BuiltEngine) -> Inspection:
 
 def triton(engine: BuiltEngine) -> TritonSettings:
     config = engine.settings.get("config", {})
-    return TritonSettings(
-        "openvino",
-        parameters={
-            key: value for key, value in config.items() if key in ("PERFORMANCE_HINT", "INFERENCE_NUM_THREADS")
-        },
-        warnings=["Triton cannot hold OpenVINO to FP32, so a CPU that has BF16 may compute float layers in that"],
-    )
+    parameters = {key: value for key, value in config.items() if key in ("PERFORMANCE_HINT", "INFERENCE_NUM_THREADS")}
+    warning = "Triton cannot hold OpenVINO to FP32, so a CPU that has BF16 may compute float layers in that"
+    return TritonSettings("openvino", parameters=parameters, warnings=[warning])
 
 
 BUILDER = Builder(build=build, inspect=inspect, profile=profile, options=OpenVinoOptions, triton=triton)

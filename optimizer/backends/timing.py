@@ -16,12 +16,12 @@ Timer = Callable[[int], list[float]]
 Timing = Annotated[Literal["device", "end-to-end"], AnyCase]
 
 _TURN_SECONDS = 0.025
-_LEAST_TURNS = 4
+_MIN_TURNS = 4
 _DEFAULT_TURNS = 20
 # Two loads of one engine differ by up to this share.
 NOISE = 0.03
 # A gain must show in this share of so many stretches of the time measured.
-_STRETCHES, _STEADY = 10, 0.8
+_STRETCHES, _MIN_WIN_SHARE = 10, 0.8
 
 
 class Times(Record):
@@ -57,7 +57,7 @@ class Measurement(Record):
 
     @property
     def times(self) -> Times:
-        """Those that thresholds apply to."""
+        """The times that thresholds apply to."""
         return self.end_to_end if self.counts_copies else self.device or self.end_to_end
 
 
@@ -98,13 +98,13 @@ def wall_clock(call: Callable[[], object]) -> Timer:
 
 
 def take_turns(timers: Sequence[Timer], *, seconds: float | None, warmup: int) -> list[list[float]]:
-    """Each timer's samples, from about `seconds` in all. The order is reversed every round."""
+    """Return each timer's samples, from about `seconds` in all. The order is reversed every round."""
     counts = [int(np.clip(_TURN_SECONDS / max(min(timer(warmup + 1)), 1e-7), 1, 200)) for timer in timers]
     samples: list[list[float]] = [[] for _ in timers]
     order = list(range(len(timers)))
     end = time.perf_counter() + (seconds or 1)
     turns = 0
-    while turns < (_LEAST_TURNS if seconds else _DEFAULT_TURNS) or time.perf_counter() < end:
+    while turns < (_MIN_TURNS if seconds else _DEFAULT_TURNS) or time.perf_counter() < end:
         for index in order:
             samples[index] += timers[index](counts[index])
         order.reverse()
@@ -113,10 +113,10 @@ def take_turns(timers: Sequence[Timer], *, seconds: float | None, warmup: int) -
 
 
 def clearly_faster(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Of two timers' samples from `take_turns`: by more than the noise, and nearly all the way through."""
+    """Whether the first samples of `take_turns` beat the second by more than the noise, nearly all the way through."""
     stretches = min(_STRETCHES, len(first), len(second))
     ours, theirs = ([np.median(part) for part in np.array_split(side, stretches)] for side in (first, second))
-    return bool(np.median(first) * (1 + NOISE) < np.median(second) and np.less(ours, theirs).mean() >= _STEADY)
+    return bool(np.median(first) * (1 + NOISE) < np.median(second) and np.less(ours, theirs).mean() >= _MIN_WIN_SHARE)
 
 
 def summarize(seconds: Sequence[float], batch: int) -> Times:

@@ -75,8 +75,8 @@ def check_plan(*, version_compatible: bool, plugins: Sequence[object]) -> None:
         raise InputError("nvinfer loads one library, and `plugins` names several. Link them into one.")
 
 
-def _geometry(engine: BuiltEngine, data: ImagePreprocessor, *, is_plan: bool) -> tuple[list[int], int]:
-    """Channels, height and width, in that order whatever the layout; and the largest batch."""
+def _input_geometry(engine: BuiltEngine, data: ImagePreprocessor, *, is_plan: bool) -> tuple[list[int], int]:
+    """Return channels, height and width, in that order whatever the layout; and the largest batch."""
     check_inputs(engine.inputs)
     tensor = engine.inputs[0]
     span = engine.profiles[0].get(tensor.name) if engine.profiles else None
@@ -93,8 +93,8 @@ def _geometry(engine: BuiltEngine, data: ImagePreprocessor, *, is_plan: bool) ->
     return [channels, *frame], batch if isinstance(batch, int) else 1
 
 
-def _network(engine: BuiltEngine, task: Task, options: DeepStreamOptions) -> tuple[str, list[str]]:
-    """The kind of network, and warnings. nvinfer's own parsers read probabilities, and a grid of boxes."""
+def _choose_network_type(engine: BuiltEngine, task: Task, options: DeepStreamOptions) -> tuple[str, list[str]]:
+    """Return the kind of network, and warnings. nvinfer's own parsers read probabilities, and a grid of boxes."""
     outputs, warnings = engine.description.outputs, []
     scores = len(outputs) == 1 and len(outputs[0].shape or ()) == 2
     detects = isinstance(task, Detection)
@@ -120,7 +120,7 @@ def _network(engine: BuiltEngine, task: Task, options: DeepStreamOptions) -> tup
 
 
 def _thresholds(task: Task) -> dict[str, Any]:
-    """Under `[class-attrs-all]`. Where the task suppresses overlaps, so does nvinfer."""
+    """Return the keys of `[class-attrs-all]`. Where the task suppresses overlaps, so does nvinfer."""
     found = (
         {"pre-cluster-threshold": task.threshold, "nms-iou-threshold": task.iou} if isinstance(task, Detection) else {}
     )
@@ -130,15 +130,15 @@ def _thresholds(task: Task) -> dict[str, Any]:
 def configure(
     engine: BuiltEngine, processor: Processor, classes: Sequence[str], options: DeepStreamOptions
 ) -> tuple[dict[str, str], list[str]]:
-    """The files by name, and what their user should know. The engine must be one that DeepStream can load."""
+    """Return the files by name, and warnings. The engine must be one that DeepStream can load."""
     file_key, data, task = engine.definition.deepstream, processor.preprocessor, processor.task
     assert file_key is not None and isinstance(data, ImagePreprocessor)
     plugins = engine.description.settings.get("plugins", [])
     check(data)
     check_plan(version_compatible=engine.description.settings.get("version_compatible", False), plugins=plugins)
-    dims, batch = _geometry(engine, data, is_plan=file_key != "onnx-file")
+    dims, batch = _input_geometry(engine, data, is_plan=file_key != "onnx-file")
     outputs = engine.description.outputs
-    network, warnings = _network(engine, task, options)
+    network, warnings = _choose_network_type(engine, task, options)
     if file_key == "onnx-file":
         warnings.append("DeepStream will build its own engine from the ONNX file, and that one is not validated")
     if options.labels is None and isinstance(task, Detection):

@@ -23,7 +23,7 @@ from optimizer.runtime.processor import Processor
 from optimizer.runtime.triton_layout import SERVED, TASK_FOLDER, Served, ServedGraph
 
 _ARCHIVE = "optimizer.zip"
-_MODEL = f"""\
+_MODEL_PY = f"""\
 import sys
 from pathlib import Path
 
@@ -32,7 +32,7 @@ from optimizer.runtime.triton_model import TritonPythonModel
 """
 
 
-def _write_code(path: Path) -> None:
+def _write_runtime_zip(path: Path) -> None:
     """Write a zip of the runtime, with the metadata through which tasks are found. Equal code gives equal bytes."""
     root, info = Path(__file__).parents[2], "recipe_optimizer.dist-info"
     sources = (file for file in digests.files_in(root / "optimizer" / "runtime") if file.suffix == ".py")
@@ -47,16 +47,16 @@ def _write_code(path: Path) -> None:
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
 
 
-def _write_raw(folder: Path, served: Served, task: Path, options: TritonOptions) -> None:
+def _write_raw_model(folder: Path, served: Served, task: Path, options: TritonOptions) -> None:
     version = folder / "1"
     shutil.copytree(task, version / TASK_FOLDER, ignore=shutil.ignore_patterns(META), copy_function=shutil.copyfile)
-    _write_code(version / _ARCHIVE)
+    _write_runtime_zip(version / _ARCHIVE)
     texts = {
         folder / "config.pbtxt": triton.configure_raw(folder.name, options),
         folder / REQUIREMENTS: requirements_text(
             processor_requirements(Processor.load(task).to_json(), generates=bool(served.engine.get("generation")))
         ),
-        version / "model.py": _MODEL,
+        version / "model.py": _MODEL_PY,
         version / SERVED: json.dumps(served.to_json()),
     }
     for path, text in texts.items():
@@ -64,7 +64,7 @@ def _write_raw(folder: Path, served: Served, task: Path, options: TritonOptions)
 
 
 def write(folder: Path, engine: BuiltEngine, name: str, task: Path | None, options: TritonOptions) -> list[str]:
-    """With a model for raw items if there is a `task`, which is a `Processor`'s folder. Returns warnings."""
+    """Write the repository, and return warnings. With `task`, a `Processor`'s folder, add a model for raw items."""
     translate = builder_of(engine.definition).triton
     assert translate is not None
     warnings, graphs = [], []
@@ -79,12 +79,13 @@ def write(folder: Path, engine: BuiltEngine, name: str, task: Path | None, optio
         limit = triton.batch_limit(graph, options)
         graphs.append(ServedGraph(model=model, max_batch_size=limit, types=dict(translate(graph).types)))
     if task:
-        _write_raw(folder / f"{name}-raw", Served(engine=engine.description.to_json(), graphs=graphs), task, options)
+        served = Served(engine=engine.description.to_json(), graphs=graphs)
+        _write_raw_model(folder / f"{name}-raw", served, task, options)
     return list(dict.fromkeys(warnings))
 
 
 def dockerfile(models: Path, release: str | None, runtime: str) -> str:
-    """For the folder that holds the repository `models`. With no `release`, its user must name an image."""
+    """Return a Dockerfile for the folder that holds `models`. With no `release`, its user must name an image."""
     image = f"=nvcr.io/nvidia/tritonserver:{release}-py3" if release else ""
     lines = [f"# The engine was validated with {runtime}.", f"ARG IMAGE{image}", "FROM ${IMAGE}"]
     lines.append(f"COPY {models.name} /models")

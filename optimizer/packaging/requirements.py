@@ -15,11 +15,11 @@ REQUIREMENTS = "requirements.txt"
 
 
 def _pin(name: str, version: str | None, extras: str = "") -> str:
-    """A local version, such as `+cpu`, is left out, since no index need have it."""
+    """Return a pinned requirement. A local version, such as `+cpu`, is left out, since no index need have it."""
     return f"{name}{extras}=={version.partition('+')[0]}" if version else f"{name}{extras}"
 
 
-def _provider(group: str, name: str) -> list[str]:
+def _plugin_requirement(group: str, name: str) -> list[str]:
     """Return the package of a third party's task or backend."""
     point = plugins.third_party(group, name)
     return [_pin(point.dist.name, point.dist.version)] if point and point.dist else []
@@ -28,7 +28,7 @@ def _provider(group: str, name: str) -> list[str]:
 def processor_requirements(processor: Mapping[str, Any], *, generates: bool) -> list[str]:
     """Return what reads a `Processor`'s items, given its JSON. Each is pinned, since another version may differ."""
     names = [*preprocessor_class(processor["preprocessing"]["kind"]).packages, *["tokenizers"] * generates]
-    return [_pin(name, tools.version(name)) for name in names] + _provider(plugins.TASKS, processor["name"])
+    return [_pin(name, tools.version(name)) for name in names] + _plugin_requirement(plugins.TASKS, processor["name"])
 
 
 def engine_requirements(engine: EngineDescription) -> list[str]:
@@ -39,7 +39,7 @@ def engine_requirements(engine: EngineDescription) -> list[str]:
     built, here = engine.runtime.partition(" ")[2], library.version()
     version = here if here and (here.startswith(built) or built.startswith(here)) else built
     lines = [_pin(library.name, version, library.extras), *(package.name + package.extras for package in others)]
-    return ["numpy", *lines, *["cuda-bindings"] * backend.gpu, *_provider(plugins.BACKENDS, engine.backend)]
+    return ["numpy", *lines, *["cuda-bindings"] * backend.gpu, *_plugin_requirement(plugins.BACKENDS, engine.backend)]
 
 
 def requirements_text(lines: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from optimizer.backends import TritonSettings, builder_of
 from optimizer.backends.engine import BuiltEngine
+from optimizer.backends.layers import opt_shapes
 from optimizer.core.options import Options
 from optimizer.core.system.targets import Target
 from optimizer.core.tensors import feeds
@@ -37,38 +38,38 @@ class TritonOptions(Options):
     default is to do so if the recipe names its `task` and validates on such items."""
 
 
-class _Word(str):
+class _Enum(str):
     """An enumeration's value, which is not quoted."""
 
 
-def _scalar(value: Any) -> str:
+def _format_scalar(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, _Word) or not isinstance(value, str):
+    if isinstance(value, _Enum) or not isinstance(value, str):
         return str(value)
     plain = (chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\' else f"\\{byte:03o}" for byte in value.encode())
     return f'"{"".join(plain)}"'
 
 
-def _lines(message: Message, indent: str = "") -> Iterator[str]:
+def _pbtxt_lines(message: Message, indent: str = "") -> Iterator[str]:
     for field, value in message.items():
         if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
             if value:
-                yield f"{indent}{field}: [{', '.join(map(_scalar, value))}]"
+                yield f"{indent}{field}: [{', '.join(map(_format_scalar, value))}]"
         elif isinstance(value, list | dict):
             for item in value if isinstance(value, list) else [value]:
-                yield from (f"{indent}{field} {{", *_lines(item, f"{indent}  "), f"{indent}}}")
+                yield from (f"{indent}{field} {{", *_pbtxt_lines(item, f"{indent}  "), f"{indent}}}")
         elif value is not None:
-            yield f"{indent}{field}: {_scalar(value)}"
+            yield f"{indent}{field}: {_format_scalar(value)}"
 
 
-def _entries(values: Mapping[str, Any]) -> list[Message]:
+def _map_entries(values: Mapping[str, Any]) -> list[Message]:
     return [{"key": key, "value": value} for key, value in values.items()]
 
 
-def _type(tensor: Tensor, settings: TritonSettings) -> _Word:
+def _data_type(tensor: Tensor, settings: TritonSettings) -> _Enum:
     dtype = settings.types.get(tensor.dtype, tensor.dtype)
-    return _Word(f"TYPE_{dtype.upper().replace('FLOAT', 'FP').replace('OBJECT', 'STRING')}")
+    return _Enum(f"TYPE_{dtype.upper().replace('FLOAT', 'FP').replace('OBJECT', 'STRING')}")
 
 
 def check(target: Target, options: TritonOptions) -> None:
@@ -80,7 +81,7 @@ def check(target: Target, options: TritonOptions) -> None:
 
 
 def batch_limit(engine: BuiltEngine, options: TritonOptions) -> int:
-    """Triton may send any batch from 1 up, so the profiles must leave no gap below the limit."""
+    """Return `max_batch_size`. Triton may send any batch from 1 up, so the profiles must leave no gap below it."""
     check(engine.target, options)
     if not engine.definition.triton_batches:
         return 0
@@ -101,12 +102,12 @@ def batch_limit(engine: BuiltEngine, options: TritonOptions) -> int:
     return options.max_batch_size
 
 
-def _port(tensor: Tensor, engine: BuiltEngine, settings: TritonSettings, *, batching: bool) -> Message:
+def _io_config(tensor: Tensor, engine: BuiltEngine, settings: TritonSettings, *, batching: bool) -> Message:
     if tensor.shape is None:
         raise InputError(f"Triton needs the rank of `{tensor.name}`, which the model does not state.")
     shape = tensor.shape[1:] if batching else tensor.shape
     dims = [size if isinstance(size, int) else -1 for size in shape]
-    port: Message = {"name": tensor.name, "data_type": _type(tensor, settings), "dims": dims or [1]}
+    port: Message = {"name": tensor.name, "data_type": _data_type(tensor, settings), "dims": dims or [1]}
     if not dims and batching:
         port["reshape"] = {}
     elif not dims and not settings.has_scalars:
@@ -119,35 +120,31 @@ def _port(tensor: Tensor, engine: BuiltEngine, settings: TritonSettings, *, batc
     return port
 
 
-def _warmup(engine: BuiltEngine, settings: TritonSettings, limit: int) -> Message:
-    typical = {name: span["opt"] for p in engine.profiles[:1] for name, span in p.items()}
-    shapes = feeds.filled(engine.inputs, 1, 64) | typical
+def _warmup_config(engine: BuiltEngine, settings: TritonSettings, limit: int) -> Message:
+    shapes = feeds.filled(engine.inputs, 1, 64) | opt_shapes(engine.profiles)
     inputs = {}
     for tensor in engine.inputs:
         dims = shapes[tensor.name][1:] if limit else shapes[tensor.name]
-        inputs[tensor.name] = {"data_type": _type(tensor, settings), "dims": dims or [1], "zero_data": True}
+        inputs[tensor.name] = {"data_type": _data_type(tensor, settings), "dims": dims or [1], "zero_data": True}
     batch = min(shapes[engine.inputs[0].name][0], limit) if limit else 1
-    return {"name": "typical", "batch_size": batch, "inputs": _entries(inputs)}
+    return {"name": "typical", "batch_size": batch, "inputs": _map_entries(inputs)}
 
 
-def _optimization(settings: TritonSettings) -> Message | None:
+def _optimization_config(settings: TritonSettings) -> Message | None:
     accelerators = [
-        {"name": name, "parameters": _entries({key: str(value) for key, value in parameters.items()})}
+        {"name": name, "parameters": _map_entries({key: str(value) for key, value in parameters.items()})}
         for name, parameters in settings.accelerators.items()
     ]
     return {"execution_accelerators": {"gpu_execution_accelerator": accelerators}} if accelerators else None
 
 
 def configure(engine: BuiltEngine, name: str, options: TritonOptions) -> tuple[str, list[str]]:
-    """`config.pbtxt`, and what its user should know. The engine must be one that Triton can load."""
+    """Return `config.pbtxt`, and warnings. The engine must be one that Triton can load."""
     translate = builder_of(engine.definition).triton
     assert translate is not None
     settings = translate(engine)
     limit = batch_limit(engine, options)
-    group: Message = {
-        "count": options.instances,
-        "kind": _Word("KIND_GPU" if engine.definition.gpu else "KIND_CPU"),
-    }
+    group: Message = {"count": options.instances, "kind": _Enum("KIND_GPU" if engine.definition.gpu else "KIND_CPU")}
     if engine.target.device is not None:
         group["gpus"] = [engine.target.device]
     if settings.has_profiles and len(engine.profiles) > 1:
@@ -164,26 +161,26 @@ def configure(engine: BuiltEngine, name: str, options: TritonOptions) -> tuple[s
         "name": name,
         "backend": settings.backend,
         "max_batch_size": limit,
-        "input": [_port(tensor, engine, settings, batching=limit > 0) for tensor in engine.inputs],
-        "output": [_port(tensor, engine, settings, batching=limit > 0) for tensor in engine.description.outputs],
+        "input": [_io_config(tensor, engine, settings, batching=limit > 0) for tensor in engine.inputs],
+        "output": [_io_config(tensor, engine, settings, batching=limit > 0) for tensor in engine.description.outputs],
         "dynamic_batching": {"max_queue_delay_microseconds": options.queue_delay_us} if limit else None,
         "instance_group": [group],
-        "model_warmup": _warmup(engine, settings, limit) if warm else None,
-        "optimization": _optimization(settings),
-        "parameters": _entries({key: {"string_value": str(value)} for key, value in settings.parameters.items()}),
+        "model_warmup": _warmup_config(engine, settings, limit) if warm else None,
+        "optimization": _optimization_config(settings),
+        "parameters": _map_entries({key: {"string_value": str(value)} for key, value in settings.parameters.items()}),
     }
-    return "\n".join([f"# Validated with {engine.description.runtime}.", *_lines(message), ""]), warnings
+    return "\n".join([f"# Validated with {engine.description.runtime}.", *_pbtxt_lines(message), ""]), warnings
 
 
 def configure_raw(name: str, options: TritonOptions) -> str:
-    """Of the model that takes one item, or the two texts of a pair, and gives its result as JSON."""
+    """Return `config.pbtxt` for the model that takes one item, or a pair of texts, and gives its result as JSON."""
     message = {
         "name": name,
         "backend": "python",
         "max_batch_size": _UNBOUNDED_BATCH,
-        "input": [{"name": ITEM, "data_type": _Word("TYPE_STRING"), "dims": [-1]}],
-        "output": [{"name": RESULT, "data_type": _Word("TYPE_STRING"), "dims": [1]}],
+        "input": [{"name": ITEM, "data_type": _Enum("TYPE_STRING"), "dims": [-1]}],
+        "output": [{"name": RESULT, "data_type": _Enum("TYPE_STRING"), "dims": [1]}],
         "dynamic_batching": {"max_queue_delay_microseconds": options.queue_delay_us},
-        "instance_group": [{"count": options.instances, "kind": _Word("KIND_CPU")}],
+        "instance_group": [{"count": options.instances, "kind": _Enum("KIND_CPU")}],
     }
-    return "\n".join([*_lines(message), ""])
+    return "\n".join([*_pbtxt_lines(message), ""])

@@ -26,32 +26,30 @@ SHIPPED = {
 }
 
 
-def _numbers(version: str) -> list[int]:
+def _parse_version(version: str) -> list[int]:
     return [int(part) for part in version.split(".") if part.isdecimal()]
 
 
-def _loads(engine: BuiltEngine, shipped: str) -> bool:
-    """A plan needs the TensorRT that built it. Other runtimes read what their earlier versions wrote."""
+def _can_load(engine: BuiltEngine, shipped: str) -> bool:
+    """Whether that version loads it. A plan needs the TensorRT that built it; other runtimes read earlier files."""
     runtime, _, version = engine.description.runtime.lower().partition(" ")
-    there = _numbers(shipped)
-    built = _numbers(version)[: len(there)]
+    there = _parse_version(shipped)
+    built = _parse_version(version)[: len(there)]
     if runtime != "tensorrt":
         return there >= built
-    return (
-        there[0] == built[0] and there >= built
-        if engine.description.settings.get("version_compatible")
-        else there == built
-    )
+    if engine.description.settings.get("version_compatible"):
+        return there[0] == built[0] and there >= built
+    return there == built
 
 
-def _shipped(engine: BuiltEngine, server: str, release: str) -> str | None:
+def _shipped_version(engine: BuiltEngine, server: str, release: str) -> str | None:
     return SHIPPED[server].get(release, {}).get(engine.description.runtime.lower().partition(" ")[0])
 
 
-def suitable(engine: BuiltEngine, server: str) -> str | None:
-    """The latest release that may load the engine. One whose version is not listed may, unless that must be exact."""
+def latest_compatible(engine: BuiltEngine, server: str) -> str | None:
+    """Return the latest release that may load the engine. An unlisted version may, unless it must be exact."""
     for release in reversed(SHIPPED[server]):
-        if (shipped := _shipped(engine, server, release)) is None or _loads(engine, shipped):
+        if (shipped := _shipped_version(engine, server, release)) is None or _can_load(engine, shipped):
             return release
     return None
 
@@ -60,13 +58,13 @@ def warning(engine: BuiltEngine, server: str, release: str | None) -> str | None
     needed = engine.description.runtime
     runtime = needed.partition(" ")[0]
     if release is None:
-        if suitable(engine, server):
+        if latest_compatible(engine, server):
             return None
-        listed = ", ".join(f"{name} has {_shipped(engine, server, name)}" for name in SHIPPED[server])
+        listed = ", ".join(f"{name} has {_shipped_version(engine, server, name)}" for name in SHIPPED[server])
         return f"the engine needs {needed}, which no known release of {server} has ({listed}). {_ADVICE}"
-    if (shipped := _shipped(engine, server, release)) is None:
+    if (shipped := _shipped_version(engine, server, release)) is None:
         return f"it is not known which {runtime} {server} {release} has. Check that it is {needed}"
-    if _loads(engine, shipped):
+    if _can_load(engine, shipped):
         return None
     verb = "cannot" if runtime.lower() == "tensorrt" else "may not"
     return f"{server} {release} has {runtime} {shipped}, and {verb} load an engine of {needed}. {_ADVICE}"

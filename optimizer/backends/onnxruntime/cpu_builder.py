@@ -22,13 +22,11 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
     if BF16.name in precision.asked(request.model).values():
         raise InputError("ONNX Runtime has no BF16 kernels for the CPU. Use `dtype: fp16`, or a GPU target.")
     simulate = FP8.name in precision.quantized_in(request.model)
-    graph.save(
-        request.model if simulate else cpu_kernels.rewrite(request.model), request.folder / FILE, single_file=True
-    )
+    model = request.model if simulate else cpu_kernels.rewrite(request.model)
+    graph.save(model, request.folder / FILE, single_file=True)
     start_session(request.folder / FILE, session.session_options(packed=False, simulate=simulate))
-    return Built(
-        FILE, f"onnxruntime {ort.__version__}", CpuSettings(threads=request.options.threads, simulate=simulate)
-    )
+    settings = CpuSettings(threads=request.options.threads, simulate=simulate)
+    return Built(FILE, f"onnxruntime {ort.__version__}", settings)
 
 
 def profile(engine: BuiltEngine, feed: Feed, runs: int) -> list[LayerTime]:

@@ -11,8 +11,8 @@ from calibration.rewrites import heads, packed
 from calibration.rewrites.packed import DOMAIN
 
 
-def _unsigned(editor: Editor, node: ir.Node) -> bool:
-    """The same grid in uint8, which x86 has integer kernels for. Models quantised elsewhere often use int8."""
+def _requantize_to_uint8(editor: Editor, node: ir.Node) -> bool:
+    """Move an int8 Q/DQ pair to uint8, which x86 has integer kernels for. Other quantisers often write int8."""
     pair, value = [node, *node.successors()], node.outputs[0]
     zeros = [zero for member in pair if (zero := constant(operand(member, 2))) is not None and zero.dtype == np.int8]
     if len(zeros) < len(pair) or is_constant(node.inputs[0]) or value.is_graph_output():
@@ -26,8 +26,8 @@ def _unsigned(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
-def _biased_product(editor: Editor, node: ir.Node) -> bool:
-    """The runtime makes this kernel of a Q/DQ MatMul by itself, but then adds the bias in a pass of its own."""
+def _fuse_matmul_bias(editor: Editor, node: ir.Node) -> bool:
+    """Make one kernel of a Q/DQ MatMul and its bias. The runtime's own fusion adds the bias in a separate pass."""
     left, right = (producer_of(value, "DequantizeLinear") for value in node.inputs)
     add = sole_consumer(node.outputs[0], "Add")
     # Nor does it make one for a product that is an output, and that a Q node reads too.
@@ -56,8 +56,8 @@ def _biased_product(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
-def _unfused_transpose(editor: Editor, node: ir.Node) -> bool:
-    """The runtime crashes as it fuses an FP16 Transpose of leading axes into a MatMul, so a copy stands between."""
+def _block_transpose_fusion(editor: Editor, node: ir.Node) -> bool:
+    """Put a copy between an FP16 Transpose of leading axes and a MatMul, since the runtime crashes fusing them."""
     result, order = node.outputs[0], list(attribute(node, "perm", ()))
     products = [use for use in result.uses() if use.node.op_type == "MatMul"]
     if result.dtype != ir.DataType.FLOAT16 or not products or order[:-2] == sorted(order)[:-2]:
@@ -68,8 +68,8 @@ def _unfused_transpose(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
-def _plain_normalisation(editor: Editor, node: ir.Node) -> bool:
-    """An Add would be fused with it into SkipLayerNormalization, which takes several times as long as the two apart."""
+def _block_skip_norm_fusion(editor: Editor, node: ir.Node) -> bool:
+    """Make the Add before a norm a Sum, since SkipLayerNormalization takes several times as long as the two apart."""
     add = producer_of(node.inputs[0], "Add")
     if add is None or add.outputs[0].dtype != ir.DataType.FLOAT or any(map(is_constant, add.inputs)):
         return False
@@ -77,8 +77,8 @@ def _plain_normalisation(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
-def _divided_by_root(editor: Editor, node: ir.Node) -> bool:
-    """The runtime fuses RMS normalisation where it divides by the root, and exports multiply by its reciprocal."""
+def _divide_by_root(editor: Editor, node: ir.Node) -> bool:
+    """Divide by the root where exports multiply by its reciprocal, so that the runtime fuses RMS normalisation."""
     root, product = producer_of(node.inputs[0], "Sqrt"), sole_consumer(node.outputs[0], "Mul")
     if root is None or product is None or product.inputs[0] is node.outputs[0]:
         return False
@@ -87,21 +87,21 @@ def _divided_by_root(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
-def _product(editor: Editor, node: ir.Node) -> bool:
-    return _biased_product(editor, node) or heads.share_heads(editor, node)
+def _rewrite_matmul(editor: Editor, node: ir.Node) -> bool:
+    return _fuse_matmul_bias(editor, node) or heads.share_heads(editor, node)
 
 
 _RULES = {
-    "QuantizeLinear": _unsigned,
-    "MatMul": _product,
-    "Reciprocal": _divided_by_root,
-    "LayerNormalization": _plain_normalisation,
-    "Transpose": _unfused_transpose,
+    "QuantizeLinear": _requantize_to_uint8,
+    "MatMul": _rewrite_matmul,
+    "Reciprocal": _divide_by_root,
+    "LayerNormalization": _block_skip_norm_fusion,
+    "Transpose": _block_transpose_fusion,
 }
 
 
 def rewrite(model: ir.Model) -> ir.Model:
-    """Changes `model`. Use the one that is returned."""
+    """Return the rewritten model, which replaces `model`."""
     editor = Editor(packed.rewrite(model))
     changed = [_RULES[node.op_type](editor, node) for node in list(model.graph) if node.op_type in _RULES]
     return shield_float_layers(tidy(model) if any(changed) else model)

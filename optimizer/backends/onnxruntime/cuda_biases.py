@@ -51,7 +51,7 @@ def _take_bias(conv: ir.Node, owed: Array | None) -> Array | None:
 
 
 def apart(model: ir.Model, *, carry: bool) -> Rewritten | None:
-    """A copy of `model` with its convolutions' biases taken out of them, or None if none can be.
+    """Return a copy of `model` with its convolutions' biases taken out of them, or None if none can be.
 
     Without `carry`, each bias is added at once. That takes more kernels, and rounds as the model itself does.
     """

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _SEARCH, _SEARCHES = "cudnn_conv_algo_search", ("EXHAUSTIVE", "HEURISTIC", "DEFAULT")
 
 
-def _settings(engine: BuiltEngine) -> CudaSettings:
+def _read_settings(engine: BuiltEngine) -> CudaSettings:
     from optimizer.runtime.engines.onnxruntime_cuda import CudaSettings
 
     return engine.read_settings(CudaSettings)
@@ -30,7 +30,7 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
 def inspect(engine: BuiltEngine) -> Inspection:
     from optimizer.backends.onnxruntime import optimized_graph
 
-    settings = _settings(engine)
+    settings = _read_settings(engine)
     provider = settings.provider | {"device_id": engine.target.index or 0, "prefer_nhwc": 0}
     return optimized_graph.inspect(engine.path, provider, settings.merged)
 
@@ -39,13 +39,13 @@ def profile(engine: BuiltEngine, feed: Feed, runs: int) -> list[LayerTime]:
     from calibration.graphs import session
     from optimizer.backends.onnxruntime import profiling
 
-    settings = _settings(engine)
+    settings = _read_settings(engine)
     provider = settings.provider | {"device_id": engine.target.index or 0}
     return profiling.layer_times(engine.path, session.session_options(1), provider, feed, runs, settings.merged)
 
 
 def triton(engine: BuiltEngine) -> TritonSettings:
-    settings = _settings(engine)
+    settings = _read_settings(engine)
     warnings = [NO_CUDA_GRAPHS] if settings.graphs else []
     # Triton lays its own parameter, which is exhaustive unless it is set, over the provider's option.
     search = _SEARCHES.index(settings.provider.get(_SEARCH, _SEARCHES[0]))

@@ -11,8 +11,8 @@ from calibration.graphs.graph import Editor, attribute, constant, data_input, na
 from optimizer.backends.onnxruntime.fusion import Rewritten, substitute
 
 
-def _tokens_of(conv: ir.Node) -> ir.Value | None:
-    """If `conv` cuts an image of fixed size into patches, the tensor in which they have become tokens."""
+def _find_patch_tokens(conv: ir.Node) -> ir.Value | None:
+    """If `conv` cuts an image of fixed size into patches, return the tensor in which they have become tokens."""
     weight, image = constant(conv.inputs[1]), data_input(conv).shape
     flatten = sole_consumer(conv.outputs[0], "Reshape")
     turn = flatten and sole_consumer(flatten.outputs[0], "Transpose")
@@ -35,7 +35,7 @@ def patches_as_product(model: ir.Model) -> Rewritten | None:
     model = model.clone()
     editor, merged = Editor(model), {}
     for conv in [node for node in model.graph if node.op_type == "Conv"]:
-        tokens = _tokens_of(conv)
+        tokens = _find_patch_tokens(conv)
         weight = constant(conv.inputs[1])
         image = data_input(conv)
         if tokens is None or weight is None or image.shape is None:

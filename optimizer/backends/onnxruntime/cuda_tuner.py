@@ -25,18 +25,18 @@ from optimizer.runtime.engines.onnxruntime_cuda import CudaRunner, CudaSettings
 from optimizer.runtime.tensors import Feed
 
 # A setting must gain this much to be worth its risk.
-_GAIN = 1.02
+_MIN_SPEEDUP = 1.02
 # The relative error that another kernel may bring, in a model that is all FP32 and in any other.
 _FP32_TOLERANCE = 1e-3
 _TOLERANCE = 2e-2
 # Carried biases round more coarsely, which is only worth it while it stays near FP16's own error.
 _CARRIED_TOLERANCE = 5e-3
 # The bits for flash attention, memory-efficient attention and the plain kernel.
-_OWN_ATTENTION = {"sdpa_kernel": 1 | 2 | 16}
+_NO_CUDNN_ATTENTION = {"sdpa_kernel": 1 | 2 | 16}
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _CudaConfig:
     model: ir.Model
     path: Path
     provider: dict[str, Any]
@@ -51,11 +51,11 @@ class _Choice:
 
 
 # A setting's name, the choice with it, and the gain that it must bring.
-_Candidate = tuple[str, _Choice, float]
+_Candidate = tuple[str, _CudaConfig, float]
 
 
-class _Tuner:
-    def __init__(self, request: BuildRequest[BuildOptions], first: _Choice) -> None:
+class _CudaTuner:
+    def __init__(self, request: BuildRequest[BuildOptions], first: _CudaConfig) -> None:
         self._request = request
         self._index = request.target.index or 0
         sample = request.samples[0]
@@ -67,13 +67,13 @@ class _Tuner:
         self.best = first
         self.trials: list[dict[str, Any]] = [{"setting": "plain", "ms": self._seconds * 1000, "kept": True}]
 
-    def _measure(self, choice: _Choice) -> tuple[list[Feed], float]:
+    def _measure(self, choice: _CudaConfig) -> tuple[list[Feed], float]:
         with closing(CudaRunner(choice.path, choice.settings, self._index)) as runner:
             outputs = [runner.run(feed) for feed in self._feeds]
             (seconds,) = timing.take_turns([runner.device_timer(self._feeds[0])], seconds=0.4, warmup=5)
             return outputs, median(seconds)
 
-    def consider(self, name: str, choice: _Choice, gain: float) -> None:
+    def consider(self, name: str, choice: _CudaConfig, gain: float) -> None:
         try:
             outputs, seconds = self._measure(choice)
         except Exception as error:
@@ -86,13 +86,13 @@ class _Tuner:
             self.best, self._seconds = choice, seconds
 
     def candidates(self, folder: Path) -> Iterator[_Candidate]:
-        """Each builds on the best so far. Graphs go first, or launch overhead would hide every other difference."""
+        """Yield settings on top of the best so far. Graphs go first, or launch overhead would hide the rest."""
 
-        def rewritten(name: str, base: _Choice, result: fusion.Rewritten | None) -> Iterator[_Candidate]:
+        def rewritten(name: str, base: _CudaConfig, result: fusion.Rewritten | None) -> Iterator[_Candidate]:
             if result:
                 path = folder / f"{len(self.trials)}.onnx"
                 graph.save(result[0], path)
-                yield name, replace(base, model=result[0], path=path, merged=base.merged | result[1]), _GAIN
+                yield name, replace(base, model=result[0], path=path, merged=base.merged | result[1]), _MIN_SPEEDUP
 
         shaped = any(span.get("values") for profile in self._request.profiles for span in profile.values())
         shapes = [{name: list(array.shape) for name, array in feed.items()} for feed in self._corners]
@@ -107,7 +107,11 @@ class _Tuner:
         for name, joined in (("fused attention", True), ("fused attention, with projections apart", False)):
             yield from rewritten(name, unfused, fusion.fuse(unfused.model, packed=joined))
         if self.best is not unfused:
-            yield "attention without cuDNN", replace(self.best, provider=self.best.provider | _OWN_ATTENTION), _GAIN
+            yield (
+                "attention without cuDNN",
+                replace(self.best, provider=self.best.provider | _NO_CUDNN_ATTENTION),
+                _MIN_SPEEDUP,
+            )
         if capturable and not self.best.graphs and self.best is not unfused:
             yield "CUDA graphs after fusion", replace(self.best, graphs=shapes), 0
         if any(node.op_type in ("Conv", "ConvTranspose") for node in self.best.model.graph.all_nodes()):
@@ -116,7 +120,7 @@ class _Tuner:
                 ("fused convolution bias", {"fuse_conv_bias": 1}),
                 ("exhaustive convolution search", {"cudnn_conv_algo_search": "EXHAUSTIVE"}),
             ):
-                yield name, replace(self.best, provider=self.best.provider | option), _GAIN
+                yield name, replace(self.best, provider=self.best.provider | option), _MIN_SPEEDUP
             biased = self.best
             yield from rewritten("convolution biases apart", biased, cuda_biases.apart(biased.model, carry=False))
             carried = cuda_biases.apart(biased.model, carry=True)
@@ -132,7 +136,7 @@ class _Tuner:
             for shapes, feed in zip(self.best.graphs, self._corners, strict=True):
                 timers = [runner.device_timer(feed) for runner in runners]
                 captured, plain = map(median, timing.take_turns(timers, seconds=0.3, warmup=5))
-                if captured < plain * _GAIN:
+                if captured < plain * _MIN_SPEEDUP:
                     kept.append(shapes)
                 trial = {"setting": f"a CUDA graph at {shapes}", "ms": captured * 1000, "ms_without": plain * 1000}
                 self.trials.append(trial | {"kept": shapes in kept})
@@ -143,10 +147,10 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
     provider = {"use_tf32": int(request.options.tf32), "cudnn_conv_algo_search": "HEURISTIC"}
     notes = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        best = _Choice(packed.rewrite(request.model, gpu=True), Path(folder, "plain.onnx"), provider)
+        best = _CudaConfig(packed.rewrite(request.model, gpu=True), Path(folder, "plain.onnx"), provider)
         if request.options.tune and request.samples:
             graph.save(best.model, best.path)
-            tuner = _Tuner(request, best)
+            tuner = _CudaTuner(request, best)
             for name, choice, gain in tuner.candidates(Path(folder)):
                 tuner.consider(name, choice, gain)
             tuner.prune_graphs()

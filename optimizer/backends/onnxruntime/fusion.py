@@ -22,21 +22,21 @@ from calibration.graphs.graph import (
 
 DOMAIN = "com.microsoft"
 # Far enough below any score to vanish in a softmax, and far enough from FP16's limit to be added to one.
-_MASKED = -30000.0
+_MASKED_SCORE = -30000.0
 # A changed copy of a model, with the compute nodes that each new node stands for.
 Rewritten = tuple[ir.Model, dict[str, list[str]]]
 
 
-def _uncast(value: ir.Value | None) -> ir.Value | None:
+def _skip_casts(value: ir.Value | None) -> ir.Value | None:
     while cast := producer_of(value, "Cast"):
         value = cast.inputs[0]
     return value
 
 
-def _unscaled(value: ir.Value | None) -> tuple[ir.Value | None, float]:
-    """`value` before any casts and multiplications by a number, and that number."""
+def _split_scale(value: ir.Value | None) -> tuple[ir.Value | None, float]:
+    """Return `value` before any casts and multiplications by a number, and that number."""
     factor = 1.0
-    while node := producer_of(value := _uncast(value), "Mul", "Div"):
+    while node := producer_of(value := _skip_casts(value), "Mul", "Div"):
         number = constant(node.inputs[1])
         if number is None or number.size != 1:
             break
@@ -45,7 +45,7 @@ def _unscaled(value: ir.Value | None) -> tuple[ir.Value | None, float]:
     return value, factor
 
 
-def _biased(value: ir.Value | None) -> tuple[ir.Value | None, Array | None]:
+def _split_bias(value: ir.Value | None) -> tuple[ir.Value | None, Array | None]:
     add = producer_of(value, "Add")
     if add is None:
         return value, None
@@ -66,10 +66,10 @@ class _Projection:
     factor: float
 
     @classmethod
-    def behind(cls, value: ir.Value | None, wanted: list[int]) -> _Projection | None:
+    def match(cls, value: ir.Value | None, wanted: list[int]) -> _Projection | None:
         order, factor = [0, 1, 2, 3], 1.0
         while True:
-            value, number = _unscaled(value)
+            value, number = _split_scale(value)
             factor *= number
             if not (transpose := producer_of(value, "Transpose")):
                 break
@@ -78,7 +78,7 @@ class _Projection:
         split = producer_of(value, "Reshape")
         if split is None or order != wanted:
             return None
-        product, bias = _biased(split.inputs[0])
+        product, bias = _split_bias(split.inputs[0])
         node = producer_of(product, "MatMul")
         weight = constant(node.inputs[1]) if node else None
         if node is None or weight is None or weight.ndim != 2 or len(data_input(node).shape or ()) != 3:
@@ -97,7 +97,7 @@ def _head_size(split: ir.Node, width: int) -> int | None:
     return int(sizes[3] if sizes[3] > 0 else width // sizes[2])
 
 
-def _after(value: ir.Value, op_type: str) -> ir.Node | None:
+def _next_node(value: ir.Value, op_type: str) -> ir.Node | None:
     while cast := sole_consumer(value, "Cast"):
         value = cast.outputs[0]
     return sole_consumer(value, op_type)
@@ -107,57 +107,38 @@ class _Fuser:
     def __init__(self, model: ir.Model, packed: bool) -> None:
         self.editor, self._packed = Editor(model), packed
         self.merged: dict[str, list[str]] = {}
-        self._biases: dict[ir.Value, ir.Value] = {}
+        self._mask_biases: dict[ir.Value, ir.Value] = {}
 
-    def _bias(self, mask: ir.Value, source: ir.Value) -> ir.Value:
-        """The mask in the layers' type, with both of its sequence axes spelt out."""
-        if mask not in self._biases:
-            add = self.editor.add
-            number = self.editor.constant
-            name = name_of(mask)
-            floor = number(f"{name}/floor", np.array(_MASKED, (mask.dtype or ir.DataType.FLOAT).numpy()))
-            narrow = add(
-                "Cast",
-                [add("Max", [mask, floor], f"{name}/bounded", mask.dtype)],
-                f"{name}/bias",
-                source.dtype,
-                to=source.dtype,
-            )
-            shape = add("Shape", [source], f"{name}/shape", ir.DataType.INT64)
-            length = add(
-                "Gather",
-                [shape, number(f"{name}/axes", np.array([1, 1], np.int64))],
-                f"{name}/length",
-                ir.DataType.INT64,
-            )
-            full = add(
-                "Concat",
-                [number(f"{name}/ones", np.array([1, 1], np.int64)), length],
-                f"{name}/full",
-                ir.DataType.INT64,
-                axis=0,
-            )
-            self._biases[mask] = add("Expand", [narrow, full], f"{name}/spread", source.dtype)
-        return self._biases[mask]
+    def _mask_bias(self, mask: ir.Value, source: ir.Value) -> ir.Value:
+        """Return the mask in the layers' type, with both of its sequence axes spelt out."""
+        if mask not in self._mask_biases:
+            editor, name, int64 = self.editor, name_of(mask), ir.DataType.INT64
+            floor = editor.constant(f"{name}/floor", np.array(_MASKED_SCORE, (mask.dtype or ir.DataType.FLOAT).numpy()))
+            bounded = editor.add("Max", [mask, floor], f"{name}/bounded", mask.dtype)
+            narrow = editor.add("Cast", [bounded], f"{name}/bias", source.dtype, to=source.dtype)
+            shape = editor.add("Shape", [source], f"{name}/shape", int64)
+            axes = editor.constant(f"{name}/axes", np.array([1, 1], np.int64))
+            length = editor.add("Gather", [shape, axes], f"{name}/length", int64)
+            ones = editor.constant(f"{name}/ones", np.array([1, 1], np.int64))
+            full = editor.add("Concat", [ones, length], f"{name}/full", int64, axis=0)
+            self._mask_biases[mask] = editor.add("Expand", [narrow, full], f"{name}/spread", source.dtype)
+        return self._mask_biases[mask]
 
-    def attention(self, softmax: ir.Node) -> None:
-        mixing = _after(softmax.outputs[0], "MatMul")
-        joining = mixing and _after(mixing.outputs[0], "Transpose")
-        merging = joining and _after(joining.outputs[0], "Reshape")
+    def fuse_attention(self, softmax: ir.Node) -> None:
+        mixing = _next_node(softmax.outputs[0], "MatMul")
+        joining = mixing and _next_node(mixing.outputs[0], "Transpose")
+        merging = joining and _next_node(joining.outputs[0], "Reshape")
         if not (mixing and joining and merging) or attribute(softmax, "axis", -1) not in (-1, 3):
             return
-        masking = producer_of(_uncast(softmax.inputs[0]), "Add")
-        scores, factor = _unscaled(masking.inputs[0] if masking else softmax.inputs[0])
+        masking = producer_of(_skip_casts(softmax.inputs[0]), "Add")
+        scores, factor = _split_scale(masking.inputs[0] if masking else softmax.inputs[0])
         product = producer_of(scores, "MatMul")
-        if (
-            product is None
-            or list(attribute(joining, "perm", ())) != [0, 2, 1, 3]
-            or len(merging.outputs[0].shape or ()) != 3
-        ):
+        merges_heads = list(attribute(joining, "perm", ())) == [0, 2, 1, 3] and len(merging.outputs[0].shape or ()) == 3
+        if product is None or not merges_heads:
             return
-        query = _Projection.behind(product.inputs[0], [0, 2, 1, 3])
-        key = _Projection.behind(product.inputs[1], [0, 2, 3, 1])
-        value = _Projection.behind(mixing.inputs[1], [0, 2, 1, 3])
+        query = _Projection.match(product.inputs[0], [0, 2, 1, 3])
+        key = _Projection.match(product.inputs[1], [0, 2, 3, 1])
+        value = _Projection.match(mixing.inputs[1], [0, 2, 1, 3])
         if query is None or key is None or value is None or value.factor != 1:
             return
         parts = (query, key, value)
@@ -174,10 +155,12 @@ class _Fuser:
         else:
             op_type, replaced = "MultiHeadAttention", [product, mixing]
             # The keys' bias adds one number to all of a query's scores, which a softmax does not notice.
-            values = value.node.outputs[0] if self._defer(value.bias, result) else self._with_bias(value)
+            values = (
+                value.node.outputs[0] if self._move_bias_to_next_layer(value.bias, result) else self._with_bias(value)
+            )
             inputs = [self._with_bias(query), key.node.outputs[0], values]
         if masking:
-            inputs += [None, None, self._bias(data_input(masking, 1), source)]
+            inputs += [None, None, self._mask_bias(data_input(masking, 1), source)]
         heads = query.weight.shape[1] // query.head_size
         scale = factor * query.factor * key.factor
         fused = self.editor.add(
@@ -191,8 +174,8 @@ class _Fuser:
         bias = self.editor.constant(f"{name}/bias", part.bias)
         return self.editor.add("Add", [product, bias], f"{name}/biased", product.dtype) if part.bias.any() else product
 
-    def _defer(self, bias: Array, mixed: ir.Value) -> bool:
-        """Attention's weights sum to one, so the values' bias passes through it and can join the next layer's."""
+    def _move_bias_to_next_layer(self, bias: Array, mixed: ir.Value) -> bool:
+        """Add the values' bias to the next layer's, and return whether it can. Attention's weights sum to one."""
         while token := sole_consumer(mixed, "Gather"):
             if attribute(token, "axis", 0) != 1:
                 return False
@@ -202,25 +185,21 @@ class _Fuser:
         if layer is None or add is None:
             return False
         weight = constant(layer.inputs[1])
-        _, own = _biased(add.outputs[0])
+        _, own = _split_bias(add.outputs[0])
         if weight is None or own is None or weight.ndim != 2:
             return False
         joined = own + bias.astype(np.float32) @ weight.astype(np.float32)
         self.editor.set_input(add, 1 - add.inputs.index(layer.outputs[0]), joined.astype(own.dtype), f"{add.name}/bias")
         return True
 
-    def residual_norm(self, norm: ir.Node) -> None:
+    def fuse_residual_norm(self, norm: ir.Node) -> None:
         add, source = producer_of(norm.inputs[0], "Add"), data_input(norm)
-        if (
-            add is None
-            or attribute(norm, "axis", -1) not in (-1, 2)
-            or len(norm.outputs) > 1
-            or source.is_graph_output()
-        ):
+        over_last_axis = attribute(norm, "axis", -1) in (-1, 2)
+        if add is None or not over_last_axis or len(norm.outputs) > 1 or source.is_graph_output():
             return
         for index in (0, 1):
             # Only a projection's result is known to have the whole shape of the stream that it is added to.
-            product, bias = _biased(add.inputs[index])
+            product, bias = _split_bias(add.inputs[index])
             skip = data_input(add, 1 - index)
             if producer_of(product, "MatMul") and len(source.shape or ()) == len(skip.shape or ()) == 3:
                 break
@@ -251,7 +230,7 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
 
 
 def fuse(model: ir.Model, *, packed: bool = True) -> Rewritten | None:
-    """A copy of `model` with attention and residual norms fused, or None if there is nothing to fuse.
+    """Return a copy of `model` with attention and residual norms fused, or None if there is nothing to fuse.
 
     `packed` attention has one projection for queries, keys and values. Apart, they can go straight to cuDNN's kernel.
     """
@@ -259,11 +238,11 @@ def fuse(model: ir.Model, *, packed: bool = True) -> Rewritten | None:
     fuser = _Fuser(model, packed)
     for node in list(model.graph):
         if node.op_type == "Softmax":
-            fuser.attention(node)
+            fuser.fuse_attention(node)
     tidy(model)
     for node in list(model.graph):
         if node.op_type == "LayerNormalization":
-            fuser.residual_norm(node)
+            fuser.fuse_residual_norm(node)
     if not any(node.domain == DOMAIN for node in model.graph):
         return None
     model.opset_imports[DOMAIN] = 1

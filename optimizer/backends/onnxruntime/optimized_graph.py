@@ -37,8 +37,8 @@ def _optimized(path: Path, folder: Path, cuda: dict[str, Any] | None) -> tuple[i
     return graph.load(folder / "optimized.onnx"), on_cpu
 
 
-def _marks(node: ir.Node) -> list[str]:
-    """Names by which a node can be recognised after fusion: its own, its weights' and its output's."""
+def _aliases(node: ir.Node) -> list[str]:
+    """Return the names by which a node can be recognised after fusion: its own, its weights' and its output's."""
     sources = [(graph.producer_of(value, "DequantizeLinear", "Cast"), value) for value in node.inputs[1:]]
     weights = [source.inputs[0] if source else value for source, value in sources]
     large = [w for w in weights if w is not None and w.const_value is not None and len(w.const_value.shape) > 1]
@@ -46,7 +46,7 @@ def _marks(node: ir.Node) -> list[str]:
 
 
 def inspect(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequence[str]]) -> Inspection:
-    """`merged` names the source model's nodes that each of the build's own fusions replaced."""
+    """Return what the runtime made of the model. `merged` names the nodes that each of our own fusions replaced."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         optimized, on_cpu = _optimized(path, Path(folder), cuda)
     found: dict[str, set[str]] = {}
@@ -58,7 +58,7 @@ def inspect(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequen
             # A fusion appends its own name to that of the node it replaces.
             prefixes = [f"node {name[:end]}" for end, letter in enumerate(name) if letter == "/"]
             built = INT8.name if integer else precision.float_type(node.inputs[0])
-            for mark in _marks(node) + prefixes:
+            for mark in _aliases(node) + prefixes:
                 found.setdefault(mark, set()).add(
                     precision.packed_precision(node) if node.op_type == "MatMulNBits" else built
                 )
@@ -68,7 +68,7 @@ def inspect(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequen
     precisions: dict[str, str] = {}
     fallen: list[str] = []
     for node in (node for node in original.graph.all_nodes() if node.op_type in COMPUTE):
-        types = next((found[mark] for mark in _marks(node) if len(found.get(mark, ())) == 1), {UNKNOWN})
+        types = next((found[mark] for mark in _aliases(node) if len(found.get(mark, ())) == 1), {UNKNOWN})
         names = merged.get(graph.name_of(node), [graph.name_of(node)])
         precisions.update(dict.fromkeys(names, next(iter(types))))
         if node.name in on_cpu:

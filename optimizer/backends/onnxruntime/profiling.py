@@ -36,7 +36,7 @@ _FUSED_AFTER = (
 )
 
 
-def _nodes(kernel: str, named: Mapping[str, ir.Node], written: Mapping[str, ir.Node]) -> list[str]:
+def _source_nodes(kernel: str, named: Mapping[str, ir.Node], written: Mapping[str, ir.Node]) -> list[str]:
     by_output = "_nchwc" in kernel
     while kernel not in named and _APPENDED.search(kernel):
         kernel = _APPENDED.sub("", kernel)
@@ -51,7 +51,7 @@ def _nodes(kernel: str, named: Mapping[str, ir.Node], written: Mapping[str, ir.N
 def layer_times(
     path: Path, options: Any, cuda: dict[str, Any] | None, feed: Feed, runs: int, merged: Mapping[str, Sequence[str]]
 ) -> list[LayerTime]:
-    """On a GPU, a node's time is that of the kernels that it launched, where the runtime can trace those."""
+    """Return each node's time. On a GPU it is that of the kernels that it launched, where those can be traced."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
         session = start_session(path, options, cuda)
@@ -73,6 +73,6 @@ def layer_times(
         name = event.removesuffix("_kernel_time")
         launched = on_device[event][len(on_device[event]) * _WARMUP // (_WARMUP + runs) :]
         microseconds = sum(launched) / runs if launched else median(times[-runs:]) * len(times) / (_WARMUP + runs)
-        sources = [source for node in _nodes(name, named, written) for source in merged.get(node, [node])]
+        sources = [source for node in _source_nodes(name, named, written) for source in merged.get(node, [node])]
         found.append(LayerTime(name=name, kind=kinds[event], nodes=sources, ms=microseconds / 1000))
     return found

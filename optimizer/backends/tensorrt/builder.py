@@ -35,7 +35,7 @@ def profile(engine: BuiltEngine, feed: Feed, runs: int) -> list[LayerTime]:
     plan = file.open()
     with closing(tensorrt.PlanRunner(file, plan)) as running:
         times = running.layer_times(feed, runs)
-    return inspector.timed(inspector.parse(tensorrt.inspector_json(plan, file.found)), times)
+    return inspector.layer_times(inspector.parse(tensorrt.inspector_json(plan, file.found)), times)
 
 
 def triton(engine: BuiltEngine) -> TritonSettings:

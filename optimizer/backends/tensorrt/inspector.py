@@ -39,12 +39,12 @@ class EngineLayer:
     multiplies: bool = False
 
 
-def _type_of(text: str) -> str | None:
+def _parse_type(text: str) -> str | None:
     return next((name for pattern, name in _TYPES.items() if re.search(rf"\b({pattern})\b", text, re.IGNORECASE)), None)
 
 
-def _types(layer: dict[str, Any], side: str) -> list[str]:
-    found = (_type_of(f"{t.get('Format/Datatype', '')} {t.get('Datatype', '')}") for t in layer.get(side, ()))
+def _tensor_types(layer: dict[str, Any], side: str) -> list[str]:
+    found = (_parse_type(f"{t.get('Format/Datatype', '')} {t.get('Datatype', '')}") for t in layer.get(side, ()))
     return [name for name in found if name]
 
 
@@ -53,7 +53,7 @@ def _multiplies(layer: dict[str, Any]) -> bool:
 
 
 def _precision(layer: dict[str, Any]) -> str:
-    kind, inputs = layer.get("LayerType", ""), _types(layer, "Inputs")
+    kind, inputs = layer.get("LayerType", ""), _tensor_types(layer, "Inputs")
     # A fusion that reads 8 bits beside floats is a product with its residual, in whichever order.
     quantized = next((name for name in inputs if name in _QUANTIZED), None)
     if _multiplies(layer):
@@ -61,7 +61,7 @@ def _precision(layer: dict[str, Any]) -> str:
         named = re.search(rf"_({'|'.join(_OPERANDS)})(?:i8|i32|b?f16|f32|e4m3)_", layer.get("TacticName", ""))
         weights = layer.get("Weights") or layer.get("ConvWeights") or {}
         first = inputs[0] if inputs and "Conv" in kind else quantized or next(iter(inputs), None)
-        stored = _type_of(weights.get("Type", "") if weights.get("Count") else "")
+        stored = _parse_type(weights.get("Type", "") if weights.get("Count") else "")
         return (named and _OPERANDS[named[1]]) or first or stored or UNKNOWN
     if kind == "fusion" and quantized:
         return quantized
@@ -70,14 +70,14 @@ def _precision(layer: dict[str, Any]) -> str:
 
 
 def _conversion(layer: dict[str, Any]) -> ConversionKind | None:
-    kind, inputs, outputs = layer.get("LayerType"), _types(layer, "Inputs"), _types(layer, "Outputs")
+    kind, inputs, outputs = layer.get("LayerType"), _tensor_types(layer, "Inputs"), _tensor_types(layer, "Outputs")
     if kind == "Reformat":
         return "quantize" if layer.get("Origin") == "QDQ" else "reformat"
     lone = kind == "kgen" and not _multiplies(layer) and len(inputs) == len(outputs) == 1
     return "quantize" if lone and inputs[0] not in _QUANTIZED and outputs[0] in _QUANTIZED else None
 
 
-def _nodes(name: str, metadata: str) -> tuple[str, ...]:
+def _source_nodes(name: str, metadata: str) -> tuple[str, ...]:
     stated = re.findall(r"\[ONNX Layer: (.*?)\](?=[\[\x00-\x1f]|$)", metadata)
     return tuple(stated or (part.strip() for part in re.split(r" \+ | \|\| ", name)))
 
@@ -88,16 +88,16 @@ def parse(text: str) -> list[EngineLayer]:
     layers = []
     for layer in document["Layers"] if isinstance(document, dict) else document:
         if isinstance(layer, str):
-            layers.append(EngineLayer(layer, "", UNKNOWN, _nodes(layer, "")))
+            layers.append(EngineLayer(layer, "", UNKNOWN, _source_nodes(layer, "")))
             continue
         name, kind = layer["Name"], layer.get("LayerType", "")
-        nodes = _nodes(_LATER_PROFILE.sub("", name), layer.get("Metadata", ""))
+        nodes = _source_nodes(_LATER_PROFILE.sub("", name), layer.get("Metadata", ""))
         layers.append(EngineLayer(name, kind, _precision(layer), nodes, _conversion(layer), _multiplies(layer)))
     return layers
 
 
 def inspect(layers: list[EngineLayer]) -> Inspection:
-    """A node can be spread over several layers. Those that multiply count, or else the first that names it.
+    """Return each node's precision, from its layers that multiply, or else from the first that names it.
 
     Each profile has layers of its own, and a node has the widest precision that any of them gives it.
     """
@@ -113,13 +113,13 @@ def inspect(layers: list[EngineLayer]) -> Inspection:
     return Inspection(precisions, [Conversion(name=name, kind=kind) for name, kind in kinds.items() if kind])
 
 
-def timed(layers: Sequence[EngineLayer], times: Mapping[str, Sequence[float]]) -> list[LayerTime]:
-    """`times` are the profiler's, whose names may have a profile's number where the inspector's have none."""
+def layer_times(layers: Sequence[EngineLayer], times: Mapping[str, Sequence[float]]) -> list[LayerTime]:
+    """Return the profiler's `times` by layer. Its names may have a profile's number where the inspector's have none."""
     named = {_LATER_PROFILE.sub("", layer.name): layer for layer in layers} | {layer.name: layer for layer in layers}
     found = []
     for name, milliseconds in times.items():
         plain = _LATER_PROFILE.sub("", name)
-        layer = named.get(name) or named.get(plain) or EngineLayer(name, "", UNKNOWN, _nodes(plain, ""))
+        layer = named.get(name) or named.get(plain) or EngineLayer(name, "", UNKNOWN, _source_nodes(plain, ""))
         nodes = [] if layer.conversion == "reformat" else list(layer.nodes)
         found.append(LayerTime(name=name, kind=layer.conversion or layer.kind, nodes=nodes, ms=median(milliseconds)))
     return found

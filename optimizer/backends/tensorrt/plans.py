@@ -32,7 +32,7 @@ _UNPINNED = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuiltPlan:
     path: Path
     # The graph that the parser read.
     parsed: Path
@@ -42,8 +42,8 @@ class Plan:
     warnings: Sequence[str] = ()
 
 
-def _unsupported(model: ir.Model, parser: Any, trt: Any) -> list[str]:
-    """Every operator that the parser has neither an importer nor a plugin for, with its nodes."""
+def _unsupported_operators(model: ir.Model, parser: Any, trt: Any) -> list[str]:
+    """Return every operator that the parser has neither an importer nor a plugin for, with its nodes."""
     registry = trt.get_plugin_registry()
     creators = getattr(registry, "all_creators", None) or getattr(registry, "plugin_creator_list", ())
     plugins = {creator.name for creator in creators}
@@ -54,35 +54,33 @@ def _unsupported(model: ir.Model, parser: Any, trt: Any) -> list[str]:
     return [f"{op_type} at {', '.join(map(str, names))}" for op_type, names in nodes.items()]
 
 
-def _advice(lowered: Lowered) -> str:
+def _qdq_advice(lowered: Lowered) -> str:
     return _FOREIGN_QDQ if precision.is_quantized(lowered.model) else ""
 
 
 def _parse(
-    lowered: Lowered, path: Path, found: TensorRtLibrary, request: BuildRequest[TensorRtOptions]
+    lowered: Lowered, path: Path, library: TensorRtLibrary, request: BuildRequest[TensorRtOptions]
 ) -> tuple[Any, Any, Any]:
-    trt, tools = found.trt, versions.polygraphy(found)
+    trt, tools = library.trt, versions.polygraphy(library)
     graph.save(lowered.model, path, single_file=True)
-    builder, network = tools.create_network(strongly_typed=found.strongly_typed)
+    builder, network = tools.create_network(strongly_typed=library.strongly_typed)
     trt.init_libnvinfer_plugins(tools.get_trt_logger(), "")
     parser = trt.OnnxParser(network, tools.get_trt_logger())
     if request.options.version_compatible or request.options.hardware_compatible:
         parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
     if not parser.parse_from_file(str(path)):
-        problems = _unsupported(lowered.model, parser, trt)
+        problems = _unsupported_operators(lowered.model, parser, trt)
         for error in map(parser.get_error, range(parser.num_errors)):
             name = error.node_name() if hasattr(error, "node_name") else f"node {error.node()}"
             if not (name and any(name in problem for problem in problems)):
                 problems.append(f"{name}: {error.desc()}")
-        listed = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems))
-        raise InputError(
-            f"{found.name} cannot build these. Replace them in the model, or give `plugins`:{listed}{_advice(lowered)}"
-        )
+        listed = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems)) + _qdq_advice(lowered)
+        raise InputError(f"{library.name} cannot build these. Replace them in the model, or give `plugins`:{listed}")
     return builder, network, parser
 
 
-def _bounded(network: Any, profiles: Sequence[Profile]) -> list[Profile]:
-    """Each profile's spans for the inputs that TensorRT needs one for."""
+def _network_profiles(network: Any, profiles: Sequence[Profile]) -> list[Profile]:
+    """Return each profile's spans for the inputs that TensorRT needs one for."""
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     shape_tensors = {tensor.name for tensor in inputs if tensor.is_shape_tensor}
     names = shape_tensors | {tensor.name for tensor in inputs if -1 in tuple(tensor.shape)}
@@ -94,15 +92,15 @@ def _bounded(network: Any, profiles: Sequence[Profile]) -> list[Profile]:
     return [{name: span for name, span in profile.items() if name in names} for profile in profiles or [{}]]
 
 
-def _config(
+def _builder_config(
     request: BuildRequest[TensorRtOptions],
     lowered: Lowered,
-    found: TensorRtLibrary,
+    library: TensorRtLibrary,
     profiles: list[Profile],
     cache: Path | None,
 ) -> Any:
-    trt = found.trt
-    tools = versions.polygraphy(found)
+    trt = library.trt
+    tools = versions.polygraphy(library)
     options = request.options
     converted = [tools.Profile() for _ in profiles]
     for profile, spans in zip(converted, profiles, strict=True):
@@ -125,16 +123,16 @@ def _config(
     )
 
 
-def command(
+def trtexec_command(
     request: BuildRequest[TensorRtOptions],
     lowered: Lowered,
-    found: TensorRtLibrary,
+    library: TensorRtLibrary,
     profiles: list[Profile],
     pinned: dict[str, str],
 ) -> str:
-    """The same build with NVIDIA's own tool."""
+    """Return the command for the same build with NVIDIA's own tool."""
     options = request.options
-    words = [found.command, f"--onnx={PARSED}", f"--saveEngine={FILE}", "--profilingVerbosity=detailed"]
+    words = [library.command, f"--onnx={PARSED}", f"--saveEngine={FILE}", "--profilingVerbosity=detailed"]
     for number, profile in enumerate(profiles):
         if len(profiles) > 1:
             words.append(f"--profile={number}")
@@ -145,8 +143,8 @@ def command(
             words.append(f"--{corner}Shapes={','.join(shapes)}")
     layers = ",".join(f"{name}:{precision}" for name, precision in pinned.items())
     switches = {
-        "--stronglyTyped": found.strongly_typed and not found.rtx,
-        "--noTF32": not options.tf32 and not found.rtx,
+        "--stronglyTyped": library.strongly_typed and not library.rtx,
+        "--noTF32": not options.tf32 and not library.rtx,
         "--sparsity=enable": options.sparsity,
         "--versionCompatible": options.version_compatible,
         "--hardwareCompatibilityLevel=ampere+": options.hardware_compatible,
@@ -160,47 +158,51 @@ def command(
     return shlex.join(words + [f"--staticPlugins={path.name}" for path in options.plugins])
 
 
-def _timing_cache(request: BuildRequest[TensorRtOptions], found: TensorRtLibrary) -> Path | None:
-    """One for each GPU and version. TensorRT for RTX times nothing as it builds."""
-    if request.hints is None or found.rtx:
+def _timing_cache_path(request: BuildRequest[TensorRtOptions], library: TensorRtLibrary) -> Path | None:
+    """Return the cache's path, one for each GPU and version. TensorRT for RTX times nothing as it builds."""
+    if request.hints is None or library.rtx:
         return None
     request.hints.mkdir(parents=True, exist_ok=True)
-    name = digests.of_value([found.name, request.target.hardware(), request.options.hardware_compatible])
+    name = digests.of_value([library.name, request.target.hardware(), request.options.hardware_compatible])
     return request.hints / f"timing-{name[:16]}.cache"
 
 
-def _serialized(lowered: Lowered, request: BuildRequest[TensorRtOptions], found: TensorRtLibrary, folder: Path) -> Plan:
-    tools = versions.polygraphy(found)
+def _build_plan(
+    lowered: Lowered, request: BuildRequest[TensorRtOptions], library: TensorRtLibrary, folder: Path
+) -> BuiltPlan:
+    tools = versions.polygraphy(library)
     from polygraphy.exception import PolygraphyException
 
-    cache = _timing_cache(request, found)
-    builder, network, parser = _parse(lowered, folder / PARSED, found, request)
-    pinned = versions.pin(network, lowered.pinned, found.trt) if lowered.pinned else {}
-    profiles = _bounded(network, request.profiles)
+    cache = _timing_cache_path(request, library)
+    builder, network, parser = _parse(lowered, folder / PARSED, library, request)
+    pinned = versions.pin(network, lowered.pinned, library.trt) if lowered.pinned else {}
+    profiles = _network_profiles(network, request.profiles)
     try:
-        config = _config(request, lowered, found, profiles, cache)(builder, network)
-        if found.rtx and not request.offline:
+        config = _builder_config(request, lowered, library, profiles, cache)(builder, network)
+        if library.rtx and not request.offline:
             # Left alone, it builds for the RTX families, and this GPU may be none of them.
             config.num_compute_capabilities = 1
-            config.set_compute_capability(found.trt.ComputeCapability.CURRENT, 0)
+            config.set_compute_capability(library.trt.ComputeCapability.CURRENT, 0)
         plan = tools.engine_bytes_from_network((builder, network, parser), config, cache and str(cache))
     except PolygraphyException as error:
-        message = f"{found.name} could not build the engine ({error}). Its own reason is in this step's log."
-        raise StepError(message + _advice(lowered)) from error
+        message = f"{library.name} could not build the engine ({error}). Its own reason is in this step's log."
+        raise StepError(message + _qdq_advice(lowered)) from error
     (folder / FILE).write_bytes(plan)
-    notes = {"trtexec": command(request, lowered, found, profiles, pinned)}
+    notes = {"trtexec": trtexec_command(request, lowered, library, profiles, pinned)}
     if cache and cache.exists():
         notes["timing_cache"] = digests.of_file(cache)
-    return Plan(folder / FILE, folder / PARSED, list(filter(None, profiles)), notes)
+    return BuiltPlan(folder / FILE, folder / PARSED, list(filter(None, profiles)), notes)
 
 
-def serialize(model: ir.Model, request: BuildRequest[TensorRtOptions], found: TensorRtLibrary, folder: Path) -> Plan:
+def serialize(
+    model: ir.Model, request: BuildRequest[TensorRtOptions], library: TensorRtLibrary, folder: Path
+) -> BuiltPlan:
     """Build `model`, in place of the request's, into `folder`."""
-    lowered = versions.lower(model, found)
+    lowered = versions.lower(model, library)
     try:
-        return _serialized(lowered, request, found, folder)
+        return _build_plan(lowered, request, library, folder)
     except StepError:
         if not (lowered.pinned and precision.is_quantized(model)):
             raise
     # TensorRT 8.6 fails an assertion when it has to obey precisions in some Q/DQ models, such as one that takes uint8.
-    return replace(_serialized(replace(lowered, pinned={}), request, found, folder), warnings=[_UNPINNED])
+    return replace(_build_plan(replace(lowered, pinned={}), request, library, folder), warnings=[_UNPINNED])

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 _WEAK_OPSET = 17
 
 
-def polygraphy(found: TensorRtLibrary) -> Any:
-    """Polygraphy's TensorRT backend, which settles on one of the two libraries when it is first imported."""
-    wanted = "1" if found.rtx else "0"
+def polygraphy(library: TensorRtLibrary) -> Any:
+    """Import Polygraphy's TensorRT backend, which settles on one of the two libraries at its first import."""
+    wanted = "1" if library.rtx else "0"
     if "polygraphy" in sys.modules and os.environ.get("POLYGRAPHY_USE_TENSORRT_RTX", "0") != wanted:
         raise SetupError("one process cannot build with both TensorRT and TensorRT for RTX.")
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = wanted
@@ -39,8 +39,8 @@ class Lowered:
     pinned: Mapping[str, str] = field(default_factory=dict)
 
 
-def lower(model: ir.Model, found: TensorRtLibrary) -> Lowered:
-    return Lowered(model) if found.strongly_typed else lower_weakly(model)
+def lower(model: ir.Model, library: TensorRtLibrary) -> Lowered:
+    return Lowered(model) if library.strongly_typed else lower_weakly(model)
 
 
 def lower_weakly(model: ir.Model) -> Lowered:
@@ -75,7 +75,7 @@ def lower_weakly(model: ir.Model) -> Lowered:
 
 
 def _float_attention(model: ir.Model) -> set[str]:
-    """The products of two activations that are not in INT8, and the model's inner Softmax nodes if it has any such."""
+    """Return the products of two activations that are not in INT8, and if there are any, the inner Softmax nodes."""
     from calibration.graphs.graph import name_of, producer_of
     from calibration.quantize.placement import multiplies_activations
 

@@ -1,4 +1,4 @@
-"""Walks an ONNX graph for LiteRT: which layout each tensor has, and which Q/DQ pairs fold into integer operators."""
+"""The state of a conversion to LiteRT: each tensor's layout, and the Q/DQ pairs that fold into integer operators."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from calibration.graphs.graph import (
     producer_of,
     sole_consumer,
 )
-from optimizer.backends.litert.flatbuffer import TO_LAST, WEIGHT, Grid, Tensor, Writer
+from optimizer.backends.litert.flatbuffer import TO_NHWC, WEIGHT_SUFFIX, FlatbufferWriter, LiteTensor, QuantParams
 
-_FUSED: dict[tuple[float, float], int] = {(0, np.inf): 1, (-1, 1): 2, (0, 6): 3}
+_FUSED_ACTIVATIONS: dict[tuple[float, float], int] = {(0, np.inf): 1, (-1, 1): 2, (0, 6): 3}
 
 
 class Unsupported(Exception):
@@ -33,16 +33,16 @@ def shape_of(value: ir.Value) -> list[int]:
     return [size if isinstance(size, int) else -1 for size in value.shape]
 
 
-def grid_of(node: ir.Node) -> Grid:
-    """Of a Q or DQ node. LiteRT's activations are signed, so an unsigned zero point moves down."""
+def quant_params(node: ir.Node) -> QuantParams:
+    """Return a Q or DQ node's scale and zero point. LiteRT's activations are signed, so an unsigned one moves down."""
     scale, zero = constant(node.inputs[1]), constant(operand(node, 2))
     if scale is None or scale.size > 1 or zero is None or zero.dtype.itemsize > 1:
         raise Unsupported("without one constant 8-bit grid")
     return float(scale.item()), int(zero.item()) - (128 if zero.dtype == np.uint8 else 0)
 
 
-def fixed(value: ir.Value | None) -> Array | None:
-    """A constant's values, dequantised if they are stored as integers."""
+def float_constant(value: ir.Value | None) -> Array | None:
+    """Return a constant's values, dequantised if they are stored as integers."""
     node = producer_of(value, "DequantizeLinear")
     if node is None or (integers := constant(node.inputs[0])) is None:
         return constant(value)
@@ -61,30 +61,30 @@ def clip_bounds(node: ir.Node) -> tuple[float, float]:
     return float(bounds[0].item()), float(bounds[1].item())
 
 
-class Walk:
-    def __init__(self, model: ir.Model, halved: set[str]) -> None:
-        self.file, self._halved = Writer(), halved
+class Converter:
+    def __init__(self, model: ir.Model, fp16_nodes: set[str]) -> None:
+        self.file, self._fp16_nodes = FlatbufferWriter(), fp16_nodes
         self.tensors = {value: self.file.tensor(name_of(value), shape_of(value)) for value in model.graph.inputs}
 
-    def source(self, node: ir.Node, index: int = 0) -> Tensor:
+    def source(self, node: ir.Node, index: int = 0) -> LiteTensor:
         if (value := data_input(node, index)) not in self.tensors:
-            raise Unsupported("on a constant" if fixed(value) is not None else "")
+            raise Unsupported("on a constant" if float_constant(value) is not None else "")
         return self.tensors[value]
 
-    def read(self, node: ir.Node, index: int = 0, *, last: bool | None = None, integer: bool = False) -> Tensor:
+    def read(self, node: ir.Node, index: int = 0, *, nhwc: bool | None = None, integer: bool = False) -> LiteTensor:
         tensor = self.source(node, index)
-        if last and len(tensor.shape) != 4:
+        if nhwc and len(tensor.shape) != 4:
             raise Unsupported("in other than two dimensions")
-        return self.file.form(tensor, tensor.last if last is None else last, tensor.grid if integer else None)
+        return self.file.convert(tensor, tensor.nhwc if nhwc is None else nhwc, tensor.grid if integer else None)
 
-    def operand(self, array: Array, like: Tensor) -> int:
-        """A constant that broadcasts against `like`."""
-        spread = array.reshape([1] * (4 - array.ndim) + list(array.shape)).transpose(TO_LAST) if like.last else array
+    def operand(self, array: Array, like: LiteTensor) -> int:
+        """Add a constant that broadcasts against `like`, and return its index."""
+        spread = array.reshape([1] * (4 - array.ndim) + list(array.shape)).transpose(TO_NHWC) if like.nhwc else array
         return self.file.constant(spread.astype(np.float32))
 
     def weights(self, node: ir.Node, order: Sequence[int], axis: int, *, integer: bool) -> tuple[int, Array | None]:
-        """The node's weights with their axes in `order`, and their scales along the new `axis` if they are INT8."""
-        weights = fixed(node.inputs[1])
+        """Add the node's weights, with axes in `order`. Return their index, and any INT8 scales on the new `axis`."""
+        weights = float_constant(node.inputs[1])
         stored = producer_of(node.inputs[1], "DequantizeLinear")
         name = name_of(node)
         if weights is None or weights.ndim != len(order):
@@ -93,25 +93,31 @@ class Walk:
             integers, zero = constant(stored.inputs[0]), constant(operand(stored, 2))
             if integers is not None and integers.dtype == np.int8 and (zero is None or not zero.any()):
                 scales = np.broadcast_to(scales, weights.shape[order[axis]])
-                return self.file.constant(integers.transpose(order), name + WEIGHT, scales, axis), scales
-        narrow = np.float16 if name in self._halved else np.float32
-        return self.file.constant(weights.transpose(order).astype(narrow), name + WEIGHT), None
+                return self.file.constant(integers.transpose(order), name + WEIGHT_SUFFIX, scales, axis), scales
+        narrow = np.float16 if name in self._fp16_nodes else np.float32
+        return self.file.constant(weights.transpose(order).astype(narrow), name + WEIGHT_SUFFIX), None
 
-    def ending(self, node: ir.Node, *, activation: bool = True) -> tuple[list[ir.Value], int, Grid | None]:
-        """The values that the node can write by itself, the activation that it then fuses, and their grid if any."""
+    def fused_outputs(
+        self, node: ir.Node, *, activation: bool = True
+    ) -> tuple[list[ir.Value], int, QuantParams | None]:
+        """Return the values that the node can write by itself, the activation that it fuses, and their grid if any."""
         values, fused = [node.outputs[0]], 0
-        if activation and (following := sole_consumer(values[0], "Relu", "Clip")) and clip_bounds(following) in _FUSED:
-            values, fused = [*values, following.outputs[0]], _FUSED[clip_bounds(following)]
+        if (
+            activation
+            and (following := sole_consumer(values[0], "Relu", "Clip"))
+            and clip_bounds(following) in _FUSED_ACTIVATIONS
+        ):
+            values, fused = [*values, following.outputs[0]], _FUSED_ACTIVATIONS[clip_bounds(following)]
         quantize = sole_consumer(values[-1], "QuantizeLinear")
-        return values, fused, grid_of(quantize) if quantize else None
+        return values, fused, quant_params(quantize) if quantize else None
 
-    def write(self, values: Sequence[ir.Value], last: bool, grid: Grid | None = None) -> int:
-        result = self.file.tensor(name_of(values[-1]), shape_of(values[-1]), last, grid)
+    def write(self, values: Sequence[ir.Value], nhwc: bool, grid: QuantParams | None = None) -> int:
+        result = self.file.tensor(name_of(values[-1]), shape_of(values[-1]), nhwc, grid)
         self.tensors.update(dict.fromkeys(values, result))
         return result.index
 
-    def step(self, name: str, inputs: Sequence[int], like: Tensor, options: str = "", **values: Any) -> Tensor:
-        """One of several operators that stand for a node, with a result in the form of `like`."""
-        result = self.file.tensor(name.lower(), like.shape, like.last, like.grid)
+    def emit(self, name: str, inputs: Sequence[int], like: LiteTensor, options: str = "", **values: Any) -> LiteTensor:
+        """Add one of several operators that stand for a node, and return its result, in the form of `like`."""
+        result = self.file.tensor(name.lower(), like.shape, like.nhwc, like.grid)
         self.file.operator(name, inputs, result.index, options, **values)
         return result
