@@ -7,7 +7,7 @@ from passes import build
 
 
 def run(options: build.BuildEntry, context: Context[build.BuildFacts]) -> None:
-    build.make(options, context, "fp32", "baseline")
+    build.build_engine(options, context, "fp32", "baseline")
 
 
 PASS = Pass(

@@ -21,16 +21,6 @@ from optimizer.runtime.engines import Runner, cuda
 from optimizer.runtime.errors import InputError
 from optimizer.runtime.tensors import Feed
 
-_THRESHOLDS = (
-    "min_speedup",
-    "max_latency_ms",
-    "max_p99_ms",
-    "min_throughput",
-    "max_memory_mb",
-    "max_first_token_ms",
-    "min_tokens_per_second",
-)
-
 
 class BenchmarkOptions(Options):
     min_speedup: PositiveFloat | None = None
@@ -61,7 +51,7 @@ class BenchmarkOptions(Options):
     """The data set whose first batch is timed."""
 
     @model_validator(mode="after")
-    def _comparable(self) -> BenchmarkOptions:
+    def _check_baseline(self) -> BenchmarkOptions:
         if self.min_speedup and not self.baseline:
             raise ValueError("`min_speedup` needs the baseline. Remove `baseline: false`.")
         return self
@@ -76,7 +66,7 @@ def prepare(options: BenchmarkOptions, setting: Setting) -> Uses:
     return replace(setting.engine_uses(validation=options.data), implied=implied, alone=True)
 
 
-def _memory(gpu: bool) -> int:
+def _memory_in_use(gpu: bool) -> int:
     import psutil
 
     if gpu:
@@ -86,8 +76,8 @@ def _memory(gpu: bool) -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def _times(timers: Sequence[timing.Timer], batch: int, options: BenchmarkOptions) -> Times:
-    """The first timer is the engine's, and a second the FP32 model's."""
+def _time_engines(timers: Sequence[timing.Timer], batch: int, options: BenchmarkOptions) -> Times:
+    """Return the times of the first timer, which is the engine's, against those of a second, the FP32 model's."""
     samples = timing.take_turns(timers, seconds=options.seconds, warmup=options.warmup)
     own, *baseline = (timing.summarize(seconds, batch) for seconds in samples)
     if baseline:
@@ -99,19 +89,17 @@ def _times(timers: Sequence[timing.Timer], batch: int, options: BenchmarkOptions
 def _measure(engines: Sequence[tuple[BuiltEngine, Runner]], feed: Feed, options: BenchmarkOptions) -> Measurement:
     batch = batch_size(feed)
     on_device = [timer for engine, runner in engines if (timer := engine.device_timer(runner, feed))]
-    measured = Measurement(
-        batch=batch,
-        shapes={name: list(array.shape) for name, array in feed.items()},
-        end_to_end=_times([timing.wall_clock(e.timed_call(runner, feed)) for e, runner in engines], batch, options),
-    )
+    end_to_end = [timing.wall_clock(engine.timed_call(runner, feed)) for engine, runner in engines]
+    shapes = {name: list(array.shape) for name, array in feed.items()}
+    measured = Measurement(batch=batch, shapes=shapes, end_to_end=_time_engines(end_to_end, batch, options))
     if on_device:
-        measured.device = _times(on_device, batch, options)
+        measured.device = _time_engines(on_device, batch, options)
         measured.counts_copies = options.timing == "end-to-end"
     measured.speedup = measured.times.speedup
     engine, runner = engines[0]
     if engine.description.generation:
         first, whole = (engine.timed_call(runner, feed, tokens) for tokens in (1, TIMED_TOKENS))
-        measured.first_token_ms = _times([timing.wall_clock(first)], batch, options).p50_ms
+        measured.first_token_ms = _time_engines([timing.wall_clock(first)], batch, options).p50_ms
         rest = max(measured.times.p50_ms - measured.first_token_ms, 1e-6)
         measured.tokens_per_second = 1000 * batch * (cast(int, whole()) - cast(int, first())) / rest
     return measured
@@ -129,10 +117,10 @@ def run(options: BenchmarkOptions, context: Context) -> None:
     if gpu:
         cuda.use(engine.target.index or 0)
     with ExitStack() as stack:
-        before = _memory(gpu)
+        before = _memory_in_use(gpu)
         runners = [(engine, stack.enter_context(closing(engine.load())))]
         engine.timed_call(runners[0][1], main)()
-        memory = max(_memory(gpu) - before, 0) / 1e6
+        memory = max(_memory_in_use(gpu) - before, 0) / 1e6
         if "baseline" in context.inputs:
             baseline = context.inputs["baseline"].engine
             runners.append((baseline, stack.enter_context(closing(baseline.load()))))
@@ -141,7 +129,7 @@ def run(options: BenchmarkOptions, context: Context) -> None:
     context.describe("gate", **Benchmark(**measured.to_json(), memory_mb=memory, sweep=sweep).to_json())
 
 
-def _against_fp32(found: Benchmark, artifacts: Mapping[str, Artifact]) -> list[str]:
+def _fp32_caveats(found: Benchmark, artifacts: Mapping[str, Artifact]) -> list[str]:
     engine = artifacts["engine"].engine.description
     if found.speedup is None or (engine.asked == FP32.name and not engine.pruned):
         return []
@@ -155,27 +143,23 @@ def _against_fp32(found: Benchmark, artifacts: Mapping[str, Artifact]) -> list[s
 
 def judge(options: BenchmarkOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     found = Benchmark.model_validate(artifacts["gate"].meta)
+    measured = {
+        "min_speedup": found.speedup,
+        "max_latency_ms": found.times.p50_ms,
+        "max_p99_ms": found.times.p99_ms,
+        "min_throughput": found.times.throughput,
+        "max_memory_mb": found.memory_mb,
+        "max_first_token_ms": found.first_token_ms,
+        "min_tokens_per_second": found.tokens_per_second,
+    }
     gates = []
-    if options.min_speedup:
-        assert found.speedup is not None
-        gates.append(Gate.limit("speedup", found.speedup, "min", options.min_speedup, "min_speedup"))
-    if options.max_latency_ms:
-        gates.append(Gate.limit("latency_ms", found.times.p50_ms, "max", options.max_latency_ms, "max_latency_ms"))
-    if options.max_p99_ms:
-        gates.append(Gate.limit("p99_ms", found.times.p99_ms, "max", options.max_p99_ms, "max_p99_ms"))
-    if options.min_throughput:
-        gates.append(Gate.limit("throughput", found.times.throughput, "min", options.min_throughput, "min_throughput"))
-    if options.max_memory_mb:
-        gates.append(Gate.limit("memory_mb", found.memory_mb, "max", options.max_memory_mb, "max_memory_mb"))
-    for option, name, value in (
-        ("max_first_token_ms", "first_token_ms", found.first_token_ms),
-        ("min_tokens_per_second", "tokens_per_second", found.tokens_per_second),
-    ):
+    for option, value in measured.items():
         if limit := getattr(options, option):
             if value is None:
                 raise InputError(f"`{option}` is for a model that generates. Remove it.")
-            gates.append(Gate.limit(name, value, "max" if option.startswith("max") else "min", limit, option))
-    return Verdict(gates, {"benchmark": found.to_json()}, _against_fp32(found, artifacts))
+            bound, _, name = option.partition("_")
+            gates.append(Gate.limit(name, value, "max" if bound == "max" else "min", limit, option))
+    return Verdict(gates, {"benchmark": found.to_json()}, _fp32_caveats(found, artifacts))
 
 
 PASS = Pass(
@@ -185,5 +169,5 @@ PASS = Pass(
     gives=("gate",),
     prepare=prepare,
     judge=judge,
-    unkeyed=("data", *_THRESHOLDS),
+    unkeyed=("data", *(name for name in BenchmarkOptions.model_fields if name.startswith(("min_", "max_")))),
 )

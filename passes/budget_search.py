@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
-from optimizer.api import Context, ModelDescription, Options, Setting, Share, Traits, Uses
+from optimizer.api import Context, ModelDescription, Options, Pass, Setting, Share, Traits, Uses
 from optimizer.core.options import AnyCase
 from optimizer.core.options.usercode import Function, named_in, uncached
 from optimizer.evaluation.metrics import Metrics
 from optimizer.pipeline import devices
 from optimizer.runtime.errors import InputError
 from passes.calibrate import CalibrateOptions
+from passes.fp16 import check_patterns
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -41,6 +42,9 @@ class SearchOptions(Options):
         return self.budget is not None or self.within is not None
 
 
+OwnOptions = TypeVar("OwnOptions", bound=SearchOptions)
+
+
 @dataclass(frozen=True)
 class SearchFacts:
     # A key of `SCHEMES`.
@@ -58,21 +62,21 @@ def statistics_data(setting: Setting) -> str:
     return options.data if isinstance(options := setting.upstream.get("statistics"), CalibrateOptions) else ""
 
 
-def calibration_data(setting: Setting) -> str | None:
-    """The data set that the statistics are of, unless that is random."""
+def real_calibration_data(setting: Setting) -> str | None:
+    """Return the name of the data set that `calibrate` reads, unless that is random."""
     name = statistics_data(setting)
     return name if name in setting.data and not setting.data[name].synthetic else None
 
 
 def prepare(options: SearchOptions, setting: Setting, *, checks: bool = False) -> Uses:
-    """Without a budget, a step that `checks` itself gets the calibration data as "check"."""
+    """Return what the search uses. Without a budget, a step that `checks` itself gets calibration data as "check"."""
     if setting.target and not setting.target.definition.reads_onnx:
         raise InputError(
             f"{setting.target.backend} has no INT8, FP8 or INT4. Use `fp16`, or give this entry another `target`."
         )
     scheme = setting.target.definition.scheme if setting.target else "cpu"
     if not options.searches:
-        name = calibration_data(setting) if checks else None
+        name = real_calibration_data(setting) if checks else None
         return Uses(
             data={"check": name} if name else {}, tools=["onnxruntime"] if name else [], facts=SearchFacts(scheme)
         )
@@ -98,29 +102,35 @@ def check(options: SearchOptions, model: Mapping[str, Any], data: object) -> Non
         options.budget.check_outputs(ModelDescription.model_validate(model).output_names)
 
 
-def spared(
-    options: SearchOptions, lowering: Lowering, context: Context[SearchFacts], how: str, most: float = 1
+def search_for_budget(
+    options: SearchOptions, lowering: Lowering, context: Context[SearchFacts], how: str, max_share: float = 1
 ) -> list[str] | None:
-    """The layers to spare for the budget, with `most` of the compute. None if it is missed."""
+    """Return the layers to spare for the budget, within `max_share` of the compute, or None if it is missed."""
     from optimizer.evaluation.margins import Budget
     from optimizer.pipeline import search
 
     context.reusable = not uncached(options)
     budget = Budget(options.budget, options.within, options.postprocess, lenient=options.margin == "lenient")
     return search.meet_budget(
-        lowering, budget, context, device=context.facts.device, seconds=options.time_limit, max_float=most, spared=how
+        lowering,
+        budget,
+        context,
+        device=context.facts.device,
+        seconds=options.time_limit,
+        max_float=max_share,
+        spared=how,
     )
 
 
-def left_in_float(
-    options: SearchOptions, lowering: Lowering, context: Context[SearchFacts], most: float
+def choose_float_layers(
+    options: SearchOptions, lowering: Lowering, context: Context[SearchFacts], max_share: float
 ) -> dict[str, str] | None:
-    """The layers that the budget, or else the step's own check, spares, with why. None if the budget is missed."""
+    """Return the layers that the budget, or else the check, leaves in float, with why. None for a missed budget."""
     from optimizer.pipeline import search
 
     if not options.searches:
         return search.check(lowering, context, context.facts.device) if "check" in context.data else {}
-    found = spared(options, lowering, context, "moved to float", most)
+    found = search_for_budget(options, lowering, context, "moved to float", max_share)
     return None if found is None else dict.fromkeys(found, "left in float to meet the budget")
 
 
@@ -129,8 +139,8 @@ def require_graph(context: Context[Any]) -> None:
         raise InputError(f"this works on the ONNX graph, and there is none: {why}.")
 
 
-def float_model(context: Context[Any]) -> ir.Model:
-    """The step's model in FP32. One that is quantised already is refused."""
+def load_float_model(context: Context[Any], exclude: Iterable[str]) -> ir.Model:
+    """Return the step's model in FP32. Refuse one that is quantised, or `exclude` patterns that match nothing."""
     from calibration.graphs import precision
     from calibration.rewrites import widen
 
@@ -138,4 +148,26 @@ def float_model(context: Context[Any]) -> ir.Model:
     model = widen.in_fp32(context.load_model())
     if precision.is_quantized(model):
         raise InputError("the model is quantised already. Start from the FP32 model, or remove this entry.")
+    check_patterns(model, "exclude", exclude)
     return model
+
+
+def search_pass(
+    options: type[OwnOptions],
+    run: Callable[[OwnOptions, Context[SearchFacts]], None],
+    prepare: Callable[[OwnOptions, Setting], Uses],
+) -> Pass[OwnOptions]:
+    """Return the `Pass` of a quantiser, which makes a model for each target from the model and its statistics."""
+    return Pass(
+        options,
+        run,
+        takes=("model", "statistics"),
+        gives=("model",),
+        tools=("onnx", "onnx-ir", "numpy"),
+        per_target=True,
+        prepare=prepare,
+        traits=traits,
+        check=check,
+        unkeyed=("data",),
+        keeps_statistics=True,
+    )

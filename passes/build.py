@@ -12,15 +12,7 @@ from pydantic import Field
 
 from calibration.precisions import FP16, lowest
 from optimizer.api import PROGRAM, Context, Implied, Pass, Setting, Uses
-from optimizer.backends import (
-    BuildOptions,
-    BuildRequest,
-    Built,
-    Inspection,
-    builder_of,
-    inspect_engine,
-    layers,
-)
+from optimizer.backends import BuildOptions, BuildRequest, Built, Inspection, builder_of, inspect_engine, layers
 from optimizer.backends.description import EngineDescription
 from optimizer.backends.engine import BuiltEngine, runtime_files
 from optimizer.core.options import AnyCase
@@ -35,7 +27,7 @@ from optimizer.runtime.engines import STAGES, all_backends
 from optimizer.runtime.errors import InputError, SetupError
 from optimizer.runtime.profiles import CORNERS, Profile
 from optimizer.runtime.tensors import Feed, Signature
-from passes.export import COMPANIONS
+from passes.export import TOKENIZER_FOLDER
 from passes.fold import Fold
 
 if TYPE_CHECKING:
@@ -82,17 +74,12 @@ def prepare(options: BuildEntry, setting: Setting) -> Uses:
     deferred = options.validation == "deferred" and runtime.gpu
     offline = deferred and runtime.offline_tools is not None
     tuning = setting.tuning_data if runtime.tunes and options.tune and not deferred else None
+    ties_to_first = runtime.gpu and bool({"triton", "oci"} & setting.formats)
     return Uses(
         data={"tuning": tuning} if tuning else {},
         tools=(runtime.offline_tools or ()) if offline else runtime.tools,
         device=None if offline else target.hardware(),
-        facts=BuildFacts(
-            target.backend,
-            target.gpu,
-            target.device,
-            offline,
-            runtime.gpu and bool({"triton", "oci"} & setting.formats),
-        ),
+        facts=BuildFacts(target.backend, target.gpu, target.device, offline, ties_to_first),
         implied={"profiles": Implied("shapes")} if runtime.gpu and "profiles" not in setting.upstream else {},
         # A GPU build picks kernels by timing them.
         alone=runtime.gpu,
@@ -101,7 +88,7 @@ def prepare(options: BuildEntry, setting: Setting) -> Uses:
     )
 
 
-def _samples(context: Context[BuildFacts], inputs: Signature, target: Target) -> list[Feed]:
+def _tuning_feeds(context: Context[BuildFacts], inputs: Signature, target: Target) -> list[Feed]:
     data = context.data.get("tuning") or Random(random=RandomOptions())
     if data.synthetic and not target.definition.tunes_on_noise:
         return []
@@ -119,8 +106,8 @@ def _is_batched(model: ir.Model, interface: Interface) -> bool:
     )
 
 
-def _profiles_of_shapes(request: BuildRequest[Any]) -> list[Profile]:
-    """The profiles without bounds on an integer input that gives no size, such as a timestep."""
+def _shape_profiles(request: BuildRequest[Any]) -> list[Profile]:
+    """Return the profiles without bounds on an integer input that gives no size, such as a timestep."""
     from calibration.graphs.shape_inputs import shape_inputs
 
     sizes = shape_inputs(request.model)
@@ -129,14 +116,12 @@ def _profiles_of_shapes(request: BuildRequest[Any]) -> list[Profile]:
 
 
 def _build_graph(request: BuildRequest[Any], interface: Interface, asked: str) -> tuple[EngineDescription, Built]:
-    """One graph's engine, with no layers in its description yet, and what the backend returned."""
+    """Build one graph. Return its description, with no layers yet, and what the backend returned."""
     target, model, folder = request.target, request.model, request.folder
     # Read before the backend has the model, since it may change it.
-    batched, dynamic = (
-        _is_batched(model, interface),
-        any(node.op_type == "DynamicQuantizeLinear" for node in model.graph),
-    )
-    profiles = _profiles_of_shapes(request)
+    batched = _is_batched(model, interface)
+    dynamic = any(node.op_type == "DynamicQuantizeLinear" for node in model.graph)
+    profiles = _shape_profiles(request)
     folder.mkdir(exist_ok=True)
     built = builder_of(target.definition).build(request)
     settings = built.settings.to_json()
@@ -163,7 +148,7 @@ def _build_graph(request: BuildRequest[Any], interface: Interface, asked: str) -
 
 
 def _stage_profile(whole: Profile, interface: Interface, ports: Signature) -> Profile:
-    """What one graph hands to the next has axes of the same names as the model's inputs."""
+    """Return a stage's profile. What one stage hands the next has axes of the same names as the model's inputs."""
     spans = {
         size: {corner: whole[tensor.name][corner][axis] for corner in CORNERS}
         for tensor in interface.inputs
@@ -182,7 +167,7 @@ def _stage_profile(whole: Profile, interface: Interface, ports: Signature) -> Pr
 
 
 def _build_stages(request: BuildRequest[Any], interface: Interface, asked: str) -> tuple[EngineDescription, Built]:
-    """The encoder in a folder of its own, so that it runs once for a text and not for each token."""
+    """Build the encoder in a folder of its own, so that it runs once for a text and not for each token."""
     from calibration.graphs import stages
 
     once = [tensor.name for tensor in generation.prompt_inputs(interface.inputs)]
@@ -208,7 +193,7 @@ def _require_buildable(model: ModelDescription, target: Target, *, folded: bool)
         raise InputError(f"`{name}` changes the ONNX graph, which {target.backend} does not read. Remove one of them.")
 
 
-def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind: str) -> None:
+def build_engine(options: BuildOptions, context: Context[BuildFacts], source: str, kind: str) -> None:
     """Build the input `source` into the output `kind`."""
     from calibration.graphs import precision
 
@@ -225,11 +210,8 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
     if generating := given.model.generation:
         interface.generation = generating
     profiles = context.profiles
-    samples = (
-        _samples(context, interface.signature, target)
-        if target.definition.tunes and not (offline or generating)
-        else []
-    )
+    tunes = target.definition.tunes and not (offline or generating)
+    samples = _tuning_feeds(context, interface.signature, target) if tunes else []
     if "fold" in context.inputs:
         fold = Fold.model_validate(context.inputs["fold"].meta)
         model, interface = fold.apply(model, interface, gpu=target.definition.gpu)
@@ -257,9 +239,8 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
     if given.model.pruned:
         description.pruned = given.model.pruned
     description.bytes = sum(path.stat().st_size for path in runtime_files(folder))
-    table = layers.as_built(
-        asked_layers, Inspection() if offline else inspect_engine(BuiltEngine.at(folder, description.to_json()))
-    )
+    inspection = Inspection() if offline else inspect_engine(BuiltEngine.at(folder, description.to_json()))
+    table = layers.as_built(asked_layers, inspection)
     description = description.model_copy(update=dict(table, caveats=[] if offline else layers.caveats(table)))
     context.describe(kind, **description.to_json())
     context.notes |= built.notes
@@ -267,13 +248,13 @@ def make(options: BuildOptions, context: Context[BuildFacts], source: str, kind:
     attached = digests.files_in(given.folder / "attachments")
     if generating and not staged and description.file.endswith(".onnx"):
         genai.write_config(folder, description)
-        attached += digests.files_in(context.inputs["original"].folder / COMPANIONS)
+        attached += digests.files_in(context.inputs["original"].folder / TOKENIZER_FOLDER)
     for path in attached:
         shutil.copyfile(path, folder / path.name)
 
 
 def run(options: BuildEntry, context: Context[BuildFacts]) -> None:
-    make(options, context, "model", "engine")
+    build_engine(options, context, "model", "engine")
     if options.validation == "deferred" and context.target and not context.target.definition.gpu:
         context.warnings.append("`validate: deferred` is for GPUs, so this engine is validated here")
 

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from optimizer.api import Artifact, Context, Options, Pass, Setting, Uses
 from optimizer.core.storage.records import Record
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 STATISTICS = "statistics.npz"
 # Enough to notice a gate that reads the same samples, and few enough that memory stays flat.
-_REMEMBERED = 4096
+_MAX_FINGERPRINTS = 4096
 
 
 class CalibrateOptions(Options):
@@ -47,14 +47,21 @@ class StatisticsDescription(Record):
     fingerprints: list[str]
 
 
+def load_statistics(context: Context[Any]) -> Statistics:
+    """Return what `calibrate` measured, for a step that takes "statistics"."""
+    from calibration.statistics import Statistics
+
+    return Statistics.load(context.inputs["statistics"].folder / STATISTICS)
+
+
 def prepare(options: CalibrateOptions, setting: Setting) -> Uses:
     device = devices.resolve(options.device, setting)
     data = {"calibration": setting.data_set(options.data)}
     return Uses(data=data, device=device.name, facts=CalibrateFacts(device.kind), require=device.require)
 
 
-def _halves(batch: Batch, inputs: Signature) -> list[Batch]:
-    """Equalisation is fitted to some batches and tested on others, so one batch alone will not do."""
+def _split_in_two(batch: Batch, inputs: Signature) -> list[Batch]:
+    """Return the batch as two if it can be split, since equalisation is fitted to some and tested on others."""
     size = batch_size(batch.feed)
     free = all(t.shape and isinstance(t.shape[0], str) and len(batch.feed[t.name]) == size for t in inputs)
     if not free or size <= 1:
@@ -62,8 +69,8 @@ def _halves(batch: Batch, inputs: Signature) -> list[Batch]:
     return [Batch({name: array[part::2].copy() for name, array in batch.feed.items()}) for part in (0, 1)]
 
 
-def _computation(model: ir.Model) -> str:
-    """A digest of the nodes and the weights. Metadata and declared shapes, which change no tensor, are left out."""
+def _graph_digest(model: ir.Model) -> str:
+    """Return a digest of the nodes and weights, without metadata and declared shapes, which change no tensor."""
     import onnx_ir as ir
 
     digest = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
@@ -77,14 +84,14 @@ def _computation(model: ir.Model) -> str:
     return digest.hexdigest()
 
 
-def _keep_earlier(context: Context[CalibrateFacts]) -> bool:
+def _reuse_earlier(context: Context[CalibrateFacts]) -> bool:
     """Give the earlier statistics if they fit the model, and return whether they do.
 
     Planning repeats the step, with these inputs, where a pass stands between it and the one that reads its statistics.
     """
     if "earlier_statistics" not in context.inputs:
         return False
-    if _computation(context.load_model("earlier_model")) == _computation(context.load_model()):
+    if _graph_digest(context.load_model("earlier_model")) == _graph_digest(context.load_model()):
         context.unchanged["statistics"] = "earlier_statistics"
         return True
     context.warnings.append(
@@ -95,13 +102,13 @@ def _keep_earlier(context: Context[CalibrateFacts]) -> bool:
 
 
 def run(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
-    if _keep_earlier(context):
+    if _reuse_earlier(context):
         return
     if context.inputs["model"].model.opaque:
         from calibration.statistics import Statistics
 
         # A program's tensors cannot be observed, and its compiler reads none.
-        _give(Statistics(), context, StatisticsDescription(random=False, fingerprints=[]))
+        _give_statistics(Statistics(), context, StatisticsDescription(random=False, fingerprints=[]))
         return
     devices.start_in_background(context.facts.device)
     from calibration import half
@@ -118,30 +125,32 @@ def run(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
     def batches() -> Iterator[Feed]:
         stream = data.batches(inputs)
         first = list(islice(stream, 2))
-        for batch in chain(first if len(first) > 1 else _halves(first[0], inputs), stream):
-            if len(fingerprints) < _REMEMBERED:
+        for batch in chain(first if len(first) > 1 else _split_in_two(first[0], inputs), stream):
+            if len(fingerprints) < _MAX_FINGERPRINTS:
                 fingerprints.extend(batch.fingerprints())
             yield batch.feed
 
     needs = int8.needs(model) | half.needs(model)
     seen = context.inputs["model"].model.calibration_feeds(batches(), lambda: Session(model, context.facts.device))
     statistics = collect(model, needs, seen, context.facts.device, context.shard)
-    _give(statistics, context, StatisticsDescription(random=data.synthetic, fingerprints=fingerprints))
+    _give_statistics(statistics, context, StatisticsDescription(random=data.synthetic, fingerprints=fingerprints))
 
 
 def merge(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
     from calibration.statistics import Statistics
 
-    if _keep_earlier(context):
+    if _reuse_earlier(context):
         return
     statistics = Statistics()
     for part in context.parts:
         statistics.merge(Statistics.load(part / "statistics" / STATISTICS))
-    _give(statistics, context, StatisticsDescription(**Artifact(context.parts[0] / "statistics", "").meta))
+    _give_statistics(statistics, context, StatisticsDescription(**Artifact(context.parts[0] / "statistics", "").meta))
     context.notes["shards"] = len(context.parts)
 
 
-def _give(statistics: Statistics, context: Context[CalibrateFacts], description: StatisticsDescription) -> None:
+def _give_statistics(
+    statistics: Statistics, context: Context[CalibrateFacts], description: StatisticsDescription
+) -> None:
     statistics.save(context.output("statistics") / STATISTICS, partial=context.shard[1] > 1)
     context.describe("statistics", **description.to_json())
     context.notes |= {"samples": statistics.samples, "tensors": len(statistics.ranges)}

@@ -20,26 +20,26 @@ from optimizer.runtime import generation
 from optimizer.runtime.errors import InputError
 from optimizer.runtime.tensors import Signature, tensors_from_json
 
-_FOR_ANY_SOURCE = {"tolerance", "files", "pooling"}
-_FOR_MODULES = {"inputs", "outputs", "dynamic_axes", "opset"}
+_COMMON_OPTIONS = {"tolerance", "files", "pooling"}
+_MODULE_OPTIONS = {"inputs", "outputs", "dynamic_axes", "opset"}
 # What each framework's models are called, and the other options that it reads.
-_OBEYED = {
+_FRAMEWORK_OPTIONS = {
     "onnx_file": ("a model that is ONNX already", {"inputs", "file"}),
     "paddle": ("a Paddle model", {"inputs", "python"}),
     "tensorflow": ("a TensorFlow model", {"inputs", "opset"}),
     "pytorch": ("a `.pt2` program", {"outputs", "opset"}),
-    "torchscript": ("a TorchScript file", _FOR_MODULES),
-    "torch_code": ("`net.py:build`", {*_FOR_MODULES, "args", "weights", "cache"}),
-    "timm_hub": ("a timm model", {*_FOR_MODULES, "args"}),
-    "huggingface": ("a Transformers model", {*_FOR_MODULES, "args", "architecture"}),
+    "torchscript": ("a TorchScript file", _MODULE_OPTIONS),
+    "torch_code": ("`net.py:build`", {*_MODULE_OPTIONS, "args", "weights", "cache"}),
+    "timm_hub": ("a timm model", {*_MODULE_OPTIONS, "args"}),
+    "huggingface": ("a Transformers model", {*_MODULE_OPTIONS, "args", "architecture"}),
 }
 # These state their own input shapes, which `inputs` then replaces.
-_GRAPHS = ("onnx_file", "paddle", "tensorflow")
-_PROGRAMS = ("pytorch", "torch_code", "timm_hub", "huggingface")
-_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_GRAPH_FRAMEWORKS = ("onnx_file", "paddle", "tensorflow")
+_PROGRAM_FRAMEWORKS = ("pytorch", "torch_code", "timm_hub", "huggingface")
+_GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # In the exported model's folder: the files that a generative engine needs beside it.
-COMPANIONS = "companions"
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+TOKENIZER_FOLDER = "companions"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,12 @@ class ExportFacts:
 
 
 def identify(options: ExportOptions, setting: Setting) -> Source:
-    """The recipe's model, or an InputError if these options do not suit it."""
+    """Return the source of the recipe's model, or raise InputError if these options do not suit it."""
     source = sources.identify(ModelFiles(setting.model, setting.folder), options)
     if options.cache and not source.is_code:
         raise InputError("`export.cache` is for `net.py:build`. Any other model is cached by its content. Remove it.")
-    kind, obeyed = _OBEYED[source.framework]
-    if ignored := sorted(options.model_dump(exclude_defaults=True).keys() - _FOR_ANY_SOURCE - obeyed):
+    kind, obeyed = _FRAMEWORK_OPTIONS[source.framework]
+    if ignored := sorted(options.model_dump(exclude_defaults=True).keys() - _COMMON_OPTIONS - obeyed):
         raise InputError(f"`export.{ignored[0]}` has no effect on {kind}. Remove it.")
     return source
 
@@ -79,7 +79,9 @@ def _generates(options: ExportOptions, setting: Setting, source: Source) -> bool
         return False
     model, asked = ModelFiles(setting.model, setting.folder), options.args.get("use_cache")
     architecture = options.architecture or next(iter(model.settings("config.json").get("architectures") or ()), "")
-    can = architecture.endswith(_GENERATIVE) and not (options.inputs or options.outputs or options.dynamic_axes)
+    can = architecture.endswith(_GENERATIVE_SUFFIXES) and not (
+        options.inputs or options.outputs or options.dynamic_axes
+    )
     if asked and not can:
         raise InputError("`use_cache` is for a model that generates, with its own inputs and outputs. Remove it.")
     if asked is not None:
@@ -90,10 +92,10 @@ def _generates(options: ExportOptions, setting: Setting, source: Source) -> bool
 
 
 def _require_program(facts: ExportFacts, source: Source) -> None:
-    if source.framework not in _PROGRAMS:
+    if source.framework not in _PROGRAM_FRAMEWORKS:
+        kind, _ = _FRAMEWORK_OPTIONS[source.framework]
         raise InputError(
-            f"aotinductor compiles PyTorch modules and `.pt2` programs, and this is {_OBEYED[source.framework][0]}. "
-            "Use another target."
+            f"aotinductor compiles PyTorch modules and `.pt2` programs, and this is {kind}. Use another target."
         )
     if facts.generates:
         raise InputError("aotinductor builds no model that generates. Use another target, or `task: none`.")
@@ -104,14 +106,14 @@ def _require_program(facts: ExportFacts, source: Source) -> None:
 
 
 def open_program(model: Artifact) -> Any:
-    """A session of the original model, if that is `opaque`."""
+    """Return a session that runs the PyTorch program of an original model that is `opaque`."""
     from optimizer.frameworks import programs
 
     return programs.Session(model.folder / PROGRAM, [tensor.name for tensor in model.inputs], model.model.output_names)
 
 
 def source_uses(options: ExportOptions, setting: Setting) -> Uses:
-    """For a step that loads the source, and is keyed by its files."""
+    """Return the `Uses` of a step that loads the source, and is keyed by its files."""
     model, source = ModelFiles(setting.model, setting.folder), identify(options, setting)
     data_inputs = []
     if source.framework in ("torch_code", "torchscript") and not options.inputs:
@@ -170,13 +172,13 @@ def request_for(options: ExportOptions, context: Context[ExportFacts]) -> Reques
     )
 
 
-def _generation(inputs: Signature, request: Request, context: Context[ExportFacts]) -> dict[str, Any]:
-    """The model's `generation`, if it has a cache. Its tokenizer is then stored with it."""
+def _set_up_generation(inputs: Signature, request: Request, context: Context[ExportFacts]) -> dict[str, Any]:
+    """If the model has a cache, store its tokenizer with it and return its `generation` for the description."""
     if not (request.generates and generation.cache_inputs(inputs)):
         return {}
     model = ModelFiles(context.facts.reference or "", context.folder)
-    (folder := context.output("model") / COMPANIONS).mkdir()
-    for path in filter(None, map(model.file, _TOKENIZER)):
+    (folder := context.output("model") / TOKENIZER_FOLDER).mkdir()
+    for path in filter(None, map(model.file, _TOKENIZER_FILES)):
         shutil.copyfile(path, folder / path.name)
     config = model.settings("config.json") | model.settings("generation_config.json")
     context.discovered |= model.looked_for
@@ -194,14 +196,14 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
         request = replace(request, program=traced["digest"], data_inputs=tensors_from_json(traced["data_inputs"]))
         context.reusable = request.program is not None
     exported = frameworks.exporter(source)(request)
-    if options.inputs and source.framework in _GRAPHS:
+    if options.inputs and source.framework in _GRAPH_FRAMEWORKS:
         exported = reshaping.override(exported, options.inputs)
     if facts.pooling != "none":
         exported = pooling.add(exported, facts.pooling, normalize=facts.normalize)
     example = {name: list(array.shape) for feed, _ in exported.checks[:1] for name, array in feed.items()}
     if options.inputs and not example:
         example = {name: list(shape) for name, shape in exported.accepted.items()}
-    generating = _generation(tensors_from_json(describe_model(exported.model)["inputs"]), request, context)
+    generating = _set_up_generation(tensors_from_json(describe_model(exported.model)["inputs"]), request, context)
     opaque = {"opaque": exported.opaque} if exported.opaque else {}
     context.give_model(exported.model, example=example, accepted=exported.accepted, **generating, **opaque)
     if exported.program is not None:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from optimizer.frameworks.export_check import Judge
     from optimizer.frameworks.huggingface import GeneratingRunner
 
-_TEXTS, _NEW_TOKENS = 3, 16
+_MAX_TEXTS, _NEW_TOKENS = 3, 16
 
 
 class FidelityOptions(Options):
@@ -36,7 +36,7 @@ class FidelityOptions(Options):
 
 
 def implied(data: str, setting: Setting) -> dict[str, Implied]:
-    """For the `Uses.implied` of a gate that reads this data set. An ONNX source is its own export, and needs none."""
+    """Return the `Uses.implied` of a gate that reads this data set. An ONNX source is its own export: it has none."""
     options = setting.upstream.get("original")
     if not isinstance(options, ExportOptions) or export.identify(options, setting).framework == "onnx_file":
         return {}
@@ -47,7 +47,7 @@ def prepare(options: FidelityOptions, setting: Setting) -> Uses:
     return replace(export.source_uses(options.export, setting), data={"validation": setting.data_set(options.data)})
 
 
-def _shapes(feed: Feed) -> str:
+def _format_shapes(feed: Feed) -> str:
     return ", ".join(f"{name} {spell(array.shape)}" for name, array in feed.items())
 
 
@@ -56,7 +56,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _real_batches(context: Context[ExportFacts]) -> Iterator[tuple[int, Feed]]:
-    """The data as the engine gets it, each part with the number of its batch."""
+    """Yield the data as the engine gets it, each part with the number of its batch."""
     data, original = context.data["validation"], context.inputs["original"]
     inputs = narrow_inputs(original.inputs, context.profiles) if data.adapts else original.inputs
     for number, batch in enumerate(data.batches(inputs)):
@@ -65,11 +65,11 @@ def _real_batches(context: Context[ExportFacts]) -> Iterator[tuple[int, Feed]]:
 
 
 def _run_real(source: Runner, feed: Feed, place: str, context: Context[ExportFacts]) -> tuple[Feed, list[Array]]:
-    """`feed` and the source's outputs for it. If it takes no batch of that size, as many samples as its example has."""
+    """Return `feed` and the source's outputs. If the source refuses that batch size, use its example's."""
     try:
         return feed, source(feed)
     except Exception as error:
-        refusal = f"the source model fails on {place}, {_shapes(feed)}: {_first_line(error)}"
+        refusal = f"the source model fails on {place}, {_format_shapes(feed)}: {_first_line(error)}"
     size, example = batch_size(feed), context.inputs["original"].model.example
     resized = {n: feeds.stretch(a, example[n][:1]) if a.shape[:1] == (size,) else a for n, a in feed.items()}
     try:
@@ -78,7 +78,7 @@ def _run_real(source: Runner, feed: Feed, place: str, context: Context[ExportFac
         raise InputError(
             f"{refusal}\n  Nothing then shows that the export is right there. Change the data or the model."
         ) from error
-    context.warnings.append(f"{refusal}. The export was checked on {_shapes(resized)} in its place")
+    context.warnings.append(f"{refusal}. The export was checked on {_format_shapes(resized)} in its place")
     return resized, outputs
 
 
@@ -86,12 +86,12 @@ def _run_corner(source: Runner, feed: Feed) -> Feed:
     try:
         return {str(index): array for index, array in enumerate(source(feed))}
     except Exception as error:
-        print(f"The source fails on {_shapes(feed)}: {error}")
+        print(f"The source fails on {_format_shapes(feed)}: {error}")
         raise InputError(_first_line(error)) from error
 
 
 def _compare(judge: Judge, feed: Feed, wanted: list[Array], place: str) -> float:
-    """The export's error on `feed`, or an InputError if that is beyond the tolerance."""
+    """Return the export's error on `feed`, or raise InputError if that is beyond the tolerance."""
     from optimizer.runtime.engines.onnxruntime import REFUSALS
 
     try:
@@ -102,14 +102,14 @@ def _compare(judge: Judge, feed: Feed, wanted: list[Array], place: str) -> float
         if difference.error <= judge.tolerance:
             return difference.error
         problem, advice = difference.description, judge.advice(difference.error)
-    raise InputError(f"the export differs from the source on {place}, {_shapes(feed)}: {problem}.\n  {advice}")
+    raise InputError(f"the export differs from the source on {place}, {_format_shapes(feed)}: {problem}.\n  {advice}")
 
 
 def _check_generation(source: Runner, judge: Judge, options: FidelityOptions, context: Context[ExportFacts]) -> None:
-    """One full pass, and greedy continuations of a padded batch against the framework's own of each text alone."""
+    """Compare one full pass, and a padded batch's greedy continuations with the framework's of each text alone."""
     model = context.inputs["original"].model
     decoder = model.decoder(model.model_runner(judge.session))
-    feed = {name: array[:_TEXTS] for name, array in next(_real_batches(context))[1].items()}
+    feed = {name: array[:_MAX_TEXTS] for name, array in next(_real_batches(context))[1].items()}
     whole, place = decoder.with_generated_text(feed), f"batch 0 of data.{options.data}"
     error = _compare(judge, whole, source(whole), place)
     prompts, settings = decoder.prefix(feed), decoder.settings

@@ -34,7 +34,7 @@ class FoldOptions(Options):
     """The data set whose preprocessing it takes over. The default is the one that `parity` reads."""
 
     @model_validator(mode="after")
-    def _does_something(self) -> FoldOptions:
+    def _check_not_empty(self) -> FoldOptions:
         if not (self.preprocess or self.postprocess):
             raise ValueError("there is nothing to fold. Set `preprocess` or `postprocess`, or remove this entry.")
         return self

@@ -13,7 +13,7 @@ from optimizer.api import Context, Names, Options, Pass
 from optimizer.core.options import AnyCase
 from optimizer.runtime.batching import rebatch
 from optimizer.runtime.errors import InputError, suggest
-from passes.calibrate import STATISTICS
+from passes.calibrate import load_statistics
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -31,7 +31,7 @@ class Fp16Options(Options):
 
 
 def check_patterns(model: ir.Model, option: str, patterns: Iterable[str]) -> None:
-    """A pattern that matches nothing is a mistake that would otherwise go unnoticed."""
+    """Raise if a pattern matches no node, which is a mistake that would otherwise go unnoticed."""
     from calibration.graphs.graph import matches, name_of
 
     nodes = list(model.graph.all_nodes())
@@ -43,11 +43,10 @@ def check_patterns(model: ir.Model, option: str, patterns: Iterable[str]) -> Non
 
 def _convert(options: Fp16Options, context: Context) -> Converted:
     from calibration import half
-    from calibration.statistics import Statistics
 
-    model, measured = context.load_model(), context.inputs.get("statistics")
+    model = context.load_model()
     check_patterns(model, "exclude", options.exclude)
-    peaks = Statistics.load(measured.folder / STATISTICS).peaks() if measured else None
+    peaks = load_statistics(context).peaks() if "statistics" in context.inputs else None
     return half.convert(model, options.dtype, peaks=peaks, exclude=options.exclude, headroom=options.headroom)
 
 
@@ -61,8 +60,8 @@ def run(options: Fp16Options, context: Context) -> None:
     context.notes |= {"kept_in_fp32": kept, "calibrated": "statistics" in context.inputs}
 
 
-def overflows(context: Context[Any], kept: Iterable[str]) -> list[str]:
-    """Lines that name the first tensor beyond FP16's range on the data, and the nodes that must then stay FP32."""
+def describe_overflows(context: Context[Any], kept: Iterable[str]) -> list[str]:
+    """Return lines that name the first tensor beyond FP16's range, and the nodes that must then stay FP32."""
     from calibration import half
     from calibration.graphs.graph import name_of
     from calibration.statistics.collect import collect
@@ -86,7 +85,7 @@ def overflows(context: Context[Any], kept: Iterable[str]) -> list[str]:
 def diagnose(options: Fp16Options, context: Context) -> list[str]:
     if options.dtype != FP16.name:
         return ["BF16 has FP32's range."]
-    return overflows(context, _convert(options, context).kept)
+    return describe_overflows(context, _convert(options, context).kept)
 
 
 PASS = Pass(

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from calibration.precisions import FP8
 from calibration.quantize.schemes import SCHEMES
-from optimizer.api import Context, Names, Pass, Setting, Share, Uses
+from optimizer.api import Context, Names, Setting, Share, Uses
 from optimizer.runtime.errors import InputError
 from passes import budget_search
 from passes.budget_search import SearchFacts, SearchOptions
-from passes.calibrate import STATISTICS
-from passes.fp16 import check_patterns
+from passes.calibrate import load_statistics
 
 
 class Fp8Options(SearchOptions):
@@ -27,25 +26,23 @@ def prepare(options: Fp8Options, setting: Setting) -> Uses:
     assert setting.target is not None
     if setting.target.definition.fp8 != "simulated" and (why := setting.target.lacks_fp8):
         raise InputError(f"{why}. Use `int8`, or judge FP8's accuracy alone on `onnxruntime-cpu`.")
-    if budget_search.calibration_data(setting) is None:
+    if budget_search.real_calibration_data(setting) is None:
         raise InputError("scales from random data do not fit real data. Calibrate on real data.")
     return budget_search.prepare(options, setting, checks=options.check)
 
 
 def run(options: Fp8Options, context: Context[SearchFacts]) -> None:
     from calibration.quantize.fp8 import Fp8Quantizer
-    from calibration.statistics import Statistics
 
-    model = budget_search.float_model(context)
-    check_patterns(model, "exclude", options.exclude)
-    statistics = Statistics.load(context.inputs["statistics"].folder / STATISTICS)
+    model = budget_search.load_float_model(context, options.exclude)
+    statistics = load_statistics(context)
     float_format = SCHEMES[context.facts.scheme].float_format
     quantizer = Fp8Quantizer(model, statistics, float_format, options.exclude, attention=options.attention)
     if not quantizer.chosen:
         why = next(iter(quantizer.kept_in_float.values()), "it has no Conv, Gemm or MatMul")
         context.missed = f"no layer of the model can be FP8 ({why}). Use `int8`."
         return
-    if (in_float := budget_search.left_in_float(options, quantizer, context, options.max_float)) is None:
+    if (in_float := budget_search.choose_float_layers(options, quantizer, context, options.max_float)) is None:
         return
     chosen = [name for name in quantizer.chosen if name not in in_float]
     model, kept = quantizer.finish(chosen)
@@ -54,16 +51,4 @@ def run(options: Fp8Options, context: Context[SearchFacts]) -> None:
     context.notes |= {"layers": len(chosen), "kept_in_float": reasons, "kept_in_fp32": kept}
 
 
-PASS = Pass(
-    Fp8Options,
-    run,
-    takes=("model", "statistics"),
-    gives=("model",),
-    tools=("onnx", "onnx-ir", "numpy"),
-    per_target=True,
-    prepare=prepare,
-    traits=budget_search.traits,
-    check=budget_search.check,
-    unkeyed=("data",),
-    keeps_statistics=True,
-)
+PASS = budget_search.search_pass(Fp8Options, run, prepare)

@@ -17,7 +17,7 @@ from optimizer.core.options import AnyCase
 from optimizer.runtime.errors import InputError, suggest
 
 Precision = Annotated[Literal["int4", "int8", "fp8", "fp16", "bf16", "fp32"], AnyCase]
-_AS_ASKED = 0.9
+_DEFAULT_AS_ASKED = 0.9
 
 
 class InspectOptions(Options):
@@ -47,7 +47,7 @@ def _gates(options: InspectOptions, found: LayerTable) -> Iterator[Gate]:
     for name, least in options.min_share.items():
         gate = Gate.limit(f"{name}_share", shares.get(name, 0.0), "min", least, f"min_share.{name}")
         others = sorted((layer for layer in table if layer.built != name), key=lambda layer: -layer.share)
-        yield replace(gate, failure=f"{gate.failure} Not in {name}: {layers.brief(others)}.")
+        yield replace(gate, failure=f"{gate.failure} Not in {name}: {layers.format_layers(others)}.")
     for name, most in options.max_share.items():
         yield Gate.limit(
             f"{name}_share", shares.get(name, 0.0) + shares.get(UNKNOWN, 0.0), "max", most, f"max_share.{name}"
@@ -59,12 +59,14 @@ def _gates(options: InspectOptions, found: LayerTable) -> Iterator[Gate]:
                 f"require: `{pattern}` matches no layer. {suggest(pattern, [layer.name for layer in table])}"
             )
         wrong = [layer for layer in matched if layer.built != wanted]
-        yield Gate(f"require[{pattern}]", len(wrong), "max", 0, f"`{pattern}` must be {wanted}: {layers.brief(wrong)}.")
+        yield Gate(
+            f"require[{pattern}]", len(wrong), "max", 0, f"`{pattern}` must be {wanted}: {layers.format_layers(wrong)}."
+        )
     if options.as_asked is not None or not (options.min_share or options.max_share or options.require):
-        odd = layers.shortfalls(found)
-        least = _AS_ASKED if options.as_asked is None else options.as_asked
+        odd = layers.mismatched_layers(found)
+        least = _DEFAULT_AS_ASKED if options.as_asked is None else options.as_asked
         gate = Gate.limit("as_asked", max(1 - sum(layer.share for layer in odd), 0), "min", least, "as_asked")
-        yield replace(gate, failure=f"{gate.failure} Built otherwise: {layers.brief(odd)}.")
+        yield replace(gate, failure=f"{gate.failure} Built otherwise: {layers.format_layers(odd)}.")
 
 
 def judge(options: InspectOptions, artifacts: Mapping[str, Artifact]) -> Verdict:

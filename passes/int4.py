@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from calibration.precisions import INT4
 from calibration.quantize.schemes import SCHEMES
-from optimizer.api import Context, Names, Pass, Setting, Share, Uses
+from optimizer.api import Context, Names, Setting, Share, Uses
 from optimizer.core.options import AnyCase
 from optimizer.runtime.errors import InputError
 from passes import budget_search
 from passes.budget_search import SearchFacts, SearchOptions
-from passes.calibrate import STATISTICS
-from passes.fp16 import check_patterns
+from passes.calibrate import load_statistics
 
 if TYPE_CHECKING:
     from calibration.quantize.blocks import BlockQuantizer
@@ -37,12 +36,12 @@ def prepare(options: Int4Options, setting: Setting) -> Uses:
     assert setting.target is not None
     if not SCHEMES[setting.target.definition.scheme].blocks:
         raise InputError(f"{setting.target.backend} has no kernels for weights in blocks. Use `int8`.")
-    if budget_search.calibration_data(setting) is None:
+    if budget_search.real_calibration_data(setting) is None:
         raise InputError("rounding that is fitted to random data does not fit real data. Calibrate on real data.")
     return budget_search.prepare(options, setting, checks=options.max_8_bit != 0)
 
 
-def _most_harmful(quantizer: BlockQuantizer, share: float, context: Context[SearchFacts]) -> list[str]:
+def _find_sensitive_layers(quantizer: BlockQuantizer, share: float, context: Context[SearchFacts]) -> list[str]:
     from calibration.search import sensitivity
     from optimizer.pipeline import search
 
@@ -54,28 +53,22 @@ def _most_harmful(quantizer: BlockQuantizer, share: float, context: Context[Sear
 
 def run(options: Int4Options, context: Context[SearchFacts]) -> None:
     from calibration.quantize.blocks import BlockQuantizer, Settings
-    from calibration.statistics import Statistics
 
     if options.purpose == "latency" and not context.inputs["model"].model.generation:
         context.missed = "INT4 is faster only for a model that generates."
         return
-    model = budget_search.float_model(context)
-    check_patterns(model, "exclude", options.exclude)
-    quantizer = BlockQuantizer(
-        model,
-        Statistics.load(context.inputs["statistics"].folder / STATISTICS),
-        SCHEMES[context.facts.scheme],
-        Settings(options.block_size, options.scaling, options.rounding == "compensated", options.exclude),
-    )
+    model = budget_search.load_float_model(context, options.exclude)
+    settings = Settings(options.block_size, options.scaling, options.rounding == "compensated", options.exclude)
+    quantizer = BlockQuantizer(model, load_statistics(context), SCHEMES[context.facts.scheme], settings)
     if not quantizer.chosen:
         why = next(iter(quantizer.kept_in_float.values()), "it has no Gemm or MatMul")
         context.missed = f"no layer of the model can be INT4 ({why}). Use `int8`."
         return
     share = options.max_8_bit
     if options.searches:
-        wider = budget_search.spared(options, quantizer, context, "in 8 bits", 1 if share is None else share)
+        wider = budget_search.search_for_budget(options, quantizer, context, "in 8 bits", 1 if share is None else share)
     else:
-        wider = _most_harmful(quantizer, share or 0.1, context) if "check" in context.data else []
+        wider = _find_sensitive_layers(quantizer, share or 0.1, context) if "check" in context.data else []
     if wider is None:
         return
     model, kept = quantizer.finish([name for name in quantizer.chosen if name not in wider])
@@ -84,16 +77,4 @@ def run(options: Int4Options, context: Context[SearchFacts]) -> None:
     context.notes |= {"layers": len(quantizer.chosen), "in_8_bits": wider, "kept_in_float": quantizer.kept_in_float}
 
 
-PASS = Pass(
-    Int4Options,
-    run,
-    takes=("model", "statistics"),
-    gives=("model",),
-    tools=("onnx", "onnx-ir", "numpy"),
-    per_target=True,
-    prepare=prepare,
-    traits=budget_search.traits,
-    check=budget_search.check,
-    unkeyed=("data",),
-    keeps_statistics=True,
-)
+PASS = budget_search.search_pass(Int4Options, run, prepare)

@@ -10,23 +10,23 @@ from pydantic import Field
 
 from calibration.precisions import FP16, INT8
 from calibration.quantize.schemes import SCHEMES
-from optimizer.api import MODEL, Context, InputPath, Names, Pass, Setting, Share, Uses
+from optimizer.api import MODEL, Context, InputPath, Names, Setting, Share, Uses
+from optimizer.backends.layers import typical_shapes
 from optimizer.core.options import AnyCase
 from optimizer.runtime.errors import InputError
 from optimizer.runtime.files import read_text
 from passes import budget_search
 from passes.budget_search import SearchFacts, SearchOptions
-from passes.calibrate import STATISTICS, StatisticsDescription
-from passes.fp16 import check_patterns, overflows
+from passes.calibrate import StatisticsDescription, load_statistics
+from passes.fp16 import check_patterns, describe_overflows
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
     from calibration.quantize.int8 import Quantizer
-    from calibration.statistics import Statistics
 
 # Below this share of the quantised tensors, a calibration cache is for some other model.
-_LEAST_COVERAGE = 0.5
+_MIN_COVERAGE = 0.5
 # The report draws this many tensors: those that lose most to their grids.
 _REPORTED_HISTOGRAMS = 12
 
@@ -76,17 +76,7 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
     return replace(uses, takes=("statistics",) if needs_statistics else ())
 
 
-def _statistics(model: ir.Model, imported: Mapping[str, float], context: Context[SearchFacts]) -> Statistics:
-    from calibration.quantize import trt_cache
-    from calibration.statistics import Statistics
-    from optimizer.backends.layers import typical_shapes
-
-    if "statistics" in context.inputs:
-        return Statistics.load(context.inputs["statistics"].folder / STATISTICS)
-    return trt_cache.as_statistics(model, imported, typical_shapes(model, []))
-
-
-def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Context[SearchFacts]) -> None:
+def _check_scales_coverage(model: ir.Model, imported: Mapping[str, float], context: Context[SearchFacts]) -> None:
     from calibration.graphs import layers
     from calibration.quantize import placement
 
@@ -96,14 +86,14 @@ def _state_coverage(model: ir.Model, imported: Mapping[str, float], context: Con
     if not missing:
         return
     found = f"`scales` covers {len(wanted) - len(missing)} of {len(wanted)} quantised tensors, and not {missing[0]}"
-    if coverage < _LEAST_COVERAGE:
+    if coverage < _MIN_COVERAGE:
         raise InputError(f"{found}. It is for another model or export; `simplify` can also rename tensors.")
     if "statistics" not in context.inputs:
         raise InputError(f"{found}. Put `calibrate` before this entry to measure the rest.")
     context.warnings.append(f"{found}; the rest are measured")
 
 
-def _quantizer(options: Int8Options, context: Context[SearchFacts]) -> Quantizer:
+def _make_quantizer(options: Int8Options, context: Context[SearchFacts]) -> Quantizer:
     from calibration.quantize import trt_cache
     from calibration.quantize.int8 import Quantizer, Settings
     from calibration.rewrites import widen
@@ -114,7 +104,7 @@ def _quantizer(options: Int8Options, context: Context[SearchFacts]) -> Quantizer
     check_patterns(model, "exclude", options.exclude)
     imported = trt_cache.parse(read_text(options.scales), options.scales.name) if options.scales else {}
     if options.scales:
-        _state_coverage(model, imported, context)
+        _check_scales_coverage(model, imported, context)
     if options.weight_bits:
         scheme = replace(scheme, weights=replace(scheme.weights, reduced_range=options.weight_bits < INT8.bits))
     settings = Settings(
@@ -129,7 +119,11 @@ def _quantizer(options: Int8Options, context: Context[SearchFacts]) -> Quantizer
         exclude=options.exclude,
         ranges=imported,
     )
-    return Quantizer(model, _statistics(model, imported, context), scheme, settings)
+    if "statistics" in context.inputs:
+        statistics = load_statistics(context)
+    else:
+        statistics = trt_cache.as_statistics(model, imported, typical_shapes(model, []))
+    return Quantizer(model, statistics, scheme, settings)
 
 
 def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context[SearchFacts]) -> None:
@@ -152,14 +146,14 @@ def run(options: Int8Options, context: Context[SearchFacts]) -> None:
         context.warnings.append("the model is quantised already, and keeps its own scales")
         context.unchanged["model"] = "model"
         return
-    quantizer = _quantizer(options, context)
+    quantizer = _make_quantizer(options, context)
     chosen = quantizer.chosen
     reasons = dict(quantizer.kept_in_float)
     if not chosen:
         why = "; ".join(f"{name}: {reason}" for name, reason in list(reasons.items())[:5])
         why = why or "it has no Conv, Gemm or MatMul"
         raise InputError(f"no layer of the model can be INT8 ({why}). Use `include`, or remove this entry.")
-    if (in_float := budget_search.left_in_float(options, quantizer, context, options.max_float)) is None:
+    if (in_float := budget_search.choose_float_layers(options, quantizer, context, options.max_float)) is None:
         return
     reasons |= in_float
     chosen = [name for name in chosen if name not in reasons]
@@ -183,25 +177,13 @@ def run(options: Int8Options, context: Context[SearchFacts]) -> None:
 def diagnose(options: Int8Options, context: Context[SearchFacts]) -> list[str]:
     from optimizer.pipeline import search
 
-    quantizer = _quantizer(options, context)
+    quantizer = _make_quantizer(options, context)
     lines = search.rank_layers(quantizer, context, options.exclude)
     if quantizer.scheme.float_format == FP16:
-        lines += ["", overflows(context, ())[0]]
+        lines += ["", describe_overflows(context, ())[0]]
     return lines
 
 
-PASS = Pass(
-    Int8Options,
-    run,
-    takes=("model",),
-    may_take=("statistics",),
-    gives=("model",),
-    tools=("onnx", "onnx-ir", "numpy"),
-    per_target=True,
-    prepare=prepare,
-    traits=budget_search.traits,
-    check=budget_search.check,
-    unkeyed=("data",),
-    diagnose=diagnose,
-    keeps_statistics=True,
+PASS = replace(
+    budget_search.search_pass(Int8Options, run, prepare), takes=("model",), may_take=("statistics",), diagnose=diagnose
 )

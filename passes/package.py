@@ -17,8 +17,8 @@ from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.tensorrt.options import TensorRtOptions
 from optimizer.core.options import AnyCase
 from optimizer.core.system.targets import Target
-from optimizer.data import tables
 from optimizer.data.images import Images
+from optimizer.data.labels import read_class_names
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.packaging import deepstream, repository, triton, versions
 from optimizer.packaging.deepstream import DeepStreamOptions
@@ -28,8 +28,8 @@ from optimizer.runtime.tensors import tensors_from_json
 from passes.fold import FoldOptions
 
 
-def _release(value: Any) -> Any:
-    """YAML reads Triton's 25.10 as the number 25.1."""
+def _parse_release(value: Any) -> Any:
+    """Return a release as text, since YAML reads Triton's 25.10 as the number 25.1."""
     if isinstance(value, int | float):
         return f"{value:.2f}" if value >= 20 else f"{value:.1f}"
     return value
@@ -39,14 +39,16 @@ class PackageOptions(TritonOptions, DeepStreamOptions):
     format: Annotated[Literal["triton", "deepstream", "oci"], AnyCase] = "triton"
     """What is to serve the engine. `oci` is the whole release as an artifact, with a Dockerfile for Triton."""
     server: (
-        Annotated[str, Field(pattern=r"^\d+\.\d+$"), BeforeValidator(_release, json_schema_input_type=str | float)]
+        Annotated[
+            str, Field(pattern=r"^\d+\.\d+$"), BeforeValidator(_parse_release, json_schema_input_type=str | float)
+        ]
         | None
     ) = None
     """The release of Triton's container or of DeepStream, such as `25.06` or `9.2`. The run warns if it cannot load
     the engine."""
 
     @model_validator(mode="after")
-    def _for_this_format(self) -> PackageOptions:
+    def _check_format_options(self) -> PackageOptions:
         other = TritonOptions if self.format == "deepstream" else DeepStreamOptions
         if stray := sorted(self.model_fields_set & other.model_fields.keys()):
             raise ValueError(f"`{stray[0]}` has no effect on a {self.format} package. Remove it.")
@@ -61,7 +63,7 @@ class PackageFacts:
 
 
 def _require_support(options: PackageOptions, target: Target) -> None:
-    """An OCI artifact needs no server, unless it has options for one."""
+    """Raise unless the server can load the target's engines. An OCI artifact needs none, unless it has options."""
     served = options.format != "oci" or options.model_fields_set - {"format"}
     if served and not (
         target.definition.deepstream if options.format == "deepstream" else builder_of(target.definition).triton
@@ -73,7 +75,7 @@ def _require_support(options: PackageOptions, target: Target) -> None:
     triton.check(target, options)
 
 
-def _for_triton(options: PackageOptions, setting: Setting) -> Uses:
+def _prepare_triton(options: PackageOptions, setting: Setting) -> Uses:
     data = setting.data.get(setting.judged_data)
     has_items = data is not None and data.raw
     if options.raw and not has_items:
@@ -83,7 +85,7 @@ def _for_triton(options: PackageOptions, setting: Setting) -> Uses:
     return Uses(facts=facts, implied=setting.task_step() if raw else {}, local=True)
 
 
-def _for_deepstream(options: PackageOptions, setting: Setting) -> Uses:
+def _prepare_deepstream(options: PackageOptions, setting: Setting) -> Uses:
     data = setting.data[setting.data_set(options.data)]
     if not isinstance(data, Images):
         raise InputError(
@@ -96,7 +98,7 @@ def _for_deepstream(options: PackageOptions, setting: Setting) -> Uses:
     if is_plan and isinstance(build := setting.upstream.get("engine"), TensorRtOptions):
         deepstream.check_plan(version_compatible=build.version_compatible, plugins=build.plugins)
     if options.labels:
-        facts = PackageFacts(classes=tables.class_names(options.labels))
+        facts = PackageFacts(classes=read_class_names(options.labels))
     else:
         facts = PackageFacts(classes=data.class_names() or ModelFiles(setting.model, setting.folder).classes())
     return Uses(facts=facts, implied=setting.task_step(options.data), takes=("original",), local=True)
@@ -105,7 +107,7 @@ def _for_deepstream(options: PackageOptions, setting: Setting) -> Uses:
 def prepare(options: PackageOptions, setting: Setting) -> Uses:
     if setting.target:
         _require_support(options, setting.target)
-    return (_for_deepstream if options.format == "deepstream" else _for_triton)(options, setting)
+    return (_prepare_deepstream if options.format == "deepstream" else _prepare_triton)(options, setting)
 
 
 def check(options: PackageOptions, model: Mapping[str, Any], data: object) -> None:
@@ -113,7 +115,7 @@ def check(options: PackageOptions, model: Mapping[str, Any], data: object) -> No
         deepstream.check_inputs(tensors_from_json(model["inputs"]))
 
 
-def _task(engine: BuiltEngine, context: Context[PackageFacts]) -> Artifact | None:
+def _task_artifact(engine: BuiltEngine, context: Context[PackageFacts]) -> Artifact | None:
     if "task" not in context.inputs:
         return None
     return context.inputs["fold" if engine.description.folded else "task"]
@@ -137,7 +139,7 @@ def _write_deepstream(
     if engine.description.asked == INT8.name and not engine.definition.gpu:
         raise InputError("TensorRT cannot parse INT8 that was made for a CPU. Use the target `tensorrt`.")
     _require_fixed_outputs(engine, context)
-    task = _task(engine, context)
+    task = _task_artifact(engine, context)
     assert task is not None
     files, warnings = deepstream.configure(engine, task.processor, context.facts.classes, options)
     context.warnings += warnings
@@ -148,10 +150,10 @@ def _write_deepstream(
 
 
 def _write_triton(options: PackageOptions, engine: BuiltEngine, context: Context[PackageFacts], folder: Path) -> None:
-    task, models = _task(engine, context), folder / "models" if options.format == "oci" else folder
+    task, models = _task_artifact(engine, context), folder / "models" if options.format == "oci" else folder
     context.warnings += repository.write(models, engine, context.facts.name, task.folder if task else None, options)
     if options.format == "oci":
-        release = options.server or versions.suitable(engine, versions.TRITON)
+        release = options.server or versions.latest_compatible(engine, versions.TRITON)
         text = repository.dockerfile(models, release, engine.description.runtime)
         (folder / "Dockerfile").write_text(text, encoding="utf-8", newline="\n")
 

@@ -66,7 +66,7 @@ class AccuracyOptions(Options):
     """Where the reference runs. `auto` is the GPU if a target needs one and onnxruntime-gpu is installed."""
 
     def request(self, artifacts: Mapping[str, Artifact]) -> EvaluationRequest:
-        """A gate that was deferred by an earlier release has no task."""
+        """Return what to evaluate. A gate that was deferred by an earlier release has no task."""
         task = artifacts["task"].processor.task if "task" in artifacts else None
         if task and "engine" in artifacts and "postprocess" in artifacts["engine"].engine.description.folded:
             task = head_of(task).folded_task()
@@ -81,7 +81,7 @@ class ParityOptions(AccuracyOptions):
 
 
 @dataclass(frozen=True)
-class Measuring:
+class MeasurementKey:
     """The part of `metrics` that decides what `run` stores. It is here for the key, which leaves thresholds out."""
 
     columns: list[str]
@@ -90,7 +90,7 @@ class Measuring:
     inputs: bool
 
     @classmethod
-    def of(cls, request: EvaluationRequest) -> Measuring:
+    def of(cls, request: EvaluationRequest) -> MeasurementKey:
         return cls(sorted(request.columns), request.asks_for_conventions, bool(request.functions), request.inputs)
 
 
@@ -110,7 +110,7 @@ def prepare(options: AccuracyOptions, setting: Setting) -> Uses:
     if setting.deferred:
         return replace(setting.engine_uses(), implied=implied)
     uses = setting.engine_uses(validation=name)
-    return replace(uses, implied=implied, facts=Measuring.of(options.request({})))
+    return replace(uses, implied=implied, facts=MeasurementKey.of(options.request({})))
 
 
 def check(options: AccuracyOptions, model: Mapping[str, Any], data: object) -> None:
@@ -119,7 +119,7 @@ def check(options: AccuracyOptions, model: Mapping[str, Any], data: object) -> N
 
 
 def reference_for(artifacts: Mapping[str, Artifact]) -> Reference:
-    """In the engine's terms, which are the exported model's unless it is folded."""
+    """Return the reference in the engine's terms, which are the exported model's unless the engine is folded."""
     reference = Reference.at(artifacts["reference"].folder, artifacts["reference"].meta)
     if not (folded := artifacts["engine"].engine.description.folded):
         return reference
@@ -130,7 +130,7 @@ def reference_for(artifacts: Mapping[str, Artifact]) -> Reference:
     )
 
 
-def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
+def _open_recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
     from optimizer.evaluation.accuracy import Accuracy
     from optimizer.evaluation.recording import Recording
 
@@ -148,11 +148,11 @@ def _recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder
     return Recording(folder, reference, options.request(artifacts), accuracy.judge)
 
 
-def _can_round(engine: BuiltEngine) -> bool:
+def _can_simulate_rounding(engine: BuiltEngine) -> bool:
     return engine.description.emulated and engine.path.suffix == ".onnx" and not engine.description.graphs
 
 
-def _with_real_rounding(engine: BuiltEngine) -> Callable[[Feed], Feed]:
+def _fp16_rounding_runner(engine: BuiltEngine) -> Callable[[Feed], Feed]:
     from calibration.graphs import graph
     from calibration.graphs.session import Session
     from calibration.rewrites import widen
@@ -162,7 +162,7 @@ def _with_real_rounding(engine: BuiltEngine) -> Callable[[Feed], Feed]:
 
 
 def _cache_error(engine: BuiltEngine, feed: Feed) -> float:
-    """The worse of a short text's and of the longest that the engine takes."""
+    """Return the KV cache's error: the worse of a short text's and of the longest that the engine takes."""
     with closing(engine.load()) as runner:
         decoder = engine.description.decoder(runner.run, engine.profiles)
         return max(
@@ -174,7 +174,7 @@ def run(options: ParityOptions, context: Context[Any]) -> None:
     from optimizer.evaluation.accuracy import EXACT, ROUNDED
 
     engine, folder = context.inputs["engine"].engine, context.output("gate")
-    recording = _recording(options, context.inputs, folder)
+    recording = _open_recording(options, context.inputs, folder)
 
     def batches() -> Iterator[Feed]:
         if data := context.data.get("validation"):
@@ -184,7 +184,9 @@ def run(options: ParityOptions, context: Context[Any]) -> None:
     with context.open_engine() as exact:
         first = next(batches())
         arrays.write_all(folder / SAMPLES, [first, exact(first)])
-        variants = {EXACT: exact, ROUNDED: _with_real_rounding(engine)} if _can_round(engine) else {EXACT: exact}
+        variants = {EXACT: exact}
+        if _can_simulate_rounding(engine):
+            variants[ROUNDED] = _fp16_rounding_runner(engine)
         context.reusable = recording.record(variants, batches, corners=True)
     if engine.description.generation:
         context.describe("gate", cache_error=min(_cache_error(engine, first), 1e9))
@@ -203,7 +205,7 @@ def _with_pictures(verdict: Verdict, folder: Path) -> Verdict:
 
 
 def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
-    recording, engine = _recording(options, artifacts, artifacts["gate"].folder), artifacts["engine"].engine
+    recording, engine = _open_recording(options, artifacts, artifacts["gate"].folder), artifacts["engine"].engine
     verdict, caveats = _with_pictures(recording.verdict(), recording.folder), []
     if (error := artifacts["gate"].meta.get("cache_error")) is not None:
         limit = engine.description.tolerance.kl
@@ -214,7 +216,7 @@ def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     calibrated = set(artifacts["statistics"].meta["fingerprints"]) if "statistics" in artifacts else set()
     if shared := sum(sample in calibrated for sample in recording.reference.description.fingerprints):
         caveats.append(f"{shared} of the samples that parity reads are calibration samples, which flatters it")
-    if engine.description.emulated and not _can_round(engine):
+    if engine.description.emulated and not _can_simulate_rounding(engine):
         caveats.append(
             "judged with FP16 weights and FP32 arithmetic: run `optimize verify --run` on a device with FP16"
         )

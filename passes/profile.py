@@ -40,8 +40,8 @@ def prepare(options: ProfileOptions, setting: Setting) -> Uses:
     return replace(setting.engine_uses(validation=options.data), alone=True)
 
 
-def _measured(engine: BuiltEngine, feed: Feed, runs: int) -> list[LayerTime]:
-    """An encoder's layers and then its decoder's."""
+def _time_layers(engine: BuiltEngine, feed: Feed, runs: int) -> list[LayerTime]:
+    """Return each layer's time: an encoder's first, and then its decoder's."""
     measure, found = builder_of(engine.definition).profile, []
     assert measure is not None
     for graph in engine.stages:
@@ -53,8 +53,8 @@ def _measured(engine: BuiltEngine, feed: Feed, runs: int) -> list[LayerTime]:
     return found
 
 
-def _trace(layers: Sequence[LayerTime], engine: BuiltEngine) -> str:
-    """One typical run, with the layers end to end, in the format that Perfetto and chrome://tracing open."""
+def _chrome_trace(layers: Sequence[LayerTime], engine: BuiltEngine) -> str:
+    """Return one typical run, with the layers end to end, in the format that Perfetto and chrome://tracing open."""
     built = {layer.name: layer.built for layer in engine.description.layers}
     starts = accumulate((layer.ms for layer in layers), initial=0.0)
     events = [
@@ -66,8 +66,8 @@ def _trace(layers: Sequence[LayerTime], engine: BuiltEngine) -> str:
             "dur": 1000 * layer.ms,
             "pid": 0,
             "tid": 0,
+            "args": {"layer": layer.name, "precision": [built[node] for node in layer.nodes if node in built]},
         }
-        | {"args": {"layer": layer.name, "precision": [built[node] for node in layer.nodes if node in built]}}
         for layer, start in zip(layers, starts, strict=False)
     ]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
@@ -77,8 +77,10 @@ def run(options: ProfileOptions, context: Context) -> None:
     engine = context.inputs["engine"].engine
     _require_profiler(engine.target)
     sample = next(context.data["validation"].batches(engine.inputs)).feed
-    layers = _measured(engine, feeds.typical(sample, engine.inputs, engine.profiles, options.batch_size), options.runs)
-    (context.output("gate") / TRACE).write_text(_trace(layers, engine), encoding="utf-8")
+    layers = _time_layers(
+        engine, feeds.typical(sample, engine.inputs, engine.profiles, options.batch_size), options.runs
+    )
+    (context.output("gate") / TRACE).write_text(_chrome_trace(layers, engine), encoding="utf-8")
     context.describe("gate", profile=[layer.to_json() for layer in layers])
 
 

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from optimizer.api import Context, Names, Pass, Setting, Share, Uses
+from optimizer.api import Context, Names, Setting, Share, Uses
 from optimizer.core.options import AnyCase
 from optimizer.core.tensors.description import CHANNELS, SPARSE
 from optimizer.runtime.errors import InputError
 from passes import budget_search
 from passes.budget_search import SearchFacts, SearchOptions
-from passes.calibrate import STATISTICS
-from passes.fp16 import check_patterns
+from passes.calibrate import load_statistics
 
 if TYPE_CHECKING:
     from calibration.pruning import Pruner
 
 
-def _unquoted(value: Any) -> Any:
-    """YAML 1.1 reads 2:4 as minutes and seconds."""
+def _parse_pattern(value: Any) -> Any:
+    """Return `2:4` for the number that YAML 1.1 makes of it, as minutes and seconds."""
     return SPARSE if value == 2 * 60 + 4 else value
 
 
 class PruneOptions(SearchOptions):
-    pattern: Annotated[Literal["2:4"], BeforeValidator(_unquoted)] | None = None
+    pattern: Annotated[Literal["2:4"], BeforeValidator(_parse_pattern)] | None = None
     """Zero two of every four weights, as TensorRT's sparse kernels need. No other target is faster for it."""
     channels: Annotated[Share, Field(gt=0, lt=1)] | None = None
     """Remove this share of each layer's channels, where the graph allows it."""
@@ -35,29 +35,27 @@ class PruneOptions(SearchOptions):
     """Operators, node names or wildcards whose weights, or output channels, stay."""
 
     @model_validator(mode="after")
-    def _one_way(self) -> PruneOptions:
+    def _check_one_method(self) -> PruneOptions:
         if (self.pattern is None) == (self.channels is None):
             raise ValueError('give either `pattern: "2:4"` or `channels: 25%`. For both, write two entries.')
         return self
 
 
 def prepare(options: PruneOptions, setting: Setting) -> Uses:
-    if budget_search.calibration_data(setting) is None:
+    if budget_search.real_calibration_data(setting) is None:
         raise InputError("weights that are fitted to random data do not fit real data. Calibrate on real data.")
     return budget_search.prepare(options, setting)
 
 
-def _pruner(options: PruneOptions, context: Context[SearchFacts]) -> Pruner:
+def _make_pruner(options: PruneOptions, context: Context[SearchFacts]) -> Pruner:
     from calibration.pruning.channels import ChannelPruner
     from calibration.pruning.sparse import SparsePruner
-    from calibration.statistics import Statistics
 
     before = context.inputs["model"].model
     if before.precision or before.pruned == SPARSE:
         raise InputError(f"this would undo the {before.precision or SPARSE} of an earlier entry. Put it before that.")
-    model = budget_search.float_model(context)
-    check_patterns(model, "exclude", options.exclude)
-    statistics = Statistics.load(context.inputs["statistics"].folder / STATISTICS)
+    model = budget_search.load_float_model(context, options.exclude)
+    statistics = load_statistics(context)
     compensate = options.method == "compensated"
     if options.channels:
         return ChannelPruner(model, statistics, options.exclude, options.channels, compensate=compensate)
@@ -67,11 +65,11 @@ def _pruner(options: PruneOptions, context: Context[SearchFacts]) -> Pruner:
 def run(options: PruneOptions, context: Context[SearchFacts]) -> None:
     from calibration.graphs import graph
 
-    pruner = _pruner(options, context)
+    pruner = _make_pruner(options, context)
     if not pruner.chosen:
         why = "; ".join(f"{name}: {reason}" for name, reason in list(pruner.kept_dense.items())[:3])
         raise InputError(f"no layer of the model can be pruned ({why or 'it has no Conv, Gemm or MatMul'}).")
-    spared = budget_search.spared(options, pruner, context, "left whole") if options.searches else []
+    spared = budget_search.search_for_budget(options, pruner, context, "left whole") if options.searches else []
     if spared is None:
         return
     chosen = [name for name in pruner.chosen if name not in spared]
@@ -82,14 +80,4 @@ def run(options: PruneOptions, context: Context[SearchFacts]) -> None:
     context.notes |= {"pruned": chosen, "kept_whole": kept, "size": after / before}
 
 
-PASS = Pass(
-    PruneOptions,
-    run,
-    takes=("model", "statistics"),
-    gives=("model",),
-    tools=("onnx", "onnx-ir", "numpy"),
-    prepare=prepare,
-    traits=budget_search.traits,
-    check=budget_search.check,
-    unkeyed=("data",),
-)
+PASS = replace(budget_search.search_pass(PruneOptions, run, prepare), per_target=False, keeps_statistics=False)

@@ -29,7 +29,7 @@ from optimizer.runtime.profiles import narrow_inputs
 from optimizer.runtime.tensors import Array, Feed
 from passes.export import open_program
 
-_RANDOM = (
+_RANDOM_OPS = (
     "RandomNormal",
     "RandomUniform",
     "RandomNormalLike",
@@ -62,7 +62,7 @@ def prepare(options: ReferenceOptions, setting: Setting) -> Uses:
 
 
 @contextmanager
-def _stored(path: Path, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
+def _replay_stored_outputs(path: Path, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
     try:
         with np.load(path) as archive:
             stored = {name: archive[name] for name in names if name in archive}
@@ -86,7 +86,7 @@ def _stored(path: Path, names: list[str]) -> Iterator[Callable[[Feed], Feed]]:
 
 
 @contextmanager
-def _computed(
+def _open_reference_model(
     options: ReferenceOptions, context: Context[ReferenceFacts], names: list[str]
 ) -> Iterator[Callable[[Feed], Feed]]:
     from calibration.graphs.session import Session
@@ -120,16 +120,16 @@ def _computed(
     yield compute
 
 
-def _real(array: Array) -> bool:
+def _has_floats(array: Array) -> bool:
     return array.dtype.kind == "f" and array.size > 0
 
 
 def _random_nodes(context: Context[ReferenceFacts], first: Feed, again: Feed) -> list[str]:
-    """The nodes to blame if two runs on one batch gave different outputs."""
+    """Return the nodes to blame if two runs on one batch gave different outputs."""
     if distance(first, again) < 1e-6:
         return []
     nodes = context.load_model("original").graph.all_nodes()
-    return [f"{node.op_type} (node {node.name})" for node in nodes if node.op_type in _RANDOM]
+    return [f"{node.op_type} (node {node.name})" for node in nodes if node.op_type in _RANDOM_OPS]
 
 
 def _write_corners(runs: Iterable[CornerRun], described: ReferenceDescription, folder: Path) -> None:
@@ -160,23 +160,23 @@ def run(options: ReferenceOptions, context: Context[ReferenceFacts]) -> None:
     )
     samples = CornerSamples()
     with (
-        _stored(stored, names) if stored else _computed(options, context, names) as compute,
+        _replay_stored_outputs(stored, names) if stored else _open_reference_model(options, context, names) as compute,
         arrays.writing(folder / INPUTS) as write_inputs,
     ):
 
-        def observed(feed: Feed) -> Feed:
+        def compute_and_record(feed: Feed) -> Feed:
             outputs = compute(feed)
             if options.keep_inputs:
                 write_inputs(feed)
             if not described.input_bytes:
-                described.spans = {n: [float(a.min()), float(a.max())] for n, a in feed.items() if _real(a)}
+                described.spans = {n: [float(a.min()), float(a.max())] for n, a in feed.items() if _has_floats(a)}
                 described.random_nodes = [] if stored else _random_nodes(context, outputs, compute(feed))
             described.fingerprints += Batch(feed).fingerprints()
             described.input_bytes += sum(array.nbytes for array in feed.values())
             samples.add(feed)
             return outputs
 
-        described.sizes = write(folder, observed, data.batches(inputs))
+        described.sizes = write(folder, compute_and_record, data.batches(inputs))
         # A cache's corners depend on each other, so `parity` decodes up to them instead.
         spans = [] if original.model.generation else context.profiles
         _write_corners(samples.run((lambda _: {}) if stored else compute, spans), described, folder)

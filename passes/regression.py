@@ -42,13 +42,13 @@ from optimizer.runtime.profiles import narrow_inputs
 from optimizer.runtime.tasks import Task
 from optimizer.runtime.tensors import Feed
 from passes import parity
-from passes.parity import AccuracyOptions, Measuring, ParityOptions
+from passes.parity import AccuracyOptions, MeasurementKey, ParityOptions
 
 if TYPE_CHECKING:
     from optimizer.evaluation.evaluation import Evaluation
     from optimizer.evaluation.recording import Recording
 
-_DROP = 0.01
+_DEFAULT_DROP = 0.01
 # The baseline's evaluation: beside the new model's reference, or by itself.
 _ALIKE, _APART = "baseline", "apart"
 
@@ -74,7 +74,7 @@ class RegressionFacts:
     id: str = ""
     # An `EngineDescription` as JSON.
     description: dict[str, Any] = field(default_factory=dict)
-    measuring: Measuring | None = None
+    measuring: MeasurementKey | None = None
     # The folder of its `Processor`, which releases before the `task` key lack.
     task: Path | None = None
 
@@ -83,11 +83,11 @@ def inherit(options: RegressionOptions, gate: ParityOptions) -> RegressionOption
     names = (gate.model_fields_set & AccuracyOptions.model_fields.keys()) - options.model_fields_set
     given = {name: getattr(gate, name) for name in names}
     if "metrics" in given:
-        given["metrics"] = gate.metrics and gate.metrics.as_drops(_DROP)
+        given["metrics"] = gate.metrics and gate.metrics.as_drops(_DEFAULT_DROP)
     return options.model_copy(update=given)
 
 
-def _counterpart(engines: Sequence[EngineEntry], wanted: str, backend: str) -> EngineEntry | None:
+def _find_counterpart(engines: Sequence[EngineEntry], wanted: str, backend: str) -> EngineEntry | None:
     tests = (
         lambda e: e.id == wanted,
         lambda e: (e.id.partition("@")[0], e.backend) == (wanted.partition("@")[0], backend),
@@ -103,7 +103,7 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
         return replace(uses, facts=RegressionFacts())
     manifest = read_manifest(setting.baseline)
     backends = [target.backend for target in ([setting.target] if setting.target else setting.targets)]
-    found = (_counterpart(manifest.engines, setting.engine, backend) for backend in backends)
+    found = (_find_counterpart(manifest.engines, setting.engine, backend) for backend in backends)
     engine = pick(manifest.engines, options.engine) if options.engine else next(filter(None, found), None)
     if engine is None:
         listed = ", ".join(engine.id for engine in manifest.engines)
@@ -121,7 +121,7 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     return replace(uses, facts=facts, tools=tools, alone=True, require=target.require)
 
 
-def _accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation]) -> Verdict:
+def _judge_accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation]) -> Verdict:
     from optimizer.evaluation import defaults, gates, summary
 
     new, old = evaluations["engine"], evaluations.get(_ALIKE) or evaluations[_APART]
@@ -129,24 +129,25 @@ def _accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation])
         raise InputError("the baseline gives NaN or infinity on this data, so the two do not compare.")
     measured = {"metrics": summary.figures(old, [])}
     scores = None if options.metrics else defaults.label_metrics(TOLERANCES[INT8.name], new)
-    metrics = options.metrics or (scores and scores.as_drops(_DROP))
+    metrics = options.metrics or (scores and scores.as_drops(_DEFAULT_DROP))
     if metrics is None and _APART in evaluations:
         unjudged = "the baseline prepares or decodes samples otherwise, and there are no labels to say which is better"
         return Verdict([], measured, [unjudged])
-    metrics = metrics or Metrics.of([("cosine", Floor(max_drop=_DROP))])
+    metrics = metrics or Metrics.of([("cosine", Floor(max_drop=_DEFAULT_DROP))])
     judged = [gates.finite_gate(new)] if new.non_finite else gates.judge(metrics, new, options.confidence, before=old)
     named = [replace(g, name=f"baseline_{g.name}", failure=f"against the baseline, {g.failure}") for g in judged]
     return Verdict(named, measured, gates.caveats(metrics, named))
 
 
-def _recording(options: RegressionOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
+def _open_recording(options: RegressionOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
     from optimizer.evaluation.recording import Recording
 
-    return Recording(folder, parity.reference_for(artifacts), options.request(artifacts), partial(_accuracy, options))
+    judge = partial(_judge_accuracy, options)
+    return Recording(folder, parity.reference_for(artifacts), options.request(artifacts), judge)
 
 
-def _own_processor(context: Context[RegressionFacts]) -> Processor | None:
-    """The baseline's, if the samples are raw and it takes them otherwise than the engine does."""
+def _baseline_processor(context: Context[RegressionFacts]) -> Processor | None:
+    """Return the baseline's processor, if the samples are raw and it takes them otherwise than the engine does."""
     data, folder = context.data["validation"], context.facts.task
     if not isinstance(data, RawDataSet):
         return None
@@ -160,8 +161,10 @@ def _own_processor(context: Context[RegressionFacts]) -> Processor | None:
     return theirs if theirs != ours and theirs.preprocessor.kind == data.kind else None
 
 
-def _batches_for(baseline: BuiltEngine, processor: Processor, context: Context[RegressionFacts]) -> Iterator[Batch]:
-    """The samples as the baseline prepares them, with their classes in its order."""
+def _baseline_batches(
+    baseline: BuiltEngine, processor: Processor, context: Context[RegressionFacts]
+) -> Iterator[Batch]:
+    """Yield the samples as the baseline prepares them, with their classes in its order."""
     data = cast("RawDataSet", context.data["validation"]).with_preprocessor(processor.preprocessor)
     ours, theirs = (list(getattr(p.task, "labels", ())) for p in (context.inputs["task"].processor, processor))
     order = np.array([theirs.index(name) for name in ours]) if ours != theirs and set(ours) == set(theirs) else None
@@ -173,7 +176,7 @@ def _batches_for(baseline: BuiltEngine, processor: Processor, context: Context[R
 
 
 def _record_apart(recording: Recording, task: Task, run: Callable[[Feed], Feed], batches: Iterable[Batch]) -> None:
-    """The baseline is its own reference, since its outputs need not line up with the new model's."""
+    """Record the baseline as its own reference, since its outputs need not line up with the new model's."""
     from optimizer.evaluation.recording import Recording
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -184,7 +187,7 @@ def _record_apart(recording: Recording, task: Task, run: Callable[[Feed], Feed],
         apart.record({_APART: lambda _: next(outputs)}, lambda: [{}] * len(sizes), corners=False)
 
 
-def _require_alike(new: EngineDescription, old: EngineDescription, sides: Iterable[str]) -> None:
+def _require_same_tensors(new: EngineDescription, old: EngineDescription, sides: Iterable[str]) -> None:
     for side in sides:
         ours, theirs = ({(t.name, t.dtype) for t in getattr(described, side)} for described in (new, old))
         if ours != theirs:
@@ -193,10 +196,10 @@ def _require_alike(new: EngineDescription, old: EngineDescription, sides: Iterab
             )
 
 
-def _latencies(
+def _measure_latencies(
     engines: Sequence[BuiltEngine], runners: Sequence[Runner], given: Sequence[Feed], seconds: float | None
 ) -> list[float]:
-    """In milliseconds, on the typical shape of the first engine, or as much of that batch as both take whole."""
+    """Return milliseconds on the first engine's typical shape, or on as much of that batch as both take whole."""
     typical = feeds.typical(given[0], engines[0].inputs, engines[0].profiles)
     size = batch_size(typical)
     other = typical if given[1] is given[0] else feeds.resized(given[1], size)
@@ -210,7 +213,7 @@ def _latencies(
     return [1000 * median(times) for times in timing.take_turns(timers, seconds=seconds, warmup=3)]
 
 
-def _as_baseline(run: Callable[[Feed], Feed]) -> Callable[[Feed], Feed]:
+def _blame_baseline(run: Callable[[Feed], Feed]) -> Callable[[Feed], Feed]:
     def call(feed: Feed) -> Feed:
         try:
             return run(feed)
@@ -228,34 +231,33 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
     own = context.inputs["engine"].engine.description
     baseline = EngineDescription.model_validate(context.facts.description)
     engines = [context.inputs["engine"].engine, BuiltEngine.at(context.facts.folder, context.facts.description)]
-    recording, processor = _recording(options, context.inputs, context.output("gate")), _own_processor(context)
+    recording = _open_recording(options, context.inputs, context.output("gate"))
+    processor = _baseline_processor(context)
     if processor is None:
-        _require_alike(own, baseline, ("inputs", "outputs"))
+        _require_same_tensors(own, baseline, ("inputs", "outputs"))
     elif not recording.request.scored_by:
-        _require_alike(own, baseline, ("outputs",))
+        _require_same_tensors(own, baseline, ("outputs",))
 
     def batches() -> Iterator[Feed]:
         return (batch.feed for batch in data.batches(recording.reference.inputs))
 
     with ExitStack() as stack:
         runners = [stack.enter_context(closing(engine.load())) for engine in engines]
-        sides, old = (
-            {"engine": engines[0].batched_runner(runners[0])},
-            _as_baseline(engines[1].batched_runner(runners[1])),
-        )
+        sides = {"engine": engines[0].batched_runner(runners[0])}
+        old = _blame_baseline(engines[1].batched_runner(runners[1]))
         first = theirs = next(batches())
         if processor is None:
             sides[_ALIKE] = old
         else:
-            prepared = _batches_for(engines[1], processor, context)
-            theirs = next(_batches_for(engines[1], processor, context)).feed
+            prepared = _baseline_batches(engines[1], processor, context)
+            theirs = next(_baseline_batches(engines[1], processor, context)).feed
             # The user's functions decode both engines alike, and need both beside one reference.
             if recording.request.functions:
                 sides[_ALIKE] = lambda _: old(next(prepared).feed)
             else:
                 _record_apart(recording, processor.task, old, prepared)
         context.reusable = recording.record(sides, batches, corners=False)
-        latencies = _latencies(engines, runners, (first, theirs), options.seconds)
+        latencies = _measure_latencies(engines, runners, (first, theirs), options.seconds)
     same = (own.sha256, own.bytes, own.settings) == (baseline.sha256, baseline.bytes, baseline.settings)
     measured = {"id": context.facts.id, "sha256": baseline.sha256, "bytes": baseline.bytes, "latency_ms": latencies[1]}
     context.describe("gate", baseline=measured, latency_ms=latencies[0], same=same)
@@ -265,7 +267,7 @@ def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verd
     found = artifacts["gate"].meta
     if found["baseline"] is None:
         return Verdict([], caveats=["not compared with a release in production, since there is no `--baseline`"])
-    accuracy = _recording(options, artifacts, artifacts["gate"].folder).verdict()
+    accuracy = _open_recording(options, artifacts, artifacts["gate"].folder).verdict()
     judged = list(accuracy.gates)
     growth = {
         # The same bytes with the same settings differ only by noise.

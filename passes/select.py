@@ -38,21 +38,23 @@ def prepare(options: SelectOptions, setting: Setting) -> Uses:
 
 
 def _mean_bits(engine: BuiltEngine) -> float:
-    """Of the precisions that its compute was asked to have."""
+    """Return the mean width of the precisions that its compute was asked to have."""
     layers = [layer for layer in engine.description.layers if layer.asked in PRECISIONS]
     bits = sum(layer.share * PRECISIONS[layer.asked].bits for layer in layers)
     return round(bits, 3) or PRECISIONS[engine.description.asked].bits
 
 
 def fastest(seconds: Mapping[str, Sequence[float]]) -> str:
-    """The first that no other is clearly faster than."""
+    """Return the first engine that no other is clearly faster than."""
     return next(
         name for name, own in seconds.items() if not any(timing.clearly_faster(x, own) for x in seconds.values())
     )
 
 
-def _timed(engines: Mapping[str, BuiltEngine], options: SelectOptions, context: Context) -> dict[str, list[float]]:
-    """Seconds a sample, for each run of each engine."""
+def _time_engines(
+    engines: Mapping[str, BuiltEngine], options: SelectOptions, context: Context
+) -> dict[str, list[float]]:
+    """Return the seconds a sample, for each run of each engine."""
     # Copies count only when a CPU is in the race, which makes none.
     resident = options.timing == "device" and all(engine.definition.gpu for engine in engines.values())
     context.notes["timed"] = "on the device" if resident else "end to end"
@@ -72,7 +74,7 @@ def _timed(engines: Mapping[str, BuiltEngine], options: SelectOptions, context: 
 def run(options: SelectOptions, context: Context) -> None:
     by_precision = sorted(context.inputs, key=lambda name: -_mean_bits(context.inputs[name].engine))
     engines = {name: context.inputs[name].engine for name in by_precision}
-    seconds = _timed(engines, options, context)
+    seconds = _time_engines(engines, options, context)
     smallest = min(engines, key=lambda name: engines[name].description.bytes)
     context.unchanged["engine"] = smallest if options.minimize == "size" else fastest(seconds)
     # By digest, since a cached result must hold whatever the engines are called next time.

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
 from optimizer.api import Context, ModelDescription, Names, Options, Pass, Setting, Traits, Uses
+from optimizer.backends.layers import opt_shapes
 from optimizer.core.tensors import profiles
 from optimizer.core.tensors.generation_setup import generation_profile
 from optimizer.core.tensors.profiles import WrittenProfile
@@ -34,7 +35,7 @@ class ShapesOptions(Options):
     """The `opt` batch of the inferred profile. The default is the data's."""
 
     @model_validator(mode="after")
-    def _one_way(self) -> ShapesOptions:
+    def _check_one_source(self) -> ShapesOptions:
         if sum(map(bool, (self.profiles, self.fix, self.data))) > 1:
             raise ValueError("give only one of `profiles`, `fix` and `data`.")
         if self.batch_size and (self.profiles or self.fix):
@@ -43,7 +44,7 @@ class ShapesOptions(Options):
             raise ValueError("`fix` takes one shape for each input. Put a range under `profiles`.")
         return self
 
-    def written(self, inputs: Signature, generating: GenerationConfig | None) -> list[Profile]:
+    def written_profiles(self, inputs: Signature, generating: GenerationConfig | None) -> list[Profile]:
         if generating and self.fix:
             raise InputError("a cache grows, so the shapes of a model that generates cannot be fixed. Use `profiles`.")
         if generating:
@@ -72,7 +73,7 @@ def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, D
     batch = inputs[0].shape[0] if inputs and inputs[0].shape else None
     if options.batch_size and isinstance(batch, int) and batch != options.batch_size:
         raise InputError(f"the input {inputs[0]} takes no batch of {options.batch_size}. Remove `batch_size`.")
-    if not (written := options.written(inputs, ModelDescription.model_validate(model).generation)):
+    if not (written := options.written_profiles(inputs, ModelDescription.model_validate(model).generation)):
         return
     for name, data_set in data.items():
         # Batches are padded as needed, and split unless the recipe chose their size and an engine will run them.
@@ -86,29 +87,11 @@ def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, D
                 raise InputError(f"in batch {number} of data.{name}, {problem}. Widen a profile, or change the data.")
 
 
-def run(options: ShapesOptions, context: Context) -> None:
-    inputs = context.inputs["model"].inputs
-    generating = context.inputs["model"].model.generation
-    found = options.written(inputs, generating)
-    if generating and not found:
-        spanned = profiles.infer((m for data in context.data.values() for m in data.measures(inputs)), inputs)
-        found = [generation_profile(spanned, inputs, generating, options.batch_size or 1)]
-    if not found and any(tensor.dynamic or profiles.may_be_shape_tensor(tensor) for tensor in inputs):
-        found = [
-            profiles.infer(
-                (m for data in context.data.values() for m in data.measures(inputs)), inputs, options.batch_size
-            )
-        ]
-    context.describe("profiles", profiles=found)
-    context.notes["profiles"] = found
-    context.give_fp32()
-    if not options.fix:
-        context.unchanged["model"] = "model"
-        return
+def _give_fixed_model(fixed: list[Profile], context: Context) -> None:
     import onnx_ir as ir
 
     model = context.load_model()
-    shapes = {name: span["opt"] for name, span in found[0].items() if not span.get("values")}
+    shapes = opt_shapes(fixed)
     sizes: dict[Any, int] = {}
     for value in (value for value in model.graph.inputs if value.name in shapes):
         shape = shapes[value.name or ""]
@@ -120,7 +103,25 @@ def run(options: ShapesOptions, context: Context) -> None:
         value.shape = ir.Shape(shape)
     for value in (value for node in model.graph for value in node.outputs if value.shape is not None):
         value.shape = ir.Shape([d if isinstance(d, int) else sizes.get(d.value, d) for d in value.shape or ()])
-    context.give_model(model, example=shapes if len(shapes) == len(inputs) else {}, accepted={})
+    context.give_model(model, example=shapes if len(shapes) == len(context.inputs["model"].inputs) else {}, accepted={})
+
+
+def run(options: ShapesOptions, context: Context) -> None:
+    inputs = context.inputs["model"].inputs
+    generating = context.inputs["model"].model.generation
+    found = options.written_profiles(inputs, generating)
+    measured = (shapes for data in context.data.values() for shapes in data.measures(inputs))
+    if generating and not found:
+        found = [generation_profile(profiles.infer(measured, inputs), inputs, generating, options.batch_size or 1)]
+    if not found and any(tensor.dynamic or profiles.may_be_shape_tensor(tensor) for tensor in inputs):
+        found = [profiles.infer(measured, inputs, options.batch_size)]
+    context.describe("profiles", profiles=found)
+    context.notes["profiles"] = found
+    context.give_fp32()
+    if options.fix:
+        _give_fixed_model(found, context)
+    else:
+        context.unchanged["model"] = "model"
 
 
 PASS = Pass(

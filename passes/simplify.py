@@ -40,8 +40,8 @@ def _is_final(weight: ir.Value) -> bool:
     )
 
 
-def _simplified(model: ir.Model, options: SimplifyOptions) -> ir.Model:
-    """A copy of `model` after onnxsim."""
+def _run_onnxsim(model: ir.Model, options: SimplifyOptions) -> ir.Model:
+    """Return a copy of `model` after onnxsim."""
     import onnxsim
 
     from calibration.graphs import graph, precision
@@ -62,8 +62,8 @@ def _simplified(model: ir.Model, options: SimplifyOptions) -> ir.Model:
     return graph.without_weights(model, sorted(held), simplify)
 
 
-def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | None:
-    """Gives the simplified model, or returns why not."""
+def _try_to_simplify(options: SimplifyOptions, context: Context, folder: Path) -> str | None:
+    """Give the simplified model, or return why not."""
     from calibration.graphs import graph, tables
     from calibration.graphs.session import Session
     from calibration.rewrites import fusable
@@ -75,7 +75,7 @@ def _attempt(options: SimplifyOptions, context: Context, folder: Path) -> str | 
         return "ONNX Runtime cannot run it on seeded inputs, so the result could not be checked"
     feed, expected = check
     try:
-        model = tables.tie(fusable.rewrite(graph.normalize(_simplified(original, options))))
+        model = tables.tie(fusable.rewrite(graph.normalize(_run_onnxsim(original, options))))
         model.metadata_props.clear()
         model.metadata_props.update(original.metadata_props)
         for value, before in zip(model.graph.outputs, original.graph.outputs, strict=True):
@@ -104,7 +104,7 @@ def run(options: SimplifyOptions, context: Context) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         if context.inputs["model"].model.opaque:
             context.unchanged["model"] = "model"
-        elif obstacle := _attempt(options, context, Path(folder)):
+        elif obstacle := _try_to_simplify(options, context, Path(folder)):
             context.warnings.append(f"the model goes on unsimplified: {obstacle}")
             context.unchanged["model"] = "model"
     context.give_fp32()

@@ -55,7 +55,7 @@ def prepare(options: ForData, setting: Setting) -> Uses:
     return Uses(data={"validation": setting.data_set(options.data)}, facts=facts, local=True)
 
 
-def _labels(data: DataSet, context: Context[TaskFacts]) -> Array | None:
+def _read_labels(data: DataSet, context: Context[TaskFacts]) -> Array | None:
     try:
         return data.some_labels(context.inputs["original"].inputs)
     except InputError:
@@ -85,7 +85,7 @@ def _model_info(data: DataSet, files: ModelFiles, items: str, context: Context[T
         last_operators={name: node.op_type if node else "" for name, node in producers.items()},
         files=files,
         items=items,
-        labels=_labels(data, context),
+        labels=_read_labels(data, context),
         classes=data.class_names(),
         annotated=data.annotated,
         grouped=data.grouped,
@@ -110,7 +110,7 @@ def _recognise(model: ModelInfo) -> tuple[Task, list[str]]:
     return task_named(best[0])(), [] if found[best[0]] == Certainty.SURE else choices
 
 
-def _doubt_warning(task: Task, choices: list[str]) -> str:
+def _ambiguity_warning(task: Task, choices: list[str]) -> str:
     others = " or ".join(name for name in choices if name != task.name)
     if task.name == NoTask.name:
         return f"the model's task may be {others}, so its tensors alone are judged. Name one with `task:`, or `none`"
@@ -147,7 +147,7 @@ def run(options: ForData, context: Context[TaskFacts]) -> None:
         context.warnings.append(f"its tensors alone are judged, although the task seems to be {task.name}: {error}")
         task, choices = NoTask().resolve_defaults(model), []
     if choices and not data.synthetic:
-        context.warnings.append(_doubt_warning(task, choices))
+        context.warnings.append(_ambiguity_warning(task, choices))
 
     defaults = task.preprocessing_defaults(model) if facts.guesses or model.items != "images" else {}
     preprocessor = given.with_defaults(defaults).build()
