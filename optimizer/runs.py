@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.pipeline.caching.cache import Cache, Location
-from optimizer.pipeline.caching.store import Store
+from optimizer.pipeline.caching.store import StepStore
 from optimizer.pipeline.execution.executor import Executor, LocalExecutor
-from optimizer.pipeline.plan import Plan
+from optimizer.pipeline.plan import RunPlan
 from optimizer.pipeline.planning import preflight
 from optimizer.pipeline.planning.steps import Step
 from optimizer.pipeline.scheduler import Listener, Scheduler
 from optimizer.recipe.parse import Recipe, read_recipes
 from optimizer.release import folders, oci, publish, signing
 from optimizer.release.assembly import assemble
-from optimizer.release.reading import in_clear, locate_release, read_manifest
+from optimizer.release.reading import locate_release, open_decrypted, read_manifest
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.encryption import Key
 from optimizer.runtime.errors import InputError, OptimizeError, combined, suggest
@@ -54,13 +54,19 @@ def run_all(
     signer = signing.Signer(Path(sign)) if sign else None
     cache = Cache(cache_dir)
     key = Key(encrypt) if encrypt else None
-    with _secrets_hidden(parsed), cache.scratch() as scratch, ExitStack() as stack:
+    with ExitStack() as stack:
+        for recipe in parsed:
+            stack.enter_context(recipe.document.secrets.hidden_in_errors())
+        scratch = stack.enter_context(cache.scratch())
         if baseline is not None:
-            opened = (stack.enter_context(_baseline(output_folder(r.name, baseline, several), encrypt)) for r in parsed)
+            opened = (
+                stack.enter_context(_open_baseline(output_folder(r.name, baseline, several), encrypt)) for r in parsed
+            )
             parsed = [replace(recipe, baseline=folder) for recipe, folder in zip(parsed, opened, strict=True)]
-        with closing(_executor(jobs, ray)) as executor:
+        with closing(_make_executor(jobs, ray)) as executor:
             plans = [
-                Plan(executor.place(r), Store(r, cache), scratch / f"recipe{n}", rerun) for n, r in enumerate(parsed)
+                RunPlan(executor.place(r), StepStore(r, cache), scratch / f"recipe{n}", rerun)
+                for n, r in enumerate(parsed)
             ]
             known = {name for plan in plans for step in plan.steps.values() for name in step.aliases}
             if unknown := [name for name in rerun if name not in known]:
@@ -69,12 +75,9 @@ def run_all(
                 _require_encryptable(plans)
             _execute(plans, executor, listener)
         releases = [assemble(plan, key, scratch) for plan in plans]
-        errors = []
-        for release, destination in zip(releases, destinations, strict=True):
-            if error := _write(release, destination, signer):
-                errors.append(error)
+        outcomes = [_publish(release, folder, signer) for release, folder in zip(releases, destinations, strict=True)]
     manifests = [release.manifest.to_json() for release in releases]
-    if errors:
+    if errors := list(filter(None, outcomes)):
         error = combined(errors)
         error.manifests = manifests
         error.manifest = next(manifest for manifest in manifests if manifest["status"] == "failed")
@@ -83,24 +86,24 @@ def run_all(
 
 
 def output_folder(name: str, out: Location, several: bool = False) -> str:
-    """Where the recipe of this name is published, given `--out` and whether it is one of several."""
+    """Return where the recipe of this name is published, given `--out` and whether it is one of several."""
     if out is None:
         return f"out/{name}"
     return f"{str(out).rstrip('/')}/{name}" if several else str(out)
 
 
-def _baseline(location: str, key: Location) -> AbstractContextManager[Path]:
-    """An encrypted one is opened with the key that the new release gets."""
+def _open_baseline(location: str, key: Location) -> AbstractContextManager[Path]:
+    """Open the release in production. An encrypted one is opened with the key that the new release gets."""
     root = locate_release(location)
     manifest = read_manifest(root)
     if manifest.encryption and not key:
         raise InputError(
             "the baseline is encrypted. Name its key's file with `--encrypt`, which the new release gets too."
         )
-    return in_clear(root, manifest, key if manifest.encryption else None)
+    return open_decrypted(root, manifest, key if manifest.encryption else None)
 
 
-def _require_encryptable(plans: Sequence[Plan]) -> None:
+def _require_encryptable(plans: Sequence[RunPlan]) -> None:
     for step in (step for plan in plans for step in plan.steps.values()):
         traits = step.definition.traits
         if "package" in step.definition.gives and not (traits and traits(step.options).package_format == oci.FORMAT):
@@ -114,15 +117,7 @@ def _require_encryptable(plans: Sequence[Plan]) -> None:
             )
 
 
-@contextmanager
-def _secrets_hidden(recipes: Sequence[Recipe]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for recipe in recipes:
-            stack.enter_context(recipe.document.secrets.hidden_in_errors())
-        yield
-
-
-def _executor(jobs: int | None, ray: str | None) -> Executor:
+def _make_executor(jobs: int | None, ray: str | None) -> Executor:
     local = LocalExecutor(jobs or min(cores(), 4))
     if ray is None:
         return local
@@ -131,7 +126,7 @@ def _executor(jobs: int | None, ray: str | None) -> Executor:
     return RayExecutor(ray, local)
 
 
-def _execute(plans: Sequence[Plan], executor: Executor, listener: Listener | None) -> None:
+def _execute(plans: Sequence[RunPlan], executor: Executor, listener: Listener | None) -> None:
     """Run the plans. One that this host cannot run is told of its recipe's problems too, so that all come at once."""
     for plan in plans:
         if lacking := preflight.setup_problems(plan.steps):
@@ -152,15 +147,17 @@ def partial_run(
     cache_dir: Location,
     jobs: int | None,
     listener: Listener,
-) -> Iterator[Plan]:
-    """A plan in which only the `wanted` steps, and those that they wait for, have run. Nothing is published."""
+) -> Iterator[RunPlan]:
+    """Yield a plan in which only the `wanted` steps, and those that they wait for, have run. Nothing is published."""
     needed = list(wanted)
     for name in needed:
         needed += [need for need in steps[name].waits_for if need not in needed]
     cache = Cache(cache_dir)
-    with _secrets_hidden([recipe]), cache.scratch() as scratch:
-        plan = Plan({name: step for name, step in steps.items() if name in needed}, Store(recipe, cache), scratch)
-        with closing(_executor(jobs, None)) as executor:
+    with recipe.document.secrets.hidden_in_errors(), cache.scratch() as scratch:
+        plan = RunPlan(
+            {name: step for name, step in steps.items() if name in needed}, StepStore(recipe, cache), scratch
+        )
+        with closing(_make_executor(jobs, None)) as executor:
             _execute([plan], executor, listener)
         if errors := plan.problems + [result.error for result in plan.results.values() if result.error]:
             raise combined(errors)
@@ -168,7 +165,7 @@ def partial_run(
         yield plan
 
 
-def _write(release: publish.Release, folder: folders.Folder, signer: signing.Signer | None) -> OptimizeError | None:
+def _publish(release: publish.Release, folder: folders.Folder, signer: signing.Signer | None) -> OptimizeError | None:
     """Publish a release, or record its failure beside `folder`. Returns what went wrong, in the run or here."""
     try:
         if release.error is None:

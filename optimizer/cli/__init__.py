@@ -94,23 +94,10 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--rerun", action="append", default=[], metavar="STEP", help="ignore this step's or pass's cached result"
     )
-    add(
-        "plan",
-        "show the steps, what is cached, and why the rest would run",
-        recipe,
-        adjusted,
-        compared,
-        cached,
-        as_json,
-    )
-    add(
-        "diagnose",
-        "rank the layers that lose accuracy, and print recipe lines that fix it",
-        recipe,
-        adjusted,
-        cached,
-        working,
-    )
+    summary = "show the steps, what is cached, and why the rest would run"
+    add("plan", summary, recipe, adjusted, compared, cached, as_json)
+    summary = "rank the layers that lose accuracy, and print recipe lines that fix it"
+    add("diagnose", summary, recipe, adjusted, cached, working)
     inspect = add("inspect", "show each layer's precision, as asked and as built", as_json)
     inspect.add_argument("path", type=Path, metavar="PATH", help="an ONNX file, a plan, an output folder or layer JSON")
     inspect.add_argument("--engine", metavar="ID", help="one engine of an output folder")
@@ -157,7 +144,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _stop(*_: object) -> None:
-    """A second signal would break into the clearing up, which ends the workers and releases the locks."""
+    """Raise `KeyboardInterrupt` once. A second signal would interrupt ending the workers and releasing the locks."""
     for number in _STOPS:
         signal.signal(number, signal.SIG_IGN)
     raise KeyboardInterrupt

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from optimizer.core.tensors import profiles
 from optimizer.data import DataSet
 from optimizer.data.raw import RawDataSet
@@ -27,8 +29,8 @@ def _size_range(data: DataSet) -> tuple[int, int] | None:
     return None
 
 
-def profile(sets: list[DataSet], inputs: Signature) -> Profile | None:
-    """None if the one that spans the data will do."""
+def infer_profile(sets: Sequence[DataSet], inputs: Signature) -> Profile | None:
+    """Return a profile of every size that preprocessing can give, or None if the one that spans the data will do."""
     if (
         generation.cache_inputs(inputs)
         or (span := _size_range(sets[0])) is None

@@ -24,6 +24,10 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
 def _line(step: Step, result: Result | None) -> str:
     if result is None:
         return f"started  {step.id}"

@@ -27,7 +27,7 @@ class Device:
 
 
 def resolve(option: str, setting: Setting) -> Device:
-    """`auto` is the GPU when a target needs one and ONNX Runtime can use it. The manifest says which it was."""
+    """Return the device for this option. `auto` is the GPU when a target needs one and ONNX Runtime can use it."""
     hosts = [Target("`device: cuda`", "onnxruntime-cuda", node=t.node) for t in setting.targets if t.definition.gpu]
     able = [t for t in hosts if tools.version("onnxruntime-gpu", t.node.packages if t.node else None) and t.gpus]
     if option == "cpu" or (option == "auto" and not able):

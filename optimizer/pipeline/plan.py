@@ -1,10 +1,11 @@
-"""One recipe's steps on their way to results: what each may take, whether it needs to run, and what it gave."""
+"""The state of one recipe's run: each step's inputs, whether it needs to run, its job, and its result."""
 
 from __future__ import annotations
 
 import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ from optimizer.api import Artifact, Context
 from optimizer.core.options import usercode
 from optimizer.data import DataSet
 from optimizer.data.raw import RawDataSet
-from optimizer.pipeline.caching.store import Store
-from optimizer.pipeline.caching.watch import Watch
+from optimizer.pipeline.caching.store import StepStore
+from optimizer.pipeline.caching.watch import FileWatch
 from optimizer.pipeline.execution.executor import Job, Outcome
 from optimizer.pipeline.planning import needless_steps, preflight
-from optimizer.pipeline.planning.steps import Result, Step, gates_of
+from optimizer.pipeline.planning.steps import Result, Step, ancestors, gates_of
 from optimizer.runtime import digests
 from optimizer.runtime.errors import GateError, InputError, OptimizeError, StepError
 
@@ -24,8 +25,8 @@ from optimizer.runtime.errors import GateError, InputError, OptimizeError, StepE
 _ATTEMPTS = 3
 
 
-def available(step: Step, steps: dict[str, Step], results: Mapping[str, Result]) -> dict[str, Artifact]:
-    """The step's inputs that exist. For a pass that waits for gates, the engines that also passed theirs."""
+def available_inputs(step: Step, steps: dict[str, Step], results: Mapping[str, Result]) -> dict[str, Artifact]:
+    """Return the step's inputs that exist. If it waits for gates, engines that failed theirs are left out."""
     links = {name: link for name, link in step.inputs.items() if link.step in results and results[link.step].done}
     if step.after:
         gates = ((x.step, g) for x in links.values() for g in gates_of(x.step, steps) if not g.deferred)
@@ -35,23 +36,24 @@ def available(step: Step, steps: dict[str, Step], results: Mapping[str, Result])
 
 
 @dataclass(eq=False)
-class Plan:
+class RunPlan:
     steps: dict[str, Step]
-    store: Store
+    store: StepStore
     scratch: Path
     # Ids or pass names whose cached results are not to be used.
     rerun: Collection[str] = ()
     results: dict[str, Result] = field(default_factory=dict)
     # What stopped the plan as a whole.
     problems: list[OptimizeError] = field(default_factory=list)
+    # Holds False once the source model has been checked, and True once the exported one has.
     _checked: set[bool] = field(default_factory=set)
     # By step: the watch on its job's files, and the outcomes that were thrown away because one was written to.
-    _watches: dict[str, Watch] = field(default_factory=dict)
+    _watches: dict[str, FileWatch] = field(default_factory=dict)
     _discarded: dict[str, list[Outcome]] = field(default_factory=dict)
     # Gates that have measured, and wait for a verdict.
     _unjudged: dict[str, Result] = field(default_factory=dict)
     # Steps that a failure has made pointless, each with the reason to give.
-    _wasted: dict[str, str] = field(default_factory=dict)
+    _needless: dict[str, str] = field(default_factory=dict)
 
     def unblocked(self, step: Step) -> bool:
         early = (other.id for other in self.steps.values() if other.early and not step.early)
@@ -64,19 +66,16 @@ class Plan:
         return preflight.input_problems(self.steps, model, data)
 
     def check_before(self, step: Step) -> None:
-        """Once before the first early step that has to run, and once before the first of the others."""
+        """Check the data and options, once before the first early step that has to run and once before the rest."""
         exported = not step.early
         if exported not in self._checked and not self.awaits_verdict(step):
             self._checked.add(exported)
-            models = (
-                result.outputs["original"].meta for result in self.results.values() if "original" in result.outputs
-            )
-            self.problems += self.input_problems(
-                next(models, None) if exported else preflight.source_outline(self.steps)
-            )
+            models = (r.outputs["original"].meta for r in self.results.values() if "original" in r.outputs)
+            model = next(models, None) if exported else preflight.source_outline(self.steps)
+            self.problems += self.input_problems(model)
 
     def _inputs(self, step: Step) -> dict[str, Artifact]:
-        return available(step, self.steps, self.results)
+        return available_inputs(step, self.steps, self.results)
 
     def identity(self, step: Step) -> str:
         return self.store.identity(step, self._inputs(step))
@@ -85,11 +84,12 @@ class Plan:
         return step.id in self._unjudged
 
     def abandoned(self, step: Step) -> Result | None:
-        """The result of a step that a failure has made pointless."""
-        reason = "the run stopped first" if self.problems else self._wasted.get(step.id)
+        """Return a skipped result if a failure has made the step pointless."""
+        reason = "the run stopped first" if self.problems else self._needless.get(step.id)
         return Result("skipped", reason=reason) if reason else None
 
-    def without_running(self, step: Step) -> Result | None:
+    def result_without_running(self, step: Step) -> Result | None:
+        """Return the step's result if it is cached, skipped or has nothing to choose from, and None if it must run."""
         inputs = self._inputs(step)
         if step.definition.gathers and not inputs:
             error = GateError(f"{step.id} has nothing to choose from: no engine passed its gates.")
@@ -106,7 +106,7 @@ class Plan:
         return None if step.aliases & set(self.rerun) else self.store.find(step, inputs)
 
     def data(self, step: Step) -> dict[str, DataSet]:
-        """The step's data sets that can be read by now."""
+        """Return the step's data sets that can be read by now, by role."""
         inputs = self._inputs(step)
         found: dict[str, DataSet] = {}
         for role, name in step.uses.data.items():
@@ -126,17 +126,15 @@ class Plan:
         return self._workspace(step).with_suffix(".log")
 
     def job(self, step: Step) -> Job:
-        """The step's next piece of work: to run, or for a gate that has its measurements, to judge them."""
+        """Return the step's next job: to run, or for a gate that has its measurements, to judge them."""
         workspace, store, uses = self._workspace(step), self.store, step.uses
         shutil.rmtree(workspace, ignore_errors=True)
         workspace.mkdir(parents=True)
-        job = Job(
-            step.name, step.options, Context({}, workspace), self._log(step), isolated=False, timeout=step.timeout
-        )
+        new_job = partial(Job, step.name, step.options, log=self._log(step), timeout=step.timeout)
         if self.awaits_verdict(step):
             self._watches[step.id] = store.watch_judge(step)
-            context = Context(self._judged(step, self._unjudged[step.id]), workspace)
-            return replace(job, context=context, isolated=bool(usercode.named_in(step.options)), judging=True)
+            context = Context(self._artifacts_to_judge(step, self._unjudged[step.id]), workspace)
+            return new_job(context, isolated=bool(usercode.named_in(step.options)), judging=True)
         discovered = [path for outcome in self._discarded.get(step.id, []) for path in outcome.context.discovered]
         self._watches[step.id] = store.watch(step, self._inputs(step), discovered)
         inputs = {name: artifact for name, artifact in self._inputs(step).items() if not name.startswith("data:")}
@@ -144,10 +142,10 @@ class Plan:
             inputs, workspace, self.data(step), step.target, uses.facts, store.recipe.folder, store.cache.hints
         )
         isolated = step.definition.isolated or uses.alone or uses.local
-        return replace(job, context=context, isolated=isolated, demand=step.demand)
+        return new_job(context, isolated=isolated, demand=step.demand)
 
-    def _read_whole(self, step: Step, outcome: Outcome) -> bool:
-        """Whether the job read the content that its key names. If not it is to be done again, or this raises."""
+    def _read_keyed_content(self, step: Step, outcome: Outcome) -> bool:
+        """Return whether the job read the content that its key names. If not, it is to be repeated, or this raises."""
         watch, context = self._watches.pop(step.id), outcome.context
         # In this order, so that the stamps also vouch for the digests of what was only now discovered.
         edited = watch.edited(context.discovered)
@@ -165,13 +163,13 @@ class Plan:
         return False
 
     def collect(self, step: Step, outcome: Outcome) -> Result | None:
-        """What a job's outcome amounts to. None if the job has to be done again."""
+        """Store a job's outcome and return the step's result, or None if the job has to be repeated."""
         if outcome.cancelled:
             return self.abandoned(step)
         error = outcome.error
         if error is None:
             try:
-                return self._keep(step, outcome) if self._read_whole(step, outcome) else None
+                return self._save(step, outcome) if self._read_keyed_content(step, outcome) else None
             except OptimizeError as raised:
                 error = raised
             except (OSError, TypeError) as raised:
@@ -180,19 +178,17 @@ class Plan:
             error = type(error)(f"{step.where}: {error}")
             return replace(measured, status="failed", verdict=None, error=error, log=self._log(step))
         fingerprint = self.store.fingerprint(step, self._inputs(step))
-        result = Result(
-            "failed", digests.of_value(fingerprint), outcome.seconds, fingerprint, notes=outcome.context.notes
-        )
-        result.error, result.log = type(error)(f"{step.id} failed: {error}"), self._log(step)
-        return result
+        key, notes = digests.of_value(fingerprint), outcome.context.notes
+        error = type(error)(f"{step.id} failed: {error}")
+        return Result("failed", key, outcome.seconds, fingerprint, notes=notes, error=error, log=self._log(step))
 
-    def _keep(self, step: Step, outcome: Outcome) -> Result:
+    def _save(self, step: Step, outcome: Outcome) -> Result:
         if (result := self._unjudged.get(step.id)) is None:
             return self.store.save(step, self._inputs(step), outcome)
         if outcome.verdict is None:
             raise StepError(f"the `judge` of the pass `{step.name}` returned no Verdict.")
         result.verdict = outcome.verdict
-        self.store.save_verdict(step, result, self._judged(step, result))
+        self.store.save_verdict(step, result, self._artifacts_to_judge(step, result))
         return result
 
     def finish(self, step: Step, result: Result) -> bool:
@@ -200,24 +196,21 @@ class Plan:
         if result.done and not self.awaits_verdict(step):
             self.store.remember(step, result)
             if step.definition.judge:
-                result.verdict = self.store.find_verdict(step, result, self._judged(step, result))
+                result.verdict = self.store.find_verdict(step, result, self._artifacts_to_judge(step, result))
                 if result.verdict is None:
                     self._unjudged[step.id] = result
                     return False
         self.results[step.id] = result
         if result.status == "failed":
             failed = [name for name, other in self.results.items() if other.status == "failed"]
-            self._wasted = dict.fromkeys(needless_steps.wasted(self.steps, failed), f"{step.id} failed") | self._wasted
+            self._needless = (
+                dict.fromkeys(needless_steps.find_needless(self.steps, failed), f"{step.id} failed") | self._needless
+            )
         return True
 
-    def _judged(self, step: Step, result: Result) -> dict[str, Artifact]:
-        return self._lineage(step) | result.outputs
-
-    def _lineage(self, step: Step) -> dict[str, Artifact]:
-        """The nearest artifact of each kind among all that the step was made from."""
-        found: dict[str, Artifact] = {}
-        ancestors = [step]
-        for ancestor in ancestors:
-            found = self._inputs(ancestor) | found
-            ancestors += [self.steps[x.step] for x in ancestor.inputs.values() if self.steps[x.step] not in ancestors]
+    def _artifacts_to_judge(self, step: Step, result: Result) -> dict[str, Artifact]:
+        """Return what a gate is judged on: its outputs, and the nearest artifact of each kind that it was made from."""
+        found = dict(result.outputs)
+        for name in ancestors(step.id, self.steps):
+            found = self._inputs(self.steps[name]) | found
         return found

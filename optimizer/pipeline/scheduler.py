@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from optimizer.pipeline.execution.executor import Executor, Job, Outcome
-from optimizer.pipeline.plan import Plan
+from optimizer.pipeline.plan import RunPlan
 from optimizer.pipeline.planning.steps import Result, Step
 from optimizer.runtime.errors import OptimizeError, SetupError
 
@@ -17,8 +17,8 @@ Listener = Callable[[Step, Result | None], None]
 
 
 @dataclass(eq=False)
-class _Task:
-    plan: Plan
+class _QueuedStep:
+    plan: RunPlan
     step: Step
     # Set once it is known that the cache lacks the step.
     identity: str | None = None
@@ -35,8 +35,8 @@ class _Task:
 
 
 @contextmanager
-def _stopping(plan: Plan) -> Iterator[None]:
-    """Trouble that is no one step's stops its plan, and leaves the others to go on."""
+def _stop_plan_on_error(plan: RunPlan) -> Iterator[None]:
+    """Record an error that belongs to no step as a problem of `plan`. That stops it, and other plans go on."""
     try:
         yield
     except OptimizeError as error:
@@ -49,79 +49,78 @@ def _stopping(plan: Plan) -> Iterator[None]:
 class Scheduler:
     def __init__(self, executor: Executor, listener: Listener | None = None) -> None:
         self._executor, self._listener = executor, listener or (lambda *_: None)
-        self._waiting: list[_Task] = []
-        self._ready: list[_Task] = []
-        self._running: dict[Future[Outcome], _Task] = {}
+        self._waiting: list[_QueuedStep] = []
+        self._ready: list[_QueuedStep] = []
+        self._running: dict[Future[Outcome], _QueuedStep] = {}
 
-    def run(self, plans: Iterable[Plan]) -> None:
-        self._waiting = [_Task(plan, step) for plan in plans for step in plan.steps.values()]
+    def run(self, plans: Iterable[RunPlan]) -> None:
+        self._waiting = [_QueuedStep(plan, step) for plan in plans for step in plan.steps.values()]
         while self._waiting or self._ready or self._running:
-            for task in list(self._waiting):
-                with _stopping(task.plan):
-                    self._consider(task)
+            for queued in list(self._waiting):
+                with _stop_plan_on_error(queued.plan):
+                    self._resolve(queued)
             # A step that runs alone waits until nothing else can run, so that it never holds others up.
-            for task in sorted(self._ready, key=lambda task: task.alone):
-                with _stopping(task.plan):
-                    self._start(task)
+            for queued in sorted(self._ready, key=lambda queued: queued.alone):
+                with _stop_plan_on_error(queued.plan):
+                    self._start(queued)
             for future in wait(self._running, timeout=1, return_when=FIRST_COMPLETED).done:
-                task = self._running.pop(future)
-                with _stopping(task.plan):
-                    self._advance(task, task.plan.collect(task.step, future.result()))
+                queued = self._running.pop(future)
+                with _stop_plan_on_error(queued.plan):
+                    self._advance(queued, queued.plan.collect(queued.step, future.result()))
             self._cancel_abandoned()
-            self._waiting, self._ready = (
-                [t for t in tasks if not t.plan.problems] for tasks in (self._waiting, self._ready)
-            )
+            self._waiting = [queued for queued in self._waiting if not queued.plan.problems]
+            self._ready = [queued for queued in self._ready if not queued.plan.problems]
 
-    def _has_twin(self, task: _Task) -> bool:
+    def _has_duplicate(self, queued: _QueuedStep) -> bool:
         others = (*self._ready, *self._running.values())
-        return task.identity is not None and any(other.identity == task.identity for other in others)
+        return queued.identity is not None and any(other.identity == queued.identity for other in others)
 
-    def _consider(self, task: _Task) -> None:
-        """A step whose twin is under way waits for it, and then finds its result in the cache."""
-        if task.plan.problems or not task.plan.unblocked(task.step) or self._has_twin(task):
+    def _resolve(self, queued: _QueuedStep) -> None:
+        """Finish or queue a step whose inputs exist. If an identical one is under way, it waits and uses the cache."""
+        if queued.plan.problems or not queued.plan.unblocked(queued.step) or self._has_duplicate(queued):
             return
-        result = task.plan.without_running(task.step)
+        result = queued.plan.result_without_running(queued.step)
         if result is None:
-            task.identity = task.plan.identity(task.step)
-            if self._has_twin(task):
+            queued.identity = queued.plan.identity(queued.step)
+            if self._has_duplicate(queued):
                 return
-        self._waiting.remove(task)
-        self._advance(task, result)
+        self._waiting.remove(queued)
+        self._advance(queued, result)
 
-    def _has_room(self, task: _Task) -> bool:
-        """Elsewhere than on this host, a step is kept alone by what it demands of its node."""
+    def _has_room(self, queued: _QueuedStep) -> bool:
+        """Return whether the step may start now. On a cluster, its demand for CPUs is what keeps a step alone."""
         here = [other for other in self._running.values() if other.local]
-        if not task.local or not here:
+        if not queued.local or not here:
             return True
-        return len(here) < self._executor.jobs and not any(other.alone for other in (*here, task))
+        return len(here) < self._executor.jobs and not any(other.alone for other in (*here, queued))
 
-    def _start(self, task: _Task) -> None:
-        if task.plan.problems:
+    def _start(self, queued: _QueuedStep) -> None:
+        if queued.plan.problems:
             return
-        if result := task.plan.abandoned(task.step):
-            self._ready.remove(task)
-            self._advance(task, result)
-        elif self._has_room(task):
-            task.plan.check_before(task.step)
-            if not task.plan.problems:
-                self._submit(task)
+        if result := queued.plan.abandoned(queued.step):
+            self._ready.remove(queued)
+            self._advance(queued, result)
+        elif self._has_room(queued):
+            queued.plan.check_before(queued.step)
+            if not queued.plan.problems:
+                self._submit(queued)
 
-    def _submit(self, task: _Task) -> None:
-        self._ready.remove(task)
-        first = task.job is None
-        task.job = task.plan.job(task.step)
+    def _submit(self, queued: _QueuedStep) -> None:
+        self._ready.remove(queued)
+        first = queued.job is None
+        queued.job = queued.plan.job(queued.step)
         if first:
-            self._listener(task.step, None)
-        self._running[self._executor.submit(task.job)] = task
+            self._listener(queued.step, None)
+        self._running[self._executor.submit(queued.job)] = queued
 
-    def _advance(self, task: _Task, result: Result | None) -> None:
-        """End the task with `result`, or queue it if it has work left."""
-        if result and task.plan.finish(task.step, result):
-            self._listener(task.step, result)
+    def _advance(self, queued: _QueuedStep, result: Result | None) -> None:
+        """End the step with `result`, or queue it if it has work left."""
+        if result and queued.plan.finish(queued.step, result):
+            self._listener(queued.step, result)
         else:
-            self._ready.append(task)
+            self._ready.append(queued)
 
     def _cancel_abandoned(self) -> None:
-        for future, task in self._running.items():
-            if task.job and not future.done() and task.plan.abandoned(task.step):
-                self._executor.cancel(task.job)
+        for future, queued in self._running.items():
+            if queued.job and not future.done() and queued.plan.abandoned(queued.step):
+                self._executor.cancel(queued.job)

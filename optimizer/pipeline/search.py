@@ -31,18 +31,19 @@ _SEARCH_BYTES = 2**29
 _RANKING_SAMPLES, _RANKING_TEXTS = 8, 2
 _CHECKED_SAMPLES = 16
 # Below this `sensitivity.error`, the default check looks no further.
-_HARMLESS = 0.04
+_HARMLESS_ERROR = 0.04
 # The share of the compute that it may leave in float, by how the default gates end, and of the error that must go.
-_IF_FAILING, _IF_PASSING, _WORTH_LEAVING = 0.3, 0.04, 0.3
-_SHOWN = 15
+_MAX_FLOAT_IF_FAILING, _MAX_FLOAT_IF_PASSING, _MIN_ERROR_REMOVED = 0.3, 0.04, 0.3
+_LAYERS_SHOWN = 15
 
 
-class _Trial(NamedTuple):
+class _BudgetTrial(NamedTuple):
     float_share: float
     gates: list[Gate]
 
 
 def read_batches(context: Context[Any], role: str, samples: float = math.inf) -> list[Batch]:
+    """Return the first batches of the data set in this role, up to about `samples` or `_SEARCH_BYTES`."""
     batches, size = [], 0
     for batch in context.data[role].batches(context.inputs["model"].inputs):
         batches.append(batch)
@@ -52,35 +53,29 @@ def read_batches(context: Context[Any], role: str, samples: float = math.inf) ->
     return batches
 
 
-class _Judge:
-    """Holds quantised models against the float one on some batches."""
+class _BudgetEvaluator:
+    """Compares quantised models with the float one on some batches."""
 
     def __init__(self, exact: Session, batches: Sequence[Batch], budget: Budget, context: Context[Any]) -> None:
         self._batches, self._budget, self._model = batches, budget, context.inputs["model"].model
         expected = [
-            Expected(
-                wanted,
-                batch_size(batch.feed),
-                batch.labels,
-                batch.extras | token_mask(batch.feed),
-                batch.feed,
-            )
+            Expected(wanted, batch_size(batch.feed), batch.labels, batch.extras | token_mask(batch.feed), batch.feed)
             for wanted, batch in zip(self._run(exact), batches, strict=True)
         ]
         task = context.inputs["task"].processor.task if "task" in context.inputs else None
-        by_token = sequence_outputs(context.inputs["model"].model.outputs)
+        by_token = sequence_outputs(self._model.outputs)
         self._evaluator = Evaluator(lambda: expected, budget.request(task), sequences=by_token)
 
     def _run(self, session: Session) -> Iterator[Feed]:
-        return map(
-            self._model.batched_runner(self._model.model_runner(session)), (batch.feed for batch in self._batches)
-        )
+        run = self._model.batched_runner(self._model.model_runner(session))
+        return (run(batch.feed) for batch in self._batches)
 
     def gates(self, session: Session) -> list[Gate]:
         return self._budget.gates(self._evaluator.evaluate(self._run(session)))
 
 
 def ranking_feeds(batches: Sequence[Batch], model: ir.Model, context: Context[Any]) -> list[Feed]:
+    """Return the few feeds, spread over `batches`, on which layers are ranked."""
     described = context.inputs["model"].model
     wanted = -(-_RANKING_SAMPLES // batch_size(batches[0].feed))
     spread = (batch.feed for batch in batches[:: max(len(batches) // wanted, 1)][:wanted])
@@ -100,23 +95,22 @@ def meet_budget(
     max_float: float,
     spared: str = "moved to float",
 ) -> list[str] | None:
-    """The layers to leave in float. None if no choice meets the budget, and `context.missed` then says why."""
+    """Return the layers to leave in float, or None if no choice meets the budget. `context.missed` then says why."""
     start = time.monotonic()
     batches = read_batches(context, "tuning")
-    judge = _Judge(Session(quantizer.model, device), batches, budget, context)
+    judge = _BudgetEvaluator(Session(quantizer.model, device), batches, budget, context)
     total = sum(quantizer.costs.values())
-    trials: list[_Trial] = []
+    trials: list[_BudgetTrial] = []
 
     def meets(in_float: Sequence[str]) -> bool:
         gates = judge.gates(quantizer.session([name for name in quantizer.chosen if name not in in_float], device))
-        trials.append(_Trial(search.cost(in_float) / total, gates))
+        trials.append(_BudgetTrial(search.cost(in_float) / total, gates))
         return all(gate.passed for gate in gates)
 
     search = Search(meets, quantizer.costs, allowance=max_float * total, deadline=start + seconds)
     if not search.attempt([]) and not search.timed_out:
-        errors = sensitivity.measure(
-            quantizer, ranking_feeds(batches, quantizer.model, context), device, start + seconds / 2, rough=True
-        )
+        feeds = ranking_feeds(batches, quantizer.model, context)
+        errors = sensitivity.measure(quantizer, feeds, device, start + seconds / 2, rough=True)
         context.notes["sensitivity"] = errors
         search.run(errors, len(quantizer.chosen))
     context.notes["search"] = [{"float_share": share, "gates": [g.to_json() for g in gates]} for share, gates in trials]
@@ -142,19 +136,19 @@ def meet_budget(
 
 
 def check(quantizer: Lowering, context: Context[Any], device: str) -> dict[str, str]:
-    """If the model strays far on some calibration samples: the layers that do most of the harm, with why."""
+    """Return the layers that cause most of the error, each with a reason, if that is large on calibration samples."""
     batches = read_batches(context, "check", _CHECKED_SAMPLES)
     ranking = ranking_feeds(batches, quantizer.model, context)
     exact, whole = Session(quantizer.model, device, packed=False), quantizer.session(quantizer.chosen, device)
     context.notes["error"] = error = fmean(sensitivity.error(whole.run(feed), exact.run(feed)) for feed in ranking)
-    if error < _HARMLESS:
+    if error < _HARMLESS_ERROR:
         return {}
-    judge = _Judge(exact, batches, Budget(within=0.01, lenient=True), context)
+    judge = _BudgetEvaluator(exact, batches, Budget(within=0.01, lenient=True), context)
     fails = not all(gate.passed for gate in judge.gates(whole))
     errors = sensitivity.measure(quantizer, ranking, device, rough=True)
-    in_float = sensitivity.harmful(errors, quantizer.costs, _IF_FAILING if fails else _IF_PASSING)
+    in_float = sensitivity.harmful(errors, quantizer.costs, _MAX_FLOAT_IF_FAILING if fails else _MAX_FLOAT_IF_PASSING)
     shares = {name: errors[name] / sum(errors.values()) for name in in_float[: len(quantizer.chosen) - 1]}
-    if sum(shares.values()) < _WORTH_LEAVING:
+    if sum(shares.values()) < _MIN_ERROR_REMOVED:
         return {}
     context.warnings.append(
         f"{len(shares)} of {len(errors)} layers stay in float, since they cause {sum(shares.values()):.0%} of the "
@@ -166,13 +160,14 @@ def check(quantizer: Lowering, context: Context[Any], device: str) -> dict[str, 
 
 
 def real_costs(model: ir.Model, context: Context[Any], role: str) -> dict[str, int]:
+    """Return each layer's compute, as observed on a few samples of the data set in this role."""
     inputs = context.inputs["model"].inputs
     batches = read_batches(context, role, _CHECKED_SAMPLES)
     return cost.observe(model, (feed for batch in batches for feed, _ in rebatch(batch.feed, inputs)))
 
 
 def rank_layers(quantizer: Lowering, context: Context[Any], excluded: Sequence[str]) -> list[str]:
-    """The layers by their share of the error, and recipe lines that remove most of it."""
+    """Return a table of the layers by their share of the error, and recipe lines that remove most of it."""
     chosen = ranking_feeds(read_batches(context, "diagnosis"), quantizer.model, context)
     errors = sensitivity.measure(quantizer, chosen)
     costs = quantizer.costs
@@ -181,7 +176,7 @@ def rank_layers(quantizer: Lowering, context: Context[Any], excluded: Sequence[s
         return ["No INT8 layer changes the outputs."]
     lines = ["  Error  Compute  Layer (each quantised alone)"]
     worst = sorted(errors, key=lambda name: -errors[name])
-    lines += [f"{errors[name] / error:7.1%} {costs[name] / compute:8.1%}  {name}" for name in worst[:_SHOWN]]
+    lines += [f"{errors[name] / error:7.1%} {costs[name] / compute:8.1%}  {name}" for name in worst[:_LAYERS_SHOWN]]
     in_float = sensitivity.harmful(errors, costs) or worst[:1]
     removed, spent = sum(errors[n] for n in in_float) / error, sum(costs[n] for n in in_float) / compute
     return [

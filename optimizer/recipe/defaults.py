@@ -20,7 +20,7 @@ def can_calibrate(data: Mapping[str, DataSet]) -> bool:
 
 
 def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet]) -> list[Any]:
-    """One engine a target, in the precision that it prefers. INT8 needs real calibration data, or gives way to FP32."""
+    """Return passes that build one engine a target, in its preferred precision. INT8 needs real calibration data."""
     calibrated = can_calibrate(data)
     branches: dict[str | None, list[str]] = {}
     for target in targets:

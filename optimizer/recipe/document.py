@@ -11,7 +11,6 @@ from typing import Any
 
 import yaml
 
-from optimizer.recipe.places import Place, dotted
 from optimizer.recipe.secrets import Secrets, reference
 from optimizer.runtime.errors import InputError, suggest
 from optimizer.runtime.files import read_text
@@ -20,6 +19,14 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 _VARIABLE = re.compile(r"\$(\$?)\{([^{}]*)\}")
+
+# The keys and indices that lead to a value.
+Place = tuple[str | int, ...]
+
+
+def format_place(place: Place) -> str:
+    """Return a place as in `passes[3].int8`."""
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
 
 
 @dataclass
@@ -33,16 +40,16 @@ class Document:
     variables: set[str] = field(default_factory=set)
 
     def line(self, place: Place) -> str:
-        """`file:line` of `place`, or of the nearest thing around it that was written."""
+        """Return the `file:line` of `place`, or of the nearest thing around it that was written."""
         while place and place not in self.lines:
             place = place[:-1]
         return f"{self.path}:{self.lines.get(place, 1)}"
 
     def error(self, place: Place, message: str) -> InputError:
-        return InputError(f"{self.line(place)}: {dotted(place) or 'the recipe'}{message}")
+        return InputError(f"{self.line(place)}: {format_place(place) or 'the recipe'}{message}")
 
     def written_at(self, place: Place) -> Any:
-        """What the recipe has at `place`, with references for its secrets. None where it has nothing."""
+        """Return what the recipe has at `place`, with references for its secrets, or None if it has nothing."""
         value = self.written
         try:
             for part in place:
@@ -52,7 +59,7 @@ class Document:
         return value
 
     def redact(self, value: Any) -> Any:
-        """Text or JSON without the values that came from the environment."""
+        """Return text or JSON without the values that came from the environment."""
         return self.secrets.redact(value)
 
 
@@ -65,7 +72,7 @@ def read(path: Path, overrides: Mapping[str, Any]) -> Document:
     try:
         loader = yaml.SafeLoader(read_text(path))
         node = loader.get_single_node()
-        document.root = None if node is None else _plain(loader, node, (), document)
+        document.root = None if node is None else _construct(loader, node, (), document)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "Indent with spaces, and quote a value that holds `: `, or `${...}` inside brackets."
@@ -78,13 +85,14 @@ def read(path: Path, overrides: Mapping[str, Any]) -> Document:
     return document
 
 
-def _plain(loader: yaml.SafeLoader, node: yaml.Node, place: Place, document: Document) -> Any:
+def _construct(loader: yaml.SafeLoader, node: yaml.Node, place: Place, document: Document) -> Any:
+    """Return a YAML node as lists, dicts and scalars, and note the line of each in `document`."""
     document.lines.setdefault(place, node.start_mark.line + 1)
     if len(place) > MAX_DEPTH or len(document.lines) > MAX_VALUES:
         limits = f"{MAX_DEPTH} levels or {MAX_VALUES:,} values, aliases expanded"
         raise InputError(f"{document.line(place)}: the recipe has more than {limits}.")
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(loader, item, (*place, index), document) for index, item in enumerate(node.value)]
+        return [_construct(loader, item, (*place, index), document) for index, item in enumerate(node.value)]
     if not isinstance(node, yaml.MappingNode):
         return loader.construct_object(node)
     result: dict[str, Any] = {}
@@ -99,7 +107,7 @@ def _plain(loader: yaml.SafeLoader, node: yaml.Node, place: Place, document: Doc
                 f"{document.path}:{key.start_mark.line + 1}: `{name}` is already given on line {first}. Remove one."
             )
         document.lines[*place, name] = key.start_mark.line + 1
-        result[name] = _plain(loader, item, (*place, name), document)
+        result[name] = _construct(loader, item, (*place, name), document)
     shared = result.pop("<<", [])
     for source in shared if isinstance(shared, list) else [shared]:
         if not isinstance(source, dict):
@@ -114,16 +122,16 @@ def _substitute(document: Document, overrides: Mapping[str, Any]) -> None:
         raise document.error(("vars",), " must be a mapping of names to values.")
     declared = set(variables)
     variables = variables | dict(overrides)
-    expansion = _Expansion(document, variables, document.secrets.take)
+    expander = _VariableExpander(document, variables, document.secrets.take)
     template = document.root
-    document.root = document.written = expansion.expand(template, (), ())
-    if expansion.reads_environment:
-        document.written = _Expansion(document, variables, reference).expand(template, (), ())
-    document.variables = declared | expansion.used
+    document.root = document.written = expander.expand(template, (), ())
+    if expander.reads_environment:
+        document.written = _VariableExpander(document, variables, reference).expand(template, (), ())
+    document.variables = declared | expander.used
 
 
 @dataclass
-class _Expansion:
+class _VariableExpander:
     """Fills in variables. It counts what it copies as it goes, and so stops before the result outgrows the limits."""
 
     document: Document
@@ -136,12 +144,12 @@ class _Expansion:
     _bytes: int = 0
 
     def expand(self, value: Any, place: Place, active: tuple[str, ...]) -> Any:
-        """`active` are the variables that `value` lies within."""
+        """Return `value` with its variables filled in. `active` are the variables that it lies within."""
         self._values += 1
         if self._values > MAX_VALUES:
-            raise self._too_far(place, f"{MAX_VALUES:,} values")
+            raise self._limit_error(place, f"{MAX_VALUES:,} values")
         if max(len(place), len(active)) > MAX_DEPTH:
-            raise self._too_far(place, f"{MAX_DEPTH} levels")
+            raise self._limit_error(place, f"{MAX_DEPTH} levels")
         if isinstance(value, dict):
             return {self._text(key, place): self.expand(item, (*place, key), active) for key, item in value.items()}
         if isinstance(value, list):
@@ -161,14 +169,14 @@ class _Expansion:
         return _VARIABLE.sub(replacement, value)
 
     def _text(self, value: Any, place: Place) -> str:
-        """`value` as text, counted towards the recipe's size."""
+        """Return `value` as text, and count it towards the recipe's size."""
         text = str(value)
         self._bytes += len(text.encode(errors="replace"))
         if self._bytes > MAX_BYTES:
-            raise self._too_far(place, f"{MAX_BYTES:,} bytes")
+            raise self._limit_error(place, f"{MAX_BYTES:,} bytes")
         return text
 
-    def _too_far(self, place: Place, limit: str) -> InputError:
+    def _limit_error(self, place: Place, limit: str) -> InputError:
         way_out = "Repeat less, or keep large values in a file."
         return self.document.error(place[:3], f": variables and aliases expand too far, past {limit}. {way_out}")
 

@@ -8,7 +8,7 @@ from typing import Any
 from optimizer.api import Pass, Traits
 from optimizer.core.options import Options
 from optimizer.recipe import registry
-from optimizer.recipe.places import Place
+from optimizer.recipe.document import Place
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Entry:
         return self.definition.traits(self.options) if self.definition.traits else Traits()
 
 
-def free_id(name: str, taken: set[Any]) -> str:
+def unique_id(name: str, taken: set[Any]) -> str:
+    """Return the first of `NAME`, `NAME-2`, `NAME-3`... that is not taken."""
     candidates = (name if count == 1 else f"{name}-{count}" for count in range(1, len(taken) + 2))
     return next(candidate for candidate in candidates if candidate not in taken)

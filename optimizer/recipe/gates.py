@@ -8,12 +8,12 @@ from optimizer.core.options import usercode
 from optimizer.recipe import registry
 from optimizer.recipe.chain import Chain
 from optimizer.recipe.defaults import ACCURACY_GATE, BASELINE_GATE
-from optimizer.recipe.entries import Entry, free_id
+from optimizer.recipe.entries import Entry, unique_id
 from optimizer.recipe.parse import Recipe
 
 
 def with_all_gates(recipe: Recipe) -> Recipe:
-    """A copy of `recipe` with every gate that will run, and each with all of its options."""
+    """Return a copy of `recipe` with every gate that will run, and each with all of its options."""
     recipe = _with_default_gate(recipe, ACCURACY_GATE)
     if recipe.baseline:
         recipe = _with_default_gate(recipe, BASELINE_GATE)
@@ -25,25 +25,27 @@ def gated_data(recipe: Recipe) -> frozenset[str]:
     return frozenset(name for entry in recipe.entries.values() if (name := entry.traits.gated_data))
 
 
-def leaves_images_to_the_task(recipe: Recipe) -> bool:
-    """Not if its own functions or shapes count on how images are prepared by default, unless it names the task."""
+def may_guess_preprocessing(recipe: Recipe) -> bool:
+    """Return False if the recipe names no task, and has functions or shapes that count on default preprocessing."""
     own = (entry.traits.sets_shapes or usercode.named_in(entry.options) for entry in recipe.entries.values())
     return recipe.task is not None or not any(own)
 
 
 def _with_default_gate(recipe: Recipe, gate: str) -> Recipe:
-    """Nothing unproven ships: each engine gets `gate` for the targets on which the recipe gives it none."""
+    """Return `recipe` with `gate` after each engine, on the targets for which it has none: nothing unproven ships."""
     chain, entries = Chain(recipe), dict(recipe.entries)
-    written = [(entry, chain.giver(entry, "engine")) for entry in chain.order if entry.name == gate]
+    written = [(entry, chain.producer(entry, "engine")) for entry in chain.order if entry.name == gate]
     # What is selected is what goes to production, so one comparison after the selection stands for all.
-    shared = [entry for entry, giver in written if gate == BASELINE_GATE and giver and giver.definition.gathers]
+    shared = [
+        entry for entry, producer in written if gate == BASELINE_GATE and producer and producer.definition.gathers
+    ]
     for build in chain.order:
         if "engine" not in build.definition.gives or build.definition.gathers:
             continue
-        own = [entry for entry, giver in written if giver is build] + shared
+        own = [entry for entry, producer in written if producer is build] + shared
         ungated = [t.name for t in chain.targets[build.id] if not any(t in chain.targets[g.id] for g in own)]
         if ungated:
-            name = free_id(gate, set(entries))
+            name = unique_id(gate, set(entries))
             options = registry.get(gate).options()
             entries[name] = Entry(name, gate, options, needs=(build.id,), only=tuple(ungated), place=build.place)
     return replace(recipe, entries=entries)
@@ -54,7 +56,7 @@ def _with_inherited_options(recipe: Recipe) -> Recipe:
     gates = [entry for entry in chain.order if entry.name == ACCURACY_GATE]
     for entry in chain.order:
         if entry.definition.inherit and gates:
-            engine = chain.giver(entry, "engine")
-            source = next((gate for gate in gates if chain.giver(gate, "engine") is engine), gates[0])
+            engine = chain.producer(entry, "engine")
+            source = next((gate for gate in gates if chain.producer(gate, "engine") is engine), gates[0])
             entries[entry.id] = replace(entry, options=entry.definition.inherit(entry.options, source.options))
     return replace(recipe, entries=entries)

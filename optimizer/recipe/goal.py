@@ -20,7 +20,7 @@ from optimizer.evaluation.metrics import Metrics
 from optimizer.recipe import registry
 from optimizer.recipe.defaults import ACCURACY_GATE, SOURCE, can_calibrate
 from optimizer.recipe.document import Document
-from optimizer.recipe.entries import Entry, free_id
+from optimizer.recipe.entries import Entry, unique_id
 
 PLACE = ("goal",)
 _DEFAULT_WITHIN = 0.01
@@ -55,13 +55,13 @@ class Goal(Options):
 
 
 @dataclass
-class _Entries:
+class _EntryBuilder:
     entries: dict[str, Entry]
     # The ids that the recipe's own entries have.
     taken: set[str]
 
     def add(self, name: str, needs: Sequence[str], *, id: str = "", only: Sequence[str] = (), **options: Any) -> str:
-        id = free_id(id or name, self.taken | self.entries.keys())
+        id = unique_id(id or name, self.taken | self.entries.keys())
         given = registry.get(name).options(**{key: value for key, value in options.items() if value is not None})
         self.entries[id] = Entry(id, name, given, tuple(needs), tuple(only) or None, PLACE)
         return id
@@ -71,25 +71,25 @@ class _Entries:
         return entry.id
 
 
-def _trunk(goal: Goal, written: list[Entry], found: _Entries, *, calibrated: bool) -> str:
-    """The entries that all candidates share: the written ones, and the usual ones that are left out. The last's id."""
+def _add_trunk(goal: Goal, written: list[Entry], builder: _EntryBuilder, *, calibrated: bool) -> str:
+    """Add the entries that all candidates share, written or usual, and return the id of the last."""
     names = [entry.name for entry in written]
     source = written[names.index(SOURCE)]
-    last = found.follow(source, None)
+    last = builder.follow(source, None)
     if "simplify" not in names:
-        last = found.add("simplify", [last])
+        last = builder.add("simplify", [last])
     rest = [entry for entry in written if entry is not source]
     while rest and rest[0].name == "simplify":
-        last = found.follow(rest.pop(0), last)
+        last = builder.follow(rest.pop(0), last)
     if "shapes" not in names:
-        last = found.add("shapes", [last], batch_size=goal.batch_size)
+        last = builder.add("shapes", [last], batch_size=goal.batch_size)
     for entry in rest:
-        last = found.follow(entry, last)
-    return found.add("calibrate", [last]) if calibrated and "calibrate" not in names else last
+        last = builder.follow(entry, last)
+    return builder.add("calibrate", [last]) if calibrated and "calibrate" not in names else last
 
 
-def _budget(goal: Goal, data: DataSet) -> dict[str, Any]:
-    """The options of a search on `data`. The default gates stand in for the metrics that it has no labels for."""
+def _search_options(goal: Goal, data: DataSet) -> dict[str, Any]:
+    """Return the options of a search on `data`. The default gates stand in for metrics that it has no labels for."""
     if goal.metrics is None:
         return {"within": goal.drop}
     measurable = goal.metrics.measurable(data)
@@ -99,54 +99,56 @@ def _budget(goal: Goal, data: DataSet) -> dict[str, Any]:
     return {"budget": measurable, "within": min(*drops, 1)}
 
 
-def _candidates(
-    goal: Goal, trunk: str, targets: Sequence[Target], data: Mapping[str, DataSet], found: _Entries
+def _add_candidates(
+    goal: Goal, trunk: str, targets: Sequence[Target], data: Mapping[str, DataSet], builder: _EntryBuilder
 ) -> list[str]:
-    """The id of each one's last entry, the most exact first."""
+    """Add each candidate's entries, and return the ids of their engines, the most exact first."""
 
     def engine(name: str, model: str, *, exact: bool = False) -> str:
-        built = found.add("build", [model], id=f"{name}-engine", max_float=1)
-        gate = found.add(ACCURACY_GATE, [built], id=f"{name}-parity", within=goal.drop, metrics=goal.metrics)
-        found.add("benchmark", [gate], id=f"{name}-benchmark", baseline=not exact, timing=goal.timing)
+        built = builder.add("build", [model], id=f"{name}-engine", max_float=1)
+        gate = builder.add(ACCURACY_GATE, [built], id=f"{name}-parity", within=goal.drop, metrics=goal.metrics)
+        builder.add("benchmark", [gate], id=f"{name}-benchmark", baseline=not exact, timing=goal.timing)
         return built
 
     engines = [engine(FP32.name, trunk, exact=True)]
     # A CPU computes FP16 in FP32, so that it is only smaller there.
     if half := [t.name for t in targets if FP16.name in t.definition.precisions or goal.minimize == "size"]:
-        engines.append(engine(FP16.name, found.add(FP16.name, [trunk], only=half)))
+        engines.append(engine(FP16.name, builder.add(FP16.name, [trunk], only=half)))
     targets = [target for target in targets if target.definition.reads_onnx]
     if targets and can_calibrate(data):
         names = [target.name for target in targets]
-        search = _budget(goal, data.get("tuning", data["calibration"]))
+        search = _search_options(goal, data.get("tuning", data["calibration"]))
         search["time_limit"] = goal.time_limit / (2 * len(targets))
-        first = engine(INT8.name, found.add(INT8.name, [trunk], only=names, margin="lenient", **search))
-        mixed = found.add(INT8.name, [trunk], id=_MIXED, only=names, **search)
-        found.entries[mixed] = replace(found.entries[mixed], instead_of=first)
+        first = engine(INT8.name, builder.add(INT8.name, [trunk], only=names, margin="lenient", **search))
+        mixed = builder.add(INT8.name, [trunk], id=_MIXED, only=names, **search)
+        builder.entries[mixed] = replace(builder.entries[mixed], instead_of=first)
         if able := [target.name for target in targets if not target.lacks_fp8]:
-            engines.append(engine(FP8.name, found.add(FP8.name, [trunk], only=able, margin="lenient", **search)))
+            engines.append(engine(FP8.name, builder.add(FP8.name, [trunk], only=able, margin="lenient", **search)))
         engines += [engine(_MIXED, mixed), first]
         # Weights in 4 bits are faster only where one token at a time is multiplied by them.
         worth_it = goal.minimize == "size" or any(isinstance(each, Text | Audio) for each in data.values())
         if worth_it and (able := [target.name for target in targets if SCHEMES[target.definition.scheme].blocks]):
-            narrow = found.add(INT4.name, [trunk], only=able, purpose=goal.minimize, margin="lenient", **search)
+            narrow = builder.add(INT4.name, [trunk], only=able, purpose=goal.minimize, margin="lenient", **search)
             engines.append(engine(INT4.name, narrow))
     return engines
 
 
-def entries(
+def expand(
     goal: Goal, written: Mapping[str, Entry], targets: Sequence[Target], data: Mapping[str, DataSet], document: Document
 ) -> dict[str, Entry]:
-    """The `written` entries that take no engine come before the candidates, and the others after the selection."""
+    """Return all the entries. `written` ones that take an engine follow the selection, and the others come first."""
     for previous, entry in zip([(), *((name,) for name in written)], written.values(), strict=False):
         if entry.name in PRECISIONS or "engine" in entry.definition.gives:
             raise document.error(entry.place, " is for `goal` to decide. Remove one of them.")
         if entry.needs != previous or entry.only:
             raise document.error(entry.place, " cannot have `needs` or `target` beside `goal`, which has one chain.")
-    found = _Entries({}, set(written))
+    builder = _EntryBuilder({}, set(written))
     after = [entry for entry in written.values() if "engine" in entry.definition.takes]
     before = [entry for entry in written.values() if entry not in after]
-    candidates = _candidates(goal, _trunk(goal, before, found, calibrated=can_calibrate(data)), targets, data, found)
-    last = found.add("select", candidates, minimize=goal.minimize, batch_size=goal.batch_size, timing=goal.timing)
+    candidates = _add_candidates(
+        goal, _add_trunk(goal, before, builder, calibrated=can_calibrate(data)), targets, data, builder
+    )
+    last = builder.add("select", candidates, minimize=goal.minimize, batch_size=goal.batch_size, timing=goal.timing)
     for entry in after:
-        last = found.follow(entry, last)
-    return found.entries
+        last = builder.follow(entry, last)
+    return builder.entries

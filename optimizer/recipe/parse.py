@@ -18,10 +18,9 @@ from optimizer.data import SOURCES, DataSet
 from optimizer.frameworks import hub
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.recipe import defaults, goal, registry
-from optimizer.recipe.document import Document, read
-from optimizer.recipe.entries import Entry, free_id
+from optimizer.recipe.document import Document, Place, read
+from optimizer.recipe.entries import Entry, unique_id
 from optimizer.recipe.goal import Goal
-from optimizer.recipe.places import Place
 from optimizer.recipe.secrets import variables_in
 from optimizer.recipe.validation import validate
 from optimizer.runtime import plugins
@@ -30,13 +29,13 @@ from optimizer.runtime.errors import InputError, OptimizeError, combined, sugges
 from optimizer.runtime.tasks import Task, task_named
 
 
-def _identifier(text: str) -> str:
+def _check_identifier(text: str) -> str:
     if not re.fullmatch(r"\w[\w .+-]*", text):
         raise ValueError(f"`{text}` becomes part of a file name. Use letters, digits, `-`, `_` and `.`.")
     return text
 
 
-Identifier = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_identifier)]
+Identifier = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_check_identifier)]
 
 
 class TopLevel(Options):
@@ -106,16 +105,14 @@ class Recipe:
         return self.document.path.absolute().parent
 
     def place_of(self, step: str) -> Place | None:
-        """Where the options of the step with this id are written. None for a step that was added for the user."""
+        """Return where the options of the step with this id are written, or None if it was added for the user."""
         entry = self.entries.get(step.partition("@")[0])
         return entry.place if entry and entry.place != goal.PLACE else None
 
     def shown(self, key: str, value: str) -> str:
-        """`value`, which was made from the top-level `key`, without what came from the environment."""
+        """Return `value`, which was made from the top-level `key`, without what came from the environment."""
         written = self.document.written_at((key,))
-        if written != self.document.root.get(key):
-            return remote.shown(str(written))
-        return value
+        return value if written == self.document.root.get(key) else remote.shown(str(written))
 
 
 def read_recipe(path: Path, overrides: Mapping[str, Any] | None = None, only: Sequence[str] = ()) -> Recipe:
@@ -123,7 +120,7 @@ def read_recipe(path: Path, overrides: Mapping[str, Any] | None = None, only: Se
 
 
 def read_recipes(paths: Sequence[Path], overrides: Mapping[str, Any], only: Sequence[str]) -> list[Recipe]:
-    """An override need only mean something to one of them."""
+    """Read recipes, for the targets in `only` if it has any. An override must be a variable of at least one."""
     documents = [read(path, overrides) for path in paths]
     known = {name for document in documents for name in document.variables}
     if unknown := sorted(overrides.keys() - known):
@@ -132,39 +129,40 @@ def read_recipes(paths: Sequence[Path], overrides: Mapping[str, Any], only: Sequ
     recipes: dict[str, Recipe] = {}
     for document in documents:
         with document.secrets.hidden_in_errors():
-            recipe = _recipe(document, only)
+            recipe = _parse_recipe(document, only)
             if (other := recipes.setdefault(recipe.name, recipe)) is not recipe:
                 raise document.error(("name",), f": {other.document.path} is also named `{recipe.name}`. Rename one.")
     return list(recipes.values())
 
 
-def _recipe(document: Document, only: Sequence[str]) -> Recipe:
-    path = document.path
+def _parse_recipe(document: Document, only: Sequence[str]) -> Recipe:
     top = validate(TopLevel, document.root, document, (), also=["vars"])
-    named = _targets(top.target, document)
-    given = (named.get(name) or _target(name, None, document, None) for name in only)
+    named = _parse_targets(top.target, document)
+    given = (named.get(name) or _parse_target(name, None, document, None) for name in only)
     targets = list(({target.name: target for target in given} or named).values())
     errors: list[OptimizeError] = []
     data = {}
     for name, spec in (top.data or {}).items():
         try:
-            data[name] = _data_set(name, spec, document)
+            data[name] = _parse_data_set(name, spec, document)
         except InputError as error:
             errors.append(error)
     if not top.data:
-        data["validation"] = _data_set("validation", {"random": True}, document)
+        data["validation"] = _parse_data_set("validation", {"random": True}, document)
     if top.passes == []:
         raise document.error(("passes",), " is empty. List some, or leave it out for the default pipeline.")
     wanted = validate(Goal, top.goal or {}, document, ("goal",)) if "goal" in top.model_fields_set else None
     usual = [] if wanted else defaults.pipeline(targets, data)
-    entries = _entries(top.passes or usual, document, [*named, *plugins.names(plugins.BACKENDS)], errors)
+    entries = _parse_entries(top.passes or usual, document, [*named, *plugins.names(plugins.BACKENDS)], errors)
     if errors:
         raise combined(errors)
     if wanted:
-        entries = goal.entries(wanted, entries, targets, data, document)
+        entries = goal.expand(wanted, entries, targets, data, document)
     try:
         url = remote.shown(top.model) if remote.is_url(top.model) else None
-        model = ModelFiles(str(remote.localize(top.model)) if url else hub.pinned(top.model), path.absolute().parent)
+        model = ModelFiles(
+            str(remote.localize(top.model)) if url else hub.pinned(top.model), document.path.absolute().parent
+        )
     except InputError as error:
         raise document.error(("model",), f": {error}") from error
     try:
@@ -174,14 +172,14 @@ def _recipe(document: Document, only: Sequence[str]) -> Recipe:
     for name, data_set in data.items():
         if variables_in([document.written_at(("data", name, kind)) for kind in SOURCES]):
             data_set.conceal_file()
-    task = None if top.task is None else _task(top.task, document)
-    name = top.name or path.stem
+    task = None if top.task is None else _parse_task(top.task, document)
+    name = top.name or document.path.stem
     return Recipe(
         document, name, model.reference, targets, data, entries, top.store_samples, url=url, task=task, goal=wanted
     )
 
 
-def _task(spec: str | dict[str, Any], document: Document) -> Task:
+def _parse_task(spec: str | dict[str, Any], document: Document) -> Task:
     settings = {"name": spec} if isinstance(spec, str) else dict(spec)
     if "name" not in settings:
         raise document.error(("task",), " has settings and no `name`. Add it.")
@@ -193,7 +191,7 @@ def _task(spec: str | dict[str, Any], document: Document) -> Task:
     return task
 
 
-def _target(name: str, spec: Any, document: Document, place: Place | None) -> Target:
+def _parse_target(name: str, spec: Any, document: Document, place: Place | None) -> Target:
     options = validate(TargetOptions, {"backend": spec} if isinstance(spec, str) else spec or {}, document, place or ())
     backend = (options.backend or name).lower()
     backend, reason = automatic() if backend == AUTO else (backend, None)
@@ -206,18 +204,18 @@ def _target(name: str, spec: Any, document: Document, place: Place | None) -> Ta
     return Target(name if options.backend else backend, backend, options.gpu, options.device, reason)
 
 
-def _targets(spec: Any, document: Document) -> dict[str, Target]:
+def _parse_targets(spec: Any, document: Document) -> dict[str, Target]:
     if isinstance(spec, dict) and spec:
-        found = [_target(name, options, document, ("target", name)) for name, options in spec.items()]
+        found = [_parse_target(name, options, document, ("target", name)) for name, options in spec.items()]
     else:
         names = spec if isinstance(spec, list) else [spec]
         if not names or not all(isinstance(name, str) for name in names):
             raise document.error(("target",), " must be a backend, a list of backends, or a map of named targets.")
-        found = [_target(name, None, document, ("target",)) for name in names]
+        found = [_parse_target(name, None, document, ("target",)) for name in names]
     return {target.name: target for target in found}
 
 
-def _data_set(name: str, spec: Any, document: Document) -> DataSet:
+def _parse_data_set(name: str, spec: Any, document: Document) -> DataSet:
     place = ("data", name)
     kinds = [kind for kind in SOURCES if isinstance(spec, dict) and kind in spec]
     if len(kinds) != 1:
@@ -229,11 +227,10 @@ def _data_set(name: str, spec: Any, document: Document) -> DataSet:
     return validate(SOURCES[kinds[0]], spec, document, place).named(name)
 
 
-def _split(item: Any, document: Document, place: Place) -> tuple[str, dict[str, Any]]:
+def _split_entry(item: Any, document: Document, place: Place) -> tuple[str, dict[str, Any]]:
     if isinstance(item, dict) and len(item) > 1:
-        raise document.error(
-            place, f" has several keys ({', '.join(item)}). Indent a pass's options further than its name."
-        )
+        problem = f" has several keys ({', '.join(item)}). Indent a pass's options further than its name."
+        raise document.error(place, problem)
     name, options = next(iter(item.items())) if isinstance(item, dict) and item else (item, None)
     if name not in registry.names() or registry.get(name).internal:
         public = [known for known in registry.names() if not registry.get(known).internal]
@@ -243,17 +240,18 @@ def _split(item: Any, document: Document, place: Place) -> tuple[str, dict[str, 
     return name, options or {}
 
 
-def _entries(items: list[Any], document: Document, targets: list[str], errors: list[OptimizeError]) -> dict[str, Entry]:
+def _parse_entries(
+    items: list[Any], document: Document, targets: list[str], errors: list[OptimizeError]
+) -> dict[str, Entry]:
     parsed: list[tuple[str, Common, Options, Place]] = []
     for index, item in enumerate(items):
         try:
-            name, given = _split(item, document, ("passes", index))
+            name, given = _split_entry(item, document, ("passes", index))
             place = ("passes", index, name)
             common = validate(Common, {k: v for k, v in given.items() if k in Common.model_fields}, document, place)
             own = {key: value for key, value in given.items() if key not in Common.model_fields}
-            parsed.append(
-                (name, common, validate(registry.get(name).options, own, document, place, Common.model_fields), place)
-            )
+            options = validate(registry.get(name).options, own, document, place, Common.model_fields)
+            parsed.append((name, common, options, place))
             if unknown := [target for target in common.target or () if target not in targets]:
                 target = unknown[0]
                 raise document.error((*place, "target"), f": `{target}` is not a target. {suggest(target, targets)}")
@@ -264,11 +262,10 @@ def _entries(items: list[Any], document: Document, targets: list[str], errors: l
     entries: dict[str, Entry] = {}
     written = {common.id for _, common, _, _ in parsed}
     for name, common, options, where in parsed:
-        identifier = common.id or free_id(name, written | entries.keys())
+        identifier = common.id or unique_id(name, written | entries.keys())
         if identifier in entries:
-            errors.append(
-                document.error((*where, "id"), f": `{identifier}` is already taken. Give each entry its own id.")
-            )
+            problem = f": `{identifier}` is already taken. Give each entry its own id."
+            errors.append(document.error((*where, "id"), problem))
         needs = tuple(entries)[-1:] if common.needs is None else common.needs or tuple(entries)[:1]
         entries[identifier] = Entry(identifier, name, options, needs, common.target, where, common.timeout, common.cpus)
     return entries

@@ -6,7 +6,7 @@ import html
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,13 +15,12 @@ from urllib.parse import quote, quote_plus, unquote
 
 from optimizer.core.options import Options
 from optimizer.core.storage import remote
-from optimizer.recipe.places import Place
 from optimizer.runtime.errors import OptimizeError
 
 _REFERENCE = re.compile(r"\$\{env:([^{}]*)\}")
 _DIGEST = re.compile("[0-9a-f]{64}")
 # Shorter texts, and numbers of fewer significant digits, turn up by chance.
-_DISTINCT = 4
+_MIN_LENGTH = 4
 _ESCAPES: tuple[Callable[[str], str], ...] = (
     str,
     lambda text: repr(text)[1:-1],
@@ -43,10 +42,10 @@ def reference(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Option:
+class _SecretOption:
     """An option that came from the environment: its block, its key, its value once validated, and how it is written."""
 
-    block: Place
+    block: Hashable
     key: str
     value: Any
     written: Any
@@ -56,39 +55,39 @@ class _Option:
 class Secrets:
     """Text is searched for every spelling of a secret. An option is known by its place, whatever it was turned into."""
 
-    # Each of these leads to the reference that stands for it.
-    _values: dict[str, str] = field(default_factory=dict, repr=False)
+    # Both map to the `${env:NAME}` that is shown instead. Values are replaced whole, and spellings within any text.
+    _values: dict[str | float, str] = field(default_factory=dict, repr=False)
     _spellings: dict[str, str] = field(default_factory=dict, repr=False)
-    _numbers: dict[float, str] = field(default_factory=dict, repr=False)
-    _options: list[_Option] = field(default_factory=list, repr=False)
+    _options: list[_SecretOption] = field(default_factory=list, repr=False)
 
     def take(self, name: str) -> str:
-        """The value of an environment variable, which is a secret from now on."""
+        """Return the value of an environment variable, which is a secret from now on."""
         value = os.environ[name]
         if value and value not in self._values:
             self._values[value] = reference(name)
-            parts = _parts(value)
-            if (number := _distinct_number(value)) is not None:
-                self._numbers[number] = reference(name)
+            parts = _split_secret(value)
+            if (number := _as_number(value)) is not None:
+                self._values[number] = reference(name)
                 parts |= {str(number), f"{number:,}"}
             spellings = {case for part in parts for case in (part, part.lower(), part.upper())}
-            # Twice, since a message that quotes a value is often quoted in turn.
+            # Twice, since a message that quotes a value is often quoted in turn. They are listed, since a pattern
+            # with a choice of escapes for each character takes exponential time on a run of backslashes.
             for _ in range(2):
                 spellings = {escape(spelling) for spelling in spellings for escape in _ESCAPES}
             self._spellings |= dict.fromkeys(spellings, reference(name))
         return value
 
-    def filled(self, value: Any) -> Any:
-        """Redacted options made whole again. A reference to a variable that is not set here stays as it is."""
-        if isinstance(value, dict):
-            return {self.filled(key): self.filled(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.filled(item) for item in value]
-        if isinstance(value, str):
-            return _REFERENCE.sub(lambda found: self.take(found[1]) if found[1] in os.environ else found[0], value)
-        return value
+    def restore(self, options: Any) -> Any:
+        """Return redacted options with their secrets put back. A reference to a variable that is not set stays."""
 
-    def remember(self, block: Place, options: Options, written: Any) -> None:
+        def fill(value: Any) -> Any:
+            if not isinstance(value, str):
+                return value
+            return _REFERENCE.sub(lambda found: self.take(found[1]) if found[1] in os.environ else found[0], value)
+
+        return _map_json(options, fill, keys=fill)
+
+    def remember(self, block: Hashable, options: Options, written: Any) -> None:
         """Note which of the validated `options` came from the environment. `written` is their block with references."""
         if not isinstance(written, dict) or not variables_in(written):
             return
@@ -97,7 +96,7 @@ class Secrets:
             for key in {name, definition.alias or name}:
                 self._remember(block, key, dumped.get(name), written.get(definition.alias or name))
 
-    def _remember(self, block: Place, key: str, value: Any, written: Any) -> None:
+    def _remember(self, block: Hashable, key: str, value: Any, written: Any) -> None:
         if not variables_in(written):
             return
         if isinstance(written, dict) and isinstance(value, list | tuple) and len(value) == 1:
@@ -111,24 +110,24 @@ class Secrets:
         else:
             # A file is shown by its name or by its path.
             for path in (str, os.path.basename):
-                self._options.append(_Option(block, key, _as_json(value, path), _without_credentials(written)))
+                self._options.append(
+                    _SecretOption(block, key, _as_json(value, path), _map_json(written, _without_credentials))
+                )
 
     def redact(self, value: Any) -> Any:
-        """Text or JSON with each secret replaced by the reference to it. A very short one is only replaced whole."""
-        if isinstance(value, dict):
-            return {self._in_text(key): self.redact(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.redact(item) for item in value]
-        if isinstance(value, int | float):
-            return self._numbers.get(value, value)
-        return self._values[value] if isinstance(value, str) and value in self._values else self._in_text(value)
+        """Return text or JSON with each secret replaced by its reference. A very short one is only replaced whole."""
+        return _map_json(value, self._redact_value, keys=self._redact_text)
+
+    def _redact_value(self, value: Any) -> Any:
+        is_secret = isinstance(value, str | int | float) and value in self._values
+        return self._values[value] if is_secret else self._redact_text(value)
 
     def found_in(self, value: Any) -> bool:
-        """Whether `redact` would change this JSON."""
+        """Return whether `redact` would change this JSON."""
         return bool(self._values) and json.dumps(self.redact(value)) != json.dumps(value)
 
-    def redact_options(self, options: Any, block: Place | None = None) -> Any:
-        """The JSON of the options at `block`, as it may be shown. With no `block`, they may be copies of any."""
+    def redact_options(self, options: Any, block: Hashable = None) -> Any:
+        """Return the JSON of the options at `block` without secrets. With no `block`, they may be copies of any."""
         known = [option for option in self._options if block in (None, option.block)]
 
         def shown(key: str | None, value: Any) -> Any:
@@ -136,14 +135,14 @@ class Secrets:
                 if option.key == key and option.value == _as_json(value, str):
                     return option.written
             if isinstance(value, dict):
-                return {self._in_text(name): shown(name, item) for name, item in value.items()}
+                return {self._redact_text(name): shown(name, item) for name, item in value.items()}
             if isinstance(value, list | tuple):
                 return [shown(key, item) for item in value]
-            return self.redact(value) if block is None else self._in_text(value)
+            return self.redact(value) if block is None else self._redact_text(value)
 
         return shown(None, options)
 
-    def _in_text(self, text: Any) -> Any:
+    def _redact_text(self, text: Any) -> Any:
         if not isinstance(text, str) or (_DIGEST.fullmatch(text) and text not in self._spellings):
             return text
         found = sorted((spelling for spelling in self._spellings if spelling in text), key=len, reverse=True)
@@ -166,7 +165,7 @@ class Secrets:
 
 
 def variables_in(written: Any) -> list[str]:
-    """The environment variables that a part of a recipe refers to."""
+    """Return the environment variables that a part of a recipe refers to."""
     return sorted(set(_REFERENCE.findall(str(written))))
 
 
@@ -181,18 +180,23 @@ def _as_json(value: Any, path: Callable[[Path], str]) -> Any:
     return json.loads(json.dumps(value, default=text, skipkeys=True))
 
 
-def _without_credentials(written: Any) -> Any:
-    if isinstance(written, dict):
-        return {key: _without_credentials(item) for key, item in written.items()}
-    if isinstance(written, list):
-        return [_without_credentials(item) for item in written]
-    return remote.shown(written) if isinstance(written, str) else _as_json(written, str)
+def _map_json(value: Any, convert: Callable[[Any], Any], keys: Callable[[Any], Any] = str) -> Any:
+    """Return a copy of `value` with `convert` applied to each scalar, and `keys` to each key."""
+    if isinstance(value, dict):
+        return {keys(key): _map_json(item, convert, keys) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_json(item, convert, keys) for item in value]
+    return convert(value)
 
 
-def _parts(secret: str) -> set[str]:
-    """A secret, and the parts of it that a program may show alone: lines, list items, fields and a file's name."""
+def _without_credentials(value: Any) -> Any:
+    return remote.shown(value) if isinstance(value, str) else _as_json(value, str)
+
+
+def _split_secret(secret: str) -> set[str]:
+    """Return a secret and the parts that a program may show alone: lines, list items, fields and a file's name."""
     parts = {secret, remote.shown(secret), *secret.splitlines(), *re.split("[,;\n]", secret)}
-    fields = [part for part in re.split(r"""[\s,;:@?&="'\[\]{}]""", secret) if len(part) >= 2 * _DISTINCT]
+    fields = [part for part in re.split(r"""[\s,;:@?&="'\[\]{}]""", secret) if len(part) >= 2 * _MIN_LENGTH]
     parts.update(fields, map(unquote, fields))
     # A message may cut a long token short.
     parts.update(chunk for part in fields if len(part) > 100 for chunk in re.findall(".{16}", part))
@@ -203,14 +207,14 @@ def _parts(secret: str) -> set[str]:
         if Path(path).suffix:
             parts.add(Path(path).name)
     parts |= {part.strip() for part in parts}
-    return {part for part in parts if len(part) >= _DISTINCT and (part == secret or len(part.strip()) >= _DISTINCT)}
+    return {part for part in parts if len(part) >= _MIN_LENGTH and (part == secret or len(part.strip()) >= _MIN_LENGTH)}
 
 
-def _distinct_number(secret: str) -> float | None:
-    """The number that a secret becomes as an option, if it has enough digits to be told from other numbers."""
+def _as_number(secret: str) -> float | None:
+    """Return the number that a secret becomes as an option, if it has enough digits to be told from others."""
     text = secret.strip().replace("_", "")
     found = re.fullmatch(r"[+-]?(\d{1,100}\.?\d*|\.\d+)([eE][+-]?\d+)?(%?)", text)
-    if not found or len(found[1].replace(".", "").strip("0")) < _DISTINCT:
+    if not found or len(found[1].replace(".", "").strip("0")) < _MIN_LENGTH:
         return None
     if found[3]:
         return float(text[:-1]) / 100
@@ -218,7 +222,7 @@ def _distinct_number(secret: str) -> float | None:
 
 
 def _pattern(spelling: str) -> str:
-    """A few digits within a longer number or a digest are not the secret."""
+    """Return a regular expression for a spelling. A few digits within a longer number or a digest do not match."""
     if re.fullmatch(r"[\d.]{1,6}", spelling):
         return rf"(?<![\da-f])(?<!\d\.){re.escape(spelling)}(?![\da-f])"
     return re.escape(spelling)

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 from pydantic import ValidationError
 
 from optimizer.core.options import Options
-from optimizer.recipe.document import Document
-from optimizer.recipe.places import Place
+from optimizer.recipe.document import Document, Place
 from optimizer.runtime.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ M = TypeVar("M", bound=Options)
 
 
 def validate(model: type[M], value: Any, document: Document, place: Place, also: Iterable[str] = ()) -> M:
-    """`also` names keys that are valid here and were taken out beforehand."""
+    """Return the block at `place` as a `model`. `also` names keys that are valid here and were taken out before."""
     try:
         options = model.model_validate(value, context={"folder": document.path.absolute().parent})
     except ValidationError as error:
@@ -28,15 +27,15 @@ def validate(model: type[M], value: Any, document: Document, place: Place, also:
         details = [d for d in error.errors() if d["type"] == "extra_forbidden"] or error.errors()
         problems: dict[Place, str] = {}
         for detail in details:
-            where = _written(value, detail)
-            problems.setdefault(where, str(document.error((*place, *where), _wording(detail, model, also))))
+            where = _error_place(value, detail)
+            problems.setdefault(where, str(document.error((*place, *where), _describe_error(detail, model, also))))
         raise InputError("\n".join(problems.values())) from None
     document.secrets.remember(place, options, document.written_at(place))
     return options
 
 
-def _written(value: Any, detail: ErrorDetails) -> Place:
-    """The error's location, less the parts that pydantic adds for unions and for shorthand spelt out."""
+def _error_place(value: Any, detail: ErrorDetails) -> Place:
+    """Return the error's location, less the parts that pydantic adds for unions and for shorthand spelt out."""
     place: list[str | int] = []
     for part in detail["loc"]:
         children = dict(enumerate(value)) if isinstance(value, list) else value
@@ -53,7 +52,7 @@ def _models(annotation: Any) -> Iterator[type[Options]]:
         yield from _models(argument)
 
 
-def _wording(detail: ErrorDetails, model: type[Options], also: Iterable[str]) -> str:
+def _describe_error(detail: ErrorDetails, model: type[Options], also: Iterable[str]) -> str:
     given = detail["input"]
     match detail["type"]:
         case "extra_forbidden":

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from optimizer.core.options import Options
 from optimizer.core.system import host, tools
-from optimizer.pipeline.caching.keys import plain
-from optimizer.pipeline.caching.store import Store
-from optimizer.pipeline.plan import Plan
+from optimizer.pipeline.caching.keys import json_value
+from optimizer.pipeline.caching.store import StepStore
+from optimizer.pipeline.plan import RunPlan
 from optimizer.pipeline.planning.steps import Result, Step
 from optimizer.recipe.defaults import can_calibrate
+from optimizer.recipe.document import Place
 from optimizer.recipe.parse import Recipe
-from optimizer.recipe.places import Place
 from optimizer.recipe.secrets import Secrets
 from optimizer.release import manifest as records
-from optimizer.release.contents import Contents
 from optimizer.release.engines import gate_failures, judged_engines, lost_candidates, needed_by_others, overall_status
+from optimizer.release.files import ReleaseFiles
 from optimizer.release.publish import Release
 from optimizer.runtime import digests
 from optimizer.runtime.encryption import Key
@@ -36,7 +37,7 @@ _GIVEN_NUMBERS = ("threshold", "confidence")
 
 
 def this_host(packages: Mapping[str, str | None], *, gpu: bool) -> dict[str, Any]:
-    """The fields of a `Host`. The driver is asked only with `gpu`."""
+    """Return the fields of a `Host`. The driver is asked only with `gpu`."""
     gpus = cuda.gpus() if gpu else ()
     return {
         "python": platform.python_version(),
@@ -47,18 +48,19 @@ def this_host(packages: Mapping[str, str | None], *, gpu: bool) -> dict[str, Any
     }
 
 
-def assemble(plan: Plan, key: Key | None, scratch: Path) -> Release:
-    """What to publish of a plan that has run: its manifest with its files, or with its error and logs."""
+def assemble(plan: RunPlan, key: Key | None, scratch: Path) -> Release:
+    """Return what to publish of a plan that has run: its manifest with its files, or with its error and logs."""
     store, steps, recipe = plan.store, plan.steps, plan.store.recipe
     redact = recipe.document.redact
     results = {name: plan.results.get(name) or Result("skipped", reason="the run stopped first") for name in steps}
+    plan = replace(plan, results=results)
     published, rejected = judged_engines(steps, results)
     # `goal` writes its own branches, so an error in one is not the user's to mend.
     lost = lost_candidates(steps, results, OptimizeError if recipe.goal else GateError)
     excused = {name for failed in lost.values() for name in failed} - needed_by_others(lost, steps)
     errors = plan.problems + [result.error for name, result in results.items() if result.error and name not in excused]
     errors += [failure for engine in published for failure in gate_failures(engine)]
-    contents = Contents(recipe, steps, results, key, scratch)
+    files = ReleaseFiles(plan, key, scratch)
     error = None
     logs = {}
     if errors:
@@ -71,7 +73,7 @@ def assemble(plan: Plan, key: Key | None, scratch: Path) -> Release:
                 logs[name] = redact(result.log.read_text("utf-8", "replace"))
     else:
         for engine in published:
-            contents.add_engine(engine)
+            files.add_engine(engine)
     for engine in published + rejected:
         _hide_private(engine, recipe, shows_samples=recipe.store_samples and not key)
     warnings = [f"{name}: {warning}" for name, result in results.items() for warning in result.warnings]
@@ -95,44 +97,40 @@ def assemble(plan: Plan, key: Key | None, scratch: Path) -> Release:
             "version": 1,
             "sha256": digests.of_file(recipe.document.path),
         },
-        "source": _source(recipe, steps, results),
-        **_present(task=_task(results, recipe)),
-        "targets": [_present(name=t.name, backend=t.backend, reason=t.reason) for t in recipe.targets],
-        "data": {name: _data_set(name, store, steps, results) for name in recipe.data if name in used},
-        "environment": _environment(recipe, steps),
-        "steps": [_step(step, results[step.id], store) for step in steps.values()],
+        "source": _source_entry(recipe, steps, results),
+        **_without_none(task=_task_entry(results, recipe)),
+        "targets": [_without_none(name=t.name, backend=t.backend, reason=t.reason) for t in recipe.targets],
+        "data": {name: _data_entry(name, plan) for name in recipe.data if name in used},
+        "environment": _environment_entry(recipe, steps),
+        "steps": [_step_entry(step, results[step.id], store) for step in steps.values()],
         "engines": published,
-        "rejected": _rejected(rejected, lost, steps, results, store),
-        "packages": [] if error else contents.add_packages(published),
-        **_present(encryption={"cipher": "AES-256-GCM", "key_id": key.id} if key else None),
+        "rejected": _rejected_entries(rejected, lost, plan),
+        "packages": [] if error else files.add_packages(published),
+        **_without_none(encryption={"cipher": "AES-256-GCM", "key_id": key.id} if key else None),
         "warnings": warnings,
-        "errors": _portable(str(error), store).split("\n") if error else [],
+        "errors": _sanitize(str(error), store).split("\n") if error else [],
         "files": {},
     }
-    return Release(records.Manifest.model_validate(manifest), contents.files, logs=logs, error=error)
+    return Release(records.Manifest.model_validate(manifest), files.by_path, logs=logs, error=error)
 
 
-def _rejected(
-    built: list[records.EngineEntry],
-    lost: Mapping[str, list[str]],
-    steps: dict[str, Step],
-    results: dict[str, Result],
-    store: Store,
+def _rejected_entries(
+    built: list[records.EngineEntry], lost: Mapping[str, list[str]], plan: RunPlan
 ) -> list[records.EngineEntry | records.UnbuiltEntry]:
-    """With the error as the reason, for each candidate that one has cost its chance."""
+    """Return the entries of the candidates that were not chosen. A `lost` one has its error as the reason."""
     found: dict[str, records.EngineEntry | records.UnbuiltEntry] = {engine.id: engine for engine in built}
     for name, failed in lost.items():
-        target = steps[name].target
+        target = plan.steps[name].target
         unbuilt = records.UnbuiltEntry(
             id=name, target=target.name if target else None, status="failed", path=None, gates=[], selection=""
         )
-        found.setdefault(name, unbuilt).selection = _portable(str(results[failed[0]].error), store)
+        found.setdefault(name, unbuilt).selection = _sanitize(str(plan.results[failed[0]].error), plan.store)
     return list(found.values())
 
 
 def redact_engine(engine: records.EngineEntry, secrets: Secrets) -> None:
     """Take secrets out of what the gates said of `engine`, in place."""
-    engine.gates = [_redacted_gate(gate.to_json(), secrets) for gate in engine.gates]
+    engine.gates = [_redact_gate(gate.to_json(), secrets) for gate in engine.gates]
     engine.caveats = secrets.redact(engine.caveats)
     if engine.selection:
         engine.selection = secrets.redact(engine.selection)
@@ -142,7 +140,7 @@ def redact_engine(engine: records.EngineEntry, secrets: Secrets) -> None:
         extra.update({key: secrets.redact(item) for key, item in extra.items()})
 
 
-def _redacted_gate(gate: dict[str, Any], secrets: Secrets) -> Any:
+def _redact_gate(gate: dict[str, Any], secrets: Secrets) -> Any:
     shown = {key: item if key in _OWN_FIELDS else secrets.redact(item) for key, item in gate.items()}
     return shown | {key: None for key in _GIVEN_NUMBERS if isinstance(secrets.redact(gate.get(key)), str)}
 
@@ -156,18 +154,18 @@ def _hide_private(engine: records.EngineEntry, recipe: Recipe, *, shows_samples:
                 sample.pop(key, None)
 
 
-def _portable(text: str, store: Store) -> str:
-    """`text` without this host's folders or the recipe's secrets."""
+def _sanitize(text: str, store: StepStore) -> str:
+    """Return `text` without this host's folders or the recipe's secrets."""
     text = str(store.recipe.document.redact(text))
     return text.replace(str(store.cache.folder), "CACHE").replace(str(store.recipe.folder), ".")
 
 
-def _options(options: Options, place: Place | None, store: Store) -> Any:
-    """A file is shown by its name: the step's key and the data set's digest cover its content."""
-    return store.recipe.document.secrets.redact_options(plain(options.model_dump(), lambda path: path.name), place)
+def _options(options: Options, place: Place | None, store: StepStore) -> Any:
+    """Return options as redacted JSON. A file is shown by name, since a key or a digest covers its content."""
+    return store.recipe.document.secrets.redact_options(json_value(options.model_dump(), lambda path: path.name), place)
 
 
-def _source(recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) -> dict[str, Any]:
+def _source_entry(recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) -> dict[str, Any]:
     export = next(step for step in steps.values() if "original" in step.definition.gives)
     # The export of `net.py:build` is keyed by its traced program, so only the step that traced it names the file.
     reader = export.inputs["program"].step if "program" in export.inputs else export.id
@@ -177,8 +175,8 @@ def _source(recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) 
     return {"model": recipe.shown("model", model), "sha256": digest, **notes}
 
 
-def _task(results: dict[str, Result], recipe: Recipe) -> Any:
-    """Without its class names, which may be thousands, and are in the release's `task.json`."""
+def _task_entry(results: dict[str, Result], recipe: Recipe) -> Any:
+    """Return the task's entry without its class names, which may be thousands, and are in the release's `task.json`."""
     meta = next((result.outputs["task"].meta for result in results.values() if "task" in result.outputs), None)
     if meta is None:
         return None
@@ -186,19 +184,18 @@ def _task(results: dict[str, Result], recipe: Recipe) -> Any:
     return recipe.document.redact(settings) | {"choices": meta["choices"], "guessed": meta["guessed"]}
 
 
-def _environment(recipe: Recipe, steps: dict[str, Step]) -> dict[str, Any]:
+def _environment_entry(recipe: Recipe, steps: dict[str, Step]) -> dict[str, Any]:
     packages = {name: version for step in steps.values() for name, version in step.versions.items()}
     packages[DISTRIBUTION] = tools.version(DISTRIBUTION)
     gpu = any(target.definition.gpu for target in recipe.targets)
     return this_host(packages, gpu=gpu) | {"git_commit": host.git_commit(recipe.folder)}
 
 
-def _data_set(name: str, store: Store, steps: dict[str, Step], results: dict[str, Result]) -> dict[str, Any]:
-    data = store.recipe.data[name]
-    staged = [
-        s.inputs.get(f"data:{role}") for s in steps.values() for role, used in s.uses.data.items() if used == name
-    ]
-    samples = results[staged[0].step].outputs.get("samples") if staged[0] else None
+def _data_entry(name: str, plan: RunPlan) -> dict[str, Any]:
+    store, data = plan.store, plan.store.recipe.data[name]
+    step, role = next((s, role) for s in plan.steps.values() for role, used in s.uses.data.items() if used == name)
+    staged = step.inputs.get(f"data:{role}")
+    samples = plan.results[staged.step].outputs.get("samples") if staged else None
     try:
         digest = samples.digest if samples else store.keys.data(name)
     except OptimizeError:
@@ -206,7 +203,7 @@ def _data_set(name: str, store: Store, steps: dict[str, Step], results: dict[str
     return {"sha256": digest, "random": data.synthetic, "options": _options(data, ("data", name), store)}
 
 
-def _step(step: Step, result: Result, store: Store) -> dict[str, Any]:
+def _step_entry(step: Step, result: Result, store: StepStore) -> dict[str, Any]:
     fingerprint = result.fingerprint
     inputs = fingerprint.get("inputs", {}) | {f"file:{role}": d for role, d in fingerprint.get("files", {}).items()}
     inputs = {f"data:{role}": digest for role, digest in fingerprint.get("data", {}).items()} | inputs
@@ -225,9 +222,9 @@ def _step(step: Step, result: Result, store: Store) -> dict[str, Any]:
         "device": step.uses.device,
         "notes": store.recipe.document.redact(result.notes),
     }
-    error = result.error and _portable(str(result.error), store)
-    return record | _present(passed=result.verdict and result.verdict.passed, reason=result.reason, error=error)
+    error = result.error and _sanitize(str(result.error), store)
+    return record | _without_none(passed=result.verdict and result.verdict.passed, reason=result.reason, error=error)
 
 
-def _present(**fields: Any) -> dict[str, Any]:
+def _without_none(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}

@@ -14,7 +14,7 @@ _BUILD_TYPE = "urn:recipe-optimizer:build:v1"
 
 
 def envelope_name(manifest: bytes) -> str:
-    """It carries the manifest's digest, so that a signature can be in place before its manifest is."""
+    """Return the signature's file name. It has the manifest's digest, so that it can be written before the manifest."""
     return f"provenance-{digests.of_bytes(manifest)[:12]}.dsse.json"
 
 
@@ -23,7 +23,7 @@ def _resource(name: str, digest: str | None) -> dict[str, Any]:
 
 
 def statement(content: bytes) -> dict[str, Any]:
-    """Its subjects are the manifest's own bytes and every file that the manifest lists."""
+    """Return the statement for a manifest's bytes. Its subjects are those bytes and every file that they list."""
     manifest = Manifest.model_validate(json.loads(content))
     source, environment = manifest.source, manifest.environment
     model = {"sha256": source.sha256, "gitCommit": source.revision}

@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from optimizer.evaluation.verdicts import Verdict
-from optimizer.pipeline.planning.steps import Result, Step, gates_of
+from optimizer.pipeline.planning.steps import Result, Step, ancestors, gates_of
 from optimizer.release.manifest import MEASURED, EngineEntry, GateEntry, Status, first_problem
-from optimizer.release.report.summary import figure, size
+from optimizer.release.report.summary import figure, format_size
 from optimizer.runtime.errors import GateError, OptimizeError, StepError
 
 
@@ -41,23 +41,17 @@ def gate_failures(engine: EngineEntry) -> list[OptimizeError]:
 
 
 def overall_status(engines: Iterable[EngineEntry]) -> Status:
-    """Of a run in which nothing failed."""
+    """Return the status of a run in which nothing failed."""
     return "unvalidated" if any(engine.status == "unvalidated" for engine in engines) else "validated"
 
 
 def judged_engines(steps: dict[str, Step], results: dict[str, Result]) -> tuple[list[EngineEntry], list[EngineEntry]]:
-    """Every engine that was built: those to publish, and those that a selection passed over."""
+    """Return the entries of the engines that were built: those to publish, and those that a selection passed over."""
     engines = {}
     for step in steps.values():
-        if "engine" in step.definition.gives and not step.definition.gathers and results[step.id].done:
+        if step.builds_engine and results[step.id].done:
             target = step.target.name if step.target else None
-            outcome: dict[str, Any] = {
-                "id": step.id,
-                "target": target,
-                "status": "validated",
-                "path": None,
-                "gates": [],
-            }
+            outcome = {"id": step.id, "target": target, "status": "validated", "path": None, "gates": list[Any]()}
             engines[step.id] = EngineEntry.model_validate(results[step.id].outputs["engine"].meta | outcome)
             if not _apply_gates(engines[step.id], gates_of(step.id, steps), results):
                 engines[step.id].status = "unvalidated" if step.uses.deferred else "failed"
@@ -74,13 +68,15 @@ def _apply_gates(engine: EngineEntry, gates: list[Step], results: dict[str, Resu
     return all(results[gate.id].passed for gate in gates)
 
 
-def _reason(engine: EngineEntry, winner: EngineEntry, times: dict[str, float | None], minimized: str | None) -> str:
-    """`times` are in milliseconds a sample, by id."""
+def _selection_reason(
+    engine: EngineEntry, winner: EngineEntry, times: dict[str, float | None], minimized: str | None
+) -> str:
+    """Return why a selection chose or passed over `engine`. `times` are in milliseconds a sample, by id."""
     if engine.status != "validated":
         return "it failed its gates" + next((f": {gate.message}" for gate in engine.gates if not gate.passed), "")
     if minimized == "size":
         reason = "the smallest that passed its gates" if engine is winner else f"no smaller than {winner.id}"
-        return f"{reason}: {size(engine.bytes)}"
+        return f"{reason}: {format_size(engine.bytes)}"
     own, best = times[engine.id], times[winner.id]
     if engine is winner:
         reason = "the fastest that passed its gates"
@@ -91,32 +87,24 @@ def _reason(engine: EngineEntry, winner: EngineEntry, times: dict[str, float | N
     return f"{reason}: {figure(own)} ms a sample" if own else reason
 
 
-def _ancestors(name: str, steps: dict[str, Step]) -> list[str]:
-    """`name` and all the steps that it is made from."""
-    found = [name]
-    for step in found:
-        found += [link.step for link in steps[step].inputs.values() if link.step not in found]
-    return found
-
-
 def lost_candidates(
     steps: dict[str, Step], results: dict[str, Result], excusable: type[OptimizeError]
 ) -> dict[str, list[str]]:
-    """By the id of each candidate that a selection did without, the steps whose `excusable` errors cost it that."""
+    """Return the steps that failed with an `excusable` error, by the id of each candidate that a selection so lost."""
     lost = {}
     for selection in (step for step in steps.values() if step.definition.gathers and results[step.id].done):
         for name in (link.step for link in selection.inputs.values() if not steps[link.step].definition.gathers):
-            needed = (x for step in (steps[name], *gates_of(name, steps)) for x in _ancestors(step.id, steps))
+            needed = (x for step in (steps[name], *gates_of(name, steps)) for x in ancestors(step.id, steps))
             if failed := [x for x in dict.fromkeys(needed) if isinstance(results[x].error, excusable)]:
                 lost[name] = failed
     return lost
 
 
 def needed_by_others(lost: Iterable[str], steps: dict[str, Step]) -> set[str]:
-    """The steps that go into an engine other than these, or into its gates."""
-    builds = [step for step in steps.values() if "engine" in step.definition.gives and not step.definition.gathers]
-    ends = (step for build in builds if build.id not in lost for step in (build, *gates_of(build.id, steps)))
-    return {name for step in ends for name in _ancestors(step.id, steps)}
+    """Return the steps that go into an engine other than the `lost` ones, or into its gates."""
+    builds = [step for step in steps.values() if step.builds_engine and step.id not in lost]
+    ends = (step for build in builds for step in (build, *gates_of(build.id, steps)))
+    return {name for step in ends for name in ancestors(step.id, steps)}
 
 
 def _apply_selections(engines: dict[str, EngineEntry], steps: dict[str, Step], results: dict[str, Result]) -> set[str]:
@@ -135,7 +123,7 @@ def _apply_selections(engines: dict[str, EngineEntry], steps: dict[str, Step], r
         notes = results[step.id].notes
         times = {name: notes.get("milliseconds", {}).get(digest) for name, digest in digests.items()}
         for name in digests:
-            engines[name].selection = _reason(engines[name], engines[winner], times, notes.get("minimized"))
+            engines[name].selection = _selection_reason(engines[name], engines[winner], times, notes.get("minimized"))
         if not _apply_gates(engines[winner], gates_of(step.id, steps), results):
             engines[winner].status = "failed"
     final = {winner for name, winner in winners.items() if not any(name in steps[s].waits_for for s in winners)}

@@ -38,7 +38,7 @@ class File(NamedTuple):
 
 class Folder(Protocol):
     def names(self) -> list[str]:
-        """Of every file, hidden ones too. A file that stands in the folder's place is named "."."""
+        """Return the name of every file, hidden ones too. A file that stands in the folder's place is named "."."""
 
     def read(self, name: str) -> bytes | None: ...
 
@@ -57,7 +57,7 @@ class Folder(Protocol):
 
 
 def at(location: str) -> Folder:
-    return Remote(location) if remote.is_url(location) else Local(Path(location))
+    return RemoteFolder(location) if remote.is_url(location) else Local(Path(location))
 
 
 class Local:
@@ -113,7 +113,7 @@ class Local:
         return Local(self.path.with_name(self.path.name + suffix))
 
 
-class Remote:
+class RemoteFolder:
     def __init__(self, url: str, leases: list[Lease] | None = None) -> None:
         """`leases` are the locks now held, which a folder shares with those beside it."""
         self._leases = [] if leases is None else leases
@@ -134,7 +134,7 @@ class Remote:
             return None
 
     def holds(self, name: str, digest: str) -> bool:
-        """Finding out would cost as much as sending it again."""
+        """Return False, since finding out would cost as much as sending the file again."""
         return False
 
     def write(self, name: str, content: bytes | Path) -> None:
@@ -178,4 +178,4 @@ class Remote:
         return remote.reaching(self._url)
 
     def beside(self, suffix: str) -> Folder:
-        return Remote(self._url + suffix, self._leases)
+        return RemoteFolder(self._url + suffix, self._leases)

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 from optimizer.backends.description import EngineDescription, LayerTable
 from optimizer.backends.timing import Benchmark, LayerTime
 from optimizer.core.storage.records import Digest, Record
+from optimizer.recipe.document import format_place
 
 Status = Literal["validated", "unvalidated", "failed"]
 RelativePath = Annotated[str, Field(description="Relative to the folder.")]
@@ -245,9 +246,9 @@ def unset(record: Record, name: str) -> None:
 
 
 def first_problem(error: ValidationError) -> str:
-    """The first field that a record refused and why, as in `engines[0].settings is missing`."""
+    """Return the first field that a record refused and why, as in `engines[0].settings is missing`."""
     problem = error.errors()[0]
-    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).removeprefix(".")
+    place = format_place(problem["loc"])
     if problem["type"] == "missing":
         return f"{place} is missing"
     cause = problem["msg"].removeprefix("Value error, ")
@@ -255,4 +256,8 @@ def first_problem(error: ValidationError) -> str:
 
 
 def json_schema() -> dict[str, Any]:
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | Manifest.model_json_schema()
+    schema = Manifest.model_json_schema()
+    # A tensor has these in memory only.
+    for name in ("accepted", "pixels"):
+        del schema["$defs"]["Tensor"]["properties"][name]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema

@@ -32,10 +32,10 @@ def _media_type(name: str) -> str:
 
 
 def layout(manifest: Manifest, files: Mapping[str, File]) -> dict[str, File]:
-    """The layout's files by their paths in the release. The index comes last, since it makes the rest count."""
+    """Return the layout's files by their paths in the release. The index is last, since it makes the rest count."""
     found = {}
 
-    def stored(file: File, media_type: str) -> dict[str, Any]:
+    def add_blob(file: File, media_type: str) -> dict[str, Any]:
         found[f"{FOLDER}/blobs/sha256/{file.digest}"] = file
         return {"mediaType": media_type, "digest": f"sha256:{file.digest}", "size": file.size}
 
@@ -43,7 +43,7 @@ def layout(manifest: Manifest, files: Mapping[str, File]) -> dict[str, File]:
         return File.of(json.dumps(value).encode())
 
     layers = [
-        stored(file, _media_type(name)) | {"annotations": {FILE_PATH: name, "org.opencontainers.image.title": name}}
+        add_blob(file, _media_type(name)) | {"annotations": {FILE_PATH: name, "org.opencontainers.image.title": name}}
         for name, file in sorted(files.items())
     ]
     engine = manifest.engines[0]
@@ -56,11 +56,11 @@ def layout(manifest: Manifest, files: Mapping[str, File]) -> dict[str, File]:
         "schemaVersion": 2,
         "mediaType": _IMAGE,
         "artifactType": _ARTIFACT,
-        "config": stored(as_file(config), "application/vnd.cncf.model.config.v1+json"),
+        "config": add_blob(as_file(config), "application/vnd.cncf.model.config.v1+json"),
         "layers": layers,
     }
     tagged = {"artifactType": _ARTIFACT, "annotations": {"org.opencontainers.image.ref.name": "latest"}}
-    index = {"schemaVersion": 2, "manifests": [stored(as_file(image), _IMAGE) | tagged]}
+    index = {"schemaVersion": 2, "manifests": [add_blob(as_file(image), _IMAGE) | tagged]}
     return found | {
         f"{FOLDER}/{MARKER}": as_file({"imageLayoutVersion": "1.0.0"}),
         f"{FOLDER}/{INDEX}": as_file(index),

@@ -41,8 +41,8 @@ class Release:
     error: OptimizeError | None = None
 
 
-def in_transit(folder: Folder) -> set[str]:
-    """The files that an interrupted run was adding or removing."""
+def journalled_files(folder: Folder) -> set[str]:
+    """Return the files that an interrupted run was adding or removing."""
     with suppress(ValueError, TypeError):
         listed = {*json.loads(folder.read(JOURNAL) or b""), JOURNAL, *filter(_PARTIAL.fullmatch, folder.names())}
         return set(filter(is_inside, listed))
@@ -53,8 +53,8 @@ def _is_seal(name: str) -> bool:
     return name == MODEL_SIGNATURE or bool(_ENVELOPE.fullmatch(name) or oci.LAYOUT_FILE.fullmatch(name))
 
 
-def _seals(manifest: Manifest, files: Mapping[str, File], signer: Signer | None) -> dict[str, File]:
-    """What is made from the manifest, and so is not listed in it. `files` are all the rest, with the manifest."""
+def _make_seals(manifest: Manifest, files: Mapping[str, File], signer: Signer | None) -> dict[str, File]:
+    """Return the signatures and OCI layout, which are made from the manifest and so are not listed in it."""
     found, text = {}, files[MANIFEST].content
     assert isinstance(text, bytes)
     if signer is not None:
@@ -67,20 +67,16 @@ def _seals(manifest: Manifest, files: Mapping[str, File], signer: Signer | None)
     return found
 
 
-def _written_by_us(folder: Folder) -> set[str]:
-    """The files that earlier runs wrote. Raises if there are others, and no manifest of ours beside them."""
+def _our_files(folder: Folder) -> set[str]:
+    """Return the files that earlier runs wrote. Raises if there are others, and no manifest of ours beside them."""
     present = folder.names()
-    names = in_transit(folder) | set(filter(_PARTIAL.fullmatch, present))
+    names = journalled_files(folder) | set(filter(_PARTIAL.fullmatch, present))
     if MANIFEST in present:
         with suppress(ValueError, TypeError, KeyError, RecursionError):
             # Not validated, since a damaged release is one to replace.
             manifest = json.loads(folder.read(MANIFEST) or b"")
             if manifest["schema_version"] and manifest["steps"]:
-                return names | {
-                    MANIFEST,
-                    *filter(_is_seal, present),
-                    *filter(is_inside, manifest["files"]),
-                }
+                return names | {MANIFEST, *filter(_is_seal, present), *filter(is_inside, manifest["files"])}
     elif all(name in names or re.match(r"\.[^/]+$|lost\+found/", name) for name in present):
         return names
     raise InputError(f"{folder} holds something that optimize did not write. Pass a new or empty folder as `--out`.")
@@ -89,11 +85,11 @@ def _written_by_us(folder: Folder) -> set[str]:
 def check_destination(folder: Folder) -> None:
     with folder.reporting_errors():
         for each in (folder, folder.beside(_FAILED)):
-            _written_by_us(each)
+            _our_files(each)
 
 
 def _write(folder: Folder, files: Mapping[str, File], stale: set[str], moving: set[str]) -> None:
-    """What stays the same is not `moving`, and is held to its digest all along."""
+    """Write `files` and remove the `stale`. Only the `moving` are journalled: the rest must match their digests."""
     last = [name for name in (MANIFEST, *_REWRITTEN) if name in files]
     folder.write(JOURNAL, json.dumps(sorted(moving | {*last} - {MANIFEST})).encode())
     for name in (*(name for name in files if name not in last), *last):
@@ -104,19 +100,19 @@ def _write(folder: Folder, files: Mapping[str, File], stale: set[str], moving: s
 
 
 def _replace(folder: Folder, release: Release, extra: Mapping[str, bytes], signer: Signer | None) -> None:
-    before, manifest = _written_by_us(folder), release.manifest
+    before, manifest = _our_files(folder), release.manifest
     files = dict(sorted(release.files.items()))
     files |= {name: File.of(content) for name, content in {**extra, REPORT: page.render(manifest).encode()}.items()}
     manifest.files = {name: file.digest for name, file in files.items()}
     files[MANIFEST] = File.of((json.dumps(manifest.to_json(), indent=2, allow_nan=False) + "\n").encode())
-    files |= _seals(manifest, files, signer)
+    files |= _make_seals(manifest, files, signer)
     _write(folder, files, before - files.keys(), before ^ files.keys())
 
 
 def reseal(folder: Folder, manifest: Manifest, copy: Path, signer: Signer) -> None:
     """Sign a published release, of which `copy` is on this host. The caller holds the lock."""
     files = {name: File(copy / name, digest) for name, digest in manifest.files.items()}
-    seals = _seals(manifest, files | {MANIFEST: File.of((copy / MANIFEST).read_bytes())}, signer)
+    seals = _make_seals(manifest, files | {MANIFEST: File.of((copy / MANIFEST).read_bytes())}, signer)
     before = set(filter(_is_seal, folder.names()))
     _write(folder, seals, before - seals.keys(), before ^ seals.keys())
 
@@ -125,7 +121,7 @@ def publish(release: Release, folder: Folder, signer: Signer | None = None) -> N
     with folder.reporting_errors(), folder.locked():
         _replace(folder, release, {}, signer)
         failed = folder.beside(_FAILED)
-        for name in sorted(_written_by_us(failed), key=lambda name: name == MANIFEST):
+        for name in sorted(_our_files(failed), key=lambda name: name == MANIFEST):
             failed.remove(name)
 
 

@@ -44,7 +44,7 @@ def published_engine(folder: Path, entry: EngineEntry) -> BuiltEngine:
 
 
 @contextmanager
-def in_clear(root: Path, manifest: Manifest, key_file: str | PathLike[str] | None) -> Iterator[Path]:
+def open_decrypted(root: Path, manifest: Manifest, key_file: str | PathLike[str] | None) -> Iterator[Path]:
     """Yield the folder of the release as it would be if it were not encrypted."""
     if (key := matching_key(root, manifest.encryption.key_id if manifest.encryption else None, key_file)) is None:
         yield root

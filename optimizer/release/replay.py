@@ -43,7 +43,7 @@ def run_engines(manifest: Manifest, folder: Path) -> list[OptimizeError]:
             if engine.deferred:
                 secrets = Secrets()
                 for gate in engine.deferred:
-                    gate.options = secrets.filled(gate.options)
+                    gate.options = secrets.restore(gate.options)
                 with secrets.hidden_in_errors():
                     _run_deferred(engine, folder, home, executor, manifest)
                 redact_engine(engine, secrets)
@@ -57,13 +57,11 @@ def run_engines(manifest: Manifest, folder: Path) -> list[OptimizeError]:
 
 
 def _replay_samples(engine: EngineEntry, folder: Path, scratch: Path, executor: Executor) -> Verdict:
-    """Against the engine's own outputs when it was validated. Other kernels may round otherwise, and no more."""
+    """Compare the engine's outputs here with those it was validated with. Other kernels may only round otherwise."""
     samples = (folder / engine.samples).absolute() if engine.samples else None
     context = Context({"engine": Artifact(scratch / "engine", "")}, scratch / "replay", facts={"samples": samples})
     job = Job("replay", registry.get("replay").options(), context, scratch / "log", isolated=True)
-    outcome = executor.submit(job).result()
-    if outcome.error:
-        raise type(outcome.error)(f"{engine.id} does not run on this host: {outcome.error}")
+    _run_job(job, executor, f"{engine.id} does not run on this host")
     (got,) = arrays.read(context.workspace / "outputs" / "outputs")
     wanted = list(arrays.read(samples))[1] if samples else got
     caveats = []
@@ -80,8 +78,8 @@ def _replay_samples(engine: EngineEntry, folder: Path, scratch: Path, executor: 
     return Verdict([Gate("replay", error, "max", limit, failure)], caveats=caveats)
 
 
-def _installed_gate(gate: DeferredGate, folder: Path) -> tuple[Pass[Any], Options]:
-    """A deferred gate's pass and options. These may name no file, since nothing from a release is run as code."""
+def _load_gate(gate: DeferredGate, folder: Path) -> tuple[Pass[Any], Options]:
+    """Return a deferred gate's pass and options. These may name no file: nothing from a release is run as code."""
     if gate.pass_name not in registry.names() or not registry.get(gate.pass_name).replayable:
         raise InputError(f"{folder}: the gate `{gate.pass_name}` is not one that this installation can replay.")
     definition = registry.get(gate.pass_name)
@@ -95,10 +93,11 @@ def _installed_gate(gate: DeferredGate, folder: Path) -> tuple[Pass[Any], Option
         ) from error
 
 
-def _completed(job: Job, gate: DeferredGate, executor: Executor) -> Outcome:
+def _run_job(job: Job, executor: Executor, failure: str) -> Outcome:
+    """Run a job and wait for it. If it fails, raise its error with `failure` in front."""
     outcome = executor.submit(job).result()
     if outcome.error:
-        raise type(outcome.error)(f"{gate.step} failed: {outcome.error}")
+        raise type(outcome.error)(f"{failure}: {outcome.error}")
     return outcome
 
 
@@ -106,15 +105,16 @@ def _run_deferred(engine: EngineEntry, folder: Path, scratch: Path, executor: Ex
     """Run and judge the gates that were left to this host. Updates `engine` and the manifest's steps in place."""
     target = published_engine(folder, engine).target
     for number, gate in enumerate(engine.deferred):
-        definition, options = _installed_gate(gate, folder)
+        definition, options = _load_gate(gate, folder)
         assert definition.judge is not None
         inputs = {kind: Artifact(folder.absolute() / path, "") for kind, path in gate.inputs.items()}
         inputs["engine"] = Artifact(scratch / "engine", "")
         context = Context(inputs, scratch / str(number), target=target)
         job = Job(gate.pass_name, options, context, scratch / f"{number}.log", isolated=True)
-        outcome = _completed(job, gate, executor)
+        outcome = _run_job(job, executor, f"{gate.step} failed")
         measured = replace(context, inputs=inputs | {"gate": Artifact(context.workspace / "gate", "")})
-        verdict = _completed(replace(job, context=measured, isolated=False, judging=True), gate, executor).verdict
+        judging = replace(job, context=measured, isolated=False, judging=True)
+        verdict = _run_job(judging, executor, f"{gate.step} failed").verdict
         assert verdict is not None
         apply_verdict(engine, gate.step, verdict)
         for step in manifest.steps:

@@ -24,8 +24,8 @@ def _signed_bytes(payload: bytes) -> bytes:
     return b"DSSEv1 %d %b %d %b" % (len(_PAYLOAD_TYPE), _PAYLOAD_TYPE.encode(), len(payload), payload)
 
 
-def _scheme(public: Any) -> tuple[Any, ...]:
-    """What `sign` and `verify` take after the message."""
+def _signature_arguments(public: Any) -> tuple[Any, ...]:
+    """Return the arguments that this key's `sign` and `verify` take after the message."""
     from cryptography.hazmat.primitives import hashes
     from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
@@ -36,7 +36,7 @@ def _scheme(public: Any) -> tuple[Any, ...]:
     return (ec.ECDSA({384: hashes.SHA384(), 521: hashes.SHA512()}.get(public.curve.key_size, hashes.SHA256())),)
 
 
-def _read(path: Path, *, private: bool) -> Any:
+def _read_key(path: Path, *, private: bool) -> Any:
     tools.require(["cryptography"], "a signature")
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives import serialization
@@ -48,11 +48,11 @@ def _read(path: Path, *, private: bool) -> Any:
         raise InputError(f"the key file cannot be read ({error.strerror}). Name a PEM file.") from None
     try:
         if b"PRIVATE KEY" not in content and not private:
-            _scheme(public := serialization.load_pem_public_key(content))
+            _signature_arguments(public := serialization.load_pem_public_key(content))
             return public
         password = os.environ.get(PASSWORD, "").encode() if b"ENCRYPTED" in content else None
         key = serialization.load_pem_private_key(content, password or None)
-        _scheme(key.public_key())
+        _signature_arguments(key.public_key())
     except (ValueError, TypeError, UnsupportedAlgorithm):
         raise InputError(
             f"{path} is not an Ed25519 or ECDSA {'private' if private else 'public'} key in PEM, or {PASSWORD} does "
@@ -63,7 +63,7 @@ def _read(path: Path, *, private: bool) -> Any:
 
 class Signer:
     def __init__(self, path: Path) -> None:
-        self._key = _read(path, private=True)
+        self._key = _read_key(path, private=True)
 
     def envelope(self, statement: dict[str, Any]) -> bytes:
         return json.dumps(self._envelope(statement)).encode()
@@ -75,12 +75,12 @@ class Signer:
         public = self._key.public_key()
         signature = {
             "keyid": digests.of_bytes(public.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)),
-            "sig": b64encode(self._key.sign(_signed_bytes(payload), *_scheme(public))).decode(),
+            "sig": b64encode(self._key.sign(_signed_bytes(payload), *_signature_arguments(public))).decode(),
         }
         return {"payloadType": _PAYLOAD_TYPE, "payload": b64encode(payload).decode(), "signatures": [signature]}
 
     def model_signature(self, name: str, files: Mapping[str, str], ignored: Sequence[str]) -> bytes | None:
-        """A Sigstore bundle over these files' digests. None unless the key is on a curve that the format has."""
+        """Return a Sigstore bundle over these files' digests, or None unless the format has the key's curve."""
         from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
         public = self._key.public_key()
@@ -107,25 +107,25 @@ class Signer:
         return json.dumps(bundle).encode()
 
 
-def _decoded(text: str) -> bytes:
-    """DSSE allows either alphabet of base64, and this reads both, padded or not."""
+def _decode_base64(text: str) -> bytes:
+    """Decode base64 in either alphabet, padded or not, since DSSE allows both."""
     return urlsafe_b64decode(text + "==")
 
 
 def signed_files(content: bytes | None, key: Path) -> dict[str, str]:
-    """The digests that the holder of `key` has signed in an envelope or a bundle. Empty if they signed nothing here."""
-    public = _read(key, private=False)
+    """Return the digests, by file, that the holder of `key` signed in an envelope or a bundle. It may be none."""
+    public = _read_key(key, private=False)
     from cryptography.exceptions import InvalidSignature
 
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         found = json.loads(content or b"")
         envelope = found.get("dsseEnvelope", found)
-        payload = _decoded(envelope["payload"])
+        payload = _decode_base64(envelope["payload"])
         if envelope["payloadType"] != _PAYLOAD_TYPE:
             return {}
         for signature in envelope["signatures"]:
             with suppress(InvalidSignature):
-                public.verify(_decoded(signature["sig"]), _signed_bytes(payload), *_scheme(public))
+                public.verify(_decode_base64(signature["sig"]), _signed_bytes(payload), *_signature_arguments(public))
                 statement = json.loads(payload)
                 if envelope is found:
                     return {subject["name"]: subject["digest"]["sha256"] for subject in statement["subject"]}

@@ -23,7 +23,7 @@ def _reporting_errors(uri: str) -> Iterator[None]:
         raise SetupError(f"--mlflow: {remote.shown(uri)} cannot be used ({remote.cause(error)}).") from None
 
 
-class Tracker:
+class MlflowTracker:
     """Made before the run, so that a store that cannot be used is found out before the work is done."""
 
     def __init__(self, uri: str) -> None:
@@ -54,18 +54,17 @@ class Tracker:
             tags["mlflow.source.git.commit"] = commit
         with _reporting_errors(self._uri):
             known = client.get_experiment_by_name(name)
-            run = client.create_run(
-                known.experiment_id if known else client.create_experiment(name), tags=tags
-            ).info.run_id
+            experiment = known.experiment_id if known else client.create_experiment(name)
+            run = client.create_run(experiment, tags=tags).info.run_id
             client.log_batch(
                 run,
-                [Metric(_key(key), value, now, 0) for key, value in figures.items()],
-                [Param(_key(key), str(value)) for key, value in parameters.items()],
+                [Metric(_mlflow_key(key), value, now, 0) for key, value in figures.items()],
+                [Param(_mlflow_key(key), str(value)) for key, value in parameters.items()],
             )
             client.log_dict(run, manifest.to_json(), "manifest.json")
             client.log_text(run, page.render(manifest), "report.html")
             client.set_terminated(run, "FAILED" if manifest.status == "failed" else "FINISHED")
 
 
-def _key(text: str) -> str:
+def _mlflow_key(text: str) -> str:
     return re.sub(r"[^\w ./-]", "_", text.replace("@", "/"))

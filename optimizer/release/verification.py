@@ -9,7 +9,7 @@ from typing import Any
 from optimizer.core.storage import remote
 from optimizer.release import attestation, folders, oci, publish, signing
 from optimizer.release.manifest import Manifest
-from optimizer.release.reading import in_clear, locate_release, published_engine, read_manifest
+from optimizer.release.reading import locate_release, open_decrypted, published_engine, read_manifest
 from optimizer.runtime import digests
 from optimizer.runtime.errors import GateError, InputError, combined
 from optimizer.runtime.manifest import MANIFEST, engine_problems, mismatches
@@ -18,15 +18,14 @@ from optimizer.runtime.oci import read_layers
 Location = str | PathLike[str]
 
 
-def _problems(root: Path, manifest: Manifest, key: Path | None) -> list[str]:
+def _find_problems(root: Path, manifest: Manifest, key: Path | None) -> list[str]:
     folder = folders.Local(root)
     content = (root / MANIFEST).read_bytes()
     envelope = attestation.envelope_name(content)
     # Anyone could write a journal, so it excuses nothing where a signature is asked for.
-    moving = set() if key else publish.in_transit(folder)
-    files = {
-        name: digest for name, digest in manifest.files.items() if name not in publish.UNVERSIONED or name not in moving
-    }
+    moving = set() if key else publish.journalled_files(folder)
+    rewritten = moving.intersection(publish.UNVERSIONED)
+    files = {name: digest for name, digest in manifest.files.items() if name not in rewritten}
     problems = mismatches(root, files)
     for engine in manifest.engines:
         problems += engine_problems(root, engine.to_json(), files)
@@ -57,14 +56,14 @@ def verify(
     trust_code: bool = False,
     decrypt: Location | None = None,
 ) -> dict[str, Any]:
-    """The manifest, with what `run` found on this host. Only `out` is ever written to."""
+    """Check a release and return its manifest, with what `run` found on this host. Only `out` is ever written to."""
     root = locate_release(folder)
     manifest = read_manifest(root)
-    if problems := _problems(root, manifest, Path(key) if key else None):
+    if problems := _find_problems(root, manifest, Path(key) if key else None):
         raise GateError("\n".join(f"{remote.shown(str(folder))}: {problem}." for problem in dict.fromkeys(problems)))
     if not run:
         if decrypt:
-            with in_clear(root, manifest, decrypt):
+            with open_decrypted(root, manifest, decrypt):
                 pass
         return manifest.to_json()
     from optimizer.release import replay
@@ -75,7 +74,7 @@ def verify(
     destination = None if out is None else folders.at(str(out))
     if destination:
         publish.check_destination(destination)
-    with in_clear(root, manifest, decrypt) as clear:
+    with open_decrypted(root, manifest, decrypt) as clear:
         errors = replay.run_engines(manifest, clear)
     if errors:
         error = combined(errors)

@@ -9,7 +9,7 @@ from datetime import datetime
 from optimizer.backends import byte_count
 from optimizer.cli.terminal import print_json, table
 from optimizer.pipeline.caching.cache import Cache
-from optimizer.release.report.summary import size
+from optimizer.release.report.summary import format_size
 from optimizer.runtime.errors import InputError
 
 _DEFAULT_DAYS = 30
@@ -30,7 +30,7 @@ def _prune(cache: Cache, arguments: Namespace) -> None:
     if arguments.json:
         print_json({"pruned": dropped, "bytes": freed})
     else:
-        print(f"Pruned {dropped} steps, and freed {size(freed)}.")
+        print(f"Pruned {dropped} steps, and freed {format_size(freed)}.")
 
 
 def main(arguments: Namespace) -> None:
@@ -43,15 +43,9 @@ def main(arguments: Namespace) -> None:
     if arguments.json:
         print_json({"folder": str(cache.folder), "bytes": total, "steps": entries})
         return
-    rows = [
-        (
-            e["key"][:12],
-            e["pass"],
-            size(sum(e["objects"].values())),
-            f"{datetime.fromtimestamp(e['used']):%Y-%m-%d %H:%M}",
-        )
-        for e in entries
-    ]
-    print(
-        f"{table(('Key', 'Pass', 'Size', 'Last used'), rows)}\n\n{len(entries)} steps, {size(total)}, in {cache.folder}"
-    )
+    rows = []
+    for entry in entries:
+        used = f"{datetime.fromtimestamp(entry['used']):%Y-%m-%d %H:%M}"
+        rows.append((entry["key"][:12], entry["pass"], format_size(sum(entry["objects"].values())), used))
+    print(table(("Key", "Pass", "Size", "Last used"), rows))
+    print(f"\n{len(entries)} steps, {format_size(total)}, in {cache.folder}")

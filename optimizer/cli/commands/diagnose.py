@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import Namespace
 from contextlib import ExitStack
 
 from calibration import GraphError
-from optimizer.cli.terminal import progress
+from optimizer.cli.terminal import progress, warn
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.recipe.parse import read_recipe
 from optimizer.runs import partial_run
@@ -25,10 +24,7 @@ def main(arguments: Namespace) -> None:
             f"{arguments.recipe} lowers no precision, so there is nothing to diagnose. It has no `int8` or `fp16`."
         )
     if data not in ("tuning", "calibration"):
-        print(
-            f"warning: diagnosing on `{data}`. A fix tuned on the data that a gate reads flatters that gate.",
-            file=sys.stderr,
-        )
+        warn(f"diagnosing on `{data}`. A fix tuned on the data that a gate reads flatters that gate.")
     needed = [need for step in subjects for need in step.waits_for]
     with ExitStack() as stack:
         with progress() as listener:

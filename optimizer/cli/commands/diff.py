@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-import sys
 from argparse import Namespace
 from typing import Any
 
-from optimizer.cli.terminal import print_json, table
-from optimizer.release import differences
+from optimizer.cli.terminal import print_json, table, warn
+from optimizer.release.diff import diff_manifests
 from optimizer.release.reading import locate_release, read_manifest
 
 
@@ -26,9 +25,9 @@ def _brief(value: Any) -> str:
 
 def main(arguments: Namespace) -> None:
     paths = map(locate_release, (arguments.first, arguments.second))
-    found = differences.between(*(read_manifest(p.parent if p.is_file() else p, allow_failed=True) for p in paths))
+    found = diff_manifests(*(read_manifest(p.parent if p.is_file() else p, allow_failed=True) for p in paths))
     for warning in found["warnings"]:
-        print(f"warning: {warning}", file=sys.stderr)
+        warn(warning)
     if arguments.json:
         print_json(found)
         return

@@ -19,16 +19,14 @@ from optimizer.runtime.packages import DISTRIBUTION, installed
 
 _RUNTIME_TOOLS = sorted({tool for runtime in all_backends().values() for tool in runtime.tools})
 _PACKAGES = (DISTRIBUTION, "onnx", "onnxsim", *_RUNTIME_TOOLS, "torch", "transformers", "timm")
-
-
 _NET = """import torch
 def build():
     return torch.nn.Conv2d(16, 16, 1), torch.ones(2, 16, 8, 8)
 """
 
 
-def _tiny_recipe(folder: Path) -> Path:
-    """Its `model` is a variable, which names `net.py` for a target that reads no ONNX."""
+def _write_tiny_recipe(folder: Path) -> Path:
+    """Write a recipe and return its path. Its `model` is a variable, to name `net.py` where a target reads no ONNX."""
     import onnx
 
     text = """<ir_version: 8, opset_import: ["": 17]>
@@ -45,12 +43,11 @@ def _tiny_recipe(folder: Path) -> Path:
     return folder / "tiny.yaml"
 
 
-def _prove(target: str, recipe: Path) -> dict[str, Any]:
+def _try_target(target: str, recipe: Path) -> dict[str, Any]:
     variables = {} if all_backends()[target].reads_onnx else {"model": "net.py:build"}
+    folder = recipe.parent
     try:
-        manifest = run(
-            recipe, recipe.parent / target, cache_dir=recipe.parent / "cache", target=target, variables=variables
-        )
+        manifest = run(recipe, folder / target, cache_dir=folder / "cache", target=target, variables=variables)
     except OptimizeError as error:
         lines = [line for line in str(error).split("\n") if "Logs are in" not in line]
         return {"works": False, "detail": " ".join(line.replace(f"target {target} ", "") for line in lines)}
@@ -76,17 +73,14 @@ def main(arguments: Namespace) -> None:
     # Compiling takes a minute, so those targets are proved only when they are named.
     quick = [name for name, runtime in all_backends().items() if runtime.reads_onnx]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        recipe = _tiny_recipe(Path(folder))
-        targets = {name: _prove(name, recipe) for name in arguments.target or quick}
+        recipe = _write_tiny_recipe(Path(folder))
+        targets = {name: _try_target(name, recipe) for name in arguments.target or quick}
     if arguments.json:
         print_json({"host": facts, "problems": problems, "targets": targets})
     else:
         print(table(("Host", ""), [(name, value or "-") for name, value in facts.items()]), end="\n\n")
-        print(
-            table(
-                ("Target", "Works", ""), [(n, "yes" if t["works"] else "no", t["detail"]) for n, t in targets.items()]
-            )
-        )
+        rows = [(name, "yes" if trial["works"] else "no", trial["detail"]) for name, trial in targets.items()]
+        print(table(("Target", "Works", ""), rows))
         if problems:
             print("".join(f"\nproblem: {problem}" for problem in problems))
     if broken := [name for name in arguments.target or [DEFAULT_BACKEND] if not targets[name]["works"]]:

@@ -15,12 +15,13 @@ from typing import Any
 
 from optimizer.api import MODEL, Artifact
 from optimizer.cli import serving_shapes
-from optimizer.cli.columns import Spec
-from optimizer.cli.discovery import Found, discover
+from optimizer.cli.data_discovery import DiscoveredData, discover
+from optimizer.cli.table_columns import Spec
 from optimizer.cli.terminal import progress
 from optimizer.core.options import usercode
 from optimizer.core.storage.atomic import write_text
 from optimizer.data.raw import RawDataSet
+from optimizer.pipeline.caching.keys import relative_path
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.pipeline.scheduler import Listener
 from optimizer.recipe.defaults import SOURCE, TASK
@@ -33,20 +34,12 @@ from optimizer.runtime.tasks.none import NoTask
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
-def _relative(path: Path, home: Path) -> str:
-    try:
-        return Path(os.path.relpath(path, home)).as_posix()
-    except ValueError:
-        return path.absolute().as_posix()
-
-
 def _yaml_value(value: Any, home: Path) -> str:
-    value = _relative(value, home) if isinstance(value, Path) else value
+    value = relative_path(value, home) if isinstance(value, Path) else value
     if isinstance(value, str):
         value = value.replace("${", "$${")
-        if re.fullmatch(r"(\.\./|[A-Za-z_])[\w./@:-]*\w", value) and not re.fullmatch(
-            "(?i)yes|no|on|off|true|false|null", value
-        ):
+        is_keyword = re.fullmatch("(?i)yes|no|on|off|true|false|null", value)
+        if re.fullmatch(r"(\.\./|[A-Za-z_])[\w./@:-]*\w", value) and not is_keyword:
             return str(value)
     return json.dumps(value, ensure_ascii=False)
 
@@ -58,7 +51,7 @@ def _data_lines(sets: Mapping[str, Spec], home: Path) -> Iterator[str]:
         yield from (f"    {key}: {_yaml_value(value, home)}" for key, value in spec.items())
 
 
-def _random(model: Artifact) -> Found:
+def _random_data(model: Artifact) -> DiscoveredData:
     from optimizer.core.tensors import trials
 
     trial = trials.find(model.folder / MODEL, model.inputs, model.model.example)
@@ -69,11 +62,11 @@ def _random(model: Artifact) -> Found:
         "with random inputs, parity shows only that the engine computes what the model does. Real data "
         "(`optimize init --data DIR`) would add INT8, an FP16 that knows what overflows, and accuracy on your labels"
     )
-    return Found({"validation": {"random": options}}, [remark])
+    return DiscoveredData({"validation": {"random": options}}, [remark])
 
 
-def _with_guesses(found: Found, model: Artifact, task: Artifact) -> Found:
-    """With what the model does not say of its preprocessing guessed, and pairs read as the model needs them."""
+def _with_guesses(found: DiscoveredData, model: Artifact, task: Artifact) -> DiscoveredData:
+    """Return the data sets with unstated preprocessing guessed, and with pairs read as the model needs them."""
     extra: Spec = {}
     first, remarks = found.sets["validation"], list(found.remarks)
     processor, shape = task.processor, model.inputs[0].shape or ()
@@ -94,7 +87,7 @@ def _with_guesses(found: Found, model: Artifact, task: Artifact) -> Found:
     sets = {name: spec | extra for name, spec in found.sets.items()}
     if not processor.task.name.endswith("generation") and processor.task.name != "text-to-text":
         sets = {name: {key: value for key, value in spec.items() if key != "target"} for name, spec in sets.items()}
-    return Found(sets, remarks)
+    return DiscoveredData(sets, remarks)
 
 
 def _task_lines(task: Artifact) -> Iterator[str]:
@@ -105,7 +98,7 @@ def _task_lines(task: Artifact) -> Iterator[str]:
         yield f"task: {name}"
 
 
-def _goal_lines(found: Found, profile: Profile | None) -> Iterator[str]:
+def _goal_lines(found: DiscoveredData, profile: Profile | None) -> Iterator[str]:
     validation = found.sets["validation"]
     if validation.get("pairs") and "label" in validation:
         yield "goal: {within: 1%, metrics: {spearman: {max_drop: 1%}}}"
@@ -118,8 +111,8 @@ def _goal_lines(found: Found, profile: Profile | None) -> Iterator[str]:
 
 
 @contextmanager
-def _drafted(path: Path, lines: Sequence[str]) -> Iterator[Recipe]:
-    """The recipe of these lines, as if it were at `path`."""
+def _draft_recipe(path: Path, lines: Sequence[str]) -> Iterator[Recipe]:
+    """Yield the recipe of these lines, as if it were at `path`."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         write_text(draft, "\n".join(lines))
@@ -131,39 +124,36 @@ def _drafted(path: Path, lines: Sequence[str]) -> Iterator[Recipe]:
 
 
 def _compose(arguments: Namespace, listener: Listener) -> tuple[str, list[str]]:
-    """The recipe's text, and what its user should know."""
+    """Return the recipe's text, and the remarks that its user should see."""
     model: str = arguments.model
     path: Path = arguments.output
     home = path.absolute().parent
     file, function = usercode.split(model, "")
-    if "://" not in model and not Path(file).exists():
-        raise InputError(f"{file} does not exist.")
     reference = model
     if "://" not in model:
-        reference = _relative(Path(file), home) + (f":{function}" if function else "")
-    name = (
-        re.sub(r"[^\w.-]+", "-", Path(file.partition("@")[0]).absolute().name.removesuffix(".onnx")).strip("-.")
-        or "model"
-    )
+        if not Path(file).exists():
+            raise InputError(f"{file} does not exist.")
+        reference = relative_path(Path(file), home) + (f":{function}" if function else "")
+    stem = Path(file.partition("@")[0]).absolute().name.removesuffix(".onnx")
+    name = re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "model"
     head = ["version: 1", f"name: {_yaml_value(name, home)}", f"model: {_yaml_value(reference, home)}"]
     head += [f"target: {arguments.target}      # or onnxruntime-cuda, tensorrt, openvino, litert, auto, or a list"]
     found = discover(arguments.data) if arguments.data else None
     profile = None
-    with _drafted(path, [*head, *(_data_lines(found.sets, home) if found else ())]) as recipe:
+    with _draft_recipe(path, [*head, *(_data_lines(found.sets, home) if found else ())]) as recipe:
         steps = plan_steps(recipe)
         wanted = [SOURCE, *(name for name, step in steps.items() if step.name == TASK)]
         with partial_run(recipe, steps, wanted, cache_dir=arguments.cache_dir, jobs=None, listener=listener) as plan:
             exported, task = plan.results[SOURCE].outputs["model"], plan.results[wanted[-1]].outputs
             head += _task_lines(task["task"])
             defaults = task["preprocessing"].meta["options"]
-            found = _with_guesses(found, exported, task["task"]) if found else _random(exported)
+            found = _with_guesses(found, exported, task["task"]) if found else _random_data(exported)
             sides = {"input": exported.model.inputs, "output": exported.model.outputs}
     body = list(_data_lines(found.sets, home))
-    with _drafted(path, [*head, *body]) as recipe:
+    with _draft_recipe(path, [*head, *body]) as recipe:
         if recipe.data["validation"].raw:
-            profile = serving_shapes.profile(
-                [d.with_defaults(defaults) for d in recipe.data.values() if isinstance(d, RawDataSet)], exported.inputs
-            )
+            sets = [data.with_defaults(defaults) for data in recipe.data.values() if isinstance(data, RawDataSet)]
+            profile = serving_shapes.infer_profile(sets, exported.inputs)
     ports = [f"# {side:<6} {' '.join(str(tensor).split())}" for side, tensors in sides.items() for tensor in tensors]
     notes = [f"# {line}" for remark in found.remarks for line in textwrap.wrap(f"Note: {remark}.", 110)]
     return "\n".join([*ports, *head, *notes, *body, *_goal_lines(found, profile), ""]), found.remarks

@@ -18,7 +18,7 @@ from optimizer.core.storage import onnx_files
 from optimizer.core.system import tools
 from optimizer.release.manifest import EngineEntry
 from optimizer.release.reading import read_manifest
-from optimizer.release.report.summary import mix
+from optimizer.release.report.summary import format_shares
 from optimizer.runtime.engines import cuda
 from optimizer.runtime.engines.tensorrt_library import import_tensorrt
 from optimizer.runtime.errors import InputError, SetupError
@@ -30,7 +30,7 @@ _MOST_LISTED = 10
 
 
 @dataclass(frozen=True)
-class _Inspected:
+class _LayerReport:
     id: str
     table: LayerTable
     # Without the model there is no telling what was asked, or how much each layer computes.
@@ -43,7 +43,7 @@ class _Inspected:
         return found
 
 
-def _asked(path: Path) -> list[Layer]:
+def _requested_layers(path: Path) -> list[Layer]:
     from calibration.graphs import graph
 
     if not path.is_file():
@@ -51,21 +51,21 @@ def _asked(path: Path) -> list[Layer]:
     return layers.asked_of(graph.normalize(onnx_files.read(path)[0]), [], {})
 
 
-def _onnx(path: Path) -> _Inspected:
-    """As ONNX Runtime builds it on this CPU, if it can."""
+def _inspect_onnx(path: Path) -> _LayerReport:
+    """Return the model's layers as ONNX Runtime builds them on this CPU, if it can."""
     from calibration.graphs import graph
     from optimizer.backends.onnxruntime import optimized_graph
     from optimizer.runtime.engines.onnxruntime import REFUSALS
 
-    asked = _asked(path)
+    asked = _requested_layers(path)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         # Saved again so that unnamed nodes have the same names on both sides.
         graph.save(graph.normalize(graph.load(path)), Path(folder, "model.onnx"))
         try:
-            survey = optimized_graph.inspect(Path(folder, "model.onnx"), None, {})
+            inspection = optimized_graph.inspect(Path(folder, "model.onnx"), None, {})
         except REFUSALS:
-            survey = Inspection()
-    return _Inspected(f"{path.name}, as ONNX Runtime builds it on this CPU", layers.as_built(asked, survey))
+            inspection = Inspection()
+    return _LayerReport(f"{path.name}, as ONNX Runtime builds it on this CPU", layers.as_built(asked, inspection))
 
 
 def _plan_json(path: Path) -> str:
@@ -83,37 +83,37 @@ def _plan_json(path: Path) -> str:
     raise SetupError("\n".join(problems))
 
 
-def _tensorrt(path: Path, model: Path | None) -> _Inspected:
+def _inspect_tensorrt(path: Path, model: Path | None) -> _LayerReport:
     try:
         found = inspector.parse(read_text(path) if path.suffix.lower() == ".json" else _plan_json(path))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is not TensorRT's layer information ({error!r}). Write it with `--exportLayerInfo`."
         ) from error
-    survey = inspector.inspect(found)
+    inspection = inspector.inspect(found)
     if model is not None:
-        return _Inspected(path.name, layers.as_built(_asked(model), survey))
+        return _LayerReport(path.name, layers.as_built(_requested_layers(model), inspection))
     rows = [
         Layer(name=" + ".join(layer.nodes), op=layer.kind or "-", share=0, asked="-", built=layer.precision)
         for layer in found
         if not layer.conversion and layer.kind != "NoOp"
     ]
-    listed = LayerTable(layers=rows, precision={}, conversions=survey.conversions, emulated=False)
-    return _Inspected(path.name, listed, has_shares=False)
+    listed = LayerTable(layers=rows, precision={}, conversions=inspection.conversions, emulated=False)
+    return _LayerReport(path.name, listed, has_shares=False)
 
 
-def _published(engine: EngineEntry) -> _Inspected:
-    return _Inspected(engine.id, LayerTable(**{key: getattr(engine, key) for key in LayerTable.model_fields}))
+def _inspect_published(engine: EngineEntry) -> _LayerReport:
+    return _LayerReport(engine.id, LayerTable(**{key: getattr(engine, key) for key in LayerTable.model_fields}))
 
 
-def _print(found: _Inspected) -> None:
+def _print(found: _LayerReport) -> None:
     rows = [
         (x.name, x.op, f"{x.share:.1%}" if found.has_shares else "-", x.asked, x.built, _remark(x))
         for x in found.table.layers
     ]
     print(f"{found.id}\n\n{table(('Layer', 'Operator', 'Compute', 'Asked', 'Built', 'Note'), rows)}\n")
     if found.has_shares:
-        print(f"Compute: {mix(found.table.precision)}", *layers.caveats(found.table), sep="\n")
+        print(f"Compute: {format_shares(found.table.precision)}", *layers.caveats(found.table), sep="\n")
     else:
         counts = Counter(layer.built for layer in found.table.layers).most_common()
         listed = ", ".join(f"{count} {name}" for name, count in counts)
@@ -140,11 +140,11 @@ def main(arguments: Namespace) -> None:
     if path.is_dir() or path.name == "manifest.json":
         manifest = read_manifest(path if path.is_dir() else path.parent, allow_failed=True)
         engines = [pick(manifest.engines, arguments.engine)] if arguments.engine else manifest.engines
-        found = [_published(engine) for engine in engines]
+        found = [_inspect_published(engine) for engine in engines]
     elif path.suffix.lower() == ".onnx":
-        found = [_onnx(path)]
+        found = [_inspect_onnx(path)]
     elif path.suffix.lower() in (".json", ".plan", ".engine", ".trt"):
-        found = [_tensorrt(path, arguments.model)]
+        found = [_inspect_tensorrt(path, arguments.model)]
     else:
         raise InputError(f"{path} is not an `.onnx`, `.plan`, `.engine` or `.json` file, nor an output folder.")
     if arguments.json:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import Namespace
 from dataclasses import replace
 
-from optimizer.cli.terminal import print_json, table
+from optimizer.cli.terminal import print_json, table, warn
 from optimizer.pipeline.caching.cache import Cache
-from optimizer.pipeline.caching.store import Store
+from optimizer.pipeline.caching.store import StepStore
 from optimizer.pipeline.explain import explain
 from optimizer.pipeline.planning import preflight
 from optimizer.pipeline.planning.dag import plan_steps
@@ -27,7 +26,7 @@ def _show(recipe: Recipe, arguments: Namespace) -> None:
     steps = plan_steps(replace(recipe, baseline=arguments.baseline and locate_release(arguments.baseline)))
     cache = Cache(arguments.cache_dir)
     with cache.scratch():
-        rows = explain(steps, Store(recipe, cache))
+        rows = explain(steps, StepStore(recipe, cache))
     if any(row["status"] == "run" for row in rows):
         readable = {name: data for name, data in recipe.data.items() if not data.staging()}
         if problems := preflight.input_problems(steps, preflight.source_outline(steps), readable):
@@ -39,4 +38,4 @@ def _show(recipe: Recipe, arguments: Namespace) -> None:
     cells = [(row["id"], row["status"], ", ".join(row["needs"]) or "-", "; ".join(row["reasons"])) for row in rows]
     print(table(("Step", "Status", "After", "Why"), cells))
     for problem in lacking:
-        print(f"warning: {problem}", file=sys.stderr)
+        warn(problem)

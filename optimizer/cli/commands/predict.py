@@ -13,33 +13,33 @@ from optimizer.runtime.files import decode_text, read_text
 from optimizer.runtime.predictor import Item
 
 
-def _lines(file: str) -> list[Item]:
+def _read_lines(file: str) -> list[Item]:
     name = "stdin" if file == "-" else file
     text = decode_text(sys.stdin.buffer.read(), name) if file == "-" else read_text(Path(file))
     return [Item(line, f"{name}:{number}") for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
-def _parsed(line: Item) -> Item:
+def _parse_json(line: Item) -> Item:
     try:
         return Item(json.loads(line.value), line.place)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{line.place}: this line is not JSON ({error}). For plain lines, use --lines.") from error
 
 
-def _items(arguments: Namespace) -> list[Item]:
+def _read_items(arguments: Namespace) -> list[Item]:
     if sum(map(bool, (arguments.items, arguments.pair, arguments.lines, arguments.jsonl))) != 1:
         raise InputError("give the items in exactly one way: as arguments, or with --pair, --lines or --jsonl.")
     if arguments.lines:
-        return _lines(arguments.lines)
+        return _read_lines(arguments.lines)
     if arguments.jsonl:
-        return list(map(_parsed, _lines(arguments.jsonl)))
+        return list(map(_parse_json, _read_lines(arguments.jsonl)))
     if arguments.items == ["-"]:
         raise InputError("to read items from standard input, write `--lines -` or `--jsonl -`.")
     return [Item(value, f"item {number}") for number, value in enumerate(arguments.items or arguments.pair, 1)]
 
 
 def main(arguments: Namespace) -> None:
-    items = _items(arguments)
+    items = _read_items(arguments)
     with load(
         arguments.folder, arguments.engine, allow_unvalidated=arguments.allow_unvalidated, key=arguments.decrypt
     ) as engine:
@@ -47,9 +47,7 @@ def main(arguments: Namespace) -> None:
         if predictor.processor.preprocessor.kind != "text" and arguments.lines:
             items = [Item(line.value.strip(), line.place) for line in items]
         if engine.guessed:
-            print(
-                f"warning: the release's preprocessing of raw items is a guess ({', '.join(engine.guessed)}).",
-                file=sys.stderr,
-            )
+            guessed = ", ".join(engine.guessed)
+            print(f"warning: the release's preprocessing of raw items is a guess ({guessed}).", file=sys.stderr)
         for result in predictor.predict(items):
             print(json.dumps(result))

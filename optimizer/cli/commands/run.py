@@ -58,18 +58,15 @@ def main(arguments: Namespace) -> None:
     results: Sequence[dict[str, Any]]
     try:
         if arguments.mlflow:
-            from optimizer.release.tracking import Tracker
+            from optimizer.release.tracking import MlflowTracker
 
-            tracker = Tracker(arguments.mlflow)
-        passed = {
-            name: getattr(arguments, name)
-            for name in ("cache_dir", "target", "jobs", "rerun", "baseline", "sign", "encrypt", "ray")
-        }
+            tracker = MlflowTracker(arguments.mlflow)
+        names = ("cache_dir", "target", "jobs", "rerun", "baseline", "sign", "encrypt", "ray")
+        options = {name: getattr(arguments, name) for name in names}
+        options["variables"] = dict(arguments.set)
         # Ray reports a lost worker on standard output, which is for results.
         with redirect_stdout(sys.stderr), progress() as listener:
-            results = run_all(
-                arguments.recipes, arguments.out, variables=dict(arguments.set), listener=listener, **passed
-            )
+            results = run_all(arguments.recipes, arguments.out, listener=listener, **options)
     except OptimizeError as error:
         results = error.manifests
         errors.append(error)
@@ -77,9 +74,8 @@ def main(arguments: Namespace) -> None:
     show(manifests, as_json=arguments.json)
     for manifest in manifests:
         if not arguments.json and manifest.status != "failed":
-            _print_locations(
-                manifest, remote.shown(output_folder(manifest.recipe.name, arguments.out, len(manifests) > 1))
-            )
+            folder = output_folder(manifest.recipe.name, arguments.out, len(manifests) > 1)
+            _print_locations(manifest, remote.shown(folder))
     try:
         _write_ci_files(arguments, manifests, next(iter(errors), None))
         if tracker:

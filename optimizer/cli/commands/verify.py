@@ -15,14 +15,8 @@ def main(arguments: Namespace) -> None:
     if arguments.out and not arguments.run:
         raise InputError("--out writes the release that --run has validated. Add --run.")
     try:
-        result = verify(
-            arguments.folder,
-            key=arguments.key,
-            run=arguments.run,
-            out=arguments.out,
-            trust_code=arguments.trust_code,
-            decrypt=arguments.decrypt,
-        )
+        options = {name: getattr(arguments, name) for name in ("key", "run", "out", "trust_code", "decrypt")}
+        result = verify(arguments.folder, **options)
     except OptimizeError as error:
         if error.manifest:
             show([Manifest.model_validate(error.manifest)], as_json=arguments.json)
@@ -30,10 +24,8 @@ def main(arguments: Namespace) -> None:
     manifest = Manifest.model_validate(result)
     show([manifest], as_json=arguments.json)
     if not arguments.json:
-        checks = [
-            "every file matches the manifest",
-            "the signature is good" if arguments.key else "no signature was checked",
-        ]
+        checks = ["every file matches the manifest"]
+        checks.append("the signature is good" if arguments.key else "no signature was checked")
         if arguments.run:
             checks.append("every engine runs here")
         print(f"{manifest.status}: {remote.shown(arguments.out or arguments.folder)}: {', '.join(checks)}")

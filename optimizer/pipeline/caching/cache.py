@@ -42,7 +42,8 @@ def _size(folder: Path) -> int:
     return 0
 
 
-def _checked(name: str, content: bytes | None) -> Any:
+def _parse_checked(name: str, content: bytes | None) -> Any:
+    """Return the value in a stored JSON file, or None if it does not match its checksum."""
     with suppress(ValueError, KeyError, TypeError):
         stored = json.loads(content or b"")
         return stored["value"] if stored["sha256"] == digests.of_value([name, stored["value"]]) else None
@@ -59,74 +60,79 @@ class Cache:
         self.hints = self.folder / "hints"
         # The results of steps that are not reusable. They serve this run alone, and are never written.
         self.transient: dict[str, Result] = {}
-        self._sound: set[str] = set()
+        self._verified: set[str] = set()
         self._run: Path | None = None
 
-    def _store(self, name: str, content: bytes) -> None:
+    def _write_file(self, name: str, content: bytes) -> None:
         with replacing(self.folder / name) as partial:
             partial.write_bytes(content)
 
     def read(self, section: str, name: str) -> Any:
-        """None for what is absent or damaged."""
+        """Return a stored value, from this disk or else the mirror, or None if it is absent or damaged."""
         value, file = None, f"{section}/{name}.json"
         with suppress(OSError):
-            value = _checked(name, (self.folder / file).read_bytes())
-        if value is None and self.mirror and (value := _checked(name, content := self.mirror.get(file))) is not None:
-            self._store(file, content or b"")
-            self._store(f"shared/{name}", b"")
+            value = _parse_checked(name, (self.folder / file).read_bytes())
+        if (
+            value is None
+            and self.mirror
+            and (value := _parse_checked(name, content := self.mirror.get(file))) is not None
+        ):
+            self._write_file(file, content or b"")
+            self._write_file(f"shared/{name}", b"")
         return value
 
     def write(self, section: str, name: str, value: Any) -> None:
         value = json.loads(json.dumps(value))
         content = json.dumps({"sha256": digests.of_value([name, value]), "value": value}).encode()
-        self._store(f"{section}/{name}.json", content)
+        self._write_file(f"{section}/{name}.json", content)
         if self.mirror and section == "records":
             (self.folder / "shared" / name).unlink(missing_ok=True)
-            self._share(name, value)
+            self._upload(name, value)
         elif self.mirror:
             self.mirror.put(f"{section}/{name}.json", content)
 
-    def _share(self, key: str, record: dict[str, Any]) -> None:
-        """The record goes last, so that whoever finds it finds its outputs. What fails now is tried next time."""
+    def _upload(self, key: str, record: dict[str, Any]) -> None:
+        """Upload a record, after its outputs so that whoever finds it finds them. A failure is retried next time."""
         if not self.mirror or (self.folder / "shared" / key).exists():
             return
         for digest in record["outputs"].values():
             if not (self.folder / "shared" / digest).exists():
                 if not self.mirror.push(digest, self.folder / "objects" / digest):
                     return
-                self._store(f"shared/{digest}", b"")
+                self._write_file(f"shared/{digest}", b"")
         with suppress(OSError):
             if self.mirror.put(f"records/{key}.json", (self.folder / "records" / f"{key}.json").read_bytes()):
-                self._store(f"shared/{key}", b"")
+                self._write_file(f"shared/{key}", b"")
 
     def _hold(self, digest: str) -> None:
-        """Call with the lock. Pruning leaves alone what a live run holds."""
+        """Keep an object from being pruned while this run lives. Call with the lock."""
         if self._run:
             (self._run / digest).touch()
 
     def artifact(self, digest: str) -> Artifact | None:
-        """The stored folder, if its content is still what its name says."""
+        """Return the stored folder, if its content still has this digest."""
         folder = self.folder / "objects" / digest
-        if digest not in self._sound and re.fullmatch(_DIGEST, digest):
+        if digest not in self._verified and re.fullmatch(_DIGEST, digest):
             with suppress(OSError):
                 with self._lock():
                     self._hold(digest)
                 if folder.is_dir() and digests.of_path(folder) == digest:
-                    self._sound.add(digest)
-            if digest not in self._sound and self.mirror and self._run:
+                    self._verified.add(digest)
+            if digest not in self._verified and self.mirror and self._run:
                 self.mirror.fetch(digest, fetched := self._run / os.urandom(8).hex())
                 if fetched.is_dir() and digests.of_path(fetched) == digest:
                     self.adopt(fetched)
-                    self._store(f"shared/{digest}", b"")
-        return Artifact(folder, digest) if digest in self._sound else None
+                    self._write_file(f"shared/{digest}", b"")
+        return Artifact(folder, digest) if digest in self._verified else None
 
     def lookup(self, key: str) -> tuple[dict[str, Any], dict[str, Artifact]] | None:
+        """Return a step's record and its outputs by kind, or None unless all of them are intact."""
         if (record := self.read("records", key)) is None:
             return None
         outputs = {kind: found for kind, digest in record["outputs"].items() if (found := self.artifact(digest))}
         if len(outputs) < len(record["outputs"]):
             return None
-        self._share(key, record)
+        self._upload(key, record)
         return record, outputs
 
     def touch(self, key: str) -> None:
@@ -134,7 +140,7 @@ class Cache:
             os.utime(self.folder / "records" / f"{key}.json")
 
     def adopt(self, folder: Path) -> Artifact:
-        """Move a finished output in, with one rename."""
+        """Move a finished output folder into the cache, with one rename."""
         digest = digests.of_path(folder)
         home = self.folder / "objects" / digest
         home.parent.mkdir(exist_ok=True)
@@ -144,7 +150,7 @@ class Cache:
                 shutil.rmtree(home, ignore_errors=True)
                 folder.rename(home)
                 (self.folder / "shared" / digest).unlink(missing_ok=True)
-        self._sound.add(digest)
+        self._verified.add(digest)
         return Artifact(home, digest)
 
     def _lock(self) -> FileLock:
@@ -152,13 +158,13 @@ class Cache:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A folder for one run. Until it ends, nothing that it has found or made is pruned."""
+        """Yield a folder for one run. Until the run ends, nothing that it has found or made is pruned."""
         folder = self.folder / "runs" / os.urandom(8).hex()
         alive = FileLock(folder / "alive")
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with self._lock():
-                self._held()
+                self._held_objects()
                 folder.mkdir()
                 alive.acquire()
         except OSError as error:
@@ -175,8 +181,8 @@ class Cache:
                 alive.release()
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _held(self) -> set[str]:
-        """The objects that live runs hold. It also clears up after runs that were killed."""
+    def _held_objects(self) -> set[str]:
+        """Return the digests of the objects that live runs hold, and remove the folders of killed runs."""
         held = set()
         for folder in self.folder.glob("runs/" + "[0-9a-f]" * 16):
             try:
@@ -188,11 +194,11 @@ class Cache:
         return held
 
     def entries(self) -> list[dict[str, Any]]:
-        """The stored steps, the most recently used first."""
+        """Return the stored steps, the most recently used first."""
         found = []
         for path in self.folder.glob("records/*.json"):
             with suppress(OSError):
-                if record := _checked(path.stem, path.read_bytes()):
+                if record := _parse_checked(path.stem, path.read_bytes()):
                     sizes = {digest: _size(self.folder / "objects" / digest) for digest in record["outputs"].values()}
                     name, used = record["fingerprint"]["pass"], path.stat().st_mtime
                     found.append({"key": path.stem, "pass": name, "used": used, "objects": sizes})
@@ -203,7 +209,7 @@ class Cache:
         if not (self.folder / "runs").is_dir():
             return 0, 0
         with self._lock():
-            held, kept, dropped = self._held(), dict[str, int](), 0
+            held, kept, dropped = self._held_objects(), dict[str, int](), 0
             for entry in self.entries():
                 fits = time.time() - entry["used"] < max_age and sum((kept | entry["objects"]).values()) < max_bytes
                 if fits or held.issuperset(entry["objects"]):

@@ -10,31 +10,31 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from optimizer.pipeline.caching.sources import Source, Sources
+from optimizer.pipeline.caching.sources import SourceFiles, SourcePath
 from optimizer.pipeline.planning.steps import Step
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Recipe
 from optimizer.runtime import digests
 
 
-def plain(value: Any, path: Callable[[Path], Any]) -> Any:
-    """Options or facts as JSON values, with `path` saying what stands for each file."""
+def json_value(value: Any, path: Callable[[Path], Any]) -> Any:
+    """Return options or facts as JSON values, with each file replaced by what `path` returns for it."""
     if isinstance(value, Path):
         return path(value)
     if isinstance(value, BaseModel):
-        return plain(value.model_dump(), path)
+        return json_value(value.model_dump(), path)
     if is_dataclass(value):
-        return {part.name: plain(getattr(value, part.name), path) for part in fields(value)}
+        return {part.name: json_value(getattr(value, part.name), path) for part in fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): plain(item, path) for key, item in value.items()}
+        return {str(key): json_value(item, path) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, path) for item in value]
+        return [json_value(item, path) for item in value]
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def _paths(value: Any) -> list[Path]:
     found: list[Path] = []
-    plain(value, found.append)
+    json_value(value, found.append)
     return found
 
 
@@ -42,42 +42,50 @@ def _keyed_options(step: Step) -> dict[str, Any]:
     return step.options.model_dump(exclude=set(step.definition.unkeyed))
 
 
+def relative_path(path: Path, folder: Path) -> str:
+    """Return the way from `folder` to `path` with forward slashes, or the whole path if it is on another drive."""
+    try:
+        return Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:
+        return path.absolute().as_posix()
+
+
 class Keys:
     def __init__(self, recipe: Recipe, cache_folder: Path | None = None) -> None:
         self._recipe = recipe
-        self.sources = Sources(recipe.data, cache_folder)
+        self.sources = SourceFiles(recipe.data, cache_folder)
 
     def content(self, path: Path) -> str:
-        return self.sources.digest(Source(path))
+        return self.sources.digest(SourcePath(path))
 
     def data(self, name: str) -> str:
         options = self._recipe.data[name].model_dump()
-        return digests.of_value(plain(options, lambda path: self.sources.digest(Source(path, name))))
+        return digests.of_value(json_value(options, lambda path: self.sources.digest(SourcePath(path, name))))
 
     def _data_key(self, name: str) -> str:
         data = self._recipe.data[name]
         # Staged samples are an input of their own, so a change to the loader that keeps them changes nothing.
         if data.staging():
-            return digests.of_value(plain(data.model_dump(include={"label", "group", "batch_size"}), self.content))
+            return digests.of_value(json_value(data.model_dump(include={"label", "group", "batch_size"}), self.content))
         return self.data(name)
 
     def _own_paths(self, step: Step) -> list[Path]:
         return _paths([step.uses.files, step.uses.facts, _keyed_options(step)])
 
-    def sources_of(self, step: Step) -> list[Source]:
-        """The user's files whose content is in the step's fingerprint."""
-        found = [Source(path) for path in self._own_paths(step)]
+    def sources_of(self, step: Step) -> list[SourcePath]:
+        """Return the user's files whose content is in the step's fingerprint."""
+        found = [SourcePath(path) for path in self._own_paths(step)]
         for name in step.uses.data.values():
             if not self._recipe.data[name].staging():
-                found += [Source(path, name) for path in _paths(self._recipe.data[name])]
+                found += [SourcePath(path, name) for path in _paths(self._recipe.data[name])]
         return found
 
     def thresholds(self, step: Step) -> dict[str, Any]:
-        """All that a gate's verdict depends on besides its artifacts."""
-        return {"options": plain(step.options, self.content), "code": registry.provenance(step.name)}
+        """Return all that a gate's verdict depends on besides its artifacts."""
+        return {"options": json_value(step.options, self.content), "code": registry.provenance(step.name)}
 
     def fingerprint(self, step: Step, inputs: Mapping[str, str]) -> dict[str, Any]:
-        """`inputs` are the digests of the artifacts that the step takes."""
+        """Return all that the step's result depends on. `inputs` are the digests of the artifacts that it takes."""
         definition, uses = step.definition, step.uses
         if definition.lasting:
             package: dict[str, str] = {}
@@ -88,36 +96,32 @@ class Keys:
             "pass": step.name,
             "version": definition.version,
             "code": code,
-            "options": plain(_keyed_options(step), self.content),
+            "options": json_value(_keyed_options(step), self.content),
             "inputs": {str(n): d for n, d in enumerate(inputs.values())} if definition.gathers else dict(inputs),
             "data": {role: self._data_key(name) for role, name in uses.data.items()},
             "files": {role: self.content(path) for role, path in uses.files.items()},
             "tools": package | step.versions,
             "device": uses.device,
-            "facts": plain(uses.facts, self.content),
+            "facts": json_value(uses.facts, self.content),
         }
 
-    def _relative(self, path: Path) -> str:
-        try:
-            return Path(os.path.relpath(path, self._recipe.folder)).as_posix()
-        except ValueError:
-            return path.as_posix()
-
     def discovery_key(self, step: Step, fingerprint: Mapping[str, Any]) -> str:
-        """Names the list of files that the step was last seen to read, which depends on where its own files lie."""
-        return digests.of_value([fingerprint, list(map(self._relative, self._own_paths(step)))])
+        """Return the key of the list of files that the step last read, which depends on where its own files lie."""
+        return digests.of_value(
+            [fingerprint, [relative_path(path, self._recipe.folder) for path in self._own_paths(step)]]
+        )
 
-    def relative(self, paths: Iterable[Path]) -> list[str]:
-        return sorted(map(self._relative, paths))
+    def relative_names(self, paths: Iterable[Path]) -> list[str]:
+        return sorted(relative_path(path, self._recipe.folder) for path in paths)
 
-    def located(self, names: Iterable[str]) -> list[Path]:
-        """The reverse of `relative`."""
+    def absolute_paths(self, names: Iterable[str]) -> list[Path]:
+        """Return the paths of names that are relative to the recipe."""
         return [Path(os.path.normpath(self._recipe.folder / name)) for name in names]
 
     def discovered(self, names: Sequence[str]) -> list[str]:
-        """A digest of each name with what is there: a file's content, or the names in a folder."""
+        """Return a digest of each name with what is there: a file's content, or the names in a folder."""
         found = []
-        for name, path in zip(names, self.located(names), strict=True):
+        for name, path in zip(names, self.absolute_paths(names), strict=True):
             if path.is_dir():
                 there = digests.of_value(sorted(p.name for p in path.iterdir() if p.name != "__pycache__"))
             else:

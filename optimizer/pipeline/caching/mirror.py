@@ -28,7 +28,7 @@ class Mirror:
         self.unreadable: str | None = None
         self.unwritable: str | None = None
 
-    def _reading(self, action: Callable[[], T]) -> T | None:
+    def _try_read(self, action: Callable[[], T]) -> T | None:
         try:
             return None if self.unreadable else action()
         except (FileNotFoundError, ValueError, AttributeError, TypeError):
@@ -37,7 +37,7 @@ class Mirror:
             self.unreadable = remote.cause(error)
             return None
 
-    def _writing(self, action: Callable[[], object]) -> bool:
+    def _try_write(self, action: Callable[[], object]) -> bool:
         try:
             if not (self.unreadable or self.unwritable):
                 action()
@@ -46,20 +46,20 @@ class Mirror:
             self.unwritable = remote.cause(error)
         return False
 
-    def _place(self, name: str) -> str:
+    def _prepare_path(self, name: str) -> str:
         path = f"{self._root}/{name}"
         if "file" in self._system.protocol:
             self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
         return path
 
     def get(self, name: str) -> bytes | None:
-        return self._reading(lambda: bytes(self._system.cat_file(f"{self._root}/{name}")))
+        return self._try_read(lambda: bytes(self._system.cat_file(f"{self._root}/{name}")))
 
     def put(self, name: str, content: bytes) -> bool:
-        return self._writing(lambda: self._system.pipe_file(self._place(name), content))
+        return self._try_write(lambda: self._system.pipe_file(self._prepare_path(name), content))
 
     def fetch(self, digest: str, folder: Path) -> None:
-        """Fills `folder`, whose content the caller must check."""
+        """Download an output folder into `folder`. The caller must check its content."""
 
         def download() -> None:
             folder.mkdir(parents=True)
@@ -68,18 +68,18 @@ class Mirror:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     self._system.get_file(f"{self._root}/blobs/{blob}", str(folder / name))
 
-        self._reading(download)
+        self._try_read(download)
 
     def push(self, digest: str, folder: Path) -> bool:
-        """Every file is sent even if it is there, since a step runs again when what is there is damaged."""
+        """Upload a folder. Files that are already there are sent too, since damage to them makes a step run again."""
 
         def upload() -> None:
             listing = digests.listing(folder)
             for name, blob in listing.items():
-                self._system.put_file(str(folder / name), self._place(f"blobs/{blob}"))
-            self._system.pipe_file(self._place(f"trees/{digest}.json"), json.dumps(listing).encode())
+                self._system.put_file(str(folder / name), self._prepare_path(f"blobs/{blob}"))
+            self._system.pipe_file(self._prepare_path(f"trees/{digest}.json"), json.dumps(listing).encode())
 
-        return self._writing(upload)
+        return self._try_write(upload)
 
     def warnings(self) -> list[str]:
         troubles = {"read": self.unreadable, "written": self.unwritable}

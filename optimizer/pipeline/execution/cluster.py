@@ -14,7 +14,7 @@ from typing import Any
 
 from optimizer.core.storage import remote
 from optimizer.core.system import tools
-from optimizer.pipeline.execution import parcels
+from optimizer.pipeline.execution import transfer
 from optimizer.pipeline.execution.executor import Job, LocalExecutor, Outcome
 from optimizer.pipeline.planning import node_assignment
 from optimizer.pipeline.planning.steps import Step
@@ -47,7 +47,7 @@ def _connect(address: str) -> Any:
     return ray
 
 
-def _on(nodes: tuple[str, ...]) -> dict[str, Any]:
+def _pin_to(nodes: tuple[str, ...]) -> dict[str, Any]:
     return {"label_selector": {"ray.io/node-id": f"in({','.join(nodes)})"}, "max_retries": 0}
 
 
@@ -60,11 +60,11 @@ class RayExecutor:
         self._sent: dict[tuple[Path, str], Any] = {}
         self._cancelled: set[Path] = set()
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._perform = self._ray.remote(parcels.perform)
+        self._run_packed = self._ray.remote(transfer.run_packed)
         probe = self._ray.remote(max_calls=1, num_cpus=0)(node_assignment.probe)
         working = {n["NodeID"]: n["Resources"] for n in self._ray.nodes() if n["Alive"] and n["Resources"].get("CPU")}
         try:
-            asked = [probe.options(**_on((node,))).remote(node, has) for node, has in working.items()]
+            asked = [probe.options(**_pin_to((node,))).remote(node, has) for node, has in working.items()]
             self._nodes = self._ray.get(asked, timeout=_PROBE_SECONDS)
         except self._ray.exceptions.RayError as error:
             self.close()
@@ -78,13 +78,13 @@ class RayExecutor:
         if job.demand is None:
             return self._local.submit(job)
         divisible = registry.get(job.name).merge is not None and len(job.demand.nodes) > 1
-        return self._steps.submit(self._sharded if divisible else self._run, job)
+        return self._steps.submit(self._run_sharded if divisible else self._run, job)
 
     def cancel(self, job: Job) -> None:
         self._cancelled.add(job.log)
         self._local.cancel(job)
 
-    def _sharded(self, job: Job) -> Outcome:
+    def _run_sharded(self, job: Job) -> Outcome:
         assert job.demand is not None
         count, home = len(job.demand.nodes), job.context.workspace
         parts = [home.with_name(f"{home.name}-{index}") for index in range(count)]
@@ -97,23 +97,23 @@ class RayExecutor:
         return replace(merged, seconds=merged.seconds + max(outcome.seconds for outcome in outcomes))
 
     def _send(self, path: Path, job: Job) -> Any:
-        """The object that holds `path`. It is sent once, unless it has been written to since."""
-        files = parcels.files_of(path, job)
+        """Return the Ray object that holds `path`. It is sent once, unless it has been written to since."""
+        files = transfer.files_to_send(path, job)
         name = path, digests.of_value([[str(file), digests.stamp(file)] for file in files])
         with self._lock:
             if name not in self._sent:
-                self._sent[name] = self._ray.put(parcels.read(path, files))
+                self._sent[name] = self._ray.put(transfer.read_files(path, files))
             return self._sent[name]
 
     def _run(self, job: Job) -> Outcome:
         assert job.demand is not None
-        packed, paths = parcels.pack(job)
+        packed, paths = transfer.pack(job)
         needs = {"num_cpus": job.demand.cpus, "num_gpus": int(job.demand.gpu), "scheduling_strategy": "SPREAD"}
         trouble = ""
         for _ in range(_ATTEMPTS):
             try:
                 sent = [self._send(path, job) for path in paths]
-                task = self._perform.options(**needs, **_on(job.demand.nodes)).remote(packed, *sent)
+                task = self._run_packed.options(**needs, **_pin_to(job.demand.nodes)).remote(packed, *sent)
                 while not self._ray.wait([task], timeout=2)[0]:
                     if job.log in self._cancelled:
                         self._ray.cancel(task, force=True)
@@ -122,7 +122,7 @@ class RayExecutor:
                     if self._closed.is_set() or alive.isdisjoint(job.demand.nodes):
                         self._ray.cancel(task, force=True)
                         return Outcome(job.context, 0, StepError("every node that could run it has left the cluster."))
-                return parcels.receive(job, self._ray.get(task))
+                return transfer.receive(job, self._ray.get(task))
             except self._ray.exceptions.RayError as error:
                 trouble = str(error).strip().partition("\n")[0]
                 with job.log.open("a", encoding="utf-8") as log:

@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 from optimizer.api import Context
 from optimizer.core.options import Options
 from optimizer.evaluation.verdicts import Verdict
-from optimizer.pipeline.execution import reaper
-from optimizer.pipeline.execution.reaper import kill_tree
-from optimizer.pipeline.planning.steps import Demand, Step
+from optimizer.pipeline.execution import watchdog
+from optimizer.pipeline.execution.watchdog import kill_tree
+from optimizer.pipeline.planning.steps import NodeDemand, Step
 from optimizer.runtime.errors import OptimizeError, StepError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Job:
     # It needs a process that no other job has used or will.
     isolated: bool
     timeout: float | None = None
-    demand: Demand | None = None
+    demand: NodeDemand | None = None
     # Call the pass's `judge` on the context's inputs, and not its `run`.
     judging: bool = False
 
@@ -59,7 +59,7 @@ class Executor(Protocol):
     jobs: int
 
     def place(self, recipe: Recipe) -> dict[str, Step]:
-        """The recipe's steps, each with where it is to run."""
+        """Return the recipe's steps, each with where it is to run."""
 
     def submit(self, job: Job) -> Future[Outcome]: ...
 
@@ -81,7 +81,7 @@ class LocalExecutor:
         # A job is known by its log.
         self._busy: dict[Path, subprocess.Popen[bytes]] = {}
         self._cancelled: set[Path] = set()
-        self._reaper: subprocess.Popen[bytes] | None = None
+        self._watchdog: subprocess.Popen[bytes] | None = None
         self._closed = False
 
     def place(self, recipe: Recipe) -> dict[str, Step]:
@@ -98,16 +98,16 @@ class LocalExecutor:
             if worker := self._busy.get(job.log):
                 kill_tree(worker.pid)
 
-    def _tell_reaper(self, line: str) -> None:
-        """Call with the lock. The reaper has a session of its own, so that a signal to our group leaves it to work."""
-        if self._reaper is None:
-            command = [sys.executable, "-P", reaper.__file__]
-            self._reaper = subprocess.Popen(
+    def _tell_watchdog(self, line: str) -> None:
+        """Call with the lock. The watchdog has its own session, so that it outlives a signal to our group."""
+        if self._watchdog is None:
+            command = [sys.executable, "-P", watchdog.__file__]
+            self._watchdog = subprocess.Popen(
                 command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
             )
-        assert self._reaper.stdin is not None
+        assert self._watchdog.stdin is not None
         with suppress(OSError):
-            self._reaper.stdin.write(f"{line}\n".encode())
+            self._watchdog.stdin.write(f"{line}\n".encode())
 
     def _spawn(self, job: Job) -> subprocess.Popen[bytes]:
         """Call with the lock."""
@@ -124,7 +124,7 @@ class LocalExecutor:
                 start_new_session=True,
             )
         self._alive.add(worker)
-        self._tell_reaper(f"+{worker.pid}")
+        self._tell_watchdog(f"+{worker.pid}")
         return worker
 
     def _run(self, job: Job) -> Outcome:
@@ -133,7 +133,7 @@ class LocalExecutor:
                 return Outcome(job.context, 0, StepError("the run was stopped."), cancelled=True)
             worker = self._idle.pop() if self._idle and not job.isolated else self._spawn(job)
             self._busy[job.log] = worker
-        outcome = _exchange(worker, job)
+        outcome = _send_and_wait(worker, job)
         with self._lock:
             del self._busy[job.log]
             cancelled = job.log in self._cancelled
@@ -147,7 +147,7 @@ class LocalExecutor:
         kill_tree(worker.pid)
         with self._lock:
             self._alive.discard(worker)
-            self._tell_reaper(f"-{worker.pid}")
+            self._tell_watchdog(f"-{worker.pid}")
         worker.wait()
         for pipe in filter(None, (worker.stdin, worker.stdout)):
             with suppress(OSError):
@@ -161,13 +161,13 @@ class LocalExecutor:
         self._threads.shutdown(cancel_futures=True)
         for worker in list(self._alive):
             self._end(worker)
-        if self._reaper:
-            self._reaper.kill()
-            self._reaper.communicate()
-            self._reaper = None
+        if self._watchdog:
+            self._watchdog.kill()
+            self._watchdog.communicate()
+            self._watchdog = None
 
 
-def _exchange(worker: subprocess.Popen[bytes], job: Job) -> Outcome:
+def _send_and_wait(worker: subprocess.Popen[bytes], job: Job) -> Outcome:
     """Send `job` to `worker`, and wait for its outcome, its death or the job's timeout."""
     assert worker.stdin is not None and worker.stdout is not None
     start = time.perf_counter()
@@ -179,7 +179,7 @@ def _exchange(worker: subprocess.Popen[bytes], job: Job) -> Outcome:
         worker.stdin.flush()
         outcome: Outcome = pickle.load(worker.stdout)
     except (EOFError, OSError, pickle.UnpicklingError):
-        seconds, cause = time.perf_counter() - start, _death(worker.wait())
+        seconds, cause = time.perf_counter() - start, _describe_crash(worker.wait())
         if job.timeout and seconds >= job.timeout:
             cause = f"it passed its `timeout` of {job.timeout:g} s. Raise that, or give it less to do."
         outcome = Outcome(job.context, seconds, StepError(cause), spent=True)
@@ -188,13 +188,9 @@ def _exchange(worker: subprocess.Popen[bytes], job: Job) -> Outcome:
     return outcome
 
 
-def _death(code: int) -> str:
+def _describe_crash(code: int) -> str:
     if code >= 0:
         return f"its process crashed with exit code {code}."
     name = signal.Signals(-code).name
-    hint = (
-        " The system does that when memory runs out: try `--jobs 1` or a smaller `batch_size`."
-        if name == "SIGKILL"
-        else ""
-    )
-    return f"its process crashed with {name}.{hint}"
+    hint = " The system does that when memory runs out: try `--jobs 1` or a smaller `batch_size`."
+    return f"its process crashed with {name}.{hint if name == 'SIGKILL' else ''}"

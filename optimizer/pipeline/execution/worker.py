@@ -22,8 +22,8 @@ from optimizer.runtime.errors import InputError, OptimizeError, SetupError, Step
 _REUSABLE_BYTES = 400 * 2**20
 
 
-def _translated(error: BaseException) -> OptimizeError:
-    """An error that the parent can unpickle without importing what raised it."""
+def _translate_error(error: BaseException) -> OptimizeError:
+    """Return `error` as one that the parent can unpickle without importing what raised it."""
     if isinstance(error, OptimizeError):
         kind = next(base for base in type(error).__mro__ if base.__module__ == OptimizeError.__module__)
         translated: OptimizeError = kind(str(error))
@@ -57,7 +57,7 @@ def perform(job: Job) -> Outcome:
     except BaseException as raised:
         with suppress(OSError):
             traceback.print_exc()
-        error = _translated(raised)
+        error = _translate_error(raised)
     spent = error is not None or psutil.Process().memory_info().rss > _REUSABLE_BYTES
     return Outcome(job.context, time.perf_counter() - start, error, spent=spent, verdict=verdict)
 

@@ -11,22 +11,22 @@ from optimizer.core.options.implied import ForData
 from optimizer.core.system.targets import Target
 from optimizer.pipeline.planning.steps import Link, Step, gates_of
 from optimizer.recipe import gates, registry
-from optimizer.recipe.chain import Chain, in_order
+from optimizer.recipe.chain import Chain, topological_sort
 from optimizer.recipe.defaults import TASK
-from optimizer.recipe.entries import Entry, free_id
+from optimizer.recipe.document import format_place
+from optimizer.recipe.entries import Entry, unique_id
 from optimizer.recipe.parse import Recipe
-from optimizer.recipe.places import dotted
 from optimizer.runtime.errors import InputError
 
 # The inputs that are already decided, by kind. None is one that the step goes without.
-Known = dict[str, Link | None]
+KnownInputs = dict[str, Link | None]
 
 
 def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
-    """Every step by id, each after those that it waits for. Those to diagnose get the data set `diagnosis`."""
+    """Return the steps by id, each after those that it waits for. Those to diagnose get the data set `diagnosis`."""
     planner = _Planner(gates.with_all_gates(recipe), diagnosis)
     for entry in planner.chain.order:
-        planner.expand(entry)
+        planner.add_steps(entry)
     steps = planner.steps
     if not any("engine" in step.definition.gives for step in steps.values()):
         names = ", ".join(target.name for target in recipe.targets)
@@ -41,7 +41,7 @@ def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
             step.after = [gate.id for link in step.inputs.values() for gate in gates_of(link.step, steps)]
         elif step.instead_of:
             step.after = [gate.id for gate in gates_of(step.instead_of, steps)]
-    return {name: steps[name] for name in in_order({name: list(step.waits_for) for name, step in steps.items()})}
+    return {name: steps[name] for name in topological_sort({name: s.waits_for for name, s in steps.items()})}
 
 
 class _Planner:
@@ -52,17 +52,19 @@ class _Planner:
         self._diagnosis = diagnosis
         self._gated = gates.gated_data(recipe)
 
-    def _link(self, giver: Entry, kind: str, target: Target | None) -> Link:
-        return Link(giver.id if giver.id in self.steps or target is None else f"{giver.id}@{target.name}", kind)
+    def _link(self, producer: Entry, kind: str, target: Target | None) -> Link:
+        return Link(
+            producer.id if producer.id in self.steps or target is None else f"{producer.id}@{target.name}", kind
+        )
 
-    def expand(self, entry: Entry) -> None:
+    def add_steps(self, entry: Entry) -> None:
         definition, targets = entry.definition, self.chain.targets[entry.id]
         if not targets:
             return
-        givers = [self.chain.giver(entry, kind) for kind in (*definition.takes, *definition.may_take)]
-        fans_out = definition.per_target or any(giver and giver.id not in self.steps for giver in givers)
+        producers = [self.chain.producer(entry, kind) for kind in (*definition.takes, *definition.may_take)]
+        fans_out = definition.per_target or any(producer and producer.id not in self.steps for producer in producers)
         for target in targets if fans_out and not definition.gathers else [None]:
-            step = self._step(entry, entry.name, entry.options, target, {})
+            step = self._make_step(entry, entry.name, entry.options, target, {})
             step.timeout, step.cpus = entry.timeout, entry.cpus
             step.id = entry.id if target is None else f"{entry.id}@{target.name}"
             if entry.instead_of:
@@ -71,7 +73,9 @@ class _Planner:
 
     def _setting(self, entry: Entry, target: Target | None) -> Setting:
         recipe = self.recipe
-        engines = [self._link(giver, "engine", target).step for giver in self.chain.givers(entry.needs, "engine")]
+        engines = [
+            self._link(producer, "engine", target).step for producer in self.chain.producers(entry.needs, "engine")
+        ]
         kinds = {kind for other in recipe.entries.values() for kind in other.definition.gives}
         return Setting(
             folder=recipe.folder,
@@ -79,20 +83,20 @@ class _Planner:
             data=recipe.data,
             targets=recipe.targets,
             target=target,
-            upstream={kind: found[0].options for kind in kinds if (found := self.chain.givers(entry.needs, kind))},
+            upstream={kind: found[0].options for kind in kinds if (found := self.chain.producers(entry.needs, kind))},
             deferred=any(self.steps[engine].uses.deferred for engine in engines if engine in self.steps),
             gated_data=self._gated,
             name=recipe.name,
             baseline=recipe.baseline,
             engine=next(iter(engines), ""),
             task=recipe.task,
-            guesses=gates.leaves_images_to_the_task(recipe),
+            guesses=gates.may_guess_preprocessing(recipe),
             tensors=any(other.traits.reads_tensors for other in recipe.entries.values()),
             formats=frozenset(filter(None, (other.traits.package_format for other in recipe.entries.values()))),
         )
 
-    def _step(self, entry: Entry, name: str, options: Options, target: Target | None, known: Known) -> Step:
-        """A step at `entry`'s place in the chain."""
+    def _make_step(self, entry: Entry, name: str, options: Options, target: Target | None, known: KnownInputs) -> Step:
+        """Return a step of the pass `name`, with the inputs that it would have at `entry`'s place in the chain."""
         definition, document = registry.get(name), self.recipe.document
         setting = self._setting(entry, target)
         place = ("model",) if "original" in definition.gives else entry.place
@@ -105,46 +109,46 @@ class _Planner:
         readers = [tool for data in uses.data.values() for tool in self.recipe.data[data].packages]
         uses = replace(uses, tools=[*uses.tools, *readers])
         inputs = self._inputs(entry, definition, uses, target, known)
-        step = Step("", name, options, uses, target, inputs, where=f"{document.line(place)}: {dotted(place)}")
+        step = Step("", name, options, uses, target, inputs, where=f"{document.line(place)}: {format_place(place)}")
         if setting.deferred and "engine" in inputs and not definition.awaits_gates:
             self._defer(step, entry)
         return step
 
     def _inputs(
-        self, entry: Entry, definition: Pass[Any], uses: Uses, target: Target | None, known: Known
+        self, entry: Entry, definition: Pass[Any], uses: Uses, target: Target | None, known: KnownInputs
     ) -> dict[str, Link]:
-        inputs = self._gathered(entry) if definition.gathers else {}
+        inputs = self._candidate_engines(entry) if definition.gathers else {}
         required = (*definition.takes, *uses.takes)
         for kind in (*required, *definition.may_take):
             if kind in known:
                 if link := known[kind]:
                     inputs[kind] = link
-            elif giver := self.chain.giver(entry, kind):
-                inputs[kind] = self._link(giver, kind, target)
+            elif producer := self.chain.producer(entry, kind):
+                inputs[kind] = self._link(producer, kind, target)
             elif kind in required:
                 sources = [n for n in registry.names() if kind in registry.get(n).gives and not registry.get(n).gathers]
                 problem = f" takes the {kind} of an earlier entry. Put `{sources[0]}` before it."
                 raise self.recipe.document.error(entry.place, problem)
         if "statistics" in inputs and "model" in inputs and "statistics" not in known:
-            inputs["statistics"] = self._fitting_statistics(entry, target, inputs["statistics"], inputs["model"])
+            inputs["statistics"] = self._fresh_statistics(entry, target, inputs["statistics"], inputs["model"])
         # A gate judges an engine by what that engine was built from, whatever stands between them.
         built = self.steps[inputs["engine"].step].inputs if "engine" in inputs else {}
-        inherited: Known = {kind: link for kind, link in (known | built).items() if kind == "profiles"}
+        inherited: KnownInputs = {kind: link for kind, link in (known | built).items() if kind == "profiles"}
         if "model" in built:
             inherited["fold"] = built.get("fold")
         for kind, implied in uses.implied.items():
-            inputs[kind] = Link(self._imply(entry, implied, target, inherited), kind)
+            inputs[kind] = Link(self._add_implied(entry, implied, target, inherited), kind)
         for role, data in uses.data.items():
             if staging := self.recipe.data[data].staging():
-                inputs[f"data:{role}"] = Link(self._imply(entry, staging, None, {}, label=data), "samples")
+                inputs[f"data:{role}"] = Link(self._add_implied(entry, staging, None, {}, label=data), "samples")
             if self.recipe.data[data].raw and "task" not in definition.gives:
                 judged = min(self._gated & self.recipe.data.keys(), default=data)
                 task = Implied(TASK, ForData(data=judged))
-                inputs["data:preprocessing"] = Link(self._imply(entry, task, None, {}), "preprocessing")
+                inputs["data:preprocessing"] = Link(self._add_implied(entry, task, None, {}), "preprocessing")
         return inputs
 
-    def _fitting_statistics(self, entry: Entry, target: Target | None, statistics: Link, model: Link) -> Link:
-        """`statistics`, unless a pass may have changed the model since. Then the step that gave them is repeated."""
+    def _fresh_statistics(self, entry: Entry, target: Target | None, statistics: Link, model: Link) -> Link:
+        """Return `statistics`, or those of a repeat of their step if a pass may have changed the model since."""
         measuring = self.steps[statistics.step]
         measured = measuring.inputs.get("model")
         while model != measured and self.steps[model.step].definition.keeps_statistics:
@@ -152,18 +156,18 @@ class _Planner:
         if measured is None or model == measured or model.step == measuring.id:
             return statistics
         again = Implied(measuring.name, measuring.options)
-        earlier = self._last_fit(measuring, model)
-        known: Known = {**measuring.inputs, "model": model}
-        return Link(self._imply(entry, again, target, known, label="again", more_inputs=earlier), "statistics")
+        earlier = self._last_valid_statistics(measuring, model)
+        known: KnownInputs = {**measuring.inputs, "model": model}
+        return Link(self._add_implied(entry, again, target, known, label="again", more_inputs=earlier), "statistics")
 
-    def _last_fit(self, measuring: Step, model: Link) -> dict[str, Link]:
-        """The latest of the models that `model` was made from to have statistics which fit it, with those."""
+    def _last_valid_statistics(self, measuring: Step, model: Link) -> dict[str, Link]:
+        """Return the nearest ancestor of `model` that has valid statistics, and those statistics, as inputs."""
         measured = measuring.inputs["model"]
-        while model != measured and "model" in (giver := self.steps[model.step]).inputs:
-            used = giver.inputs.get("statistics")
-            if used and giver.definition.keeps_statistics and self.steps[used.step].options == measuring.options:
+        while model != measured and "model" in (producer := self.steps[model.step]).inputs:
+            used = producer.inputs.get("statistics")
+            if used and producer.definition.keeps_statistics and self.steps[used.step].options == measuring.options:
                 return {"earlier_statistics": used, "earlier_model": model}
-            model = giver.inputs["model"]
+            model = producer.inputs["model"]
         return {"earlier_statistics": Link(measuring.id, "statistics"), "earlier_model": measured}
 
     def _defer(self, gate: Step, entry: Entry) -> None:
@@ -178,28 +182,30 @@ class _Planner:
             raise document.error(entry.place, problem)
         gate.deferred = True
 
-    def _gathered(self, entry: Entry) -> dict[str, Link]:
-        givers = [giver for need in entry.needs for giver in self.chain.givers([need], "engine")]
+    def _candidate_engines(self, entry: Entry) -> dict[str, Link]:
+        """Return the engines that a selection chooses from, by step id."""
+        producers = [producer for need in entry.needs for producer in self.chain.producers([need], "engine")]
         targets = self.chain.targets[entry.id]
-        links = [self._link(g, "engine", t) for g in givers for t in self.chain.targets[g.id] if t in targets]
+        links = [self._link(g, "engine", t) for g in producers for t in self.chain.targets[g.id] if t in targets]
         if not links:
             raise self.recipe.document.error(entry.place, " has no engines to choose from. List them in `needs`.")
         if waiting := [link.step for link in links if self.steps[link.step].uses.deferred]:
             raise self.recipe.document.error(entry.place, f" cannot time {waiting[0]}, which has `validate: deferred`.")
         return {link.step: link for link in links}
 
-    def _imply(
+    def _add_implied(
         self,
         entry: Entry,
         implied: Implied,
         target: Target | None,
-        known: Known,
+        known: KnownInputs,
         *,
         label: str = "",
         more_inputs: dict[str, Link] | None = None,
     ) -> str:
+        """Add a step that `entry` needs and the recipe does not name, unless an equal one exists. Return its id."""
         definition = registry.get(implied.name)
-        step = self._step(entry, implied.name, implied.options or definition.options(), target, known)
+        step = self._make_step(entry, implied.name, implied.options or definition.options(), target, known)
         step.inputs |= more_inputs or {}
         if not definition.per_target and not any(self.steps[link.step].target for link in step.inputs.values()):
             step.target = None
@@ -208,7 +214,7 @@ class _Planner:
                 return other.id
         suffix = "" if step.target is None else f"@{step.target.name}"
         taken = {name.removesuffix(suffix) for name in self.steps} | self.recipe.entries.keys()
-        step.id = free_id(f"{implied.name}-{label}" if label else implied.name, taken) + suffix
+        step.id = unique_id(f"{implied.name}-{label}" if label else implied.name, taken) + suffix
         step.timeout = entry.timeout
         self._implied.append(step)
         self.steps[step.id] = step

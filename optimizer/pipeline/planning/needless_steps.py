@@ -8,7 +8,7 @@ from optimizer.pipeline.planning.steps import Step, gates_of
 
 
 def _with_dependants(names: Collection[str], steps: Mapping[str, Step]) -> set[str]:
-    """`names`, and the steps that cannot do without them. One that gathers engines can, while it has any other."""
+    """Return `names` and the steps that cannot run without them. A selection can, while it has any other engine."""
     found = set(names)
     for step in steps.values():
         lost = [link.step in found for link in step.inputs.values()]
@@ -17,8 +17,8 @@ def _with_dependants(names: Collection[str], steps: Mapping[str, Step]) -> set[s
     return found
 
 
-def wasted(steps: dict[str, Step], failed: Collection[str]) -> set[str]:
-    """The steps that serve no engine which can still be validated. `steps` are in the order in which they run."""
+def find_needless(steps: dict[str, Step], failed: Collection[str]) -> set[str]:
+    """Return the steps that serve no engine which can still be validated. `steps` must be in running order."""
     lost = _with_dependants(failed, steps)
     engines = {step.id for step in steps.values() if "engine" in step.definition.gives}
     unprovable = {engine for engine in engines if any(gate.id in lost for gate in gates_of(engine, steps))}

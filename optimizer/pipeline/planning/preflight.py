@@ -14,7 +14,7 @@ from optimizer.runtime.errors import InputError, OptimizeError
 from optimizer.runtime.tensors import tensors_from_json
 
 
-def _attempt(checks: Iterable[Callable[[], object]]) -> list[OptimizeError]:
+def _collect_errors(checks: Iterable[Callable[[], object]]) -> list[OptimizeError]:
     problems = []
     for check in checks:
         try:
@@ -25,24 +25,23 @@ def _attempt(checks: Iterable[Callable[[], object]]) -> list[OptimizeError]:
 
 
 def setup_problems(steps: Mapping[str, Step]) -> list[OptimizeError]:
-    """Missing packages and devices."""
+    """Return the errors for packages and devices that this host lacks."""
     running = [step for step in steps.values() if not (step.deferred or step.demand)]
-    problems = _attempt(step.uses.require for step in running if step.uses.require)
-    return problems or _attempt(partial(tools.require, step.tools, step.id) for step in running)[:1]
+    problems = _collect_errors(step.uses.require for step in running if step.uses.require)
+    return problems or _collect_errors(partial(tools.require, step.tools, step.id) for step in running)[:1]
 
 
 def source_outline(steps: Mapping[str, Step]) -> dict[str, Any] | None:
-    """The source model's inputs and outputs, where they can be had without exporting it."""
-    files = [
-        path for step in steps.values() if "original" in step.definition.gives for path in step.uses.files.values()
-    ]
+    """Return the source model's inputs and outputs, if they can be had without exporting it."""
+    exports = (step for step in steps.values() if "original" in step.definition.gives)
+    files = [path for step in exports for path in step.uses.files.values()]
     return onnx_file.outline(files[0]) if files and files[0].suffix.lower() == ".onnx" else None
 
 
 def input_problems(
     steps: Mapping[str, Step], model: Mapping[str, Any] | None, data: Mapping[str, DataSet]
 ) -> list[OptimizeError]:
-    """Data and options that do not fit the model. `data` holds the sets that can be read by now."""
+    """Return the errors for data and options that do not fit the model. `data` holds the sets readable by now."""
     if model is None:
         return []
     inputs = tensors_from_json(model["inputs"])
@@ -55,5 +54,5 @@ def input_problems(
         except InputError as error:
             raise InputError(f"{step.where}: {error}") from error
 
-    problems = _attempt(partial(next, data_set.batches(inputs)) for data_set in used.values())
-    return problems or _attempt(partial(check, step) for step in steps.values() if step.definition.check)
+    problems = _collect_errors(partial(next, data_set.batches(inputs)) for data_set in used.values())
+    return problems or _collect_errors(partial(check, step) for step in steps.values() if step.definition.check)

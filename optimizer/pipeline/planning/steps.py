@@ -24,7 +24,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Demand:
+class NodeDemand:
     """What a step asks of a cluster."""
 
     nodes: tuple[str, ...]
@@ -55,7 +55,7 @@ class Step:
     timeout: float | None = None
     cpus: int | None = None
     # None for a step that runs on this host.
-    demand: Demand | None = None
+    demand: NodeDemand | None = None
 
     @property
     def aliases(self) -> set[str]:
@@ -70,12 +70,16 @@ class Step:
         return registry.get(self.name)
 
     @property
+    def builds_engine(self) -> bool:
+        return "engine" in self.definition.gives and not self.definition.gathers
+
+    @property
     def waits_for(self) -> list[str]:
         return list(dict.fromkeys([link.step for link in self.inputs.values()] + self.after))
 
     @property
     def early(self) -> bool:
-        """Exporting, loading and `task` come first, so that all the rest can be checked against what they give."""
+        """Whether it exports, loads or finds the task. Those run first, so that the rest can be checked on them."""
         return not self.waits_for or not {"original", "task"}.isdisjoint(self.definition.gives)
 
     @property
@@ -113,3 +117,11 @@ class Result:
 
 def gates_of(engine: str, steps: dict[str, Step]) -> list[Step]:
     return [s for s in steps.values() if s.definition.judge and s.inputs.get("engine") == Link(engine, "engine")]
+
+
+def ancestors(name: str, steps: dict[str, Step]) -> list[str]:
+    """Return `name` and the ids of all the steps that it is made from, the nearest first."""
+    found = [name]
+    for step in found:
+        found += [link.step for link in steps[step].inputs.values() if link.step not in found]
+    return found

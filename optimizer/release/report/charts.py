@@ -13,12 +13,12 @@ from optimizer.release.manifest import EngineEntry, StepEntry
 from optimizer.release.report import summary
 
 
-class Box(NamedTuple):
+class StepBox(NamedTuple):
     step: StepEntry
     column: int
     row: int
     # The boxes from which an edge leads here.
-    sources: list[Box]
+    sources: list[StepBox]
 
 
 class Point(NamedTuple):
@@ -29,7 +29,7 @@ class Point(NamedTuple):
     kind: str
 
 
-class Histogram(Record):
+class TensorHistogram(Record):
     """One tensor's values, counted in equal bins over `extent`, and the `range` that its 8 bits cover."""
 
     tensor: str
@@ -40,15 +40,15 @@ class Histogram(Record):
 
     @property
     def heights(self) -> dict[int, float]:
-        """In pixels, of each bin that is not empty: 54 for the fullest, and 8 fewer for each decade below it."""
+        """The pixels of each bin that is not empty: 54 for the fullest, and 8 fewer for each decade below it."""
         fullest = max(self.counts, default=0)
         decades = {index: math.log10(fullest / count) for index, count in enumerate(self.counts) if count > 0}
         return {index: round(max(54 - 8 * below, 1), 1) for index, below in decades.items()}
 
 
-def layout(steps: Sequence[StepEntry]) -> list[Box]:
-    """Each step one column after the last that it needs. An edge that others imply is left out."""
-    boxes: dict[str, Box] = {}
+def layout(steps: Sequence[StepEntry]) -> list[StepBox]:
+    """Return a box for each step, one column after the last that it needs. An edge that others imply is left out."""
+    boxes: dict[str, StepBox] = {}
     ancestors: dict[str, set[str]] = {}
     filled = Counter[int]()
     for step in steps:
@@ -56,20 +56,20 @@ def layout(steps: Sequence[StepEntry]) -> list[Box]:
         ancestors[step.id] = implied | set(step.needs)
         column = 1 + max((boxes[need].column for need in step.needs), default=-1)
         sources = [boxes[need] for need in step.needs if need not in implied]
-        boxes[step.id] = Box(step, column=column, row=filled[column], sources=sources)
+        boxes[step.id] = StepBox(step, column=column, row=filled[column], sources=sources)
         filled[column] += 1
     return list(boxes.values())
 
 
-def span(values: Sequence[float | None]) -> tuple[float, float]:
-    """The ends of an axis that holds `values` with a margin."""
+def axis_range(values: Sequence[float | None]) -> tuple[float, float]:
+    """Return the ends of an axis that holds `values` with a margin."""
     known = [value for value in values if value is not None]
     margin = (max(known) - min(known)) * 0.2 or abs(known[0]) * 0.01 or 1
     return min(known) - margin, max(known) + margin
 
 
 def trade_off(engines: Sequence[EngineEntry]) -> tuple[str, list[Point]]:
-    """A score that all timed engines have, and their points, fastest first, with the FP32 model's on each target."""
+    """Return a score that all timed engines have, and their points, fastest first, with FP32's on each target."""
     figures = {engine.id: summary.figures(engine) for engine in engines if engine.benchmark}
     metric = next((score for score in summary.SCORES if all(score in found for found in figures.values())), None)
     if metric is None:
@@ -85,7 +85,7 @@ def trade_off(engines: Sequence[EngineEntry]) -> tuple[str, list[Point]]:
 
 
 def widths(layers: Sequence[Layer]) -> list[float]:
-    """Each layer's share of a row: its share of the compute, but no narrower than can be seen."""
+    """Return each layer's share of a row: its share of the compute, but no narrower than can be seen."""
     visible = [max(layer.share, 0.003) for layer in layers]
     total = sum(visible)
     return [width / total for width in visible]

@@ -11,80 +11,90 @@ from xml.etree import ElementTree
 from optimizer.release.manifest import Manifest
 from optimizer.release.report import summary
 
-_Outcome = Literal["failure", "error", "skipped"]
-_STEP_OUTCOMES: dict[str, _Outcome] = {"failed": "error", "skipped": "skipped"}
+_CaseOutcome = Literal["failure", "error", "skipped"]
+_STEP_OUTCOMES: dict[str, _CaseOutcome] = {"failed": "error", "skipped": "skipped"}
 
 
 @dataclass(frozen=True)
-class _Case:
+class _TestCase:
     group: str
     name: str
     # JUnit's element for what became of it. None if it passed.
-    outcome: _Outcome | None = None
+    outcome: _CaseOutcome | None = None
     message: str = ""
     seconds: float = 0
 
 
-def _legal(text: object) -> str:
+def _xml_safe(text: object) -> str:
     return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", str(text))
 
 
-def _cases(manifest: Manifest) -> list[_Case]:
-    """One for each gate, rejected engine and step. A run that failed always has a failure or an error among them."""
+def _cases(manifest: Manifest) -> list[_TestCase]:
+    """Return a case for each gate, rejected engine and step. A failed run always has a failure or an error."""
     cases = []
     for engine in manifest.engines:
         for gate in engine.gates:
             name = f"{gate.step.partition('@')[0]}: {gate.name} {gate.bound}"
-            cases.append(_Case(engine.id, name, outcome=None if gate.passed else "failure", message=gate.message))
+            cases.append(_TestCase(engine.id, name, outcome=None if gate.passed else "failure", message=gate.message))
     for loser in manifest.rejected:
-        cases.append(_Case(loser.id, "selected", outcome="skipped", message=loser.selection or ""))
+        cases.append(_TestCase(loser.id, "selected", outcome="skipped", message=loser.selection or ""))
     for step in manifest.steps:
         message = step.error or step.reason or ""
-        cases.append(_Case("steps", step.id, _STEP_OUTCOMES.get(step.status), message=message, seconds=step.seconds))
+        cases.append(
+            _TestCase("steps", step.id, _STEP_OUTCOMES.get(step.status), message=message, seconds=step.seconds)
+        )
     if manifest.errors and not any(case.outcome in ("failure", "error") for case in cases):
-        cases.append(_Case("steps", "run", outcome="error", message="\n".join(manifest.errors)))
+        cases.append(_TestCase("steps", "run", outcome="error", message="\n".join(manifest.errors)))
     return cases
 
 
 def junit(manifests: Sequence[Manifest], error: str | None = None) -> str:
-    """`error` is for a run that ended before it had any manifest."""
+    """Return the runs as JUnit XML. `error` is for a run that ended before it had any manifest."""
     suites = {manifest.recipe.name: _cases(manifest) for manifest in manifests}
     if not suites:
-        suites["optimize"] = [_Case("steps", "run", outcome="error", message=error or "")]
+        suites["optimize"] = [_TestCase("steps", "run", outcome="error", message=error or "")]
     root = ElementTree.Element("testsuites", name="optimize")
     for name, cases in suites.items():
         outcomes = [case.outcome for case in cases]
         counts = {"tests": len(cases), "failures": outcomes.count("failure"), "errors": outcomes.count("error")}
         counts["skipped"] = outcomes.count("skipped")
-        suite = ElementTree.SubElement(root, "testsuite", {key: str(n) for key, n in counts.items()}, name=_legal(name))
+        suite = ElementTree.SubElement(
+            root, "testsuite", {key: str(n) for key, n in counts.items()}, name=_xml_safe(name)
+        )
         for case in cases:
-            named = {"classname": _legal(f"{name}.{case.group}"), "name": _legal(case.name), "time": str(case.seconds)}
+            named = {
+                "classname": _xml_safe(f"{name}.{case.group}"),
+                "name": _xml_safe(case.name),
+                "time": str(case.seconds),
+            }
             element = ElementTree.SubElement(suite, "testcase", named)
             if case.outcome:
-                ElementTree.SubElement(element, case.outcome, message=_legal(case.message)).text = _legal(case.message)
+                ElementTree.SubElement(element, case.outcome, message=_xml_safe(case.message)).text = _xml_safe(
+                    case.message
+                )
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def _plain(text: object) -> str:
-    """No markup, link or mention can come of it."""
-    escaped = re.sub(r"[\\`*_\[\]|~#$!]", r"\\\g<0>", " ".join(_legal(text).split()))
+def _escape_markdown(text: object) -> str:
+    """Escape text so that no markup, link or mention can come of it."""
+    escaped = re.sub(r"[\\`*_\[\]|~#$!]", r"\\\g<0>", " ".join(_xml_safe(text).split()))
     escaped = re.sub("[&<>@]|:(?=//)", lambda found: f"&#{ord(found[0])};", escaped)
     # A zero-width space after the at sign keeps it from being a mention.
     return escaped.replace("&#64;", "&#64;&#8203;")
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
-    lines = [f"| {' | '.join(map(_plain, row))} |" for row in (columns, ["---"] * len(columns), *rows)]
+    lines = [f"| {' | '.join(map(_escape_markdown, row))} |" for row in (columns, ["---"] * len(columns), *rows)]
     return [*lines, ""] if rows else []
 
 
 def markdown(manifests: Sequence[Manifest], error: str | None = None) -> str:
-    lines = [] if manifests else ["### optimize: failed", "", _plain(error), ""]
+    lines = [] if manifests else ["### optimize: failed", "", _escape_markdown(error), ""]
     for manifest in manifests:
-        lines += [f"### {_plain(manifest.recipe.name)}: {manifest.status}", ""]
+        lines += [f"### {_escape_markdown(manifest.recipe.name)}: {manifest.status}", ""]
         lines += _table(summary.COLUMNS, summary.rows(manifest))
-        lines += [f"- {_plain(line)}" for line in (*manifest.errors, *summary.remarks(manifest))]
+        lines += [f"- {_escape_markdown(line)}" for line in (*manifest.errors, *summary.remarks(manifest))]
         gates = [(engine.id, *summary.gate_row(gate)) for engine in manifest.engines for gate in engine.gates]
         if gates:
             table = _table(("Engine", *summary.GATE_COLUMNS), gates)

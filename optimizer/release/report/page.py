@@ -17,13 +17,13 @@ from optimizer.release.report import charts, samples, summary
 class QuantizationNotes(Record):
     """What the report draws of the notes of a step that quantised."""
 
-    ranges: list[charts.Histogram]
+    ranges: list[charts.TensorHistogram]
     # Each layer's error, where it was measured.
     sensitivity: dict[str, float] | None = None
 
 
 def _quantization(engine: EngineEntry, manifest: Manifest) -> QuantizationNotes | None:
-    """From the nearest step before the engine that noted ranges. Notes are free-form, so others are passed over."""
+    """Return the notes of the nearest step before the engine that has ranges. Notes of other forms are skipped."""
     steps = {step.id: step for step in manifest.steps}
     lineage = [step for step in manifest.steps if step.id == engine.id]
     for step in lineage:

@@ -9,35 +9,36 @@ from optimizer.release.manifest import EngineEntry, GateEntry, Manifest
 
 COLUMNS = ("Engine", "Size", "Precision", "Accuracy", "Latency", "Verdict")
 GATE_COLUMNS = ("Step", "Gate", "Value", "Interval", "Threshold", "Result")
-# The one that says most of a model comes first.
-SCORES = (
+# In each, the one that says most of a model comes first.
+_TASK_SCORES = (
     *("top1", "f1", "nmse", "map", "mean_iou", "ndcg", "entity_f1", "answer_f1", "wer", "perplexity", "spearman"),
     *("box_agreement", "box_recall", "mask_iou", "mask_agreement", "neighbour_recall", "order_agreement"),
     *("entity_agreement", "answer_agreement", "transcript_error", "label_agreement", "token_agreement"),
-    *("agreement", "decisions", "cosine", "scaled_error"),
 )
+_TENSOR_SCORES = ("agreement", "decisions", "cosine", "scaled_error")
+SCORES = (*_TASK_SCORES, *_TENSOR_SCORES)
 _SCORES_SHOWN = 2
 _SHARES = ("top1", "top5", "agreement", "decisions", "allclose")
 
 
 def figure(value: float) -> str:
-    """Three significant digits, with no exponent for the thousands."""
+    """Format a number to three significant digits, with no exponent for the thousands."""
     return f"{float(f'{value:.3g}'):g}"
 
 
-def size(count: float) -> str:
+def format_size(count: float) -> str:
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= factor:
             return f"{figure(count / factor)} {unit}"
     return f"{figure(count)} B"
 
 
-def mix(shares: Mapping[str, float]) -> str:
+def format_shares(shares: Mapping[str, float]) -> str:
     ranked = sorted(shares.items(), key=lambda item: -item[1])
     return ", ".join(f"{name} {share:.1%}".replace(".0%", "%") for name, share in ranked if share >= 0.0005) or "-"
 
 
-def _score(gate: GateEntry) -> str:
+def _format_score(gate: GateEntry) -> str:
     name = gate.name.replace("top1", "top-1").replace("top5", "top-5")
     if gate.value is None:
         return f"{name} -"
@@ -48,19 +49,24 @@ def _score(gate: GateEntry) -> str:
     return f"{name} {digits}" + ("" if before is None else f" ({gate.value - before:+.4f})")
 
 
-def _accuracy(engine: EngineEntry) -> str:
-    """The metrics that were gated: those that failed, then those that say most."""
+def _format_accuracy(engine: EngineEntry) -> str:
+    """Return the gated metrics to show: those that failed, then those that say most."""
+    scores: tuple[str, ...] = SCORES
+    if not any(gate.metric in _TASK_SCORES for gate in engine.gates):
+        # A third party's task has metrics of its own, which say more than any distance between tensors.
+        own = (name for name in engine.metrics if name not in (*SCORES, "relative_error", "kl"))
+        scores = (*own, *SCORES)
 
     def rank(gate: GateEntry) -> tuple[bool, bool, int]:
-        known = SCORES.index(gate.metric) if gate.metric in SCORES else len(SCORES)
+        known = scores.index(gate.metric) if gate.metric in scores else len(scores)
         return gate.passed, gate.name.startswith("baseline_"), -1 if gate.metric == "custom" else known
 
     gated = sorted((gate for gate in engine.gates if gate.metric and gate.slice is None), key=rank)
     shown = {gate.name: gate for gate in gated}
-    return ", ".join(map(_score, list(shown.values())[:_SCORES_SHOWN])) or "-"
+    return ", ".join(map(_format_score, list(shown.values())[:_SCORES_SHOWN])) or "-"
 
 
-def _latency(benchmark: Benchmark | None) -> str:
+def _format_latency(benchmark: Benchmark | None) -> str:
     if benchmark is None:
         return "-"
     text = f"{figure(benchmark.times.p50_ms)} ms / {benchmark.batch}"
@@ -72,18 +78,19 @@ def _latency(benchmark: Benchmark | None) -> str:
 
 
 def _row(engine: EngineEntry, verdict: str) -> tuple[str, ...]:
+    precision = format_shares(engine.precision)
     return (
         engine.id,
-        size(engine.bytes),
-        mix(engine.precision),
-        _accuracy(engine),
-        _latency(engine.benchmark),
+        format_size(engine.bytes),
+        precision,
+        _format_accuracy(engine),
+        _format_latency(engine.benchmark),
         verdict,
     )
 
 
 def rows(manifest: Manifest) -> list[tuple[str, ...]]:
-    """Each engine under `COLUMNS`."""
+    """Return a row of `COLUMNS` for each engine."""
     found = [_row(engine, engine.status) for engine in manifest.engines]
     for engine in manifest.rejected:
         if isinstance(engine, EngineEntry):
@@ -93,31 +100,25 @@ def rows(manifest: Manifest) -> list[tuple[str, ...]]:
     return found
 
 
-def _number(value: float | None) -> str:
+def _format_number(value: float | None) -> str:
     return "-" if value is None else f"{value:.6g}"
 
 
 def gate_row(gate: GateEntry) -> tuple[str, ...]:
-    """A gate under `GATE_COLUMNS`."""
+    """Return a gate as a row of `GATE_COLUMNS`."""
     name = gate.name if gate.slice is None else f"{gate.name} (worst: {gate.slice})"
-    interval = " to ".join(map(_number, gate.interval or ()))
+    interval = " to ".join(map(_format_number, gate.interval or ()))
     if interval and gate.confidence:
         interval += f" ({100 * gate.confidence:g}%)"
-    limit = f"{'at least' if gate.bound == 'min' else 'at most'} {_number(gate.threshold)}"
+    limit = f"{'at least' if gate.bound == 'min' else 'at most'} {_format_number(gate.threshold)}"
     if gate.judged_on == "bound":
         limit += " for the interval"
-    return (
-        gate.step.partition("@")[0],
-        name,
-        _number(gate.value),
-        interval,
-        limit,
-        "passed" if gate.passed else "failed",
-    )
+    result = "passed" if gate.passed else "failed"
+    return gate.step.partition("@")[0], name, _format_number(gate.value), interval, limit, result
 
 
 def figures(engine: EngineEntry) -> dict[str, float]:
-    """Every number of an engine that is worth following from release to release."""
+    """Return every number of an engine that is worth following from release to release."""
     found: dict[str, float | None] = {"bytes": engine.bytes, **engine.metrics}
     found |= {f"{name}_share": share for name, share in engine.precision.items()}
     found |= {gate.name: gate.value for gate in engine.gates if gate.metric}
@@ -129,7 +130,7 @@ def figures(engine: EngineEntry) -> dict[str, float]:
 
 
 def remarks(manifest: Manifest) -> list[str]:
-    """What the user should be told besides the table."""
+    """Return the lines that the user should be told besides the table."""
     lines = [f"auto chose {target.backend}: {target.reason}" for target in manifest.targets if target.reason]
     lines += [f"warning: {warning}" for warning in manifest.warnings]
     for engine in manifest.engines:

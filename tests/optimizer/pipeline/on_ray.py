@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from optimizer.pipeline.execution.reaper import kill_tree
+from optimizer.pipeline.execution.watchdog import kill_tree
 from tests.support import graphs
 from tests.support.programs import serving, wait_for
 

@@ -20,20 +20,20 @@ from optimizer.runtime import digests
 from optimizer.runtime.tensors import Array
 
 # A folder's files by their names in it, or a file under the name "".
-Parcel = Mapping[str, Array]
+FileContents = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
-class Reply:
+class RemoteReply:
     outcome: Outcome
-    outputs: dict[str, Parcel]
+    outputs: dict[str, FileContents]
     log: bytes
     # What each path that was sent was called there.
-    places: dict[str, str]
+    original_paths: dict[str, str]
 
 
-def files_of(path: Path, job: Job) -> list[Path]:
-    """The files to send for `path`. Of a data folder, those that the job's data sets read, even if they are hidden."""
+def files_to_send(path: Path, job: Job) -> list[Path]:
+    """Return the files to send for `path`. Of a data folder, those that the job's data sets read, even if hidden."""
     if not path.is_dir():
         return [path]
     readers = [data for data in job.context.data.values() if path in paths_in(data)]
@@ -42,22 +42,22 @@ def files_of(path: Path, job: Job) -> list[Path]:
     return digests.files_in(path)
 
 
-def read(path: Path, files: Iterable[Path]) -> Parcel:
+def read_files(path: Path, files: Iterable[Path]) -> FileContents:
     if not path.is_dir():
         return {"": np.fromfile(path, np.uint8)}
     return {file.relative_to(path).as_posix(): np.fromfile(file, np.uint8) for file in files}
 
 
-def _write(parcel: Parcel, path: Path) -> None:
-    if "" not in parcel:
+def _write_files(contents: FileContents, path: Path) -> None:
+    if "" not in contents:
         path.mkdir(parents=True, exist_ok=True)
-    for name, content in parcel.items():
+    for name, content in contents.items():
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         content.tofile(path / name)
 
 
 def pack(job: Job) -> tuple[bytes, list[Path]]:
-    """The job with a number for each path in it, and those paths."""
+    """Return the job pickled with a number for each path in it, and those paths."""
     paths: dict[Path, int] = {}
     target = job.context.target and replace(job.context.target, node=None)
     context = replace(job.context, target=target, workspace=Path(), folder=Path(), hints=None)
@@ -74,38 +74,36 @@ def pack(job: Job) -> tuple[bytes, list[Path]]:
     return buffer.getvalue(), list(paths)
 
 
-def perform(packed: bytes, *parcels: Parcel) -> Reply:
-    """On the node. The step still gets a process of its own, for its log, its timeout and its crashes."""
+def run_packed(packed: bytes, *sent: FileContents) -> RemoteReply:
+    """Run a packed job on this node, in a process of its own for the sake of its log, its timeout and its crashes."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, closing(LocalExecutor(1)) as executor:
-        home, places = Path(folder), dict[str, str]()
+        home, original_paths = Path(folder), dict[str, str]()
 
         class Unpacker(pickle.Unpickler):
             def persistent_load(self, named: tuple[int, str, str]) -> Path:
-                if str(path := home / named[1]) not in places:
-                    places[str(path)] = named[2]
-                    _write(parcels[named[0]], path)
+                if str(path := home / named[1]) not in original_paths:
+                    original_paths[str(path)] = named[2]
+                    _write_files(sent[named[0]], path)
                 return path
 
         job: Job = Unpacker(io.BytesIO(packed)).load()
         (home / "work").mkdir()
         context = replace(job.context, workspace=home / "work", folder=home, hints=host.cache_folder() / "hints")
         outcome = executor.submit(replace(job, context=context, log=home / "log")).result()
-        outputs = (
-            {}
-            if outcome.error
-            else {path.name: read(path, files_of(path, job)) for path in context.workspace.iterdir()}
-        )
-        return Reply(outcome, outputs, (home / "log").read_bytes(), places)
+        written = [] if outcome.error else list(context.workspace.iterdir())
+        outputs = {path.name: read_files(path, files_to_send(path, job)) for path in written}
+        return RemoteReply(outcome, outputs, (home / "log").read_bytes(), original_paths)
 
 
-def receive(job: Job, reply: Reply) -> Outcome:
+def receive(job: Job, reply: RemoteReply) -> Outcome:
+    """Write a remote job's log and outputs on this host, and return its outcome."""
     with job.log.open("ab") as log:
         log.write(reply.log)
-    for kind, parcel in reply.outputs.items():
-        _write(parcel, job.context.workspace / kind)
+    for kind, contents in reply.outputs.items():
+        _write_files(contents, job.context.workspace / kind)
     there, error = reply.outcome.context, reply.outcome.error
     if error:
-        for place, original in reply.places.items():
+        for place, original in reply.original_paths.items():
             error = type(error)(str(error).replace(place, original))
     # What it discovered there are files of that node, which no key made here can cover.
     reusable = there.reusable and not there.discovered

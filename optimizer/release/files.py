@@ -13,8 +13,8 @@ from optimizer.packaging.requirements import (
     processor_requirements,
     requirements_text,
 )
-from optimizer.pipeline.planning.steps import Result, Step, gates_of
-from optimizer.recipe.parse import Recipe
+from optimizer.pipeline.plan import RunPlan
+from optimizer.pipeline.planning.steps import Step, gates_of
 from optimizer.release import oci
 from optimizer.release.folders import File
 from optimizer.release.manifest import DeferredGate, EngineEntry, PackageEntry
@@ -24,50 +24,39 @@ from optimizer.runtime.files import META
 from optimizer.runtime.processor import TASK_FILE
 
 
-class Contents:
+class ReleaseFiles:
     """Collects the files to publish from a run's results."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        steps: dict[str, Step],
-        results: dict[str, Result],
-        key: Key | None,
-        scratch: Path,
-    ) -> None:
+    def __init__(self, plan: RunPlan, key: Key | None, scratch: Path) -> None:
+        self._recipe, self._steps, self._results = plan.store.recipe, plan.steps, plan.results
         self._key, self._scratch = key, scratch
-        self._recipe = recipe
-        self._steps = steps
-        self._results = results
-        # By path in the output folder.
-        self.files: dict[str, File] = {}
+        # Paths are within the output folder.
+        self.by_path: dict[str, File] = {}
         self._requirements = [CRYPTOGRAPHY.name] if key else []
 
-    def _named(self, digest: str) -> str:
-        """For what may be encrypted. Other bytes get another name, so that no file of a release is written over."""
+    def _short_name(self, digest: str) -> str:
+        """Return a short name that depends on the key too, so that other bytes never overwrite a release's file."""
         return digests.of_value([digest, self._key.id])[:12] if self._key else digest[:12]
 
     def _add_file(self, name: str, path: Path) -> str:
-        """Returns its digest as it is published."""
+        """Publish a file, encrypted if need be, and return the digest of the published bytes."""
         if self._key and name.startswith(ENCRYPTED_FOLDERS):
             path = self._key.encrypt(name, path, self._scratch)
-        self.files[name] = File(path, digests.of_file(path))
-        return self.files[name].digest
+        self.by_path[name] = File(path, digests.of_file(path))
+        return self.by_path[name].digest
 
-    def _add(self, artifact: Artifact, folder: str, *, meta: bool) -> dict[str, str]:
+    def _add_artifact(self, artifact: Artifact, folder: str, *, meta: bool) -> dict[str, str]:
         """Publish an artifact in `folder`. Returns each file's digest by its path."""
-        found = {
-            f"{folder}/{path.relative_to(artifact.folder).as_posix()}": path
-            for path in digests.files_in(artifact.folder)
-        }
-        return {name: self._add_file(name, path) for name, path in found.items() if meta or name != f"{folder}/{META}"}
+        paths = [path for path in digests.files_in(artifact.folder) if meta or path != artifact.folder / META]
+        names = {f"{folder}/{path.relative_to(artifact.folder).as_posix()}": path for path in paths}
+        return {name: self._add_file(name, path) for name, path in names.items()}
 
     def add_engine(self, engine: EngineEntry) -> None:
         """Publish an engine with its samples and deferred gates, and write their places into its entry."""
         artifact = self._results[engine.id].outputs["engine"]
         others = [path for path in digests.files_in(artifact.folder) if path.name not in (META, engine.file)]
-        folder = f"engines/{engine.id}-{self._named(artifact.digest if others else engine.sha256)}"
-        engine.files = self._add(artifact, folder, meta=False)
+        folder = f"engines/{engine.id}-{self._short_name(artifact.digest if others else engine.sha256)}"
+        engine.files = self._add_artifact(artifact, folder, meta=False)
         engine.path = f"{folder}/{engine.file}"
         engine.sha256 = engine.files[engine.path]
         gates = gates_of(engine.id, self._steps)
@@ -76,26 +65,25 @@ class Contents:
         if link := self._steps[engine.id].inputs.get("fold", judged_by):
             task = self._results[link.step].outputs[link.kind]
             engine.task = f"tasks/{task.digest[:12]}"
-            engine.files |= self._add(task, engine.task, meta=False)
-            needed += processor_requirements(
-                json.loads((task.folder / TASK_FILE).read_bytes()), generates=bool(engine.generation)
-            )
+            engine.files |= self._add_artifact(task, engine.task, meta=False)
+            processor = json.loads((task.folder / TASK_FILE).read_bytes())
+            needed += processor_requirements(processor, generates=bool(engine.generation))
         self._requirements += needed
-        self.files[REQUIREMENTS] = File.of(requirements_text(self._requirements).encode())
-        if self._recipe.store_samples and (samples := self._add_found(gates, SAMPLES, "samples")):
+        self.by_path[REQUIREMENTS] = File.of(requirements_text(self._requirements).encode())
+        if self._recipe.store_samples and (samples := self._add_gate_file(gates, SAMPLES, "samples")):
             engine.samples = samples
-        if trace := self._add_found(gates, TRACE, "traces"):
+        if trace := self._add_gate_file(gates, TRACE, "traces"):
             engine.trace = trace
         for gate in gates:
             if gate.deferred:
                 self._add_deferred(engine, gate)
 
-    def _add_found(self, gates: list[Step], name: str, folder: str) -> str | None:
+    def _add_gate_file(self, gates: list[Step], name: str, folder: str) -> str | None:
         """Publish the first file of this name that one of `gates` wrote, and return its place."""
         stored = (found.folder / name for gate in gates for found in self._results[gate.id].outputs.values())
         if (path := next(filter(Path.exists, stored), None)) is None:
             return None
-        place = f"{folder}/{self._named(digests.of_file(path))}{path.suffix}"
+        place = f"{folder}/{self._short_name(digests.of_file(path))}{path.suffix}"
         self._add_file(place, path)
         return place
 
@@ -104,11 +92,10 @@ class Contents:
         for name, link in gate.inputs.items():
             if name != "engine":
                 needed = self._results[link.step].outputs[link.kind]
-                inputs[name] = f"deferred/{link.kind}-{self._named(needed.digest)}"
-                engine.files |= self._add(needed, inputs[name], meta=True)
-        options = self._recipe.document.secrets.redact_options(
-            _replayable_options(gate), self._recipe.place_of(gate.id)
-        )
+                inputs[name] = f"deferred/{link.kind}-{self._short_name(needed.digest)}"
+                engine.files |= self._add_artifact(needed, inputs[name], meta=True)
+        place = self._recipe.place_of(gate.id)
+        options = self._recipe.document.secrets.redact_options(_replayable_options(gate), place)
         entry = DeferredGate(step=gate.id, pass_name=gate.name, options=options, inputs=inputs)
         engine.deferred = [*engine.deferred, entry]
 
@@ -130,15 +117,14 @@ class Contents:
         path = f"{oci.FOLDER if format == oci.FORMAT else 'packages'}/{name}-{package.digest[:12]}"
         # A server's files hold the engine in clear.
         if not self._key:
-            self._add(package, path, meta=False)
+            self._add_artifact(package, path, meta=False)
         stated = {key: package.meta[key] for key in ("requires", "server") if package.meta.get(key)}
-        return PackageEntry(
-            id=name, engine=engine, format=format, path=oci.FOLDER if format == oci.FORMAT else path, **stated
-        )
+        shown = oci.FOLDER if format == oci.FORMAT else path
+        return PackageEntry(id=name, engine=engine, format=format, path=shown, **stated)
 
 
 def _replayable_options(gate: Step) -> Any:
-    """A gate's options as JSON. An unkeyed file is left out: it has done its part, and what it gave is an input."""
+    """Return a gate's options as JSON, without unkeyed files: what those gave is among its inputs."""
     files = {name for name in gate.definition.unkeyed if _names_file(getattr(gate.options, name))}
     options = gate.options.model_dump(mode="json", by_alias=True, exclude=files)
     written = gate.options.model_dump(mode="json", by_alias=True, exclude_unset=True)
@@ -150,7 +136,7 @@ def _names_file(value: Any) -> bool:
 
 
 def _without_default_nulls(value: Any, written: Any) -> Any:
-    """A null stays only where the recipe has `written` it, since there it may turn a default off."""
+    """Return `value` without nulls, but for those that the recipe has `written`, which may turn a default off."""
     if isinstance(value, list) and isinstance(written, list):
         return list(map(_without_default_nulls, value, written))
     if isinstance(value, dict) and isinstance(written, dict):

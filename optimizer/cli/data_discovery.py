@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from optimizer.cli import columns
-from optimizer.cli.columns import LABELS, Spec
+from optimizer.cli import table_columns
+from optimizer.cli.table_columns import LABELS, Spec
 from optimizer.data import audio, corpora, images, masks, tables
 from optimizer.data.annotations import YAML_SUFFIXES, yolo_folder
 from optimizer.runtime import digests
@@ -25,7 +25,7 @@ _CALIBRATION_SAMPLES = 256
 
 
 @dataclass(frozen=True)
-class Found:
+class DiscoveredData:
     sets: dict[str, Spec]
     remarks: list[str]
 
@@ -38,13 +38,13 @@ def _children(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith(".")) if folder.is_dir() else []
 
 
-def _yolo_config(folder: Path) -> Path | None:
+def _find_yolo_config(folder: Path) -> Path | None:
     configs = (path for path in _children(folder) if path.suffix.lower() in YAML_SUFFIXES)
     return next((path for path in configs if re.search("^names *:", read_text(path), re.MULTILINE)), None)
 
 
-def _coco(folder: Path, homes: list[Path]) -> Path | None:
-    """The COCO JSON that lists this folder's images."""
+def _find_coco(folder: Path, homes: list[Path]) -> Path | None:
+    """Return the COCO JSON that lists this folder's images."""
     for path in (path for home in homes for place in (home, home / "annotations") for path in _children(place)):
         if path.suffix.lower() == ".json" and '"bbox"' in (text := read_text(path)):
             first = re.search(r'"file_name"\s*:\s*"([^"]+)"', text)
@@ -53,14 +53,14 @@ def _coco(folder: Path, homes: list[Path]) -> Path | None:
     return None
 
 
-def _truth(folder: Path, homes: list[Path]) -> Spec:
-    """The boxes or masks of a folder of images."""
-    if coco := _coco(folder, homes):
+def _find_annotations(folder: Path, homes: list[Path]) -> Spec:
+    """Return the options that name the boxes or masks of a folder of images."""
+    if coco := _find_coco(folder, homes):
         return {"annotations": coco}
     labels = Path(yolo_folder(str(folder)))
     stems = {path.stem for path in digests.files_in(folder) if path.suffix.lower() in images.EXTENSIONS}
     if labels.is_dir() and any(path.suffix == ".txt" and path.stem in stems for path in digests.files_in(labels)):
-        config = next(filter(None, map(_yolo_config, homes)), None)
+        config = next(filter(None, map(_find_yolo_config, homes)), None)
         return {"annotations": labels} | ({"classes": config} if config else {})
     for home in homes:
         for child in (child for child in _children(home) if child.name.lower() in _MASK_FOLDERS):
@@ -69,11 +69,11 @@ def _truth(folder: Path, homes: list[Path]) -> Spec:
     return {"masks": folder} if any(masks.ENDING.sub("", stem) in stems - {stem} for stem in stems) else {}
 
 
-def _images(home: Path, root: Path) -> Spec:
+def _image_spec(home: Path, root: Path) -> Spec:
     inner = (child for child in _children(home) if child.name.lower() in ("images", "jpegimages"))
     folder = next(inner, home)
     homes = list(dict.fromkeys([folder, home, root]))
-    spec: Spec = {"images": folder} | _truth(folder, homes)
+    spec: Spec = {"images": folder} | _find_annotations(folder, homes)
     for path in (path for each in homes for path in _children(each)):
         if path.name.lower() in _CLASS_LISTS:
             spec.setdefault("classes", path)
@@ -85,7 +85,7 @@ def _images(home: Path, root: Path) -> Spec:
     return spec
 
 
-def _archive(path: Path) -> Spec:
+def _npz_spec(path: Path) -> Spec:
     try:
         with np.load(path) as archive:
             return {"npz": path} | next(({"label": name} for name in archive if name.lower() in LABELS), {})
@@ -93,9 +93,9 @@ def _archive(path: Path) -> Spec:
         raise InputError(f"{path} is not a readable .npz archive ({error}).") from error
 
 
-def _source(path: Path, root: Path) -> Spec | None:
+def _data_spec(path: Path, root: Path) -> Spec | None:
     if _holds(path, images.EXTENSIONS):
-        return _images(path, root)
+        return _image_spec(path, root)
     if _holds(path, audio.EXTENSIONS):
         return {"audio": path}
     if path.is_dir():
@@ -105,23 +105,23 @@ def _source(path: Path, root: Path) -> Spec | None:
         return None
     match path.suffix.lower():
         case ".npz":
-            return _archive(path)
+            return _npz_spec(path)
         case ".npy":
             beside = (path.with_name(f"{name}.npy") for name in LABELS)
             return {"npy": path} | next(({"labels": file} for file in beside if file.is_file()), {})
         case ".py":
             return {"loader": path}
         case ".parquet":
-            return columns.of_parquet(path)
+            return table_columns.parquet_spec(path)
         case ".json" if '"paragraphs"' in read_text(path):
             return {"text": path}
         case suffix if suffix in _TEXTS:
-            return columns.of_text(path)
+            return table_columns.text_spec(path)
     return None
 
 
-def _by_yolo_config(config: Path) -> dict[str, Spec]:
-    """The sets that a `data.yaml` names. Its paths are often those of another machine, or start one folder too low."""
+def _sets_from_yolo_config(config: Path) -> dict[str, Spec]:
+    """Return the sets that a `data.yaml` names. Its paths are often another machine's, or start a folder too low."""
     try:
         stated = yaml.safe_load(read_text(config))
     except yaml.YAMLError as error:
@@ -136,7 +136,7 @@ def _by_yolo_config(config: Path) -> dict[str, Spec]:
     return sets
 
 
-def _by_names(root: Path) -> dict[str, Spec]:
+def _sets_from_names(root: Path) -> dict[str, Spec]:
     sets = {}
     children = [*_children(root), *_children(root / "images")]
     for role, prefixes in _ROLES.items():
@@ -146,23 +146,25 @@ def _by_names(root: Path) -> dict[str, Spec]:
             for child in children
             if re.match(rf"{prefix}(?:ration|ing|id|idation)?(?![a-z])", child.name.lower())
         )
-        if spec := next(filter(None, (_source(child, root) for child in named)), None):
+        if spec := next(filter(None, (_data_spec(child, root) for child in named)), None):
             sets[role] = spec
     return sets
 
 
-def discover(path: Path) -> Found:
+def discover(path: Path) -> DiscoveredData:
     if not path.exists():
         raise InputError(f"--data: {path} does not exist.")
-    config = path if path.suffix.lower() in YAML_SUFFIXES else _yolo_config(path)
-    sets = (_by_yolo_config(config) if config else {}) or _by_names(path)
+    config = path if path.suffix.lower() in YAML_SUFFIXES else _find_yolo_config(path)
+    sets = (_sets_from_yolo_config(config) if config else {}) or _sets_from_names(path)
     if len(sets) == 2 and sets["calibration"] != sets["validation"]:
-        return Found(sets | {"calibration": sets["calibration"] | {"limit": _CALIBRATION_SAMPLES}}, [])
-    offered = (_source(each, path) for each in (path, *_children(path)))
+        return DiscoveredData(sets | {"calibration": sets["calibration"] | {"limit": _CALIBRATION_SAMPLES}}, [])
+    offered = (_data_spec(each, path) for each in (path, *_children(path)))
     if (only := next(iter(sets.values()), None) or next(filter(None, offered), None)) is None:
         raise InputError(f"--data: {path} holds no images, audio, arrays, text or Python loader.")
     if "loader" in only:
-        return Found({"validation": only}, ["a loader cannot be divided. Add a `calibration` data set for INT8"])
+        return DiscoveredData(
+            {"validation": only}, ["a loader cannot be divided. Add a `calibration` data set for INT8"]
+        )
     remark = "one data set was found, so a quarter of it calibrates and the rest validates"
     halves = {"calibration": only | {"part": [0, 0.25], "limit": _CALIBRATION_SAMPLES}}
-    return Found(halves | {"validation": only | {"part": [0.25, 1]}}, [remark])
+    return DiscoveredData(halves | {"validation": only | {"part": [0.25, 1]}}, [remark])

@@ -11,39 +11,41 @@ from optimizer.release.report import summary
 _ENGINE_FIELDS = ("status", "sha256", "device", "runtime", "profiles", "settings")
 
 
-def _flat(value: Any, prefix: str = "") -> dict[str, Any]:
+def _flatten(value: Any, prefix: str = "") -> dict[str, Any]:
     if not isinstance(value, Mapping):
         return {prefix: value} if value not in (None, []) else {}
-    return {k: v for key, item in value.items() for k, v in _flat(item, f"{prefix}.{key}" if prefix else key).items()}
+    return {
+        k: v for key, item in value.items() for k, v in _flatten(item, f"{prefix}.{key}" if prefix else key).items()
+    }
 
 
 def _aspects(manifest: Manifest) -> dict[str, dict[str, Any]]:
     source, environment = manifest.source, manifest.environment
     exported = next((step.outputs["original"] for step in manifest.steps if "original" in step.outputs), None)
     return {
-        "model": _flat(
+        "model": _flatten(
             {"model": source.model, "sha256": source.sha256, "revision": source.revision, "exported": exported}
         ),
-        "data": _flat({name: data.to_json() for name, data in manifest.data.items()}),
+        "data": _flatten({name: data.to_json() for name, data in manifest.data.items()}),
         "steps": {step.id: step.pass_name for step in manifest.steps},
-        "options": _flat({step.id: step.options for step in manifest.steps}),
+        "options": _flatten({step.id: step.options for step in manifest.steps}),
         "tools": environment.packages | {"python": environment.python},
-        "environment": _flat(environment.model_dump(include={"platform", "device", "driver", "git_commit"})),
-        "engines": _flat({e.id: {field: getattr(e, field) for field in _ENGINE_FIELDS} for e in manifest.engines}),
-        "metrics": _flat({engine.id: summary.figures(engine) for engine in manifest.engines}),
+        "environment": _flatten(environment.model_dump(include={"platform", "device", "driver", "git_commit"})),
+        "engines": _flatten({e.id: {field: getattr(e, field) for field in _ENGINE_FIELDS} for e in manifest.engines}),
+        "metrics": _flatten({engine.id: summary.figures(engine) for engine in manifest.engines}),
     }
 
 
 def _gated_data(manifest: Manifest) -> list[str]:
-    """The data sets on which accuracy was judged, or is yet to be."""
+    """Return the data sets on which accuracy was judged, or is yet to be."""
     gates = {gate.step for engine in manifest.all_engines for gate in engine.gates if gate.judges_accuracy}
     gates |= {gate.step for engine in manifest.engines for gate in engine.deferred}
     read = [step.options.get("data") for step in manifest.steps if step.id in gates]
     return sorted(name for name in manifest.data if name in read)
 
 
-def between(first: Manifest, second: Manifest) -> dict[str, Any]:
-    """The `changes` by aspect, and `warnings` of figures that do not compare, as `optimize diff --json` prints them."""
+def diff_manifests(first: Manifest, second: Manifest) -> dict[str, Any]:
+    """Return the `changes` by aspect, and `warnings` of figures that do not compare, for `optimize diff --json`."""
     before, after = _aspects(first), _aspects(second)
     unpaired = tuple(f"{name}." for name in before["steps"].keys() ^ after["steps"].keys())
     changes = {

@@ -1,4 +1,4 @@
-"""GraphIOEditor the workers, and all that they started, when their parent ends, however it ends.
+"""Kills the workers, and all that they started, when their parent ends, however it ends.
 
 A worker cannot see to that itself while native code holds its interpreter, so this is a process of its own. It reads
 `+PID` and `-PID` lines, and acts when the pipe closes. It is run as a file, and imports nothing of ours.
@@ -13,7 +13,7 @@ from contextlib import suppress
 
 
 def kill_tree(pid: int) -> None:
-    """A worker and its descendants. Those whose own parent has gone are found by the worker's process group."""
+    """Kill a worker and its descendants. Those whose own parent has gone are found by the worker's process group."""
     import psutil
 
     with suppress(psutil.Error):
