@@ -59,10 +59,9 @@ def run_all(
             stack.enter_context(recipe.document.secrets.hidden_in_errors())
         scratch = stack.enter_context(cache.scratch())
         if baseline is not None:
-            opened = (
-                stack.enter_context(_open_baseline(output_folder(r.name, baseline, several), encrypt)) for r in parsed
-            )
-            parsed = [replace(recipe, baseline=folder) for recipe, folder in zip(parsed, opened, strict=True)]
+            for index, recipe in enumerate(parsed):
+                opened = _open_baseline(output_folder(recipe.name, baseline, several), encrypt)
+                parsed[index] = replace(recipe, baseline=stack.enter_context(opened))
         with closing(_make_executor(jobs, ray)) as executor:
             plans = [
                 RunPlan(executor.place(r), StepStore(r, cache), scratch / f"recipe{n}", rerun)
@@ -154,9 +153,8 @@ def partial_run(
         needed += [need for need in steps[name].waits_for if need not in needed]
     cache = Cache(cache_dir)
     with recipe.document.secrets.hidden_in_errors(), cache.scratch() as scratch:
-        plan = RunPlan(
-            {name: step for name, step in steps.items() if name in needed}, StepStore(recipe, cache), scratch
-        )
+        chosen = {name: step for name, step in steps.items() if name in needed}
+        plan = RunPlan(chosen, StepStore(recipe, cache), scratch)
         with closing(_make_executor(jobs, None)) as executor:
             _execute([plan], executor, listener)
         if errors := plan.problems + [result.error for result in plan.results.values() if result.error]:

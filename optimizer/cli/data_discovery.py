@@ -162,9 +162,8 @@ def discover(path: Path) -> DiscoveredData:
     if (only := next(iter(sets.values()), None) or next(filter(None, offered), None)) is None:
         raise InputError(f"--data: {path} holds no images, audio, arrays, text or Python loader.")
     if "loader" in only:
-        return DiscoveredData(
-            {"validation": only}, ["a loader cannot be divided. Add a `calibration` data set for INT8"]
-        )
+        remark = "a loader cannot be divided. Add a `calibration` data set for INT8"
+        return DiscoveredData({"validation": only}, [remark])
     remark = "one data set was found, so a quarter of it calibrates and the rest validates"
     halves = {"calibration": only | {"part": [0, 0.25], "limit": _CALIBRATION_SAMPLES}}
     return DiscoveredData(halves | {"validation": only | {"part": [0.25, 1]}}, [remark])

@@ -203,9 +203,8 @@ class RunPlan:
         self.results[step.id] = result
         if result.status == "failed":
             failed = [name for name, other in self.results.items() if other.status == "failed"]
-            self._needless = (
-                dict.fromkeys(needless_steps.find_needless(self.steps, failed), f"{step.id} failed") | self._needless
-            )
+            for name in needless_steps.find_needless(self.steps, failed):
+                self._needless.setdefault(name, f"{step.id} failed")
         return True
 
     def _artifacts_to_judge(self, step: Step, result: Result) -> dict[str, Artifact]:

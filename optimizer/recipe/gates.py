@@ -36,13 +36,11 @@ def _with_default_gate(recipe: Recipe, gate: str) -> Recipe:
     chain, entries = Chain(recipe), dict(recipe.entries)
     written = [(entry, chain.producer(entry, "engine")) for entry in chain.order if entry.name == gate]
     # What is selected is what goes to production, so one comparison after the selection stands for all.
-    shared = [
-        entry for entry, producer in written if gate == BASELINE_GATE and producer and producer.definition.gathers
-    ]
+    shared = [entry for entry, engine in written if gate == BASELINE_GATE and engine and engine.definition.gathers]
     for build in chain.order:
         if "engine" not in build.definition.gives or build.definition.gathers:
             continue
-        own = [entry for entry, producer in written if producer is build] + shared
+        own = [entry for entry, engine in written if engine is build] + shared
         ungated = [t.name for t in chain.targets[build.id] if not any(t in chain.targets[g.id] for g in own)]
         if ungated:
             name = unique_id(gate, set(entries))

@@ -145,9 +145,8 @@ def expand(
     builder = _EntryBuilder({}, set(written))
     after = [entry for entry in written.values() if "engine" in entry.definition.takes]
     before = [entry for entry in written.values() if entry not in after]
-    candidates = _add_candidates(
-        goal, _add_trunk(goal, before, builder, calibrated=can_calibrate(data)), targets, data, builder
-    )
+    trunk = _add_trunk(goal, before, builder, calibrated=can_calibrate(data))
+    candidates = _add_candidates(goal, trunk, targets, data, builder)
     last = builder.add("select", candidates, minimize=goal.minimize, batch_size=goal.batch_size, timing=goal.timing)
     for entry in after:
         last = builder.follow(entry, last)

@@ -136,6 +136,7 @@ def read_recipes(paths: Sequence[Path], overrides: Mapping[str, Any], only: Sequ
 
 
 def _parse_recipe(document: Document, only: Sequence[str]) -> Recipe:
+    path = document.path
     top = validate(TopLevel, document.root, document, (), also=["vars"])
     named = _parse_targets(top.target, document)
     given = (named.get(name) or _parse_target(name, None, document, None) for name in only)
@@ -160,9 +161,7 @@ def _parse_recipe(document: Document, only: Sequence[str]) -> Recipe:
         entries = goal.expand(wanted, entries, targets, data, document)
     try:
         url = remote.shown(top.model) if remote.is_url(top.model) else None
-        model = ModelFiles(
-            str(remote.localize(top.model)) if url else hub.pinned(top.model), document.path.absolute().parent
-        )
+        model = ModelFiles(str(remote.localize(top.model)) if url else hub.pinned(top.model), path.absolute().parent)
     except InputError as error:
         raise document.error(("model",), f": {error}") from error
     try:
@@ -173,7 +172,7 @@ def _parse_recipe(document: Document, only: Sequence[str]) -> Recipe:
         if variables_in([document.written_at(("data", name, kind)) for kind in SOURCES]):
             data_set.conceal_file()
     task = None if top.task is None else _parse_task(top.task, document)
-    name = top.name or document.path.stem
+    name = top.name or path.stem
     return Recipe(
         document, name, model.reference, targets, data, entries, top.store_samples, url=url, task=task, goal=wanted
     )

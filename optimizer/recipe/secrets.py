@@ -108,11 +108,10 @@ class Secrets:
             for item, written_item in zip(value, written, strict=True):
                 self._remember(block, key, item, written_item)
         else:
+            shown = _map_json(written, _without_credentials)
             # A file is shown by its name or by its path.
             for path in (str, os.path.basename):
-                self._options.append(
-                    _SecretOption(block, key, _as_json(value, path), _map_json(written, _without_credentials))
-                )
+                self._options.append(_SecretOption(block, key, _as_json(value, path), shown))
 
     def redact(self, value: Any) -> Any:
         """Return text or JSON with each secret replaced by its reference. A very short one is only replaced whole."""

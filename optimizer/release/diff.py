@@ -14,9 +14,8 @@ _ENGINE_FIELDS = ("status", "sha256", "device", "runtime", "profiles", "settings
 def _flatten(value: Any, prefix: str = "") -> dict[str, Any]:
     if not isinstance(value, Mapping):
         return {prefix: value} if value not in (None, []) else {}
-    return {
-        k: v for key, item in value.items() for k, v in _flatten(item, f"{prefix}.{key}" if prefix else key).items()
-    }
+    parts = (_flatten(item, f"{prefix}.{key}" if prefix else key) for key, item in value.items())
+    return {name: leaf for part in parts for name, leaf in part.items()}
 
 
 def _aspects(manifest: Manifest) -> dict[str, dict[str, Any]]:

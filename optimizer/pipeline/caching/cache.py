@@ -42,10 +42,10 @@ def _size(folder: Path) -> int:
     return 0
 
 
-def _parse_checked(name: str, content: bytes | None) -> Any:
+def _parse_checked(name: str, content: bytes) -> Any:
     """Return the value in a stored JSON file, or None if it does not match its checksum."""
     with suppress(ValueError, KeyError, TypeError):
-        stored = json.loads(content or b"")
+        stored = json.loads(content)
         return stored["value"] if stored["sha256"] == digests.of_value([name, stored["value"]]) else None
     return None
 
@@ -72,13 +72,11 @@ class Cache:
         value, file = None, f"{section}/{name}.json"
         with suppress(OSError):
             value = _parse_checked(name, (self.folder / file).read_bytes())
-        if (
-            value is None
-            and self.mirror
-            and (value := _parse_checked(name, content := self.mirror.get(file))) is not None
-        ):
-            self._write_file(file, content or b"")
-            self._write_file(f"shared/{name}", b"")
+        if value is None and self.mirror and (content := self.mirror.get(file)):
+            value = _parse_checked(name, content)
+            if value is not None:
+                self._write_file(file, content)
+                self._write_file(f"shared/{name}", b"")
         return value
 
     def write(self, section: str, name: str, value: Any) -> None:

@@ -107,9 +107,8 @@ class Keys:
 
     def discovery_key(self, step: Step, fingerprint: Mapping[str, Any]) -> str:
         """Return the key of the list of files that the step last read, which depends on where its own files lie."""
-        return digests.of_value(
-            [fingerprint, [relative_path(path, self._recipe.folder) for path in self._own_paths(step)]]
-        )
+        names = [relative_path(path, self._recipe.folder) for path in self._own_paths(step)]
+        return digests.of_value([fingerprint, names])
 
     def relative_names(self, paths: Iterable[Path]) -> list[str]:
         return sorted(relative_path(path, self._recipe.folder) for path in paths)

@@ -52,10 +52,8 @@ class _Planner:
         self._diagnosis = diagnosis
         self._gated = gates.gated_data(recipe)
 
-    def _link(self, producer: Entry, kind: str, target: Target | None) -> Link:
-        return Link(
-            producer.id if producer.id in self.steps or target is None else f"{producer.id}@{target.name}", kind
-        )
+    def _link(self, entry: Entry, kind: str, target: Target | None) -> Link:
+        return Link(entry.id if entry.id in self.steps or target is None else f"{entry.id}@{target.name}", kind)
 
     def add_steps(self, entry: Entry) -> None:
         definition, targets = entry.definition, self.chain.targets[entry.id]
@@ -73,9 +71,7 @@ class _Planner:
 
     def _setting(self, entry: Entry, target: Target | None) -> Setting:
         recipe = self.recipe
-        engines = [
-            self._link(producer, "engine", target).step for producer in self.chain.producers(entry.needs, "engine")
-        ]
+        engines = [self._link(build, "engine", target).step for build in self.chain.producers(entry.needs, "engine")]
         kinds = {kind for other in recipe.entries.values() for kind in other.definition.gives}
         return Setting(
             folder=recipe.folder,

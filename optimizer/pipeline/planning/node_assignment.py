@@ -28,7 +28,7 @@ def probe(identifier: str, resources: Mapping[str, float]) -> Node:
     return Node(identifier, int(resources["CPU"]), host.cpu(), gpus, tools.inventory(), registry.own_code())
 
 
-def _describe(nodes: Sequence[Node]) -> str:
+def _list_hardware(nodes: Sequence[Node]) -> str:
     return "; ".join(sorted({", ".join(map(str, node.gpus)) or node.cpu for node in nodes})) or "no node with a CPU"
 
 
@@ -42,12 +42,10 @@ def _assign_node(target: Target, nodes: Sequence[Node]) -> Target:
 
 
 def _compute_demand(step: Step, nodes: Sequence[Node]) -> NodeDemand:
-    device = step.uses.device or ""
+    device, offered = step.uses.device or "", _list_hardware(nodes)
     if "no GPU" in device:
         wanted = step.target.gpu if step.target and step.target.gpu else "GPU"
-        raise SetupError(
-            f"{step.id} needs an NVIDIA {wanted}, and the cluster has: {_describe(nodes)}. Add such a node."
-        )
+        raise SetupError(f"{step.id} needs an NVIDIA {wanted}, and the cluster has: {offered}. Add such a node.")
     gpus = {str(gpu) for node in nodes for gpu in node.gpus if str(gpu) in device}
     devices = gpus | {node.cpu for node in nodes if node.cpu in device}
     fitting = [n for n in nodes if devices <= {n.cpu, *map(str, n.gpus)} and n.cpus >= (step.cpus or 1)]
@@ -55,9 +53,7 @@ def _compute_demand(step: Step, nodes: Sequence[Node]) -> NodeDemand:
         needs = sorted(devices)
         if step.cpus:
             needs.append(f"{step.cpus} CPUs")
-        raise SetupError(
-            f"{step.id} needs one node with {' and '.join(needs)}, and the cluster has: {_describe(nodes)}."
-        )
+        raise SetupError(f"{step.id} needs one node with {' and '.join(needs)}, and the cluster has: {offered}.")
     versions = {n.id: {tool: tools.version(tool, n.packages) for tool in step.tools} for n in fitting}
     if not (equipped := [node for node in fitting if all(versions[node.id].values())]):
         lacking = next(tool for tool, version in versions[fitting[0].id].items() if not version)
@@ -76,7 +72,7 @@ def place(recipe: Recipe, nodes: Sequence[Node]) -> dict[str, Step]:
         raise SetupError(f"--ray: the cluster needs a node with a CPU, and {DISTRIBUTION} {ours} on each.")
     if others := [node for node in nodes if node.code not in (None, registry.own_code())]:
         raise SetupError(
-            f"--ray: {DISTRIBUTION} differs from this host's on the nodes with {_describe(others)}, "
+            f"--ray: {DISTRIBUTION} differs from this host's on the nodes with {_list_hardware(others)}, "
             "although its version is the same. Install the same commit on each."
         )
     steps = plan_steps(replace(recipe, targets=[_assign_node(target, nodes) for target in recipe.targets]))

@@ -29,6 +29,10 @@ def _xml_safe(text: object) -> str:
     return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", str(text))
 
 
+def _add_element(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
+    return ElementTree.SubElement(parent, tag, {key: _xml_safe(value) for key, value in attributes.items()})
+
+
 def _cases(manifest: Manifest) -> list[_TestCase]:
     """Return a case for each gate, rejected engine and step. A failed run always has a failure or an error."""
     cases = []
@@ -40,9 +44,7 @@ def _cases(manifest: Manifest) -> list[_TestCase]:
         cases.append(_TestCase(loser.id, "selected", outcome="skipped", message=loser.selection or ""))
     for step in manifest.steps:
         message = step.error or step.reason or ""
-        cases.append(
-            _TestCase("steps", step.id, _STEP_OUTCOMES.get(step.status), message=message, seconds=step.seconds)
-        )
+        cases.append(_TestCase("steps", step.id, _STEP_OUTCOMES.get(step.status), message, step.seconds))
     if manifest.errors and not any(case.outcome in ("failure", "error") for case in cases):
         cases.append(_TestCase("steps", "run", outcome="error", message="\n".join(manifest.errors)))
     return cases
@@ -58,20 +60,11 @@ def junit(manifests: Sequence[Manifest], error: str | None = None) -> str:
         outcomes = [case.outcome for case in cases]
         counts = {"tests": len(cases), "failures": outcomes.count("failure"), "errors": outcomes.count("error")}
         counts["skipped"] = outcomes.count("skipped")
-        suite = ElementTree.SubElement(
-            root, "testsuite", {key: str(n) for key, n in counts.items()}, name=_xml_safe(name)
-        )
+        suite = _add_element(root, "testsuite", **counts, name=name)
         for case in cases:
-            named = {
-                "classname": _xml_safe(f"{name}.{case.group}"),
-                "name": _xml_safe(case.name),
-                "time": str(case.seconds),
-            }
-            element = ElementTree.SubElement(suite, "testcase", named)
+            test = _add_element(suite, "testcase", classname=f"{name}.{case.group}", name=case.name, time=case.seconds)
             if case.outcome:
-                ElementTree.SubElement(element, case.outcome, message=_xml_safe(case.message)).text = _xml_safe(
-                    case.message
-                )
+                _add_element(test, case.outcome, message=case.message).text = _xml_safe(case.message)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
