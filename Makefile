@@ -4,13 +4,21 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint
+PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+
+.PHONY: demo test lint check durations
 
 demo: $(VENV)/.core
 	$(BIN)/optimize run recipes/digits.yaml
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST)
+
+check: lint
+	$(PYTEST) -m 'not slow'
+
+durations: $(VENV)/.test
+	$(PYTEST) --record-durations
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -9,15 +9,20 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from optimizer.core.options import Options
+from optimizer.core.options.derived import options_for
 from optimizer.core.tensors.profiles import Span
 from optimizer.data import SOURCES, DataSet
 from optimizer.data.random import RandomOptions
 from optimizer.evaluation import limits, tolerances
+from optimizer.evaluation.metrics import Metrics, all_metrics
+from optimizer.evaluation.output_metrics import OUTPUT_METRICS
 from optimizer.frameworks import InputSpec
 from optimizer.recipe import registry
 from optimizer.recipe.goal import Goal
 from optimizer.recipe.parse import Common, TargetOptions, TopLevel
 from optimizer.release import manifest
+from optimizer.runtime.metrics import Tolerance
 from optimizer.runtime.packages import DISTRIBUTION
 from optimizer.runtime.tasks import task_named, task_names
 
@@ -43,6 +48,8 @@ def _type(rule: dict[str, Any], known: dict[str, Any]) -> str:
 
 def _table(model: type[BaseModel], without: Iterable[str] = ()) -> Iterator[str]:
     described = model.model_json_schema()
+    if "$ref" in described:
+        described |= described["$defs"][described["$ref"].rpartition("/")[2]]
     yield from ("| Key | Type | Default | Meaning |", "|---|---|---|---|")
     for name, rule in described["properties"].items():
         default = "" if rule.get("default") in (None, [], {}) else f"`{json.dumps(rule['default']).strip(chr(34))}`"
@@ -65,23 +72,28 @@ def _passes() -> Iterator[str]:
 
 
 def _tasks() -> Iterator[str]:
-    yield from (
-        "## Tasks\n",
-        "The settings of `task:`, and the scores that each task adds to the [metrics](#metrics).\n",
-    )
+    yield from ("## Tasks\n", "The settings of `task:`, and what each task adds to the [metrics](#metrics).\n")
     for task in map(task_named, task_names()):
-        if task.model_fields or task.scores:
-            yield f"### {task.name}\n"
-        if task.model_fields:
-            yield from _table(task)
-        if task.scores:
-            yield from ("| Score | Meaning |", "|---|---|")
-            yield from (*(f"| `{name}` | {score.meaning} |" for name, score in task.scores.items()), "")
+        options = options_for(task, Options)
+        yield from (f"### {task.name}\n", *(_table(options) if options.model_fields else ()))
+        if task.metrics:
+            yield from ("| Metric | Meaning |", "|---|---|")
+            yield from (*(f"| `{metric.name}` | {metric.description} |" for metric in task.metrics), "")
+        for own in dict.fromkeys(metric.options for metric in task.metrics if metric.options):
+            names = ", ".join(f"`{metric.name}`" for metric in task.metrics if metric.options is own)
+            yield from (f"More keys of {names}:\n", *_table(options_for(own, Options)))
 
 
 def _metrics() -> Iterator[str]:
-    yield from ("## Metrics\n", "For `parity.metrics`, `regression.metrics` and `int8.budget`.\n")
-    yield from (*_table(limits.Metrics), "Every limit takes these.\n", *_table(limits.Limit))
+    yield from (
+        "## Metrics\n",
+        "For `parity.metrics`, `regression.metrics` and `int8.budget`. Each [task](#tasks) adds its own.\n",
+    )
+    yield from (
+        *_table(Metrics, all_metrics().keys() - {metric.name for metric in OUTPUT_METRICS}),
+        "Every limit takes these.\n",
+        *_table(limits.Limit),
+    )
     for title, model, base in (
         ("A score, where higher is better:", limits.Floor, limits.Limit),
         ("An error, where lower is better:", limits.Ceiling, limits.Limit),
@@ -90,7 +102,6 @@ def _metrics() -> Iterator[str]:
             limits.Closeness,
             limits.Floor,
         ),
-        ("`box_agreement`, `box_recall`, `box_precision` and `score_drift` also take:", limits.Matching, limits.Floor),
         ("`custom`:", limits.Custom, limits.Limit),
     ):
         yield from (f"{title}\n", *_table(model, base.model_fields))
@@ -98,7 +109,7 @@ def _metrics() -> Iterator[str]:
     yield "`max_drop` of a score against the labels. [Gating](gating.md#default-gates) says where each applies.\n"
     yield f"| Limit | {' | '.join(tolerances.TOLERANCES)} |"
     yield "|---" * (len(tolerances.TOLERANCES) + 1) + "|"
-    for field in fields(tolerances.Tolerance):
+    for field in fields(Tolerance):
         values = (str(getattr(row, field.name)) for row in tolerances.TOLERANCES.values())
         yield f"| `{field.name}` | {' | '.join(values)} |"
 

@@ -247,14 +247,14 @@ class Context(Generic[Facts]):
         return list(self.inputs["profiles"].meta["profiles"]) if "profiles" in self.inputs else []
 
     def load_model(self, kind: str = "model") -> ir.Model:
-        """An input's graph, which the pass may change."""
+        """Return an input's graph, which the pass may change."""
         from calibration.graphs import graph
 
         return graph.load(self.inputs[kind].folder / MODEL)
 
     @contextmanager
     def open_engine(self, name: str = "engine") -> Iterator[Callable[[Feed], Feed]]:
-        """A function that runs an input engine, from name-to-array dicts to the same, on batches of any size.
+        """Yield a function that runs an input engine, from name-to-array dicts to the same, on any batch.
 
         The step's `prepare` should return `Setting.engine_uses`, so that its key covers the runtime and the device.
         """
@@ -263,7 +263,7 @@ class Context(Generic[Facts]):
             yield engine.batched_runner(runner)
 
     def output(self, kind: str) -> Path:
-        """The folder in which to write the output of this kind."""
+        """Return the folder in which to write the output of this kind."""
         folder = self.workspace / kind
         folder.mkdir(parents=True, exist_ok=True)
         return folder
@@ -317,7 +317,7 @@ class Setting:
     formats: frozenset[str] = frozenset()
 
     def engine_uses(self, **data: str) -> Uses:
-        """For a step that runs an engine: its target's tools and device, or after `select`, every target's.
+        """Return the uses of a step that runs an engine: the tools and device of its target, or of every one.
 
         `data` names the data sets to read, by role.
         """
@@ -329,7 +329,7 @@ class Setting:
         )
 
     def task_step(self, data: str | None = None) -> dict[str, Implied]:
-        """For `Uses.implied`: the input "task", with the preprocessing of this data set, or of one that is gated."""
+        """Return, for `Uses.implied`, the input "task" with the preprocessing of this data set or a gated one."""
         return {"task": Implied("task", ForData(data=self.data_set(data or self.judged_data)))}
 
     @property
@@ -338,7 +338,7 @@ class Setting:
         return min(self.gated_data & self.data.keys() or self.data.keys(), default="validation")
 
     def data_set(self, name: str) -> str:
-        """`name`, or an InputError if the recipe has no such data set."""
+        """Return `name`, or raise an InputError if the recipe has no such data set."""
         if name not in self.data:
             hint = suggest(name, self.data) if self.data else ""
             raise InputError(

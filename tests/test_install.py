@@ -1,37 +1,51 @@
 """The product as a user gets it: from a wheel, in a clean environment, outside the checkout."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
 
+import numpy as np
+import onnx
 import pytest
 
+import optimizer
 from optimizer.runtime.packages import GPU_RUNTIME
+from tests.support import detector
+from tests.support.environments import new_shell
 from tests.support.project import ROOT
 
 pytestmark = [pytest.mark.network, pytest.mark.xdist_group("install")]
 
 
 @pytest.fixture(scope="module")
-def shell(tmp_path_factory):
+def home(tmp_path_factory):
+    """A folder with our wheel, the recipes and the examples."""
     home = tmp_path_factory.mktemp("user")
     for name in ("optimizer", "calibration", "passes", "recipes", "examples"):
         into = home / ("" if name in ("recipes", "examples") else "source") / name
         shutil.copytree(ROOT / name, into, ignore=shutil.ignore_patterns("__pycache__", "build", "*.egg-info"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, home / "source")
-    subprocess.run([sys.executable, "-m", "venv", home / "venv"], check=True)
-    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "OPTIMIZE_DEBUG")}
-    environment |= {"PATH": f"{home / 'venv' / 'bin'}:{os.environ['PATH']}", "OPTIMIZE_CACHE_DIR": str(home / "cache")}
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "--no-deps", "./source"], cwd=home, check=True)
+    shutil.rmtree(home / "source")
+    return home
 
-    def run(command, code=0):
-        done = subprocess.run(command, shell=True, cwd=home, env=environment, capture_output=True, text=True)
-        assert done.returncode == code, done.stdout + done.stderr
-        return done.stderr if code else done.stdout
 
-    run(f"pip wheel --no-deps ./source && rm -r source && pip install -c {ROOT / 'constraints.txt'} ./*.whl")
+@pytest.fixture(scope="module")
+def shell(home):
+    run = new_shell(home)
+    run("pip install ./*.whl")
+    return run
+
+
+def bare_shell(home, release, *more):
+    """An environment with nothing but optimize itself and what the release asks for."""
+    run = new_shell(home, f"bare-{release.parent.name}-{release.name}")
+    run(f"pip install --no-deps ./*.whl {' '.join(more)} && pip install -r {release / 'requirements.txt'}")
+    assert not {"pydantic", "pyyaml", "rich"} & {
+        row["name"].lower() for row in json.loads(run("pip list --format json"))
+    }
     return run
 
 
@@ -45,6 +59,52 @@ def test_a_third_partys_pass_is_found_through_its_entry_point(shell):
     shell("pip install ./examples/custom-pass")
     (engine,) = json.loads(shell("optimize run examples/custom-pass/recipe.yaml --json"))["engines"]
     assert any(gate["name"] == "download_kb" and gate["passed"] for gate in engine["gates"])
+
+
+def test_an_encrypted_detector_predicts_with_its_requirements_alone(home, project):
+    onnx.save(detector.detector(), project.folder / "model.onnx")
+    detector.write_images(project)
+    key, image = project.file("release.key", "5e" * 32), project.folder / "images" / "0.png"
+    project.run("[build]", {"encrypt": key}, data={"validation": detector.IMAGES})
+    found = bare_shell(home, project.out)(f"optimize predict {project.out} {image} --decrypt {key}")
+    with optimizer.load(project.out, key=key) as engine:
+        assert [json.loads(found)] == engine.predict([image]) != [[]]
+
+
+def test_a_third_partys_task_gates_a_release_that_predicts_without_the_compiler(home, shell):
+    run = "optimize run examples/custom-task/recipe.yaml --json"
+    assert "`shortlist` is not a task" in shell(run, 2)
+    shell("pip install ./examples/custom-task")
+    (engine,) = json.loads(shell(run))["engines"]
+    assert {"coverage", "list_overlap"} <= {gate["name"] for gate in engine["gates"] if gate["passed"]}
+    assert "list_overlap" in shell("optimize schema")
+    recipe = home / "examples" / "custom-task" / "recipe.yaml"
+    recipe.write_text(recipe.read_text().replace("build]", "build, parity: {metrics: {list_overlap: {min: 1}}}]"))
+    assert "list_overlap is" in shell(run, 1)
+
+    samples = np.load(home / "examples" / "digits" / "validation.npz")
+    np.save(home / "digit.npy", samples["image"][0])
+    bare = bare_shell(home, home / "out" / "shortlist", "./examples/custom-task")
+    assert json.loads(bare("optimize predict out/shortlist digit.npy"))[0] == samples["label"][0]
+
+
+def test_a_third_partys_backend_builds_an_engine_that_runs_without_the_compiler(home, shell):
+    run = "optimize run examples/custom-backend/recipe.yaml --json"
+    assert "`evaluator` is not a backend" in shell(run, 2)
+    shell("pip install ./examples/custom-backend")
+    (engine,) = json.loads(shell(run))["engines"]
+    assert (engine["backend"], engine["status"], engine["settings"]) == ("evaluator", "validated", {"decimals": 5})
+    assert "max_abs_error is" in shell(f"{run} --set decimals=0", 1)
+    # An installation without the backend can still check the files.
+    release = home / "out" / "evaluator"
+    assert optimizer.verify(release)["status"] == "validated"
+    with pytest.raises(optimizer.InputError, match="`evaluator`, is unknown"):
+        optimizer.load(release)
+
+    samples = np.load(home / "examples" / "digits" / "validation.npz")
+    np.save(home / "digit.npy", samples["image"][0])
+    found = bare_shell(home, release, "./examples/custom-backend")("optimize predict out/evaluator digit.npy")
+    assert json.loads(found)[0]["label"] == str(samples["label"][0])
 
 
 def test_the_route_to_onnxruntime_gpu(shell):

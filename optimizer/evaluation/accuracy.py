@@ -37,7 +37,7 @@ class Accuracy:
     within: float | None = None
 
     def judge(self, evaluations: Mapping[str, Evaluation]) -> Verdict:
-        """Where there is a rounded variant, each gate has the worse of its two results."""
+        """Return the verdict. Where there is a rounded variant, each gate has the worse of its two results."""
         exact = self.verdict(evaluations[EXACT])
         if ROUNDED not in evaluations:
             return exact
@@ -119,7 +119,7 @@ def _unused_labels(evaluation: Evaluation, metrics: Metrics) -> list[str]:
 
 
 def _outliers(evaluation: Evaluation, allowed: Tolerance) -> list[str]:
-    """Samples that are too few, or not quite wrong enough, to fail `sample_error`."""
+    """Warn of samples that are too few, or not quite wrong enough, to fail `sample_error`."""
     if GENERATED in evaluation.outputs:
         return []
     for name, found in evaluation.comparisons.items():

@@ -158,7 +158,7 @@ class Comparer:
         self._shift = ScoreShift(variation) if variation else None
 
     def add(self, wanted: Array, got: Array, samples: int, labels: Array | None, real: Array | None) -> None:
-        """`real` is false at padding, and has the first two axes of the output."""
+        """Compare one batch. `real` is false at padding, and has the first two axes of the output."""
         wanted, got = np.atleast_1d(wanted, got)
         batched = len(wanted) == samples
         self._shape = max(self._shape, wanted.shape if batched else (1, *wanted.shape), key=lambda s: math.prod(s[1:]))

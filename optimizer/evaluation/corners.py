@@ -38,7 +38,7 @@ def _gate(corner: Corner, name: str, allowed: Tolerance, *, by_value: bool) -> G
 
 
 def judge(evaluation: Evaluation, allowed: Tolerance, by_value: Collection[str | None]) -> tuple[list[Gate], list[str]]:
-    """Gates and caveats. `by_value` names the outputs that are compared value by value, and must keep their shape."""
+    """Return gates and caveats. The outputs in `by_value` are compared value by value, and must keep their shape."""
     several = len({corner.output for corner in evaluation.corners}) > 1
     gates, unjudged = [], {}
     for corner in evaluation.corners:

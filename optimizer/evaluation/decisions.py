@@ -33,7 +33,7 @@ _MOST_VALUES = 2**16
 
 
 def log_probabilities(array: Array, *, probabilities: bool) -> Array:
-    """With the classes last. One score is a choice between two classes."""
+    """Return log-probabilities, with the classes last. One score is a choice between two classes."""
     axis = class_axis(array.shape)
     scores = (array[:, None] if axis is None else np.moveaxis(array, axis, -1)).astype(np.float64)
     if scores.shape[-1] == 1:
@@ -60,7 +60,7 @@ def are_quantities(name: str, shape: tuple[int, ...], variation: Variation) -> b
 
 
 def tie_margin(name: str, shape: tuple[int, ...], variation: Variation, *, labelled: bool) -> float | None:
-    """The lead under which the reference's top class is a near tie. None unless the output may be class scores."""
+    """Return the lead under which the reference's top class is a near tie. None unless these may be class scores."""
     count = class_count(shape)
     if count < 2:
         return None
@@ -79,14 +79,14 @@ def has_odds(name: str, variation: Variation) -> bool:
 
 
 def expected_drops(probabilities: Array, chosen: Array) -> Array:
-    """How much less likely the `chosen` class is than the likeliest. It is nothing in a tie, and at most 1."""
+    """Return how much less likely the `chosen` class is than the likeliest: 0 in a tie, and at most 1."""
     return np.asarray(
         probabilities.max(axis=-1) - np.take_along_axis(probabilities, chosen[..., None], axis=-1)[..., 0]
     )
 
 
 def leads(wanted: Array, got: Array) -> tuple[Array, Array]:
-    """How far the reference's top class is ahead of the best other one: in the reference, and in the engine."""
+    """Return how far the reference's top class is ahead of the next, in the reference and in the engine."""
     top = wanted.argmax(axis=-1)[..., None]
     found = []
     for scores in (wanted, got):
@@ -106,7 +106,7 @@ class ClassLabels:
 
     @classmethod
     def of(cls, labels: Array | None, predictions: Array, classes: int | None) -> ClassLabels | None:
-        """None for labels of another kind. `classes` is None for an output that is class numbers itself."""
+        """Return the labels as classes, or None if they are not. `classes` is None for an output of class numbers."""
         if labels is None or labels.dtype.kind not in "fiub" or labels.size != predictions.size:
             return None
         if predictions.dtype.kind not in "iub" or (labels != np.rint(labels.astype(float))).any():
@@ -120,7 +120,7 @@ class ClassLabels:
         return cls(numbers, ~np.isin(numbers, (-1, -100, void)))
 
     def ranks(self, scores: Array) -> Array:
-        """How many classes come before each label. Of equal scores, the lower class comes first."""
+        """Return how many classes come before each label. Of equal scores, the lower class comes first."""
         index = np.clip(self.numbers, 0, scores.shape[-1] - 1)[..., None]
         own = np.take_along_axis(scores, index, axis=-1)
         return np.asarray(((scores > own) | ((scores == own) & (np.arange(scores.shape[-1]) < index))).sum(axis=-1))
@@ -144,7 +144,7 @@ class RareValues:
         return len(self._wanted)
 
     def worst(self) -> tuple[float, str]:
-        """The lowest recall or precision that a value can be shown to have, and what became of that value."""
+        """Return the lowest recall or precision that a value can be shown to have, and what became of it."""
         found = [_shown(repr(v), self._wanted[v], self._got[v], self._both[v]) for v in self._wanted | self._got]
         if len(found) > 2 and self._wanted:
             found.append(self._all_but_commonest())

@@ -44,7 +44,7 @@ class Deviations:
         return cls(after.clip(-1e100, 1e100, out=after), only(before, plain), counted)
 
     def scaled(self, variation: Variation, rows: int) -> tuple[Array, Array, Array]:
-        """For each row, with the channels on one scale: the squared error, its own variation, and a typical row's."""
+        """Return each row's squared error, its variation and a typical row's, with the channels on one scale."""
         weights = variation.weights
         if not _fits(weights.shape, self.error.shape):
             weights = 1 / np.mean(1 / weights)

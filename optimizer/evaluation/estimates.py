@@ -38,7 +38,7 @@ def estimate(measure: Measure, rows: Array) -> Estimate:
 
 
 def estimate_drop(before: Measure, after: Measure, rows: Array) -> Estimate:
-    """The two are paired sample by sample, which is far tighter than two intervals side by side."""
+    """Return the estimate of a difference, paired by sample, which is far tighter than two separate intervals."""
     drop, differences = before.value(rows) - after.value(rows), before.spread(rows) - after.spread(rows)
     if before.binary and after.binary:
         return Flips(drop, len(rows), float((differences < 0).mean()))

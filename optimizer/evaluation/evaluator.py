@@ -131,7 +131,7 @@ class Evaluator:
             view.finish_reference(by_position=not synthetic)
 
     def evaluate(self, outputs: Iterable[Feed], corners: Iterable[CornerOutputs] = ()) -> Evaluation:
-        """`outputs` are an engine's, batch by batch."""
+        """Compare an engine's `outputs`, batch by batch, with the reference's."""
         request, count = self._request, 0
         self._raw.start(EvaluationRequest())
         self._judged.start(request)
@@ -208,7 +208,7 @@ class Evaluator:
     def _corner_errors(
         self, name: str, wanted: Array, got: Array, real: Array | None, seen: Comparison
     ) -> tuple[float, float]:
-        """Against the corner's own size or a typical sample's, whichever is more: one value may be near zero."""
+        """Return the relative and the scaled error, against the corner's size or a typical sample's if more."""
         if name not in self._raw.variations:
             # A few decisions may all differ by chance, so one change is let pass.
             changed = max(int((wanted != got).sum()) - 1, 0) / wanted.size

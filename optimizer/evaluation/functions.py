@@ -38,12 +38,12 @@ def _arrays(value: Any) -> Any:
 
 
 def _stacked(rows: Sequence[Array]) -> Any:
-    """One array where the samples have one shape, and else the list."""
+    """Return one array where the samples have one shape, and else the list."""
     return np.stack(rows) if len({row.shape for row in rows}) == 1 else list(rows)
 
 
 def by_sample(outputs: Outputs, size: int) -> list[dict[str, Array]]:
-    """Each sample's outputs. Those with no batch axis are left out."""
+    """Return each sample's outputs. Those with no batch axis are left out."""
     batched = {n: v for n, v in outputs.items() if (isinstance(v, list) or v.ndim) and len(v) == size}
     return [{name: np.asarray(value[row]) for name, value in batched.items()} for row in range(size)]
 

@@ -78,7 +78,7 @@ class Check:
             least, most = (-1 if self.metric.signed else 0), 1
         return [finite(min(max(end, least), most)) if math.isfinite(end) else None for end in (low, high)]
 
-    def _judged(self, estimate: Estimate, key: str, threshold: float) -> tuple[float, tuple[float, float], str]:
+    def _decide(self, estimate: Estimate, key: str, threshold: float) -> tuple[float, tuple[float, float], str]:
         """Return the number that decides, the interval, and what to add if the data is too small to decide."""
         low, high = estimate.interval(self.confidence or _USUAL_CONFIDENCE)
         if self.confidence is None:
@@ -104,7 +104,7 @@ class Check:
         if key == "max_drop":
             return self._drop_gate(threshold, rows, label, details)
         value = self.measure.value(rows)
-        judged, ends, remark = self._judged(estimate(self.measure, rows), key, threshold)
+        judged, ends, remark = self._decide(estimate(self.measure, rows), key, threshold)
         details["interval"] = interval = self._clip_interval(*ends)
         if isinstance(self.measure, Single):
             details |= {"samples": self.evaluation.count, "where": self.measure.where}
@@ -122,7 +122,7 @@ class Check:
         stated = limit
         if self.metric.drop == "percent":
             limit *= before
-        judged, ends, remark = self._judged(drop, "max_drop", limit)
+        judged, ends, remark = self._decide(drop, "max_drop", limit)
         interval = self._clip_interval(*sorted(before + sign * end for end in ends))
         drops = [None if end is None else sign * (end - before) for end in interval[::sign]]
         scale, digits, unit = (1.0, 6, "") if self.metric.drop == "plain" else (100.0, 3, " points")
@@ -175,7 +175,7 @@ class Check:
         return np.asarray(names[::step][: self.measure.count])
 
     def worst_slice(self, key: str, threshold: float) -> Gate:
-        """Every slice must pass by itself, so their number needs no correction to the confidence."""
+        """Return the worst slice's gate. Each must pass by itself, so the confidence needs no correction."""
         names, kind, least = self._slices(), self.limit.slices, self.limit.min_samples
         scored = self.measure.rows
         members = {str(name): scored[names[scored] == name] for name in np.unique(names[scored])}

@@ -21,7 +21,7 @@ def _bisect(holds: Callable[[float], bool], inside: float, outside: float) -> fl
 
 
 def _student(z: float, freedom: float) -> float:
-    """The quantile of Student's t that matches the normal one, by Wallace's approximation."""
+    """Return the quantile of Student's t that matches the normal one, by Wallace's approximation."""
     return math.sqrt(freedom * math.expm1(min((z * (8 * freedom + 3) / (8 * freedom + 1)) ** 2 / freedom, 600)))
 
 
@@ -41,7 +41,7 @@ class Estimate:
         return self._bounds(NormalDist().inv_cdf((1 + confidence) / 2))
 
     def samples_to_decide(self, threshold: float, confidence: float) -> int | None:
-        """About how many samples like these would put the interval on one side of `threshold`."""
+        """Return about how many samples like these would put the interval on one side of `threshold`."""
 
         def decides(samples: float) -> bool:
             low, high = replace(self, samples=samples).interval(confidence)

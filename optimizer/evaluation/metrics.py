@@ -30,17 +30,14 @@ def metrics_of(task: Task | type[Task]) -> dict[str, GatedMetric]:
 def all_metrics() -> dict[str, GatedMetric]:
     found = {metric.name: metric for metric in OUTPUT_METRICS}
     for task in map(task_named, task_names()):
-        if taken := [
-            m.name
-            for m in metrics_of(task).values()
-            if found.setdefault(m.name, m).limit_type != m.limit_type or found[m.name].scope != m.scope
-        ]:
-            raise SetupError(f"the task `{task.name}` has a metric `{taken[0]}`, and another has that name. Rename it.")
+        for name, metric in metrics_of(task).items():
+            if (found.setdefault(name, metric).limit_type, found[name].scope) != (metric.limit_type, metric.scope):
+                raise SetupError(f"the task `{task.name}` has a metric `{name}`, and another has that name. Rename it.")
     return found
 
 
 def metric_named(name: str) -> GatedMetric:
-    """No task is imported for a metric of tensors."""
+    """Return the metric. No task is imported for a metric of tensors."""
     return next((metric for metric in OUTPUT_METRICS if metric.name == name), None) or all_metrics()[name]
 
 

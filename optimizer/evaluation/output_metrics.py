@@ -84,7 +84,7 @@ def _flip_rate(comparison: Comparison) -> float:
 
 
 def _unseen_top1(stats: OutputStats, value: float, reference: Callable[[], float]) -> float | None:
-    """Each flip is a point gained or lost, so the drop is no larger than the flips, and varies as their root."""
+    """Estimate top-1 on other data. A flip gains or loses a point, so the drop varies as the flips' root."""
     flips, count = _flip_rate(stats.found), len(stats.found.agreements)
     return None if stats.found.discrete else min(value, max(reference() - flips, value - math.sqrt(flips / count)))
 
@@ -94,7 +94,7 @@ def _unseen_agreement(stats: OutputStats, value: float, reference: object) -> fl
 
 
 def _agreement_limit(stats: OutputStats, allowed: Tolerance) -> Thresholds | None:
-    """Where no label and no score tells a near tie from damage, every change may be a loss."""
+    """Return a limit that is strict where no label and no score tells a near tie from damage."""
     if stats.all_discrete and not stats.classified:
         return {"min": max(allowed.agreement, min(_BLIND_AGREEMENT, 1 - 1 / max(int(stats.found.values.sum()), 1)))}
     return {"min": allowed.agreement} if stats.classified or stats.found.discrete else None
@@ -108,7 +108,7 @@ def _decisions(stats: OutputStats) -> Measure | None:
 
 
 def _decisions_limit(stats: OutputStats, allowed: Tolerance) -> Thresholds | None:
-    """Among few decisions, one that changes says little."""
+    """Return a limit that lets one decision change."""
     clear = stats.found.clear
     return {"min": min(allowed.decisions, 1 - 1 / int(clear.sum()))} if clear is not None and clear.any() else None
 
@@ -128,16 +128,13 @@ def _single(found: Worst | None, otherwise: float) -> Measure:
 
 
 def _rare_values_limit(stats: OutputStats, allowed: Tolerance) -> Thresholds | None:
-    """The worst of many values needs more room than the worse of two."""
-    return (
-        {"min": allowed.rare_values if stats.found.distinct > 2 else allowed.agreement}
-        if stats.found.discrete
-        else None
-    )
+    """Return a limit that is looser for the worst of many values than for the worse of two."""
+    least = allowed.rare_values if stats.found.distinct > 2 else allowed.agreement
+    return {"min": least} if stats.found.discrete else None
 
 
 def _cosine_limit(stats: OutputStats, allowed: Tolerance) -> Thresholds | None:
-    """The cosine of two numbers is only whether their signs agree."""
+    """Return no limit for one number a sample, whose cosine is only whether the signs agree."""
     return {"min": allowed.cosine} if not stats.found.discrete and stats.found.values.max() > 1 else None
 
 

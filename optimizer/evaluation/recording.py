@@ -78,7 +78,7 @@ class Recording:
         return {name: found.for_task(self.request.task) for name, found in stored.items()}
 
     def most_changed(self) -> list[str]:
-        """The names of the samples that the report will draw. None are known where users' functions judge."""
+        """Return the names of the samples that the report will draw, or none where users' functions judge."""
         changed = (summary.most_changed(evaluation)[:_DRAWN] for evaluation in self._stored().values())
         return sorted({sample["name"] for samples in changed for sample in samples if "name" in sample})
 

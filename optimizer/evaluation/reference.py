@@ -83,7 +83,7 @@ class ReferenceDescription(Record):
 
 
 def _migrate_boxes(extras: Feed) -> Feed:
-    """Earlier releases stored an image's true boxes as a list of rows, in the pixels of the model's input."""
+    """Return true boxes as annotations, where a release stored them as rows in the pixels of the model's input."""
     if ANNOTATIONS not in extras or not extras[ANNOTATIONS][0].startswith("["):
         return extras
     images = []

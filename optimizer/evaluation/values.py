@@ -16,7 +16,7 @@ _GAP = 16
 
 
 def class_axis(shape: tuple[int, ...]) -> int | None:
-    """Axis 1 of a map, unless its height and width come first; else the last. None for one number a sample."""
+    """Return axis 1 of a map whose height and width do not come first, or else the last. None for one number."""
     if len(shape) < 2:
         return None
     channels_last = len(shape) == 4 and shape[1] == shape[2] != shape[3]
@@ -36,7 +36,7 @@ def sums_to_one(values: Array) -> bool:
 
 
 def filling(values: Array) -> Array | None:
-    """Where `values` holds a mask constant, such as -10,000 or the largest float, perhaps with a score added."""
+    """Return where `values` holds a mask constant, such as -10,000 or the largest float, perhaps with a score added."""
     finite, found = only(values, np.isfinite(values)), None
     for sign, extreme in ((-1, -float(finite.min(initial=0))), (1, float(finite.max(initial=0)))):
         if extreme < (90 if sign < 0 else 1e4):
@@ -54,19 +54,19 @@ def filling(values: Array) -> Array | None:
 
 
 def only(values: Array, where: Array, otherwise: float = 0) -> Array:
-    """`numpy.where`, with no copy in the usual case that every value is wanted."""
+    """Return `numpy.where`, with no copy in the usual case that every value is wanted."""
     return values if where.all() else np.where(where, values, otherwise)
 
 
 def counts(counted: Array, axis: int) -> Array:
-    """How many are true along `axis`, and at least 1, to divide by."""
+    """Return how many are true along `axis`, and at least 1, to divide by."""
     if counted.all():
         return np.full(counted.shape[:axis] + counted.shape[axis + 1 :], max(counted.shape[axis], 1))
     return np.asarray(np.maximum(counted.sum(axis), 1))
 
 
 def unmasked(values: Array, real: Array | None) -> Array:
-    """Where `values` holds neither filling, infinity nor padding. `real` has its first two axes."""
+    """Return where `values` holds neither filling, infinity nor padding. `real` has its first two axes."""
     counted = np.isfinite(values)
     if (filled := filling(values)) is not None:
         counted &= ~filled
@@ -78,7 +78,7 @@ def spread(real: Array, rank: int) -> Array:
 
 
 def parts(array: Array, samples: int) -> Iterator[slice]:
-    """Slices of a batch that are small enough to work on. An output with no batch axis is one part."""
+    """Return slices of a batch that are small enough to work on. An output with no batch axis is one part."""
     if array.shape[:1] != (samples,):
         yield slice(None)
         return

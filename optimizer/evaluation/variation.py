@@ -65,7 +65,7 @@ class Sums:
 
 
 def pool(values: Array, shape: tuple[int, ...], operation: np.ufunc = np.add) -> Array:
-    """`values` reduced over axis 0, and over each later axis that has size 1 in `shape`."""
+    """Return `values` reduced over axis 0, and over each later axis that has size 1 in `shape`."""
     if values.ndim != len(shape) + 1:
         return np.asarray(operation.reduce(values, axis=None, dtype=np.float64)).reshape([1] * len(shape))
     axes = (0, *(axis for axis, size in enumerate(shape, 1) if size == 1))
@@ -83,7 +83,7 @@ class OutputStatistics:
         self._softmax = False
 
     def add(self, values: Array, real: Array | None) -> None:
-        """`real` is false at padding, and has the first two axes of `values`."""
+        """Count one batch. `real` is false at padding, and has the first two axes of `values`."""
         if not values.size:
             return
         if self._parts is None:
@@ -114,7 +114,7 @@ class OutputStatistics:
         return sums.pooled(shape), contrasts.pooled(shape), *extremes
 
     def finish(self, *, by_position: bool) -> Variation:
-        """Without `by_position`, all values are taken about one mean: on noise, a model gives much the same output."""
+        """Return the variation. Without `by_position` it is about one mean, as suits the outputs for noise."""
         if self._parts is None:
             return Variation(Sums(np.ones(()), np.zeros(()), np.zeros(())), np.zeros(()), np.zeros(()), 0.0, False)
         shape = list(self._shape)
@@ -135,7 +135,7 @@ def _affordable(whole: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _shared(known: tuple[int, ...], shape: tuple[int, ...], *, padded: bool) -> tuple[int, ...]:
-    """`known`, with each axis pooled whose size varies, or that holds padding."""
+    """Return `known`, with each axis pooled whose size varies, or that holds padding."""
     if len(known) != len(shape):
         return (1,) * len(known)
     sizes = [size if size == other else 1 for size, other in zip(known, shape, strict=True)]
@@ -143,7 +143,7 @@ def _shared(known: tuple[int, ...], shape: tuple[int, ...], *, padded: bool) -> 
 
 
 def compared(values: Array, *, softmax: bool) -> Array:
-    """`values` on the scale where an error counts the same everywhere."""
+    """Return `values` on the scale where an error counts the same everywhere."""
     wide = values.astype(np.float64)
     if not softmax:
         return wide
@@ -242,7 +242,7 @@ class Variation:
 
 
 def _raised_to_peers(variances: Array) -> Array:
-    """Each at least the median of those near it, since a channel may be quiet by chance."""
+    """Return each raised to the median of those near it, since a channel may be quiet by chance."""
     ordered = np.sort(variances)
     first = np.searchsorted(ordered, variances / _ALIKE**2, "left")
     last = np.searchsorted(ordered, variances * _ALIKE**2, "right") - 1

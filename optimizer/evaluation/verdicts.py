@@ -47,7 +47,7 @@ class Gate:
         return cls(name, value, bound, threshold, failure, details)
 
     def to_json(self) -> dict[str, Any]:
-        """The details cannot replace the outcome."""
+        """Return its JSON, in which the details cannot replace the outcome."""
         record = {"name": self.name, "value": finite(self.value), "bound": self.bound}
         record |= {"threshold": finite(self.threshold), "passed": self.passed}
         if not self.passed:

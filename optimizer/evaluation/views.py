@@ -43,7 +43,7 @@ def _overlay(segments: Sequence[Mapping[str, Any]]) -> str:
 
 
 def view_of(result: Any, texts: Sequence[str]) -> View:
-    """`result` is what `predict` gives, and `texts` are the item's one or two, if it has any."""
+    """Return the view of what `predict` gives. `texts` are the item's one or two, if it has any."""
     prompt = " | ".join(filter(None, texts))[:_SHOWN_CHARACTERS]
     match result:
         case [{"box": _, "label": _, "score": _}, *_]:
@@ -57,9 +57,8 @@ def view_of(result: Any, texts: Sequence[str]) -> View:
         case [{"label": _, "score": float()}, *_]:
             text = ", ".join(f"{each['label']} {each['score']:.2f}" for each in result[:_SHOWN_CLASSES])
         case [float(), *_]:
-            text = ", ".join(f"{number or 0:.4g}" for number in result[:_SHOWN_NUMBERS]) + " …" * (
-                len(result) > _SHOWN_NUMBERS
-            )
+            text = ", ".join(f"{number or 0:.4g}" for number in result[:_SHOWN_NUMBERS])
+            text += " …" if len(result) > _SHOWN_NUMBERS else ""
         case float():
             text = f"{result:.6g}"
         case str(words) | {"text": str(words)}:

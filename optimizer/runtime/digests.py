@@ -19,7 +19,7 @@ class Stamp(NamedTuple):
 
 
 def stamp(path: Path) -> Stamp | None:
-    """None for what is absent."""
+    """Return the file's stamp, or None if it is absent."""
     try:
         status = path.stat()
     except OSError:
@@ -41,7 +41,7 @@ def of_value(value: Any) -> str:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Every file below `folder` in a fixed order, through links, without hidden files and Python's caches."""
+    """Return every file below `folder` in a fixed order, through links, but for hidden ones and Python's caches."""
     found, visited = [], set()
     for root, folders, names in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(root)) in visited:

@@ -39,13 +39,13 @@ class EngineError(OptimizeError):
 
 
 def combined(errors: Iterable[OptimizeError]) -> OptimizeError:
-    """One error with every message, of the kind that comes first: exit code 2, then 3, then 1."""
+    """Return one error with every message, of the kind that comes first: exit code 2, then 3, then 1."""
     ranked = sorted(errors, key=lambda error: (2, 3, 1).index(error.exit_code))
     return type(ranked[0])("\n".join(dict.fromkeys(map(str, ranked))))
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence with the nearest choice, or with all of them."""
+    """Return a sentence with the nearest choice, or with all of them."""
     from difflib import get_close_matches
 
     known = {choice.lower(): choice for choice in choices}

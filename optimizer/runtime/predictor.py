@@ -116,7 +116,7 @@ class Predictor:
             yield from results
 
     def _read_item(self, value: Any) -> Any:
-        """Arrays may be named by their file or written as JSON. To a model of text, a file's name is a text."""
+        """Return the item, with arrays read from the file or JSON that it is. To a model of text, any text is one."""
         kind = self.processor.preprocessor.kind
         if kind == "text" or not isinstance(value, str | os.PathLike):
             return value
@@ -133,7 +133,7 @@ class Predictor:
             ) from error
 
     def _choose_preprocessor(self, value: Any) -> Preprocessor:
-        """A release that was validated on arrays also takes such arrays, which need no more preparing."""
+        """Return the release's, or one that changes nothing for arrays like those that it was validated on."""
         if self.processor.raw:
             return self.processor.preprocessor
         if isinstance(value, np.ndarray):

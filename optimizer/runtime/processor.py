@@ -37,7 +37,7 @@ def preprocessor_class(kind: str) -> type[Preprocessor]:
 
 
 def _read_settings(kind: type[Settings], stored: Mapping[str, Any], files: Mapping[str, bytes]) -> Any:
-    """A setting that this version does not know would change the results, so it is refused."""
+    """Return a task or a preprocessor. An unknown setting would change the results, so it is refused."""
     if unknown := sorted(stored.keys() - setting_types(kind).keys()):
         raise ValueError(f"`{unknown[0]}` is not a known setting")
     return kind.from_json(stored, files=files)
@@ -65,7 +65,7 @@ class Processor:
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes], folder: Path) -> Processor:
-        """`files` is the content of what `save` wrote, by name. `folder` is for errors."""
+        """Read what `save` wrote, given each file's content by name. `folder` is for errors."""
         try:
             settings = json.loads(files[TASK_FILE])
             if (version := settings.pop("format_version", 1)) > FORMAT_VERSION:

@@ -53,7 +53,7 @@ class Settings:
 
     @classmethod
     def from_json(cls, stored: Any, /, **others: Any) -> Self:
-        """Raises a ValueError that names the first field that does not fit. `others` are the non-settings."""
+        """Read `to_json`'s, or raise a ValueError that names a field. `others` are fields that are no settings."""
         return cls(**_read_fields(cls, stored, ""), **others)
 
 

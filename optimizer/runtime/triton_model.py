@@ -66,7 +66,7 @@ class TritonPythonModel:
         self._predictor = Predictor(Processor.load(folder / TASK_FOLDER), engine, runner)
 
     def _read_item(self, parts: Array) -> Any:
-        """A client's bytes are a file's content, and never its name."""
+        """Return a row as an item. A client's bytes are a file's content, and never its name."""
         if self._predictor.processor.preprocessor.kind == "text":
             try:
                 texts = [part.decode() for part in parts]

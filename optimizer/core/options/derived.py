@@ -73,7 +73,12 @@ def _derive(kind: Any, base: Any) -> Any:
     }
     validators: dict[str, Any] = {"_check_together": model_validator(mode="after")(_check_together)}
     create: Any = create_model
-    model = create(kind.__name__, __base__=base, __validators__=validators, **keys)
+    model = create(
+        kind.__name__ if base is Options else f"{kind.__name__}{base.__name__}",
+        __base__=base,
+        __validators__=validators,
+        **keys,
+    )
     model.settings_type = kind
     # A worker process finds a class by its name, and this one has none.
     copyreg.pickle(model, lambda options: (_unpickle, (kind, base), options.__getstate__()))

@@ -22,7 +22,7 @@ from optimizer.runtime.files import read_text
 
 
 def split(reference: str, default: str) -> tuple[str, str]:
-    """`file.py:function` as its two parts. A Windows drive letter is no separator."""
+    """Return `file.py:function` as its two parts. A Windows drive letter is no separator."""
     path, _, function = reference.rpartition(":")
     return (path, function) if path.endswith(".py") else (reference, default)
 
@@ -47,7 +47,7 @@ def check(path: Path, function: str) -> None:
 
 @contextmanager
 def _guarded(path: Path, function: str, folder: Path) -> Iterator[None]:
-    """Runs in the recipe's folder, prints to standard error, and names the user's own line in any error."""
+    """Run the block in the recipe's folder, printing to standard error. An error names the user's own line."""
     try:
         with chdir(folder), redirect_stdout(sys.stderr):
             yield
@@ -65,7 +65,7 @@ def _guarded(path: Path, function: str, folder: Path) -> Iterator[None]:
 
 @contextmanager
 def calling(path: Path, function: str, folder: Path, arguments: Mapping[str, Any]) -> Iterator[Any]:
-    """The function's result. The block is guarded too, since a generator's work happens there."""
+    """Yield the function's result. The block is guarded too, since a generator's work happens there."""
     with _guarded(path, function, folder):
         yield _function(path, function)(**arguments)
 
@@ -114,7 +114,7 @@ class Function(Options):
         return f"{self.path.name}:{self.name}"
 
     def may_take(self, parameter: str) -> bool:
-        """False only if the file shows, without being run, that the function has no such parameter."""
+        """Whether it may have this parameter: False only if the file shows, without being run, that it has not."""
         definitions = [node for node in _parse(self.path).body if getattr(node, "name", None) == self.name]
         match definitions:
             case [ast.FunctionDef(decorator_list=[], args=arguments)]:
@@ -122,7 +122,7 @@ class Function(Options):
         return True
 
     def load(self) -> Callable[..., Any]:
-        """The function, guarded. Of the keyword arguments that it is called with, it gets those that it names."""
+        """Return the function, guarded. Of the keyword arguments in a call, it gets those that it names."""
         with _guarded(self.path, self.name, self._folder):
             function = _function(self.path, self.name)
             parameters = list(inspect.signature(function).parameters)
@@ -136,7 +136,7 @@ class Function(Options):
 
 
 def named_in(value: Any) -> list[Function]:
-    """The functions that a block of options names, at any depth."""
+    """Return the functions that a block of options names, at any depth."""
     if isinstance(value, Function):
         return [value]
     if isinstance(value, Options):
@@ -147,7 +147,7 @@ def named_in(value: Any) -> list[Function]:
 
 
 def uncached(options: Options) -> list[Function]:
-    """The functions in `options` whose inputs are not all listed. Nothing that they had a part in may be reused."""
+    """Return the functions in `options` whose inputs are not all listed, so that their results are not reused."""
     return [function for function in named_in(options) if not function.cache]
 
 
@@ -165,7 +165,7 @@ def _is_library(folder: Path) -> bool:
 
 
 def _source_finder(folder: str) -> importlib.machinery.FileFinder:
-    """A hook for `sys.path_hooks`, by which every module that is not an installed library's comes from its source."""
+    """Return a finder for `sys.path_hooks`, which loads each module that is no installed library's from source."""
     if not Path(folder).is_dir() or _is_library(Path(folder).absolute()):
         raise ImportError(f"{folder} is left to Python's own finders")
     return importlib.machinery.FileFinder(

@@ -22,7 +22,7 @@ def refuse_pointer(path: Path) -> None:
 
 
 def parse(path: Path) -> ir.Model:
-    """The graph alone. Its external weights need not be there."""
+    """Return the graph alone. Its external weights need not be there."""
     import onnx_ir as ir
     from google.protobuf.message import DecodeError
 
@@ -66,7 +66,7 @@ def external_names(path: Path) -> set[str]:
 
 
 def read(path: Path) -> tuple[ir.Model, set[Path]]:
-    """The model, and the files that hold its external weights."""
+    """Return the model, and the files that hold its external weights."""
     model, files = parse(path), set()
     for tensor in _external(model, path):
         file = path.parent / tensor.location

@@ -15,5 +15,5 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True, populate_by_name=True)
 
     def to_json(self) -> dict[str, Any]:
-        """A field that was never set is left out."""
+        """Return its JSON, without the fields that were never set."""
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)

@@ -29,17 +29,17 @@ def is_url(location: object) -> bool:
 
 
 def shown(url: str) -> str:
-    """Without the credentials that a URL can hold."""
+    """Return the text without the credentials that a URL can hold."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if is_url(url) else url
 
 
 def local_name(url: str) -> str:
-    """A folder name for a URL's local copy. It tells queries and users apart, and shows neither."""
+    """Return a folder name for a URL's local copy. It tells queries and users apart, and shows neither."""
     return digests.of_value(url if "?" in url else url.rstrip("/"))[:16]
 
 
 def open_url(url: str) -> tuple[Any, str]:
-    """The file system, and the path in it."""
+    """Return the file system, and the path in it."""
     s3 = url.startswith(("s3://", "s3a://"))
     tools.require(["fsspec", "s3fs"] if s3 else ["fsspec"], shown(url))
     import fsspec
@@ -88,13 +88,13 @@ def _sync(system: Any, source: str, facts: dict[str, Any], path: Path, known: di
 
 
 def _sibling(path: str, name: str) -> str:
-    """The file `name` beside `path`. An HTTP query goes with it, since that may choose the version or grant access."""
+    """Return the file `name` beside `path`, with its HTTP query, which may choose the version or grant access."""
     file, mark, query = path.partition("?") if is_url(path) else (path, "", "")
     return f"{file.rpartition('/')[0]}/{name}{mark}{query}"
 
 
 def localize(url: str) -> Path:
-    """A copy of the file or folder, under its own name. An ONNX file's external weights come with it."""
+    """Return a local copy of the file or folder, under its own name. An ONNX file's external weights come with it."""
     system, root = open_url(url)
     home = host.cache_folder() / "downloads" / local_name(url)
     local, index = home / "files" / (PurePosixPath(shown(url)).name or "data"), home / "index.json"

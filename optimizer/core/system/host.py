@@ -20,7 +20,7 @@ _INSTRUCTIONS = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asim
 
 
 def cache_folder() -> Path:
-    """The cache on this host's own disk. OPTIMIZE_CACHE_DIR names it, unless that is a URL."""
+    """Return the cache on this host's own disk. OPTIMIZE_CACHE_DIR names it, unless that is a URL."""
     if "://" not in (chosen := os.environ.get("OPTIMIZE_CACHE_DIR", "")) and chosen:
         return Path(chosen).absolute()
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")

@@ -20,7 +20,7 @@ _CUDNN = "9"
 
 
 def identify(file_names: Iterable[str]) -> dict[str, list[str]]:
-    """The versions of each library among these files. Of several links to one file, the most exact counts."""
+    """Return the versions of each library among these files. Of several links to one file, the most exact counts."""
     names = list(file_names)
     found = {}
     for library, pattern in _NAMES.items():
@@ -46,7 +46,7 @@ def find() -> dict[str, list[str]]:
 
 
 def onnxruntime_cuda() -> str | None:
-    """The major version of CUDA that the installed onnxruntime-gpu was built for."""
+    """Return the major version of CUDA that the installed onnxruntime-gpu was built for."""
     if not installed("onnxruntime-gpu"):
         return None
     stated = " ".join(metadata.requires("onnxruntime-gpu") or ())

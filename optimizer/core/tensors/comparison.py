@@ -31,7 +31,7 @@ def _relative_error(wanted: Array, got: Array) -> float:
 
 
 def distance(reference: Feed, outputs: Feed) -> float:
-    """The largest relative error of any output. It is infinite where a shape differs or a value is not finite."""
+    """Return the largest relative error of any output, or infinity where a shape differs or a value is not finite."""
     if any(name not in outputs or outputs[name].shape != wanted.shape for name, wanted in reference.items()):
         return math.inf
     return max((_relative_error(wanted, outputs[name]) for name, wanted in reference.items()), default=0.0)

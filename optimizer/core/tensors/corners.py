@@ -28,7 +28,7 @@ def _sample_size(feed: Feed) -> float:
 
 
 def _with_valid_masks(feed: Feed) -> Feed:
-    """Cutting a text that is padded on the left can leave nothing but padding, which no model is made for."""
+    """Return `feed` with no row of a mask all zeros, as cutting a text that is padded on the left can leave."""
     masks = {name: array for name, array in feed.items() if "mask" in name.lower() and array.ndim == 2}
     return feed | {n: np.where(a.any(axis=1, keepdims=True), a, np.ones_like(a)) for n, a in masks.items()}
 
@@ -47,16 +47,13 @@ class CornerSamples:
         kept["max"] = max(kept.get("max", feed), feed, key=_sample_size)
 
     def _real(self, corner: str, made: Feed, profiles: Sequence[Profile]) -> Iterator[Feed]:
-        """The real batch nearest to a corner: with as many samples as the corner, and then as it is."""
-        real, wanted = self._kept[corner], batch_size(made)
-        size = batch_size(real)
-        resized = {name: feeds.stretch(a, [wanted]) if a.shape[:1] == (size,) else a for name, a in real.items()}
-        for feed in (resized, real):
+        """Yield the real batch nearest to a corner: with as many samples as the corner, and then as it is."""
+        for feed in (feeds.resized(self._kept[corner], batch_size(made)), self._kept[corner]):
             if any(contains(profile, feed) for profile in profiles):
                 yield feed
 
     def run(self, compute: Callable[[Feed], Feed], profiles: Sequence[Profile]) -> Iterator[CornerRun]:
-        """`compute` raises InputError for inputs that the model refuses.
+        """Yield each corner's inputs and outputs. `compute` raises InputError for inputs that the model refuses.
 
         A corner stretches each input by itself. That fails where inputs depend on each other, as a mask does on the
         cache that it covers, and then a real batch stands in.

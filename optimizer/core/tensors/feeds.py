@@ -18,7 +18,7 @@ _SETTINGS = 8
 
 
 def stretch(array: Array, shape: Sequence[int]) -> Array:
-    """`array` cut or repeated to `shape`, which keeps token ids valid and values realistic."""
+    """Return `array` cut or repeated to `shape`, which keeps token ids valid and values realistic."""
     for axis, size in enumerate(shape):
         if not array.shape[axis]:
             array = np.zeros((*array.shape[:axis], size, *array.shape[axis + 1 :]), array.dtype)
@@ -28,7 +28,7 @@ def stretch(array: Array, shape: Sequence[int]) -> Array:
 
 
 def resized(feed: Feed, batch: int) -> Feed:
-    """With its samples cut or repeated to so many."""
+    """Return `feed` with its samples cut or repeated to so many."""
     size = batch_size(feed)
     return {name: stretch(array, [batch]) if array.shape[:1] == (size,) else array for name, array in feed.items()}
 
@@ -46,7 +46,7 @@ def at_corner(feed: Feed, profile: Profile, corner: str) -> Feed:
 
 
 def corners(feed: Feed, profiles: Sequence[Profile]) -> Iterator[tuple[str, Feed]]:
-    """A label and inputs for each distinct corner of each profile."""
+    """Yield a label and inputs for each distinct corner of each profile."""
     for number, profile in enumerate(profiles):
         if not profile:
             continue
@@ -56,7 +56,7 @@ def corners(feed: Feed, profiles: Sequence[Profile]) -> Iterator[tuple[str, Feed
 
 
 def typical(feed: Feed, inputs: Signature, profiles: Sequence[Profile], batch: int | None = None) -> Feed:
-    """`feed` at the shape to time: the first profile's `opt`, or with `batch`, that of a profile that takes it."""
+    """Return `feed` at the shape to time: the first profile's `opt`, or that of one that takes `batch`."""
     for profile in profiles or [{}]:
         result = at_corner(feed, profile, "opt") if profile else next(rebatch(feed, inputs))[0]
         if batch is not None:
@@ -67,7 +67,7 @@ def typical(feed: Feed, inputs: Signature, profiles: Sequence[Profile], batch: i
 
 
 def seeded(inputs: Signature, shapes: Mapping[str, Sequence[int]], random: np.random.Generator) -> Feed:
-    """Random inputs that most models accept: normal floats, ones for masks and settings, and integers of 0 or 1."""
+    """Return inputs that most models accept: normal floats, ones for masks and settings, and integers of 0 or 1."""
     feed = {}
     for tensor in inputs:
         shape, dtype = tuple(shapes[tensor.name]), np.dtype(tensor.dtype)
@@ -84,7 +84,7 @@ def seeded(inputs: Signature, shapes: Mapping[str, Sequence[int]], random: np.ra
 
 
 def filled(inputs: Signature, batch: int, size: int) -> dict[str, list[int]]:
-    """A shape for each input, with `batch` on a dynamic batch axis and `size` on every other dynamic one."""
+    """Return a shape for each input, with `batch` on a dynamic batch axis and `size` on every other dynamic one."""
     return {
         t.name: [
             d if isinstance(d, int) else batch if axis == batch_axis(t, inputs) else size
@@ -95,7 +95,7 @@ def filled(inputs: Signature, batch: int, size: int) -> dict[str, list[int]]:
 
 
 def trial_feeds(inputs: Signature) -> Iterator[Feed]:
-    """Seeded inputs at one plausible shape after another, for a model that says nothing of its dynamic axes."""
+    """Yield seeded inputs at one plausible shape after another, for a model that says nothing of its axes."""
     candidates = {repr(shapes := filled(inputs, batch, size)): shapes for size in _TRIAL_SIZES for batch in (2, 1)}
     for shapes in candidates.values():
         yield seeded(inputs, shapes, np.random.default_rng(0))

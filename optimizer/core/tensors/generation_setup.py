@@ -17,7 +17,7 @@ _USUAL_LENGTH, _TIMED_PROMPT = 1024, 64
 
 
 def read_generation_config(config: Mapping[str, Any], inputs: Signature) -> GenerationConfig:
-    """`config` is Transformers' `config.json`, with its `generation_config.json` laid over it."""
+    """Return the settings in Transformers' `config.json`, with its `generation_config.json` laid over it."""
     stop = np.ravel([] if config.get("eos_token_id") is None else config["eos_token_id"]).tolist()
     pad, has_encoder = config.get("pad_token_id"), any(tensor.name == DECODER_IDS for tensor in inputs)
     return GenerationConfig(
@@ -32,7 +32,7 @@ def read_generation_config(config: Mapping[str, Any], inputs: Signature) -> Gene
 
 
 def _forced(config: Mapping[str, Any]) -> list[list[int]]:
-    """A speech model first names the language that it hears, its task, and that it writes no timestamps."""
+    """Return the choices for the first tokens: a speech model's language, its task, and no timestamps."""
     languages, tasks = config.get("lang_to_id") or {}, config.get("task_to_id") or {}
     choices = [sorted(languages.values()), [tasks.get("transcribe")]] if config.get("is_multilingual") else []
     choices += [[config.get("no_timestamps_token_id")], [config.get("forced_bos_token_id")]]

@@ -22,7 +22,7 @@ def _sizes(value: Any) -> Any:
 
 
 def named_sizes(value: Any) -> Any:
-    """trtexec's `x:1x3x224x224,y:1x8` as a mapping."""
+    """Return trtexec's `x:1x3x224x224,y:1x8` as a mapping."""
     if not isinstance(value, str):
         return value
     pairs = [part.strip().rpartition(":") for part in value.split(",")]
@@ -98,7 +98,7 @@ def resolve(written: Mapping[str, Span], inputs: Signature, where: str) -> Profi
 
 
 def measure(feed: Feed, inputs: Signature) -> dict[str, list[int]]:
-    """What a profile bounds, for each input: its shape, or its values if it may be a shape tensor."""
+    """Return what a profile bounds, for each input: its shape, or its values if it may be a shape tensor."""
     return {
         t.name: feed[t.name].reshape(-1).tolist() if may_be_shape_tensor(t) else list(feed[t.name].shape)
         for t in inputs
@@ -106,7 +106,7 @@ def measure(feed: Feed, inputs: Signature) -> dict[str, list[int]]:
 
 
 def infer(seen: Iterable[Mapping[str, Sequence[int]]], inputs: Signature, opt_batch: int | None = None) -> Profile:
-    """The span of the measured batches, with a batch of one as `min`.
+    """Return the span of the measured batches, with a batch of one as `min`.
 
     `opt` is the commonest shapes of one batch, since sizes that depend on each other fit only as they were seen.
     """

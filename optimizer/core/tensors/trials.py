@@ -14,7 +14,7 @@ from optimizer.runtime.tensors import Feed, Signature
 
 
 def find(model: Path, inputs: Signature, shapes: Mapping[str, Sequence[int]] | None = None) -> tuple[Feed, Feed] | None:
-    """None if ONNX Runtime cannot load the model, as with plugins, or if it takes none of the inputs tried."""
+    """Return inputs and outputs. None if ONNX Runtime cannot load the model, or if it takes no inputs tried."""
     known = [feeds.seeded(inputs, shapes, np.random.default_rng(0))] if shapes else []
     try:
         session = Session(model)
@@ -37,7 +37,7 @@ def _peak(outputs: Feed) -> float:
 
 
 def _with_detections(session: Session, feed: Feed, outputs: Feed) -> tuple[Feed, Feed]:
-    """A detector finds nothing in noise, and outputs of nothing prove nothing. It often finds bands of marks."""
+    """Return a trial whose outputs are not all but zero. A detector finds nothing in noise, but often finds bands."""
     if _peak(outputs) >= 0.01:
         return feed, outputs
     for coarseness in (2, 3, 4, 6):

@@ -137,7 +137,7 @@ class Engine(Settings):
 
     @classmethod
     def at(cls, folder: Path, description: Mapping[str, Any]) -> Self:
-        """Raises a ValueError if the description, which is JSON, is damaged."""
+        """Return the engine that this JSON describes. Raises a ValueError if that is damaged."""
         engine = cls.from_json(description, folder=folder, stored=description)
         return replace(engine, inputs=with_hints(engine.inputs, engine.accepted, engine.folded))
 

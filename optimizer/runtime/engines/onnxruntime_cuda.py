@@ -87,7 +87,7 @@ class CudaRunner(Runner):
         self._staged = {tensor.name: streams.Buffer() for tensor in self._session.get_inputs()}
 
     def _start_for_shapes(self, shapes: Mapping[str, list[int]]) -> Any:
-        """With its dynamic axes fixed, the shape arithmetic that would run on the CPU, and bar capture, folds away."""
+        """Return a session with its axes fixed, so that the shape arithmetic that would bar capture folds away."""
         options = session_options(1)
         # With fixed shapes this would turn each MatMul into a Gemm, which first copies its bias over the whole result.
         options.add_session_config_entry("optimization.disable_specified_optimizers", "MatMulAddFusion")

@@ -25,7 +25,7 @@ from optimizer.runtime.tensors import Array
 _PIECE, _PARALLEL_FROM, _THREADS = 2**20, 2**23, 4
 
 
-def _checked(returned: tuple[Any, ...]) -> Any:
+def _check(returned: tuple[Any, ...]) -> Any:
     status, *results = returned
     if status:
         raise SetupError(f"the NVIDIA driver refused a call: {driver.cuGetErrorString(status)[1].decode()}.")
@@ -33,7 +33,7 @@ def _checked(returned: tuple[Any, ...]) -> Any:
 
 
 def memory_in_use() -> int:
-    free, total = _checked(driver.cuMemGetInfo())
+    free, total = _check(driver.cuMemGetInfo())
     return int(total - free)
 
 
@@ -41,7 +41,7 @@ def to_host(array: DeviceArray) -> Array:
     copy = np.empty(array.shape, array.dtype)
     if copy.nbytes:
         with cuda.using(array.device):
-            _checked(driver.cuMemcpyDtoH(copy.ctypes.data, array.address, copy.nbytes))
+            _check(driver.cuMemcpyDtoH(copy.ctypes.data, array.address, copy.nbytes))
     return copy
 
 
@@ -61,25 +61,25 @@ class Buffer:
         if size > self._size or not self.address:
             size = max(size, self._size * 3 // 2, 1)
             self._free_device()
-            self.address, self._size = int(_checked(driver.cuMemAlloc(size))), size
+            self.address, self._size = int(_check(driver.cuMemAlloc(size))), size
         return self.address
 
     def staging(self, size: int) -> Array:
         if size > len(self._pinned):
             room = max(size, len(self._pinned) * 3 // 2)
             self._free_pinned()
-            memory = (ctypes.c_uint8 * room).from_address(_checked(driver.cuMemHostAlloc(room, 0)))
+            memory = (ctypes.c_uint8 * room).from_address(_check(driver.cuMemHostAlloc(room, 0)))
             self._pinned = np.ctypeslib.as_array(memory)
         return self._pinned[:size]
 
     def _free_device(self) -> None:
         if self.address:
-            _checked(driver.cuMemFree(self.address))
+            _check(driver.cuMemFree(self.address))
         self.address, self._size = 0, 0
 
     def _free_pinned(self) -> None:
         if len(self._pinned):
-            _checked(driver.cuMemFreeHost(self._pinned.ctypes.data))
+            _check(driver.cuMemFreeHost(self._pinned.ctypes.data))
         self._pinned = np.empty(0, np.uint8)
 
     def free(self) -> None:
@@ -95,10 +95,10 @@ class Graph:
     stream: Any
 
     def launch(self) -> None:
-        _checked(driver.cuGraphLaunch(self.handle, self.stream))
+        _check(driver.cuGraphLaunch(self.handle, self.stream))
 
     def free(self) -> None:
-        _checked(driver.cuGraphExecDestroy(self.handle))
+        _check(driver.cuGraphExecDestroy(self.handle))
 
 
 class _ResultPool:
@@ -120,7 +120,7 @@ class _ResultPool:
 
     def new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
         size = 1 << (int(np.prod(shape)) * dtype.itemsize).bit_length()
-        address = self._idle[size].pop() if self._idle[size] else int(_checked(driver.cuMemAlloc(size)))
+        address = self._idle[size].pop() if self._idle[size] else int(_check(driver.cuMemAlloc(size)))
         array = DeviceArray(address, shape, dtype, self._device, to_host)
         weakref.finalize(array, self._take_back, size, address)
         return array
@@ -129,22 +129,22 @@ class _ResultPool:
 class Stream:
     def __init__(self, device: int) -> None:
         cuda.use(device)
-        self._handle = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self._produced = _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._handle = _check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._produced = _check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self._results = _ResultPool(device)
         self.address = int(self._handle)
 
     def await_producers(self) -> None:
         """Order what follows after the work that makes the `DeviceArray`s taken so far."""
-        _checked(driver.cuEventRecord(self._produced, LEGACY_STREAM))
-        _checked(driver.cuStreamWaitEvent(self._handle, self._produced, 0))
+        _check(driver.cuEventRecord(self._produced, LEGACY_STREAM))
+        _check(driver.cuStreamWaitEvent(self._handle, self._produced, 0))
 
     def upload(self, array: Array | DeviceArray, buffer: Buffer) -> int:
-        """`array` must be contiguous. `wait` must come before the next upload to `buffer`."""
+        """Copy a contiguous array to `buffer`, and return its address. `wait` must precede its next upload."""
         address, size = buffer.reserve(array.nbytes), array.nbytes
         if isinstance(array, DeviceArray):
             self.await_producers()
-            _checked(driver.cuMemcpyDtoDAsync(address, array.address, size, self._handle))
+            _check(driver.cuMemcpyDtoDAsync(address, array.address, size, self._handle))
             return address
         source, pinned = array.reshape(-1).view(np.uint8), buffer.staging(size)
 
@@ -154,20 +154,20 @@ class Stream:
 
         origin, each = pinned.ctypes.data, _copiers().map if size >= _PARALLEL_FROM else map
         for start in each(stage, range(0, size, _PIECE)):
-            _checked(driver.cuMemcpyHtoDAsync(address + start, origin + start, min(_PIECE, size - start), self._handle))
+            _check(driver.cuMemcpyHtoDAsync(address + start, origin + start, min(_PIECE, size - start), self._handle))
         return address
 
     def download(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Return a view of the buffer's staging, which holds the values after `wait` and until its next use."""
         pinned = buffer.staging(int(np.prod(shape)) * dtype.itemsize)
         if len(pinned):
-            _checked(driver.cuMemcpyDtoHAsync(pinned.ctypes.data, buffer.address, len(pinned), self._handle))
+            _check(driver.cuMemcpyDtoHAsync(pinned.ctypes.data, buffer.address, len(pinned), self._handle))
         return pinned.view(dtype).reshape(shape)
 
     def duplicate(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
         """Return an array of the caller's own, which holds the values after `wait`."""
         array = self._results.new(shape, dtype)
-        _checked(driver.cuMemcpyDtoDAsync(array.address, buffer.address, array.nbytes, self._handle))
+        _check(driver.cuMemcpyDtoDAsync(array.address, buffer.address, array.nbytes, self._handle))
         return array
 
     def to_device(self, array: Array) -> DeviceArray:
@@ -179,30 +179,30 @@ class Stream:
         return copy
 
     def wait(self) -> None:
-        _checked(driver.cuStreamSynchronize(self._handle))
+        _check(driver.cuStreamSynchronize(self._handle))
 
     def capture(self, enqueue: Callable[[], object]) -> Graph:
         """Record what `enqueue` launches, without running it."""
-        _checked(
+        _check(
             driver.cuStreamBeginCapture(self._handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         )
         try:
             enqueue()
         finally:
-            recorded = _checked(driver.cuStreamEndCapture(self._handle))
+            recorded = _check(driver.cuStreamEndCapture(self._handle))
         try:
-            return Graph(_checked(driver.cuGraphInstantiate(recorded, 0)), self._handle)
+            return Graph(_check(driver.cuGraphInstantiate(recorded, 0)), self._handle)
         finally:
-            _checked(driver.cuGraphDestroy(recorded))
+            _check(driver.cuGraphDestroy(recorded))
 
     def time(self, enqueue: Callable[[], object], count: int) -> list[float]:
         """Return the seconds that each of `count` calls takes on the device, queued back to back."""
-        events = [_checked(driver.cuEventCreate(0)) for _ in range(count + 1)]
+        events = [_check(driver.cuEventCreate(0)) for _ in range(count + 1)]
         for event in events:
             enqueue()
-            _checked(driver.cuEventRecord(event, self._handle))
+            _check(driver.cuEventRecord(event, self._handle))
         self.wait()
-        seconds = [_checked(driver.cuEventElapsedTime(start, end)) / 1000 for start, end in pairwise(events)]
+        seconds = [_check(driver.cuEventElapsedTime(start, end)) / 1000 for start, end in pairwise(events)]
         for event in events:
-            _checked(driver.cuEventDestroy(event))
+            _check(driver.cuEventDestroy(event))
         return seconds

@@ -82,7 +82,7 @@ def inspector_json(plan: Any, found: TensorRtLibrary) -> str:
 
 
 def _allocator(trt: Any, buffers: dict[str, streams.Buffer], shapes: dict[str, tuple[int, ...]]) -> Any:
-    """For outputs whose size depends on the data. TensorRT 8.6 calls the first method, and later ones the second."""
+    """Return an allocator of outputs sized by the data. TensorRT 8.6 calls its first method, and 10 its second."""
 
     class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
         def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:

@@ -104,12 +104,12 @@ class Metric:
 
 
 def f1_drop_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
-    """The default for an F1 against labels. One change is let pass, since any rounding can tip a near tie."""
+    """Return the default for an F1 against labels. One change passes, since any rounding can tip a near tie."""
     total = stats.columns[1].sum()
     return {"max_drop": min(max(allowed.drop, 2 / total), 1)} if total else None
 
 
 def f1_agreement_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
-    """The same against the reference."""
+    """Return the default for an F1 against the reference, which one change passes too."""
     total = stats.columns[1].sum()
     return {"min": min(allowed.agreement, 1 - 2 / total)} if total else None

@@ -25,7 +25,7 @@ class BoxMatching(Settings):
     score: Share | None = None
     """The threshold that the detector is deployed with. The default is the task's, or else 0.5."""
     iou: Annotated[Share, Range(gt=0)] = 0.5
-    """The overlap at which two boxes of one class match."""
+    """The overlap at which two boxes of one class Matches."""
 
 
 def both_sides(task: object, found: Boxes, reference: Boxes) -> Feed:
@@ -34,7 +34,7 @@ def both_sides(task: object, found: Boxes, reference: Boxes) -> Feed:
 
 
 def _find_hits(task: object, found: Boxes, truth: Array) -> Feed:
-    """`truth` has rows of x, y, width, height, class and crowd."""
+    """Return which boxes find a true one. `truth` has rows of x, y, width, height, class and crowd."""
     ranked = found.best_first()
     hits, ignored = _against_truth(ranked, truth)
     own = {"scores": ranked.scores.round(6), "classes": ranked.classes, "hits": hits, "ignored": ignored}
@@ -128,8 +128,8 @@ class Matches:
     overlap: Array
 
 
-def match(images: Sequence[Feed], score: float, iou: float = 0.5) -> Matches:
-    """`images` are what `both_sides` returned."""
+def match_boxes(images: Sequence[Feed], score: float, iou: float = 0.5) -> Matches:
+    """Return the matches in each of `images`, which are what `both_sides` returned."""
     rows = []
     for each in images:
         before, after = Boxes.of(each.get("reference", each["boxes"])), Boxes.of(each["boxes"])
@@ -145,7 +145,7 @@ def match(images: Sequence[Feed], score: float, iou: float = 0.5) -> Matches:
 def _matched(terms: Callable[[Matches], tuple[Array, Array]], otherwise: float, stats: SampleStats) -> Measure | None:
     """Return one sum of the matches over another, or `otherwise` where the second is zero."""
     score = stats.task.threshold if stats.options.score is None else stats.options.score
-    found = match(stats.values, score, stats.options.iou)
+    found = match_boxes(stats.values, score, stats.options.iou)
     if not (found.wanted.any() or found.given.any()):
         return None
     part, whole = terms(found)
@@ -158,7 +158,7 @@ def box_count(stats: SampleStats) -> int:
 
 
 def _map_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds:
-    """Among few boxes, one that changes says little."""
+    """Return a limit that lets one box change."""
     return {"max_drop": max(allowed.drop, 1 / max(sum(len(each["true_classes"]) for each in stats.values), 10))}
 
 
@@ -167,13 +167,9 @@ def _kept_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds:
 
 
 def _implied_by_agreement(limit: Thresholds) -> dict[str, Thresholds]:
-    """Lost boxes hide in a share of both sides'."""
-    drift = (
-        {"score_drift": {"max": _MAX_DRIFT, "score": limit["score"], "iou": limit["iou"]}}
-        if limit["min"] is not None
-        else {}
-    )
-    return {"box_recall": limit, "box_precision": limit, **drift}
+    """Return limits on each side's boxes, since lost ones hide in a share of both sides'."""
+    drift = {"max": _MAX_DRIFT, "score": limit["score"], "iou": limit["iou"]}
+    return {"box_recall": limit, "box_precision": limit} | ({} if limit["min"] is None else {"score_drift": drift})
 
 
 _matching = partial(

@@ -47,12 +47,12 @@ def _rate(column: int, stats: SampleStats) -> Measure | None:
 
 
 def _drop_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds:
-    """One word that changes is let pass, since any rounding can tip a near tie."""
+    """Return a limit that lets one word change, since any rounding can tip a near tie."""
     return {"max_drop": max(allowed.drop, 1 / word_count(stats))}
 
 
 def _change_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds:
-    """Without labels, nothing shows that a change is harmless."""
+    """Return a limit that is stricter without labels, where nothing shows that a change is harmless."""
     share = 1 - (allowed.agreement if stats.labelled else allowed.decisions)
     return {"max": round(max(share, 5 / stats.columns[1].sum()), 9)}
 

@@ -48,7 +48,7 @@ class Mean(Measure):
 
     @property
     def binary(self) -> bool:
-        return self._decisions and bool(np.isin(self._values, (0, 1)).all())
+        return self._decisions and bool(np.isin(self._values[self.rows], (0, 1)).all())
 
 
 class NanMean(Mean):
@@ -57,10 +57,6 @@ class NanMean(Mean):
     @property
     def rows(self) -> Array:
         return np.flatnonzero(~np.isnan(self._values))
-
-    @property
-    def binary(self) -> bool:
-        return self._decisions and bool(np.isin(self._values[self.rows], (0, 1)).all())
 
 
 class Ratio(Measure):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from optimizer.runtime.generation import GENERATED, TOKEN_LOGPROBS, TOP_LOGPROBS, TOP_TOKENS
 from optimizer.runtime.lazy import np
@@ -69,48 +70,41 @@ def _per_token(key: str, stats: SampleStats, kind: type[Ratio] = Ratio) -> Measu
 
 
 def _agreement_limit(key: str, stats: SampleStats, allowed: Tolerance) -> Thresholds:
-    """The share of tokens that a divergence changes grows as its root. A few that change say little."""
+    """Return a limit on changed tokens, which grow as the root of the divergence, with room for chance."""
     changed, count = 0.8 * allowed.kl**0.5, sum(int(each[key][1]) for each in stats.values)
     return {"min": round(max(1 - changed - 2 * (changed / count) ** 0.5, 0), 4)}
 
 
-_NEEDS = "texts of several tokens, or a `target` in an encoder's data"
+def _metric(name: str, description: str, key: str, kind: type[Ratio] = Ratio, **more: Any) -> Metric:
+    """Return the metric that is a mean over tokens of `compare_tokens`' `key`. By default it is an agreement."""
+    more.setdefault("default", partial(_agreement_limit, key))
+    needs = "texts of several tokens, or a `target` in an encoder's data"
+    return Metric(name, description, compare_tokens, partial(_per_token, key, kind=kind), needs=needs, **more)
+
+
 NEXT_TOKEN_METRICS = (
-    Metric(
+    _metric(
         "perplexity",
         "Of the data's text, or of its targets.",
-        compare_tokens,
-        partial(_per_token, "loss", kind=_Exponential),
-        lambda stats, allowed: {"max_drop": allowed.perplexity},
+        "loss",
+        _Exponential,
+        default=lambda stats, allowed: {"max_drop": allowed.perplexity},
         lower_is_better=True,
         drop="percent",
-        needs=_NEEDS,
     ),
-    Metric(
+    _metric(
         "token_kl",
         "The mean KL divergence of the next token from the reference's.",
-        compare_tokens,
-        partial(_per_token, "kl"),
-        lambda stats, allowed: {"max": allowed.kl},
+        "kl",
+        default=lambda stats, allowed: {"max": allowed.kl},
         lower_is_better=True,
         drop=None,
-        needs=_NEEDS,
         skip_tensor_gates=lambda stats: (TOKEN_LOGPROBS, TOP_TOKENS, TOP_LOGPROBS, GENERATED),
     ),
-    Metric(
-        "token_agreement",
-        "The share of next tokens that are the reference's.",
-        compare_tokens,
-        partial(_per_token, "same"),
-        partial(_agreement_limit, "same"),
-        needs=_NEEDS,
-    ),
-    Metric(
+    _metric("token_agreement", "The share of next tokens that are the reference's.", "same"),
+    _metric(
         "continuation_agreement",
         "The same while it generates, up to where each text parts from the reference's.",
-        compare_tokens,
-        partial(_per_token, "continued"),
-        partial(_agreement_limit, "continued"),
-        needs=_NEEDS,
+        "continued",
     ),
 )

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from optimizer.runtime import generation
 from optimizer.runtime.errors import InputError
@@ -24,8 +24,8 @@ def audio_input(inputs: Signature) -> Tensor | None:
 
 
 class AudioPreprocessor(Preprocessor):
-    kind: ClassVar[str] = "audio"
-    packages: ClassVar[tuple[str, ...]] = ("soundfile", "soxr")
+    kind = "audio"
+    packages = ("soundfile", "soxr")
 
     sampling_rate: Count = 16000
     """The rate that the model takes. Files are resampled to it, and their channels averaged."""
@@ -93,7 +93,7 @@ class AudioPreprocessor(Preprocessor):
         return padded.reshape(*[1] * (len(shape) - 2), length), real
 
     def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
-        """Each item is a file's path, an array of samples at the model's rate, or an array and its rate."""
+        """Yield batches. An item is a file's path, an array of samples at the model's rate, or one and its rate."""
         if (tensor := audio_input(inputs)) is None:
             listed = ", ".join(map(str, inputs))
             raise InputError(f"audio feeds one float input, and the model has {listed}. Use `npz` or `loader`.")

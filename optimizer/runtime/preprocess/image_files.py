@@ -29,7 +29,7 @@ def _name(item: Any) -> str:
 
 
 def _from_array(array: Array) -> Image:
-    """`array` has a height, a width and RGB, with the channels last or first, or grey with none."""
+    """Return an image of an array that is grey, or RGB with the channels last or first."""
     from PIL import Image
 
     pixels = array
@@ -50,7 +50,7 @@ def _from_array(array: Array) -> Image:
 
 @contextmanager
 def open_image(item: Any) -> Iterator[Image]:
-    """`item` is a path, an open file, a PIL image or an array of pixels."""
+    """Open a path, an open file, a PIL image or an array of pixels."""
     from PIL import Image
 
     stored = is_path(item) or hasattr(item, "read")

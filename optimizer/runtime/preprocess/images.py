@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.errors import InputError
@@ -60,7 +60,7 @@ def image_input(inputs: Signature) -> Tensor | None:
 
 
 def _full_mask(tensor: Tensor, images: Sequence[_PreparedImage]) -> Array:
-    """Images of different sizes share no batch, so none is padded."""
+    """Return a mask of ones. Images of different sizes share no batch, so none is padded."""
     stated = (tensor.shape or ("?",) * 3)[1:]
     sides = (
         own if isinstance(own, int) else side
@@ -70,8 +70,8 @@ def _full_mask(tensor: Tensor, images: Sequence[_PreparedImage]) -> Array:
 
 
 class ImagePreprocessor(Preprocessor):
-    kind: ClassVar[str] = "images"
-    packages: ClassVar[tuple[str, ...]] = ("pillow",)
+    kind = "images"
+    packages = ("pillow",)
 
     resize: Size | None = None
     """The short side, or `[height, width]`. The default is the model's own, or else a fixed input's size."""
@@ -144,7 +144,7 @@ class ImagePreprocessor(Preprocessor):
         return max(round(height * zoom / step), 1) * step, max(round(width * zoom / step), 1) * step
 
     def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
-        """Each item is an image's path, a PIL image, or an array of its pixels in RGB."""
+        """Yield batches. An item is an image's path, a PIL image, or an array of its pixels in RGB."""
         if (tensor := image_input(inputs)) is None:
             listed = ", ".join(map(str, inputs))
             raise InputError(f"images feed one input of four axes, and the model has {listed}. Use `npz` or `loader`.")

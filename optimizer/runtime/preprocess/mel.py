@@ -16,7 +16,7 @@ _RANGE = 8
 
 @cache
 def _filters(bins: int, window: int, rate: int) -> Array:
-    """Triangles of equal area."""
+    """Return the mel filter bank, of triangles of equal area."""
     mels = np.linspace(0, _KNEE_MEL + np.log(rate / 2 / _KNEE_HERTZ) / _LOG_STEP, bins + 2)
     edges = _KNEE_HERTZ * np.where(mels < _KNEE_MEL, mels / _KNEE_MEL, np.exp(_LOG_STEP * (mels - _KNEE_MEL)))
     hertz = np.fft.rfftfreq(window, 1 / rate)
@@ -24,7 +24,7 @@ def _filters(bins: int, window: int, rate: int) -> Array:
 
 
 def log_mel(samples: Array, bins: int, window: int, hop: int, rate: int) -> Array:
-    """`[bins, len(samples) / hop]`."""
+    """Return the log-mel spectrogram, as `[bins, len(samples) / hop]`."""
     frames = np.lib.stride_tricks.sliding_window_view(np.pad(samples, window // 2, "reflect"), window)[::hop][:-1]
     power = np.abs(np.fft.rfft(frames * np.hanning(window + 1)[:-1].astype(np.float32))) ** 2
     logs = np.log10(np.maximum(_filters(bins, window, rate).astype(np.float32) @ power.T, 1e-10))

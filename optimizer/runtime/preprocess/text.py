@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from optimizer.runtime import generation
 from optimizer.runtime.errors import InputError
@@ -25,8 +25,8 @@ _FIELDS = {"mask": "attention_mask", "type": "type_ids", "segment": "type_ids", 
 
 
 class TextPreprocessor(Preprocessor):
-    kind: ClassVar[str] = "text"
-    packages: ClassVar[tuple[str, ...]] = ("tokenizers",)
+    kind = "text"
+    packages = ("tokenizers",)
 
     max_length: Annotated[int, Range(ge=2)] | None = None
     """Longer texts are cut to this many tokens. The default is the tokenizer's limit, up to 512."""
@@ -49,7 +49,7 @@ class TextPreprocessor(Preprocessor):
         return self._tokenizers[key]
 
     def files_to_save(self) -> Mapping[str, bytes]:
-        """The tokenizer is saved as it cuts and pads, so that other programs can use it as it is."""
+        """Return its files, with the tokenizer set up to cut and pad, for other programs to use as it is."""
         return {**self.files, TOKENIZER: self.tokenizer().to_str().encode()}
 
     def _configure(self, fixed: int | None, pairs: bool) -> Any:
@@ -69,7 +69,7 @@ class TextPreprocessor(Preprocessor):
         return tokenizer
 
     def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
-        """Each item is a text or a pair of texts."""
+        """Yield one batch. An item is a text or a pair of texts."""
         generates, inputs = bool(generation.cache_inputs(inputs)), generation.prompt_inputs(inputs)
         if odd := [tensor for tensor in inputs if not encoding_field(tensor)]:
             raise InputError(f"text gives token ids, a mask and token types, and not {odd[0]}. Use `npz` or `loader`.")

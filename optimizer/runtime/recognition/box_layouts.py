@@ -105,7 +105,7 @@ def locate(
 
 
 def _yolo_version(model: ModelInfo, sides: tuple[int, int], layout: Layout | None, labels: Sequence[str]) -> Layout:
-    """The two differ in whether candidates have an objectness, as YOLOv5's do."""
+    """Return `yolov5` if its candidates have an objectness, and `yolov8` if not."""
     if layout in ("yolov5", "yolov8"):
         return layout
     classes = len(labels or own_labels(model))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from optimizer.runtime.activations import sigmoid, softmax
 from optimizer.runtime.errors import InputError
@@ -66,9 +66,9 @@ def _class_names(model: ModelInfo, width: int) -> Sequence[str]:
 
 
 class Classification(Task):
-    name: ClassVar[str] = "classification"
-    has_classes: ClassVar[bool] = True
-    metrics: ClassVar[Sequence[Metric]] = (
+    name = "classification"
+    has_classes = True
+    metrics = (
         Metric(
             "f1",
             "With `multi_label`: F1 over all samples' labels together.",

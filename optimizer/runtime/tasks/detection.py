@@ -6,24 +6,13 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from optimizer.runtime import boxes
 from optimizer.runtime.boxes import Boxes
 from optimizer.runtime.errors import InputError, suggest
 from optimizer.runtime.lazy import np
-from optimizer.runtime.metrics import Metric, SampleStats
-from optimizer.runtime.metrics.box_matching import (
-    BOX_AGREEMENT,
-    BOX_IOU,
-    BOX_PRECISION,
-    BOX_RECALL,
-    MAP,
-    SCORE_DRIFT,
-    both_sides,
-    box_count,
-    match,
-)
+from optimizer.runtime.metrics import SampleStats, box_matching
 from optimizer.runtime.preprocess.images import INPUT_SIZES, PLACEMENTS, Placement, same_proportions
 from optimizer.runtime.recognition import Certainty, ModelInfo, box_layouts
 from optimizer.runtime.recognition.box_layouts import Layout
@@ -46,23 +35,23 @@ def _plain_name(name: str) -> str:
 
 
 def _outputs_left_unjudged(stats: SampleStats) -> Collection[str]:
-    """Final boxes change places with the least change in a score, so that their values never compare."""
+    """Return the outputs that the box gates stand in for. Final boxes swap places at any change in a score."""
     needed = 1 if stats.task.layout in ("end-to-end", "boxes", "nvinfer") else _ENOUGH_BOXES
-    return stats.task.outputs if box_count(stats) >= needed else []
+    return stats.task.outputs if box_matching.box_count(stats) >= needed else []
 
 
 class Detection(Task):
-    name: ClassVar[str] = "detection"
-    has_classes: ClassVar[bool] = True
-    metrics: ClassVar[Sequence[Metric]] = (
-        MAP,
-        BOX_AGREEMENT,
-        replace(BOX_RECALL, skip_tensor_gates=_outputs_left_unjudged),
-        BOX_PRECISION,
-        SCORE_DRIFT,
-        BOX_IOU,
+    name = "detection"
+    has_classes = True
+    metrics = (
+        box_matching.MAP,
+        box_matching.BOX_AGREEMENT,
+        replace(box_matching.BOX_RECALL, skip_tensor_gates=_outputs_left_unjudged),
+        box_matching.BOX_PRECISION,
+        box_matching.SCORE_DRIFT,
+        box_matching.BOX_IOU,
     )
-    conventions: ClassVar[Sequence[Mapping[str, Any]]] = (
+    conventions = (
         {"outputs": boxes.PLAIN, "layout": "boxes", "categories": "id"},
         {"outputs": boxes.DETR, "layout": "detr", "categories": "id", "normalized": True},
     )
@@ -238,6 +227,6 @@ class Detection(Task):
 
     def distance(self, result: Boxes, reference: Boxes) -> float:
         """Return how many boxes are lost or new, plus the mean changes in the others' scores and places."""
-        found = match([both_sides(self, result, reference)], self.threshold)
+        found = box_matching.match_boxes([box_matching.both_sides(self, result, reference)], self.threshold)
         moved = (found.drift + found.paired - found.overlap) / np.maximum(found.paired, 1)
         return round(float((found.wanted - found.recalled + found.given - found.confirmed + moved)[0]), 6)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 from optimizer.runtime.errors import InputError, suggest
 from optimizer.runtime.lazy import np
@@ -52,8 +51,8 @@ def _vector_outputs(model: ModelInfo) -> list[str]:
 
 
 class Embedding(Task):
-    name: ClassVar[str] = "embedding"
-    metrics: ClassVar[Sequence[Metric]] = (
+    name = "embedding"
+    metrics = (
         Metric(
             "neighbour_recall",
             "The share of each sample's nearest `neighbours` that are the reference's too, near ties aside. "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from optimizer.runtime.errors import InputError
 from optimizer.runtime.generation import GENERATED
@@ -16,7 +16,7 @@ from optimizer.runtime.tasks import Sample, Task
 
 
 class GenerativeTask(Task):
-    generates: ClassVar[bool] = True
+    generates = True
 
     tokenizer: Path | None = None
     """The `tokenizer.json` that turns generated tokens into text. The default is the model's own."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Self
 
 from optimizer.runtime.errors import InputError, suggest
 from optimizer.runtime.recognition import ModelInfo
@@ -13,8 +13,8 @@ from optimizer.runtime.tensors import Feed
 
 
 class NoTask(Task):
-    name: ClassVar[str] = "none"
-    has_classes: ClassVar[bool] = True
+    name = "none"
+    has_classes = True
 
     unbatched: Names = ()
     """Outputs whose first axis is not the batch, even where it is as long. The default is read from the model."""

@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from optimizer.runtime.activations import softmax
 from optimizer.runtime.errors import InputError
 from optimizer.runtime.lazy import np
-from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance, mean
+from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.preprocess.text import OFFSETS, SEQUENCES, TEXTS, WORDS
 from optimizer.runtime.recognition import Certainty, ModelInfo
 from optimizer.runtime.settings import Count, Names
@@ -23,7 +23,6 @@ Answer = dict[str, Any]
 _NO_ANSWER = {"text": "", "start": 0, "end": 0, "score": 0.0}
 # The result for tokens that came as arrays, with no text to find an answer in.
 _UNREAD = dict(_NO_ANSWER)
-_TRUE_ANSWERS = "true answers, from SQuAD's JSON or a `label` column that lists them"
 # What such models are trained with.
 _LENGTH, _STRIDE = 384, 128
 
@@ -51,7 +50,7 @@ def _agreement(task: Task, answer: Answer, reference: Answer) -> float | None:
 
 
 def _drop_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds:
-    """One answer that changes is let pass, since any rounding can tip a near tie."""
+    """Return a limit that lets one answer change, since any rounding can tip a near tie."""
     return {"max_drop": max(allowed.drop, 1 / len(stats.values))}
 
 
@@ -64,33 +63,24 @@ def _span_outputs(model: ModelInfo) -> tuple[str, ...]:
     return tuple(names[0] for names in found if len(names) == 1 and len(model.shape(names[0])) == 2)
 
 
+_against_answers = partial(
+    Metric,
+    default=_drop_limit,
+    against="annotations",
+    needs="true answers, from SQuAD's JSON or a `label` column that lists them",
+)
+
+
 class QuestionAnswering(Task):
-    name: ClassVar[str] = "question-answering"
-    metrics: ClassVar[Sequence[Metric]] = (
-        Metric(
-            "answer_f1",
-            "SQuAD's F1 of words, with the closest true answer.",
-            _best_f1,
-            mean,
-            _drop_limit,
-            against="annotations",
-            needs=_TRUE_ANSWERS,
-        ),
-        Metric(
-            "exact_match",
-            "The share of answers that equal a true one.",
-            _is_exact,
-            mean,
-            _drop_limit,
-            against="annotations",
-            needs=_TRUE_ANSWERS,
-        ),
+    name = "question-answering"
+    metrics = (
+        _against_answers("answer_f1", "SQuAD's F1 of words, with the closest true answer.", _best_f1),
+        _against_answers("exact_match", "The share of answers that equal a true one.", _is_exact),
         Metric(
             "answer_agreement",
             "F1 of words, with the reference's answer.",
             _agreement,
-            mean,
-            _agreement_limit,
+            default=_agreement_limit,
             needs="a `text` data set",
         ),
     )

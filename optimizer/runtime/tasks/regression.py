@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from optimizer.runtime.lazy import np
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
@@ -25,7 +24,7 @@ def _value_and_label(task: Regression, result: Array, label: Array) -> tuple[Arr
 
 
 def _nmse(stats: SampleStats) -> Measure | None:
-    """Each quantity is in units of its labels' spread."""
+    """Return the squared error, with each quantity in units of its labels' spread."""
     values, labels = np.array(stats.values, float).swapaxes(0, 1)
     varied = np.ptp(labels, axis=0) > 0
     return (
@@ -43,9 +42,9 @@ def _nmse_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
 
 
 class Regression(Task):
-    name: ClassVar[str] = "regression"
+    name = "regression"
     # Against the reference, the tensor gate `scaled_error` is the error over the spread already.
-    metrics: ClassVar[Sequence[Metric]] = (
+    metrics = (
         Metric(
             "nmse",
             "The mean squared error over the labels' variance: 1 - R².",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from optimizer.runtime.activations import sigmoid
 from optimizer.runtime.errors import InputError
@@ -58,7 +58,7 @@ def _reciprocal_rank(labels: Array, top_k: int) -> float:
 
 
 def _by_query(score: Callable[[Array, int], float], stats: SampleStats) -> Measure | None:
-    """Of equal scores the worse passage comes first, so that the order of the file earns nothing."""
+    """Return each query's score. In a tie the worse passage comes first, so the file's order earns nothing."""
     values = np.array(
         [score(labels[np.lexsort((labels, -scores))], stats.task.top_k) for scores, labels in _queries(stats)]
     )
@@ -66,7 +66,7 @@ def _by_query(score: Callable[[Array, int], float], stats: SampleStats) -> Measu
 
 
 def _order_agreement(stats: SampleStats) -> Measure | None:
-    """A query whose passages all tie is left out."""
+    """Return each query's share of pairs that keep their order. One whose passages all tie is left out."""
     tie, shares = _TIE * stats.columns[2].std(), []
     for scores, reference in _queries(stats):
         ahead = reference[:, None] - reference > tie
@@ -75,7 +75,7 @@ def _order_agreement(stats: SampleStats) -> Measure | None:
 
 
 def _drop_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
-    """Two passages that trade first place in one query are let pass."""
+    """Return a limit that lets two passages trade first place in one query."""
     answered = _by_query(_reciprocal_rank, stats)
     return {"max_drop": max(allowed.drop, 0.5 / len(answered.rows))} if answered else None
 
@@ -86,8 +86,8 @@ def _order_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
 
 
 class Reranking(Task):
-    name: ClassVar[str] = "reranking"
-    metrics: ClassVar[Sequence[Metric]] = (
+    name = "reranking"
+    metrics = (
         Metric(
             "ndcg",
             "Each query's NDCG at `top_k`, with labels as gains.",

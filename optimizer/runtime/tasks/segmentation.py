@@ -7,7 +7,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from optimizer.runtime.activations import sigmoid
 from optimizer.runtime.errors import InputError
@@ -63,7 +63,7 @@ def _against_mask(task: Segmentation, classes: Array, mask: Array) -> Array:
 
 
 def _mean_iou(stats: SampleStats, least_share: float = 0) -> Measure | None:
-    """Classes with less than `least_share` of the pixels are left out. One mask is judged by its foreground."""
+    """Return the mean IoU of the classes with `least_share` of the pixels or more, or of one mask's foreground."""
     overlaps = [np.reshape(each, (-1, 3)).astype(int) for each in stats.values]
     areas = np.zeros((len(overlaps), max(each[:, 0].max(initial=1) for each in overlaps) + 1, 2))
     for own, each in zip(areas, overlaps, strict=True):
@@ -93,9 +93,9 @@ def _map_outputs(model: ModelInfo) -> list[str]:
 
 
 class Segmentation(Task):
-    name: ClassVar[str] = "segmentation"
-    has_classes: ClassVar[bool] = True
-    metrics: ClassVar[Sequence[Metric]] = (
+    name = "segmentation"
+    has_classes = True
+    metrics = (
         Metric(
             "mean_iou",
             "The classes' mean IoU with the true masks.",

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Self
 
 from optimizer.runtime.errors import InputError
 from optimizer.runtime.files import read_text
-from optimizer.runtime.metrics import Metric, SampleStats
+from optimizer.runtime.metrics import SampleStats
 from optimizer.runtime.metrics.error_rates import CER, TRANSCRIPT_ERROR, WER, count_edits, word_count
 from optimizer.runtime.metrics.next_token import NEXT_TOKEN_METRICS, Generated
 from optimizer.runtime.recognition import Certainty, ModelInfo
@@ -36,13 +36,13 @@ def _read_vocabulary(path: Path) -> tuple[str, ...]:
 
 
 def _frames_left_unjudged(stats: SampleStats) -> Collection[str]:
-    """CTC may write a letter a frame earlier or later, which changes two frames' scores and no transcript."""
+    """Return the output of frames, given enough words: CTC may move a letter by a frame at no cost."""
     return [stats.task.output] if stats.task.output and word_count(stats) >= _ENOUGH_WORDS else []
 
 
 class SpeechRecognition(GenerativeTask):
-    name: ClassVar[str] = "speech-recognition"
-    metrics: ClassVar[Sequence[Metric]] = (
+    name = "speech-recognition"
+    metrics = (
         *NEXT_TOKEN_METRICS,
         replace(WER, skip_tensor_gates=_frames_left_unjudged),
         CER,

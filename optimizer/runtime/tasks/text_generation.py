@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from optimizer.runtime.errors import InputError
-from optimizer.runtime.metrics import Metric
 from optimizer.runtime.metrics.next_token import NEXT_TOKEN_METRICS
 from optimizer.runtime.recognition import Certainty, ModelInfo
 from optimizer.runtime.tasks.generative import GenerativeTask
 
 
 class TextGeneration(GenerativeTask):
-    name: ClassVar[str] = "text-generation"
-    metrics: ClassVar[Sequence[Metric]] = NEXT_TOKEN_METRICS
+    name = "text-generation"
+    metrics = NEXT_TOKEN_METRICS
 
     @classmethod
     def recognise(cls, model: ModelInfo) -> Certainty:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Self
 
 from optimizer.runtime.errors import InputError
-from optimizer.runtime.metrics import Metric
 from optimizer.runtime.metrics.error_rates import CER, TRANSCRIPT_ERROR, WER
 from optimizer.runtime.metrics.next_token import NEXT_TOKEN_METRICS
 from optimizer.runtime.recognition import Certainty, ModelInfo
@@ -15,9 +13,9 @@ from optimizer.runtime.tasks.generative import GenerativeTask
 
 
 class TextToText(GenerativeTask):
-    name: ClassVar[str] = "text-to-text"
+    name = "text-to-text"
     # A text may be worded in many right ways, so by default only its wrong words against the targets count.
-    metrics: ClassVar[Sequence[Metric]] = (
+    metrics = (
         *NEXT_TOKEN_METRICS,
         WER,
         replace(CER, default=None),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from optimizer.runtime.activations import softmax
 from optimizer.runtime.entities import entity_runs
@@ -55,9 +55,9 @@ def _f1_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
 
 
 class TokenClassification(Task):
-    name: ClassVar[str] = "token-classification"
-    has_classes: ClassVar[bool] = True
-    metrics: ClassVar[Sequence[Metric]] = (
+    name = "token-classification"
+    has_classes = True
+    metrics = (
         Metric(
             "entity_f1",
             "F1 of entities: both ends and the label must match.",

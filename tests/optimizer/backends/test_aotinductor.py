@@ -45,12 +45,17 @@ def test_a_model_that_onnx_cannot_express_is_gated_against_pytorch_and_loads_wit
     assert project.main("verify", project.out, "--run", "--trust-code")[0] == 0
 
 
-def test_bf16_really_rounds(project, recipe):
-    manifest = project.run("[fp16: {dtype: bf16}, build]", **recipe)
+def test_bf16_really_rounds_and_the_host_keeps_its_threads(project, recipe):
+    import torch
+
+    threads = torch.get_num_threads()
+    build = f"build: {{threads: {threads + 1}}}"
+    manifest = project.run(f"[fp16: {{dtype: bf16}}, {build}]", **recipe)
     assert 1e-4 < manifest["engines"][0]["metrics"]["relative_error"] < 0.02
     with optimizer.load(project.out) as engine:
         assert [array.dtype for array in engine.run({"x": X[:1]}).values()] == [np.float32]
-    exact = "[fp16: {dtype: bf16}, build, parity: {metrics: {max_abs_error: {max: 1e-6}}}]"
+        assert torch.get_num_threads() == threads
+    exact = f"[fp16: {{dtype: bf16}}, {build}, parity: {{metrics: {{max_abs_error: {{max: 1e-6}}}}}}]"
     project.fails(GateError, "max_abs_error", exact, **recipe)
 
 
