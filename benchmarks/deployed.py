@@ -107,7 +107,7 @@ def _rows(name: str, folder: Path, data: Path, target: str, *, goal: bool) -> li
     rows[1]["verdict"] = measuring.attempt(recipe("gated", *lowering))["status"]
     engines = list(map(measuring.engine_of, recipes.values()))
     sample = next(read_recipe(recipes["fp32"]).data["validation"].batches(engines[0].inputs)).feed
-    times = measuring.latencies(engines, feeds.resized(sample, 1))
+    times = measuring.latencies(engines, feeds.resize_batch(sample, 1))
     return [row | {"speed": times[0] / seconds} for row, seconds in zip(rows, times, strict=True)]
 
 

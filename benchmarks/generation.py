@@ -207,7 +207,7 @@ runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")"""
     calls = [_generating(path.parent, prompt[0]) for path in paths.values()] + [
         ours.timed_call(ours.load(), _feed(prompt, ours.inputs), NEW)
     ]
-    times = timing.take_turns(list(map(timing.wall_clock, calls)), seconds=1, warmup=0)
+    times = timing.time_interleaved(list(map(timing.wall_clock, calls)), seconds=1, warmup=0)
     rows[1] |= cost
     return [
         row | {"tokens/s": NEW / median(own)} for row, own in zip([*rows, {"tool": "through load"}], times, strict=True)
@@ -251,7 +251,7 @@ def whisper(data: Path, work: Path) -> list[dict[str, Any]]:
             partial(lambda each: list(map(each, clips)), each)
             for each in (transcribe, lambda clip: loaded.predict([clip]))
         ]
-        theirs, ours = map(median, timing.take_turns(list(map(timing.wall_clock, calls)), seconds=1, warmup=0))
+        theirs, ours = map(median, timing.time_interleaved(list(map(timing.wall_clock, calls)), seconds=1, warmup=0))
     scores = {key: engine["metrics"][key] for key in ("wer", "reference_wer")}
     return [{"engine": engine["id"], **scores, "speed over Transformers": theirs / ours}]
 

@@ -149,7 +149,7 @@ def _compare(name: str, contenders: list[Contender]) -> None:
         server.stdout.readline()
     for size in SIZES:
         timers = [_asking(server, way, size) for _, server, way in contenders]
-        for (row, _, _), seconds in zip(contenders, timing.take_turns(timers, seconds=2, warmup=10), strict=True):
+        for (row, _, _), seconds in zip(contenders, timing.time_interleaved(timers, seconds=2, warmup=10), strict=True):
             row[f"ms at {size}"] = 1000 * median(seconds)
     rows = [row for row, _, _ in contenders]
     for table in (rows, _ratios(name, rows)):

@@ -71,7 +71,7 @@ def engine_of(recipe: Path) -> BuiltEngine:
 def latencies(engines: list[BuiltEngine], feed: dict[str, Any], seconds: float = 10) -> list[float]:
     """Medians in seconds, taking turns."""
     timers = [timing.wall_clock(engine.timed_call(engine.load(), feed)) for engine in engines]
-    return list(map(median, timing.take_turns(timers, seconds=seconds, warmup=2)))
+    return list(map(median, timing.time_interleaved(timers, seconds=seconds, warmup=2)))
 
 
 def seconds(manifest: dict[str, Any], *passes: str) -> float:
@@ -104,7 +104,7 @@ def share(model: Path, wanted: str) -> float:
     """Of the compute, as the graph asks for it."""
     loaded = graph.normalize(graph.load(model))
     assert wanted != "int8" or precision.is_quantized(loaded)
-    return sum((layer.share for layer in layers.asked_of(loaded, [], {}) if layer.asked == wanted), 0.0)
+    return sum((layer.share for layer in layers.compute_layers(loaded, [], {}) if layer.asked == wanted), 0.0)
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:

@@ -39,7 +39,7 @@ def main() -> None:
         for size in (1, measuring.BATCH):
             feed = {key: array[:size] for key, array in _inputs(folder)[0].items()}
             timers = [timing.wall_clock(partial(run, feed)) for run in compiled]
-            times = list(map(median, timing.take_turns(timers, seconds=15, warmup=2)))
+            times = list(map(median, timing.time_interleaved(timers, seconds=15, warmup=2)))
             for row, seconds in zip(rows, times, strict=True):
                 row[f"speed at {size}"] = times[0] / seconds
         measuring.print_table(rows)

@@ -73,7 +73,7 @@ def add_speeds(rows: list[dict[str, Any]], folder: Path) -> None:
     sessions = [Session(Path(file)) for file in (folder / "model.onnx", *files) if file]
     feed = next(measuring.batches(folder))
     timers = [timing.wall_clock(partial(session.run, feed)) for session in sessions]
-    fp32, *others = map(median, timing.take_turns(timers, seconds=20, warmup=1))
+    fp32, *others = map(median, timing.time_interleaved(timers, seconds=20, warmup=1))
     for row, seconds in zip((row for row, file in zip(rows, files, strict=True) if file), others, strict=True):
         row["speed"] = fp32 / seconds
 

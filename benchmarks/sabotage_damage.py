@@ -20,7 +20,7 @@ from optimizer.runtime.tensors import Array, Feed
 
 Random = np.random.Generator
 # What most other quantisers do.
-_PLAIN = int8.Settings(method="minmax", equalize=False, correct_bias=False, compensate=False)
+_PLAIN = int8.Int8Settings(method="minmax", equalize=False, correct_bias=False, compensate=False)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Runner:
         results = [session.run(batch) for batch in batches(feed or self.network.validation, self.network.batch)]
         return {name: np.concatenate([result[name] for result in results]) for name in session.outputs}
 
-    def quantised(self, settings: int8.Settings, scheme: str = "cpu", statistics: Statistics | None = None) -> Feed:
+    def quantised(self, settings: int8.Int8Settings, scheme: str = "cpu", statistics: Statistics | None = None) -> Feed:
         quantizer = int8.Quantizer(self.model, statistics or self.statistics, SCHEMES[scheme], settings)
         return self.run(quantizer.session(quantizer.chosen, "cpu"))
 
@@ -79,7 +79,7 @@ def _fp16(runner: Runner, random: Random) -> Feed:
     return runner.run(Session(widen.widen(narrow, keep_rounding=True), optimize=False))
 
 
-def _int8(settings: int8.Settings, runner: Runner, random: Random, scheme: str = "cpu") -> Feed:
+def _int8(settings: int8.Int8Settings, runner: Runner, random: Random, scheme: str = "cpu") -> Feed:
     return runner.quantised(settings, scheme)
 
 
@@ -111,9 +111,9 @@ def _misfed(change: Callable[[Array], Array], names: list[str], runner: Runner, 
 
 def engines(network: Network) -> Iterator[Variant]:
     """The variants that run the network."""
-    yield Variant("INT8", "", partial(_int8, int8.Settings()), ordinary=True)
+    yield Variant("INT8", "", partial(_int8, int8.Int8Settings()), ordinary=True)
     yield Variant("INT8", "plain", partial(_int8, _PLAIN), ordinary=True)
-    yield Variant("INT8", "percentile", partial(_int8, int8.Settings(method="percentile")), ordinary=True)
+    yield Variant("INT8", "percentile", partial(_int8, int8.Int8Settings(method="percentile")), ordinary=True)
     yield Variant("FP16", "", _fp16, ordinary=True, precision="fp16")
     for factor in (0.1, 0.5, 10, 255) if "input_ids" not in network.validation else (1,):
         yield Variant("wrong calibration", f"x{factor}", partial(_miscalibrated, factor))

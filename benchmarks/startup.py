@@ -28,7 +28,7 @@ def main() -> None:
         demo = _timer(command, "run", recipe, "--out", Path(folder, "out"), "--cache-dir", Path(folder, "cache"))
         timers = {"import onnx": _timer(sys.executable, "-c", "import onnx"), "--help": _timer(command, "--help")}
         seconds = {"demo, cold": demo(1)[0]}
-        samples = timing.take_turns([*timers.values(), demo], seconds=15, warmup=0)
+        samples = timing.time_interleaved([*timers.values(), demo], seconds=15, warmup=0)
     seconds |= dict(zip([*timers, "demo, cached"], map(median, samples), strict=True))
     measuring.print_table([{"work": n, "seconds": s, "ratio": s / seconds["import onnx"]} for n, s in seconds.items()])
 

@@ -1,7 +1,5 @@
 """The number formats that a layer can compute in. This module imports neither onnx nor NumPy."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 

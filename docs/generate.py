@@ -20,7 +20,7 @@ from optimizer.evaluation.output_metrics import OUTPUT_METRICS
 from optimizer.frameworks import InputSpec
 from optimizer.recipe import registry
 from optimizer.recipe.goal import Goal
-from optimizer.recipe.parse import Common, TargetOptions, TopLevel
+from optimizer.recipe.parse import EntryOptions, RecipeOptions, TargetOptions
 from optimizer.release import manifest
 from optimizer.runtime.metrics import Tolerance
 from optimizer.runtime.packages import DISTRIBUTION
@@ -61,7 +61,7 @@ def _table(model: type[BaseModel], without: Iterable[str] = ()) -> Iterator[str]
 
 
 def _passes() -> Iterator[str]:
-    yield from ("## Passes\n", "Every entry takes these beside its own options.\n", *_table(Common))
+    yield from ("## Passes\n", "Every entry takes these beside its own options.\n", *_table(EntryOptions))
     for name in registry.names():
         found = registry.get(name)
         if not found.internal and DISTRIBUTION in registry.provenance(name)[0]:
@@ -115,7 +115,12 @@ def _metrics() -> Iterator[str]:
 
 
 def reference() -> str:
-    lines = [HEAD, "## Top level\n", "`vars` is described in [recipes](recipes.md#variables).\n", *_table(TopLevel)]
+    lines = [
+        HEAD,
+        "## Top level\n",
+        "`vars` is described in [recipes](recipes.md#variables).\n",
+        *_table(RecipeOptions),
+    ]
     lines += ["A named target:\n", *_table(TargetOptions), "### goal\n", *_table(Goal)]
     lines += ["## Data\n", "Every data set takes these beside its source's options.\n", *_table(DataSet)]
     for name, source in SOURCES.items():

@@ -56,10 +56,9 @@ from optimizer.core.options import InputPath, Names, Number, Options, Share
 from optimizer.core.options.implied import ForData, Implied
 from optimizer.core.tensors.description import Interface, ModelDescription, describe_model
 from optimizer.evaluation.verdicts import Gate, Verdict
-from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime import InputError, Tensor, suggest
 from optimizer.runtime.files import META
 from optimizer.runtime.processor import Processor
-from optimizer.runtime.tensors import Tensor
 
 if TYPE_CHECKING:
     import onnx_ir as ir

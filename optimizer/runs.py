@@ -1,7 +1,5 @@
 """One whole run: check, schedule, judge, publish."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -20,9 +18,10 @@ from optimizer.recipe.parse import Recipe, read_recipes
 from optimizer.release import folders, oci, publish, signing
 from optimizer.release.assembly import assemble
 from optimizer.release.reading import locate_release, open_decrypted, read_manifest
+from optimizer.runtime import InputError, OptimizeError, suggest
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.encryption import Key
-from optimizer.runtime.errors import InputError, OptimizeError, combined, suggest
+from optimizer.runtime.errors import combine_errors
 
 
 def run(recipe: str | PathLike[str], out: Location = None, **options: Any) -> dict[str, Any]:
@@ -48,7 +47,7 @@ def run_all(
     """Run recipes as one DAG. Each is published by itself; of several, in a folder of its name under `out`."""
     parsed = read_recipes(list(map(Path, recipes)), variables or {}, [target] if isinstance(target, str) else target)
     several = len(parsed) > 1
-    destinations = [folders.at(output_folder(recipe.name, out, several)) for recipe in parsed]
+    destinations = [folders.open_folder(output_folder(recipe.name, out, several)) for recipe in parsed]
     for destination in destinations:
         publish.check_destination(destination)
     signer = signing.Signer(Path(sign)) if sign else None
@@ -77,7 +76,7 @@ def run_all(
         outcomes = [_publish(release, folder, signer) for release, folder in zip(releases, destinations, strict=True)]
     manifests = [release.manifest.to_json() for release in releases]
     if errors := list(filter(None, outcomes)):
-        error = combined(errors)
+        error = combine_errors(errors)
         error.manifests = manifests
         error.manifest = next(manifest for manifest in manifests if manifest["status"] == "failed")
         raise error
@@ -158,7 +157,7 @@ def partial_run(
         with closing(_make_executor(jobs, None)) as executor:
             _execute([plan], executor, listener)
         if errors := plan.problems + [result.error for result in plan.results.values() if result.error]:
-            raise combined(errors)
+            raise combine_errors(errors)
         plan.steps = steps
         yield plan
 
@@ -177,4 +176,4 @@ def _publish(release: publish.Release, folder: folders.Folder, signer: signing.S
     except OptimizeError as unwritten:
         release.manifest.status = "failed"
         release.manifest.errors.append(str(unwritten))
-        return combined(filter(None, [release.error, unwritten]))
+        return combine_errors(filter(None, [release.error, unwritten]))

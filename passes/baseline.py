@@ -1,7 +1,5 @@
 """`baseline`: the FP32 model, built as the engine was, for `benchmark` to time that engine against."""
 
-from __future__ import annotations
-
 from optimizer.api import Context, Pass
 from passes import build
 

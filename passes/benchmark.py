@@ -16,10 +16,9 @@ from optimizer.backends import timing
 from optimizer.backends.engine import TIMED_TOKENS, BuiltEngine
 from optimizer.backends.timing import Benchmark, Measurement, Times, Timing
 from optimizer.core.tensors import feeds
+from optimizer.runtime import Feed, InputError
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.engines import Runner, cuda
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Feed
 
 
 class BenchmarkOptions(Options):
@@ -78,7 +77,7 @@ def _memory_in_use(gpu: bool) -> int:
 
 def _time_engines(timers: Sequence[timing.Timer], batch: int, options: BenchmarkOptions) -> Times:
     """Return the times of the first timer, which is the engine's, against those of a second, the FP32 model's."""
-    samples = timing.take_turns(timers, seconds=options.seconds, warmup=options.warmup)
+    samples = timing.time_interleaved(timers, seconds=options.seconds, warmup=options.warmup)
     own, *baseline = (timing.summarize(seconds, batch) for seconds in samples)
     if baseline:
         own.fp32 = baseline[0]
@@ -109,7 +108,7 @@ def run(options: BenchmarkOptions, context: Context) -> None:
     engine = context.inputs["engine"].engine
     sample = next(context.data["validation"].batches(engine.inputs)).feed
     main, *others = (
-        feeds.typical(sample, engine.inputs, engine.profiles, size) for size in (None, *options.batch_sizes)
+        feeds.typical_feed(sample, engine.inputs, engine.profiles, size) for size in (None, *options.batch_sizes)
     )
     gpu = engine.definition.gpu
     # The runtime's library is imported first, so that its memory is not counted as the engine's.

@@ -13,14 +13,14 @@ from optimizer.core.options import AnyCase
 from optimizer.core.options.usercode import Function, named_in, uncached
 from optimizer.evaluation.metrics import Metrics
 from optimizer.pipeline import devices
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from passes.calibrate import CalibrateOptions
 from passes.fp16 import check_patterns
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from calibration.search.sensitivity import Lowering
+    from calibration.search.sensitivity import LayerCompressor
 
 
 class SearchOptions(Options):
@@ -103,7 +103,7 @@ def check(options: SearchOptions, model: Mapping[str, Any], data: object) -> Non
 
 
 def search_for_budget(
-    options: SearchOptions, lowering: Lowering, context: Context[SearchFacts], how: str, max_share: float = 1
+    options: SearchOptions, lowering: LayerCompressor, context: Context[SearchFacts], how: str, max_share: float = 1
 ) -> list[str] | None:
     """Return the layers to spare for the budget, within `max_share` of the compute, or None if it is missed."""
     from optimizer.evaluation.margins import Budget
@@ -123,7 +123,7 @@ def search_for_budget(
 
 
 def choose_float_layers(
-    options: SearchOptions, lowering: Lowering, context: Context[SearchFacts], max_share: float
+    options: SearchOptions, lowering: LayerCompressor, context: Context[SearchFacts], max_share: float
 ) -> dict[str, str] | None:
     """Return the layers that the budget, or else the check, leaves in float, with why. None for a missed budget."""
     from optimizer.pipeline import search

@@ -22,11 +22,9 @@ from optimizer.core.tensors import feeds
 from optimizer.core.tensors.description import SPARSE, Interface, ModelDescription, describe_model
 from optimizer.data.random import Random, RandomOptions
 from optimizer.packaging import genai
-from optimizer.runtime import digests, generation
+from optimizer.runtime import Feed, InputError, SetupError, Signature, digests, generation
 from optimizer.runtime.engines import STAGES, all_backends
-from optimizer.runtime.errors import InputError, SetupError
 from optimizer.runtime.profiles import CORNERS, Profile
-from optimizer.runtime.tensors import Feed, Signature
 from passes.export import TOKENIZER_FOLDER
 from passes.fold import Fold
 
@@ -92,7 +90,7 @@ def _tuning_feeds(context: Context[BuildFacts], inputs: Signature, target: Targe
     data = context.data.get("tuning") or Random(random=RandomOptions())
     if data.synthetic and not target.definition.tunes_on_noise:
         return []
-    return [feeds.typical(b.feed, inputs, context.profiles) for b in islice(data.batches(inputs), _TUNING_BATCHES)]
+    return [feeds.typical_feed(b.feed, inputs, context.profiles) for b in islice(data.batches(inputs), _TUNING_BATCHES)]
 
 
 def _is_batched(model: ir.Model, interface: Interface) -> bool:
@@ -204,7 +202,7 @@ def build_engine(options: BuildOptions, context: Context[BuildFacts], source: st
         options = options.model_copy(update={"sparsity": True})
     asked_layers = []
     if target.definition.reads_onnx:
-        asked_layers = layers.asked_of(model, context.profiles, given.model.reasons, given.model.costs)
+        asked_layers = layers.compute_layers(model, context.profiles, given.model.reasons, given.model.costs)
     asked = lowest([given.model.precision, *(layer.asked for layer in asked_layers), *precision.quantized_in(model)])
     interface = Interface(**describe_model(model), accepted=given.model.accepted)
     if generating := given.model.generation:

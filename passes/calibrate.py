@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from optimizer.api import Artifact, Context, Options, Pass, Setting, Uses
 from optimizer.core.storage.records import Record
 from optimizer.pipeline import devices
+from optimizer.runtime import Feed, Signature
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.preprocess import Batch
-from optimizer.runtime.tensors import Feed, Signature
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -3,8 +3,6 @@
 `trace` goes before it for `net.py:build`, and `fidelity` repeats the check on the recipe's data.
 """
 
-from __future__ import annotations
-
 import shutil
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,11 +12,10 @@ from optimizer.api import MODEL, PROGRAM, Artifact, Context, Implied, Pass, Sett
 from optimizer.core.tensors.comparison import distance
 from optimizer.core.tensors.description import describe_model
 from optimizer.core.tensors.generation_setup import read_generation_config
-from optimizer.frameworks import ExportOptions, Request, Sides, Source, paddle_setup, sources
+from optimizer.frameworks import ExportOptions, ExportRequest, ImageSize, ModelSource, paddle_setup, sources
 from optimizer.frameworks.model_files import ModelFiles
-from optimizer.runtime import generation
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Signature, tensors_from_json
+from optimizer.runtime import InputError, Signature, generation
+from optimizer.runtime.tensors import tensors_from_json
 
 _COMMON_OPTIONS = {"tolerance", "files", "pooling"}
 _MODULE_OPTIONS = {"inputs", "outputs", "dynamic_axes", "opset"}
@@ -44,14 +41,14 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_m
 
 @dataclass(frozen=True)
 class ExportFacts:
-    """What planning learns about the source. `Request` describes the fields that it shares."""
+    """What planning learns about the source. `ExportRequest` describes the fields that it shares."""
 
     # None where the key must not follow the file's content. `reference`, the recipe's `model`, then names it.
-    source: Source | None
+    source: ModelSource | None
     reference: str | None = None
     data_inputs: Signature = ()
-    resize: Sides | None = None
-    crop: Sides | None = None
+    resize: ImageSize | None = None
+    crop: ImageSize | None = None
     # The sentence-embedding head to add, and whether it scales its vectors to length 1.
     pooling: str = "none"
     normalize: bool = False
@@ -62,7 +59,7 @@ class ExportFacts:
     needs_program: bool = False
 
 
-def identify(options: ExportOptions, setting: Setting) -> Source:
+def identify(options: ExportOptions, setting: Setting) -> ModelSource:
     """Return the source of the recipe's model, or raise InputError if these options do not suit it."""
     source = sources.identify(ModelFiles(setting.model, setting.folder), options)
     if options.cache and not source.is_code:
@@ -73,7 +70,7 @@ def identify(options: ExportOptions, setting: Setting) -> Source:
     return source
 
 
-def _generates(options: ExportOptions, setting: Setting, source: Source) -> bool:
+def _generates(options: ExportOptions, setting: Setting, source: ModelSource) -> bool:
     """Whether to export with a cache. A recipe that deals in the tensors of one plain call keeps those."""
     if source.framework not in ("huggingface", "onnx_file"):
         return False
@@ -91,7 +88,7 @@ def _generates(options: ExportOptions, setting: Setting, source: Source) -> bool
     return can and any(data.raw for data in setting.data.values()) and not setting.tensors
 
 
-def _require_program(facts: ExportFacts, source: Source) -> None:
+def _require_program(facts: ExportFacts, source: ModelSource) -> None:
     if source.framework not in _PROGRAM_FRAMEWORKS:
         kind, _ = _FRAMEWORK_OPTIONS[source.framework]
         raise InputError(
@@ -109,7 +106,9 @@ def open_program(model: Artifact) -> Any:
     """Return a session that runs the PyTorch program of an original model that is `opaque`."""
     from optimizer.frameworks import programs
 
-    return programs.Session(model.folder / PROGRAM, [tensor.name for tensor in model.inputs], model.model.output_names)
+    return programs.ProgramSession(
+        model.folder / PROGRAM, [tensor.name for tensor in model.inputs], model.model.output_names
+    )
 
 
 def source_uses(options: ExportOptions, setting: Setting) -> Uses:
@@ -125,7 +124,7 @@ def source_uses(options: ExportOptions, setting: Setting) -> Uses:
         stated_pooling, normalize = model.pooling()
     packages = []
     if source.framework == "paddle":
-        named = paddle_setup.named(options.python, setting.folder)
+        named = paddle_setup.find_interpreter(options.python, setting.folder)
         packages = named.packages() if named else [*paddle_setup.PACKAGES, paddle_setup.LEGACY]
     preprocessing = model.preprocessing() if source.framework == "huggingface" else {}
     generates = _generates(options, setting, source)
@@ -156,9 +155,9 @@ def prepare(options: ExportOptions, setting: Setting) -> Uses:
     return replace(uses, files={}, facts=facts, implied={"program": Implied("trace", options)})
 
 
-def request_for(options: ExportOptions, context: Context[ExportFacts]) -> Request:
+def request_for(options: ExportOptions, context: Context[ExportFacts]) -> ExportRequest:
     facts = context.facts
-    return Request(
+    return ExportRequest(
         facts.source or sources.identify(ModelFiles(facts.reference or "", context.folder), options),
         options,
         context.folder,
@@ -172,7 +171,7 @@ def request_for(options: ExportOptions, context: Context[ExportFacts]) -> Reques
     )
 
 
-def _set_up_generation(inputs: Signature, request: Request, context: Context[ExportFacts]) -> dict[str, Any]:
+def _set_up_generation(inputs: Signature, request: ExportRequest, context: Context[ExportFacts]) -> dict[str, Any]:
     """If the model has a cache, store its tokenizer with it and return its `generation` for the description."""
     if not (request.generates and generation.cache_inputs(inputs)):
         return {}
@@ -199,7 +198,7 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     if options.inputs and source.framework in _GRAPH_FRAMEWORKS:
         exported = reshaping.override(exported, options.inputs)
     if facts.pooling != "none":
-        exported = pooling.add(exported, facts.pooling, normalize=facts.normalize)
+        exported = pooling.add_pooling(exported, facts.pooling, normalize=facts.normalize)
     example = {name: list(array.shape) for feed, _ in exported.checks[:1] for name, array in feed.items()}
     if options.inputs and not example:
         example = {name: list(shape) for name, shape in exported.accepted.items()}

@@ -14,17 +14,17 @@ from optimizer import frameworks
 from optimizer.api import MODEL, Context, Implied, Options, Pass, Setting, Uses
 from optimizer.core.tensors import feeds
 from optimizer.core.tensors.corners import CornerSamples
-from optimizer.frameworks import ExportOptions, Runner
+from optimizer.frameworks import ExportOptions, SourceRunner
+from optimizer.runtime import Array, Feed, InputError
 from optimizer.runtime.batching import batch_size, rebatch
-from optimizer.runtime.errors import InputError
 from optimizer.runtime.generation import GENERATED
 from optimizer.runtime.profiles import narrow_inputs
-from optimizer.runtime.tensors import Array, Feed, spell
+from optimizer.runtime.tensors import spell
 from passes import export
 from passes.export import ExportFacts
 
 if TYPE_CHECKING:
-    from optimizer.frameworks.export_check import Judge
+    from optimizer.frameworks.export_check import ExportChecker
     from optimizer.frameworks.huggingface import GeneratingRunner
 
 _MAX_TEXTS, _NEW_TOKENS = 3, 16
@@ -64,7 +64,7 @@ def _real_batches(context: Context[ExportFacts]) -> Iterator[tuple[int, Feed]]:
             yield number, feed
 
 
-def _run_real(source: Runner, feed: Feed, place: str, context: Context[ExportFacts]) -> tuple[Feed, list[Array]]:
+def _run_real(source: SourceRunner, feed: Feed, place: str, context: Context[ExportFacts]) -> tuple[Feed, list[Array]]:
     """Return `feed` and the source's outputs. If the source refuses that batch size, use its example's."""
     try:
         return feed, source(feed)
@@ -82,7 +82,7 @@ def _run_real(source: Runner, feed: Feed, place: str, context: Context[ExportFac
     return resized, outputs
 
 
-def _run_corner(source: Runner, feed: Feed) -> Feed:
+def _run_corner(source: SourceRunner, feed: Feed) -> Feed:
     try:
         return {str(index): array for index, array in enumerate(source(feed))}
     except Exception as error:
@@ -90,7 +90,7 @@ def _run_corner(source: Runner, feed: Feed) -> Feed:
         raise InputError(_first_line(error)) from error
 
 
-def _compare(judge: Judge, feed: Feed, wanted: list[Array], place: str) -> float:
+def _compare(judge: ExportChecker, feed: Feed, wanted: list[Array], place: str) -> float:
     """Return the export's error on `feed`, or raise InputError if that is beyond the tolerance."""
     from optimizer.runtime.engines.onnxruntime import REFUSALS
 
@@ -105,7 +105,9 @@ def _compare(judge: Judge, feed: Feed, wanted: list[Array], place: str) -> float
     raise InputError(f"the export differs from the source on {place}, {_format_shapes(feed)}: {problem}.\n  {advice}")
 
 
-def _check_generation(source: Runner, judge: Judge, options: FidelityOptions, context: Context[ExportFacts]) -> None:
+def _check_generation(
+    source: SourceRunner, judge: ExportChecker, options: FidelityOptions, context: Context[ExportFacts]
+) -> None:
     """Compare one full pass, and a padded batch's greedy continuations with the framework's of each text alone."""
     model = context.inputs["original"].model
     decoder = model.decoder(model.model_runner(judge.session))
@@ -137,9 +139,9 @@ def run(options: FidelityOptions, context: Context[ExportFacts]) -> None:
     context.reusable = options.export.cache or not request.source.is_code
     source = frameworks.load(request, [tensor.name for tensor in original.inputs])
     if facts.pooling != "none":
-        source = pooling.after(source, facts.pooling, normalize=facts.normalize)
+        source = pooling.pooled_runner(source, facts.pooling, normalize=facts.normalize)
     program = export.open_program(original) if original.model.opaque else None
-    judge = export_check.Judge(original.folder / MODEL, options.export.tolerance, program)
+    judge = export_check.ExportChecker(original.folder / MODEL, options.export.tolerance, program)
 
     if original.model.generation:
         _check_generation(source, judge, options, context)

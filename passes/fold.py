@@ -17,7 +17,7 @@ from optimizer.core.tensors.description import Interface, describe_model
 from optimizer.data.images import Images
 from optimizer.folding.heads import head_of
 from optimizer.folding.pixels import PLAIN_PIXELS, Pixels
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.tasks import task_named
 

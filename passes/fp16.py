@@ -11,8 +11,8 @@ from pydantic import Field
 from calibration.precisions import FP16, lowest
 from optimizer.api import Context, Names, Options, Pass
 from optimizer.core.options import AnyCase
+from optimizer.runtime import InputError, suggest
 from optimizer.runtime.batching import rebatch
-from optimizer.runtime.errors import InputError, suggest
 from passes.calibrate import load_statistics
 
 if TYPE_CHECKING:

@@ -1,11 +1,9 @@
 """`fp8`: E4M3 Q/DQ for TensorRT 10 and later, or for ONNX Runtime's CPU provider, which computes it exactly."""
 
-from __future__ import annotations
-
 from calibration.precisions import FP8
 from calibration.quantize.schemes import SCHEMES
 from optimizer.api import Context, Names, Setting, Share, Uses
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from passes import budget_search
 from passes.budget_search import SearchFacts, SearchOptions
 from passes.calibrate import load_statistics

@@ -1,7 +1,5 @@
 """`inspect`: each layer's precision in the built engine, against what was asked for."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -14,7 +12,7 @@ from optimizer.api import Artifact, Context, Gate, Options, Pass, Setting, Share
 from optimizer.backends import inspect_engine, layers
 from optimizer.backends.description import LayerTable
 from optimizer.core.options import AnyCase
-from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime import InputError, suggest
 
 Precision = Annotated[Literal["int4", "int8", "fp8", "fp16", "bf16", "fp32"], AnyCase]
 _DEFAULT_AS_ASKED = 0.9

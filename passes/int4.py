@@ -8,7 +8,7 @@ from calibration.precisions import INT4
 from calibration.quantize.schemes import SCHEMES
 from optimizer.api import Context, Names, Setting, Share, Uses
 from optimizer.core.options import AnyCase
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from passes import budget_search
 from passes.budget_search import SearchFacts, SearchOptions
 from passes.calibrate import load_statistics
@@ -48,17 +48,17 @@ def _find_sensitive_layers(quantizer: BlockQuantizer, share: float, context: Con
     feeds = search.ranking_feeds(search.read_batches(context, "check", 8), quantizer.model, context)
     errors = sensitivity.measure(quantizer, feeds, rough=True)
     sizes = {name: quantizer.layers[name].weight.size for name in quantizer.chosen}
-    return sensitivity.harmful(errors, sizes, share)
+    return sensitivity.harmful_layers(errors, sizes, share)
 
 
 def run(options: Int4Options, context: Context[SearchFacts]) -> None:
-    from calibration.quantize.blocks import BlockQuantizer, Settings
+    from calibration.quantize.blocks import BlockQuantizer, BlockSettings
 
     if options.purpose == "latency" and not context.inputs["model"].model.generation:
         context.missed = "INT4 is faster only for a model that generates."
         return
     model = budget_search.load_float_model(context, options.exclude)
-    settings = Settings(options.block_size, options.scaling, options.rounding == "compensated", options.exclude)
+    settings = BlockSettings(options.block_size, options.scaling, options.rounding == "compensated", options.exclude)
     quantizer = BlockQuantizer(model, load_statistics(context), SCHEMES[context.facts.scheme], settings)
     if not quantizer.chosen:
         why = next(iter(quantizer.kept_in_float.values()), "it has no Gemm or MatMul")

@@ -13,7 +13,7 @@ from calibration.quantize.schemes import SCHEMES
 from optimizer.api import MODEL, Context, InputPath, Names, Setting, Share, Uses
 from optimizer.backends.layers import typical_shapes
 from optimizer.core.options import AnyCase
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.files import read_text
 from passes import budget_search
 from passes.budget_search import SearchFacts, SearchOptions
@@ -95,7 +95,7 @@ def _check_scales_coverage(model: ir.Model, imported: Mapping[str, float], conte
 
 def _make_quantizer(options: Int8Options, context: Context[SearchFacts]) -> Quantizer:
     from calibration.quantize import trt_cache
-    from calibration.quantize.int8 import Quantizer, Settings
+    from calibration.quantize.int8 import Int8Settings, Quantizer
     from calibration.rewrites import widen
 
     model = widen.in_fp32(context.load_model())
@@ -107,7 +107,7 @@ def _make_quantizer(options: Int8Options, context: Context[SearchFacts]) -> Quan
         _check_scales_coverage(model, imported, context)
     if options.weight_bits:
         scheme = replace(scheme, weights=replace(scheme.weights, reduced_range=options.weight_bits < INT8.bits))
-    settings = Settings(
+    settings = Int8Settings(
         method=options.method,
         percentile=options.percentile,
         # Imported scales are those of the tensors as they are.
@@ -159,7 +159,7 @@ def run(options: Int8Options, context: Context[SearchFacts]) -> None:
     chosen = [name for name in chosen if name not in reasons]
     model, kept = quantizer.finish(chosen)
     role = next(iter(context.data), None)
-    costs = search.real_costs(quantizer.model, context, role) if role and not graph.is_straight(model) else {}
+    costs = search.measure_costs(quantizer.model, context, role) if role and not graph.has_static_flow(model) else {}
     context.give_model(model, precision=INT8.name, reasons=kept | reasons, costs=costs)
     context.notes |= {
         "ranges": sorted(quantizer.histograms(chosen), key=lambda tensor: -tensor["noise"])[:_REPORTED_HISTOGRAMS],

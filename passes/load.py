@@ -1,7 +1,5 @@
 """`load`: runs a data set's loader once a run, and keeps its samples for every step that reads them."""
 
-from __future__ import annotations
-
 from optimizer.api import Context, Pass
 from optimizer.data.loader import Loader
 

@@ -23,7 +23,7 @@ from optimizer.frameworks.model_files import ModelFiles
 from optimizer.packaging import deepstream, repository, triton, versions
 from optimizer.packaging.deepstream import DeepStreamOptions
 from optimizer.packaging.triton import TritonOptions
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.tensors import tensors_from_json
 from passes.fold import FoldOptions
 
@@ -165,10 +165,10 @@ def run(options: PackageOptions, context: Context[PackageFacts]) -> None:
     if options.format == "deepstream":
         _write_deepstream(options, engine, context, folder)
         is_plan = engine.definition.deepstream == "model-engine-file"
-        warning = versions.warning(engine, versions.DEEPSTREAM, options.server) if is_plan else None
+        warning = versions.compatibility_warning(engine, versions.DEEPSTREAM, options.server) if is_plan else None
     elif builder_of(engine.definition).triton:
         _write_triton(options, engine, context, folder)
-        warning = versions.warning(engine, versions.TRITON, options.server)
+        warning = versions.compatibility_warning(engine, versions.TRITON, options.server)
     else:
         warning = f"Triton cannot load an engine of {engine.target.backend}, so the artifact has no Dockerfile"
     if warning:

@@ -39,8 +39,7 @@ from optimizer.folding.heads import head_of
 from optimizer.folding.pixels import Pixels
 from optimizer.folding.reference import FoldedReference
 from optimizer.pipeline import devices
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Feed
+from optimizer.runtime import Feed, InputError
 from passes import fidelity
 from passes.reference import ReferenceOptions
 

@@ -1,7 +1,5 @@
 """`profile`: each layer's time in the built engine, for the report and as a Chrome trace."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -16,8 +14,7 @@ from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.timing import LayerTime
 from optimizer.core.system.targets import Target
 from optimizer.core.tensors import feeds
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Feed
+from optimizer.runtime import Feed, InputError
 
 
 class ProfileOptions(Options):
@@ -78,7 +75,7 @@ def run(options: ProfileOptions, context: Context) -> None:
     _require_profiler(engine.target)
     sample = next(context.data["validation"].batches(engine.inputs)).feed
     layers = _time_layers(
-        engine, feeds.typical(sample, engine.inputs, engine.profiles, options.batch_size), options.runs
+        engine, feeds.typical_feed(sample, engine.inputs, engine.profiles, options.batch_size), options.runs
     )
     (context.output("gate") / TRACE).write_text(_chrome_trace(layers, engine), encoding="utf-8")
     context.describe("gate", profile=[layer.to_json() for layer in layers])

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from optimizer.api import Context, Names, Setting, Share, Uses
 from optimizer.core.options import AnyCase
 from optimizer.core.tensors.description import CHANNELS, SPARSE
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from passes import budget_search
 from passes.budget_search import SearchFacts, SearchOptions
 from passes.calibrate import load_statistics

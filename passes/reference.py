@@ -1,7 +1,5 @@
 """`reference`: the FP32 model's outputs on a data set and at each profile's corners, shared by every `parity`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,12 +19,10 @@ from optimizer.evaluation.reference import (
     write,
 )
 from optimizer.pipeline import devices
+from optimizer.runtime import Array, Feed, InputError, np
 from optimizer.runtime.batching import batch_size
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
 from optimizer.runtime.preprocess import Batch
 from optimizer.runtime.profiles import narrow_inputs
-from optimizer.runtime.tensors import Array, Feed
 from passes.export import open_program
 
 _RANDOM_OPS = (

@@ -31,16 +31,14 @@ from optimizer.evaluation.reference import Reference
 from optimizer.evaluation.tolerances import TOLERANCES
 from optimizer.release.manifest import EngineEntry
 from optimizer.release.reading import published_engine, read_manifest
+from optimizer.runtime import Feed, InputError, np
 from optimizer.runtime.batching import batch_size, rebatch
 from optimizer.runtime.engines import Runner
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
 from optimizer.runtime.manifest import engine_problems, pick
 from optimizer.runtime.preprocess import Batch
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import narrow_inputs
 from optimizer.runtime.tasks import Task
-from optimizer.runtime.tensors import Feed
 from passes import parity
 from passes.parity import AccuracyOptions, MeasurementKey, ParityOptions
 
@@ -200,17 +198,17 @@ def _measure_latencies(
     engines: Sequence[BuiltEngine], runners: Sequence[Runner], given: Sequence[Feed], seconds: float | None
 ) -> list[float]:
     """Return milliseconds on the first engine's typical shape, or on as much of that batch as both take whole."""
-    typical = feeds.typical(given[0], engines[0].inputs, engines[0].profiles)
+    typical = feeds.typical_feed(given[0], engines[0].inputs, engines[0].profiles)
     size = batch_size(typical)
-    other = typical if given[1] is given[0] else feeds.resized(given[1], size)
+    other = typical if given[1] is given[0] else feeds.resize_batch(given[1], size)
     other = next(rebatch(other, engines[1].inputs, engines[1].profiles))[0]
-    feed = feeds.resized(typical, batch_size(other))
+    feed = feeds.resize_batch(typical, batch_size(other))
     whole = next(rebatch(feed, engines[0].inputs, engines[0].profiles))[0] is feed
     sides = list(zip(engines, runners, (feed, other), strict=True))
     resident = [timer for engine, runner, own in sides if whole and (timer := engine.device_timer(runner, own))]
     calls = (e.timed_call(runner, own) if whole else partial(e.batched_runner(runner), own) for e, runner, own in sides)
     timers = resident if len(resident) == 2 else list(map(timing.wall_clock, calls))
-    return [1000 * median(times) for times in timing.take_turns(timers, seconds=seconds, warmup=3)]
+    return [1000 * median(times) for times in timing.time_interleaved(timers, seconds=seconds, warmup=3)]
 
 
 def _blame_baseline(run: Callable[[Feed], Feed]) -> Callable[[Feed], Feed]:

@@ -1,7 +1,5 @@
 """`replay`: a published engine's outputs on this host, for `optimize verify --run`."""
 
-from __future__ import annotations
-
 from optimizer.api import Context, Options, Pass
 from optimizer.core.tensors import arrays, feeds
 
@@ -11,7 +9,7 @@ def run(options: Options, context: Context) -> None:
     if samples := context.facts["samples"]:
         feed = next(arrays.read(samples))
     else:
-        feed = feeds.typical(next(feeds.trial_feeds(engine.inputs)), engine.inputs, engine.profiles)
+        feed = feeds.typical_feed(next(feeds.trial_feeds(engine.inputs)), engine.inputs, engine.profiles)
     with context.open_engine() as run_engine, arrays.writing(context.output("outputs") / "outputs") as write:
         write(run_engine(feed))
 

@@ -1,7 +1,5 @@
 """`select`: the fastest or the smallest of the engines that passed their gates, across precisions and targets."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -62,12 +60,12 @@ def _time_engines(
     with ExitStack() as stack:
         for engine in engines.values():
             sample = next(context.data["sample"].batches(engine.inputs)).feed
-            feed = feeds.typical(sample, engine.inputs, engine.profiles, options.batch_size)
+            feed = feeds.typical_feed(sample, engine.inputs, engine.profiles, options.batch_size)
             runner = stack.enter_context(closing(engine.load()))
             on_device = engine.device_timer(runner, feed) if resident else None
             timers.append(on_device or timing.wall_clock(engine.timed_call(runner, feed)))
             sizes.append(batch_size(feed))
-        samples = timing.take_turns(timers, seconds=options.seconds, warmup=3)
+        samples = timing.time_interleaved(timers, seconds=options.seconds, warmup=3)
     return {name: [run / size for run in runs] for name, runs, size in zip(engines, samples, sizes, strict=True)}
 
 

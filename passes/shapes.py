@@ -13,10 +13,10 @@ from optimizer.core.tensors import profiles
 from optimizer.core.tensors.generation_setup import generation_profile
 from optimizer.core.tensors.profiles import WrittenProfile
 from optimizer.data import DataSet
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError, Signature
 from optimizer.runtime.generation import GenerationConfig
 from optimizer.runtime.profiles import Profile, contains_sizes, narrow_inputs, sizes_outside
-from optimizer.runtime.tensors import Signature, tensors_from_json
+from optimizer.runtime.tensors import tensors_from_json
 
 
 class ShapesOptions(Options):
@@ -79,7 +79,7 @@ def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, D
         # Batches are padded as needed, and split unless the recipe chose their size and an engine will run them.
         strict = data_set.fixed_batches and not options.fix and name not in ("calibration", "tuning")
         for number, measured in enumerate(
-            data_set.measures(narrow_inputs(inputs, written) if data_set.adapts else inputs)
+            data_set.batch_shapes(narrow_inputs(inputs, written) if data_set.adapts else inputs)
         ):
             fitting = [p for p in written if contains_sizes(p, measured, any_batch=True)]
             if not any(not strict or all(measured[n][:1] <= s["max"][:1] for n, s in p.items()) for p in fitting):
@@ -110,7 +110,7 @@ def run(options: ShapesOptions, context: Context) -> None:
     inputs = context.inputs["model"].inputs
     generating = context.inputs["model"].model.generation
     found = options.written_profiles(inputs, generating)
-    measured = (shapes for data in context.data.values() for shapes in data.measures(inputs))
+    measured = (shapes for data in context.data.values() for shapes in data.batch_shapes(inputs))
     if generating and not found:
         found = [generation_profile(profiles.infer(measured, inputs), inputs, generating, options.batch_size or 1)]
     if not found and any(tensor.dynamic or profiles.may_be_shape_tensor(tensor) for tensor in inputs):

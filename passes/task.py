@@ -4,8 +4,6 @@ It gives "task", a `Processor` for gates and for the release, and "preprocessing
 they leave them out. The second is apart so that a new threshold in `task:` calibrates nothing again.
 """
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,8 +16,7 @@ from optimizer.data.raw import RawDataSet
 from optimizer.data.text import Text
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.recipe import registry
-from optimizer.runtime import plugins
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import Array, Feed, InputError, plugins
 from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.preprocess.text import TOKENIZER
 from optimizer.runtime.processor import Processor
@@ -27,7 +24,6 @@ from optimizer.runtime.recognition import Certainty, ModelInfo
 from optimizer.runtime.tasks import Task, task_named, task_names
 from optimizer.runtime.tasks.detection import Detection
 from optimizer.runtime.tasks.none import NoTask
-from optimizer.runtime.tensors import Array, Feed
 
 
 @dataclass(frozen=True)

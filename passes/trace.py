@@ -1,7 +1,5 @@
 """`trace`: runs `net.py:build` on every run, and gives `export` the digest of what it returned to be keyed by."""
 
-from __future__ import annotations
-
 from optimizer.api import Context, Pass
 from optimizer.frameworks import ExportOptions
 from passes.export import ExportFacts, request_for, source_uses

@@ -1,7 +1,5 @@
 """Recognises activation functions, in one node or written out in several."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir

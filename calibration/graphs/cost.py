@@ -1,7 +1,5 @@
 """How much arithmetic each node does, in multiply-accumulates."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from math import prod
@@ -88,7 +86,7 @@ def measure_shapes(model: ir.Model, input_shapes: Shapes) -> dict[str, list[int]
     return known
 
 
-def observe(model: ir.Model, feeds: Iterable[Feed]) -> dict[str, int]:
+def measure_macs(model: ir.Model, feeds: Iterable[Feed]) -> dict[str, int]:
     """Return each compute node's mean cost on real samples, for a graph whose sizes depend on the data."""
     probed = _ShapeProbe(model.clone(), _compute_tensors(model))
     costs = [macs(model, probed.shapes(feed)) for feed in feeds]

@@ -3,8 +3,6 @@
 Throughout this package, a function leaves its arguments as they are unless its docstring says "in place".
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -138,7 +136,7 @@ def opset(model: ir.Model) -> int:
     return model.opset_imports.get("", 0)
 
 
-def is_straight(model: ir.Model) -> bool:
+def has_static_flow(model: ir.Model) -> bool:
     """Whether the inputs' shapes alone decide what runs, as a CUDA graph needs."""
     return not any(node.op_type in DATA_DEPENDENT | {"If", "Loop", "Scan"} for node in model.graph)
 
@@ -200,7 +198,7 @@ class Editor:
             node.resize_inputs(index + 1)
         node.replace_input_with(index, self.constant(name, array))
 
-    def follow(self, value: ir.Value, result: ir.Value) -> None:
+    def redirect_uses(self, value: ir.Value, result: ir.Value) -> None:
         """Make every reader of `value` read `result` instead, except the node that computes `result`."""
         for node, index in list(value.uses()):
             if node is not result.producer():

@@ -1,7 +1,5 @@
 """One view of every node that multiplies by constant weights: Conv, ConvTranspose, Gemm and MatMul."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,7 +40,7 @@ class InputSlot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layer:
+class WeightedLayer:
     """A node with constant weights, seen as a matrix of (groups, outputs, inputs, taps), counted per group."""
 
     node: ir.Node
@@ -141,13 +139,13 @@ class Layer:
             editor.set_input(*slot, bias.astype(np.float32), f"{self.name}/bias")
 
 
-def as_layer(node: ir.Node) -> Layer | None:
+def as_layer(node: ir.Node) -> WeightedLayer | None:
     if node.domain or node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or is_constant(node.inputs[0]):
         return None
     weight = constant(node.inputs[1])
     if weight is None or weight.dtype != np.float32 or not weight.size:
         return None
-    layer = Layer(node)
+    layer = WeightedLayer(node)
     if not layer.is_conv and weight.ndim != 2:
         return None
     if (attribute(node, "transA", 0), attribute(node, "alpha", 1), attribute(node, "beta", 1)) != (0, 1, 1):
@@ -159,12 +157,12 @@ def as_layer(node: ir.Node) -> Layer | None:
     return layer
 
 
-def find_layers(model: ir.Model) -> dict[str, Layer]:
+def find_layers(model: ir.Model) -> dict[str, WeightedLayer]:
     """Return the main graph's layers by node name, in order. Bodies of If and Loop cannot be observed."""
     return {layer.name: layer for node in model.graph if (layer := as_layer(node))}
 
 
-def layers_sharing_weights(layers: Mapping[str, Layer]) -> set[str]:
+def layers_sharing_weights(layers: Mapping[str, WeightedLayer]) -> set[str]:
     """Return the names of the layers whose weights another layer reads too."""
     readers = Counter(layer.node.inputs[1] for layer in layers.values())
     return {name for name, layer in layers.items() if readers[layer.node.inputs[1]] > 1}

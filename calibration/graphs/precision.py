@@ -56,7 +56,7 @@ def packed_precision(node: ir.Node) -> str:
     return INT4.name if attribute(node, "bits", 4) <= INT4.bits else INT8.name
 
 
-def asked(model: ir.Model) -> dict[str, str]:
+def node_precisions(model: ir.Model) -> dict[str, str]:
     """Return each compute node's precision by its name. With weights in blocks or tables, it is the weights'."""
 
     def precision_of(node: ir.Node) -> str:

@@ -1,7 +1,5 @@
 """The inputs whose values decide the shape of some tensor."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from calibration.graphs.graph import name_of, subgraphs

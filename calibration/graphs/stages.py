@@ -1,7 +1,5 @@
 """Cuts a graph in two: what some of its inputs alone decide, which can be computed once, and the rest."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import numpy as np
@@ -57,7 +55,7 @@ def split(model: ir.Model, once: Collection[str]) -> tuple[ir.Model, ir.Model]:
     return _drop_unused_inputs(first), _drop_unused_inputs(second)
 
 
-class Stages:
+class StagedSession:
     """Runs a session's model in two stages, the first only when the inputs named in `once` have changed."""
 
     def __init__(self, session: Session, once: Collection[str]) -> None:

@@ -1,7 +1,5 @@
 """Embedding tables, and the last layers of language models, which multiply by the same weights."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Converts a model to FP16 or BF16, with casts around what `rules` keeps in FP32."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import NamedTuple

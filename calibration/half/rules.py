@@ -1,7 +1,5 @@
 """The reasons to keep a node in FP32. Each rule yields the nodes that it keeps, and why."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod

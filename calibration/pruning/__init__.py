@@ -1,7 +1,5 @@
 """Post-training pruning: weights are removed, and the rest are solved again from the inputs' second moments."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -10,7 +8,7 @@ import onnx_ir as ir
 
 from calibration.graphs.cost import macs
 from calibration.graphs.graph import Array, Editor, tidy
-from calibration.graphs.layers import Layer, find_layers
+from calibration.graphs.layers import WeightedLayer, find_layers
 from calibration.graphs.session import Session
 from calibration.statistics import InputPatches, Statistics
 
@@ -34,12 +32,12 @@ class PrunedWeights:
     bias: Array
 
 
-def to_blocks(layer: Layer, inputs: InputMoments) -> Array:
+def to_blocks(layer: WeightedLayer, inputs: InputMoments) -> Array:
     """Return the layer's weights as `[blocks, outputs, size]`."""
     return np.ascontiguousarray(layer.matrix().reshape(layer.output_channels, *inputs.mean.shape).transpose(1, 0, 2))
 
 
-def from_blocks(layer: Layer, inputs: InputMoments, blocks: Array) -> PrunedWeights:
+def from_blocks(layer: WeightedLayer, inputs: InputMoments, blocks: Array) -> PrunedWeights:
     """Undo `to_blocks`, and choose the bias that keeps each output's mean."""
     lost = np.einsum("bos,bs->o", to_blocks(layer, inputs) - blocks, inputs.mean)
     return PrunedWeights(blocks.transpose(1, 0, 2).reshape(layer.matrix().shape), layer.bias + lost)
@@ -49,7 +47,7 @@ def _variances(blocks: Array, inputs: InputMoments) -> Array:
     return np.asarray(((blocks @ inputs.second) * blocks).sum(axis=(0, 2)))
 
 
-def restore_variance(layer: Layer, inputs: InputMoments, blocks: Array) -> Array:
+def restore_variance(layer: WeightedLayer, inputs: InputMoments, blocks: Array) -> Array:
     """Scale `blocks` so that each output varies as much as before. Least squares shrinks it, layer after layer."""
     before, after = _variances(to_blocks(layer, inputs), inputs), _variances(blocks, inputs)
     gains = np.sqrt(np.divide(before, after, out=np.ones_like(after), where=after > 0))
@@ -68,11 +66,11 @@ class Pruner:
         # Why each layer that is left whole is.
         self.kept_dense: dict[str, str] = {}
 
-    def is_observed(self, layer: Layer) -> bool:
+    def is_observed(self, layer: WeightedLayer) -> bool:
         patches = InputPatches.of(layer)
         return patches is not None and patches.key in set(self.statistics.moments)
 
-    def inputs_of(self, layer: Layer) -> InputMoments:
+    def inputs_of(self, layer: WeightedLayer) -> InputMoments:
         patches = InputPatches.of(layer)
         assert patches is not None
         moments = self.statistics.moments[patches.key]

@@ -1,14 +1,12 @@
 """Removes the channels that the others can best stand in for."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 
 import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs.graph import Array, Editor, matches, tidy
-from calibration.graphs.layers import Layer, find_layers
+from calibration.graphs.layers import WeightedLayer, find_layers
 from calibration.pruning import InputMoments, PrunedWeights, Pruner, from_blocks, restore_variance, to_blocks
 from calibration.pruning.groups import ChannelGroup, find_groups, remove_channels
 from calibration.statistics import Statistics
@@ -22,7 +20,7 @@ _MULTIPLES = (16, 8)
 class _ChannelReader:
     """A layer that reads the group, with its weights solved again as channels go."""
 
-    def __init__(self, layer: Layer, inputs: InputMoments) -> None:
+    def __init__(self, layer: WeightedLayer, inputs: InputMoments) -> None:
         self.layer, self.inputs, self._taps = layer, inputs, layer.matrix().shape[3]
         self.weights = to_blocks(layer, inputs).astype(np.float64)
         self._inverse = np.linalg.inv(inputs.second.astype(np.float64))

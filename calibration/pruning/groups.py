@@ -19,7 +19,7 @@ from calibration.graphs.graph import (
     reduction_axes,
     set_operator,
 )
-from calibration.graphs.layers import Layer, as_layer
+from calibration.graphs.layers import WeightedLayer, as_layer
 
 # Each channel of the result comes from the same channel of the inputs.
 _POINTWISE = frozenset(
@@ -35,8 +35,8 @@ class ChannelGroup:
     width: int
     # The channel axis of each tensor, from 0.
     axes: dict[ir.Value, int] = field(default_factory=dict)
-    writers: list[Layer] = field(default_factory=list)
-    readers: list[Layer] = field(default_factory=list)
+    writers: list[WeightedLayer] = field(default_factory=list)
+    readers: list[WeightedLayer] = field(default_factory=list)
     # The nodes between them, which treat each channel by itself.
     between: list[ir.Node] = field(default_factory=list)
     # Why no channel can be removed.
@@ -47,11 +47,11 @@ def _rank(value: ir.Value | None) -> int:
     return len(value.shape or ()) if value is not None else 0
 
 
-def _axis(layer: Layer, value: ir.Value) -> int:
+def _axis(layer: WeightedLayer, value: ir.Value) -> int:
     return 1 if layer.is_conv else _rank(value) - 1
 
 
-def _is_depthwise(layer: Layer) -> bool:
+def _is_depthwise(layer: WeightedLayer) -> bool:
     return layer.node.op_type == "Conv" and 1 < layer.groups == layer.input_channels == layer.output_channels
 
 
@@ -73,7 +73,7 @@ def _passes_channels(node: ir.Node, axis: int) -> bool:
     return axis == 1 and (node.op_type in _SPATIAL or (layer is not None and _is_depthwise(layer)))
 
 
-def _trace_group(first: Layer) -> ChannelGroup:
+def _trace_group(first: WeightedLayer) -> ChannelGroup:
     group = ChannelGroup(first.output_channels)
     waiting = [(first.node.outputs[0], _axis(first, first.node.outputs[0]))]
     while waiting:
@@ -105,7 +105,7 @@ def _trace_group(first: Layer) -> ChannelGroup:
     return group
 
 
-def find_groups(layers: dict[str, Layer]) -> list[ChannelGroup]:
+def find_groups(layers: dict[str, WeightedLayer]) -> list[ChannelGroup]:
     """Return the groups that the output channels of the ungrouped layers belong to."""
     groups: list[ChannelGroup] = []
     for layer in layers.values():

@@ -1,7 +1,5 @@
 """2:4 sparsity: of each four neighbouring input channels, every output reads two, as NVIDIA's sparse kernels need."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import combinations
 
@@ -9,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs.graph import Array, matches
-from calibration.graphs.layers import Layer, layers_sharing_weights
+from calibration.graphs.layers import WeightedLayer, layers_sharing_weights
 from calibration.pruning import PrunedWeights, Pruner, from_blocks, restore_variance, to_blocks
 from calibration.statistics import InputPatches, Statistics
 
@@ -59,7 +57,7 @@ class SparsePruner(Pruner):
                 self.pruned_weights[name] = {name: self._prune(layer, compensate=compensate)}
                 self.chosen.append(name)
 
-    def _why_dense(self, layer: Layer) -> str | None:
+    def _why_dense(self, layer: WeightedLayer) -> str | None:
         patches, taps = InputPatches.of(layer), layer.matrix().shape[3]
         if patches is None or layer.groups > 1 or patches.block % (4 * taps):
             return "sparse kernels need input channels in fours, and no groups"
@@ -69,7 +67,7 @@ class SparsePruner(Pruner):
             return "it is the last layer, and next to none of the compute"
         return None if self.is_observed(layer) else "there are no statistics for its input"
 
-    def _prune(self, layer: Layer, *, compensate: bool) -> PrunedWeights:
+    def _prune(self, layer: WeightedLayer, *, compensate: bool) -> PrunedWeights:
         inputs, taps = self.inputs_of(layer), layer.matrix().shape[3]
         weights = to_blocks(layer, inputs)
         if not compensate:

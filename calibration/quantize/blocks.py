@@ -1,7 +1,5 @@
 """Weight-only quantisation: 4 bits, or 8, with a scale for each block of a layer's inputs. It reads no data."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +23,7 @@ from calibration.graphs.graph import (
     set_operator,
     tidy,
 )
-from calibration.graphs.layers import Layer, find_layers, layers_sharing_weights
+from calibration.graphs.layers import WeightedLayer, find_layers, layers_sharing_weights
 from calibration.graphs.precision import data_type
 from calibration.graphs.session import Session
 from calibration.precisions import FP32, INT4, INT8, Precision
@@ -47,7 +45,7 @@ _RANGES = np.linspace(1.08, 0.66, 15, dtype=np.float32)
 
 
 @dataclass(frozen=True)
-class Settings:
+class BlockSettings:
     block: int = 64
     scale: bool = True
     compensate: bool = True
@@ -89,7 +87,7 @@ def _best_scales(blocks: Array, power: Array) -> Array:
 class BlockQuantizer:
     """Rounds each layer once, so that `emit` is cheap enough to search with."""
 
-    def __init__(self, model: ir.Model, statistics: Statistics, scheme: Scheme, settings: Settings) -> None:
+    def __init__(self, model: ir.Model, statistics: Statistics, scheme: Scheme, settings: BlockSettings) -> None:
         self.model = raise_opset(model, OPSET).clone()
         self.statistics, self.scheme, self.settings = statistics, scheme, settings
         self.layers = find_layers(self.model)
@@ -120,7 +118,7 @@ class BlockQuantizer:
         channels = self.statistics.channels.get(name_of(layer.input))
         return None if channels and np.isfinite(channels.peak).all() else "there are no finite statistics for its input"
 
-    def _blocks(self, layer: Layer, rows: slice = slice(None)) -> Array:
+    def _blocks(self, layer: WeightedLayer, rows: slice = slice(None)) -> Array:
         size = self.settings.block
         while layer.input_channels % size:
             size //= 2
@@ -192,7 +190,7 @@ class BlockQuantizer:
         return half.convert(model, self.scheme.float_format.name, peaks=self.statistics.peaks(self._divisors))
 
 
-def _write_blocks(editor: Editor, layer: Layer, blocks: BlockWeights) -> None:
+def _write_blocks(editor: Editor, layer: WeightedLayer, blocks: BlockWeights) -> None:
     """Rewrite `layer` as a MatMul by `[inputs, outputs]`, the form that ONNX Runtime, OpenVINO and TensorRT know."""
     node, name = layer.node, f"{layer.name}/weight"
     integers = editor.constant(f"{name}/quantized", blocks.integers.T.astype(data_type(blocks.stored).numpy()))
@@ -202,6 +200,6 @@ def _write_blocks(editor: Editor, layer: Layer, blocks: BlockWeights) -> None:
     weight.shape = integers.shape
     if node.op_type == "Gemm":
         if (bias := operand(node, 2)) is not None:
-            editor.follow(node.outputs[0], editor.add("Add", [node.outputs[0], bias], f"{layer.name}/biased"))
+            editor.redirect_uses(node.outputs[0], editor.add("Add", [node.outputs[0], bias], f"{layer.name}/biased"))
         set_operator(node, "MatMul", inputs=2)
     node.replace_input_with(1, weight)

@@ -1,7 +1,5 @@
 """Stores large embedding tables in 8 bits, once for the lookups and for a last layer that is tied to them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import numpy as np
@@ -49,7 +47,7 @@ def _split_off_outliers(editor: Editor, head: ir.Node, weights: Array, columns: 
     head.replace_input_with(0, editor.add("Mul", [source, editor.constant(f"{name}/mask", others)], f"{name}/without"))
     few = editor.add("Gather", [source, editor.constant(f"{name}/columns", columns)], f"{name}/inputs", axis=-1)
     exact = editor.add("MatMul", [few, editor.constant(f"{name}/weight", weights[:, columns].T)], name)
-    editor.follow(result, editor.add("Add", [result, exact], f"{name}/joined"))
+    editor.redirect_uses(result, editor.add("Add", [result, exact], f"{name}/joined"))
 
 
 def quantize(model: ir.Model, names: Collection[str], statistics: Statistics) -> None:

@@ -24,7 +24,7 @@ from calibration.graphs.graph import (
     producer_of,
     reduction_axes,
 )
-from calibration.graphs.layers import InputSlot, Layer
+from calibration.graphs.layers import InputSlot, WeightedLayer
 from calibration.precisions import UINT8
 from calibration.quantize.scales import step_size
 from calibration.quantize.schemes import PerTensor, Scheme
@@ -105,17 +105,19 @@ class _ScalingGroup:
             use for v in values for use in v.uses() if use.node not in inner and use.node.op_type != "Shape"
         ]
 
-    def _same_axis(self, layer: Layer, value: ir.Value) -> bool:
+    def _same_axis(self, layer: WeightedLayer, value: ir.Value) -> bool:
         return layer.channel_axis == self.axis or len(value.shape or ()) == 2
 
-    def reading_layers(self, layers: Mapping[str, Layer], count: int) -> list[Layer] | None:
+    def reading_layers(self, layers: Mapping[str, WeightedLayer], count: int) -> list[WeightedLayer] | None:
         found = [layers.get(name_of(node)) if index == 0 else None for node, index in self.readers]
         usable = [x for x in found if x and self._same_axis(x, x.input) and x.input_channels == count]
         return usable if len(usable) == len(found) and not any(v.is_graph_output() for v in self.values) else None
 
-    def writing_slots(self, by_output: Mapping[str, Layer], count: int) -> list[Layer | InputSlot] | None:
+    def writing_slots(
+        self, by_output: Mapping[str, WeightedLayer], count: int
+    ) -> list[WeightedLayer | InputSlot] | None:
         """Return the layers and constants that can absorb a division of the channels. None if a writer has none."""
-        slots: list[Layer | InputSlot] = []
+        slots: list[WeightedLayer | InputSlot] = []
         for value in self.writers:
             node, layer = value.producer(), by_output.get(name_of(value))
             trailing = 0 if self.axis == -1 else max(len(value.shape or ()) - 2, 0)
@@ -160,7 +162,7 @@ class _NoiseModel:
     weights: float  # how many weights each of those stands for
 
     @classmethod
-    def of(cls, layer: Layer, channels: ChannelStats) -> _NoiseModel:
+    def of(cls, layer: WeightedLayer, channels: ChannelStats) -> _NoiseModel:
         matrix = layer.matrix()
         some = matrix[:, :: max(matrix.shape[1] // _SAMPLED_OUTPUTS, 1)]
         weight = matrix.shape[3] * matrix.shape[1] / some.shape[1]
@@ -227,9 +229,11 @@ def scale_inputs(matrix: Array, divisors: Array) -> Array:
     return np.asarray(matrix * divisors.reshape(len(matrix), 1, -1, 1))
 
 
-def readers_of(layers: Mapping[str, Layer], chosen: Collection[str], statistics: Statistics) -> dict[str, list[Layer]]:
+def readers_of(
+    layers: Mapping[str, WeightedLayer], chosen: Collection[str], statistics: Statistics
+) -> dict[str, list[WeightedLayer]]:
     """Return the chosen layers, by the tensor that they read."""
-    readers: dict[str, list[Layer]] = {}
+    readers: dict[str, list[WeightedLayer]] = {}
     for layer in layers.values():
         if layer.name in chosen and statistics.channels[name_of(layer.input)].axis == layer.channel_axis:
             readers.setdefault(name_of(layer.input), []).append(layer)
@@ -238,8 +242,8 @@ def readers_of(layers: Mapping[str, Layer], chosen: Collection[str], statistics:
 
 def fold_scales(
     model: ir.Model,
-    layers: Mapping[str, Layer],
-    readers: Mapping[str, list[Layer]],
+    layers: Mapping[str, WeightedLayer],
+    readers: Mapping[str, list[WeightedLayer]],
     statistics: Statistics,
     divisors_for: Callable[[list[str]], Array | None],
 ) -> tuple[dict[str, Array], set[str]]:
@@ -266,12 +270,16 @@ def fold_scales(
             if (divisors := divisors_for(tensors)) is not None:
                 _fold(editor, reading, slots, divisors)
                 folded |= dict.fromkeys(names, divisors)
-                folded |= {name_of(s.node.outputs[0]): divisors for s in slots if isinstance(s, Layer)}
+                folded |= {name_of(s.node.outputs[0]): divisors for s in slots if isinstance(s, WeightedLayer)}
     return folded, foldable
 
 
 def equalize(
-    model: ir.Model, layers: Mapping[str, Layer], chosen: Collection[str], statistics: Statistics, scheme: Scheme
+    model: ir.Model,
+    layers: Mapping[str, WeightedLayer],
+    chosen: Collection[str],
+    statistics: Statistics,
+    scheme: Scheme,
 ) -> Equalization:
     """Rescale `model` in place for the sake of the `chosen` layers."""
     readers = readers_of(layers, chosen, statistics)
@@ -304,12 +312,14 @@ def output_divisors(channels: ChannelStats, floor: float, importance: Array) -> 
     return (peaks / peaks.max()).astype(np.float32) if harmful else None
 
 
-def _fold(editor: Editor, readers: list[Layer], slots: list[Layer | InputSlot], divisors: Array) -> None:
+def _fold(
+    editor: Editor, readers: list[WeightedLayer], slots: list[WeightedLayer | InputSlot], divisors: Array
+) -> None:
     """Divide what `slots` write by `divisors`, and multiply the weights of `readers` to match, in place."""
     for layer in readers:
         layer.set_matrix(editor, scale_inputs(layer.matrix(), divisors))
     for slot in slots:
-        if isinstance(slot, Layer):
+        if isinstance(slot, WeightedLayer):
             slot.set_matrix(editor, slot.matrix() / divisors.reshape(slot.groups, -1, 1, 1))
             slot.set_bias(editor, slot.bias / divisors)
         else:

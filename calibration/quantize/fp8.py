@@ -1,7 +1,5 @@
 """FP8 (E4M3) Q/DQ, with attention in the form that TensorRT fuses."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -10,7 +8,7 @@ import onnx_ir as ir
 
 from calibration.graphs.graph import Editor, constant, data_input, name_of, raise_opset, sole_consumer, tidy
 from calibration.precisions import Precision
-from calibration.quantize.int8 import Quantizer, Settings
+from calibration.quantize.int8 import Int8Settings, Quantizer
 from calibration.quantize.schemes import FP8_SCHEME
 from calibration.rewrites.pairs import quantizer_of
 from calibration.statistics import Statistics
@@ -56,7 +54,7 @@ class Fp8Quantizer(Quantizer):
     ) -> None:
         model = raise_opset(model, OPSET)
         probabilities = {name_of(node.outputs[0]): 1.0 for node in model.graph if node.op_type == "Softmax"}
-        settings = Settings(method="minmax", equalize=False, exclude=exclude, ranges=probabilities)
+        settings = Int8Settings(method="minmax", equalize=False, exclude=exclude, ranges=probabilities)
         scheme = replace(FP8_SCHEME, float_format=float_format, attention=attention)
         super().__init__(model, statistics, scheme, settings)
 

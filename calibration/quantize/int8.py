@@ -1,7 +1,5 @@
 """The quantiser: a float model and its statistics in, a Q/DQ model out. It reads no data."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +15,7 @@ from calibration import GraphError, half
 from calibration.graphs.activations import activation_of
 from calibration.graphs.cost import macs
 from calibration.graphs.graph import Array, activations, deduplicate, matches, name_of, raise_opset, sole_consumer, tidy
-from calibration.graphs.layers import Layer, find_layers, layers_sharing_weights
+from calibration.graphs.layers import WeightedLayer, find_layers, layers_sharing_weights
 from calibration.graphs.session import Session
 from calibration.graphs.tables import find_tables
 from calibration.precisions import FP32
@@ -49,7 +47,7 @@ _MAX_SLOW_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Settings:
+class Int8Settings:
     method: str = "mse"
     percentile: float = 99.99
     equalize: bool = True
@@ -80,7 +78,7 @@ def needs(model: ir.Model) -> RequiredStats:
 class Quantizer:
     """Does the work that all choices of layers share once, so that `emit` is cheap enough to search with."""
 
-    def __init__(self, model: ir.Model, statistics: Statistics, scheme: Scheme, settings: Settings) -> None:
+    def __init__(self, model: ir.Model, statistics: Statistics, scheme: Scheme, settings: Int8Settings) -> None:
         check_writable(scheme)
         self.model = model.clone()
         self.statistics = statistics
@@ -212,7 +210,7 @@ class Quantizer:
         divisors = self.equalization.divisors(name)
         return np.ones(count, np.float32) if divisors is None or len(divisors) != count else divisors
 
-    def _matrix(self, layer: Layer) -> Array:
+    def _matrix(self, layer: WeightedLayer) -> Array:
         explicit = self.equalization.explicit.get(name_of(layer.input))
         return layer.matrix() if explicit is None else scale_inputs(layer.matrix(), explicit)
 
@@ -276,7 +274,7 @@ class Quantizer:
             result.update(dict.fromkeys(group, self._grids[key]))
         return result
 
-    def _round(self, layer: Layer, grid: QuantGrid) -> QuantizedWeights:
+    def _round(self, layer: WeightedLayer, grid: QuantGrid) -> QuantizedWeights:
         patches, name = InputPatches.of(layer), name_of(layer.input)
         with self._moments_lock:
             moments = self.statistics.moments.get(patches.key) if patches else None

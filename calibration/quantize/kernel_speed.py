@@ -1,7 +1,5 @@
 """Finds the convolutions that are faster in float, given that each change between floats and integers takes time."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from math import prod
 from typing import Any

@@ -1,7 +1,5 @@
 """Which nodes run in INT8, and where Q/DQ pairs must stand for the runtime to fuse them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -20,7 +18,7 @@ from calibration.graphs.graph import (
     producer_of,
     sole_consumer,
 )
-from calibration.graphs.layers import Layer, as_layer
+from calibration.graphs.layers import WeightedLayer, as_layer
 from calibration.precisions import FP8
 from calibration.quantize.schemes import Scheme
 
@@ -75,7 +73,7 @@ def in_attention(node: ir.Node) -> bool:
     return bool(sole_consumer(scores, "Softmax") or producer_of(weights, "Softmax"))
 
 
-def why_unsupported(layer: Layer, scheme: Scheme) -> str | None:
+def why_unsupported(layer: WeightedLayer, scheme: Scheme) -> str | None:
     """Return why the runtime has no integer kernel for `layer`, or None if it has one."""
     if layer.node.op_type not in scheme.operators:
         return f"the target has no {scheme.weights.format.name.upper()} {layer.node.op_type}"
@@ -86,7 +84,9 @@ def why_unsupported(layer: Layer, scheme: Scheme) -> str | None:
     return None
 
 
-def unprofitable_layers(layers: Mapping[str, Layer], scheme: Scheme, costs: Mapping[str, int]) -> dict[str, str]:
+def unprofitable_layers(
+    layers: Mapping[str, WeightedLayer], scheme: Scheme, costs: Mapping[str, int]
+) -> dict[str, str]:
     """Return the layers that could be INT8 but are better off in float, each with the reason."""
     reasons = {}
     for name, layer in layers.items():
@@ -110,7 +110,7 @@ def unprofitable_layers(layers: Mapping[str, Layer], scheme: Scheme, costs: Mapp
     return reasons
 
 
-def _is_predictor(layer: Layer) -> bool:
+def _is_predictor(layer: WeightedLayer) -> bool:
     """Whether the layer's output is a prediction, raw or as probabilities, and not one more map of features."""
     found = activation_of(layer.output)
     if found is not None:
@@ -118,7 +118,7 @@ def _is_predictor(layer: Layer) -> bool:
     return not any(node.op_type in ("Add", "Clip", "LeakyRelu", "PRelu") for node in layer.output.consumers())
 
 
-def _is_head(layer: Layer) -> bool:
+def _is_head(layer: WeightedLayer) -> bool:
     stack, seen = [layer.output], set()
     while stack:
         value = stack.pop()

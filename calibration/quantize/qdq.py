@@ -1,7 +1,5 @@
 """Writes quantisation into a graph: Q/DQ pairs on activations, integer weights, and the dynamic form of a MatMul."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -11,7 +9,7 @@ import onnx_ir as ir
 from calibration import GraphError
 from calibration.graphs.activations import Activation, activation_of, ramp_limits
 from calibration.graphs.graph import Array, Editor, data_input, is_constant, name_of, operand, producer_of, tidy
-from calibration.graphs.layers import Layer, as_layer
+from calibration.graphs.layers import WeightedLayer, as_layer
 from calibration.graphs.precision import data_type
 from calibration.precisions import FP8, INT8, UINT8
 from calibration.quantize.equalize import Equalization
@@ -48,7 +46,7 @@ def shield_float_layers(model: ir.Model) -> ir.Model:
     return tidy(model)
 
 
-def _becomes_gemm(layer: Layer) -> bool:
+def _becomes_gemm(layer: WeightedLayer) -> bool:
     """Whether ONNX Runtime joins this MatMul with its Add. A float bias would then bar the integer kernel."""
     shape = layer.input.shape
     return shape is not None and (len(shape) == 2 or shape.is_static())
@@ -134,7 +132,7 @@ class QdqWriter:
         result.shape = ir.Shape(integers.shape)
         return result
 
-    def write_weights(self, layer: Layer, weights: QuantizedWeights, integer_bias_scale: float | None) -> None:
+    def write_weights(self, layer: WeightedLayer, weights: QuantizedWeights, integer_bias_scale: float | None) -> None:
         if (divisors := self._restored.get(name_of(layer.node.outputs[0]))) is not None:
             weights = replace(weights, scales=weights.scales / divisors, bias=weights.bias / divisors)
         layer.set_bias(self.editor, weights.bias)
@@ -150,7 +148,7 @@ class QdqWriter:
             weight = self._add_dequantize(f"{layer.name}/weight", integers, weights.scales, layer.output_axis)
         layer.node.replace_input_with(1, weight)
 
-    def write_dynamic(self, layer: Layer, weights: QuantizedWeights) -> None:
+    def write_dynamic(self, layer: WeightedLayer, weights: QuantizedWeights) -> None:
         """Write the standard operators that ONNX Runtime fuses into one kernel, which finds its range as it runs."""
         editor, node, name = self.editor, layer.node, layer.name
         source = self._smooth(data_input(node))

@@ -1,7 +1,5 @@
 """What each family of runtimes needs of a Q/DQ graph. This module imports neither onnx nor NumPy."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from calibration.precisions import FP8, FP16, FP32, INT8, UINT8, Precision

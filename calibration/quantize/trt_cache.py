@@ -1,7 +1,5 @@
 """TensorRT's calibration cache: a header line, then `tensor: scale` lines with each float32 in hexadecimal."""
 
-from __future__ import annotations
-
 import re
 import struct
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Rounds a layer's weights to integers so that its output changes least, and corrects its bias for the rest."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -3,8 +3,6 @@
 A rule changes the graph around one node in place, and returns whether it applied.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Adds nodes before a model's input and after its outputs, in FP32 whatever lies between them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,11 +71,11 @@ class GraphIOEditor:
         if sizes is None:
             self._editor.detach_output(next(old for old in outputs if old.name == name), value)
             return
-        self.give_too(value, name, sizes)
+        self.append_output(value, name, sizes)
         while len(outputs) > 1:
             outputs.pop(0)
 
-    def give_too(self, value: ir.Value, name: str, sizes: Sequence[int]) -> None:
+    def append_output(self, value: ir.Value, name: str, sizes: Sequence[int]) -> None:
         outputs = self.model.graph.outputs
         value.name, value.shape = self._editor.fresh(name), ir.Shape([(outputs[0].shape or [None])[0], *sizes])
         value.dtype = FLOAT

@@ -1,7 +1,5 @@
 """A classifier reads one token of its encoder's output, so the layers after the last attention need no other."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

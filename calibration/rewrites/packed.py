@@ -85,7 +85,7 @@ def _rewrite_lookup(editor: Editor, node: ir.Node, packed: _PackedWeights) -> No
     if packed.width % packed.block:
         values = add("Slice", values, sizes(0), sizes(packed.width), sizes(-1))
     values.dtype = dtype
-    editor.follow(node.outputs[0], values)
+    editor.redirect_uses(node.outputs[0], values)
 
 
 def _is_weight_only(node: ir.Node, index: int) -> bool:

@@ -44,7 +44,7 @@ def _dequantize_weights(editor: Editor, dequantizer: ir.Node) -> ir.Value:
     return editor.constant(f"{dequantizer.outputs[0].name}/float", weights)
 
 
-def bypassed(model: ir.Model, names: Collection[str]) -> ir.Model:
+def bypass_qdq(model: ir.Model, names: Collection[str]) -> ir.Model:
     """Return a copy in which these nodes read floats. Their weights keep the values that they were rounded to."""
     model = model.clone()
     editor = Editor(model)

@@ -1,7 +1,5 @@
 """Turns an FP16 or BF16 graph back into FP32: to emulate its rounding, or for a runtime that picks types itself."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common

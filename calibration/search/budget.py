@@ -1,7 +1,5 @@
 """Finds the least compute to leave in float so that an accuracy budget is met."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +8,7 @@ from calibration.search.sensitivity import rank_layers
 
 
 @dataclass
-class Search:
+class BudgetSearch:
     """A search for the layers to leave in float. `meets` says whether the budget is met with these in float."""
 
     meets: Callable[[Sequence[str]], bool]

@@ -4,8 +4,6 @@ The float model is cut into segments once. A trial quantises one layer of one se
 stored inputs, and runs the rest in sessions that all trials share.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
@@ -19,7 +17,7 @@ from calibration.graphs.session import Session
 _SEGMENTS = 16
 
 
-class Lowering(Protocol):
+class LayerCompressor(Protocol):
     """A way to make a model's layers cheaper one by one, such as a quantiser."""
 
     model: ir.Model
@@ -93,7 +91,12 @@ def error(outputs: Feed, reference: Feed) -> float:
 
 
 def measure(
-    quantizer: Lowering, feeds: Sequence[Feed], device: str = "cpu", deadline: float = np.inf, *, rough: bool = False
+    quantizer: LayerCompressor,
+    feeds: Sequence[Feed],
+    device: str = "cpu",
+    deadline: float = np.inf,
+    *,
+    rough: bool = False,
 ) -> dict[str, float]:
     """Return the error of each chosen layer. Those not reached by `deadline`, on `time.monotonic`, are left out.
 
@@ -130,7 +133,7 @@ def measure(
     return errors
 
 
-def harmful(errors: Mapping[str, float], costs: Mapping[str, int], allowance: float = 1.0) -> list[str]:
+def harmful_layers(errors: Mapping[str, float], costs: Mapping[str, int], allowance: float = 1.0) -> list[str]:
     """Return the layers that cause most of the error, and more than their share, up to `allowance` of the compute."""
     total, compute = sum(errors.values()) or 1, sum(costs.values())
     found: list[str] = []

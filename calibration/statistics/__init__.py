@@ -14,7 +14,7 @@ import numpy as np
 
 from calibration import GraphError
 from calibration.graphs.graph import Array, name_of
-from calibration.graphs.layers import ConvWindow, Layer
+from calibration.graphs.layers import ConvWindow, WeightedLayer
 from calibration.statistics.histogram import LogHistogram
 from calibration.statistics.moments import Moments, block_size, pack_triangles, unpack_triangles
 
@@ -32,7 +32,7 @@ class InputPatches:
     block: int
 
     @classmethod
-    def of(cls, layer: Layer) -> InputPatches | None:
+    def of(cls, layer: WeightedLayer) -> InputPatches | None:
         if layer.node.op_type == "ConvTranspose":
             return None
         return cls(name_of(layer.input), layer.channel_axis, layer.window, block_size(*layer.matrix().shape[2:]))

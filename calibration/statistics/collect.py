@@ -1,7 +1,5 @@
 """One streaming pass over the calibration data."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -3,8 +3,6 @@
 On a CPU, NumPy does the same work faster, in `LogHistogram.add` and `Moments.add`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from math import log, prod
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Adds nodes to a model that reduce and sample its tensors where they are computed, so little leaves the device."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from optimizer.runtime import InputError
 from optimizer.runtime.activations import softmax
-from optimizer.runtime.errors import InputError
 from optimizer.runtime.tasks import Metric, ModelInfo, Sample, Share, Task
 
 

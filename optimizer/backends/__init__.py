@@ -18,17 +18,16 @@ from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.timing import LayerTime
 from optimizer.core.options import Options
 from optimizer.core.system.targets import Target
-from optimizer.runtime import plugins
+from optimizer.runtime import Feed, plugins
 from optimizer.runtime.engines import Backend
 from optimizer.runtime.profiles import Profile
 from optimizer.runtime.settings import Settings
-from optimizer.runtime.tensors import Feed
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 
-def byte_count(value: Any) -> Any:
+def parse_bytes(value: Any) -> Any:
     """Read `512M`, `2GiB` and the like, in powers of two. A bare number is in MiB, as trtexec has it."""
     found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?b?|(b))?\s*", str(value), re.IGNORECASE)
     if found is None:
@@ -36,7 +35,7 @@ def byte_count(value: Any) -> Any:
     return int(float(found[1]) * 1024 ** "bkmgt".index((found[2] or found[3] or "m").lower()))
 
 
-Bytes = Annotated[int, BeforeValidator(byte_count, json_schema_input_type=str | float)]
+Bytes = Annotated[int, BeforeValidator(parse_bytes, json_schema_input_type=str | float)]
 
 
 class BuildOptions(Options):

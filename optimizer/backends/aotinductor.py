@@ -1,7 +1,5 @@
 """PyTorch's own compiler. The engine is a `.pt2` package, which `torch._inductor.aoti_load_package` opens."""
 
-from __future__ import annotations
-
 import shutil
 import sys
 from typing import Any
@@ -11,8 +9,7 @@ from optimizer.backends import Builder, BuildOptions, BuildRequest, Built
 from optimizer.backends.layers import opt_shapes
 from optimizer.core.tensors import feeds
 from optimizer.core.tensors.description import describe_model
-from optimizer.runtime.errors import SetupError, StepError
-from optimizer.runtime.lazy import np
+from optimizer.runtime import SetupError, StepError, np
 from optimizer.runtime.tensors import tensors_from_json
 
 FILE = "model.pt2"
@@ -34,7 +31,7 @@ def _autocast_module(program: Any, dtype: Any, device: Any) -> Any:
         name = program.graph_signature.inputs_to_parameters.get(node.name)
         if name and all(getattr(user.target, "_opname", "") in products for user in node.users):
             program.state_dict[name] = torch.nn.Parameter(program.state_dict[name].to(dtype), requires_grad=False)
-    call, types = programs.positional(program), [tensor.dtype for tensor in programs.ports(program)[1]]
+    call, types = programs.as_function(program), [tensor.dtype for tensor in programs.io_tensors(program)[1]]
 
     class Autocast(torch.nn.Module):  # type: ignore[misc]
         def forward(self, *tensors: Any) -> list[Any]:
@@ -56,8 +53,8 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
     device = torch_device(request.target.index or 0 if request.target.definition.gpu else None)
     program = torch.export.load(request.program)
     inputs = tensors_from_json(describe_model(request.model)["inputs"])
-    traced = programs.ports(program)[0]
-    typical = feeds.filled(inputs, 2, 64) | opt_shapes(request.profiles)
+    traced = programs.io_tensors(program)[0]
+    typical = feeds.fill_shapes(inputs, 2, 64) | opt_shapes(request.profiles)
     free = [[axis for axis, size in enumerate(tensor.shape) if not str(size).isdecimal()] for tensor in traced]
     # The tracer takes an axis of size 1 to be fixed.
     shapes = {
@@ -65,13 +62,13 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
         for t, axes in zip(inputs, free, strict=True)
     }
     example = tuple(
-        torch.tensor(a, device=device) for a in feeds.seeded(inputs, shapes, np.random.default_rng(0)).values()
+        torch.tensor(a, device=device) for a in feeds.random_feed(inputs, shapes, np.random.default_rng(0)).values()
     )
     dtype = getattr(torch, _TYPES[request.precision]) if request.precision else None
     dynamic = (tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in free),)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = request.options.tf32
     with torch.no_grad():
-        lowered = programs.traced(_autocast_module(program, dtype, device), example, dynamic)
+        lowered = programs.trace_program(_autocast_module(program, dtype, device), example, dynamic)
         try:
             torch._inductor.aoti_compile_and_package(lowered, package_path=str(request.folder / FILE))
         except Exception as error:

@@ -1,7 +1,5 @@
 """A built engine as passes see it: the runtime's `Engine`, with its whole description, its target and its timing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import islice
@@ -10,13 +8,11 @@ from pathlib import Path
 from optimizer.backends.description import EngineDescription
 from optimizer.backends.timing import Timer
 from optimizer.core.system.targets import Target
-from optimizer.runtime import digests
+from optimizer.runtime import Feed, digests, np
 from optimizer.runtime.engines import Engine, Runner
 from optimizer.runtime.engines.runners import load_runner
 from optimizer.runtime.files import META
 from optimizer.runtime.generation import MASK
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import Feed
 
 TIMED_TOKENS = 32
 PARSED = "parsed.onnx"

@@ -32,12 +32,12 @@ def typical_shapes(model: ir.Model, profiles: Sequence[Profile]) -> dict[str, li
     from calibration.graphs import cost
 
     inputs = tensors_from_json(describe_model(model)["inputs"])
-    shapes = feeds.filled(inputs, 1, 64)
+    shapes = feeds.fill_shapes(inputs, 1, 64)
     shapes |= {t.name: [*shapes[t.name][:2], 0, shapes[t.name][3]] for t in generation.cache_inputs(inputs)}
     return cost.measure_shapes(model, shapes | opt_shapes(profiles))
 
 
-def asked_of(
+def compute_layers(
     model: ir.Model, profiles: Sequence[Profile], reasons: Mapping[str, str], measured: Mapping[str, int] | None = None
 ) -> list[Layer]:
     """Return the model's compute nodes before any runtime has built them. `reasons` says why some were not lowered.
@@ -50,7 +50,7 @@ def asked_of(
     if measured and costs.keys() <= measured.keys():
         costs = {name: measured[name] for name in costs}
     total = sum(costs.values())
-    asked = precision.asked(model)
+    asked = precision.node_precisions(model)
     layers = []
     for node in model.graph.all_nodes():
         if (name := node.name or "") in costs:

@@ -13,8 +13,7 @@ from optimizer.backends.description import Conversion, ConversionKind
 from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.timing import LayerTime
 from optimizer.core.options import AnyCase
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Feed
+from optimizer.runtime import Feed, InputError
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -74,7 +73,7 @@ def _vectors_to_rows(model: ir.Model) -> ir.Model:
             result = (graph.sole_consumer(node.outputs[0], "Add") or node).outputs[0]
             axes = editor.constant(f"{node.name}/axes", [0])
             node.replace_input_with(0, editor.add("Unsqueeze", [node.inputs[0], axes], f"{node.name}/row"))
-            editor.follow(result, editor.add("Squeeze", [result, axes], f"{node.name}/vector"))
+            editor.redirect_uses(result, editor.add("Squeeze", [result, axes], f"{node.name}/vector"))
             result.shape = node.outputs[0].shape = None
     return graph.tidy(model)
 
@@ -119,7 +118,7 @@ def build(request: BuildRequest[OpenVinoOptions]) -> Built:
     config = {
         "PERFORMANCE_HINT": request.options.hint.upper(),
         # Left alone, it computes FP32 layers in BF16 wherever the CPU can, and quantises others as it runs.
-        "INFERENCE_PRECISION_HINT": "bf16" if BF16.name in precision.asked(request.model).values() else "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if BF16.name in precision.node_precisions(request.model).values() else "f32",
         # Only weights in blocks gain from that.
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": "32" if INT4.name in precision.quantized_in(request.model) else "0",
     }

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from optimizer.core.options import AnyCase
 from optimizer.core.storage.records import Record
-from optimizer.runtime.lazy import np
+from optimizer.runtime import np
 
 # Runs something so many times, and returns the seconds that each took.
 Timer = Callable[[int], list[float]]
@@ -97,7 +97,7 @@ def wall_clock(call: Callable[[], object]) -> Timer:
     return timer
 
 
-def take_turns(timers: Sequence[Timer], *, seconds: float | None, warmup: int) -> list[list[float]]:
+def time_interleaved(timers: Sequence[Timer], *, seconds: float | None, warmup: int) -> list[list[float]]:
     """Return each timer's samples, from about `seconds` in all. The order is reversed every round."""
     counts = [int(np.clip(_TURN_SECONDS / max(min(timer(warmup + 1)), 1e-7), 1, 200)) for timer in timers]
     samples: list[list[float]] = [[] for _ in timers]
@@ -113,7 +113,7 @@ def take_turns(timers: Sequence[Timer], *, seconds: float | None, warmup: int) -
 
 
 def clearly_faster(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Whether the first samples of `take_turns` beat the second by more than the noise, nearly all the way through."""
+    """Whether the first samples of `time_interleaved` beat the second by more than the noise, nearly throughout."""
     stretches = min(_STRETCHES, len(first), len(second))
     ours, theirs = ([np.median(part) for part in np.array_split(side, stretches)] for side in (first, second))
     return bool(np.median(first) * (1 + NOISE) < np.median(second) and np.less(ours, theirs).mean() >= _MIN_WIN_SHARE)

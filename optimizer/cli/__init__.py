@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from optimizer.runtime.errors import OptimizeError
+from optimizer.runtime import OptimizeError
 
 _EXITS = """exit codes:
   0  every gate passed, or validation was explicitly deferred

@@ -1,7 +1,5 @@
 """Works out what kind of data a folder or file holds, and how to divide it into calibration and validation."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +11,7 @@ from optimizer.cli import table_columns
 from optimizer.cli.table_columns import LABELS, Spec
 from optimizer.data import audio, corpora, images, masks, tables
 from optimizer.data.annotations import YAML_SUFFIXES, yolo_folder
-from optimizer.runtime import digests
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError, digests
 from optimizer.runtime.files import read_text
 
 _ROLES = {"calibration": ("calib", "train"), "validation": ("val", "dev", "test", "eval")}
@@ -66,7 +63,7 @@ def _find_annotations(folder: Path, homes: list[Path]) -> Spec:
         for child in (child for child in _children(home) if child.name.lower() in _MASK_FOLDERS):
             if _holds(own := child / folder.name if (child / folder.name).is_dir() else child, images.EXTENSIONS):
                 return {"masks": own}
-    return {"masks": folder} if any(masks.ENDING.sub("", stem) in stems - {stem} for stem in stems) else {}
+    return {"masks": folder} if any(masks.MASK_SUFFIX.sub("", stem) in stems - {stem} for stem in stems) else {}
 
 
 def _image_spec(home: Path, root: Path) -> Spec:

@@ -1,18 +1,15 @@
 """The profile that `init` writes: all that the preprocessing can give, and not only what the data happens to hold."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from optimizer.core.tensors import profiles
 from optimizer.data import DataSet
 from optimizer.data.raw import RawDataSet
-from optimizer.runtime import generation
+from optimizer.runtime import Signature, generation
 from optimizer.runtime.preprocess.audio import AudioPreprocessor
 from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.preprocess.text import TextPreprocessor
 from optimizer.runtime.profiles import Profile
-from optimizer.runtime.tensors import Signature
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.1, 30
 
@@ -37,7 +34,7 @@ def infer_profile(sets: Sequence[DataSet], inputs: Signature) -> Profile | None:
         or not any(isinstance(size, str) for t in inputs for size in (t.shape or ())[1:])
     ):
         return None
-    found = profiles.infer((measured for data in sets for measured in data.measures(inputs)), inputs)
+    found = profiles.infer((measured for data in sets for measured in data.batch_shapes(inputs)), inputs)
     for tensor in (tensor for tensor in inputs if tensor.name in found):
         own = found[tensor.name]
         for axis, size in enumerate(tensor.shape or ()):

@@ -1,7 +1,5 @@
 """Works out which of a table's columns hold its texts, its labels and its queries."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """True boxes, from COCO JSON or from YOLO's text files."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Sequence
@@ -12,8 +10,7 @@ from typing import Any
 import yaml
 
 from optimizer.data.tables import numbered_lines
-from optimizer.runtime import digests
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError, digests
 from optimizer.runtime.files import read_text
 
 YAML_SUFFIXES = (".yaml", ".yml")

@@ -73,8 +73,8 @@ class Audio(RawDataSet):
             return [f"no column of {self._table.name} is read as transcripts. Name one with `target`, or with `label`"]
         return []
 
-    def completed(self, model: ModelFiles) -> Self:
-        data = super().completed(model)
+    def with_model_defaults(self, model: ModelFiles) -> Self:
+        data = super().with_model_defaults(model)
         return data.model_copy(update={"classes": self.classes or model.classes()}) if self.label else data
 
     def listing(self) -> Listing:

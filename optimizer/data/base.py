@@ -12,12 +12,9 @@ from pydantic import Field, PrivateAttr
 from optimizer.core.options import Options, Share
 from optimizer.core.tensors import profiles
 from optimizer.frameworks.model_files import ModelFiles
-from optimizer.runtime import digests
+from optimizer.runtime import Array, InputError, Signature, digests, np
 from optimizer.runtime.batching import DEFAULT_BATCH, batch_size
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
 from optimizer.runtime.preprocess import Batch, conform
-from optimizer.runtime.tensors import Array, Signature
 
 if TYPE_CHECKING:
     from optimizer.core.options.implied import Implied
@@ -61,11 +58,11 @@ class DataSet(Options):
         """The distributions whose versions the samples depend on."""
         return ()
 
-    def completed(self, model: ModelFiles) -> Self:
+    def with_model_defaults(self, model: ModelFiles) -> Self:
         """Return a copy with what the recipe left out filled in from the files that come with the model."""
         return self
 
-    def conceal_file(self) -> None:
+    def hide_file_name(self) -> None:
         """Keep its file's name out of its samples' names, which are stored and published."""
         self._secret_file = True
 
@@ -150,7 +147,7 @@ class DataSet(Options):
         if not start:
             raise self.error("there are no samples in it.")
 
-    def measures(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
+    def batch_shapes(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
         """Yield each batch's input shapes, which a profile must cover."""
         return (profiles.measure(batch.feed, inputs) for batch in self.batches(inputs))
 

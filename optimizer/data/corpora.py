@@ -1,7 +1,5 @@
 """Texts with annotations: entities in CoNLL columns or JSON Lines, and answers in SQuAD's JSON or JSON Lines."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.data.tables import fold_case, json_records
+from optimizer.runtime import InputError, suggest
 from optimizer.runtime.entities import TAG, entity_runs
-from optimizer.runtime.errors import InputError, suggest
 from optimizer.runtime.files import read_text
 
 CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")

@@ -1,7 +1,5 @@
 """Finds the samples in a folder, and the labels that its sub-folders give them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from pathlib import Path
 

@@ -21,11 +21,9 @@ from optimizer.data.labels import parse_labels, read_class_names
 from optimizer.data.preprocessing import ImageOptions
 from optimizer.data.raw import Listing, RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, InputError, Signature, Tensor, np
 from optimizer.runtime.preprocess import image_files
 from optimizer.runtime.preprocess.images import same_proportions
-from optimizer.runtime.tensors import Array, Signature, Tensor
 
 EXTENSIONS = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
 _THUMBNAIL_SIDE, _DEPTH_PROBES = 256, 8
@@ -93,7 +91,7 @@ class Images(RawDataSet):
         settings = self.preprocessing.build()
         return not (settings.resize or settings.crop or settings.letterbox or settings.max_side)
 
-    def completed(self, model: ModelFiles) -> Self:
+    def with_model_defaults(self, model: ModelFiles) -> Self:
         update = {}
         if self.classes is None and not self.annotated:
             named = self._read_table().columns[self.label] if self.labels else self._class_folders()
@@ -101,7 +99,7 @@ class Images(RawDataSet):
             known = {name.casefold(): n for n, name in enumerate(model.classes())} if wanted else {}
             if wanted and all(name.casefold() in known for name in wanted):
                 update["classes"] = {name: known[name.casefold()] for name in sorted(wanted)}
-        return super().completed(model).model_copy(update=update)
+        return super().with_model_defaults(model).model_copy(update=update)
 
     def _image_files(self) -> list[Path]:
         files = find_files(self.images, EXTENSIONS)
@@ -271,7 +269,7 @@ class Images(RawDataSet):
 
     def _mask_files(self, folder: Path) -> list[Path]:
         files = find_files(folder, EXTENSIONS)
-        return [path for path in files if mask_files.ENDING.search(path.stem)] if folder == self.images else files
+        return [path for path in files if mask_files.MASK_SUFFIX.search(path.stem)] if folder == self.images else files
 
     def _masks_by_image(self, folder: Path) -> dict[Path, Path]:
         images = [path.relative_to(self.images) for path in self._image_files()]
@@ -333,6 +331,6 @@ class Images(RawDataSet):
         image.save(file, "JPEG", quality=70)
         return size | {"jpeg": base64.b64encode(file.getvalue()).decode()}
 
-    def measures(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
-        every = super().measures(inputs)
+    def batch_shapes(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
+        every = super().batch_shapes(inputs)
         return every if self.preprocessing.build().size is None else iter([next(every)])

@@ -1,17 +1,13 @@
 """Labels from text: the cells of a table's column, and a file of class names."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from optimizer.data.tables import Table, fold_case
-from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime import Array, InputError, np, suggest
 from optimizer.runtime.files import read_text
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import Array
 
 
 def parse_labels(table: Table, column: str, classes: Mapping[str, int] | Sequence[str]) -> Array:

@@ -12,11 +12,9 @@ from optimizer.core.options import InputPath, Paths, usercode
 from optimizer.core.options.implied import Implied
 from optimizer.core.tensors import arrays
 from optimizer.data.base import DataSet
+from optimizer.runtime import InputError, Signature, np, suggest
 from optimizer.runtime.batching import batch_size
-from optimizer.runtime.errors import InputError, suggest
-from optimizer.runtime.lazy import np
 from optimizer.runtime.preprocess import GROUPS, Batch
-from optimizer.runtime.tensors import Signature
 
 SAMPLES = "samples.arrays"
 

@@ -9,17 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.preprocess import image_files
-from optimizer.runtime.tensors import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Color = tuple[int, int, int]
 # What may follow the image's name in its mask's.
-ENDING = re.compile(r"[_.-](masks?|seg|segmentation|gt|labels?)$", re.IGNORECASE)
+MASK_SUFFIX = re.compile(r"[_.-](masks?|seg|segmentation|gt|labels?)$", re.IGNORECASE)
 
 
 def pair_with_images(images: Sequence[Path], masks: Sequence[Path]) -> dict[Path, Path]:
@@ -28,7 +26,7 @@ def pair_with_images(images: Sequence[Path], masks: Sequence[Path]) -> dict[Path
     by_stem: dict[Path, Path] = {}
     for mask in masks:
         stem = mask.with_suffix("")
-        stem = stem if stem in stems else mask.parent / ENDING.sub("", mask.stem)
+        stem = stem if stem in stems else mask.parent / MASK_SUFFIX.sub("", mask.stem)
         if stem in stems and by_stem.setdefault(stem, mask) != mask:
             raise InputError(f"{by_stem[stem]} and {mask} are both masks of `{stem}`. Remove one.")
     return {image: by_stem[stem] for image in images if (stem := image.with_suffix("")) in by_stem}
@@ -66,7 +64,7 @@ def read(path: Path, colors: Sequence[Color] | None) -> Array:
     return pixels
 
 
-def as_png(image: Image) -> str:
+def to_base64_png(image: Image) -> str:
     """Return the image as a PNG in base64."""
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
@@ -77,4 +75,4 @@ def encode(classes: Array) -> dict[str, str]:
     """Return a mask as a sample's annotations."""
     from PIL import Image
 
-    return {"mask": as_png(Image.fromarray(classes.astype(np.uint8 if classes.max() < 2**8 else np.uint16)))}
+    return {"mask": to_base64_png(Image.fromarray(classes.astype(np.uint8 if classes.max() < 2**8 else np.uint16)))}

@@ -12,9 +12,8 @@ from pydantic import model_validator
 from optimizer.core.options import InputPath
 from optimizer.data.base import DataSet
 from optimizer.data.folders import class_folders, find_files, folder_classes, folder_labels
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, Signature, Tensor, np
 from optimizer.runtime.preprocess import NAMES, Batch
-from optimizer.runtime.tensors import Array, Signature, Tensor
 
 
 class Npy(DataSet):

@@ -1,7 +1,5 @@
 """NumPy archives, streamed so that their size does not matter."""
 
-from __future__ import annotations
-
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,10 +9,8 @@ from typing import Any
 
 from optimizer.core.options import InputPath
 from optimizer.data.base import DataSet
-from optimizer.runtime.errors import suggest
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, Signature, Tensor, np, suggest
 from optimizer.runtime.preprocess import GROUPS, NAMES, Batch, missing_input
-from optimizer.runtime.tensors import Array, Signature, Tensor
 
 
 class _ArrayReader:

@@ -1,7 +1,5 @@
 """Parquet tables of numbers: a column for each of the model's inputs, or for each feature of its one input."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
@@ -10,10 +8,8 @@ from optimizer.core.options import InputPath, Names
 from optimizer.data import tables
 from optimizer.data.base import DataSet
 from optimizer.data.labels import parse_labels
-from optimizer.runtime.errors import suggest
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, Feed, Signature, Tensor, np, suggest
 from optimizer.runtime.preprocess import GROUPS, NAMES, Batch, missing_input
-from optimizer.runtime.tensors import Array, Feed, Signature, Tensor
 
 
 class Parquet(DataSet):

@@ -1,7 +1,5 @@
 """A data set's keys for its preprocessor, and how the model's files and its task fill in those that are left out."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,13 +10,11 @@ from optimizer.core.options.derived import options_for, to_settings
 from optimizer.core.storage import remote
 from optimizer.core.system import tools
 from optimizer.frameworks.model_files import ModelFiles
-from optimizer.runtime import generation
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError, Signature, generation
 from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.preprocess.audio import AudioPreprocessor, audio_input
 from optimizer.runtime.preprocess.images import ImagePreprocessor, image_input
 from optimizer.runtime.preprocess.text import TOKENIZER, TOKENIZER_CONFIG, TextPreprocessor, encoding_field
-from optimizer.runtime.tensors import Signature
 
 # The model's own preprocessing fills in each of these groups, unless the recipe gives any option of it.
 _OPTION_GROUPS = (
@@ -46,7 +42,7 @@ class PreprocessorOptions(Options):
         """Return the model's own options, for data that is arrays. None if it takes no items of this kind."""
         return cls()
 
-    def completed(self, model: ModelFiles) -> Self:
+    def with_model_defaults(self, model: ModelFiles) -> Self:
         """Return a copy with what the recipe left out filled in from the files that come with the model."""
         return self
 
@@ -81,7 +77,7 @@ class ImageOptions(_ImageKeys):
     def for_model(cls, model: ModelFiles, inputs: Signature) -> Self | None:
         shape = image.shape if (image := image_input(inputs)) else None
         if shape and len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
-            return cls().completed(model)
+            return cls().with_model_defaults(model)
         return None
 
     def _unset_groups(self) -> list[tuple[str, ...]]:
@@ -91,7 +87,7 @@ class ImageOptions(_ImageKeys):
         keys = (key for group in self._unset_groups() for key in group if key not in self.model_fields_set)
         return {key: options[key] for key in keys if key in options}
 
-    def completed(self, model: ModelFiles) -> Self:
+    def with_model_defaults(self, model: ModelFiles) -> Self:
         # The default colour order is no reason to look for files.
         if any(group != ("color",) for group in self._unset_groups()):
             return self.with_defaults(model.preprocessing())
@@ -112,9 +108,9 @@ class AudioOptions(_AudioKeys):
     @classmethod
     def for_model(cls, model: ModelFiles, inputs: Signature) -> Self | None:
         listens = audio_input(inputs) and "sampling_rate" in model.settings(_AUDIO_CONFIG)
-        return cls().completed(model) if listens else None
+        return cls().with_model_defaults(model) if listens else None
 
-    def completed(self, model: ModelFiles) -> Self:
+    def with_model_defaults(self, model: ModelFiles) -> Self:
         config = model.settings(_AUDIO_CONFIG)
         return self.with_defaults({ours: config[theirs] for ours, theirs in _AUDIO_KEYS.items() if theirs in config})
 
@@ -132,9 +128,9 @@ class TextOptions(_TextKeys):
     @classmethod
     def for_model(cls, model: ModelFiles, inputs: Signature) -> Self | None:
         tokens = all(map(encoding_field, generation.prompt_inputs(inputs))) and tools.version("tokenizers")
-        return cls().completed(model) if tokens and _tokenizer_files(model) else None
+        return cls().with_model_defaults(model) if tokens and _tokenizer_files(model) else None
 
-    def completed(self, model: ModelFiles) -> Self:
+    def with_model_defaults(self, model: ModelFiles) -> Self:
         named = self.tokenizer
         if named and remote.is_url(named):
             named = str(remote.localize(named))

@@ -1,7 +1,5 @@
 """Seeded random inputs, which show that an engine runs and stays close to the model, but not that it is accurate."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
@@ -11,10 +9,8 @@ from optimizer.core.options import Options
 from optimizer.core.tensors import feeds
 from optimizer.core.tensors.profiles import Sizes
 from optimizer.data.base import DataSet
-from optimizer.runtime.errors import suggest
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Signature, np, suggest
 from optimizer.runtime.preprocess import Batch
-from optimizer.runtime.tensors import Signature
 
 
 class RandomOptions(Options):
@@ -50,10 +46,10 @@ class Random(DataSet):
             raise self.error(f"the model has no input `{unknown[0]}`. {suggest(unknown[0], names)}")
         given = {t.name: t.accepted for t in inputs if t.accepted is not None and t.admits(t.accepted)} | options.shapes
         size = next((shape[0] for shape in given.values() if shape), self.batch_size_for(inputs))
-        shapes = feeds.filled(inputs, size, 64) | given
+        shapes = feeds.fill_shapes(inputs, size, 64) | given
         generator = np.random.default_rng(self.seed if options.seed is None else options.seed)
         for _ in range(0, min(options.samples, self.limit or options.samples), size):
-            feed = feeds.seeded(inputs, shapes, generator)
+            feed = feeds.random_feed(inputs, shapes, generator)
             for name, (low, high) in options.ranges.items():
                 feed[name] = np.asarray(generator.uniform(low, high, shapes[name])).astype(feed[name].dtype)
             yield Batch(feed)

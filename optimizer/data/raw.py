@@ -1,7 +1,5 @@
 """What images, audio and text share: a data set lists its items, and the preprocessor that it holds makes batches."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,10 +11,9 @@ from optimizer.core.options import Options
 from optimizer.data.base import DataSet
 from optimizer.data.preprocessing import PreprocessorOptions
 from optimizer.frameworks.model_files import ModelFiles
+from optimizer.runtime import Array, Signature, np
 from optimizer.runtime.batching import batch_size
-from optimizer.runtime.lazy import np
 from optimizer.runtime.preprocess import ANNOTATIONS, GROUPS, ITEMS, NAMES, Batch, Preprocessor
-from optimizer.runtime.tensors import Array, Signature
 
 
 @dataclass(frozen=True)
@@ -84,9 +81,9 @@ class RawDataSet(DataSet):
     def packages(self) -> tuple[str, ...]:
         return self.preprocessing.settings_type.packages
 
-    def completed(self, model: ModelFiles) -> Self:
+    def with_model_defaults(self, model: ModelFiles) -> Self:
         with self._prefix_errors():
-            return self.model_copy(update={"preprocessing": self.preprocessing.completed(model)})
+            return self.model_copy(update={"preprocessing": self.preprocessing.with_model_defaults(model)})
 
     def with_defaults(self, options: Mapping[str, Any]) -> Self:
         """Return a copy whose preprocessing has the task's `options` where it had none."""

@@ -1,7 +1,5 @@
 """Tables as people save them: CSV with any usual separator, TSV, JSON Lines, Parquet, or one value a line."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json
@@ -13,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.core.system import tools
-from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime import InputError, suggest
 from optimizer.runtime.files import read_text
 
 _SEPARATORS = "\t,;|"

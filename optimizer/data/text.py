@@ -15,12 +15,9 @@ from optimizer.data.labels import parse_labels
 from optimizer.data.preprocessing import TextOptions
 from optimizer.data.raw import Listing, RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
-from optimizer.runtime import generation
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, InputError, Signature, Tensor, generation, np
 from optimizer.runtime.preprocess import ANNOTATIONS, Batch, Preprocessor
 from optimizer.runtime.preprocess.text import TextPreprocessor
-from optimizer.runtime.tensors import Array, Signature, Tensor
 
 _LINE_COLUMN = "text"
 
@@ -86,10 +83,10 @@ class Text(RawDataSet):
             return ["`classes` labels nothing. Name the column of labels with `label`"]
         return []
 
-    def completed(self, model: ModelFiles) -> Self:
+    def with_model_defaults(self, model: ModelFiles) -> Self:
         # Data sets number their tags otherwise than models do, so those are never guessed.
         classes = self.classes or (model.classes() if self.labelled else ())
-        return super().completed(model).model_copy(update={"classes": classes})
+        return super().with_model_defaults(model).model_copy(update={"classes": classes})
 
     def outline(self) -> list[dict[str, Any]]:
         return [Tensor(name, "int64", ("batch", "sequence")).to_json() for name in ("input_ids", "attention_mask")]

@@ -1,7 +1,5 @@
 """From an engine's evaluation to the verdict on its accuracy, with what the user should know of how far to trust it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 

@@ -19,7 +19,7 @@ from optimizer.evaluation.decisions import ClassLabels, RareValues
 from optimizer.evaluation.deviations import ChannelErrors, Deviations, ScoreShift, by_row, count_by_row
 from optimizer.evaluation.values import class_count, only, parts, spread
 from optimizer.evaluation.variation import Variation
-from optimizer.runtime.tensors import Array, Feed
+from optimizer.runtime import Array, Feed
 
 Column = Annotated[NDArray[Any], PlainValidator(np.asarray), PlainSerializer(lambda array: array.tolist())]
 # A mask has at least this many values in a sample that are not zero, and at most this share.

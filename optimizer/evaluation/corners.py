@@ -1,7 +1,5 @@
 """Gates on each output at the corners of the profiles, where an engine runs other kernels than on the data."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 

@@ -12,8 +12,8 @@ import numpy as np
 from optimizer.evaluation.intervals import Proportion
 from optimizer.evaluation.values import class_axis, class_count
 from optimizer.evaluation.variation import NEVER, Variation
+from optimizer.runtime import Array
 from optimizer.runtime.activations import log_softmax
-from optimizer.runtime.tensors import Array
 
 # Two classes are in a near tie when they are closer than this share of the scores' contrast.
 _TIE = 0.25

@@ -1,7 +1,5 @@
 """The gates of a recipe that names no metrics: each metric's default limit, where it has one."""
 
-from __future__ import annotations
-
 from optimizer.evaluation.evaluation import Evaluation
 from optimizer.evaluation.limits import GatedMetric, Limit
 from optimizer.evaluation.metrics import Metrics

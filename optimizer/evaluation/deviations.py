@@ -9,7 +9,7 @@ import numpy as np
 
 from optimizer.evaluation.values import counts, filling, only, spread
 from optimizer.evaluation.variation import Variation, compared, pool
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array
 
 # Differences along a shorter axis, such as between the colours of a pixel, are too few to judge by themselves.
 _LEAST_AXIS = 4

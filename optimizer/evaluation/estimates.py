@@ -1,11 +1,8 @@
 """From a metric's measure to an estimate with an interval, and the measures that are of the worst sample."""
 
-from __future__ import annotations
-
 from optimizer.evaluation.intervals import Estimate, Flips, Largest, Proportion, StudentMean
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, np
 from optimizer.runtime.metrics.measures import Mean, Measure
-from optimizer.runtime.tensors import Array
 
 _TAIL = 200
 

@@ -15,7 +15,7 @@ from optimizer.evaluation.metrics import metric_named, metrics_of
 from optimizer.evaluation.output_metrics import OutputStats
 from optimizer.evaluation.request import conventional_task
 from optimizer.evaluation.scoring import Scores
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.metrics import Metric
 from optimizer.runtime.tasks import Task, task_named, task_names
 

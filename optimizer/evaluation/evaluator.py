@@ -1,7 +1,5 @@
 """Measures an engine against the reference. Outputs stream through, and what is kept of a sample is small."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,8 +20,8 @@ from optimizer.evaluation.request import EvaluationRequest
 from optimizer.evaluation.scoring import Scorer
 from optimizer.evaluation.values import parts, spread
 from optimizer.evaluation.variation import OutputStatistics, Variation
+from optimizer.runtime import Array, Feed
 from optimizer.runtime.preprocess import ANNOTATIONS, GROUPS, NAMES, TOKEN_MASK
-from optimizer.runtime.tensors import Array, Feed
 
 
 @dataclass(frozen=True)

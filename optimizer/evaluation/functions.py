@@ -1,7 +1,5 @@
 """The user's own `postprocess` and `custom` functions, called on batches so that memory need not grow with the data."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +9,9 @@ import numpy as np
 from optimizer.core.options.usercode import Function
 from optimizer.evaluation.limits import Custom
 from optimizer.evaluation.reference import Expected, Outputs
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import Array, InputError
 from optimizer.runtime.metrics.measures import Mean, Measure, Pooled
 from optimizer.runtime.preprocess import GROUPS
-from optimizer.runtime.tensors import Array
 
 # Up to this many bytes of outputs go to a custom function in one call.
 _HELD_BYTES = 2**24

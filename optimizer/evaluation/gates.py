@@ -1,7 +1,5 @@
 """Holds an evaluation against a recipe's limits: as a whole and slice by slice, on values or on their bounds."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,10 +15,9 @@ from optimizer.evaluation.limits import Ceiling, Custom, Floor, GatedMetric, Lim
 from optimizer.evaluation.metrics import Metrics
 from optimizer.evaluation.output_metrics import CLOSE
 from optimizer.evaluation.verdicts import ADVICE, Gate, finite, passing
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import Array, InputError
 from optimizer.runtime.metrics.measures import Measure
 from optimizer.runtime.preprocess import GROUPS
-from optimizer.runtime.tensors import Array
 
 _USUAL_CONFIDENCE = 0.95
 _SLICES_LISTED = 20

@@ -1,14 +1,11 @@
 """Confidence intervals from per-sample results. Each is two-sided, so either bound errs half as often as stated."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array, np
 
 _MOST_SAMPLES = 10**8
 

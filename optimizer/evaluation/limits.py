@@ -12,8 +12,8 @@ from optimizer.core.options import AnyCase, Number, Options, Share
 from optimizer.core.options.derived import options_for
 from optimizer.core.options.usercode import Function
 from optimizer.evaluation.verdicts import Gate
+from optimizer.runtime import Array
 from optimizer.runtime.metrics import Metric
-from optimizer.runtime.tensors import Array
 
 Confidence = Annotated[Number, Field(ge=0.5, lt=1)]
 NonNegative = Annotated[Number, Field(ge=0)]

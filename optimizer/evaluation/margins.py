@@ -1,7 +1,5 @@
 """Judges metrics as they may turn out on unseen data, for searches that must not merely fit their own samples."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 

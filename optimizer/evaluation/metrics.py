@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, Validation
 from optimizer.core.options import Options
 from optimizer.evaluation.limits import GatedMetric, Limit
 from optimizer.evaluation.output_metrics import OUTPUT_METRICS
-from optimizer.runtime.errors import InputError, SetupError, suggest
+from optimizer.runtime import InputError, SetupError, suggest
 from optimizer.runtime.metrics import Metric
 from optimizer.runtime.tasks import Task, task_named, task_names
 

@@ -11,12 +11,10 @@ from typing import TYPE_CHECKING, Any
 from optimizer.evaluation.estimates import Maximum, Single, Tail
 from optimizer.evaluation.limits import Closeness, Custom, GatedMetric
 from optimizer.evaluation.verdicts import ADVICE, Gate, finite, passing
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.metrics import Thresholds, Tolerance
 from optimizer.runtime.metrics.masks import class_overlaps
 from optimizer.runtime.metrics.measures import Mean, Measure, NanMean, Pooled, Ratio
-from optimizer.runtime.tensors import Array
 
 if TYPE_CHECKING:
     from optimizer.evaluation.comparison import Comparison, OutputRows, Worst

@@ -5,8 +5,6 @@ NAME.arrays      or its outputs, for the user's functions, which run each time t
 verdict.json     or, where those outputs are too large to keep, the verdict itself. Such a step always runs.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,8 +17,8 @@ from optimizer.evaluation.evaluator import CornerOutputs, Evaluator
 from optimizer.evaluation.reference import CORNER_INPUTS, CORNER_OUTPUTS, INPUTS, Reference
 from optimizer.evaluation.request import EvaluationRequest
 from optimizer.evaluation.verdicts import Verdict
+from optimizer.runtime import Feed
 from optimizer.runtime.preprocess import token_mask
-from optimizer.runtime.tensors import Feed
 
 _KEPT_BYTES = 2**25
 _DRAWN = 6

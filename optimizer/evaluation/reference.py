@@ -14,11 +14,10 @@ from typing import Any
 
 from optimizer.core.storage.records import Record
 from optimizer.core.tensors import arrays
+from optimizer.runtime import Array, Feed, Signature, Tensor, np
 from optimizer.runtime.batching import batch_size
-from optimizer.runtime.lazy import np
 from optimizer.runtime.preprocess import ANNOTATIONS, Batch, token_mask
 from optimizer.runtime.preprocess.images import PLACEMENTS, Placement
-from optimizer.runtime.tensors import Array, Feed, Signature, Tensor
 
 OUTPUTS, INPUTS, LABELS = "outputs.arrays", "inputs.arrays", "labels.arrays"
 EXTRAS, CORNER_OUTPUTS, CORNER_INPUTS = "extras.arrays", "corner-outputs.arrays", "corner-inputs.arrays"

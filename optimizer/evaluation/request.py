@@ -1,7 +1,5 @@
 """What an evaluation is to measure. Planning reads this, so it imports nothing that computes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any

@@ -1,14 +1,12 @@
 """What the manifest says of an evaluation besides its gates: the usual figures, and the samples that changed most."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 from optimizer.evaluation.evaluation import Evaluation
 from optimizer.evaluation.verdicts import Gate, finite
+from optimizer.runtime import np
 from optimizer.runtime.generation import GENERATED
-from optimizer.runtime.lazy import np
 from optimizer.runtime.preprocess import NAMES
 
 _CHANGED = 10

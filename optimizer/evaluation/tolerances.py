@@ -1,7 +1,5 @@
 """The limits of the default gates, for each precision."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

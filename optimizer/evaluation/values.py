@@ -1,13 +1,11 @@
 """What can be told of an output from its values and shape: where its classes lie, and which values are only filling."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array
 
 # Large outputs are worked on in parts of about this many values, or one sample.
 _PART = 2**19

@@ -14,7 +14,7 @@ from math import prod
 import numpy as np
 
 from optimizer.evaluation.values import class_axis, class_count, counts, only, sums_to_one, unmasked
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array
 
 # Past this many positions in a sample, some axes are pooled, to bound the memory.
 _MOST_POSITIONS = 2**22

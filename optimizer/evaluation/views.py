@@ -1,15 +1,13 @@
 """A result as the report draws it. The form of its JSON says how, so a task needs no code for this."""
 
-from __future__ import annotations
-
 import json
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from optimizer.core.storage.records import Record
-from optimizer.data.masks import as_png
-from optimizer.runtime.lazy import np
+from optimizer.data.masks import to_base64_png
+from optimizer.runtime import np
 
 _SHOWN_CLASSES, _SHOWN_NUMBERS, _SHOWN_CHARACTERS, _MASK_SIDE = 5, 6, 300, 240
 
@@ -39,7 +37,7 @@ def _overlay(segments: Sequence[Mapping[str, Any]]) -> str:
         pixels[np.repeat(np.arange(len(counts)) % 2 == 1, counts)] = *ImageColor.getrgb(f"hsv({hue},100%,100%)"), 130
     image = Image.fromarray(pixels.reshape(width, height, 4).transpose(1, 0, 2))
     image.thumbnail((_MASK_SIDE, _MASK_SIDE), Image.Resampling.NEAREST)
-    return as_png(image)
+    return to_base64_png(image)
 
 
 def view_of(result: Any, texts: Sequence[str]) -> View:

@@ -104,4 +104,4 @@ def give_grid(editor: GraphIOEditor, rows: Value, names: tuple[str, str], cells:
     own = editor.add("Cast", editor.add("Equal", numbers, np.arange(classes, dtype=float)[:, None]), to=FLOAT)
     bbox = editor.add("Tile", editor.add("Div", editor.add("Sub", corners, origins), units), [1, classes, 1])
     editor.give(editor.add("Unsqueeze", editor.add("Mul", own, scores), [2]), names[0], (classes, 1, cells))
-    editor.give_too(editor.add("Unsqueeze", bbox, [2]), names[1], (4 * classes, 1, cells))
+    editor.append_output(editor.add("Unsqueeze", bbox, [2]), names[1], (4 * classes, 1, cells))

@@ -5,13 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from optimizer.runtime import boxes
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, Feed, InputError, boxes, np
 from optimizer.runtime.tasks import Task, split_batch
 from optimizer.runtime.tasks.classification import Classification
 from optimizer.runtime.tasks.detection import CANDIDATES, Detection
-from optimizer.runtime.tensors import Array, Feed
 
 if TYPE_CHECKING:
     from calibration.rewrites.graph_io import GraphIOEditor

@@ -1,17 +1,13 @@
 """How the plain pixels that a folded engine takes, which are uint8, NHWC and RGB, relate to its model's own input."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
 from optimizer.core.storage.records import Record
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Feed, InputError, Signature, Tensor, np
 from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.profiles import CORNERS, Profile
-from optimizer.runtime.tensors import Feed, Signature, Tensor
 
 Size = TypeVar("Size")
 # What is left of a preprocessing's last steps once they are in the graph.

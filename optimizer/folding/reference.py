@@ -1,15 +1,13 @@
 """The unfolded model's reference, as a folded engine must be held to it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from optimizer.evaluation.reference import CORNER_INPUTS, CORNER_OUTPUTS, INPUTS, OUTPUTS, Reference
 from optimizer.folding.heads import head_of
 from optimizer.folding.pixels import Pixels
+from optimizer.runtime import Feed, Signature
 from optimizer.runtime.tasks import Task
-from optimizer.runtime.tensors import Feed, Signature
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from optimizer.core.options import InputPath, Names, Options, Paths
-from optimizer.runtime.tensors import Array, Feed, Signature
+from optimizer.runtime import Array, Feed, Signature
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 # An image's size: one side, or its height and width.
-Sides = int | list[int]
+ImageSize = int | list[int]
 # A model in its own framework. It gives its outputs in the order of the export's, and raises what the framework does.
-Runner = Callable[[Feed], list[Array]]
+SourceRunner = Callable[[Feed], list[Array]]
 
 
 class InputSpec(Options):
@@ -66,7 +66,7 @@ class ExportOptions(Options):
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """What a recipe's `model` is: its framework, the tools that it needs, and where it is."""
 
     framework: str
@@ -83,10 +83,10 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportRequest:
     """What a framework's `export` gets. `folder` is the recipe's."""
 
-    source: Source
+    source: ModelSource
     options: ExportOptions
     folder: Path
     # A folder that outlives the step.
@@ -94,8 +94,8 @@ class Request:
     # The inputs that the recipe's data implies, for a model that gives no example. A name may be empty.
     data_inputs: Signature = ()
     # The image sizes that the model's own preprocessing states.
-    resize: Sides | None = None
-    crop: Sides | None = None
+    resize: ImageSize | None = None
+    crop: ImageSize | None = None
     # The digest that the traced program of `net.py:build` must have, if the export is keyed by it.
     program: str | None = None
     # Export it with its cache.
@@ -123,13 +123,13 @@ class Exported:
     opaque: str | None = None
 
 
-def exporter(source: Source) -> Callable[[Request], Exported]:
+def exporter(source: ModelSource) -> Callable[[ExportRequest], Exported]:
     """Return the `export` function of the source's framework, which is imported only now."""
-    found: Callable[[Request], Exported] = import_module(f"{__name__}.{source.framework}").export
+    found: Callable[[ExportRequest], Exported] = import_module(f"{__name__}.{source.framework}").export
     return found
 
 
-def load(request: Request, inputs: Sequence[str]) -> Runner:
+def load(request: ExportRequest, inputs: Sequence[str]) -> SourceRunner:
     """Load the source in its own framework. `inputs` are the names of its export's inputs, in order."""
-    runner: Runner = import_module(f"{__name__}.{request.source.framework}").load(request, inputs)
+    runner: SourceRunner = import_module(f"{__name__}.{request.source.framework}").load(request, inputs)
     return runner

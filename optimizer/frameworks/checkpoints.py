@@ -1,7 +1,5 @@
 """Loads a state dict, safetensors or a Lightning checkpoint into a module, and runs none of the file's code."""
 
-from __future__ import annotations
-
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +10,7 @@ import torch
 
 from optimizer.core.storage import onnx_files
 from optimizer.core.system import tools
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 
 # Where training loops keep the weights, beside the optimiser's state.
 _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net", "module")

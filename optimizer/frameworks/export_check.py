@@ -13,7 +13,8 @@ import onnx_ir as ir
 from calibration.graphs import graph
 from calibration.graphs.session import Session
 from optimizer.frameworks import rounding_error
-from optimizer.runtime.tensors import Array, Feed, spell
+from optimizer.runtime import Array, Feed
+from optimizer.runtime.tensors import spell
 
 _RANDOM = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
 _RANKING = ("TopK", "NonMaxSuppression")
@@ -77,7 +78,7 @@ class Difference:
     description: str
 
 
-class Judge:
+class ExportChecker:
     """Runs an export, and compares its outputs with the source's, batch after batch."""
 
     def __init__(self, path: Path, tolerance: float, session: Session | None = None) -> None:

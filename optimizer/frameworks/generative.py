@@ -1,14 +1,12 @@
 """A Transformers model that generates, as a module of plain tensors with its cache among them."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 
 import torch
 
 from optimizer.frameworks import InputSpec
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.generation import DECODER_IDS, IDS, LOGITS, MASK, PAST, POSITIONS, present
 
 _BATCH, _NEW, _PAST = 2, 3, 5

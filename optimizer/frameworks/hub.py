@@ -1,13 +1,11 @@
 """Pins a model on the Hugging Face Hub to a commit, so that the key follows its content and not its name."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from optimizer.core.system import tools
-from optimizer.runtime.errors import InputError, SetupError, suggest
+from optimizer.runtime import InputError, SetupError, suggest
 
 SCHEMES = ("hf", "timm")
 _CONFIG = "config.json"
@@ -121,6 +119,6 @@ def repository(reference: str) -> Repository | None:
     return Repository(found.name, config.parent.name)
 
 
-def pinned(reference: str) -> str:
+def pin_reference(reference: str) -> str:
     found = repository(reference)
     return reference if found is None else f"{reference.partition('://')[0]}://{found.name}@{found.revision}"

@@ -1,7 +1,5 @@
 """`hf://org/name`, or a folder in the same layout: a Transformers model, with the head that its config names."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,9 +8,8 @@ from typing import Any
 
 import torch
 
-from optimizer.frameworks import Exported, InputSpec, Request, Runner, Source, generative, pytorch
-from optimizer.runtime.errors import InputError, suggest
-from optimizer.runtime.tensors import Array, Feed
+from optimizer.frameworks import Exported, ExportRequest, InputSpec, ModelSource, SourceRunner, generative, pytorch
+from optimizer.runtime import Array, Feed, InputError, suggest
 
 _TOKENS = InputSpec(shape=("batch", "sequence"), dtype="int64", example=(2, 16))
 _WAVEFORM = InputSpec(shape=("batch", "samples"), example=(2, 16000))
@@ -37,7 +34,7 @@ class _PositionalWrapper(torch.nn.Module):  # type: ignore[misc]
         return {name: found[name] for name in self.outputs or kept}
 
 
-def _audio_inputs(source: Source) -> dict[str, InputSpec]:
+def _audio_inputs(source: ModelSource) -> dict[str, InputSpec]:
     """Return an audio model's inputs. One trained without a mask gets none: it expects padding with silence."""
     import transformers
 
@@ -51,7 +48,7 @@ def _audio_inputs(source: Source) -> dict[str, InputSpec]:
     return {"input_values": _WAVEFORM}
 
 
-def _input_specs(module: Any, request: Request) -> dict[str, InputSpec]:
+def _input_specs(module: Any, request: ExportRequest) -> dict[str, InputSpec]:
     """Return the inputs to export with, for an image, audio or text model."""
     config = module.config
     accepted = inspect.signature(module.forward).parameters
@@ -78,7 +75,7 @@ def _input_specs(module: Any, request: Request) -> dict[str, InputSpec]:
     return specs
 
 
-def _load_pretrained(request: Request) -> tuple[Any, str]:
+def _load_pretrained(request: ExportRequest) -> tuple[Any, str]:
     """Return the model, and the name of the class that loaded it."""
     pytorch.tolerate_torchvision()
     import transformers
@@ -113,14 +110,14 @@ class GeneratingRunner:
         return self._run(feed)
 
 
-def load(request: Request, inputs: Sequence[str]) -> Runner:
+def load(request: ExportRequest, inputs: Sequence[str]) -> SourceRunner:
     module, _ = _load_pretrained(request)
     if request.generates:
         return GeneratingRunner(module, inputs)
     return pytorch.runner(_PositionalWrapper(module, list(inputs), request.options.outputs).eval().cpu(), inputs)
 
 
-def export(request: Request) -> Exported:
+def export(request: ExportRequest) -> Exported:
     options = request.options
     module, architecture = _load_pretrained(request)
     specs = generative.input_specs(module) if request.generates else options.inputs or _input_specs(module, request)

@@ -1,7 +1,5 @@
 """What comes with a model: its tokenizer, its class names, and how its images are prepared."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping
@@ -14,7 +12,7 @@ import yaml
 
 from optimizer.core.options import usercode
 from optimizer.frameworks import hub
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.files import read_text
 
 # Pillow's numbers for its filters, which Hugging Face configs hold.

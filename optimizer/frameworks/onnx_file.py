@@ -11,10 +11,10 @@ from optimizer.core.storage import onnx_files
 from optimizer.core.storage.atomic import replacing
 from optimizer.core.system import host
 from optimizer.core.tensors.description import describe_model
-from optimizer.frameworks import Exported, Request
+from optimizer.frameworks import Exported, ExportRequest
 from optimizer.frameworks.hub import Repository
-from optimizer.runtime import digests
-from optimizer.runtime.tensors import Tensor, tensors_from_json
+from optimizer.runtime import Tensor, digests
+from optimizer.runtime.tensors import tensors_from_json
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -66,7 +66,7 @@ def _copy_with_weights(repository: Repository, path: Path, folder: Path) -> Path
     return folder / path.name
 
 
-def export(request: Request) -> Exported:
+def export(request: ExportRequest) -> Exported:
     from calibration.graphs import graph
     from optimizer.core.tensors import feeds, trials
 
@@ -85,6 +85,6 @@ def export(request: Request) -> Exported:
     _untie_axes(model)
     if old:
         model = graph.raise_opset(graph.normalize(model), _MIN_OPSET)
-    accepted = {} if shapes == feeds.filled(inputs, 2, 64) or not free else shapes
+    accepted = {} if shapes == feeds.fill_shapes(inputs, 2, 64) or not free else shapes
     checks = [check] if check and old else []
     return Exported(model, checks, discovered=files, notes=notes, accepted=accepted)

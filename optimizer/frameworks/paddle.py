@@ -1,7 +1,5 @@
 """Paddle inference models, through paddle2onnx, with Paddle Inference as the reference."""
 
-from __future__ import annotations
-
 import json
 import re
 import subprocess
@@ -17,12 +15,11 @@ from calibration.graphs import graph
 from optimizer.core.storage import onnx_files
 from optimizer.core.tensors import trials
 from optimizer.core.tensors.comparison import distance
-from optimizer.frameworks import Exported, Request, Runner, paddle_setup, paddle_weights
+from optimizer.frameworks import Exported, ExportRequest, SourceRunner, paddle_setup, paddle_weights
 from optimizer.frameworks.onnx_file import input_tensors, name_dynamic_axes
 from optimizer.frameworks.paddle_setup import PaddleInterpreter
 from optimizer.frameworks.sources import paddle_program
-from optimizer.runtime.errors import InputError, SetupError
-from optimizer.runtime.tensors import Array, Feed
+from optimizer.runtime import Array, Feed, InputError, SetupError
 
 _SCRIPT = Path(__file__).with_name("paddle_script.py")
 # The newest that both converters write.
@@ -93,7 +90,7 @@ def _name_axes(model: ir.Model) -> ir.Model:
     return graph.infer_types(model)
 
 
-def _find_files(request: Request) -> tuple[Path, Path]:
+def _find_files(request: ExportRequest) -> tuple[Path, Path]:
     """Return the paths of the program and its weights, having checked that both are whole."""
     assert request.source.path is not None
     program = paddle_program(request.source.path)
@@ -108,14 +105,14 @@ def _find_files(request: Request) -> tuple[Path, Path]:
     return program, weights
 
 
-def _interpreter(request: Request) -> tuple[PaddleInterpreter, bool]:
+def _interpreter(request: ExportRequest) -> tuple[PaddleInterpreter, bool]:
     """Return the interpreter that has Paddle, and whether it had to be set up now."""
     assert request.hints is not None
-    named = paddle_setup.named(request.options.python, request.folder)
+    named = paddle_setup.find_interpreter(request.options.python, request.folder)
     return (named, False) if named else paddle_setup.ensure_interpreter(request.hints)
 
 
-def _reshape_program(python: PaddleInterpreter, program: Path, request: Request, folder: Path) -> Path:
+def _reshape_program(python: PaddleInterpreter, program: Path, request: ExportRequest, folder: Path) -> Path:
     """Return the program with the recipe's input shapes: the converter fits windows to the shapes that it reads."""
     if not request.options.inputs or program.suffix != ".pdmodel":
         return program
@@ -128,13 +125,13 @@ def _reshape_program(python: PaddleInterpreter, program: Path, request: Request,
     return program if done.returncode else folder / program.name
 
 
-def load(request: Request, inputs: Sequence[str]) -> Runner:
+def load(request: ExportRequest, inputs: Sequence[str]) -> SourceRunner:
     program, weights = _find_files(request)
     python, _ = _interpreter(request)
     return lambda feed: _infer(python, program, weights, {name: feed[name] for name in inputs})[0]
 
 
-def export(request: Request) -> Exported:
+def export(request: ExportRequest) -> Exported:
     program, weights = _find_files(request)
     python, fresh = _interpreter(request)
     warnings = []

@@ -5,8 +5,6 @@ python paddle_script.py convert PROGRAM WEIGHTS OUT.onnx OPSET
 python paddle_script.py infer PROGRAM WEIGHTS OUT.npz IN.npz
 """
 
-from __future__ import annotations
-
 import json
 import sys
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The interpreter that Paddle runs in. paddle2onnx pins an old onnx, which must not hold back everything else."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess
@@ -11,8 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from optimizer.runtime import digests
-from optimizer.runtime.errors import SetupError
+from optimizer.runtime import SetupError, digests
 
 # Paddle 3.3 breaks paddle2onnx 2.1, which also needs the last two without saying so.
 PACKAGES = ("paddlepaddle==3.2.2", "paddle2onnx==2.1.0", "packaging", "setuptools")
@@ -47,7 +44,7 @@ class PaddleInterpreter:
         return done
 
 
-def named(option: str | None, folder: Path) -> PaddleInterpreter | None:
+def find_interpreter(option: str | None, folder: Path) -> PaddleInterpreter | None:
     """Return the interpreter that `export.python` or the environment names, if either does."""
     if not (name := option or os.environ.get(VARIABLE)):
         return None

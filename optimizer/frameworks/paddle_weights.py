@@ -1,13 +1,11 @@
 """Notices a `.pdiparams` file that was cut short. Paddle and its converter both read past the end, and may agree."""
 
-from __future__ import annotations
-
 import struct
 from math import prod
 from pathlib import Path
 from typing import BinaryIO
 
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 
 # Bytes an element, by Paddle's number for the type.
 _SIZES = {0: 1, 1: 2, 2: 4, 3: 8, 4: 2, 5: 4, 6: 8, 20: 1, 21: 1, 22: 2}

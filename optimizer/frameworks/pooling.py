@@ -1,16 +1,13 @@
 """Adds a sentence-embedding head to an encoder: one vector a text, in place of one a token."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs import graph
-from optimizer.frameworks import Exported, Runner
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Array, Feed
+from optimizer.frameworks import Exported, SourceRunner
+from optimizer.runtime import Array, Feed, InputError
 
 OUTPUT = "embedding"
 _MASK = "attention_mask"
@@ -22,12 +19,12 @@ def _pool_in_numpy(feed: Feed, tokens: Array, method: str, normalize: bool) -> F
     return {OUTPUT: pooled / np.linalg.norm(pooled, axis=1, keepdims=True) if normalize else pooled}
 
 
-def after(source: Runner, method: str, *, normalize: bool) -> Runner:
+def pooled_runner(source: SourceRunner, method: str, *, normalize: bool) -> SourceRunner:
     """Return `source` followed by the head that `add` gives its export, computed by NumPy."""
     return lambda feed: [_pool_in_numpy(feed, source(feed)[0], method, normalize)[OUTPUT]]
 
 
-def add(exported: Exported, method: str, *, normalize: bool) -> Exported:
+def add_pooling(exported: Exported, method: str, *, normalize: bool) -> Exported:
     """Return `exported` with the head as its only output, and checks to match. Its model may be changed in place."""
     model = graph.raise_opset(graph.normalize(exported.model), 18)
     tokens = model.graph.outputs[0]

@@ -10,13 +10,12 @@ import onnx_ir as ir
 import torch
 from torch.utils import _pytree
 
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Feed
+from optimizer.runtime import Feed, InputError
 
 _DOMAIN = "org.pytorch"
 
 
-def traced(module: Any, arguments: tuple[Any, ...], dynamic_shapes: Any) -> Any:
+def trace_program(module: Any, arguments: tuple[Any, ...], dynamic_shapes: Any) -> Any:
     try:
         return torch.export.export(module, arguments, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
@@ -30,7 +29,7 @@ def tensor_leaves(tree: Any) -> list[Any]:
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def ports(program: Any) -> tuple[list[Any], list[Any]]:
+def io_tensors(program: Any) -> tuple[list[Any], list[Any]]:
     """Return the program's fake input and output tensors, whose dynamic sizes are symbols."""
     values, signature = {node.name: node.meta.get("val") for node in program.graph.nodes}, program.graph_signature
     inputs, outputs = ([values.get(name) for name in side] for side in (signature.user_inputs, signature.user_outputs))
@@ -41,7 +40,7 @@ def placeholder_model(
     program: Any, inputs: Sequence[str], outputs: Sequence[str], axes: Mapping[str, Mapping[int, str]]
 ) -> ir.Model:
     """Return an ONNX model of one node, which has the program's inputs and outputs under these names."""
-    taken, given = ports(program)
+    taken, given = io_tensors(program)
     labels = {
         str(t.shape[a]): label for n, t in zip(inputs, taken, strict=True) for a, label in axes.get(n, {}).items()
     }
@@ -57,7 +56,7 @@ def placeholder_model(
     return ir.Model(graph, ir_version=10)
 
 
-def positional(program: Any) -> Callable[..., list[Any]]:
+def as_function(program: Any) -> Callable[..., list[Any]]:
     """Return the program as a function from tensors to tensors, however its example inputs are nested."""
     module = program.module()
 
@@ -69,11 +68,11 @@ def positional(program: Any) -> Callable[..., list[Any]]:
     return call
 
 
-class Session:
+class ProgramSession:
     """Runs a saved program in PyTorch, as `calibration.graphs.session.Session` runs a graph."""
 
     def __init__(self, path: Path, inputs: list[str], outputs: list[str]) -> None:
-        self._call, self.inputs, self.outputs = positional(torch.export.load(path)), inputs, outputs
+        self._call, self.inputs, self.outputs = as_function(torch.export.load(path)), inputs, outputs
 
     def run(self, feed: Feed) -> Feed:
         try:

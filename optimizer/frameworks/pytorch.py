@@ -1,7 +1,5 @@
 """`.pt2` programs, and the conversion that every kind of PyTorch module shares, through `torch.onnx.export`."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from ast import literal_eval
@@ -16,9 +14,8 @@ from onnx_ir.passes import common
 
 from calibration.graphs.graph import Editor, name_of
 from optimizer.core.tensors import feeds
-from optimizer.frameworks import Exported, ExportOptions, InputSpec, Request, Runner, programs
-from optimizer.runtime.errors import InputError, suggest
-from optimizer.runtime.tensors import Array, Feed, Tensor
+from optimizer.frameworks import Exported, ExportOptions, ExportRequest, InputSpec, SourceRunner, programs
+from optimizer.runtime import Array, Feed, InputError, Tensor, suggest
 
 Axes = Mapping[str, Mapping[int, str]]
 
@@ -39,13 +36,15 @@ def tolerate_torchvision() -> None:
 def example_from_specs(specs: Mapping[str, InputSpec]) -> tuple[dict[str, Any], Axes]:
     """Return seeded example tensors for `specs`, and the dynamic axes of each."""
     tensors = [Tensor(name, spec.dtype, spec.shape) for name, spec in specs.items()]
-    shapes = feeds.filled(tensors, 2, 64) | {name: spec.example for name, spec in specs.items() if spec.example}
-    example = {name: torch.from_numpy(a) for name, a in feeds.seeded(tensors, shapes, np.random.default_rng(0)).items()}
+    shapes = feeds.fill_shapes(tensors, 2, 64) | {name: spec.example for name, spec in specs.items() if spec.example}
+    example = {
+        name: torch.from_numpy(a) for name, a in feeds.random_feed(tensors, shapes, np.random.default_rng(0)).items()
+    }
     axes = {name: {i: d for i, d in enumerate(spec.shape) if isinstance(d, str)} for name, spec in specs.items()}
     return example, axes
 
 
-def implied_example(parameters: Sequence[str], request: Request) -> tuple[dict[str, Any], Axes]:
+def implied_example(parameters: Sequence[str], request: ExportRequest) -> tuple[dict[str, Any], Axes]:
     """Return an example and its axes from the options or the data, for a `forward` with these `parameters`."""
     if request.options.inputs:
         return example_from_specs(request.options.inputs)
@@ -95,7 +94,7 @@ def _to_onnx(module: Any, arguments: tuple[Any, ...], **options: Any) -> ir.Mode
     return model
 
 
-def runner(module: Callable[..., Any], inputs: Sequence[str]) -> Runner:
+def runner(module: Callable[..., Any], inputs: Sequence[str]) -> SourceRunner:
     """Return a runner that calls `module` with these inputs as its positional arguments."""
 
     def run(feed: Feed) -> list[Array]:
@@ -106,7 +105,7 @@ def runner(module: Callable[..., Any], inputs: Sequence[str]) -> Runner:
     return run
 
 
-def _with_outputs(model: ir.Model, source: Runner, examples: Iterable[Feed]) -> Exported:
+def _with_outputs(model: ir.Model, source: SourceRunner, examples: Iterable[Feed]) -> Exported:
     """Return `model` with each of the `examples`, and the source's outputs for it under the ONNX model's names."""
     names = [name_of(value) for value in model.graph.outputs]
     checks = [(feed, dict(zip(names, source(feed), strict=True))) for feed in examples]
@@ -169,7 +168,7 @@ def prepare(module: Any, example: Mapping[str, Any], axes: Axes, options: Export
     return PreparedModule(module, feed, axes, list(options.outputs or outputs))
 
 
-def _try_onnx(request: Request, write: Callable[[], ir.Model]) -> ir.Model | str:
+def _try_onnx(request: ExportRequest, write: Callable[[], ir.Model]) -> ir.Model | str:
     """Return the graph from `write`, or the reason that there is none, if some target can do without."""
     if not request.needs_onnx:
         return "no target of the recipe reads ONNX"
@@ -181,7 +180,7 @@ def _try_onnx(request: Request, write: Callable[[], ir.Model]) -> ir.Model | str
         return str(error).split("\n")[0]
 
 
-def convert(prepared: PreparedModule, request: Request) -> Exported:
+def convert(prepared: PreparedModule, request: ExportRequest) -> Exported:
     inputs, outputs = list(prepared.feed), prepared.outputs
     names = {"input_names": inputs, "output_names": outputs, "opset_version": request.options.opset}
     model = _try_onnx(
@@ -191,7 +190,7 @@ def convert(prepared: PreparedModule, request: Request) -> Exported:
     program, opaque = None, None
     if request.needs_program:
         dynamic = prepared.dynamic_shapes(lambda _: torch.export.Dim.AUTO)
-        program = programs.traced(prepared.module, prepared.arguments, dynamic)
+        program = programs.trace_program(prepared.module, prepared.arguments, dynamic)
     if isinstance(model, str):
         opaque = model
         model = programs.placeholder_model(program, inputs, outputs, prepared.axes)
@@ -208,7 +207,7 @@ def with_checks(model: ir.Model, prepared: PreparedModule) -> Exported:
     return _with_outputs(model, runner(prepared.module, list(feed)), [feed, other])
 
 
-def _read_program(request: Request) -> Any:
+def _read_program(request: ExportRequest) -> Any:
     tolerate_torchvision()
     try:
         return torch.export.load(request.source.path)
@@ -216,11 +215,11 @@ def _read_program(request: Request) -> Any:
         raise InputError(f"{request.source.path} is not a program from `torch.export.save` ({error}).") from error
 
 
-def load(request: Request, inputs: Sequence[str]) -> Runner:
-    return runner(programs.positional(_read_program(request)), inputs)
+def load(request: ExportRequest, inputs: Sequence[str]) -> SourceRunner:
+    return runner(programs.as_function(_read_program(request)), inputs)
 
 
-def export(request: Request) -> Exported:
+def export(request: ExportRequest) -> Exported:
     program, opaque = _read_program(request), None
     outputs = len(program.graph_signature.user_outputs)
     names = request.options.outputs or (["output"] if outputs == 1 else [f"output_{i}" for i in range(outputs)])
@@ -233,5 +232,5 @@ def export(request: Request) -> Exported:
         model = programs.placeholder_model(program, inputs, names, {})
     tensors = programs.tensor_leaves(program.example_inputs)
     feed = {name_of(value): tensor.detach().numpy() for value, tensor in zip(model.graph.inputs, tensors, strict=True)}
-    exported = _with_outputs(model, runner(programs.positional(program), list(feed)), [feed])
+    exported = _with_outputs(model, runner(programs.as_function(program), list(feed)), [feed])
     return replace(exported, program=program if request.needs_program else None, opaque=opaque)

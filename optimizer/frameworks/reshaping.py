@@ -1,7 +1,5 @@
 """`export.inputs` for a model that states its own input shapes: other sizes, or a batch that varies."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -14,9 +12,9 @@ from optimizer.core.tensors import feeds
 from optimizer.core.tensors.comparison import distance
 from optimizer.frameworks import Exported, InputSpec
 from optimizer.frameworks.onnx_file import input_tensors
+from optimizer.runtime import Feed, InputError, Tensor, suggest
 from optimizer.runtime.batching import run_batched
-from optimizer.runtime.errors import InputError, suggest
-from optimizer.runtime.tensors import Feed, Tensor, spell
+from optimizer.runtime.tensors import spell
 
 _RESIZE_SIZES = 3
 
@@ -82,14 +80,14 @@ def _check_reshaped(
 ) -> Feed:
     """Return inputs that `new` takes. If its batch is new, it must treat samples as `old` does, each by itself."""
     own = input_tensors(old)
-    shapes = feeds.filled(inputs, 3, 64)
+    shapes = feeds.fill_shapes(inputs, 3, 64)
     for before, after in zip(own, inputs, strict=True):
         # A size that was fixed is one that the model is known to take.
         for axis, (was, now) in enumerate(zip(before.shape or (), after.shape or (), strict=False)):
             if axis and isinstance(was, int) and isinstance(now, str):
                 shapes[after.name][axis] = was
     shapes |= {name: list(spec.example) for name, spec in specs.items() if spec.example}
-    feed = feeds.seeded(inputs, shapes, np.random.default_rng(0))
+    feed = feeds.random_feed(inputs, shapes, np.random.default_rng(0))
     way_out = "It was exported with its sizes as constants, so export it again from its framework"
     try:
         outputs = Session(new).run(feed)

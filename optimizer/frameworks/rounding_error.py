@@ -1,13 +1,11 @@
 """How far an export's output is from its framework's. Both compute in FP32, so only rounding may part them."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 
 from optimizer.core.tensors.comparison import SIGMOID_ERROR, on_sigmoid_grid
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array
 
 # Rounding may move a value by this many units in its last place.
 _ULPS = 16

@@ -1,11 +1,9 @@
 """Chooses a few batches that span a data set's shapes and values, in one pass and holding no others."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 
-from optimizer.runtime.tensors import Feed
+from optimizer.runtime import Feed
 
 _MAX_BATCHES = 8
 Numbered = tuple[int, Feed]

@@ -1,15 +1,13 @@
 """Tells what a recipe's `model` is, without importing any framework."""
 
-from __future__ import annotations
-
 import zipfile
 from pathlib import Path
 
 from optimizer.core.options import locate, usercode
 from optimizer.core.system import tools
-from optimizer.frameworks import ExportOptions, Source, hub
+from optimizer.frameworks import ExportOptions, ModelSource, hub
 from optimizer.frameworks.model_files import ModelFiles
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 
 _TORCH = ("torch", "onnxscript")
 _TRANSFORMERS = ("transformers", *_TORCH)
@@ -36,7 +34,7 @@ def _is_torchscript(path: Path) -> bool:
         return False
 
 
-def _identify_transformers(model: ModelFiles, options: ExportOptions, path: Path | None) -> Source:
+def _identify_transformers(model: ModelFiles, options: ExportOptions, path: Path | None) -> ModelSource:
     """Choose the PyTorch weights, which the export can be checked against, or else an ONNX file beside them."""
     name, revision = (model.repository.name, model.repository.revision) if model.repository else (None, None)
     exportable = options.file is None and all(map(tools.version, _TRANSFORMERS)) and any(map(model.has, _WEIGHTS))
@@ -44,29 +42,29 @@ def _identify_transformers(model: ModelFiles, options: ExportOptions, path: Path
     if file is None and options.file:
         raise InputError(f"{model.reference} has no file {options.file}. Correct `export.file`.")
     if file is None:
-        return Source("huggingface", _TRANSFORMERS, path, name, revision)
-    return Source("onnx_file", ("onnx",), model.file(file), name, revision)
+        return ModelSource("huggingface", _TRANSFORMERS, path, name, revision)
+    return ModelSource("onnx_file", ("onnx",), model.file(file), name, revision)
 
 
-def _identify_folder(model: ModelFiles, options: ExportOptions, path: Path) -> Source:
+def _identify_folder(model: ModelFiles, options: ExportOptions, path: Path) -> ModelSource:
     if paddle_program(path):
-        return Source("paddle", (), path)
+        return ModelSource("paddle", (), path)
     if (path / "saved_model.pb").is_file():
-        return Source("tensorflow", _TENSORFLOW, path)
+        return ModelSource("tensorflow", _TENSORFLOW, path)
     if "pretrained_cfg" in model.settings("config.json"):
-        return Source("timm_hub", ("timm", *_TORCH), path)
+        return ModelSource("timm_hub", ("timm", *_TORCH), path)
     if (path / "config.json").is_file():
         return _identify_transformers(model, options, path)
     raise InputError(f"{path} holds no kind of model that can be read. Give {_KINDS}.")
 
 
-def identify(model: ModelFiles, options: ExportOptions) -> Source:
+def identify(model: ModelFiles, options: ExportOptions) -> ModelSource:
     scheme, separator, _ = model.reference.partition("://")
     if separator and scheme not in hub.SCHEMES:
         raise InputError(f"`{scheme}://` is not a source of models. Give {_KINDS}.")
     if found := model.repository:
         if scheme == "timm" or "pretrained_cfg" in model.settings("config.json"):
-            return Source("timm_hub", ("timm", *_TORCH), name=found.name, revision=found.revision)
+            return ModelSource("timm_hub", ("timm", *_TORCH), name=found.name, revision=found.revision)
         return _identify_transformers(model, options, None)
     location, function = usercode.split(model.reference, "build")
     try:
@@ -77,11 +75,11 @@ def identify(model: ModelFiles, options: ExportOptions) -> Source:
         return _identify_folder(model, options, path)
     match path.suffix.lower():
         case ".onnx":
-            return Source("onnx_file", ("onnx",), path)
+            return ModelSource("onnx_file", ("onnx",), path)
         case ".pt2":
-            return Source("pytorch", _TORCH, path)
+            return ModelSource("pytorch", _TORCH, path)
         case ".pt" | ".pth" | ".ts" | ".torchscript" | ".jit" if _is_torchscript(path):
-            return Source("torchscript", _TORCH, path)
+            return ModelSource("torchscript", _TORCH, path)
         case ".pt" | ".pth" | ".ckpt" | ".safetensors" | ".bin":
             raise InputError(
                 f"{path.name} is neither TorchScript nor any other whole model. If it holds weights, write "
@@ -89,9 +87,9 @@ def identify(model: ModelFiles, options: ExportOptions) -> Source:
             )
         case ".py":
             usercode.check(path, function)
-            return Source("torch_code", _TORCH, path, function)
+            return ModelSource("torch_code", _TORCH, path, function)
         case ".keras" | ".h5":
-            return Source("tensorflow", _TENSORFLOW, path)
+            return ModelSource("tensorflow", _TENSORFLOW, path)
         case ".pdmodel" | ".pdiparams" | ".json" if paddle_program(path.parent):
-            return Source("paddle", (), path.parent)
+            return ModelSource("paddle", (), path.parent)
     raise InputError(f"{path.name} is not a kind of model that can be read. Give {_KINDS}.")

@@ -1,7 +1,5 @@
 """TensorFlow SavedModels and Keras files, through tf2onnx."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,10 +11,9 @@ import onnx_ir as ir
 from calibration.graphs import graph
 from optimizer.core.storage import onnx_files
 from optimizer.core.tensors import feeds
-from optimizer.frameworks import Exported, Request, Runner
+from optimizer.frameworks import Exported, ExportRequest, SourceRunner
 from optimizer.frameworks.onnx_file import input_tensors, name_dynamic_axes
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Array, Feed
+from optimizer.runtime import Array, Feed, InputError
 
 _NEWEST_OPSET = 18
 _FunctionAndSpecs = tuple[Callable[..., dict[str, Any]], list[Any]]
@@ -73,7 +70,7 @@ def _load_model(path: Path) -> _FunctionAndSpecs:
         raise InputError(f"TensorFlow cannot load {path}: {str(error).strip()[:500]}") from error
 
 
-def load(request: Request, inputs: Sequence[str]) -> Runner:
+def load(request: ExportRequest, inputs: Sequence[str]) -> SourceRunner:
     assert request.source.path is not None
     call, _ = _load_model(request.source.path)
     import tensorflow as tf
@@ -85,7 +82,7 @@ def load(request: Request, inputs: Sequence[str]) -> Runner:
     return run
 
 
-def export(request: Request) -> Exported:
+def export(request: ExportRequest) -> Exported:
     if request.options.opset > _NEWEST_OPSET:
         raise InputError(f"tf2onnx writes no opset past {_NEWEST_OPSET}. Remove `export.opset`.")
     path = request.source.path

@@ -1,18 +1,16 @@
 """`timm://name`: a pretrained image model."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from optimizer.frameworks import Exported, InputSpec, Request, Runner, pytorch
-from optimizer.runtime.errors import InputError
+from optimizer.frameworks import Exported, ExportRequest, InputSpec, SourceRunner, pytorch
+from optimizer.runtime import InputError
 
 
-def _load_pretrained(request: Request) -> tuple[Any, dict[str, Any]]:
+def _load_pretrained(request: ExportRequest) -> tuple[Any, dict[str, Any]]:
     """Return the model, and how its images are prepared."""
     pytorch.tolerate_torchvision()
     import timm
@@ -28,12 +26,12 @@ def _load_pretrained(request: Request) -> tuple[Any, dict[str, Any]]:
     return module, timm.data.resolve_model_data_config(module)
 
 
-def load(request: Request, inputs: Sequence[str]) -> Runner:
+def load(request: ExportRequest, inputs: Sequence[str]) -> SourceRunner:
     module, _ = _load_pretrained(request)
     return pytorch.runner(module.eval().cpu(), inputs)
 
 
-def export(request: Request) -> Exported:
+def export(request: ExportRequest) -> Exported:
     options = request.options
     module, config = _load_pretrained(request)
     specs = options.inputs or {"x": InputSpec(shape=("batch", *config["input_size"]))}

@@ -4,8 +4,6 @@ The function may read anything, so no list of files can say whether its module h
 holds the weights, and whatever helper modules, attributes and the environment made of `forward`.
 """
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import random
@@ -18,17 +16,15 @@ import torch
 from torch.onnx._internal.exporter import _capture_strategies, _flags
 
 from optimizer.core.options import usercode
-from optimizer.frameworks import Exported, Request, Runner, checkpoints, pytorch
+from optimizer.frameworks import Exported, ExportRequest, SourceRunner, checkpoints, pytorch
 from optimizer.frameworks.pytorch import Axes, PreparedModule
-from optimizer.runtime import digests
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Signature
+from optimizer.runtime import InputError, Signature, digests
 
 # PyTorch's own operators. A program only names any other, so its text does not say what that computes.
 _NAMESPACES = ("aten", "prims", "onnx", "onnx_symbolic", "higher_order", "torchvision", "quantized_decomposed")
 
 
-def _build(request: Request) -> tuple[Any, Any, list[str]]:
+def _build(request: ExportRequest) -> tuple[Any, Any, list[str]]:
     """Call the user's function. Return its module, its example inputs or None, and warnings about its weights."""
     source = request.source
     assert source.path is not None and source.name is not None
@@ -50,7 +46,7 @@ def _build(request: Request) -> tuple[Any, Any, list[str]]:
     return module, given, [untrained] if type(module).__name__ == source.name else []
 
 
-def _example(module: Any, given: Any, request: Request) -> tuple[dict[str, Any], Axes]:
+def _example(module: Any, given: Any, request: ExportRequest) -> tuple[dict[str, Any], Axes]:
     """Return the module's inputs and their dynamic axes: from the options, else the example `given`, else the data."""
     parameters = [
         p.name for p in inspect.signature(module.forward).parameters.values() if p.kind is not p.VAR_POSITIONAL
@@ -106,7 +102,7 @@ def _digest(prepared: PreparedModule) -> str | None:
     )
 
 
-def trace(request: Request) -> tuple[str | None, Signature]:
+def trace(request: ExportRequest) -> tuple[str | None, Signature]:
     """Run the function. Returns its program's digest, and as much of `request.data_inputs` as the export depends on."""
     module, given, _ = _build(request)
     prepared = pytorch.prepare(module, *_example(module, given, request), request.options)
@@ -115,11 +111,11 @@ def trace(request: Request) -> tuple[str | None, Signature]:
     return _digest(prepared), [replace(tensor, shape=None) for tensor in request.data_inputs]
 
 
-def load(request: Request, inputs: Sequence[str]) -> Runner:
+def load(request: ExportRequest, inputs: Sequence[str]) -> SourceRunner:
     return pytorch.runner(_build(request)[0].eval().cpu(), inputs)
 
 
-def export(request: Request) -> Exported:
+def export(request: ExportRequest) -> Exported:
     module, given, warnings = _build(request)
     prepared = pytorch.prepare(module, *_example(module, given, request), request.options)
     if request.program is not None and _digest(prepared) != request.program:

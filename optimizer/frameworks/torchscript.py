@@ -1,7 +1,5 @@
 """Files from `torch.jit.save`, which only PyTorch's older exporter reads."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +8,14 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from optimizer.frameworks import Exported, Request, Runner, pytorch
-from optimizer.runtime.errors import InputError
+from optimizer.frameworks import Exported, ExportRequest, SourceRunner, pytorch
+from optimizer.runtime import InputError
 
 # The newest that this exporter writes.
 _LAST_OPSET = 20
 
 
-def _load_module(request: Request) -> Any:
+def _load_module(request: ExportRequest) -> Any:
     pytorch.tolerate_torchvision()
     try:
         return torch.jit.load(request.source.path, map_location="cpu").eval()
@@ -26,11 +24,11 @@ def _load_module(request: Request) -> Any:
         raise InputError(f"{request.source.path} cannot be loaded as TorchScript ({cause}).") from error
 
 
-def load(request: Request, inputs: Sequence[str]) -> Runner:
+def load(request: ExportRequest, inputs: Sequence[str]) -> SourceRunner:
     return pytorch.runner(_load_module(request), inputs)
 
 
-def export(request: Request) -> Exported:
+def export(request: ExportRequest) -> Exported:
     module, options = _load_module(request), request.options
     if options.opset > _LAST_OPSET:
         raise InputError(f"TorchScript exports at opset {_LAST_OPSET} at most. Lower `export.opset`.")

@@ -1,7 +1,5 @@
 """The configuration of DeepStream's `nvinfer`, which computes `net-scale-factor * (pixel - offsets)`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -11,13 +9,13 @@ from calibration.precisions import FP16, FP32, INT8
 from optimizer.backends.engine import BuiltEngine
 from optimizer.core.options import AnyCase, InputPath, Options
 from optimizer.folding.heads import GRID_OUTPUTS
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError, Signature
 from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.tasks import Task
 from optimizer.runtime.tasks.classification import Classification
 from optimizer.runtime.tasks.detection import Detection
-from optimizer.runtime.tensors import Signature, spell
+from optimizer.runtime.tensors import spell
 
 CONFIG, LABELS = "config_infer.txt", "labels.txt"
 FOLDED_PIXELS = "nvinfer feeds FP32, and the engine takes uint8 pixels. Give `fold` `preprocess: false`."

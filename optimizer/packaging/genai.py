@@ -1,7 +1,5 @@
 """The file with which onnxruntime-genai opens a decoder's folder."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

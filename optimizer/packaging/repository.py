@@ -3,8 +3,6 @@
 That one runs the code that `predict` does, so the repository carries a copy of `optimizer.runtime`.
 """
 
-from __future__ import annotations
-
 import json
 import shutil
 import zipfile

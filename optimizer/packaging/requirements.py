@@ -1,7 +1,5 @@
 """The `requirements.txt` of a release, and of Triton's model for raw items: what the runtime needs besides itself."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

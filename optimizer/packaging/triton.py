@@ -1,7 +1,5 @@
 """A model's entry in a Triton Inference Server repository."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
@@ -13,9 +11,7 @@ from optimizer.backends.layers import opt_shapes
 from optimizer.core.options import Options
 from optimizer.core.system.targets import Target
 from optimizer.core.tensors import feeds
-from optimizer.runtime import generation
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Tensor
+from optimizer.runtime import InputError, Tensor, generation
 from optimizer.runtime.triton_layout import ITEM, RESULT
 
 _UNBOUNDED_BATCH = 8
@@ -121,7 +117,7 @@ def _io_config(tensor: Tensor, engine: BuiltEngine, settings: TritonSettings, *,
 
 
 def _warmup_config(engine: BuiltEngine, settings: TritonSettings, limit: int) -> Message:
-    shapes = feeds.filled(engine.inputs, 1, 64) | opt_shapes(engine.profiles)
+    shapes = feeds.fill_shapes(engine.inputs, 1, 64) | opt_shapes(engine.profiles)
     inputs = {}
     for tensor in engine.inputs:
         dims = shapes[tensor.name][1:] if limit else shapes[tensor.name]

@@ -1,7 +1,5 @@
 """The runtimes that servers ship, and whether one can load an engine."""
 
-from __future__ import annotations
-
 from optimizer.backends.engine import BuiltEngine
 
 TRITON, DEEPSTREAM = "Triton", "DeepStream"
@@ -54,7 +52,7 @@ def latest_compatible(engine: BuiltEngine, server: str) -> str | None:
     return None
 
 
-def warning(engine: BuiltEngine, server: str, release: str | None) -> str | None:
+def compatibility_warning(engine: BuiltEngine, server: str, release: str | None) -> str | None:
     needed = engine.description.runtime
     runtime = needed.partition(" ")[0]
     if release is None:

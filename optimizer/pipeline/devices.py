@@ -1,7 +1,5 @@
 """Where the float model runs, for calibration and reference outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,8 +10,8 @@ from optimizer.api import Setting
 from optimizer.core.options import AnyCase
 from optimizer.core.system import tools
 from optimizer.core.system.targets import Target
+from optimizer.runtime import SetupError
 from optimizer.runtime.engines import cuda
-from optimizer.runtime.errors import SetupError
 
 DeviceOption = Annotated[Literal["auto", "cpu", "cuda"], AnyCase]
 

@@ -1,7 +1,5 @@
 """Says which steps a run would take from the cache, and why each of the others would run."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """The state of one recipe's run: each step's inputs, whether it needs to run, its job, and its result."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,8 +16,7 @@ from optimizer.pipeline.caching.watch import FileWatch
 from optimizer.pipeline.execution.executor import Job, Outcome
 from optimizer.pipeline.planning import needless_steps, preflight
 from optimizer.pipeline.planning.steps import Result, Step, ancestors, gates_of
-from optimizer.runtime import digests
-from optimizer.runtime.errors import GateError, InputError, OptimizeError, StepError
+from optimizer.runtime import GateError, InputError, OptimizeError, StepError, digests
 
 # How often a step is tried while its files keep being written to.
 _ATTEMPTS = 3

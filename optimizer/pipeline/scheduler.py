@@ -1,7 +1,5 @@
 """Runs each step as soon as its inputs exist: from the cache if it can, and otherwise on the executor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
@@ -10,7 +8,7 @@ from dataclasses import dataclass
 from optimizer.pipeline.execution.executor import Executor, Job, Outcome
 from optimizer.pipeline.plan import RunPlan
 from optimizer.pipeline.planning.steps import Result, Step
-from optimizer.runtime.errors import OptimizeError, SetupError
+from optimizer.runtime import OptimizeError, SetupError
 
 # Told of each step twice at most: with None when it starts, and with its result when it ends.
 Listener = Callable[[Step, Result | None], None]

@@ -1,7 +1,5 @@
 """Tries quantised models on tuning data: to meet an accuracy budget, and to say which layers lose the accuracy."""
 
-from __future__ import annotations
-
 import json
 import math
 import time
@@ -15,16 +13,16 @@ import onnx_ir as ir
 from calibration.graphs import cost
 from calibration.graphs.session import Session
 from calibration.search import sensitivity
-from calibration.search.budget import Search
-from calibration.search.sensitivity import Lowering
+from calibration.search.budget import BudgetSearch
+from calibration.search.sensitivity import LayerCompressor
 from optimizer.api import Context
 from optimizer.evaluation.evaluator import Evaluator
 from optimizer.evaluation.margins import Budget
 from optimizer.evaluation.reference import Expected, sequence_outputs
 from optimizer.evaluation.verdicts import Gate
+from optimizer.runtime import Feed
 from optimizer.runtime.batching import batch_size, rebatch
 from optimizer.runtime.preprocess import Batch, token_mask
-from optimizer.runtime.tensors import Feed
 
 _SEARCH_BYTES = 2**29
 # Squared error at the outputs is steady enough to rank layers on this few.
@@ -86,7 +84,7 @@ def ranking_feeds(batches: Sequence[Batch], model: ir.Model, context: Context[An
 
 
 def meet_budget(
-    quantizer: Lowering,
+    quantizer: LayerCompressor,
     budget: Budget,
     context: Context[Any],
     *,
@@ -107,7 +105,7 @@ def meet_budget(
         trials.append(_BudgetTrial(search.cost(in_float) / total, gates))
         return all(gate.passed for gate in gates)
 
-    search = Search(meets, quantizer.costs, allowance=max_float * total, deadline=start + seconds)
+    search = BudgetSearch(meets, quantizer.costs, allowance=max_float * total, deadline=start + seconds)
     if not search.attempt([]) and not search.timed_out:
         feeds = ranking_feeds(batches, quantizer.model, context)
         errors = sensitivity.measure(quantizer, feeds, device, start + seconds / 2, rough=True)
@@ -135,7 +133,7 @@ def meet_budget(
     return search.best
 
 
-def check(quantizer: Lowering, context: Context[Any], device: str) -> dict[str, str]:
+def check(quantizer: LayerCompressor, context: Context[Any], device: str) -> dict[str, str]:
     """Return the layers that cause most of the error, each with a reason, if that is large on calibration samples."""
     batches = read_batches(context, "check", _CHECKED_SAMPLES)
     ranking = ranking_feeds(batches, quantizer.model, context)
@@ -146,7 +144,9 @@ def check(quantizer: Lowering, context: Context[Any], device: str) -> dict[str, 
     judge = _BudgetEvaluator(exact, batches, Budget(within=0.01, lenient=True), context)
     fails = not all(gate.passed for gate in judge.gates(whole))
     errors = sensitivity.measure(quantizer, ranking, device, rough=True)
-    in_float = sensitivity.harmful(errors, quantizer.costs, _MAX_FLOAT_IF_FAILING if fails else _MAX_FLOAT_IF_PASSING)
+    in_float = sensitivity.harmful_layers(
+        errors, quantizer.costs, _MAX_FLOAT_IF_FAILING if fails else _MAX_FLOAT_IF_PASSING
+    )
     shares = {name: errors[name] / sum(errors.values()) for name in in_float[: len(quantizer.chosen) - 1]}
     if sum(shares.values()) < _MIN_ERROR_REMOVED:
         return {}
@@ -159,14 +159,14 @@ def check(quantizer: Lowering, context: Context[Any], device: str) -> dict[str, 
     }
 
 
-def real_costs(model: ir.Model, context: Context[Any], role: str) -> dict[str, int]:
+def measure_costs(model: ir.Model, context: Context[Any], role: str) -> dict[str, int]:
     """Return each layer's compute, as observed on a few samples of the data set in this role."""
     inputs = context.inputs["model"].inputs
     batches = read_batches(context, role, _CHECKED_SAMPLES)
-    return cost.observe(model, (feed for batch in batches for feed, _ in rebatch(batch.feed, inputs)))
+    return cost.measure_macs(model, (feed for batch in batches for feed, _ in rebatch(batch.feed, inputs)))
 
 
-def rank_layers(quantizer: Lowering, context: Context[Any], excluded: Sequence[str]) -> list[str]:
+def rank_layers(quantizer: LayerCompressor, context: Context[Any], excluded: Sequence[str]) -> list[str]:
     """Return a table of the layers by their share of the error, and recipe lines that remove most of it."""
     chosen = ranking_feeds(read_batches(context, "diagnosis"), quantizer.model, context)
     errors = sensitivity.measure(quantizer, chosen)
@@ -177,7 +177,7 @@ def rank_layers(quantizer: Lowering, context: Context[Any], excluded: Sequence[s
     lines = ["  Error  Compute  Layer (each quantised alone)"]
     worst = sorted(errors, key=lambda name: -errors[name])
     lines += [f"{errors[name] / error:7.1%} {costs[name] / compute:8.1%}  {name}" for name in worst[:_LAYERS_SHOWN]]
-    in_float = sensitivity.harmful(errors, costs) or worst[:1]
+    in_float = sensitivity.harmful_layers(errors, costs) or worst[:1]
     removed, spent = sum(errors[n] for n in in_float) / error, sum(costs[n] for n in in_float) / compute
     return [
         *lines,

@@ -1,14 +1,12 @@
 """How a recipe's entries follow one another: their order, their targets, and where each finds its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from optimizer.core.system.targets import Target
 from optimizer.recipe.entries import Entry
 from optimizer.recipe.parse import Recipe
-from optimizer.runtime.errors import suggest
+from optimizer.runtime import suggest
 
 
 def topological_sort(needs: Mapping[str, Sequence[str]]) -> list[str]:

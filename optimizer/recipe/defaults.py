@@ -1,7 +1,5 @@
 """The passes that a recipe has without naming them, and the pipeline of one that has no `passes`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

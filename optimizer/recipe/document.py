@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from optimizer.recipe.secrets import Secrets, reference
-from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime import InputError, suggest
 from optimizer.runtime.files import read_text
 
 MAX_BYTES = 1_000_000

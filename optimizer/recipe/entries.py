@@ -1,7 +1,5 @@
 """One pass with its options, at its place among a recipe's others."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The gates that a recipe has without writing them, and the options that one gate takes over from another."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from optimizer.core.options import usercode

@@ -1,7 +1,5 @@
 """`goal`: the entries that build a candidate in each precision for each target, and select one of them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal

@@ -1,7 +1,5 @@
 """The recipe's top level and its entries, checked as far as they can be on their own."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,9 +21,9 @@ from optimizer.recipe.entries import Entry, unique_id
 from optimizer.recipe.goal import Goal
 from optimizer.recipe.secrets import variables_in
 from optimizer.recipe.validation import validate
-from optimizer.runtime import plugins
+from optimizer.runtime import InputError, OptimizeError, plugins, suggest
 from optimizer.runtime.engines import find_backend
-from optimizer.runtime.errors import InputError, OptimizeError, combined, suggest
+from optimizer.runtime.errors import combine_errors
 from optimizer.runtime.tasks import Task, task_named
 
 
@@ -38,7 +36,7 @@ def _check_identifier(text: str) -> str:
 Identifier = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_check_identifier)]
 
 
-class TopLevel(Options):
+class RecipeOptions(Options):
     version: Literal[1] = 1
     """The recipe format. Default thresholds are fixed for a version."""
     name: Identifier | None = None
@@ -70,7 +68,7 @@ class TargetOptions(Options):
     """The GPU's index."""
 
 
-class Common(Options):
+class EntryOptions(Options):
     id: Identifier | None = None
     """The default is the pass's name, then `NAME-2`."""
     needs: Names | None = None
@@ -112,7 +110,7 @@ class Recipe:
     def shown(self, key: str, value: str) -> str:
         """Return `value`, which was made from the top-level `key`, without what came from the environment."""
         written = self.document.written_at((key,))
-        return value if written == self.document.root.get(key) else remote.shown(str(written))
+        return value if written == self.document.root.get(key) else remote.without_credentials(str(written))
 
 
 def read_recipe(path: Path, overrides: Mapping[str, Any] | None = None, only: Sequence[str] = ()) -> Recipe:
@@ -137,7 +135,7 @@ def read_recipes(paths: Sequence[Path], overrides: Mapping[str, Any], only: Sequ
 
 def _parse_recipe(document: Document, only: Sequence[str]) -> Recipe:
     path = document.path
-    top = validate(TopLevel, document.root, document, (), also=["vars"])
+    top = validate(RecipeOptions, document.root, document, (), also=["vars"])
     named = _parse_targets(top.target, document)
     given = (named.get(name) or _parse_target(name, None, document, None) for name in only)
     targets = list(({target.name: target for target in given} or named).values())
@@ -156,21 +154,23 @@ def _parse_recipe(document: Document, only: Sequence[str]) -> Recipe:
     usual = [] if wanted else defaults.pipeline(targets, data)
     entries = _parse_entries(top.passes or usual, document, [*named, *plugins.names(plugins.BACKENDS)], errors)
     if errors:
-        raise combined(errors)
+        raise combine_errors(errors)
     if wanted:
         entries = goal.expand(wanted, entries, targets, data, document)
     try:
-        url = remote.shown(top.model) if remote.is_url(top.model) else None
-        model = ModelFiles(str(remote.localize(top.model)) if url else hub.pinned(top.model), path.absolute().parent)
+        url = remote.without_credentials(top.model) if remote.is_url(top.model) else None
+        model = ModelFiles(
+            str(remote.localize(top.model)) if url else hub.pin_reference(top.model), path.absolute().parent
+        )
     except InputError as error:
         raise document.error(("model",), f": {error}") from error
     try:
-        data = {name: data_set.completed(model) for name, data_set in data.items()}
+        data = {name: data_set.with_model_defaults(model) for name, data_set in data.items()}
     except InputError as error:
         raise InputError(f"{document.line(('data',))}: {error}") from error
     for name, data_set in data.items():
         if variables_in([document.written_at(("data", name, kind)) for kind in SOURCES]):
-            data_set.conceal_file()
+            data_set.hide_file_name()
     task = None if top.task is None else _parse_task(top.task, document)
     name = top.name or path.stem
     return Recipe(
@@ -199,7 +199,7 @@ def _parse_target(name: str, spec: Any, document: Document, place: Place | None)
         raise InputError(f"--target{problem}") if place is None else document.error(place, problem)
     if not definition.gpu and (options.gpu or options.device is not None):
         raise document.error(place or (), f": {backend} uses no GPU. Remove `gpu` and `device`.")
-    validate(Common, {"id": name}, document, place or ())
+    validate(EntryOptions, {"id": name}, document, place or ())
     return Target(name if options.backend else backend, backend, options.gpu, options.device, reason)
 
 
@@ -242,14 +242,16 @@ def _split_entry(item: Any, document: Document, place: Place) -> tuple[str, dict
 def _parse_entries(
     items: list[Any], document: Document, targets: list[str], errors: list[OptimizeError]
 ) -> dict[str, Entry]:
-    parsed: list[tuple[str, Common, Options, Place]] = []
+    parsed: list[tuple[str, EntryOptions, Options, Place]] = []
     for index, item in enumerate(items):
         try:
             name, given = _split_entry(item, document, ("passes", index))
             place = ("passes", index, name)
-            common = validate(Common, {k: v for k, v in given.items() if k in Common.model_fields}, document, place)
-            own = {key: value for key, value in given.items() if key not in Common.model_fields}
-            options = validate(registry.get(name).options, own, document, place, Common.model_fields)
+            common = validate(
+                EntryOptions, {k: v for k, v in given.items() if k in EntryOptions.model_fields}, document, place
+            )
+            own = {key: value for key, value in given.items() if key not in EntryOptions.model_fields}
+            options = validate(registry.get(name).options, own, document, place, EntryOptions.model_fields)
             parsed.append((name, common, options, place))
             if unknown := [target for target in common.target or () if target not in targets]:
                 target = unknown[0]
@@ -257,7 +259,7 @@ def _parse_entries(
         except InputError as error:
             errors.append(error)
     if not any(name == defaults.SOURCE for name, *_ in parsed):
-        parsed.insert(0, (defaults.SOURCE, Common(), registry.get(defaults.SOURCE).options(), ("model",)))
+        parsed.insert(0, (defaults.SOURCE, EntryOptions(), registry.get(defaults.SOURCE).options(), ("model",)))
     entries: dict[str, Entry] = {}
     written = {common.id for _, common, _, _ in parsed}
     for name, common, options, where in parsed:

@@ -1,7 +1,5 @@
 """Finds passes, ours and anyone else's, through the entry-point group `optimizer.passes`."""
 
-from __future__ import annotations
-
 import inspect
 from functools import cache
 from importlib import import_module, metadata

@@ -1,7 +1,5 @@
 """The recipe's JSON Schema, for editors, with every installed pass and task in it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from pydantic.json_schema import models_json_schema
@@ -12,7 +10,7 @@ from optimizer.core.system.targets import AUTO
 from optimizer.data import SOURCES
 from optimizer.recipe import registry
 from optimizer.recipe.goal import Goal
-from optimizer.recipe.parse import Common, TargetOptions, TopLevel
+from optimizer.recipe.parse import EntryOptions, RecipeOptions, TargetOptions
 from optimizer.runtime.engines import all_backends
 from optimizer.runtime.tasks import task_named, task_names
 
@@ -41,7 +39,7 @@ def json_schema() -> dict[str, Any]:
     passes = {name: registry.get(name).options for name in registry.names() if not registry.get(name).internal}
     tasks = {name: options_for(task_named(name), Options) for name in task_names()}
     models: dict[Any, None] = dict.fromkeys(
-        [TopLevel, Goal, TargetOptions, Common, *SOURCES.values(), *passes.values(), *tasks.values()]
+        [RecipeOptions, Goal, TargetOptions, EntryOptions, *SOURCES.values(), *passes.values(), *tasks.values()]
     )
     found, shared = models_json_schema([(model, "validation") for model in models])
     references, definitions = {model: found[model, "validation"] for model in models}, shared["$defs"]
@@ -53,7 +51,7 @@ def json_schema() -> dict[str, Any]:
 
     def entry(name: str) -> dict[str, Any]:
         options = own(passes[name])
-        options["properties"] = options["properties"] | own(Common)["properties"]
+        options["properties"] = options["properties"] | own(EntryOptions)["properties"]
         return {"anyOf": [options, {"type": "null"}]}
 
     def task(name: str) -> dict[str, Any]:
@@ -67,7 +65,7 @@ def json_schema() -> dict[str, Any]:
     }
     with_options: dict[str, Any] = {"type": "object", "properties": {name: entry(name) for name in passes}}
     with_options |= {"additionalProperties": False, "minProperties": 1, "maxProperties": 1}
-    top = own(TopLevel)
+    top = own(RecipeOptions)
     rules: dict[str, dict[str, Any]] = {
         "vars": {"type": "object", "description": "Values for `${name}`, which `--set name=value` overrides."},
         "target": {"anyOf": [backend, {"type": "array", "items": backend}, named]},

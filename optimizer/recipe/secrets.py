@@ -1,7 +1,5 @@
 """Keeps the values that a recipe takes from the environment out of what is written and printed."""
 
-from __future__ import annotations
-
 import html
 import json
 import os
@@ -15,7 +13,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 from optimizer.core.options import Options
 from optimizer.core.storage import remote
-from optimizer.runtime.errors import OptimizeError
+from optimizer.runtime import OptimizeError
 
 _REFERENCE = re.compile(r"\$\{env:([^{}]*)\}")
 _DIGEST = re.compile("[0-9a-f]{64}")
@@ -189,18 +187,18 @@ def _map_json(value: Any, convert: Callable[[Any], Any], keys: Callable[[Any], A
 
 
 def _without_credentials(value: Any) -> Any:
-    return remote.shown(value) if isinstance(value, str) else _as_json(value, str)
+    return remote.without_credentials(value) if isinstance(value, str) else _as_json(value, str)
 
 
 def _split_secret(secret: str) -> set[str]:
     """Return a secret and the parts that a program may show alone: lines, list items, fields and a file's name."""
-    parts = {secret, remote.shown(secret), *secret.splitlines(), *re.split("[,;\n]", secret)}
+    parts = {secret, remote.without_credentials(secret), *secret.splitlines(), *re.split("[,;\n]", secret)}
     fields = [part for part in re.split(r"""[\s,;:@?&="'\[\]{}]""", secret) if len(part) >= 2 * _MIN_LENGTH]
     parts.update(fields, map(unquote, fields))
     # A message may cut a long token short.
     parts.update(chunk for part in fields if len(part) > 100 for chunk in re.findall(".{16}", part))
     if re.search(r"[/\\]", secret):
-        path = os.path.normpath(remote.shown(secret).replace("\\", "/"))
+        path = os.path.normpath(remote.without_credentials(secret).replace("\\", "/"))
         parts.add(path.lstrip("./~"))
         # A folder's name alone is often a common word, such as `validation`.
         if Path(path).suffix:

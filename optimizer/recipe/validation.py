@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from optimizer.core.options import Options
 from optimizer.recipe.document import Document, Place
-from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime import InputError, suggest
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails

@@ -1,7 +1,5 @@
 """Assembles the manifest from the steps' records, and decides what the run amounts to."""
 
-from __future__ import annotations
-
 import platform
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,10 +21,10 @@ from optimizer.release import manifest as records
 from optimizer.release.engines import gate_failures, judged_engines, lost_candidates, needed_by_others, overall_status
 from optimizer.release.files import ReleaseFiles
 from optimizer.release.publish import Release
-from optimizer.runtime import digests
+from optimizer.runtime import GateError, OptimizeError, digests
 from optimizer.runtime.encryption import Key
 from optimizer.runtime.engines import cuda
-from optimizer.runtime.errors import GateError, OptimizeError, combined
+from optimizer.runtime.errors import combine_errors
 from optimizer.runtime.manifest import SCHEMA_VERSION
 from optimizer.runtime.packages import DISTRIBUTION
 
@@ -66,7 +64,7 @@ def assemble(plan: RunPlan, key: Key | None, scratch: Path) -> Release:
     if errors:
         if any(gate.may_blame_layers and not gate.passed for engine in published + rejected for gate in engine.gates):
             errors.append(GateError(f"  `optimize diagnose {recipe.document.path.name}` ranks the layers responsible."))
-        error = combined(errors)
+        error = combine_errors(errors)
         error = type(error)(redact(str(error)))
         for name, result in results.items():
             if result.log and result.log.exists():

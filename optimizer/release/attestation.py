@@ -1,7 +1,5 @@
 """The manifest as an in-toto statement with SLSA provenance."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What changed between two releases: the model, the data, options, tools, and each engine's figures."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Each engine's entry in the manifest: its description, its gates' verdicts, and whether a selection chose it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +9,7 @@ from optimizer.evaluation.verdicts import Verdict
 from optimizer.pipeline.planning.steps import Result, Step, ancestors, gates_of
 from optimizer.release.manifest import MEASURED, EngineEntry, GateEntry, Status, first_problem
 from optimizer.release.report.summary import figure, format_size
-from optimizer.runtime.errors import GateError, OptimizeError, StepError
+from optimizer.runtime import GateError, OptimizeError, StepError
 
 
 def apply_verdict(engine: EngineEntry, step: str, verdict: Verdict) -> None:

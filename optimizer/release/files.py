@@ -1,7 +1,5 @@
 """The files of a release: each engine with its samples and deferred gates, and the packages."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

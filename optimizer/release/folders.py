@@ -14,8 +14,7 @@ from filelock import FileLock
 from optimizer.core.storage import remote
 from optimizer.core.storage.atomic import replacing
 from optimizer.core.storage.lease import Lease
-from optimizer.runtime import digests
-from optimizer.runtime.errors import SetupError
+from optimizer.runtime import SetupError, digests
 
 # A lock at a URL is renewed while it is held, and is free once it has not been for this long.
 _LEASE_SECONDS = 30
@@ -56,11 +55,11 @@ class Folder(Protocol):
     def beside(self, suffix: str) -> Folder: ...
 
 
-def at(location: str) -> Folder:
-    return RemoteFolder(location) if remote.is_url(location) else Local(Path(location))
+def open_folder(location: str) -> Folder:
+    return RemoteFolder(location) if remote.is_url(location) else LocalFolder(Path(location))
 
 
-class Local:
+class LocalFolder:
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.normpath(path.absolute())) if path.name in ("", "..") else path
 
@@ -110,7 +109,7 @@ class Local:
             ) from error
 
     def beside(self, suffix: str) -> Folder:
-        return Local(self.path.with_name(self.path.name + suffix))
+        return LocalFolder(self.path.with_name(self.path.name + suffix))
 
 
 class RemoteFolder:
@@ -121,7 +120,7 @@ class RemoteFolder:
         self._system, self._root = remote.open_url(url)
 
     def __str__(self) -> str:
-        return remote.shown(self._url)
+        return remote.without_credentials(self._url)
 
     def names(self) -> list[str]:
         found = (name for name in self._system.find(self._root) if not name.endswith("/"))

@@ -1,7 +1,5 @@
 """What `manifest.json` holds. Later releases may add keys under one schema version, and never take any away."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator

@@ -1,7 +1,5 @@
 """A release as a ModelPack artifact in an OCI image layout. Each of its files is a layer, byte for byte."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

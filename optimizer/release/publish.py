@@ -1,7 +1,5 @@
 """Keeps the output folder whole at every moment: new files first, then the manifest, then clearing up."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping
@@ -15,7 +13,7 @@ from optimizer.release.folders import File, Folder
 from optimizer.release.manifest import Manifest
 from optimizer.release.report import page
 from optimizer.release.signing import MODEL_SIGNATURE, Signer
-from optimizer.runtime.errors import InputError, OptimizeError
+from optimizer.runtime import InputError, OptimizeError
 from optimizer.runtime.files import is_inside
 from optimizer.runtime.manifest import MANIFEST
 from optimizer.runtime.oci import INDEX

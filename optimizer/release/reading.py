@@ -1,7 +1,5 @@
 """Opens a published release with its whole manifest, for commands and gates that read more than loading does."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +11,9 @@ from pydantic import ValidationError
 from optimizer.backends.engine import BuiltEngine
 from optimizer.core.storage import remote
 from optimizer.release.manifest import EngineEntry, Manifest, first_problem, unset
-from optimizer.runtime import digests, oci
+from optimizer.runtime import InputError, digests, oci
 from optimizer.runtime.encryption import decrypted, matching_key
 from optimizer.runtime.engines import find_backend
-from optimizer.runtime.errors import InputError
 from optimizer.runtime.manifest import MANIFEST, damaged, read_index
 
 

@@ -1,7 +1,5 @@
 """Runs a release's engines on this host: the gates that were deferred to it, or else the samples that were stored."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import tempfile
@@ -23,7 +21,7 @@ from optimizer.release.assembly import redact_engine, this_host
 from optimizer.release.engines import apply_verdict, gate_failures, overall_status
 from optimizer.release.manifest import DeferredGate, EngineEntry, Host, Manifest, first_problem, unset
 from optimizer.release.reading import published_engine
-from optimizer.runtime.errors import InputError, OptimizeError
+from optimizer.runtime import InputError, OptimizeError
 from optimizer.runtime.files import META, is_inside
 
 

@@ -1,7 +1,5 @@
 """DSSE envelopes and OpenSSF model signatures, made with an Ed25519 or ECDSA key through `cryptography`."""
 
-from __future__ import annotations
-
 import json
 import os
 from base64 import b64encode, urlsafe_b64decode
@@ -11,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.core.system import tools
-from optimizer.runtime import digests
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError, digests
 
 PASSWORD = "OPTIMIZE_KEY_PASSWORD"
 MODEL_SIGNATURE = "model.sig"

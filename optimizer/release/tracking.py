@@ -1,7 +1,5 @@
 """Logs a run to MLflow: an experiment for each recipe, with the figures of each engine, the manifest and the report."""
 
-from __future__ import annotations
-
 import os
 import re
 import time
@@ -12,7 +10,7 @@ from optimizer.core.storage import remote
 from optimizer.core.system import tools
 from optimizer.release.manifest import Manifest
 from optimizer.release.report import page, summary
-from optimizer.runtime.errors import SetupError
+from optimizer.runtime import SetupError
 
 
 @contextmanager
@@ -20,7 +18,9 @@ def _reporting_errors(uri: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise SetupError(f"--mlflow: {remote.shown(uri)} cannot be used ({remote.cause(error)}).") from None
+        raise SetupError(
+            f"--mlflow: {remote.without_credentials(uri)} cannot be used ({remote.cause(error)})."
+        ) from None
 
 
 class MlflowTracker:

@@ -1,7 +1,5 @@
 """Checks a release against its manifest and its signature. It needs only the folder, and runs no code from it."""
 
-from __future__ import annotations
-
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,8 +8,8 @@ from optimizer.core.storage import remote
 from optimizer.release import attestation, folders, oci, publish, signing
 from optimizer.release.manifest import Manifest
 from optimizer.release.reading import locate_release, open_decrypted, published_engine, read_manifest
-from optimizer.runtime import digests
-from optimizer.runtime.errors import GateError, InputError, combined
+from optimizer.runtime import GateError, InputError, digests
+from optimizer.runtime.errors import combine_errors
 from optimizer.runtime.manifest import MANIFEST, engine_problems, mismatches
 from optimizer.runtime.oci import read_layers
 
@@ -19,7 +17,7 @@ Location = str | PathLike[str]
 
 
 def _find_problems(root: Path, manifest: Manifest, key: Path | None) -> list[str]:
-    folder = folders.Local(root)
+    folder = folders.LocalFolder(root)
     content = (root / MANIFEST).read_bytes()
     envelope = attestation.envelope_name(content)
     # Anyone could write a journal, so it excuses nothing where a signature is asked for.
@@ -60,7 +58,9 @@ def verify(
     root = locate_release(folder)
     manifest = read_manifest(root)
     if problems := _find_problems(root, manifest, Path(key) if key else None):
-        raise GateError("\n".join(f"{remote.shown(str(folder))}: {problem}." for problem in dict.fromkeys(problems)))
+        raise GateError(
+            "\n".join(f"{remote.without_credentials(str(folder))}: {problem}." for problem in dict.fromkeys(problems))
+        )
     if not run:
         if decrypt:
             with open_decrypted(root, manifest, decrypt):
@@ -71,13 +71,13 @@ def verify(
     for engine in manifest.engines:
         if published_engine(root, engine).has_native_code and not (key or trust_code):
             raise InputError(f"{engine.id} holds native code. Check who signed it with --key, or pass --trust-code.")
-    destination = None if out is None else folders.at(str(out))
+    destination = None if out is None else folders.open_folder(str(out))
     if destination:
         publish.check_destination(destination)
     with open_decrypted(root, manifest, decrypt) as clear:
         errors = replay.run_engines(manifest, clear)
     if errors:
-        error = combined(errors)
+        error = combine_errors(errors)
         error.manifest = manifest.to_json()
         raise error
     if destination:
@@ -93,7 +93,7 @@ def verify(
 def sign(folder: Location, key: Location) -> str:
     """Sign a release that matches its manifest. Returns the envelope's name."""
     signer = signing.Signer(Path(key))
-    destination = folders.at(str(folder))
+    destination = folders.open_folder(str(folder))
     read_manifest(remote.local_path(folder))
     with destination.reporting_errors(), destination.locked():
         verify(folder)

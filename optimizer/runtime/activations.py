@@ -1,9 +1,6 @@
 """From logits to probabilities, without overflow."""
 
-from __future__ import annotations
-
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array, np
 
 
 def log_softmax(logits: Array, axis: int = -1) -> Array:

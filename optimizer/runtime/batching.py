@@ -1,13 +1,9 @@
 """Splits and pads a batch into the sizes that an engine takes, and joins its outputs again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, Feed, InputError, Signature, np
 from optimizer.runtime.profiles import Profile, contains, outside
-from optimizer.runtime.tensors import Array, Feed, Signature
 
 DEFAULT_BATCH = 8
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.activations import sigmoid, softmax
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import Array
 
 PLAIN, DETR = ("boxes", "scores", "labels"), ("logits", "pred_boxes")
 # DeepStream's nvinfer measures a box from its cell's corner, in units of so many pixels.

@@ -1,7 +1,5 @@
 """SHA-256 of files, folders and JSON values. Content is always read: sizes and times can lie."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

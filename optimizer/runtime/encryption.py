@@ -4,8 +4,6 @@ A file is `_MAGIC`, a nonce, the ciphertext and the tag. Its path in the release
 an HMAC of that path and of the content's digest, so the same release gives the same bytes and no nonce has two uses.
 """
 
-from __future__ import annotations
-
 import hmac
 import os
 import re
@@ -16,8 +14,7 @@ from os import PathLike
 from pathlib import Path
 from typing import IO, Any
 
-from optimizer.runtime import digests
-from optimizer.runtime.errors import GateError, InputError, SetupError
+from optimizer.runtime import GateError, InputError, SetupError, digests
 from optimizer.runtime.files import decode_text
 from optimizer.runtime.packages import Package, require
 

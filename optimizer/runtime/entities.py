@@ -1,7 +1,5 @@
 """Entities from a sequence of tags, as a tagger gives them and as a corpus lists them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import NamedTuple

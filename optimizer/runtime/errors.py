@@ -1,7 +1,5 @@
 """The errors that users see. Each names the place, the cause and the way out, and has its exit code."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -38,7 +36,7 @@ class EngineError(OptimizeError):
     """A loaded engine cannot run, whatever it is given: it is closed, out of memory, or its device has failed."""
 
 
-def combined(errors: Iterable[OptimizeError]) -> OptimizeError:
+def combine_errors(errors: Iterable[OptimizeError]) -> OptimizeError:
     """Return one error with every message, of the kind that comes first: exit code 2, then 3, then 1."""
     ranked = sorted(errors, key=lambda error: (2, 3, 1).index(error.exit_code))
     return type(ranked[0])("\n".join(dict.fromkeys(map(str, ranked))))

@@ -1,12 +1,10 @@
 """Text as people save it, and file names that come from elsewhere."""
 
-from __future__ import annotations
-
 import json
 import re
 from pathlib import Path
 
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 
 # In a folder that a step wrote: its description. A release has that in its manifest.
 META = "artifact.json"

@@ -1,7 +1,5 @@
 """Opens one engine of a release, to run arrays and to predict from raw items."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -9,17 +7,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from optimizer.runtime import digests, generation, oci
+from optimizer.runtime import Feed, GateError, InputError, digests, generation, np, oci, suggest
 from optimizer.runtime.encryption import decrypted, matching_key
 from optimizer.runtime.engines import Engine, cuda
 from optimizer.runtime.engines.runners import RunnerPool, load_runner
-from optimizer.runtime.errors import GateError, InputError, suggest
-from optimizer.runtime.lazy import np
 from optimizer.runtime.manifest import EngineFiles, damaged, engine_problems, pick, read_index
 from optimizer.runtime.predictor import Predictor
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import contains, outside
-from optimizer.runtime.tensors import Feed, is_on_gpu, spell
+from optimizer.runtime.tensors import is_on_gpu, spell
 
 
 class LoadedEngine:

@@ -1,16 +1,13 @@
 """Reads the part of `manifest.json` that loading needs, and checks an engine's files against it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
-from optimizer.runtime import digests
+from optimizer.runtime import GateError, InputError, SetupError, digests, suggest
 from optimizer.runtime.engines import Engine
-from optimizer.runtime.errors import GateError, InputError, SetupError, suggest
 from optimizer.runtime.files import is_inside
 from optimizer.runtime.processor import TASK_FILE
 from optimizer.runtime.settings import NOT_A_SETTING, Settings

@@ -1,7 +1,5 @@
 """Opens a release that was pulled from a registry into an OCI image layout."""
 
-from __future__ import annotations
-
 import atexit
 import json
 import shutil
@@ -10,8 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from optimizer.runtime import digests
-from optimizer.runtime.errors import GateError
+from optimizer.runtime import GateError, digests
 from optimizer.runtime.files import is_inside
 
 MARKER, INDEX = "oci-layout", "index.json"

@@ -1,13 +1,11 @@
 """Which packages are installed, read from their metadata so that none is imported, and how to get one that is not."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 
-from optimizer.runtime.errors import SetupError
+from optimizer.runtime import SetupError
 
 DISTRIBUTION = "recipe-optimizer"
 GPU_RUNTIME = 'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "onnxruntime-gpu[cuda,cudnn]"'

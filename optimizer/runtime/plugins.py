@@ -1,13 +1,11 @@
 """Passes, tasks and backends, ours and anyone else's, are found through entry points."""
 
-from __future__ import annotations
-
 from functools import cache
 from importlib import metadata
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
-from optimizer.runtime.errors import SetupError
+from optimizer.runtime import SetupError
 from optimizer.runtime.packages import DISTRIBUTION
 
 PASSES, TASKS, BACKENDS = "optimizer.passes", "optimizer.tasks", "optimizer.backends"

@@ -15,18 +15,16 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
+from optimizer.runtime import EngineError, Feed, InputError, OptimizeError, Signature, np
 from optimizer.runtime.batching import DEFAULT_BATCH, batch_size, rebatch, run_batched
 from optimizer.runtime.engines import Engine, Runner
-from optimizer.runtime.errors import EngineError, InputError, OptimizeError
 from optimizer.runtime.generation import GENERATED
 from optimizer.runtime.generation.decoder import Decoder
-from optimizer.runtime.lazy import np
 from optimizer.runtime.preprocess import Batch, Preprocessor, conform, token_mask
 from optimizer.runtime.preprocess.text import TRUNCATED
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import Profile, contains, narrow_inputs
 from optimizer.runtime.tasks import Sample, split_batch, to_plain
-from optimizer.runtime.tensors import Feed, Signature
 
 _ARRAY_FILES = (".npy", ".npz")
 # Libraries raise one type of error for inputs that they cannot compute, and for these faults of their own.

@@ -13,8 +13,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from optimizer.runtime import digests
-from optimizer.runtime.errors import InputError, SetupError
+from optimizer.runtime import InputError, SetupError, digests
 from optimizer.runtime.files import META
 from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.settings import Settings, setting_types

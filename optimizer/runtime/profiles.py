@@ -1,12 +1,11 @@
 """Shape profiles: the smallest, the typical and the largest inputs that an engine is built and validated for."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from optimizer.runtime.tensors import Feed, Signature, Tensor, spell
+from optimizer.runtime import Feed, Signature, Tensor
+from optimizer.runtime.tensors import spell
 
 CORNERS = ("min", "opt", "max")
 # As stored: input name to {"min": [...], "opt": [...], "max": [...]}, and "values": true for a shape tensor.

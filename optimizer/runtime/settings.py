@@ -4,13 +4,11 @@ The compiler derives a recipe's keys from the same classes: a field's type says 
 describes it.
 """
 
-from __future__ import annotations
-
 import json
 import reprlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from functools import cache, partial
 from types import UnionType
 from typing import Annotated, Any, Literal, Self, Union, dataclass_transform, get_args, get_origin, get_type_hints
@@ -46,9 +44,8 @@ class Settings:
         dataclass(frozen=True, kw_only=True)(cls)
 
     def to_json(self) -> dict[str, Any]:
-        stored: dict[str, Any] = json.loads(
-            json.dumps({name: getattr(self, name) for name in setting_types(type(self))})
-        )
+        given = {name: getattr(self, name) for name in setting_types(type(self))}
+        stored: dict[str, Any] = json.loads(json.dumps(given, default=asdict))
         return stored
 
     @classmethod

@@ -1,17 +1,17 @@
 """A model's inputs and outputs, and whether arrays fit them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from optimizer.runtime.settings import NOT_A_SETTING
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-Array: TypeAlias = "NDArray[Any]"
+    Array = NDArray[Any]
+else:
+    Array = Any
 # Arrays by the name of an input or an output.
 Feed = dict[str, Array]
 DLPACK_CUDA = 2

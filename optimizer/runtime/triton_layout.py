@@ -1,7 +1,5 @@
 """The names and files of Triton's model for raw items, which `packaging` writes and `triton_model` reads."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from optimizer.runtime.settings import Settings

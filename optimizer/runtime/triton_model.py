@@ -1,7 +1,5 @@
 """Runs inside Triton's Python backend: `predict`, with the engine behind a call to its own model in that server."""
 
-from __future__ import annotations
-
 import io
 import json
 from pathlib import Path
@@ -10,13 +8,12 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as server
 
+from optimizer.runtime import Array, EngineError, Feed, InputError
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.engines import Engine, Runner
 from optimizer.runtime.engines.runners import join_stages
-from optimizer.runtime.errors import EngineError, InputError
 from optimizer.runtime.predictor import Item, Predictor
 from optimizer.runtime.processor import Processor
-from optimizer.runtime.tensors import Array, Feed
 from optimizer.runtime.triton_layout import ITEM, RESULT, SERVED, TASK_FOLDER, Served, ServedGraph
 
 

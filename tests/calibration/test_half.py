@@ -41,7 +41,7 @@ def test_what_overflows_stays_fp32_and_says_why():
 
 def test_a_large_mask_constant_is_safe_without_statistics():
     model, _, error = converted(graphs.transformer(), graphs.tokens(8, 0), calibrated=False)
-    assert set(precision.asked(model).values()) == {"fp16"}
+    assert set(precision.node_precisions(model).values()) == {"fp16"}
     assert error < 0.01
 
 
@@ -72,7 +72,7 @@ def test_subgraphs_are_converted():
                       else_branch = b () => (float[N, 32] q) { q = Neg(x) }> }""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(vectors(32)["x"], "w"))
     result, _, error = converted(model, vectors() | {"flag": np.array(True)})
-    assert precision.asked(result) == {"inner": "fp16"}
+    assert precision.node_precisions(result) == {"inner": "fp16"}
     assert 0 < error < 0.003
 
 

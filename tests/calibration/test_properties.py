@@ -70,7 +70,7 @@ def test_random_graphs_stay_valid_and_close_in_int8_and_fp16(tmp_path, seed, kin
     assert digests.of_file(tmp_path / "whole.npz") == digests.of_file(tmp_path / "merged.npz")
     converted = [(half.convert(model, peaks=statistics.peaks())[0], 0.01)]
     for scheme in ("cpu", "tensorrt"):
-        quantizer = int8.Quantizer(model, statistics, SCHEMES[scheme], int8.Settings())
+        quantizer = int8.Quantizer(model, statistics, SCHEMES[scheme], int8.Int8Settings())
         converted.append((quantizer.finish(quantizer.chosen)[0], 0.15))
     for result, tolerance in converted:
         onnx.checker.check_model(ir.to_proto(result), full_check=True)

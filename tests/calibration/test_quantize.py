@@ -42,7 +42,7 @@ def test_compensated_rounding_and_bias_correction_each_help(benches):
     coarse = replace(SCHEMES["tensorrt"], weights=Encoding(replace(INT8, largest=7), PerChannel()))
     bench, errors = benches["cnn"], []
     for settings in ({"compensate": False, "correct_bias": False}, {"compensate": False}, {}):
-        quantizer = int8.Quantizer(bench.model, bench.statistics, coarse, int8.Settings(**settings))
+        quantizer = int8.Quantizer(bench.model, bench.statistics, coarse, int8.Int8Settings(**settings))
         errors.append(distance(bench.expected, quantizer.session(quantizer.chosen, "cpu").run(bench.unseen)))
     assert errors[0] > errors[1] > errors[2]
 
@@ -73,7 +73,7 @@ def test_cpu_weights_cannot_saturate_without_vnni(benches):
 def test_weights_get_the_schemes_granularity(benches, name, granularity, shape):
     bench = benches["cnn"]
     scheme = replace(SCHEMES[name], weights=replace(SCHEMES[name].weights, granularity=granularity))
-    quantizer = int8.Quantizer(bench.model, bench.statistics, scheme, int8.Settings())
+    quantizer = int8.Quantizer(bench.model, bench.statistics, scheme, int8.Int8Settings())
     layer = next(node for node in quantizer.emit(quantizer.chosen).graph if node.name == "reduce")
     assert graph.constant(layer.inputs[1].producer().inputs[1]).shape == shape
     assert distance(bench.expected, quantizer.session(quantizer.chosen, "cpu").run(bench.unseen)) < 0.12
@@ -92,7 +92,7 @@ def test_weights_get_the_schemes_granularity(benches, name, granularity, shape):
 def test_an_encoding_that_cannot_be_written_is_refused(benches, kind, encoding):
     scheme = replace(SCHEMES["cpu"], **{kind: encoding})
     with pytest.raises(GraphError, match=f"{kind} cannot be"):
-        int8.Quantizer(benches["cnn"].model, benches["cnn"].statistics, scheme, int8.Settings())
+        int8.Quantizer(benches["cnn"].model, benches["cnn"].statistics, scheme, int8.Int8Settings())
 
 
 def test_tensorrt_placement(benches):
@@ -113,7 +113,7 @@ def test_masks_and_indices_are_never_quantised_and_attention_is_on_request(bench
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
     scales = [graph.constant(node.inputs[1]) for node in model.graph if node.op_type == "QuantizeLinear"]
     assert max(scales) < 1
-    assert precision.asked(model)["scores0"] == "int8"
+    assert precision.node_precisions(model)["scores0"] == "int8"
     assert benches["transformer"].error(scheme, include=("scores*", "mix*")) < 0.12
 
 
@@ -135,7 +135,9 @@ def test_dynamic_quantisation_is_chosen_where_batches_differ_in_range():
 def test_statistics_survive_their_file(benches, tmp_path):
     bench = benches["cnn"]
     bench.statistics.save(tmp_path / "statistics.npz")
-    again = int8.Quantizer(bench.model, Statistics.load(tmp_path / "statistics.npz"), SCHEMES["cpu"], int8.Settings())
+    again = int8.Quantizer(
+        bench.model, Statistics.load(tmp_path / "statistics.npz"), SCHEMES["cpu"], int8.Int8Settings()
+    )
     first = bench.quantizer()
     assert ir.to_proto(again.emit(again.chosen)) == ir.to_proto(first.emit(first.chosen))
 

@@ -20,7 +20,7 @@ def test_the_second_stage_computes_nothing_of_the_first_even_for_its_size():
 
 def test_the_first_stage_runs_again_only_for_other_inputs(monkeypatch):
     whole, calls = Session(two_stages()), []
-    staged, run = stages.Stages(whole, ["source"]), Session.run
+    staged, run = stages.StagedSession(whole, ["source"]), Session.run
     feeds = [{"source": np.full((2, 8), a, "f"), "token": np.full(1, b, "f")} for a, b in ((1, 1), (1, 2), (3, 2))]
     wanted = [whole.run(feed)["y"] for feed in feeds]
     monkeypatch.setattr(Session, "run", lambda self, feed: calls.append(self.inputs) or run(self, feed))

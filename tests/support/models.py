@@ -40,7 +40,7 @@ class Bench:
         self.expected = Session(self.model).run(self.unseen)
 
     def quantizer(self, scheme="cpu", **settings):
-        return int8.Quantizer(self.model, self.statistics, SCHEMES[scheme], int8.Settings(**settings))
+        return int8.Quantizer(self.model, self.statistics, SCHEMES[scheme], int8.Int8Settings(**settings))
 
     def error(self, scheme="cpu", **settings):
         quantizer = self.quantizer(scheme, **settings)

@@ -1,7 +1,5 @@
 """LiteRT on the CPU. The engine is a `.tflite` with the model's own inputs and outputs, in their own layout."""
 
-from __future__ import annotations
-
 from optimizer.backends import Builder, BuildOptions, BuildRequest, Built, Inspection, TritonSettings
 from optimizer.backends.engine import BuiltEngine
 from optimizer.core.system import tools

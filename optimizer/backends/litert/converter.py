@@ -1,7 +1,5 @@
 """The state of a conversion to LiteRT: each tensor's layout, and the Q/DQ pairs that fold into integer operators."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The `.tflite` format: writing tensors and operators, and reading back what precision each layer has."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +11,7 @@ from ai_edge_litert import schema_py_generated as schema
 from calibration.precisions import FP32, INT8
 from optimizer.backends import Inspection
 from optimizer.backends.description import Conversion, ConversionKind
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array
 
 WEIGHT_SUFFIX = "/weight"
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)

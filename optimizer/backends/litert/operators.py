@@ -1,7 +1,5 @@
 """The ONNX operators of convolutional networks as LiteRT's. The graph's own Q/DQ scales are carried over exactly."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,7 +20,7 @@ from optimizer.backends.litert.converter import (
     shape_of,
 )
 from optimizer.backends.litert.flatbuffer import TO_NCHW, TO_NHWC, LiteTensor
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 
 _VALID, _SAME = 1, 0
 _UNARY = {"Sigmoid": "LOGISTIC", "Tanh": "TANH", "HardSwish": "HARD_SWISH", "Relu": "RELU", "Exp": "EXP"}
@@ -262,7 +260,7 @@ def _needed_nodes(model: ir.Model) -> list[ir.Node]:
 
 def convert(model: ir.Model) -> bytes:
     """Return the content of a `.tflite` file. `model` is not changed."""
-    if BF16.name in precision.asked(model).values():
+    if BF16.name in precision.node_precisions(model).values():
         raise InputError("LiteRT has no BF16. Use `dtype: fp16`.")
     fp16_nodes = widen.narrow_nodes(model)
     model = graph.infer_types(widen.widen(model, keep_rounding=False))

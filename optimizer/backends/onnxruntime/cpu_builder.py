@@ -1,13 +1,10 @@
 """ONNX Runtime on the CPU. The engine is the ONNX file, which the runtime optimises for each host as it loads."""
 
-from __future__ import annotations
-
 from calibration.precisions import BF16, FP8
 from optimizer.backends import Builder, BuildOptions, BuildRequest, Built, Inspection, TritonSettings
 from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.timing import LayerTime
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.tensors import Feed
+from optimizer.runtime import Feed, InputError
 
 FILE = "model.onnx"
 
@@ -19,7 +16,7 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
     from optimizer.backends.onnxruntime import cpu_kernels
     from optimizer.runtime.engines.onnxruntime import CpuSettings, start_session
 
-    if BF16.name in precision.asked(request.model).values():
+    if BF16.name in precision.node_precisions(request.model).values():
         raise InputError("ONNX Runtime has no BF16 kernels for the CPU. Use `dtype: fp16`, or a GPU target.")
     simulate = FP8.name in precision.quantized_in(request.model)
     model = request.model if simulate else cpu_kernels.rewrite(request.model)

@@ -1,13 +1,11 @@
 """Exact rewrites that steer ONNX Runtime to its faster CPU kernels, with no session option for a server to forget."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs.graph import Editor, attribute, constant, is_constant, operand, producer_of, sole_consumer, tidy
 from calibration.quantize.qdq import shield_float_layers
-from calibration.rewrites import heads, packed
+from calibration.rewrites import grouped_attention, packed
 from calibration.rewrites.packed import DOMAIN
 
 
@@ -88,7 +86,7 @@ def _divide_by_root(editor: Editor, node: ir.Node) -> bool:
 
 
 def _rewrite_matmul(editor: Editor, node: ir.Node) -> bool:
-    return _fuse_matmul_bias(editor, node) or heads.share_heads(editor, node)
+    return _fuse_matmul_bias(editor, node) or grouped_attention.share_heads(editor, node)
 
 
 _RULES = {

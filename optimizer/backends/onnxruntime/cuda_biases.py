@@ -4,8 +4,6 @@ A tensor is stored without its bias, and owes one number a channel. Nodes that c
 Sub pays it for the others. An Add would be folded back into the Conv.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
@@ -50,7 +48,7 @@ def _take_bias(conv: ir.Node, owed: Array | None) -> Array | None:
     return debt.astype(weight.dtype).reshape(1, -1, *[1] * (weight.ndim - 2))
 
 
-def apart(model: ir.Model, *, carry: bool) -> Rewritten | None:
+def split_conv_biases(model: ir.Model, *, carry: bool) -> Rewritten | None:
     """Return a copy of `model` with its convolutions' biases taken out of them, or None if none can be.
 
     Without `carry`, each bias is added at once. That takes more kernels, and rounds as the model itself does.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from optimizer.backends import NO_CUDA_GRAPHS, Builder, BuildOptions, BuildRequest, Built, Inspection, TritonSettings
 from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.timing import LayerTime
-from optimizer.runtime.tensors import Feed
+from optimizer.runtime import Feed
 
 if TYPE_CHECKING:
     from optimizer.runtime.engines.onnxruntime_cuda import CudaSettings

@@ -1,7 +1,5 @@
 """Rewrites of single layers into forms that ONNX Runtime has faster CUDA kernels for. The build times each."""
 
-from __future__ import annotations
-
 from typing import cast
 
 import numpy as np
@@ -27,7 +25,7 @@ def _find_patch_tokens(conv: ir.Node) -> ir.Value | None:
     return turn.outputs[0] if whole and tokens and (tokens[0], tokens[2]) == (image[0], len(weight)) else None
 
 
-def patches_as_product(model: ir.Model) -> Rewritten | None:
+def patch_conv_to_matmul(model: ir.Model) -> Rewritten | None:
     """cuDNN has no good kernel for a vision transformer's first layer, which is only a MatMul of the patches.
 
     Returns a changed copy of `model`, or None if it has no such layer.

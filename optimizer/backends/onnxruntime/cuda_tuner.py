@@ -21,8 +21,8 @@ from optimizer.backends.onnxruntime import cuda_biases, cuda_kernels, fusion
 from optimizer.backends.onnxruntime.cpu_builder import FILE
 from optimizer.core.tensors import feeds
 from optimizer.core.tensors.comparison import distance
+from optimizer.runtime import Feed
 from optimizer.runtime.engines.onnxruntime_cuda import CudaRunner, CudaSettings
-from optimizer.runtime.tensors import Feed
 
 # A setting must gain this much to be worth its risk.
 _MIN_SPEEDUP = 1.02
@@ -61,7 +61,7 @@ class _CudaTuner:
         sample = request.samples[0]
         self._corners = [feed for _, feed in feeds.corners(sample, request.profiles)] or [sample]
         self._feeds = [*request.samples, *self._corners]
-        exact = set(precision.asked(request.model).values()) <= {FP32.name} and not request.options.tf32
+        exact = set(precision.node_precisions(request.model).values()) <= {FP32.name} and not request.options.tf32
         self._tolerance = _FP32_TOLERANCE if exact else _TOLERANCE
         self._expected, self._seconds = self._measure(first)
         self.best = first
@@ -70,7 +70,7 @@ class _CudaTuner:
     def _measure(self, choice: _CudaConfig) -> tuple[list[Feed], float]:
         with closing(CudaRunner(choice.path, choice.settings, self._index)) as runner:
             outputs = [runner.run(feed) for feed in self._feeds]
-            (seconds,) = timing.take_turns([runner.device_timer(self._feeds[0])], seconds=0.4, warmup=5)
+            (seconds,) = timing.time_interleaved([runner.device_timer(self._feeds[0])], seconds=0.4, warmup=5)
             return outputs, median(seconds)
 
     def consider(self, name: str, choice: _CudaConfig, gain: float) -> None:
@@ -96,13 +96,13 @@ class _CudaTuner:
 
         shaped = any(span.get("values") for profile in self._request.profiles for span in profile.values())
         shapes = [{name: list(array.shape) for name, array in feed.items()} for feed in self._corners]
-        capturable = graph.is_straight(self.best.model) and not shaped
+        capturable = graph.has_static_flow(self.best.model) and not shaped
         # Graphs need only be right here. `prune_graphs` then decides on each shape by itself.
         if capturable:
             yield "CUDA graphs", replace(self.best, graphs=shapes), 0
         narrow = one_token.narrow(self.best.model)
         yield from rewritten("one token in the last layers", self.best, None if narrow is None else (narrow, {}))
-        yield from rewritten("patches as a MatMul", self.best, cuda_kernels.patches_as_product(self.best.model))
+        yield from rewritten("patches as a MatMul", self.best, cuda_kernels.patch_conv_to_matmul(self.best.model))
         unfused = self.best
         for name, joined in (("fused attention", True), ("fused attention, with projections apart", False)):
             yield from rewritten(name, unfused, fusion.fuse(unfused.model, packed=joined))
@@ -122,8 +122,10 @@ class _CudaTuner:
             ):
                 yield name, replace(self.best, provider=self.best.provider | option), _MIN_SPEEDUP
             biased = self.best
-            yield from rewritten("convolution biases apart", biased, cuda_biases.apart(biased.model, carry=False))
-            carried = cuda_biases.apart(biased.model, carry=True)
+            yield from rewritten(
+                "convolution biases apart", biased, cuda_biases.split_conv_biases(biased.model, carry=False)
+            )
+            carried = cuda_biases.split_conv_biases(biased.model, carry=True)
             yield from rewritten("convolution biases carried", replace(biased, tolerance=_CARRIED_TOLERANCE), carried)
 
     def prune_graphs(self) -> None:
@@ -135,7 +137,7 @@ class _CudaTuner:
             runners = [stack.enter_context(closing(CudaRunner(c.path, c.settings, self._index))) for c in choices]
             for shapes, feed in zip(self.best.graphs, self._corners, strict=True):
                 timers = [runner.device_timer(feed) for runner in runners]
-                captured, plain = map(median, timing.take_turns(timers, seconds=0.3, warmup=5))
+                captured, plain = map(median, timing.time_interleaved(timers, seconds=0.3, warmup=5))
                 if captured < plain * _MIN_SPEEDUP:
                     kept.append(shapes)
                 trial = {"setting": f"a CUDA graph at {shapes}", "ms": captured * 1000, "ms_without": plain * 1000}

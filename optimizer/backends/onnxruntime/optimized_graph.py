@@ -1,7 +1,5 @@
 """Reads the graph that ONNX Runtime optimised, and finds each original compute node in it."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Each kernel's time from ONNX Runtime's profiler, under the name of the node that it came from."""
 
-from __future__ import annotations
-
 import json
 import re
 import tempfile
@@ -16,8 +14,8 @@ import onnx_ir as ir
 from calibration.graphs import graph
 from calibration.graphs.cost import COMPUTE
 from optimizer.backends.timing import LayerTime
+from optimizer.runtime import Feed
 from optimizer.runtime.engines.onnxruntime import start_session
-from optimizer.runtime.tensors import Feed
 
 _WARMUP = 2
 # What the runtime appends to the name of a node, or of its output, as it fuses it or changes its layout.

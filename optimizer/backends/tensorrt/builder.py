@@ -1,7 +1,5 @@
 """TensorRT and TensorRT for RTX. The engine is an ordinary plan file."""
 
-from __future__ import annotations
-
 from contextlib import closing
 from dataclasses import replace
 
@@ -9,8 +7,8 @@ from optimizer.backends import NO_CUDA_GRAPHS, Builder, BuildRequest, Built, Ins
 from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.tensorrt.options import TensorRtOptions
 from optimizer.backends.timing import LayerTime
+from optimizer.runtime import Feed
 from optimizer.runtime.engines.tensorrt_library import TensorRtSettings
-from optimizer.runtime.tensors import Feed
 
 
 def build(request: BuildRequest[TensorRtOptions]) -> Built:

@@ -1,7 +1,5 @@
 """Reads the JSON of TensorRT's engine inspector, which `trtexec --exportLayerInfo` also writes."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping, Sequence

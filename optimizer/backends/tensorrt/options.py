@@ -1,7 +1,5 @@
 """TensorRT's keys of `build`."""
 
-from __future__ import annotations
-
 from pydantic import Field
 
 from optimizer.backends import BuildOptions, Bytes

@@ -1,7 +1,5 @@
 """Builds a plan through Polygraphy."""
 
-from __future__ import annotations
-
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,10 +14,9 @@ from optimizer.backends import BuildRequest
 from optimizer.backends.engine import PARSED
 from optimizer.backends.tensorrt import versions
 from optimizer.backends.tensorrt.options import TensorRtOptions
-from optimizer.backends.tensorrt.versions import Lowered
-from optimizer.runtime import digests
+from optimizer.backends.tensorrt.versions import LoweredModel
+from optimizer.runtime import InputError, StepError, digests
 from optimizer.runtime.engines.tensorrt_library import TensorRtLibrary
-from optimizer.runtime.errors import InputError, StepError
 from optimizer.runtime.profiles import CORNERS, Profile
 
 FILE = "model.plan"
@@ -54,12 +51,12 @@ def _unsupported_operators(model: ir.Model, parser: Any, trt: Any) -> list[str]:
     return [f"{op_type} at {', '.join(map(str, names))}" for op_type, names in nodes.items()]
 
 
-def _qdq_advice(lowered: Lowered) -> str:
+def _qdq_advice(lowered: LoweredModel) -> str:
     return _FOREIGN_QDQ if precision.is_quantized(lowered.model) else ""
 
 
 def _parse(
-    lowered: Lowered, path: Path, library: TensorRtLibrary, request: BuildRequest[TensorRtOptions]
+    lowered: LoweredModel, path: Path, library: TensorRtLibrary, request: BuildRequest[TensorRtOptions]
 ) -> tuple[Any, Any, Any]:
     trt, tools = library.trt, versions.polygraphy(library)
     graph.save(lowered.model, path, single_file=True)
@@ -94,7 +91,7 @@ def _network_profiles(network: Any, profiles: Sequence[Profile]) -> list[Profile
 
 def _builder_config(
     request: BuildRequest[TensorRtOptions],
-    lowered: Lowered,
+    lowered: LoweredModel,
     library: TensorRtLibrary,
     profiles: list[Profile],
     cache: Path | None,
@@ -125,7 +122,7 @@ def _builder_config(
 
 def trtexec_command(
     request: BuildRequest[TensorRtOptions],
-    lowered: Lowered,
+    lowered: LoweredModel,
     library: TensorRtLibrary,
     profiles: list[Profile],
     pinned: dict[str, str],
@@ -168,7 +165,7 @@ def _timing_cache_path(request: BuildRequest[TensorRtOptions], library: TensorRt
 
 
 def _build_plan(
-    lowered: Lowered, request: BuildRequest[TensorRtOptions], library: TensorRtLibrary, folder: Path
+    lowered: LoweredModel, request: BuildRequest[TensorRtOptions], library: TensorRtLibrary, folder: Path
 ) -> BuiltPlan:
     tools = versions.polygraphy(library)
     from polygraphy.exception import PolygraphyException

@@ -1,7 +1,5 @@
 """Builds for TensorRT: runs each form that a quantised model can take, and keeps the fastest that is right."""
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 from collections import defaultdict
@@ -23,10 +21,10 @@ from optimizer.backends.tensorrt import plans
 from optimizer.backends.tensorrt.options import TensorRtOptions
 from optimizer.core.tensors.comparison import distance
 from optimizer.core.tensors.description import describe_model
+from optimizer.runtime import InputError, OptimizeError, StepError
 from optimizer.runtime.engines import cuda
 from optimizer.runtime.engines.tensorrt import PlanFile, PlanRunner, load_plugins
 from optimizer.runtime.engines.tensorrt_library import TensorRtLibrary, TensorRtSettings, import_tensorrt
-from optimizer.runtime.errors import InputError, OptimizeError, StepError
 from optimizer.runtime.generation import PAST
 from optimizer.runtime.profiles import CORNERS, Profile
 from optimizer.runtime.tensors import spell
@@ -48,7 +46,7 @@ class _QdqForm:
     in_float: Mapping[str, str] = field(default_factory=dict)
 
     def apply(self, model: ir.Model) -> ir.Model:
-        model = pairs.bypassed(model, self.in_float) if self.in_float else model
+        model = pairs.bypass_qdq(model, self.in_float) if self.in_float else model
         return pairs.with_wide_scales(model) if self.scales == _WIDE_SCALES else model
 
 
@@ -121,7 +119,9 @@ class _PlanTuner:
             plan = plans.serialize(form.apply(self._model), self._request, self._file.found, folder)
             with closing(PlanRunner(replace(self._file, path=plan.path, profiles=plan.profiles))) as runner:
                 outputs = list(map(runner.run, self._request.samples))
-                (seconds,) = timing.take_turns([runner.device_timer(self._request.samples[0])], seconds=0.5, warmup=10)
+                (seconds,) = timing.time_interleaved(
+                    [runner.device_timer(self._request.samples[0])], seconds=0.5, warmup=10
+                )
         except (InputError, StepError) as error:
             self.errors.append(error)
             self.notes.append({"setting": name, "refused": str(error)[:300]})
@@ -168,7 +168,7 @@ def _run_settings(model: ir.Model, options: TensorRtOptions, library: TensorRtLi
         version_compatible=options.version_compatible,
         int64=library.strongly_typed,
         # TensorRT for RTX goes on specialising its kernels as it runs, which a graph would undo.
-        capture=options.tune and graph.is_straight(model) and not (library.rtx or options.plugins),
+        capture=options.tune and graph.has_static_flow(model) and not (library.rtx or options.plugins),
     )
 
 

@@ -10,8 +10,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from calibration.precisions import BF16, FP16, FP32, INT8
+from optimizer.runtime import InputError, SetupError
 from optimizer.runtime.engines.tensorrt_library import TensorRtLibrary
-from optimizer.runtime.errors import InputError, SetupError
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -29,7 +29,7 @@ def polygraphy(library: TensorRtLibrary) -> Any:
 
 
 @dataclass(frozen=True)
-class Lowered:
+class LoweredModel:
     """A model as one flavour parses it, with what its graph can no longer say."""
 
     model: ir.Model
@@ -39,11 +39,11 @@ class Lowered:
     pinned: Mapping[str, str] = field(default_factory=dict)
 
 
-def lower(model: ir.Model, library: TensorRtLibrary) -> Lowered:
-    return Lowered(model) if library.strongly_typed else lower_weakly(model)
+def lower(model: ir.Model, library: TensorRtLibrary) -> LoweredModel:
+    return LoweredModel(model) if library.strongly_typed else lower_to_weak_typing(model)
 
 
-def lower_weakly(model: ir.Model) -> Lowered:
+def lower_to_weak_typing(model: ir.Model) -> LoweredModel:
     """A weakly typed TensorRT picks precisions itself, from flags, and parses only FP32 Q/DQ at opset 17.
 
     Returns a changed copy of `model`.
@@ -53,7 +53,7 @@ def lower_weakly(model: ir.Model) -> Lowered:
     from calibration.graphs import graph, precision
     from calibration.rewrites import widen
 
-    if BF16.name in precision.asked(model).values():
+    if BF16.name in precision.node_precisions(model).values():
         raise InputError("TensorRT 8 has no BF16. Use `dtype: fp16`, or TensorRT 10 or later.")
     if newer := precision.quantized_in(model) - {INT8.name}:
         raise InputError(f"TensorRT 8 has no {min(newer).upper()}. Use `int8`, or TensorRT 10 or later.")
@@ -71,7 +71,7 @@ def lower_weakly(model: ir.Model) -> Lowered:
         _to_weak_form(node, editor)
     model.opset_imports[""] = min(graph.opset(model), _WEAK_OPSET)
     model.ir_version = min(model.ir_version, 8)
-    return Lowered(graph.tidy(model), flags, pinned)
+    return LoweredModel(graph.tidy(model), flags, pinned)
 
 
 def _float_attention(model: ir.Model) -> set[str]:

@@ -1,7 +1,5 @@
 """`optimize attest`"""
 
-from __future__ import annotations
-
 from argparse import Namespace
 
 from optimizer.cli.terminal import print_json

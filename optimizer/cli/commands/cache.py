@@ -1,16 +1,14 @@
 """`optimize cache`"""
 
-from __future__ import annotations
-
 import math
 from argparse import Namespace
 from datetime import datetime
 
-from optimizer.backends import byte_count
+from optimizer.backends import parse_bytes
 from optimizer.cli.terminal import print_json, table
 from optimizer.pipeline.caching.cache import Cache
 from optimizer.release.report.summary import format_size
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 
 _DEFAULT_DAYS = 30
 
@@ -21,7 +19,7 @@ def _prune(cache: Cache, arguments: Namespace) -> None:
         limit = 0
     elif arguments.max_size is not None:
         try:
-            limit = byte_count(arguments.max_size)
+            limit = parse_bytes(arguments.max_size)
         except ValueError as error:
             raise InputError(f"--max-size: {error}") from error
     default = _DEFAULT_DAYS if limit == math.inf else math.inf

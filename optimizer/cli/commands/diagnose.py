@@ -1,7 +1,5 @@
 """`optimize diagnose`"""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from contextlib import ExitStack
 
@@ -10,7 +8,7 @@ from optimizer.cli.terminal import progress, warn
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.recipe.parse import read_recipe
 from optimizer.runs import partial_run
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 
 
 def main(arguments: Namespace) -> None:

@@ -1,7 +1,5 @@
 """`optimize diff`"""
 
-from __future__ import annotations
-
 import json
 import re
 from argparse import Namespace

@@ -1,7 +1,5 @@
 """`optimize doctor`"""
 
-from __future__ import annotations
-
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -13,8 +11,8 @@ from optimizer.cli.terminal import print_json, table
 from optimizer.core.system import host, libraries, tools
 from optimizer.core.system.targets import DEFAULT_BACKEND
 from optimizer.runs import run
+from optimizer.runtime import InputError, OptimizeError, SetupError, suggest
 from optimizer.runtime.engines import all_backends, cuda
-from optimizer.runtime.errors import InputError, OptimizeError, SetupError, suggest
 from optimizer.runtime.packages import DISTRIBUTION, installed
 
 _RUNTIME_TOOLS = sorted({tool for runtime in all_backends().values() for tool in runtime.tools})

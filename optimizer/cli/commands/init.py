@@ -1,7 +1,5 @@
 """`optimize init`: a first recipe for a model. It exports the model, which the first run then finds in the cache."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -27,7 +25,7 @@ from optimizer.pipeline.scheduler import Listener
 from optimizer.recipe.defaults import SOURCE, TASK
 from optimizer.recipe.parse import Recipe, read_recipe
 from optimizer.runs import partial_run
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.profiles import CORNERS, Profile
 from optimizer.runtime.tasks.none import NoTask
 

@@ -1,7 +1,5 @@
 """`optimize inspect`"""
 
-from __future__ import annotations
-
 import tempfile
 from argparse import Namespace
 from collections import Counter
@@ -19,9 +17,9 @@ from optimizer.core.system import tools
 from optimizer.release.manifest import EngineEntry
 from optimizer.release.reading import read_manifest
 from optimizer.release.report.summary import format_shares
+from optimizer.runtime import InputError, SetupError
 from optimizer.runtime.engines import cuda
 from optimizer.runtime.engines.tensorrt_library import import_tensorrt
-from optimizer.runtime.errors import InputError, SetupError
 from optimizer.runtime.files import read_text
 from optimizer.runtime.manifest import pick
 
@@ -48,7 +46,7 @@ def _requested_layers(path: Path) -> list[Layer]:
 
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
-    return layers.asked_of(graph.normalize(onnx_files.read(path)[0]), [], {})
+    return layers.compute_layers(graph.normalize(onnx_files.read(path)[0]), [], {})
 
 
 def _inspect_onnx(path: Path) -> _LayerReport:

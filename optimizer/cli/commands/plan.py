@@ -1,7 +1,5 @@
 """`optimize plan`"""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from dataclasses import replace
 
@@ -13,7 +11,7 @@ from optimizer.pipeline.planning import preflight
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.recipe.parse import Recipe, read_recipe
 from optimizer.release.reading import locate_release
-from optimizer.runtime.errors import combined
+from optimizer.runtime.errors import combine_errors
 
 
 def main(arguments: Namespace) -> None:
@@ -30,7 +28,7 @@ def _show(recipe: Recipe, arguments: Namespace) -> None:
     if any(row["status"] == "run" for row in rows):
         readable = {name: data for name, data in recipe.data.items() if not data.staging()}
         if problems := preflight.input_problems(steps, preflight.source_outline(steps), readable):
-            raise combined(problems)
+            raise combine_errors(problems)
     lacking = list(dict.fromkeys(map(str, preflight.setup_problems(steps))))
     if arguments.json:
         print_json({"steps": rows, "problems": lacking})

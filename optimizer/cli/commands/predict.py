@@ -1,14 +1,12 @@
 """`optimize predict`"""
 
-from __future__ import annotations
-
 import json
 import sys
 from argparse import Namespace
 from pathlib import Path
 
 from optimizer import load
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.files import decode_text, read_text
 from optimizer.runtime.predictor import Item
 

@@ -1,7 +1,5 @@
 """`optimize run`"""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -14,7 +12,8 @@ from optimizer.core.storage.atomic import write_text
 from optimizer.release.manifest import Manifest
 from optimizer.release.report import summary
 from optimizer.runs import output_folder, run_all
-from optimizer.runtime.errors import OptimizeError, SetupError, combined
+from optimizer.runtime import OptimizeError, SetupError
+from optimizer.runtime.errors import combine_errors
 
 
 def show(manifests: Sequence[Manifest], *, as_json: bool) -> None:
@@ -75,7 +74,7 @@ def main(arguments: Namespace) -> None:
     for manifest in manifests:
         if not arguments.json and manifest.status != "failed":
             folder = output_folder(manifest.recipe.name, arguments.out, len(manifests) > 1)
-            _print_locations(manifest, remote.shown(folder))
+            _print_locations(manifest, remote.without_credentials(folder))
     try:
         _write_ci_files(arguments, manifests, next(iter(errors), None))
         if tracker:
@@ -84,4 +83,4 @@ def main(arguments: Namespace) -> None:
     except OptimizeError as error:
         errors.append(error)
     if errors:
-        raise combined(errors)
+        raise combine_errors(errors)

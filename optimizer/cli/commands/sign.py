@@ -1,7 +1,5 @@
 """`optimize sign`"""
 
-from __future__ import annotations
-
 from argparse import Namespace
 
 from optimizer.core.storage import remote
@@ -9,4 +7,4 @@ from optimizer.release.verification import sign
 
 
 def main(arguments: Namespace) -> None:
-    print(f"signed: {remote.shown(arguments.folder)}/{sign(arguments.folder, arguments.key)}")
+    print(f"signed: {remote.without_credentials(arguments.folder)}/{sign(arguments.folder, arguments.key)}")

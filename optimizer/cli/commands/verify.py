@@ -1,14 +1,12 @@
 """`optimize verify`"""
 
-from __future__ import annotations
-
 from argparse import Namespace
 
 from optimizer.cli.commands.run import show
 from optimizer.core.storage import remote
 from optimizer.release.manifest import Manifest
 from optimizer.release.verification import verify
-from optimizer.runtime.errors import InputError, OptimizeError
+from optimizer.runtime import InputError, OptimizeError
 
 
 def main(arguments: Namespace) -> None:
@@ -28,4 +26,6 @@ def main(arguments: Namespace) -> None:
         checks.append("the signature is good" if arguments.key else "no signature was checked")
         if arguments.run:
             checks.append("every engine runs here")
-        print(f"{manifest.status}: {remote.shown(arguments.out or arguments.folder)}: {', '.join(checks)}")
+        print(
+            f"{manifest.status}: {remote.without_credentials(arguments.out or arguments.folder)}: {', '.join(checks)}"
+        )

@@ -1,7 +1,5 @@
 """The base of every block of options in a recipe, and the kinds of value that they share."""
 
-from __future__ import annotations
-
 import ast
 import inspect
 import os
@@ -15,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic.fields import FieldInfo
 
 from optimizer.core.storage import remote
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.settings import Settings
 
 

@@ -1,7 +1,5 @@
 """Makes a block of a recipe's options from one of the runtime's `Settings` classes, which know nothing of pydantic."""
 
-from __future__ import annotations
-
 import copyreg
 import operator
 from dataclasses import MISSING, asdict, fields

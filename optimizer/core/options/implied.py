@@ -1,7 +1,5 @@
 """A step that a pass or a data source asks for, by name and options."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from optimizer.core.options import Options

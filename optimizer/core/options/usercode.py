@@ -17,7 +17,7 @@ from typing import Any
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from optimizer.core.options import InputPath, Options, Paths
-from optimizer.runtime.errors import InputError, OptimizeError, SetupError, suggest
+from optimizer.runtime import InputError, OptimizeError, SetupError, suggest
 from optimizer.runtime.files import read_text
 
 

@@ -1,7 +1,5 @@
 """A lock at a URL. It is a small file that names its owner, who keeps changing it to show that it is alive."""
 
-from __future__ import annotations
-
 import os
 import re
 import threading
@@ -10,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from optimizer.runtime.errors import SetupError
+from optimizer.runtime import SetupError
 
 
 class Lease:

@@ -1,7 +1,5 @@
 """The base of what is stored as JSON and read back by later releases: descriptions of artifacts, and the manifest."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field

@@ -1,7 +1,5 @@
 """Models, data and releases that are fsspec URLs. Each is copied to this host, and kept while it stays the same."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator
@@ -14,8 +12,7 @@ from filelock import FileLock
 from optimizer.core.storage import onnx_files
 from optimizer.core.storage.atomic import replacing, write_text
 from optimizer.core.system import host, tools
-from optimizer.runtime import digests
-from optimizer.runtime.errors import InputError, OptimizeError, SetupError
+from optimizer.runtime import InputError, OptimizeError, SetupError, digests
 from optimizer.runtime.files import is_inside
 
 # What a store changes whenever a file's content does. A size and a time are not enough.
@@ -28,7 +25,7 @@ def is_url(location: object) -> bool:
     return isinstance(location, str) and re.match(r"(?!hf:|timm:)[a-zA-Z][\w+.-]+://", location) is not None
 
 
-def shown(url: str) -> str:
+def without_credentials(url: str) -> str:
     """Return the text without the credentials that a URL can hold."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if is_url(url) else url
 
@@ -41,7 +38,7 @@ def local_name(url: str) -> str:
 def open_url(url: str) -> tuple[Any, str]:
     """Return the file system, and the path in it."""
     s3 = url.startswith(("s3://", "s3a://"))
-    tools.require(["fsspec", "s3fs"] if s3 else ["fsspec"], shown(url))
+    tools.require(["fsspec", "s3fs"] if s3 else ["fsspec"], without_credentials(url))
     import fsspec
 
     patient = s3 and "config_kwargs" not in fsspec.config.conf.get("s3", {})
@@ -51,16 +48,18 @@ def open_url(url: str) -> tuple[Any, str]:
     try:
         system, path = fsspec.core.url_to_fs(url, **options)
     except ValueError as error:
-        raise InputError(f"{shown(url)} is not a kind of URL that fsspec knows ({error}).") from error
+        raise InputError(f"{without_credentials(url)} is not a kind of URL that fsspec knows ({error}).") from error
     except ImportError as error:
-        raise SetupError(f"{shown(url)} needs a package that is not installed: {error}") from error
+        raise SetupError(f"{without_credentials(url)} needs a package that is not installed: {error}") from error
     if patient:
         system.retries = 2
     return system, path if path.endswith("://") else path.rstrip("/")
 
 
 def cause(error: BaseException) -> str:
-    return re.sub(r"\w+://\S+", lambda found: shown(found[0]), f"{type(error).__name__}: {error}".strip())[:300]
+    return re.sub(
+        r"\w+://\S+", lambda found: without_credentials(found[0]), f"{type(error).__name__}: {error}".strip()
+    )[:300]
 
 
 @contextmanager
@@ -70,10 +69,10 @@ def reaching(url: str) -> Iterator[None]:
     except OptimizeError:
         raise
     except FileNotFoundError as error:
-        raise InputError(f"{shown(url)} does not exist.") from error
+        raise InputError(f"{without_credentials(url)} does not exist.") from error
     except Exception as error:
         raise SetupError(
-            f"{shown(url)} cannot be reached ({cause(error)}). Check the endpoint and credentials."
+            f"{without_credentials(url)} cannot be reached ({cause(error)}). Check the endpoint and credentials."
         ) from error
 
 
@@ -97,7 +96,7 @@ def localize(url: str) -> Path:
     """Return a local copy of the file or folder, under its own name. An ONNX file's external weights come with it."""
     system, root = open_url(url)
     home = host.cache_folder() / "downloads" / local_name(url)
-    local, index = home / "files" / (PurePosixPath(shown(url)).name or "data"), home / "index.json"
+    local, index = home / "files" / (PurePosixPath(without_credentials(url)).name or "data"), home / "index.json"
     home.mkdir(parents=True, exist_ok=True)
     with reaching(url), FileLock(home / "lock"):
         known = json.loads(index.read_bytes()) if index.exists() else {}
@@ -112,7 +111,7 @@ def localize(url: str) -> Path:
             if local.suffix.lower() == ".onnx":
                 for name in onnx_files.external_names(local):
                     source = _sibling(root, name)
-                    with reaching(f"{shown(url).rpartition('/')[0]}/{name}"):
+                    with reaching(f"{without_credentials(url).rpartition('/')[0]}/{name}"):
                         _sync(system, source, system.info(source), local.parent / name, known)
         write_text(index, json.dumps(known))
     return local

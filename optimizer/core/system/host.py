@@ -1,7 +1,5 @@
 """What this machine is, as far as results depend on it."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re

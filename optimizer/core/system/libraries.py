@@ -1,7 +1,5 @@
 """Finds NVIDIA's libraries by their file names, on Linux and Windows, and says whether they fit together."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -1,14 +1,11 @@
 """A target: a backend, and the device that it is to run on."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from optimizer.core.system import host, tools
-from optimizer.runtime import plugins
+from optimizer.runtime import SetupError, plugins
 from optimizer.runtime.engines import Backend, all_backends, cuda
-from optimizer.runtime.errors import SetupError
 
 AUTO, DEFAULT_BACKEND = "auto", "onnxruntime-cpu"
 _FP8_CAPABILITY = (8, 9)

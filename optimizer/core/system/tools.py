@@ -1,7 +1,5 @@
 """The packages that steps need, by name: their versions, and the extra of ours that installs each."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

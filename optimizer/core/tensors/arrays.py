@@ -1,14 +1,11 @@
 """Files of name-to-array dicts, written and read one at a time: a line of JSON names, then each array as `.npy`."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import Array, Feed
+from optimizer.runtime import Array, Feed, np
 
 
 @contextmanager

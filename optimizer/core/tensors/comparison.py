@@ -1,11 +1,8 @@
 """The distance between two sets of outputs that should be the same."""
 
-from __future__ import annotations
-
 import math
 
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import Array, Feed
+from optimizer.runtime import Array, Feed, np
 
 # Runtimes approximate a sigmoid to an absolute error. In an output that stays below FAINT, that is all there is.
 FAINT, SIGMOID_ERROR = 1e-3, 2.5e-7

@@ -1,16 +1,13 @@
 """Inputs for the corners of the profiles, made from real batches, and only such as the model accepts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from optimizer.core.tensors import feeds
+from optimizer.runtime import Feed, InputError, np
 from optimizer.runtime.batching import batch_size
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
 from optimizer.runtime.profiles import Profile, contains
-from optimizer.runtime.tensors import Feed, spell
+from optimizer.runtime.tensors import spell
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ class CornerSamples:
 
     def _real(self, corner: str, made: Feed, profiles: Sequence[Profile]) -> Iterator[Feed]:
         """Yield the real batch nearest to a corner: with as many samples as the corner, and then as it is."""
-        for feed in (feeds.resized(self._kept[corner], batch_size(made)), self._kept[corner]):
+        for feed in (feeds.resize_batch(self._kept[corner], batch_size(made)), self._kept[corner]):
             if any(contains(profile, feed) for profile in profiles):
                 yield feed
 

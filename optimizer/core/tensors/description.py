@@ -9,11 +9,11 @@ from pydantic import field_serializer
 
 from optimizer.core.storage.records import Record
 from optimizer.core.tensors.scoring_decoder import ScoringDecoder
+from optimizer.runtime import Feed, InputError, Tensor
 from optimizer.runtime.batching import rebatch, run_batched
-from optimizer.runtime.errors import InputError
 from optimizer.runtime.generation import GenerationConfig, prompt_inputs
 from optimizer.runtime.profiles import Profile
-from optimizer.runtime.tensors import Feed, Tensor, with_hints
+from optimizer.runtime.tensors import with_hints
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -54,9 +54,9 @@ class Interface(Record):
         """Return a function that calls the model in `session`. An encoder runs once for each text."""
         if self.generation is None or self.generation.start is None:
             return session.run
-        from calibration.graphs.stages import Stages
+        from calibration.graphs.stages import StagedSession
 
-        return Stages(session, [tensor.name for tensor in prompt_inputs(self.inputs)]).run
+        return StagedSession(session, [tensor.name for tensor in prompt_inputs(self.inputs)]).run
 
     def decoder(self, run: Callable[[Feed], Feed], profiles: Sequence[Profile] = ()) -> ScoringDecoder:
         """Return the decoder of a model that generates. `run` is one call of that model."""

@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
+from optimizer.runtime import Array, Feed, InputError, Signature, np
 from optimizer.runtime.batching import batch_size, rebatch
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
 from optimizer.runtime.profiles import CORNERS, Profile, contains
-from optimizer.runtime.tensors import Array, Feed, Signature, batch_axis
+from optimizer.runtime.tensors import batch_axis
 
 _TRIAL_SIZES = (64, 32, 224, 256, 512, 16, 3, 1)
 # A short vector of fixed length beside other inputs holds thresholds and the like.
@@ -27,7 +26,7 @@ def stretch(array: Array, shape: Sequence[int]) -> Array:
     return array
 
 
-def resized(feed: Feed, batch: int) -> Feed:
+def resize_batch(feed: Feed, batch: int) -> Feed:
     """Return `feed` with its samples cut or repeated to so many."""
     size = batch_size(feed)
     return {name: stretch(array, [batch]) if array.shape[:1] == (size,) else array for name, array in feed.items()}
@@ -55,18 +54,18 @@ def corners(feed: Feed, profiles: Sequence[Profile]) -> Iterator[tuple[str, Feed
             yield f"profile {number} {corner}", at_corner(feed, profile, corner)
 
 
-def typical(feed: Feed, inputs: Signature, profiles: Sequence[Profile], batch: int | None = None) -> Feed:
+def typical_feed(feed: Feed, inputs: Signature, profiles: Sequence[Profile], batch: int | None = None) -> Feed:
     """Return `feed` at the shape to time: the first profile's `opt`, or that of one that takes `batch`."""
     for profile in profiles or [{}]:
         result = at_corner(feed, profile, "opt") if profile else next(rebatch(feed, inputs))[0]
         if batch is not None:
-            result = resized(result, batch)
+            result = resize_batch(result, batch)
         if contains(profile, result) and all(t.admits(result[t.name].shape) for t in inputs):
             return result
     raise InputError(f"the engine does not take a batch of {batch}. Widen a profile, or time another batch size.")
 
 
-def seeded(inputs: Signature, shapes: Mapping[str, Sequence[int]], random: np.random.Generator) -> Feed:
+def random_feed(inputs: Signature, shapes: Mapping[str, Sequence[int]], random: np.random.Generator) -> Feed:
     """Return inputs that most models accept: normal floats, ones for masks and settings, and integers of 0 or 1."""
     feed = {}
     for tensor in inputs:
@@ -83,7 +82,7 @@ def seeded(inputs: Signature, shapes: Mapping[str, Sequence[int]], random: np.ra
     return feed
 
 
-def filled(inputs: Signature, batch: int, size: int) -> dict[str, list[int]]:
+def fill_shapes(inputs: Signature, batch: int, size: int) -> dict[str, list[int]]:
     """Return a shape for each input, with `batch` on a dynamic batch axis and `size` on every other dynamic one."""
     return {
         t.name: [
@@ -96,6 +95,6 @@ def filled(inputs: Signature, batch: int, size: int) -> dict[str, list[int]]:
 
 def trial_feeds(inputs: Signature) -> Iterator[Feed]:
     """Yield seeded inputs at one plausible shape after another, for a model that says nothing of its axes."""
-    candidates = {repr(shapes := filled(inputs, batch, size)): shapes for size in _TRIAL_SIZES for batch in (2, 1)}
+    candidates = {repr(shapes := fill_shapes(inputs, batch, size)): shapes for size in _TRIAL_SIZES for batch in (2, 1)}
     for shapes in candidates.values():
-        yield seeded(inputs, shapes, np.random.default_rng(0))
+        yield random_feed(inputs, shapes, np.random.default_rng(0))

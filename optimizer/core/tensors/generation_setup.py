@@ -1,14 +1,11 @@
 """A generative model's settings as its own files state them, and the profile that generating needs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
+from optimizer.runtime import Signature, np
 from optimizer.runtime.generation import DECODER_IDS, IDS, MASK, POSITIONS, GenerationConfig, cache_inputs
-from optimizer.runtime.lazy import np
 from optimizer.runtime.profiles import Profile
-from optimizer.runtime.tensors import Signature
 
 _CONTEXTS = ("max_target_positions", "max_position_embeddings", "n_positions")
 _USUAL_CONTEXT = 512

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, model_validator
 
 from optimizer.core.options import Options
-from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime import Feed, InputError, Signature, Tensor, suggest
 from optimizer.runtime.profiles import CORNERS, Profile
-from optimizer.runtime.tensors import Feed, Signature, Tensor, batch_axis, spell
+from optimizer.runtime.tensors import batch_axis, spell
 
 
 def _sizes(value: Any) -> Any:

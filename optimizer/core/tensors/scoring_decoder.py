@@ -1,14 +1,11 @@
 """Runs a generative model for the gates, which keep a few log-probabilities of each token in place of its logits."""
 
-from __future__ import annotations
-
 from itertools import count, islice
 
+from optimizer.runtime import Array, Feed, np
 from optimizer.runtime.activations import log_softmax
 from optimizer.runtime.generation import GENERATED, IDS, LOGITS, MASK, TOKEN_LOGPROBS, TOP_LOGPROBS, TOP_TOKENS
 from optimizer.runtime.generation.decoder import NEW_TOKENS, Decoder
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import Array, Feed
 
 _TOP_K = 128
 # The gates have a decoder alone continue so many tokens of a text by so many.

@@ -1,7 +1,5 @@
 """Seeded inputs that a model accepts, with its outputs for them, to show that a changed model computes the same."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -10,12 +8,12 @@ import numpy as np
 
 from calibration.graphs.session import Session
 from optimizer.core.tensors import feeds
-from optimizer.runtime.tensors import Feed, Signature
+from optimizer.runtime import Feed, Signature
 
 
 def find(model: Path, inputs: Signature, shapes: Mapping[str, Sequence[int]] | None = None) -> tuple[Feed, Feed] | None:
     """Return inputs and outputs. None if ONNX Runtime cannot load the model, or if it takes no inputs tried."""
-    known = [feeds.seeded(inputs, shapes, np.random.default_rng(0))] if shapes else []
+    known = [feeds.random_feed(inputs, shapes, np.random.default_rng(0))] if shapes else []
     try:
         session = Session(model)
     except Exception as error:

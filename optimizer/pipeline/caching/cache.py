@@ -8,8 +8,6 @@ runs/, hints/     the scratch space of live runs with the objects that they hold
 shared/           which records and objects the mirror has
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -29,8 +27,7 @@ from optimizer.core.storage.atomic import replacing
 from optimizer.core.system import host
 from optimizer.pipeline.caching.mirror import Mirror
 from optimizer.pipeline.planning.steps import Result
-from optimizer.runtime import digests
-from optimizer.runtime.errors import SetupError
+from optimizer.runtime import SetupError, digests
 
 Location = str | PathLike[str] | None
 _DIGEST = "[0-9a-f]" * 64

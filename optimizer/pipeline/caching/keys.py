@@ -1,7 +1,5 @@
 """A step's fingerprint: all that its result depends on, and nothing else. Its digest is the step's key."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
@@ -50,7 +48,7 @@ def relative_path(path: Path, folder: Path) -> str:
         return path.absolute().as_posix()
 
 
-class Keys:
+class Fingerprinter:
     def __init__(self, recipe: Recipe, cache_folder: Path | None = None) -> None:
         self._recipe = recipe
         self.sources = SourceFiles(recipe.data, cache_folder)

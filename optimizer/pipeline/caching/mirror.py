@@ -5,8 +5,6 @@ trees/DIGEST.json  the files of one output folder, with their digests
 blobs/SHA256       one file
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable
@@ -22,7 +20,7 @@ T = TypeVar("T")
 
 class Mirror:
     def __init__(self, url: str) -> None:
-        self.url = remote.shown(url)
+        self.url = remote.without_credentials(url)
         self._system, self._root = remote.open_url(url)
         # After the first failure it is left alone, so that a run waits for it once.
         self.unreadable: str | None = None

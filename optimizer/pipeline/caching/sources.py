@@ -1,15 +1,12 @@
 """The user's files as one run sees them: each is digested once, and must hold the same for as long as steps read it."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from optimizer.data import DataSet
-from optimizer.runtime import digests
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError, digests
 
 # The coarsest clock of a file system in use. Two writes this close together may leave the same stamp.
 _TICK_NS = 2 * 10**9

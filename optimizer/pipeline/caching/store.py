@@ -1,7 +1,5 @@
 """Finds and saves the results of one recipe's steps in the cache."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +9,13 @@ from optimizer.api import Artifact
 from optimizer.core.options import paths_in, usercode
 from optimizer.evaluation.verdicts import Verdict
 from optimizer.pipeline.caching.cache import Cache
-from optimizer.pipeline.caching.keys import Keys
+from optimizer.pipeline.caching.keys import Fingerprinter
 from optimizer.pipeline.caching.sources import SourcePath
 from optimizer.pipeline.caching.watch import FileWatch
 from optimizer.pipeline.execution.executor import Outcome
 from optimizer.pipeline.planning.steps import Result, Step
 from optimizer.recipe.parse import Recipe
-from optimizer.runtime import digests
-from optimizer.runtime.errors import GateError, StepError
+from optimizer.runtime import GateError, StepError, digests
 
 
 def _fail_if_missed(result: Result, step: Step, missed: str | None) -> Result:
@@ -27,7 +24,7 @@ def _fail_if_missed(result: Result, step: Step, missed: str | None) -> Result:
 
 class StepStore:
     def __init__(self, recipe: Recipe, cache: Cache) -> None:
-        self.recipe, self.cache, self.keys = recipe, cache, Keys(recipe, cache.folder)
+        self.recipe, self.cache, self.keys = recipe, cache, Fingerprinter(recipe, cache.folder)
 
     def _static_fingerprint(self, step: Step, inputs: Mapping[str, Artifact]) -> dict[str, Any]:
         """Return the step's fingerprint without the files that it discovers as it runs."""

@@ -1,7 +1,5 @@
 """Notices a file that is written while a step reads it, so that no result is stored under another content's digest."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Runs steps on a Ray cluster. Each goes to a node that has what it needs, with its files, so no disk is shared."""
 
-from __future__ import annotations
-
 import logging
 import os
 import socket
@@ -20,8 +18,7 @@ from optimizer.pipeline.planning import node_assignment
 from optimizer.pipeline.planning.steps import Step
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Recipe
-from optimizer.runtime import digests
-from optimizer.runtime.errors import SetupError, StepError
+from optimizer.runtime import SetupError, StepError, digests
 from optimizer.runtime.packages import DISTRIBUTION
 
 _ATTEMPTS = 3

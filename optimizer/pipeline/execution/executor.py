@@ -21,7 +21,7 @@ from optimizer.evaluation.verdicts import Verdict
 from optimizer.pipeline.execution import watchdog
 from optimizer.pipeline.execution.watchdog import kill_tree
 from optimizer.pipeline.planning.steps import NodeDemand, Step
-from optimizer.runtime.errors import OptimizeError, StepError
+from optimizer.runtime import OptimizeError, StepError
 
 if TYPE_CHECKING:
     from optimizer.recipe.parse import Recipe

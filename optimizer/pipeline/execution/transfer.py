@@ -1,7 +1,5 @@
 """Carries a job to another machine with every file that it names, runs it there, and carries its outputs back."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import tempfile
@@ -16,8 +14,7 @@ import numpy as np
 from optimizer.core.options import paths_in
 from optimizer.core.system import host
 from optimizer.pipeline.execution.executor import Job, LocalExecutor, Outcome
-from optimizer.runtime import digests
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array, digests
 
 # A folder's files by their names in it, or a file under the name "".
 FileContents = Mapping[str, Array]
@@ -107,7 +104,6 @@ def receive(job: Job, reply: RemoteReply) -> Outcome:
             error = type(error)(str(error).replace(place, original))
     # What it discovered there are files of that node, which no key made here can cover.
     reusable = there.reusable and not there.discovered
-    context = replace(
-        job.context, notes=there.notes, warnings=there.warnings, unchanged=there.unchanged, reusable=reusable
-    )
+    found = {name: getattr(there, name) for name in ("notes", "warnings", "unchanged", "missed")}
+    context = replace(job.context, **found, reusable=reusable)
     return Outcome(context, reply.outcome.seconds, error)

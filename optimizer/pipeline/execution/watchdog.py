@@ -4,8 +4,6 @@ A worker cannot see to that itself while native code holds its interpreter, so t
 `+PID` and `-PID` lines, and acts when the pipe closes. It is run as a file, and imports nothing of ours.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import sys

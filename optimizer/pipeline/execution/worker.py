@@ -1,7 +1,5 @@
 """A worker process: takes jobs on standard input and answers on standard output, until its parent goes."""
 
-from __future__ import annotations
-
 import errno
 import os
 import pickle
@@ -17,7 +15,7 @@ from calibration import GraphError
 from optimizer.core.system import host
 from optimizer.pipeline.execution.executor import Job, Outcome
 from optimizer.recipe import registry
-from optimizer.runtime.errors import InputError, OptimizeError, SetupError, StepError
+from optimizer.runtime import InputError, OptimizeError, SetupError, StepError
 
 _REUSABLE_BYTES = 400 * 2**20
 

@@ -1,7 +1,5 @@
 """Turns a recipe's entries into steps: one for each target where that matters, and the steps that they imply."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +14,7 @@ from optimizer.recipe.defaults import TASK
 from optimizer.recipe.document import format_place
 from optimizer.recipe.entries import Entry, unique_id
 from optimizer.recipe.parse import Recipe
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 
 # The inputs that are already decided, by kind. None is one that the step goes without.
 KnownInputs = dict[str, Link | None]

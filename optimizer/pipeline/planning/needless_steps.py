@@ -1,7 +1,5 @@
 """Which steps are no longer worth running, once others have failed."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 
 from optimizer.pipeline.planning.steps import Step, gates_of

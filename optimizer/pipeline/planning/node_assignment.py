@@ -1,7 +1,5 @@
 """Decides which of a cluster's nodes can run each step. The device and tools in a step's key are then that node's."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,8 +10,8 @@ from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.pipeline.planning.steps import NodeDemand, Step
 from optimizer.recipe import registry
 from optimizer.recipe.parse import Recipe
+from optimizer.runtime import SetupError
 from optimizer.runtime.engines import cuda
-from optimizer.runtime.errors import SetupError
 from optimizer.runtime.packages import DISTRIBUTION
 
 # Unless an entry says `cpus`. A step that measures time takes its whole node.

@@ -1,7 +1,5 @@
 """Everything that can be found wrong before a long step starts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -10,7 +8,7 @@ from optimizer.core.system import tools
 from optimizer.data import DataSet
 from optimizer.frameworks import onnx_file
 from optimizer.pipeline.planning.steps import Step
-from optimizer.runtime.errors import InputError, OptimizeError
+from optimizer.runtime import InputError, OptimizeError
 from optimizer.runtime.tensors import tensors_from_json
 
 

@@ -1,7 +1,5 @@
 """A step of the DAG, and what became of it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +10,7 @@ from optimizer.core.system import tools
 from optimizer.core.system.targets import Target
 from optimizer.evaluation.verdicts import Verdict
 from optimizer.recipe import registry
-from optimizer.runtime.errors import OptimizeError
+from optimizer.runtime import OptimizeError
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """A run's results for a CI system: JUnit XML, and Markdown for a pull request. Users' text stays text in both."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`report.html`: the manifest as one self-contained page, verdict first. It has no script and loads nothing."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from functools import cache
 from pathlib import Path

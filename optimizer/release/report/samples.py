@@ -1,7 +1,5 @@
 """The samples that changed most, worked out for `templates/samples.html`: reference beside engine."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """A manifest's engines in a few words each, for the closing table and the report."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from optimizer.backends.timing import Benchmark

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from optimizer.runtime import packages, plugins
+from optimizer.runtime import Feed, InputError, SetupError, Tensor, packages, plugins
 from optimizer.runtime.engines import cuda
-from optimizer.runtime.errors import InputError, SetupError
 from optimizer.runtime.generation import GenerationConfig
 from optimizer.runtime.packages import Package, too_new_for
 from optimizer.runtime.profiles import Profile
 from optimizer.runtime.settings import NOT_A_SETTING, Settings
-from optimizer.runtime.tensors import Feed, Tensor, with_hints
+from optimizer.runtime.tensors import with_hints
 
 __all__ = ["Backend", "Engine", "Package", "Runner", "Settings"]
 

@@ -1,7 +1,5 @@
 """Runs a package that PyTorch's AOTInductor compiled."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,10 +10,10 @@ from typing import Any
 import torch
 import torch._inductor.codecache
 
+from optimizer.runtime import Feed, SetupError
 from optimizer.runtime.engines import Engine, Runner
-from optimizer.runtime.errors import SetupError
 from optimizer.runtime.settings import Settings
-from optimizer.runtime.tensors import Feed, is_on_gpu
+from optimizer.runtime.tensors import is_on_gpu
 
 _CHANGING_SETTINGS = Lock()
 

@@ -1,7 +1,5 @@
 """The built-in backends. `pyproject.toml` gives them their names, as a third party's would."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from optimizer.runtime.engines import Backend

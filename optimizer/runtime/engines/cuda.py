@@ -1,7 +1,5 @@
 """Finds the GPUs. Every run asks, so this calls the driver itself: NVIDIA's bindings take long to import."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from optimizer.runtime.errors import SetupError
+from optimizer.runtime import SetupError
 
 _COMPUTE_CAPABILITY = (75, 76)
 

@@ -9,9 +9,8 @@ from math import prod
 from types import SimpleNamespace
 from typing import Any
 
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import DLPACK_CUDA, Array
+from optimizer.runtime import Array, InputError, np
+from optimizer.runtime.tensors import DLPACK_CUDA
 
 LEGACY_STREAM = 1
 _KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}

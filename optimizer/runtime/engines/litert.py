@@ -1,14 +1,11 @@
 """Runs a `.tflite` file on the CPU."""
 
-from __future__ import annotations
-
 from ai_edge_litert.interpreter import Interpreter
 
+from optimizer.runtime import Feed, InputError
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.engines import Engine, Runner
-from optimizer.runtime.errors import InputError
 from optimizer.runtime.settings import Settings
-from optimizer.runtime.tensors import Feed
 
 
 class LiteRtSettings(Settings):

@@ -1,17 +1,14 @@
 """Runs an ONNX file in an ONNX Runtime session."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
+from optimizer.runtime import Feed, InputError, SetupError
 from optimizer.runtime.engines import Engine, Runner
-from optimizer.runtime.errors import InputError, SetupError
 from optimizer.runtime.settings import Settings
-from optimizer.runtime.tensors import Feed
 
 REFUSALS = (state.Fail, state.InvalidGraph, state.InvalidArgument, state.NotImplemented, state.RuntimeException)
 

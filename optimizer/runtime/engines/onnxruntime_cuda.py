@@ -1,7 +1,5 @@
 """Runs an ONNX file on ONNX Runtime's CUDA provider, with a captured CUDA graph for the shapes that have one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import field
 from functools import partial
@@ -11,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from optimizer.runtime import Feed
 from optimizer.runtime.engines import Engine, Runner, cuda, streams
 from optimizer.runtime.engines.dlpack import DeviceArray
 from optimizer.runtime.engines.onnxruntime import REFUSALS, SessionRunner, session_options, start_session
 from optimizer.runtime.settings import Settings
-from optimizer.runtime.tensors import Feed
 
 # Below this, pinned memory saves less than binding takes.
 _STAGED_BYTES = 2**20

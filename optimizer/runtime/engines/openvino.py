@@ -1,7 +1,5 @@
 """Runs OpenVINO's IR on the CPU."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import field
@@ -10,10 +8,9 @@ from typing import Any
 
 import openvino as ov
 
+from optimizer.runtime import Feed, InputError
 from optimizer.runtime.engines import Engine, Runner
-from optimizer.runtime.errors import InputError
 from optimizer.runtime.settings import Settings
-from optimizer.runtime.tensors import Feed
 
 # This INT8 kernel for AMX corrupts memory in a model with any dynamic axis (openvinotoolkit/openvino#37577).
 _STATIC_ONLY = re.compile("jit_avx512_amx.*_[iu]8", re.IGNORECASE)

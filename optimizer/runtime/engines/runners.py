@@ -1,14 +1,10 @@
 """Loads an engine's runner, joins an encoder to its decoder, and lets several threads share one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from threading import Condition, local
 
-from optimizer.runtime import generation, plugins
+from optimizer.runtime import EngineError, Feed, generation, plugins
 from optimizer.runtime.engines import Engine, Runner, cuda
-from optimizer.runtime.errors import EngineError
-from optimizer.runtime.tensors import Feed
 
 _MOST_AT_ONCE = 8
 

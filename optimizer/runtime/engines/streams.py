@@ -1,7 +1,5 @@
 """Memory, copies, graphs and timing on the current GPU, through NVIDIA's bindings."""
 
-from __future__ import annotations
-
 import ctypes
 import weakref
 from collections import defaultdict
@@ -15,11 +13,10 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
+from optimizer.runtime import Array, SetupError
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.engines import cuda
 from optimizer.runtime.engines.dlpack import LEGACY_STREAM, DeviceArray
-from optimizer.runtime.errors import SetupError
-from optimizer.runtime.tensors import Array
 
 # An array is staged in pieces, each of which travels while the next is copied. Large ones take several threads.
 _PIECE, _PARALLEL_FROM, _THREADS = 2**20, 2**23, 4

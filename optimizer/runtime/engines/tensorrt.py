@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from optimizer.runtime import EngineError, Feed, InputError, SetupError
 from optimizer.runtime.engines import Engine, Runner, cuda, streams
 from optimizer.runtime.engines.dlpack import DeviceArray
 from optimizer.runtime.engines.tensorrt_library import TensorRtLibrary, TensorRtSettings, import_tensorrt
-from optimizer.runtime.errors import EngineError, InputError, SetupError
 from optimizer.runtime.profiles import Profile, nearest, outside
-from optimizer.runtime.tensors import Feed
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16"}
 # Capturing costs a few runs, so it waits for shapes that repeat. TensorRT also needs one plain run after a change.

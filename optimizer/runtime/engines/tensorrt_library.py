@@ -1,12 +1,10 @@
 """Imports TensorRT or TensorRT for RTX, and says what the engines that it builds run under."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from optimizer.runtime.errors import SetupError
+from optimizer.runtime import SetupError
 from optimizer.runtime.settings import Settings
 
 _MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}

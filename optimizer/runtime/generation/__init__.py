@@ -3,13 +3,10 @@
 Such a model is one ordinary graph for every pass. With an empty cache, it reads a whole text in one call.
 """
 
-from __future__ import annotations
-
 from dataclasses import field
 
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Feed, Signature, Tensor, np
 from optimizer.runtime.settings import Settings
-from optimizer.runtime.tensors import Feed, Signature, Tensor
 
 PAST, PRESENT = "past_key_values.", "present."
 IDS, DECODER_IDS, MASK, POSITIONS, LOGITS = "input_ids", "decoder_input_ids", "attention_mask", "position_ids", "logits"

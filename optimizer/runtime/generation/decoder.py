@@ -1,17 +1,12 @@
 """Greedy decoding through a model's KV cache."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from optimizer.runtime import generation
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import Array, Feed, InputError, Signature, generation, np
 from optimizer.runtime.generation import GENERATED, LOGITS, MASK, POSITIONS, GenerationConfig
-from optimizer.runtime.lazy import np
 from optimizer.runtime.profiles import Profile
-from optimizer.runtime.tensors import Array, Feed, Signature
 
 NEW_TOKENS = 128
 

@@ -1,16 +1,13 @@
 """A task's metric, as a value: a function for one sample, a reduction over all of them, and a default limit."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, np
 from optimizer.runtime.metrics.measures import Mean, Measure, Ratio
 from optimizer.runtime.settings import Settings
-from optimizer.runtime.tensors import Array
 
 
 @dataclass(frozen=True)

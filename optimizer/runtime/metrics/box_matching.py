@@ -1,18 +1,15 @@
 """The metrics of boxes: COCO's mAP, and how a detector's boxes match the reference's. Its task has a `threshold`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
+from optimizer.runtime import Array, Feed, np
 from optimizer.runtime.boxes import Boxes, overlaps
-from optimizer.runtime.lazy import np
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.metrics.measures import Mean, Measure, Pooled, Ratio
 from optimizer.runtime.settings import Range, Settings, Share
-from optimizer.runtime.tensors import Array, Feed
 
 # A box that falls below the threshold by less than this share of it still counts as found.
 _THRESHOLD_SLACK = 0.2

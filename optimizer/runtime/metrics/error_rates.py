@@ -1,7 +1,5 @@
 """Error rates of texts, for the tasks whose result is one."""
 
-from __future__ import annotations
-
 import unicodedata
 from dataclasses import replace
 from functools import partial

@@ -1,9 +1,6 @@
 """The overlap of two maps of classes."""
 
-from __future__ import annotations
-
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array, np
 
 
 def class_overlaps(ours: Array, theirs: Array) -> Array:

@@ -1,13 +1,10 @@
 """What a metric's reduction gives. Each has a value on any subset of the samples, and says how much it varies there."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array, np
 
 _JACKKNIFE_GROUPS = 20
 

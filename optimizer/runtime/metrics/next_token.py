@@ -1,16 +1,13 @@
 """Metrics of a model that generates, from the log-probabilities that the gates keep of each token."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from optimizer.runtime import Array, Feed, np
 from optimizer.runtime.generation import GENERATED, TOKEN_LOGPROBS, TOP_LOGPROBS, TOP_TOKENS
-from optimizer.runtime.lazy import np
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.metrics.measures import Measure, Ratio
-from optimizer.runtime.tensors import Array, Feed
 
 # KL is over so many of the reference's likeliest tokens, and all the others as one.
 _COMPARED = 32

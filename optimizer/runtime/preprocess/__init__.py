@@ -1,17 +1,13 @@
 """From raw items to batches of a model's inputs."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from optimizer.runtime import generation
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, Feed, InputError, Signature, Tensor, generation, np
 from optimizer.runtime.settings import NOT_A_SETTING, Settings
-from optimizer.runtime.tensors import Array, Feed, Signature, Tensor, spell
+from optimizer.runtime.tensors import spell
 
 # Among a batch's extras, where an item takes several rows, as a long text's windows do: the number of each row's item.
 ITEMS = "items"

@@ -1,20 +1,15 @@
 """From an audio file to a model's input: decoding, resampling and normalising."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from optimizer.runtime import generation
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, InputError, Signature, Tensor, generation, np
 from optimizer.runtime.packages import require
 from optimizer.runtime.preprocess import Batch, Preprocessor
 from optimizer.runtime.settings import Count
-from optimizer.runtime.tensors import Array, Signature, Tensor
 
 
 def audio_input(inputs: Signature) -> Tensor | None:

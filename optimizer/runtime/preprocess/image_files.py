@@ -8,9 +8,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array, InputError, np
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,19 +1,15 @@
 """From an image file to a model's input: decoding, resizing and normalising."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Annotated, Any, Literal, NamedTuple
 
+from optimizer.runtime import Array, InputError, Signature, Tensor, np
 from optimizer.runtime.cpu import cores
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
 from optimizer.runtime.preprocess import Batch, Preprocessor, image_files
 from optimizer.runtime.settings import Count, Numbers, Range
-from optimizer.runtime.tensors import Array, Signature, Tensor
 
 Size = Count | tuple[Count, Count]
 _PIXEL_MASK = "pixel_mask"

@@ -1,12 +1,10 @@
 """The log-mel spectrogram that Whisper and its relatives take."""
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np
 
-from optimizer.runtime.tensors import Array
+from optimizer.runtime import Array
 
 # Slaney's scale is linear up to this frequency and mel, and logarithmic above.
 _KNEE_HERTZ, _KNEE_MEL, _LOG_STEP = 1000, 15, np.log(6.4) / 27

@@ -1,19 +1,14 @@
 """From a text, or a pair of texts, to a model's input, through its tokenizer."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from optimizer.runtime import generation
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
+from optimizer.runtime import InputError, Signature, Tensor, generation, np
 from optimizer.runtime.packages import require
 from optimizer.runtime.preprocess import ITEMS, Batch, Preprocessor
 from optimizer.runtime.settings import Index, Range
-from optimizer.runtime.tensors import Signature, Tensor
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 _LONGEST = 512

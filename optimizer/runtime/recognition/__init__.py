@@ -1,7 +1,5 @@
 """What a task is told of a model and its data, in order to recognise it and to resolve its own settings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -9,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from optimizer.runtime import Array, Feed, Signature
 from optimizer.runtime.generation import GenerationConfig
-from optimizer.runtime.tensors import Array, Feed, Signature
 
 
 class Certainty(IntEnum):

@@ -1,15 +1,12 @@
 """What a detector's metadata, names and shapes say of how it holds its boxes."""
 
-from __future__ import annotations
-
 import ast
 import math
 import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from optimizer.runtime import boxes
-from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime import InputError, boxes, suggest
 from optimizer.runtime.recognition import ModelInfo
 
 Layout = Literal["yolov5", "yolov8", "end-to-end", "detr", "detr-sigmoid", "boxes", "nvinfer"]

@@ -1,11 +1,8 @@
 """What a model's last layer gives, for the tasks that take one row of numbers from each sample."""
 
-from __future__ import annotations
-
 import re
 
-from optimizer.runtime.errors import InputError, suggest
-from optimizer.runtime.lazy import np
+from optimizer.runtime import InputError, np, suggest
 from optimizer.runtime.recognition import ModelInfo
 
 _FEATURES = re.compile("embed|hidden|feat|pool", re.IGNORECASE)

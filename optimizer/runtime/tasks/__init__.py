@@ -1,22 +1,17 @@
 """One file a task, and all that such a file needs. `docs/writing-a-task.md` shows how to add one."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, ClassVar, Self
 
-from optimizer.runtime import plugins
-from optimizer.runtime.errors import InputError, SetupError, suggest
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, Feed, InputError, SetupError, np, plugins, suggest
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance, mean, ratio
 from optimizer.runtime.metrics.measures import Mean, Measure, NanMean, Pooled, Ratio
 from optimizer.runtime.preprocess import ANNOTATIONS, ITEMS
 from optimizer.runtime.recognition import Certainty, ModelInfo
 from optimizer.runtime.settings import NOT_A_SETTING, Count, Index, Names, Settings, Share
-from optimizer.runtime.tensors import Array, Feed
 
 __all__ = [
     "Certainty",

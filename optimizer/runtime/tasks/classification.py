@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
+from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.activations import sigmoid, softmax
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
 from optimizer.runtime.metrics import Metric, f1_agreement_limit, f1_drop_limit, ratio
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
 from optimizer.runtime.settings import Count, Names, Share
 from optimizer.runtime.tasks import Sample, Task
-from optimizer.runtime.tensors import Array
 
 _NAMED_SCORES = re.compile("logit|prob|class|softmax", re.IGNORECASE)
 _LINEAR = ("Gemm", "MatMul", "Add", "Conv")

@@ -1,24 +1,19 @@
 """detection: boxes, each with a class and a score."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
-from optimizer.runtime import boxes
+from optimizer.runtime import Array, InputError, boxes, np, suggest
 from optimizer.runtime.boxes import Boxes
-from optimizer.runtime.errors import InputError, suggest
-from optimizer.runtime.lazy import np
 from optimizer.runtime.metrics import SampleStats, box_matching
 from optimizer.runtime.preprocess.images import INPUT_SIZES, PLACEMENTS, Placement, same_proportions
 from optimizer.runtime.recognition import Certainty, ModelInfo, box_layouts
 from optimizer.runtime.recognition.box_layouts import Layout
 from optimizer.runtime.settings import Count, Index, Names, Share
 from optimizer.runtime.tasks import Sample, Task
-from optimizer.runtime.tensors import Array
 
 # In a row of these, how many numbers come before the classes' scores. Their boxes need non-maximum suppression.
 CANDIDATES = {"yolov5": 5, "yolov8": 4}

@@ -1,19 +1,15 @@
 """embedding: a vector for each text or image."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Literal, Self
 
-from optimizer.runtime.errors import InputError, suggest
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, InputError, np, suggest
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.metrics.measures import Mean, Measure
 from optimizer.runtime.preprocess import TOKEN_MASK
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
 from optimizer.runtime.settings import Count
 from optimizer.runtime.tasks import Sample, Task
-from optimizer.runtime.tensors import Array
 
 _TOKENS = ("last_hidden_state", "token_embeddings")
 # A neighbour that is less near than the last by this share of the similarities' deviation ties with it.

@@ -1,13 +1,11 @@
 """What the tasks that generate share: the tokenizer that turns new tokens into text."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.generation import GENERATED
 from optimizer.runtime.metrics.next_token import Generated, compare_tokens
 from optimizer.runtime.preprocess.text import TOKENIZER, load_tokenizer

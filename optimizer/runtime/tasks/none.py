@@ -1,15 +1,12 @@
 """none: the outputs as they are, which only the gates on tensors judge."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Self
 
-from optimizer.runtime.errors import InputError, suggest
+from optimizer.runtime import Feed, InputError, suggest
 from optimizer.runtime.recognition import ModelInfo
 from optimizer.runtime.settings import Names
 from optimizer.runtime.tasks import Sample, Task
-from optimizer.runtime.tensors import Feed
 
 
 class NoTask(Task):

@@ -1,7 +1,5 @@
 """question-answering: the span of a context that answers a question."""
 
-from __future__ import annotations
-
 import re
 import string
 from collections import Counter
@@ -10,9 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+from optimizer.runtime import InputError, np
 from optimizer.runtime.activations import softmax
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.preprocess.text import OFFSETS, SEQUENCES, TEXTS, WORDS
 from optimizer.runtime.recognition import Certainty, ModelInfo

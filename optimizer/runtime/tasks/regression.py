@@ -6,12 +6,11 @@ import math
 from dataclasses import replace
 from typing import Any, Self
 
-from optimizer.runtime.lazy import np
+from optimizer.runtime import Array, np
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.metrics.measures import Mean, Measure
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
 from optimizer.runtime.tasks import Sample, Task
-from optimizer.runtime.tensors import Array
 
 
 def _value_and_label(task: Regression, result: Array, label: Array) -> tuple[Array, Array] | None:

@@ -1,7 +1,5 @@
 """reranking: a passage's relevance to a query, by which the query's passages are put in order."""
 
-from __future__ import annotations
-
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,9 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple, Self
 
+from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.activations import sigmoid
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.metrics.measures import Measure, NanMean
 from optimizer.runtime.preprocess import GROUPS
@@ -19,7 +16,6 @@ from optimizer.runtime.preprocess.text import TEXTS
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
 from optimizer.runtime.settings import Count
 from optimizer.runtime.tasks import Sample, Task
-from optimizer.runtime.tensors import Array
 
 # Two scores that differ by less than this share of all the scores' deviation are a tie.
 _TIE = 0.05

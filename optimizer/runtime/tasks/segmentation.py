@@ -9,9 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.activations import sigmoid
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
 from optimizer.runtime.metrics import Metric, SampleStats
 from optimizer.runtime.metrics.masks import class_overlaps
 from optimizer.runtime.metrics.measures import Measure, Pooled
@@ -20,7 +19,6 @@ from optimizer.runtime.preprocess.images import INPUT_SIZES, PLACEMENTS, Placeme
 from optimizer.runtime.recognition import Certainty, ModelInfo
 from optimizer.runtime.settings import Names, Share
 from optimizer.runtime.tasks import Sample, Task
-from optimizer.runtime.tensors import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Resampling

@@ -1,7 +1,5 @@
 """speech-recognition: a clip's transcript."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Collection
@@ -10,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Self
 
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.files import read_text
 from optimizer.runtime.metrics import SampleStats
 from optimizer.runtime.metrics.error_rates import CER, TRANSCRIPT_ERROR, WER, count_edits, word_count

@@ -1,10 +1,8 @@
 """text-generation: a decoder continues a text."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.metrics.next_token import NEXT_TOKEN_METRICS
 from optimizer.runtime.recognition import Certainty, ModelInfo
 from optimizer.runtime.tasks.generative import GenerativeTask

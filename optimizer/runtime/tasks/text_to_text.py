@@ -1,11 +1,9 @@
 """text-to-text: an encoder reads a text, and a decoder writes another."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Self
 
-from optimizer.runtime.errors import InputError
+from optimizer.runtime import InputError
 from optimizer.runtime.metrics.error_rates import CER, TRANSCRIPT_ERROR, WER
 from optimizer.runtime.metrics.next_token import NEXT_TOKEN_METRICS
 from optimizer.runtime.recognition import Certainty, ModelInfo

@@ -1,15 +1,12 @@
 """token-classification: entities in a text, from a tag for each token."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
+from optimizer.runtime import InputError, np
 from optimizer.runtime.activations import softmax
 from optimizer.runtime.entities import entity_runs
-from optimizer.runtime.errors import InputError
-from optimizer.runtime.lazy import np
 from optimizer.runtime.metrics import (
     Metric,
     SampleStats,

@@ -57,12 +57,12 @@ def awkward_readers():
 @pytest.mark.parametrize("make", [graphs.cnn, graphs.mobile, bottlenecks, awkward_readers])
 def test_biases_taken_out_of_convolutions_change_no_output(make, carry):
     model = graphs.loaded(make())
-    assert rewrite_error(model, cuda_biases.apart(model, carry=carry)[0], graphs.images(3, 0)) < 1e-5
+    assert rewrite_error(model, cuda_biases.split_conv_biases(model, carry=carry)[0], graphs.images(3, 0)) < 1e-5
 
 
 def test_biases_are_carried_in_fp16():
     model = half.convert(graphs.loaded(bottlenecks()))[0]
-    carried = cuda_biases.apart(model, carry=True)[0]
+    carried = cuda_biases.split_conv_biases(model, carry=True)[0]
     assert count(carried, "Sub") == 3
     assert rewrite_error(model, carried, graphs.images(3, 0)) < 2e-3
 
@@ -72,13 +72,13 @@ def test_a_carried_bias_is_paid_before_it_dwarfs_the_values():
     x = net.input("x", ["batch", 3, 16, 16])
     for _ in range(6):
         x = net.op("Relu", net.op("Conv", x, np.full((3, 3, 1, 1), -3.0), np.ones(3)))
-    carried = cuda_biases.apart(graphs.loaded(net.model(y=net.op("Neg", x))), carry=True)[0]
+    carried = cuda_biases.split_conv_biases(graphs.loaded(net.model(y=net.op("Neg", x))), carry=True)[0]
     assert max(np.abs(graph.constant(node.inputs[1])).max() for node in carried.graph if node.op_type == "Max") <= 2
 
 
 @pytest.mark.parametrize(("carry", "payments"), [(False, 8), (True, 3)])
 def test_biases_stay_apart_when_the_runtime_optimises_the_graph(tmp_path, carry, payments):
-    graph.save(cuda_biases.apart(graphs.loaded(bottlenecks()), carry=carry)[0], tmp_path / "apart.onnx")
+    graph.save(cuda_biases.split_conv_biases(graphs.loaded(bottlenecks()), carry=carry)[0], tmp_path / "apart.onnx")
     optimized, _ = optimized_graph._optimized(tmp_path / "apart.onnx", tmp_path, None)
     assert [len(node.inputs) for node in optimized.graph if "Conv" in node.op_type] == [2] * 8
     assert count(optimized, "Sub") == payments
@@ -91,7 +91,7 @@ def test_patches_become_a_product_unless_they_overlap(strides, rewritten):
     conv = net.op("Conv", x, net.normal(8, 3, 4, 2), net.normal(8), strides=strides, name="embed")
     tokens = net.op("Transpose", net.op("Reshape", conv, [0, 8, -1]), perm=[0, 2, 1])
     model = graphs.loaded(net.model(y=net.op("Relu", tokens)))
-    result = cuda_kernels.patches_as_product(model)
+    result = cuda_kernels.patch_conv_to_matmul(model)
     assert bool(result) == rewritten
     if result:
         assert (count(result[0], "Conv"), list(result[1].values())) == (0, [["embed"]])

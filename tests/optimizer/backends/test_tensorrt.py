@@ -18,6 +18,7 @@ from optimizer import GateError, InputError, SetupError
 from optimizer.backends.tensorrt import inspector, versions
 from optimizer.core.system import tools
 from optimizer.core.tensors.comparison import distance
+from optimizer.runtime import packages
 from optimizer.runtime.engines import cuda
 from optimizer.runtime.engines.tensorrt_library import import_tensorrt
 from optimizer.runtime.errors import StepError
@@ -74,7 +75,7 @@ def test_builder_options_and_several_profiles_reach_the_builder(project, monkeyp
 @rtx
 def test_an_int8_model_that_cannot_be_built_with_pins_is_built_without_and_says_so(project, monkeypatch):
     # RTX stands in for 8.6 here: it too fails when it is told to obey precisions.
-    monkeypatch.setattr(versions, "lower", lambda model, found: versions.Lowered(model, pinned={"absent": "fp32"}))
+    monkeypatch.setattr(versions, "lower", lambda model, found: versions.LoweredModel(model, pinned={"absent": "fp32"}))
     project.fails(StepError, "could not build", f"[fp16, {DEFERRED}]", target="tensorrt-rtx")
     manifest = project.run(f"[calibrate, int8, {DEFERRED}]", target="tensorrt-rtx")
     assert "so it chose them itself" in str(manifest["warnings"])
@@ -91,7 +92,7 @@ def test_a_deferred_transformer_has_safe_scales_and_a_profile_of_one_shape(proje
 
 
 def test_a_driver_that_is_too_old_is_told_which_package_to_install(monkeypatch):
-    monkeypatch.setattr(tools, "installed", {"tensorrt-cu13": "11.4"}.get)
+    monkeypatch.setattr(packages, "installed", {"tensorrt-cu13": "11.4"}.get)
     assert "pip install tensorrt-cu12" in too_new_for("tensorrt", "12.8")
     assert too_new_for("tensorrt", "13.0") is None
 
@@ -150,7 +151,7 @@ def test_the_form_for_tensorrt_8_is_opset_17_and_computes_the_same(name):
     make, samples = MODELS[name]
     bench = Bench(make(), samples)
     quantizer = bench.quantizer("tensorrt")
-    lowered = versions.lower_weakly(quantizer.finish(quantizer.chosen)[0])
+    lowered = versions.lower_to_weak_typing(quantizer.finish(quantizer.chosen)[0])
     onnx.checker.check_model(ir.to_proto(lowered.model), full_check=True)
     assert (lowered.model.opset_imports[""], lowered.flags) == (17, ("fp16", "int8"))
     assert distance(bench.expected, Session(lowered.model, simulate=True).run(bench.unseen)) < 0.08
@@ -158,7 +159,7 @@ def test_the_form_for_tensorrt_8_is_opset_17_and_computes_the_same(name):
 
 def test_nodes_kept_in_fp32_are_pinned_for_tensorrt_8():
     model, _ = half.convert(graphs.loaded(graphs.cnn()), exclude=["reduce"])
-    pinned = versions.lower_weakly(model).pinned
+    pinned = versions.lower_to_weak_typing(model).pinned
     assert pinned["reduce"] == "fp32"
     assert "expand" not in pinned
 
@@ -167,11 +168,11 @@ def test_nodes_kept_in_fp32_are_pinned_for_tensorrt_8():
 def test_attention_beside_int8_is_pinned_to_fp16_for_tensorrt_8_where_that_is_safe(masked, softmax):
     model = graphs.transformer(masked=masked)
     quantizer = Bench(model, graphs.tokens).quantizer("tensorrt")
-    pinned = versions.lower_weakly(quantizer.finish(quantizer.chosen)[0]).pinned
+    pinned = versions.lower_to_weak_typing(quantizer.finish(quantizer.chosen)[0]).pinned
     assert {pinned[name] for name in ("scores0", "mix0", "scores1", "mix1")} == {"fp16"}
     assert {pinned[node.name] for node in model.graph.node if node.op_type == "Softmax"} == {softmax}
     assert "up0" not in pinned
-    assert "fp16" not in versions.lower_weakly(half.convert(graphs.loaded(model))[0]).pinned.values()
+    assert "fp16" not in versions.lower_to_weak_typing(half.convert(graphs.loaded(model))[0]).pinned.values()
 
 
 def test_inspector_output_of_real_engines(project):

@@ -119,7 +119,7 @@ def test_a_run_waits_for_the_lock_and_takes_over_a_dead_one(isolated, store, mon
     system, out = store
     isolated.run("[build]")
     isolated.out = out
-    with folders.at(out).locked():
+    with folders.open_folder(out).locked():
         process = subprocess.Popen(isolated.command(), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
         assert any("parity" in line for line in process.stderr)
         time.sleep(2)
@@ -135,7 +135,7 @@ def test_a_living_holder_keeps_its_lock_past_the_lease(store, monkeypatch):
     events = []
 
     def hold(_):
-        with folders.at(store[1]).locked():
+        with folders.open_folder(store[1]).locked():
             events.append("in")
             time.sleep(2.5)
             events.append("out")
@@ -149,7 +149,7 @@ def test_a_living_holder_keeps_its_lock_past_the_lease(store, monkeypatch):
 def test_a_holder_that_lost_its_lock_stops_and_leaves_it_to_the_new_owner(store, monkeypatch):
     system, out = store
     monkeypatch.setattr(folders, "_LEASE_SECONDS", 0.6)
-    folder = folders.at(out)
+    folder = folders.open_folder(out)
     failed = folder.beside(".failed")
     with folder.locked():
         folder.write("kept", b"ours")

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from optimizer.core.system import host, targets, tools
+from optimizer.core.system import host, targets
+from optimizer.runtime import packages
 from optimizer.runtime.engines import cuda
 
 
@@ -19,7 +20,7 @@ from optimizer.runtime.engines import cuda
 def test_auto_follows_the_hardware_and_what_is_installed(monkeypatch, gpu, cpu, installed, wanted):
     monkeypatch.setattr(cuda, "gpus", lambda: (cuda.Gpu(gpu, "8.9", "13.0"),) if gpu else ())
     monkeypatch.setattr(host, "cpu", lambda: cpu)
-    monkeypatch.setattr(tools, "installed", lambda name: "1" if name in installed else None)
+    monkeypatch.setattr(packages, "installed", lambda name: "1" if name in installed else None)
     assert targets.automatic()[0] == wanted
 
 

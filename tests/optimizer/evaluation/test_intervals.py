@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from optimizer.evaluation.estimates import estimate
 from optimizer.evaluation.metrics import Metrics
 from optimizer.runtime.metrics.measures import Mean, Pooled, Ratio
 from tests.support.judging import judged
@@ -48,7 +49,7 @@ SAMPLERS = {
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_intervals_cover_the_true_value(name):
     (truth, sample), random = SAMPLERS[name], np.random.default_rng(1)
-    bounds = np.array([sample(random, 200).estimate(np.arange(200)).interval(0.95) for _ in range(TRIALS)])
+    bounds = np.array([estimate(sample(random, 200), np.arange(200)).interval(0.95) for _ in range(TRIALS)])
     above, below = (bounds[:, 0] > truth).mean(), (bounds[:, 1] < truth).mean()
     assert max(above, below) <= 0.05
     assert 0.003 < above + below < 0.065

@@ -41,7 +41,7 @@ def test_boxes_whose_scores_fall_below_the_deployed_threshold_are_lost():
 
 
 def test_map_is_cocos():
-    truth = np.array([json.dumps([[0, 0, 10, 10, 1, 0]])] * 2)
+    truth = np.array([json.dumps({"rows": [[0, 0, 10, 10, 1, 0]], "names": [None], "size": None, "shares": False})] * 2)
     exact = detections([[0, 0, 10, 10, 0.9, 1]], [[0, 0, 10, 10, 0.8, 1]])
     assert value("map", exact, exact, truth=truth) == pytest.approx(1)
     # An overlap of 0.72 counts at five of the ten thresholds.

@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 import optimizer
 from optimizer import InputError
-from optimizer.frameworks import ExportOptions, Request, Source
+from optimizer.frameworks import ExportOptions, ExportRequest, ModelSource
 
 NET = """
 import os, torch
@@ -57,8 +57,8 @@ def samples(project, length):
 def test_the_digest_follows_weights_buffers_attributes_and_branches_and_not_comments(net, monkeypatch):
     from optimizer.frameworks import torch_code
 
-    source = Source("torch_code", path=net.folder / "net.py", name="build")
-    request = Request(source, ExportOptions(), net.folder)
+    source = ModelSource("torch_code", path=net.folder / "net.py", name="build")
+    request = ExportRequest(source, ExportOptions(), net.folder)
     seen = [torch_code.trace(request)[0]]
     net.file("net.py", f"# A comment.\n{NET}")
     assert torch_code.trace(request)[0] == seen[0]
@@ -69,7 +69,7 @@ def test_the_digest_follows_weights_buffers_attributes_and_branches_and_not_comm
         seen.append(torch_code.trace(request)[0])
     assert len(set(seen) - {None}) == 6
     with pytest.raises(InputError, match="gave two different models"):
-        torch_code.export(Request(source, ExportOptions(), net.folder, program=seen[0]))
+        torch_code.export(ExportRequest(source, ExportOptions(), net.folder, program=seen[0]))
 
 
 def test_the_function_runs_every_time_and_the_export_only_when_its_program_changes(net, monkeypatch):

@@ -147,7 +147,7 @@ def test_a_plan_states_its_own_types_and_only_true_shape_tensors(project):
 )
 def test_a_server_that_cannot_load_the_engine_is_warned_of(project, runtime, settings, product, release, said):
     engine = as_engine(project, project.run("[build]")["engines"][0], runtime=runtime, settings=settings)
-    warning = versions.warning(engine, product, release)
+    warning = versions.compatibility_warning(engine, product, release)
     assert said in warning if said else warning is None
 
 

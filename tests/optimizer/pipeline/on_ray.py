@@ -96,6 +96,12 @@ def test_what_no_node_has_is_exit_3_and_not_a_wait(isolated, cluster):
         assert (message in process.communicate(timeout=120)[1], process.returncode) == (True, 3)
 
 
+def test_a_budget_that_cannot_be_met_fails_as_a_gate(isolated, cluster):
+    passes = "[calibrate, int8: {budget: {max_abs_error: {max: 1e-9}}, max_float: 1%}, build]"
+    process = on_ray(isolated.write(passes), cluster)
+    assert ("the budget cannot be met" in process.communicate(timeout=120)[1], process.returncode) == (True, 1)
+
+
 def test_a_worker_and_then_a_whole_node_are_killed_mid_step(isolated, cluster):
     process, node = on_ray(isolated.write(PASSES), cluster), cluster[0][1]
     (step, *_) = wait_for(lambda: steps_under(node))

@@ -83,10 +83,10 @@ def test_a_kill_between_any_two_writes_of_a_release_leaves_one_whole(project, mo
 
     left, seen = -1, set()
     for name in ("write", "remove"):
-        monkeypatch.setattr(folders.Local, name, dying(getattr(folders.Local, name)))
+        monkeypatch.setattr(folders.LocalFolder, name, dying(getattr(folders.LocalFolder, name)))
     for moment in range(1, 9):
         project.run("[build]")
-        assert set(folders.Local(project.out).names()) == {"manifest.json", *project.manifest()["files"]}
+        assert set(folders.LocalFolder(project.out).names()) == {"manifest.json", *project.manifest()["files"]}
         left = moment
         with pytest.raises(Killed):
             project.run("[fp16, build]")

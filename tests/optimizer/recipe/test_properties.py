@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 from optimizer import InputError
-from optimizer.pipeline.caching.keys import Keys
+from optimizer.pipeline.caching.keys import Fingerprinter
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.recipe.parse import read_recipe
 from optimizer.runtime import digests
@@ -61,7 +61,7 @@ def test_a_key_follows_the_options_and_not_their_spelling_ids_or_thresholds(isol
         written = yaml.safe_load(isolated.write(json.dumps(passes)).path.read_text())
         isolated.path.write_text(yaml.safe_dump(written, default_flow_style=flow and bool(gate), sort_keys=bool(gate)))
         recipe = read_recipe(isolated.path)
-        return [digests.of_value(Keys(recipe).fingerprint(step, {})) for step in plan_steps(recipe).values()]
+        return [digests.of_value(Fingerprinter(recipe).fingerprint(step, {})) for step in plan_steps(recipe).values()]
 
     respelt = second | {"id": name, "method": second["method"].upper(), "timeout": 5}
     assert (keys(first, {}) == keys(respelt, {"metrics": {"cosine": {"min": limit}}})) == (first == second)

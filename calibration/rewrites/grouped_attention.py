@@ -47,6 +47,6 @@ def share_heads(editor: Editor, product: ir.Node) -> bool:
         shared = editor.add("Transpose", [shared], f"{product.name}/keys", shared.dtype, perm=_LAST_TWO_SWAPPED)
     product.replace_input_with(1, shared)
     result = product.outputs[0]
-    editor.follow(result, with_heads(result, left.shape[1], "apart"))
+    editor.redirect_uses(result, with_heads(result, left.shape[1], "apart"))
     result.shape = None
     return True
