@@ -16,18 +16,8 @@ if TYPE_CHECKING:
     from optimizer.runs import run, run_all
     from optimizer.runtime.loading import LoadedEngine
 
-__all__ = [
-    "EngineError",
-    "GateError",
-    "InputError",
-    "OptimizeError",
-    "SetupError",
-    "StepError",
-    "load",
-    "run",
-    "run_all",
-    "verify",
-]
+__all__ = ["load", "run", "run_all", "verify"]
+__all__ += ["EngineError", "GateError", "InputError", "OptimizeError", "SetupError", "StepError"]
 
 _COMPILER = {"run": "optimizer.runs", "run_all": "optimizer.runs", "verify": "optimizer.release.verification"}
 

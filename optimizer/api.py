@@ -56,44 +56,23 @@ from optimizer.core.options import InputPath, Names, Number, Options, Share
 from optimizer.core.options.implied import ForData, Implied
 from optimizer.core.tensors.description import Interface, ModelDescription, describe_model
 from optimizer.evaluation.verdicts import Gate, Verdict
-from optimizer.runtime import InputError, Tensor, suggest
+from optimizer.runtime import Feed, InputError, Tensor, suggest
 from optimizer.runtime.files import META
 from optimizer.runtime.processor import Processor
+from optimizer.runtime.profiles import Profile
+from optimizer.runtime.tasks import Task
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
     from optimizer.core.system.targets import Target
     from optimizer.data import DataSet
-    from optimizer.runtime.profiles import Profile
-    from optimizer.runtime.tasks import Task
-    from optimizer.runtime.tensors import Feed
 
-__all__ = [
-    "Artifact",
-    "BuildOptions",
-    "BuildRequest",
-    "Builder",
-    "Built",
-    "BuiltEngine",
-    "Context",
-    "EngineDescription",
-    "Gate",
-    "Implied",
-    "InputPath",
-    "Inspection",
-    "ModelDescription",
-    "Names",
-    "Number",
-    "Options",
-    "Pass",
-    "Setting",
-    "Share",
-    "Traits",
-    "TritonSettings",
-    "Uses",
-    "Verdict",
-]
+__all__ = ["Artifact", "Context", "Gate", "Implied", "ModelDescription", "Pass", "Setting", "Traits", "Uses", "Verdict"]
+__all__ += ["InputPath", "Names", "Number", "Options", "Share"]
+# For a backend's builder.
+__all__ += ["BuildOptions", "BuildRequest", "Builder", "Built", "BuiltEngine", "EngineDescription", "Inspection"]
+__all__ += ["TritonSettings"]
 
 T = TypeVar("T", bound=Options)
 Facts = TypeVar("Facts", default=Mapping[str, Any])
@@ -340,9 +319,7 @@ class Setting:
         """Return `name`, or raise an InputError if the recipe has no such data set."""
         if name not in self.data:
             hint = suggest(name, self.data) if self.data else ""
-            raise InputError(
-                f"there is no data set `{name}`. Add it under `data:`, or name another with `data`. {hint}".strip()
-            )
+            raise InputError(f"there is no data set `{name}`. Add it under `data:`, or name another. {hint}".strip())
         return name
 
     @property

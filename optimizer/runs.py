@@ -95,9 +95,7 @@ def _open_baseline(location: str, key: Location) -> AbstractContextManager[Path]
     root = locate_release(location)
     manifest = read_manifest(root)
     if manifest.encryption and not key:
-        raise InputError(
-            "the baseline is encrypted. Name its key's file with `--encrypt`, which the new release gets too."
-        )
+        raise InputError("the baseline is encrypted. Give its key to `--encrypt`, which the new release gets too.")
     return open_decrypted(root, manifest, key if manifest.encryption else None)
 
 
@@ -110,9 +108,7 @@ def _require_encryptable(plans: Sequence[RunPlan]) -> None:
                 "Remove that entry, or give it `format: oci`."
             )
         if step.target and not step.target.definition.reads_onnx:
-            raise InputError(
-                f"--encrypt: PyTorch unpacks an engine of {step.target.backend} to disk. Use another target."
-            )
+            raise InputError(f"--encrypt: PyTorch unpacks {step.target.backend} engines to disk. Use another target.")
 
 
 def _make_executor(jobs: int | None, ray: str | None) -> Executor:

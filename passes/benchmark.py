@@ -1,12 +1,10 @@
 """`benchmark`: latency, throughput, memory, and the speed-up over FP32 on the same target."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pkgutil import resolve_name
-from typing import cast
+from typing import Self, cast
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -50,7 +48,7 @@ class BenchmarkOptions(Options):
     """The data set whose first batch is timed."""
 
     @model_validator(mode="after")
-    def _check_baseline(self) -> BenchmarkOptions:
+    def _check_baseline(self) -> Self:
         if self.min_speedup and not self.baseline:
             raise ValueError("`min_speedup` needs the baseline. Remove `baseline: false`.")
         return self
@@ -58,9 +56,7 @@ class BenchmarkOptions(Options):
 
 def prepare(options: BenchmarkOptions, setting: Setting) -> Uses:
     if options.baseline and setting.target is None:
-        raise InputError(
-            "after `select` there is no one target to build FP32 for. Move it before, or set `baseline: false`."
-        )
+        raise InputError("after `select` there is no one target to build FP32 for. Move it, or set `baseline: false`.")
     implied = {"baseline": Implied("baseline", setting.upstream.get("engine"))} if options.baseline else {}
     return replace(setting.engine_uses(validation=options.data), implied=implied, alone=True)
 
@@ -107,9 +103,8 @@ def _measure(engines: Sequence[tuple[BuiltEngine, Runner]], feed: Feed, options:
 def run(options: BenchmarkOptions, context: Context) -> None:
     engine = context.inputs["engine"].engine
     sample = next(context.data["validation"].batches(engine.inputs)).feed
-    main, *others = (
-        feeds.typical_feed(sample, engine.inputs, engine.profiles, size) for size in (None, *options.batch_sizes)
-    )
+    sizes = (None, *options.batch_sizes)
+    main, *others = (feeds.typical_feed(sample, engine.inputs, engine.profiles, size) for size in sizes)
     gpu = engine.definition.gpu
     # The runtime's library is imported first, so that its memory is not counted as the engine's.
     resolve_name(engine.definition.runner)

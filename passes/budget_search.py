@@ -71,15 +71,12 @@ def real_calibration_data(setting: Setting) -> str | None:
 def prepare(options: SearchOptions, setting: Setting, *, checks: bool = False) -> Uses:
     """Return what the search uses. Without a budget, a step that `checks` itself gets calibration data as "check"."""
     if setting.target and not setting.target.definition.reads_onnx:
-        raise InputError(
-            f"{setting.target.backend} has no INT8, FP8 or INT4. Use `fp16`, or give this entry another `target`."
-        )
+        raise InputError(f"{setting.target.backend} has no INT8, FP8 or INT4. Use `fp16`, or another `target` here.")
     scheme = setting.target.definition.scheme if setting.target else "cpu"
     if not options.searches:
         name = real_calibration_data(setting) if checks else None
-        return Uses(
-            data={"check": name} if name else {}, tools=["onnxruntime"] if name else [], facts=SearchFacts(scheme)
-        )
+        data, tools = ({"check": name}, ["onnxruntime"]) if name else ({}, [])
+        return Uses(data=data, tools=tools, facts=SearchFacts(scheme))
     name = setting.data_set(options.data or setting.tuning_data or "calibration")
     if name in setting.gated_data:
         raise InputError(f"the budget would be tuned on `{name}`, which a gate reads. Add a data set named `tuning`.")

@@ -99,9 +99,8 @@ def _is_batched(model: ir.Model, interface: Interface) -> bool:
 
     firsts = [(tensor.shape or [0])[0] for tensor in (*interface.inputs, *interface.outputs)]
     named = len(set(firsts)) == 1 and firsts[0] != "?"
-    return all(isinstance(size, str) for size in firsts) and (
-        named or not any(n.op_type in DATA_DEPENDENT for n in model.graph.all_nodes())
-    )
+    fixed_flow = named or not any(node.op_type in DATA_DEPENDENT for node in model.graph.all_nodes())
+    return all(isinstance(size, str) for size in firsts) and bool(fixed_flow)
 
 
 def _shape_profiles(request: BuildRequest[Any]) -> list[Profile]:
@@ -173,20 +172,16 @@ def _build_stages(request: BuildRequest[Any], interface: Interface, asked: str) 
     for name, model in zip(STAGES, stages.split(request.model, once), strict=True):
         own = Interface(**describe_model(model))
         spans = [_stage_profile(p, interface, own.inputs) for p in request.profiles if request.target.definition.gpu]
-        graphs[name], built = _build_graph(
-            replace(request, model=model, folder=request.folder / name, profiles=spans), own, asked
-        )
+        part = replace(request, model=model, folder=request.folder / name, profiles=spans)
+        graphs[name], built = _build_graph(part, own, asked)
     return graphs["."].model_copy(update=dict(interface, graphs=graphs, profiles=list(request.profiles))), built
 
 
 def _require_buildable(model: ModelDescription, target: Target, *, folded: bool) -> None:
     if target.definition.reads_onnx and model.opaque:
         raise InputError(f"{target.backend} needs an ONNX graph, and there is none: {model.opaque}")
-    lost = {
-        "fold": folded,
-        "prune": model.pruned,
-        "fp16: {exclude}": "excluded by the recipe" in model.reasons.values(),
-    }
+    excluded = "excluded by the recipe" in model.reasons.values()
+    lost = {"fold": folded, "prune": model.pruned, "fp16: {exclude}": excluded}
     if not target.definition.reads_onnx and (name := next((name for name in lost if lost[name]), None)):
         raise InputError(f"`{name}` changes the ONNX graph, which {target.backend} does not read. Remove one of them.")
 

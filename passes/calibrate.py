@@ -148,11 +148,9 @@ def merge(options: CalibrateOptions, context: Context[CalibrateFacts]) -> None:
     context.notes["shards"] = len(context.parts)
 
 
-def _give_statistics(
-    statistics: Statistics, context: Context[CalibrateFacts], description: StatisticsDescription
-) -> None:
+def _give_statistics(statistics: Statistics, context: Context[CalibrateFacts], about: StatisticsDescription) -> None:
     statistics.save(context.output("statistics") / STATISTICS, partial=context.shard[1] > 1)
-    context.describe("statistics", **description.to_json())
+    context.describe("statistics", **about.to_json())
     context.notes |= {"samples": statistics.samples, "tensors": len(statistics.ranges)}
 
 

@@ -76,9 +76,8 @@ def _generates(options: ExportOptions, setting: Setting, source: ModelSource) ->
         return False
     model, asked = ModelFiles(setting.model, setting.folder), options.args.get("use_cache")
     architecture = options.architecture or next(iter(model.settings("config.json").get("architectures") or ()), "")
-    can = architecture.endswith(_GENERATIVE_SUFFIXES) and not (
-        options.inputs or options.outputs or options.dynamic_axes
-    )
+    reshaped = options.inputs or options.outputs or options.dynamic_axes
+    can = architecture.endswith(_GENERATIVE_SUFFIXES) and not reshaped
     if asked and not can:
         raise InputError("`use_cache` is for a model that generates, with its own inputs and outputs. Remove it.")
     if asked is not None:
@@ -91,24 +90,18 @@ def _generates(options: ExportOptions, setting: Setting, source: ModelSource) ->
 def _require_program(facts: ExportFacts, source: ModelSource) -> None:
     if source.framework not in _PROGRAM_FRAMEWORKS:
         kind, _ = _FRAMEWORK_OPTIONS[source.framework]
-        raise InputError(
-            f"aotinductor compiles PyTorch modules and `.pt2` programs, and this is {kind}. Use another target."
-        )
+        raise InputError(f"aotinductor compiles PyTorch modules and `.pt2` programs, not {kind}. Use another target.")
     if facts.generates:
         raise InputError("aotinductor builds no model that generates. Use another target, or `task: none`.")
     if facts.pooling != "none":
-        raise InputError(
-            "aotinductor cannot add the model's pooling. Use another target, or `export: {pooling: none}`."
-        )
+        raise InputError("aotinductor cannot add the model's pooling. Change the target, or `export: {pooling: none}`.")
 
 
 def open_program(model: Artifact) -> Any:
     """Return a session that runs the PyTorch program of an original model that is `opaque`."""
     from optimizer.frameworks import programs
 
-    return programs.ProgramSession(
-        model.folder / PROGRAM, [tensor.name for tensor in model.inputs], model.model.output_names
-    )
+    return programs.ProgramSession(model.folder / PROGRAM, [t.name for t in model.inputs], model.model.output_names)
 
 
 def source_uses(options: ExportOptions, setting: Setting) -> Uses:

@@ -75,9 +75,7 @@ def _run_real(source: SourceRunner, feed: Feed, place: str, context: Context[Exp
     try:
         outputs = source(resized)
     except Exception as error:
-        raise InputError(
-            f"{refusal}\n  Nothing then shows that the export is right there. Change the data or the model."
-        ) from error
+        raise InputError(f"{refusal}\n  The export is unproven there. Change the data or the model.") from error
     context.warnings.append(f"{refusal}. The export was checked on {_format_shapes(resized)} in its place")
     return resized, outputs
 

@@ -76,9 +76,7 @@ def prepare(options: FoldOptions, setting: Setting) -> Uses:
             "Give it images, or set `preprocess: false`."
         )
     if options.preprocess and isinstance(data, Images) and data.preprocessing.build().pixel_range:
-        raise InputError(
-            f"uint8 pixels cannot hold the levels that data.{name}.pixel_range keeps. Set `preprocess: false`."
-        )
+        raise InputError(f"uint8 pixels lack the levels that data.{name}.pixel_range keeps. Set `preprocess: false`.")
     return Uses(implied=setting.task_step(name))
 
 

@@ -47,19 +47,15 @@ def _gates(options: InspectOptions, found: LayerTable) -> Iterator[Gate]:
         others = sorted((layer for layer in table if layer.built != name), key=lambda layer: -layer.share)
         yield replace(gate, failure=f"{gate.failure} Not in {name}: {layers.format_layers(others)}.")
     for name, most in options.max_share.items():
-        yield Gate.limit(
-            f"{name}_share", shares.get(name, 0.0) + shares.get(UNKNOWN, 0.0), "max", most, f"max_share.{name}"
-        )
+        share = shares.get(name, 0.0) + shares.get(UNKNOWN, 0.0)
+        yield Gate.limit(f"{name}_share", share, "max", most, f"max_share.{name}")
     for pattern, wanted in options.require.items():
         matched = [layer for layer in table if pattern in (layer.op, layer.name) or fnmatchcase(layer.name, pattern)]
         if not matched:
-            raise InputError(
-                f"require: `{pattern}` matches no layer. {suggest(pattern, [layer.name for layer in table])}"
-            )
+            raise InputError(f"require: `{pattern}` matches no layer. {suggest(pattern, [row.name for row in table])}")
         wrong = [layer for layer in matched if layer.built != wanted]
-        yield Gate(
-            f"require[{pattern}]", len(wrong), "max", 0, f"`{pattern}` must be {wanted}: {layers.format_layers(wrong)}."
-        )
+        failure = f"`{pattern}` must be {wanted}: {layers.format_layers(wrong)}."
+        yield Gate(f"require[{pattern}]", len(wrong), "max", 0, failure)
     if options.as_asked is not None or not (options.min_share or options.max_share or options.require):
         odd = layers.mismatched_layers(found)
         least = _DEFAULT_AS_ASKED if options.as_asked is None else options.as_asked

@@ -66,9 +66,7 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
     assert setting.target is not None
     calibration = setting.data.get(budget_search.statistics_data(setting))
     if calibration is not None and calibration.synthetic and not options.allow_random:
-        raise InputError(
-            "scales from random data do not fit real data. Calibrate on real data, or set `allow_random: true`."
-        )
+        raise InputError("scales from random data do not fit real data. Use real data, or set `allow_random: true`.")
     if options.mode == "dynamic" and not SCHEMES[setting.target.definition.scheme].dynamic:
         raise InputError(f"{setting.target.backend} has no dynamic INT8. Use `mode: auto`.")
     needs_statistics = options.write_cache or not options.scales

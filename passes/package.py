@@ -1,12 +1,10 @@
 """`package`: an engine that has passed its gates, for Triton, for DeepStream, or in an OCI artifact."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -48,7 +46,7 @@ class PackageOptions(TritonOptions, DeepStreamOptions):
     the engine."""
 
     @model_validator(mode="after")
-    def _check_format_options(self) -> PackageOptions:
+    def _check_format_options(self) -> Self:
         other = TritonOptions if self.format == "deepstream" else DeepStreamOptions
         if stray := sorted(self.model_fields_set & other.model_fields.keys()):
             raise ValueError(f"`{stray[0]}` has no effect on a {self.format} package. Remove it.")
@@ -69,9 +67,7 @@ def _require_support(options: PackageOptions, target: Target) -> None:
         target.definition.deepstream if options.format == "deepstream" else builder_of(target.definition).triton
     ):
         server = versions.DEEPSTREAM if options.format == "deepstream" else versions.TRITON
-        raise InputError(
-            f"{server.lower()} cannot load an engine of {target.backend}. Give this entry a `target` that it can."
-        )
+        raise InputError(f"{server.lower()} cannot load an engine of {target.backend}. Give it a `target` that it can.")
     triton.check(target, options)
 
 
@@ -88,9 +84,7 @@ def _prepare_triton(options: PackageOptions, setting: Setting) -> Uses:
 def _prepare_deepstream(options: PackageOptions, setting: Setting) -> Uses:
     data = setting.data[setting.data_set(options.data)]
     if not isinstance(data, Images):
-        raise InputError(
-            f"DeepStream's preprocessing is derived from an `images` data set, and `{options.data}` is none."
-        )
+        raise InputError(f"DeepStream's preprocessing comes from an `images` data set, and `{options.data}` is none.")
     deepstream.check(data.preprocessing.build())
     if isinstance(fold := setting.upstream.get("fold"), FoldOptions) and fold.preprocess:
         raise InputError(deepstream.FOLDED_PIXELS)
@@ -133,9 +127,7 @@ def _require_fixed_outputs(engine: BuiltEngine, context: Context[PackageFacts]) 
         )
 
 
-def _write_deepstream(
-    options: PackageOptions, engine: BuiltEngine, context: Context[PackageFacts], folder: Path
-) -> None:
+def _write_nvinfer(options: PackageOptions, engine: BuiltEngine, context: Context[PackageFacts], folder: Path) -> None:
     if engine.description.asked == INT8.name and not engine.definition.gpu:
         raise InputError("TensorRT cannot parse INT8 that was made for a CPU. Use the target `tensorrt`.")
     _require_fixed_outputs(engine, context)
@@ -163,7 +155,7 @@ def run(options: PackageOptions, context: Context[PackageFacts]) -> None:
     _require_support(options, engine.target)
     context.describe("package", format=options.format, requires=engine.description.runtime, server=options.server)
     if options.format == "deepstream":
-        _write_deepstream(options, engine, context, folder)
+        _write_nvinfer(options, engine, context, folder)
         is_plan = engine.definition.deepstream == "model-engine-file"
         warning = versions.compatibility_warning(engine, versions.DEEPSTREAM, options.server) if is_plan else None
     elif builder_of(engine.definition).triton:

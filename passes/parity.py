@@ -12,22 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from optimizer.api import (
-    SAMPLES,
-    Artifact,
-    Context,
-    Gate,
-    Implied,
-    InputPath,
-    Options,
-    Pass,
-    Setting,
-    Traits,
-    Uses,
-    Verdict,
-)
+from optimizer.api import SAMPLES, Artifact, Context, Gate, Implied, Options, Pass, Setting, Traits, Uses, Verdict
 from optimizer.backends.engine import BuiltEngine
-from optimizer.core.options import Share
+from optimizer.core.options import InputPath, Share
 from optimizer.core.options.usercode import Function
 from optimizer.core.tensors import arrays
 from optimizer.data.images import Images
@@ -124,9 +111,8 @@ def reference_for(artifacts: Mapping[str, Artifact]) -> Reference:
         return reference
     processor = artifacts["task"].processor
     pixels = Pixels.of(processor.preprocessor, reference.inputs) if "preprocess" in folded else None
-    return FoldedReference(
-        reference.folder, reference.description, pixels, processor.task if "postprocess" in folded else None
-    )
+    task = processor.task if "postprocess" in folded else None
+    return FoldedReference(reference.folder, reference.description, pixels, task)
 
 
 def _open_recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
@@ -164,9 +150,8 @@ def _cache_error(engine: BuiltEngine, feed: Feed) -> float:
     """Return the KV cache's error: the worse of a short text's and of the longest that the engine takes."""
     with closing(engine.load()) as runner:
         decoder = engine.description.decoder(runner.run, engine.profiles)
-        return max(
-            decoder.cache_error(feed, length) for length in (min(_SHORT_TEXT, decoder.max_length), decoder.max_length)
-        )
+        lengths = (min(_SHORT_TEXT, decoder.max_length), decoder.max_length)
+        return max(decoder.cache_error(feed, length) for length in lengths)
 
 
 def run(options: ParityOptions, context: Context[Any]) -> None:
@@ -196,10 +181,8 @@ def run(options: ParityOptions, context: Context[Any]) -> None:
 
 def _with_pictures(verdict: Verdict, folder: Path) -> Verdict:
     pictures = json.loads((folder / _PICTURES).read_bytes()) if (folder / _PICTURES).exists() else {}
-    changed = [
-        sample | {"picture": pictures[sample["name"]]} if sample.get("name") in pictures else sample
-        for sample in verdict.measured["changed"]
-    ]
+    samples = verdict.measured["changed"]
+    changed = [s | {"picture": pictures[s["name"]]} if s.get("name") in pictures else s for s in samples]
     return replace(verdict, measured=verdict.measured | {"changed": changed})
 
 
@@ -208,17 +191,13 @@ def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     verdict, caveats = _with_pictures(recording.verdict(), recording.folder), []
     if (error := artifacts["gate"].meta.get("cache_error")) is not None:
         limit = engine.description.tolerance.kl
-        failure = (
-            f"decoding through the cache diverges from one full pass by a KL of {error:.3g}; the limit is {limit:g}."
-        )
+        failure = f"decoding through the cache differs from a full pass by a KL of {error:.3g}; the limit is {limit:g}."
         verdict = replace(verdict, gates=[*verdict.gates, Gate("cache_error", error, "max", limit, failure)])
     calibrated = set(artifacts["statistics"].meta["fingerprints"]) if "statistics" in artifacts else set()
     if shared := sum(sample in calibrated for sample in recording.reference.description.fingerprints):
         caveats.append(f"{shared} of the samples that parity reads are calibration samples, which flatters it")
     if engine.description.emulated and not _can_simulate_rounding(engine):
-        caveats.append(
-            "judged with FP16 weights and FP32 arithmetic: run `optimize verify --run` on a device with FP16"
-        )
+        caveats.append("judged with FP16 weights and FP32 arithmetic: run `optimize verify --run` on an FP16 device")
     return replace(verdict, caveats=verdict.caveats + caveats)
 
 

@@ -74,9 +74,8 @@ def run(options: ProfileOptions, context: Context) -> None:
     engine = context.inputs["engine"].engine
     _require_profiler(engine.target)
     sample = next(context.data["validation"].batches(engine.inputs)).feed
-    layers = _time_layers(
-        engine, feeds.typical_feed(sample, engine.inputs, engine.profiles, options.batch_size), options.runs
-    )
+    feed = feeds.typical_feed(sample, engine.inputs, engine.profiles, options.batch_size)
+    layers = _time_layers(engine, feed, options.runs)
     (context.output("gate") / TRACE).write_text(_chrome_trace(layers, engine), encoding="utf-8")
     context.describe("gate", profile=[layer.to_json() for layer in layers])
 

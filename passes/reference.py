@@ -10,14 +10,8 @@ from optimizer.core.storage import onnx_files
 from optimizer.core.tensors import arrays
 from optimizer.core.tensors.comparison import distance
 from optimizer.core.tensors.corners import CornerRun, CornerSamples
-from optimizer.evaluation.reference import (
-    CORNER_INPUTS,
-    CORNER_OUTPUTS,
-    INPUTS,
-    ReferenceDescription,
-    sequence_outputs,
-    write,
-)
+from optimizer.evaluation import reference
+from optimizer.evaluation.reference import CORNER_INPUTS, CORNER_OUTPUTS, INPUTS, ReferenceDescription, write
 from optimizer.pipeline import devices
 from optimizer.runtime import Array, Feed, InputError, np
 from optimizer.runtime.batching import batch_size
@@ -76,9 +70,7 @@ def _replay_stored_outputs(path: Path, names: list[str]) -> Iterator[Callable[[F
     yield take
     if uneven := [name for name, array in stored.items() if len(array) != used]:
         name = uneven[0]
-        raise InputError(
-            f"reference: `{name}` in {path.name} has {len(stored[name])} samples, and the data has {used}."
-        )
+        raise InputError(f"reference: `{name}` in {path.name} has {len(stored[name])} samples, and the data {used}.")
 
 
 @contextmanager
@@ -152,13 +144,11 @@ def run(options: ReferenceOptions, context: Context[ReferenceFacts]) -> None:
         spans={},
         random=data.synthetic,
         fingerprints=[],
-        sequences=sequence_outputs(original.model.outputs),
+        sequences=reference.sequence_outputs(original.model.outputs),
     )
     samples = CornerSamples()
-    with (
-        _replay_stored_outputs(stored, names) if stored else _open_reference_model(options, context, names) as compute,
-        arrays.writing(folder / INPUTS) as write_inputs,
-    ):
+    computing = _replay_stored_outputs(stored, names) if stored else _open_reference_model(options, context, names)
+    with computing as compute, arrays.writing(folder / INPUTS) as write_inputs:
 
         def compute_and_record(feed: Feed) -> Feed:
             outputs = compute(feed)

@@ -105,9 +105,7 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     engine = pick(manifest.engines, options.engine) if options.engine else next(filter(None, found), None)
     if engine is None:
         listed = ", ".join(engine.id for engine in manifest.engines)
-        raise InputError(
-            f"the baseline has no engine for {backends[0]}. Name one with `regression: {{engine: ID}}`: {listed}."
-        )
+        raise InputError(f"the baseline has no engine for {backends[0]}. Set `regression: {{engine: ID}}`: {listed}.")
     if problems := engine_problems(setting.baseline, engine.to_json()):
         raise InputError(f"the baseline is damaged: {'; '.join(problems)}. Copy it again.")
     folder = published_engine(setting.baseline, engine).folder.absolute()

@@ -44,14 +44,11 @@ def _mean_bits(engine: BuiltEngine) -> float:
 
 def fastest(seconds: Mapping[str, Sequence[float]]) -> str:
     """Return the first engine that no other is clearly faster than."""
-    return next(
-        name for name, own in seconds.items() if not any(timing.clearly_faster(x, own) for x in seconds.values())
-    )
+    beaten = {name for name, own in seconds.items() if any(timing.clearly_faster(x, own) for x in seconds.values())}
+    return next(name for name in seconds if name not in beaten)
 
 
-def _time_engines(
-    engines: Mapping[str, BuiltEngine], options: SelectOptions, context: Context
-) -> dict[str, list[float]]:
+def _time_each(engines: Mapping[str, BuiltEngine], options: SelectOptions, context: Context) -> dict[str, list[float]]:
     """Return the seconds a sample, for each run of each engine."""
     # Copies count only when a CPU is in the race, which makes none.
     resident = options.timing == "device" and all(engine.definition.gpu for engine in engines.values())
@@ -72,7 +69,7 @@ def _time_engines(
 def run(options: SelectOptions, context: Context) -> None:
     by_precision = sorted(context.inputs, key=lambda name: -_mean_bits(context.inputs[name].engine))
     engines = {name: context.inputs[name].engine for name in by_precision}
-    seconds = _time_engines(engines, options, context)
+    seconds = _time_each(engines, options, context)
     smallest = min(engines, key=lambda name: engines[name].description.bytes)
     context.unchanged["engine"] = smallest if options.minimize == "size" else fastest(seconds)
     # By digest, since a cached result must hold whatever the engines are called next time.

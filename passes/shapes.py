@@ -1,9 +1,7 @@
 """`shapes`: min/opt/max profiles, written or inferred from the data; or fixed shapes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
@@ -35,7 +33,7 @@ class ShapesOptions(Options):
     """The `opt` batch of the inferred profile. The default is the data's."""
 
     @model_validator(mode="after")
-    def _check_one_source(self) -> ShapesOptions:
+    def _check_one_source(self) -> Self:
         if sum(map(bool, (self.profiles, self.fix, self.data))) > 1:
             raise ValueError("give only one of `profiles`, `fix` and `data`.")
         if self.batch_size and (self.profiles or self.fix):
@@ -50,10 +48,9 @@ class ShapesOptions(Options):
         if generating:
             # The shapes of the cache and the positions follow from the others.
             named = ([t for t in inputs if t.name in profile] for profile in self.profiles)
-            given = (
-                profiles.resolve(p, own or inputs, "profiles") for p, own in zip(self.profiles, named, strict=True)
-            )
-            return [generation_profile(profile, inputs, generating, None) for profile in given]
+            pairs = zip(self.profiles, named, strict=True)
+            spans = (profiles.resolve(profile, own or inputs, "profiles") for profile, own in pairs)
+            return [generation_profile(profile, inputs, generating, None) for profile in spans]
         if self.fix:
             return [profiles.resolve(self.fix, inputs, "fix")]
         return [profiles.resolve(profile, inputs, f"profiles[{n}]") for n, profile in enumerate(self.profiles)]
@@ -78,9 +75,8 @@ def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, D
     for name, data_set in data.items():
         # Batches are padded as needed, and split unless the recipe chose their size and an engine will run them.
         strict = data_set.fixed_batches and not options.fix and name not in ("calibration", "tuning")
-        for number, measured in enumerate(
-            data_set.batch_shapes(narrow_inputs(inputs, written) if data_set.adapts else inputs)
-        ):
+        narrowed = narrow_inputs(inputs, written) if data_set.adapts else inputs
+        for number, measured in enumerate(data_set.batch_shapes(narrowed)):
             fitting = [p for p in written if contains_sizes(p, measured, any_batch=True)]
             if not any(not strict or all(measured[n][:1] <= s["max"][:1] for n, s in p.items()) for p in fitting):
                 problem = sizes_outside(measured, written)
@@ -95,11 +91,8 @@ def _give_fixed_model(fixed: list[Profile], context: Context) -> None:
     sizes: dict[Any, int] = {}
     for value in (value for value in model.graph.inputs if value.name in shapes):
         shape = shapes[value.name or ""]
-        sizes |= {
-            d.value: size
-            for d, size in zip(value.shape or (), shape, strict=False)
-            if not isinstance(d, int) and d.value
-        }
+        dims = zip(value.shape or (), shape, strict=False)
+        sizes |= {dim.value: size for dim, size in dims if not isinstance(dim, int) and dim.value}
         value.shape = ir.Shape(shape)
     for value in (value for node in model.graph for value in node.outputs if value.shape is not None):
         value.shape = ir.Shape([d if isinstance(d, int) else sizes.get(d.value, d) for d in value.shape or ()])

@@ -64,7 +64,7 @@ def _run_onnxsim(model: ir.Model, options: SimplifyOptions) -> ir.Model:
 
 def _try_to_simplify(options: SimplifyOptions, context: Context, folder: Path) -> str | None:
     """Give the simplified model, or return why not."""
-    from calibration.graphs import graph, tables
+    from calibration.graphs import embedding_tables, graph
     from calibration.graphs.session import Session
     from calibration.rewrites import fusable
     from optimizer.core.tensors import trials
@@ -75,7 +75,7 @@ def _try_to_simplify(options: SimplifyOptions, context: Context, folder: Path) -
         return "ONNX Runtime cannot run it on seeded inputs, so the result could not be checked"
     feed, expected = check
     try:
-        model = tables.tie(fusable.rewrite(graph.normalize(_run_onnxsim(original, options))))
+        model = embedding_tables.tie(fusable.rewrite(graph.normalize(_run_onnxsim(original, options))))
         model.metadata_props.clear()
         model.metadata_props.update(original.metadata_props)
         for value, before in zip(model.graph.outputs, original.graph.outputs, strict=True):
@@ -92,11 +92,8 @@ def _try_to_simplify(options: SimplifyOptions, context: Context, folder: Path) -
     if describe_model(model)["inputs"] != describe_model(original)["inputs"]:
         return "simplifying changed its inputs"
     context.give_model(model)
-    context.notes |= {
-        "nodes_before": original.graph.num_nodes(),
-        "nodes": model.graph.num_nodes(),
-        "relative_error": error,
-    }
+    nodes_before, nodes = original.graph.num_nodes(), model.graph.num_nodes()
+    context.notes |= {"nodes_before": nodes_before, "nodes": nodes, "relative_error": error}
     return None
 
 

@@ -40,14 +40,8 @@ class TaskFacts:
 
 def prepare(options: ForData, setting: Setting) -> Uses:
     task = setting.task
-    facts = TaskFacts(
-        setting.model,
-        task,
-        task.name if task else None,
-        registry.plugin_code(plugins.TASKS),
-        setting.guesses,
-        "deepstream" in setting.formats,
-    )
+    code, for_deepstream = registry.plugin_code(plugins.TASKS), "deepstream" in setting.formats
+    facts = TaskFacts(setting.model, task, task.name if task else None, code, setting.guesses, for_deepstream)
     return Uses(data={"validation": setting.data_set(options.data)}, facts=facts, local=True)
 
 
@@ -114,9 +108,9 @@ def _ambiguity_warning(task: Task, choices: list[str]) -> str:
 
 
 def _format_settings(settings: dict[str, Any]) -> str:
+    texts = {key: value if isinstance(value, str | float) else json.dumps(value) for key, value in settings.items()}
     return ", ".join(
-        f"{k}: {v:.6g}" if isinstance(v, float) else f"{k}: {v if isinstance(v, str) else json.dumps(v)}"
-        for k, v in settings.items()
+        f"{key}: {text:.6g}" if isinstance(text, float) else f"{key}: {text}" for key, text in texts.items()
     )
 
 
@@ -124,11 +118,8 @@ def run(options: ForData, context: Context[TaskFacts]) -> None:
     facts, data = context.facts, context.data["validation"]
     files = ModelFiles(facts.model, context.folder)
     # For data that is arrays already, a release gets the model's own preprocessing.
-    given = (
-        data.preprocessing
-        if isinstance(data, RawDataSet)
-        else model_preprocessing(files, context.inputs["original"].inputs)
-    )
+    inputs = context.inputs["original"].inputs
+    given = data.preprocessing if isinstance(data, RawDataSet) else model_preprocessing(files, inputs)
     model = _model_info(data, files, given.settings_type.kind, context)
     task, choices = (facts.task, []) if facts.task else _recognise(model)
     try:

@@ -77,9 +77,8 @@ def measure_shapes(model: ir.Model, input_shapes: Shapes) -> dict[str, list[int]
     wanted = _compute_tensors(model)
     known = {n: list(v.shape.numpy()) for n, v in wanted.items() if v.shape is not None and v.shape.is_static()}
     if len(known) < len(wanted):
-        feed = {
-            name_of(v): np.ones(_dims(v, {}) if v.shape else (), v.dtype.numpy()) for v in model.graph.inputs if v.dtype
-        }
+        inputs = model.graph.inputs
+        feed = {name_of(v): np.ones(_dims(v, {}) if v.shape else (), v.dtype.numpy()) for v in inputs if v.dtype}
         # Plugins and BF16 do not run on the CPU. Costs only weigh layers, so declared dimensions will do.
         with suppress(Exception):
             known |= _ShapeProbe(model, wanted.keys() - known.keys()).shapes(feed)

@@ -186,9 +186,8 @@ class Editor:
         **attributes: Any,
     ) -> ir.Value:
         output = ir.val(self.fresh(name), dtype)
-        node = ir.node(
-            op_type, inputs, attributes, domain=domain, outputs=[output], name=self.fresh(f"{name}/{op_type}")
-        )
+        label = self.fresh(f"{name}/{op_type}")
+        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=[output], name=label)
         (self.model.graph if graph is None else graph).append(node)
         return output
 

@@ -9,17 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import (
-    Array,
-    Editor,
-    attribute,
-    constant,
-    data_input,
-    is_constant,
-    name_of,
-    operand,
-    sole_consumer,
-)
+from calibration.graphs import graph
+from calibration.graphs.graph import Array, Editor, attribute, constant, data_input, is_constant, name_of, operand
 
 
 @dataclass(frozen=True)
@@ -111,7 +102,7 @@ class WeightedLayer:
         """Where the bias is, or can be put: the node's third input, or the Add that follows a MatMul."""
         if self.node.op_type != "MatMul":
             return InputSlot(self.node, 2)
-        add = sole_consumer(self.node.outputs[0], "Add")
+        add = graph.sole_consumer(self.node.outputs[0], "Add")
         if add is not None:
             index = 1 - add.inputs.index(self.node.outputs[0])
             bias = constant(add.inputs[index])

@@ -65,9 +65,8 @@ def node_precisions(model: ir.Model) -> dict[str, str]:
         if node.op_type == "MatMulNBits":
             return packed_precision(node)
         inputs, weights = (_dequantizer(operand(node, index)) for index in (0, 1))
-        if weights and (
-            inputs or attribute(weights, "block_size") or any(n.op_type == "Gather" for n in weights.successors())
-        ):
+        blocked = weights and attribute(weights, "block_size")
+        if weights and (inputs or blocked or any(node.op_type == "Gather" for node in weights.successors())):
             return _stored_precision(weights)
         first = node.inputs[0]
         return _FLOATS[first.dtype] if first is not None and first.dtype in _FLOATS else float_type(first)

@@ -10,21 +10,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from calibration.graphs import graph
 from calibration.graphs.cost import COMPUTE
-from calibration.graphs.graph import (
-    Editor,
-    attribute,
-    constant,
-    infer_types,
-    is_constant,
-    matches,
-    name_of,
-    opset,
-    raise_opset,
-    sole_consumer,
-    subgraphs,
-    tidy,
-)
+from calibration.graphs.graph import Editor, attribute, constant, matches, name_of, opset, raise_opset, subgraphs, tidy
 from calibration.graphs.precision import data_type
 from calibration.half.rules import RULES, RuleInput
 from calibration.precisions import BF16, FP16, PRECISIONS
@@ -45,7 +33,7 @@ class Converted(NamedTuple):
 def needs(model: ir.Model) -> RequiredStats:
     """Ask for each tensor's range, except a ReLU's own input: its output tells, and the two can stay fused."""
     values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
-    observed = [v for v in values if v.type == ir.TensorType(FLOAT) and v.name and not sole_consumer(v, "Relu")]
+    observed = [v for v in values if v.type == ir.TensorType(FLOAT) and v.name and not graph.sole_consumer(v, "Relu")]
     return RequiredStats(ranges=frozenset(map(name_of, observed)))
 
 
@@ -99,9 +87,8 @@ class _HalfConverter:
         """Yield the nodes of cheap runs with FP32 on every side, which narrowing would only wrap in casts."""
         links = nx.Graph()
         links.add_nodes_from(narrow)
-        links.add_edges_from(
-            (n, m) for n in narrow for i in self.slots(n, outputs=True) for m in n.outputs[i].consumers() if m in narrow
-        )
+        edges = ((n, m) for n in narrow for i in self.slots(n, outputs=True) for m in n.outputs[i].consumers())
+        links.add_edges_from((source, reader) for source, reader in edges if reader in narrow)
         for island in nx.connected_components(links):
             if not any(node.op_type in COMPUTE | _QDQ for node in island):
                 yield from island
@@ -138,8 +125,8 @@ class _HalfConverter:
                 # These read any type, so they never need a cast.
                 if value is not None and value in self.floats and node.op_type not in ("Shape", "Size", "Cast"):
                     node.replace_input_with(index, self.cast(value, self.narrow if index in changed else FLOAT))
-        for graph in self.model.graphs():
-            for value in dict.fromkeys(graph.outputs):
+        for scope in self.model.graphs():
+            for value in dict.fromkeys(scope.outputs):
                 if value in self.floats and value.dtype != FLOAT:
                     self.editor.detach_output(value, self.cast(value, FLOAT))
 
@@ -165,16 +152,13 @@ def convert(
     """Return a copy of `model` in the precision named `dtype`, with its inputs and outputs as they were."""
     narrow = data_type(PRECISIONS[dtype])
     # Convolutions take BF16 from opset 22.
-    model = infer_types(raise_opset(model, 22).clone() if dtype == BF16.name else model.clone())
+    model = graph.infer_types(raise_opset(model, 22).clone() if dtype == BF16.name else model.clone())
     conversion = _HalfConverter(model, narrow)
-    nodes = [
-        node
-        for node in conversion.nodes
-        if node.op_type not in ("Shape", "Size") and not conversion.floats.isdisjoint((*node.inputs, *node.outputs))
-    ]
+    computing = (node for node in conversion.nodes if node.op_type not in ("Shape", "Size"))
+    nodes = [node for node in computing if not conversion.floats.isdisjoint((*node.inputs, *node.outputs))]
     seen = dict(peaks or {})
     for node in nodes:
-        if node.op_type == "Relu" and node.outputs[0].name in seen and not is_constant(node.inputs[0]):
+        if node.op_type == "Relu" and node.outputs[0].name in seen and not graph.is_constant(node.inputs[0]):
             seen.setdefault(name_of(node.inputs[0]), seen[name_of(node.outputs[0])])
     limits = ml_dtypes.finfo(narrow.numpy())
     given = RuleInput(conversion.nodes, seen, float(limits.max), float(limits.smallest_normal), headroom)

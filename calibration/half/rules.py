@@ -7,19 +7,9 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
+from calibration.graphs import graph
 from calibration.graphs.cost import COMPUTE
-from calibration.graphs.graph import (
-    MOVEMENT,
-    activations,
-    attribute,
-    constant,
-    data_input,
-    is_constant,
-    name_of,
-    operand,
-    producer_of,
-    reduction_axes,
-)
+from calibration.graphs.graph import MOVEMENT, attribute, constant, is_constant, name_of, operand, producer_of
 
 KeptNodes = Iterator[tuple[ir.Node, str]]
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Where", "Sum", "Min", "Max", "Cast", "Pad"})
@@ -97,7 +87,7 @@ def extreme_constants(given: RuleInput) -> KeptNodes:
 def fine_scales(given: RuleInput) -> KeptNodes:
     """Keep an int32 bias with a tiny scale: its integers are large, so it needs all of the scale's digits."""
     for node in given.nodes:
-        if node.op_type == "DequantizeLinear" and data_input(node).dtype == ir.DataType.INT32:
+        if node.op_type == "DequantizeLinear" and graph.data_input(node).dtype == ir.DataType.INT32:
             scales = constant(node.inputs[1])
             if scales is not None and scales.min() < given.smallest:
                 yield node, f"a bias with a scale of {scales.min():.3g}"
@@ -133,7 +123,7 @@ def decomposed_normalisation(given: RuleInput) -> KeptNodes:
 
 def _is_by_constant(node: ir.Node) -> bool:
     """Whether a Div or Mul is by a constant. One by the activation is the end of a normalisation."""
-    return len(activations(node)) == 1
+    return len(graph.activations(node)) == 1
 
 
 def long_reductions(given: RuleInput) -> KeptNodes:
@@ -141,7 +131,7 @@ def long_reductions(given: RuleInput) -> KeptNodes:
         if node.op_type not in _SUMS | {"ReduceMean"} or not _floats(node.inputs):
             continue
         shape = _floats(node.inputs)[0].shape
-        axes = reduction_axes(node)
+        axes = graph.reduction_axes(node)
         dims = [None] if shape is None else list(shape) if axes is None else [shape[int(a)] for a in np.ravel(axes)]
         known = [d for d in dims if isinstance(d, int)]
         if prod(known) > _MAX_SUM_LENGTH:
@@ -189,7 +179,8 @@ def angles(given: RuleInput) -> KeptNodes:
 
 def _is_outer(node: ir.Node) -> bool:
     """Whether `node` is an outer product, which sums over nothing."""
-    return node.op_type == "Einsum" or (node.op_type == "MatMul" and list(data_input(node).shape or ())[-1:] == [1])
+    is_outer = node.op_type == "MatMul" and list(graph.data_input(node).shape or ())[-1:] == [1]
+    return is_outer or node.op_type == "Einsum"
 
 
 def shape_arithmetic(given: RuleInput) -> KeptNodes:

@@ -7,18 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import (
-    Array,
-    Editor,
-    attribute,
-    constant,
-    data_input,
-    is_constant,
-    name_of,
-    operand,
-    reduction_axes,
-    set_operator,
-)
+from calibration.graphs import graph
+from calibration.graphs.graph import Array, Editor, attribute, constant, data_input, is_constant, name_of, operand
 from calibration.graphs.layers import WeightedLayer, as_layer
 
 # Each channel of the result comes from the same channel of the inputs.
@@ -62,7 +52,7 @@ def _passes_channels(node: ir.Node, axis: int) -> bool:
     if node.op_type in _POINTWISE:
         return all(_rank(v) == _rank(result) for v in node.inputs if v is not None and not is_constant(v))
     if node.op_type == "ReduceMean":
-        axes = reduction_axes(node)
+        axes = graph.reduction_axes(node)
         return axes is not None and bool(_rank(source)) and all(a % _rank(source) > axis for a in axes)
     if node.op_type == "Resize":
         return axis == 1 and operand(node, 3) is None and is_constant(operand(node, 2))
@@ -130,7 +120,7 @@ def remove_channels(editor: Editor, group: ChannelGroup, kept: Array) -> None:
     for node in group.between:
         result = node.outputs[0]
         if node.op_type in _FLATTENING:
-            set_operator(node, "Flatten", inputs=1)
+            graph.set_operator(node, "Flatten", inputs=1)
         elif node.op_type in _POINTWISE | {"Conv", "BatchNormalization"}:
             for index in range(len(node.inputs)):
                 cut(node, index, group.axes[result] - _rank(result) if node.op_type in _POINTWISE else 0)

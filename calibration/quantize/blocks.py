@@ -11,18 +11,9 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from calibration import half
+from calibration.graphs import graph
 from calibration.graphs.cost import macs
-from calibration.graphs.graph import (
-    Array,
-    Editor,
-    deduplicate,
-    matches,
-    name_of,
-    operand,
-    raise_opset,
-    set_operator,
-    tidy,
-)
+from calibration.graphs.graph import Array, Editor, deduplicate, matches, name_of, operand, raise_opset, tidy
 from calibration.graphs.layers import WeightedLayer, find_layers, layers_sharing_weights
 from calibration.graphs.precision import data_type
 from calibration.graphs.session import Session
@@ -133,17 +124,14 @@ class BlockQuantizer:
         layers = [layer for tensor in tensors for layer in self._readers[tensor]]
         power = np.sum([self._power(tensor) for tensor in tensors], axis=0)
         relative = np.clip(power / np.median(power), 1e-2, 1e3)
-        samples = [
-            self._blocks(layer, slice(None, None, max(layer.output_channels // _SAMPLED_OUTPUTS, 1)))
-            for layer in layers
-        ]
+        strides = [(layer, max(layer.output_channels // _SAMPLED_OUTPUTS, 1)) for layer in layers]
+        samples = [self._blocks(layer, slice(None, None, stride)) for layer, stride in strides]
 
         def error(exponent: float) -> float:
             divisors = relative ** (exponent / 2)
             scaled = (blocks * divisors.reshape(blocks.shape[1:]) for blocks in samples)
-            return sum(
-                float(_block_errors(s, _minmax_scales(s, INT4), power / divisors**2, INT4).sum()) for s in scaled
-            )
+            importance = power / divisors**2
+            return sum(float(_block_errors(s, _minmax_scales(s, INT4), importance, INT4).sum()) for s in scaled)
 
         best = min(_POWERS, key=error)
         return np.asarray(relative ** (best / 2), np.float32) if best else None
@@ -201,5 +189,5 @@ def _write_blocks(editor: Editor, layer: WeightedLayer, blocks: BlockWeights) ->
     if node.op_type == "Gemm":
         if (bias := operand(node, 2)) is not None:
             editor.redirect_uses(node.outputs[0], editor.add("Add", [node.outputs[0], bias], f"{layer.name}/biased"))
-        set_operator(node, "MatMul", inputs=2)
+        graph.set_operator(node, "MatMul", inputs=2)
     node.replace_input_with(1, weight)

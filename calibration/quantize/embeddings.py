@@ -5,8 +5,8 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from calibration.graphs.embedding_tables import EmbeddingTable, find_tables
 from calibration.graphs.graph import Array, Editor, data_input, name_of, weight_sizes
-from calibration.graphs.tables import EmbeddingTable, find_tables
 from calibration.precisions import INT8
 from calibration.statistics import RequiredStats, Statistics
 
@@ -24,11 +24,8 @@ def needs(model: ir.Model) -> RequiredStats:
 def large_tables(model: ir.Model, excluded: Collection[str]) -> list[EmbeddingTable]:
     """Return the tables that are large enough to quantise, and that no node named in `excluded` reads."""
     least = max(_MIN_BYTES, _MIN_SHARE * sum(weight_sizes(model).values()))
-    return [
-        table
-        for table in find_tables(model)
-        if table.weights.nbytes >= least and not any(node.name in excluded for node in table.lookups + table.heads)
-    ]
+    large = (table for table in find_tables(model) if table.weights.nbytes >= least)
+    return [table for table in large if not any(node.name in excluded for node in table.lookups + table.heads)]
 
 
 def _outliers(head: ir.Node, statistics: Statistics) -> Array:

@@ -4,32 +4,23 @@ Across convolutions this is activation-aware channel equalisation, and before a 
 leave the float model's outputs as they were.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 import networkx as nx
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import (
-    Array,
-    Editor,
-    activations,
-    constant,
-    is_constant,
-    name_of,
-    operand,
-    producer_of,
-    reduction_axes,
-)
+from calibration.graphs import graph
+from calibration.graphs.graph import Array, Editor, activations, constant, is_constant, name_of, operand, producer_of
 from calibration.graphs.layers import InputSlot, WeightedLayer
 from calibration.precisions import UINT8
 from calibration.quantize.scales import step_size
 from calibration.quantize.schemes import PerTensor, Scheme
 from calibration.statistics import ChannelStats, Statistics
 
+_Slot = WeightedLayer | InputSlot
 # f(x / s) = f(x) / s for a positive s in each channel.
 _POINTWISE = frozenset({"Relu", "LeakyRelu", "Identity"})
 _SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"})
@@ -83,7 +74,7 @@ def _scaled_inputs(node: ir.Node, axis: int, shapes: Mapping[str, list[int]]) ->
     if node.op_type in ("Add", "Sub") and len(inputs) == 2:
         return inputs if len({len(v.shape or ()) for v in inputs}) == 1 else []
     if axis == 1 and node.op_type in ("Flatten", "Reshape", "Squeeze", "ReduceMean", "Resize"):
-        axes = reduction_axes(node)
+        axes = graph.reduction_axes(node)
         if node.op_type == "ReduceMean" and (axes is None or not before or min(a % len(before) for a in axes) < 2):
             return []
         return inputs[:1] if len(before) > 2 and before[:2] == after[:2] else []
@@ -101,9 +92,7 @@ class _ScalingGroup:
     def __init__(self, values: list[ir.Value], inner: Collection[ir.Node], axis: int) -> None:
         self.values, self.axis = values, axis
         self.writers = [v for v in values if v.producer() not in inner]
-        self.readers = [
-            use for v in values for use in v.uses() if use.node not in inner and use.node.op_type != "Shape"
-        ]
+        self.readers = [u for v in values for u in v.uses() if u.node not in inner and u.node.op_type != "Shape"]
 
     def _same_axis(self, layer: WeightedLayer, value: ir.Value) -> bool:
         return layer.channel_axis == self.axis or len(value.shape or ()) == 2
@@ -113,11 +102,9 @@ class _ScalingGroup:
         usable = [x for x in found if x and self._same_axis(x, x.input) and x.input_channels == count]
         return usable if len(usable) == len(found) and not any(v.is_graph_output() for v in self.values) else None
 
-    def writing_slots(
-        self, by_output: Mapping[str, WeightedLayer], count: int
-    ) -> list[WeightedLayer | InputSlot] | None:
+    def writing_slots(self, by_output: Mapping[str, WeightedLayer], count: int) -> list[_Slot] | None:
         """Return the layers and constants that can absorb a division of the channels. None if a writer has none."""
-        slots: list[WeightedLayer | InputSlot] = []
+        slots: list[_Slot] = []
         for value in self.writers:
             node, layer = value.producer(), by_output.get(name_of(value))
             trailing = 0 if self.axis == -1 else max(len(value.shape or ()) - 2, 0)
@@ -162,7 +149,7 @@ class _NoiseModel:
     weights: float  # how many weights each of those stands for
 
     @classmethod
-    def of(cls, layer: WeightedLayer, channels: ChannelStats) -> _NoiseModel:
+    def of(cls, layer: WeightedLayer, channels: ChannelStats) -> Self:
         matrix = layer.matrix()
         some = matrix[:, :: max(matrix.shape[1] // _SAMPLED_OUTPUTS, 1)]
         weight = matrix.shape[3] * matrix.shape[1] / some.shape[1]
@@ -312,9 +299,7 @@ def output_divisors(channels: ChannelStats, floor: float, importance: Array) -> 
     return (peaks / peaks.max()).astype(np.float32) if harmful else None
 
 
-def _fold(
-    editor: Editor, readers: list[WeightedLayer], slots: list[WeightedLayer | InputSlot], divisors: Array
-) -> None:
+def _fold(editor: Editor, readers: list[WeightedLayer], slots: list[_Slot], divisors: Array) -> None:
     """Divide what `slots` write by `divisors`, and multiply the weights of `readers` to match, in place."""
     for layer in readers:
         layer.set_matrix(editor, scale_inputs(layer.matrix(), divisors))
@@ -328,7 +313,6 @@ def _fold(
             assert array is not None
             editor.set_input(node, index, array / divisors.reshape(array.shape), name_of(node.inputs[index]))
     # Dropped as they fall out of use, or a large model would be held several times over.
-    graph = editor.model.graph
-    unused = [name for name, value in graph.initializers.items() if not value.uses() and not value.is_graph_output()]
-    for name in unused:
-        del graph.initializers[name]
+    weights = editor.model.graph.initializers
+    for name in [name for name, value in weights.items() if not value.uses() and not value.is_graph_output()]:
+        del weights[name]

@@ -10,7 +10,7 @@ from calibration.graphs.graph import Editor, constant, data_input, name_of, rais
 from calibration.precisions import Precision
 from calibration.quantize.int8 import Int8Settings, Quantizer
 from calibration.quantize.schemes import FP8_SCHEME
-from calibration.rewrites.pairs import quantizer_of
+from calibration.rewrites.qdq_pairs import quantizer_of
 from calibration.statistics import Statistics
 
 OPSET = 19

@@ -14,10 +14,10 @@ from threadpoolctl import threadpool_limits
 from calibration import GraphError, half
 from calibration.graphs.activations import activation_of
 from calibration.graphs.cost import macs
+from calibration.graphs.embedding_tables import find_tables
 from calibration.graphs.graph import Array, activations, deduplicate, matches, name_of, raise_opset, sole_consumer, tidy
 from calibration.graphs.layers import WeightedLayer, find_layers, layers_sharing_weights
 from calibration.graphs.session import Session
-from calibration.graphs.tables import find_tables
 from calibration.precisions import FP32
 from calibration.quantize import embeddings, kernel_speed
 from calibration.quantize.equalize import Equalization, equalize, input_gain, output_divisors, scale_inputs

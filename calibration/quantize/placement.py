@@ -6,18 +6,9 @@ from dataclasses import dataclass, field
 import networkx as nx
 import onnx_ir as ir
 
+from calibration.graphs import graph
 from calibration.graphs.activations import activation_of
-from calibration.graphs.graph import (
-    activations,
-    attribute,
-    constant,
-    data_input,
-    is_constant,
-    name_of,
-    operand,
-    producer_of,
-    sole_consumer,
-)
+from calibration.graphs.graph import activations, attribute, constant, name_of, operand, producer_of, sole_consumer
 from calibration.graphs.layers import WeightedLayer, as_layer
 from calibration.precisions import FP8
 from calibration.quantize.schemes import Scheme
@@ -137,7 +128,7 @@ def after_fused_relu(value: ir.Value) -> ir.Value:
         return value
     if node.op_type == "Clip":
         low = constant(operand(node, 1))
-        if low is None or low != 0 or not (operand(node, 2) is None or is_constant(node.inputs[2])):
+        if low is None or low != 0 or not (operand(node, 2) is None or graph.is_constant(node.inputs[2])):
             return value
     return node.outputs[0]
 
@@ -181,16 +172,14 @@ def kernel_output(node: ir.Node, scheme: Scheme) -> ir.Value:
     return after_fused_relu(value)
 
 
-def _join_integer_kernels(
-    placement: QdqPlacement, scheme: Scheme, convolutions: list[ir.Node], nodes: list[ir.Node]
-) -> None:
+def _join_integer_kernels(placement: QdqPlacement, scheme: Scheme, convs: list[ir.Node], nodes: list[ir.Node]) -> None:
     """Keep tensors in integers from one convolution to the next."""
     joints = [n for n in nodes if n.op_type in {"Add", "Concat"} | _AVERAGES or _keeps_values(n)]
     wanted, allowed = set(placement.axes), set(nodes)
     for node in reversed(joints):
         if kernel_output(node, scheme).name in wanted or node.op_type == "Add":
             wanted.update(map(name_of, _data_inputs(node)))
-    for node in convolutions:
+    for node in convs:
         output = kernel_output(node, scheme)
         if not scheme.fuses_activations or (output.name in wanted and output.producer() in allowed):
             placement.add_output(output)
@@ -215,7 +204,7 @@ def _join_integer_kernels(
 
 
 def _data_inputs(node: ir.Node) -> list[ir.Value]:
-    return [data_input(node, i) for i in range(len(node.inputs) if node.op_type in ("Add", "Concat") else 1)]
+    return [graph.data_input(node, i) for i in range(len(node.inputs) if node.op_type in ("Add", "Concat") else 1)]
 
 
 def _join_fused_kernels(placement: QdqPlacement, convolutions: list[ir.Node], nodes: Iterable[ir.Node]) -> None:

@@ -75,9 +75,8 @@ class Distribution:
 def _percentile(data: Distribution, percentile: float) -> tuple[float, float]:
     grid, negative, positive = data.binned(data.counts)
     allowed = (1 - percentile / 100) * data.counts.sum()
-    low, high = (
-        grid[max(int((side[::-1].cumsum() > allowed).sum()) - 1, 0)] + grid[0] for side in (negative, positive)
-    )
+    sides = (negative, positive)
+    low, high = (grid[max(int((side[::-1].cumsum() > allowed).sum()) - 1, 0)] + grid[0] for side in sides)
     return -float(low), float(high)
 
 
@@ -107,9 +106,8 @@ def _mse(data: Distribution, stored: Precision) -> tuple[float, float]:
     shrink = np.geomspace(1, 1 / 64, 96)
     low, high = data.extremes
     lows, highs = (max(-low, high) * shrink,) * 2 if stored.signed else (-low * shrink, high * shrink)
-    below, above = (
-        np.maximum(grid - ends[:, None], 0) ** 2 @ side for ends, side in ((lows, negative), (highs, positive))
-    )
+    sides = ((lows, negative), (highs, positive))
+    below, above = (np.maximum(grid - ends[:, None], 0) ** 2 @ side for ends, side in sides)
     if stored.signed:
         step, clipping = highs / stored.largest, below + above
     else:

@@ -21,9 +21,7 @@ def parse(text: str, source: str) -> dict[str, float]:
     """Return each tensor's largest magnitude, from the text of a cache."""
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines or not re.fullmatch(r"TRT-\d+-\w+", lines[0][1]):
-        raise GraphError(
-            f"{source}:1: this is not a TensorRT calibration cache, which starts with a line like {_HEADER}."
-        )
+        raise GraphError(f"{source}:1: this is not a TensorRT calibration cache, whose first line is like {_HEADER}.")
     peaks = {}
     for number, line in lines[1:]:
         if not (found := re.fullmatch(r"(.+):\s*([0-9a-fA-F]{1,8})", line)):

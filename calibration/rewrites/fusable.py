@@ -9,16 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import (
-    attribute,
-    constant,
-    data_input,
-    producer_of,
-    reduction_axes,
-    set_operator,
-    sole_consumer,
-    tidy,
-)
+from calibration.graphs import graph
+from calibration.graphs.graph import attribute, constant, data_input, producer_of, set_operator, sole_consumer, tidy
 
 _BROADCASTS = ("Expand", "Unsqueeze", "Reshape", "Identity", "Cast", "Tile")
 
@@ -77,7 +69,7 @@ def _mean_to_pool(node: ir.Node) -> bool:
     """Rewrite a mean over height and width as a pooling, which has integer and channel-last kernels."""
     if node.op_type != "ReduceMean" or len(data_input(node).shape or ()) != 4 or not attribute(node, "keepdims", 1):
         return False
-    axes = reduction_axes(node)
+    axes = graph.reduction_axes(node)
     if axes is None or sorted(np.asarray(axes) % 4) != [2, 3] or data_input(node).dtype != ir.DataType.FLOAT:
         return False
     set_operator(node, "GlobalAveragePool", inputs=1)

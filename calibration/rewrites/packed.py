@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from calibration.graphs.embedding_tables import is_lookup
 from calibration.graphs.graph import Array, Editor, attribute, constant, data_input, name_of, operand, producer_of, tidy
-from calibration.graphs.tables import is_lookup
 
 DOMAIN = "com.microsoft"
 _BLOCKS = (128, 64, 32, 16)
@@ -50,9 +50,8 @@ def _pack(editor: Editor, node: ir.Node, *, transposed: bool) -> _PackedWeights 
     levels = np.pad(rows, ((0, 0), (0, blocks * size - width))).view(np.uint8) + np.uint8(1 << bits - 1)
     packed = (levels if bits == 8 else levels[:, ::2] | levels[:, 1::2] << 4).reshape(count, blocks, -1)
     name = name_of(node.outputs[0])
-    return _PackedWeights(
-        editor.constant(f"{name}/packed", packed), editor.constant(f"{name}/scales", scales), bits, count, width, size
-    )
+    constants = editor.constant(f"{name}/packed", packed), editor.constant(f"{name}/scales", scales)
+    return _PackedWeights(*constants, bits, count, width, size)
 
 
 def _rewrite_matmul(node: ir.Node, packed: _PackedWeights, *, gpu: bool) -> None:

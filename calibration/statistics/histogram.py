@@ -1,8 +1,7 @@
 """Histograms for each channel, on a logarithmic grid that is the same for all data, so merging them is exact."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -23,7 +22,7 @@ class LogHistogram:
     top: int = BINS - 1
 
     @classmethod
-    def empty(cls, channels: int) -> LogHistogram:
+    def empty(cls, channels: int) -> Self:
         return cls(np.zeros((channels, 2, BINS), np.uint32))
 
     @property
@@ -48,7 +47,7 @@ class LogHistogram:
         slots += (np.arange(len(self.counts)) * 2 * BINS).reshape(-1, *[1] * (values.ndim - 2))
         np.add.at(self.counts.reshape(-1), slots.reshape(-1), np.uint32(1))
 
-    def merge(self, other: LogHistogram) -> None:
+    def merge(self, other: Self) -> None:
         aligned = LogHistogram(other.counts, other.top)
         aligned._raise_top(self.top)
         self._raise_top(other.top)

@@ -61,9 +61,8 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
         t.name: [max(size, 2) if axis in axes else size for axis, size in enumerate(typical[t.name])]
         for t, axes in zip(inputs, free, strict=True)
     }
-    example = tuple(
-        torch.tensor(a, device=device) for a in feeds.random_feed(inputs, shapes, np.random.default_rng(0)).values()
-    )
+    feed = feeds.random_feed(inputs, shapes, np.random.default_rng(0))
+    example = tuple(torch.tensor(array, device=device) for array in feed.values())
     dtype = getattr(torch, _TYPES[request.precision]) if request.precision else None
     dynamic = (tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in free),)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = request.options.tf32

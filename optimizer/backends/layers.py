@@ -70,9 +70,8 @@ def as_built(layers: Sequence[Layer], inspection: Inspection) -> LayerTable:
         if layer.name in inspection.on_cpu:
             layer.on_cpu = True
     shares = {name: round(share, 6) for name, share in totals.items()}
-    return LayerTable(
-        layers=table, precision=shares, conversions=inspection.conversions, emulated=inspection.emulates_half
-    )
+    conversions, emulated = inspection.conversions, inspection.emulates_half
+    return LayerTable(layers=table, precision=shares, conversions=conversions, emulated=emulated)
 
 
 def mismatched_layers(table: LayerTable) -> list[Layer]:
@@ -96,9 +95,8 @@ def caveats(table: LayerTable) -> list[str]:
     if table.emulated:
         found.append(SIMULATED if any(layer.asked == FP8.name for layer in table.layers) else EMULATED)
     if odd := mismatched_layers(table):
-        found.append(
-            f"{sum(layer.share for layer in odd):.1%} of the compute is not built as asked: {format_layers(odd)}"
-        )
+        share = sum(layer.share for layer in odd)
+        found.append(f"{share:.1%} of the compute is not built as asked: {format_layers(odd)}")
     if unknown := table.precision.get(UNKNOWN):
         found.append(f"the runtime does not say in what precision {unknown:.1%} of the compute runs")
     return found

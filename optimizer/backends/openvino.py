@@ -52,10 +52,8 @@ def _node_aliases(model: ir.Model) -> dict[str, list[str]]:
     names = {}
     for node in (node for node in model.graph.all_nodes() if node.op_type in COMPUTE):
         chain = [node]
-        while len(chain) < 4 and (
-            following := sole_consumer(chain[-1].outputs[0], "Add", "Mul", "Div", "Relu", "Softmax")
-        ):
-            chain.append(following)
+        while len(chain) < 4 and (after := sole_consumer(chain[-1].outputs[0], "Add", "Mul", "Div", "Relu", "Softmax")):
+            chain.append(after)
         names[name_of(node)] = [name_of(n.outputs[0] if n.outputs[0].is_graph_output() else n) for n in chain]
     return names
 

@@ -40,9 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     parents = (argparse.ArgumentParser(add_help=False) for _ in range(8))
     as_json, cached, recipe, adjusted, working, release, compared, encrypted = parents
     as_json.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
-    cached.add_argument(
-        "--cache-dir", metavar="DIR", help="a folder or URL. Default: $OPTIMIZE_CACHE_DIR, or the user's cache"
-    )
+    cached.add_argument("--cache-dir", metavar="DIR", help="folder or URL (default: $OPTIMIZE_CACHE_DIR or the user's)")
     recipe.add_argument("recipe", type=Path, metavar="RECIPE")
     release.add_argument("folder", metavar="DIR", help="an output folder, its URL, or an OCI layout that holds it")
     encrypted.add_argument("--decrypt", metavar="FILE", help="the key that `run --encrypt` was given")
@@ -58,9 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="T",
         help="replace the targets",
     )
-    working.add_argument(
-        "--jobs", "-j", type=_positive, metavar="N", help="steps at once (default: the cores, up to 4)"
-    )
+    working.add_argument("--jobs", "-j", type=_positive, metavar="N", help="steps at once (default: cores, up to 4)")
 
     parser = argparse.ArgumentParser(
         prog="optimize",
@@ -78,9 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("model", metavar="MODEL", help="a file, a folder, net.py:build, hf://org/name or timm://name")
     init.add_argument("--data", type=Path, metavar="DIR", help="images, audio, arrays, text or a loader")
     init.add_argument("--target", default="onnxruntime-cpu", metavar="T", help="default: %(default)s")
-    init.add_argument(
-        "--output", "-o", type=Path, default=Path("recipe.yaml"), metavar="FILE", help="default: %(default)s"
-    )
+    init.add_argument("--output", "-o", type=Path, default="recipe.yaml", metavar="FILE", help="default: %(default)s")
     init.add_argument("--force", action="store_true", help="replace the file if it exists")
     run = add("run", "run recipes and publish their engines", adjusted, cached, working, compared, as_json)
     run.add_argument("recipes", nargs="+", type=Path, metavar="RECIPE")
@@ -91,9 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--summary", type=Path, metavar="FILE", help="write a Markdown summary")
     run.add_argument("--mlflow", metavar="URI", help="log the run to this MLflow tracking store")
     run.add_argument("--ray", metavar="ADDRESS", help="run the steps on this Ray cluster")
-    run.add_argument(
-        "--rerun", action="append", default=[], metavar="STEP", help="ignore this step's or pass's cached result"
-    )
+    run.add_argument("--rerun", action="append", default=[], metavar="STEP", help="run a step or pass even if cached")
     summary = "show the steps, what is cached, and why the rest would run"
     add("plan", summary, recipe, adjusted, compared, cached, as_json)
     summary = "rank the layers that lose accuracy, and print recipe lines that fix it"
@@ -101,9 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect = add("inspect", "show each layer's precision, as asked and as built", as_json)
     inspect.add_argument("path", type=Path, metavar="PATH", help="an ONNX file, a plan, an output folder or layer JSON")
     inspect.add_argument("--engine", metavar="ID", help="one engine of an output folder")
-    inspect.add_argument(
-        "--model", type=Path, metavar="ONNX", help="the model that a plan or layer JSON was built from"
-    )
+    inspect.add_argument("--model", type=Path, metavar="ONNX", help="the model that a plan or layer JSON came from")
     verify = add("verify", "check an output folder against its manifest", release, encrypted, as_json)
     verify.add_argument("--key", metavar="KEY", help="also check that this public key signed it")
     verify.add_argument("--run", action="store_true", help="also run its samples, or its deferred gates, on this host")
@@ -128,17 +118,13 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("first", metavar="A")
     diff.add_argument("second", metavar="B")
     doctor = add("doctor", "report this host's GPU and runtimes, and prove each target on a tiny model", as_json)
-    doctor.add_argument(
-        "--target", action="append", default=[], metavar="T", help="exit with 3 unless this target works"
-    )
+    doctor.add_argument("--target", action="append", default=[], metavar="T", help="exit with 3 unless it works")
     schema = add("schema", "print the JSON Schema of recipes or of manifests")
     schema.add_argument("document", nargs="?", choices=("recipe", "manifest"), default="recipe")
     cache = add("cache", "list or prune the cache", cached, as_json)
     cache.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
     cache.add_argument("--max-size", metavar="SIZE", help="prune the least recently used down to this, such as 20G")
-    cache.add_argument(
-        "--older-than", type=float, metavar="DAYS", help="prune what is unused for this long (default: 30)"
-    )
+    cache.add_argument("--older-than", type=float, metavar="DAYS", help="prune what is unused so long (default: 30)")
     cache.add_argument("--all", action="store_true", help="prune everything")
     return parser
 

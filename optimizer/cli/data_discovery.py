@@ -137,12 +137,8 @@ def _sets_from_names(root: Path) -> dict[str, Spec]:
     sets = {}
     children = [*_children(root), *_children(root / "images")]
     for role, prefixes in _ROLES.items():
-        named = (
-            child
-            for prefix in prefixes
-            for child in children
-            if re.match(rf"{prefix}(?:ration|ing|id|idation)?(?![a-z])", child.name.lower())
-        )
+        patterns = (rf"{prefix}(?:ration|ing|id|idation)?(?![a-z])" for prefix in prefixes)
+        named = (child for pattern in patterns for child in children if re.match(pattern, child.name.lower()))
         if spec := next(filter(None, (_data_spec(child, root) for child in named)), None):
             sets[role] = spec
     return sets

@@ -28,11 +28,8 @@ def _size_range(data: DataSet) -> tuple[int, int] | None:
 
 def infer_profile(sets: Sequence[DataSet], inputs: Signature) -> Profile | None:
     """Return a profile of every size that preprocessing can give, or None if the one that spans the data will do."""
-    if (
-        generation.cache_inputs(inputs)
-        or (span := _size_range(sets[0])) is None
-        or not any(isinstance(size, str) for t in inputs for size in (t.shape or ())[1:])
-    ):
+    has_free_axis = any(isinstance(size, str) for tensor in inputs for size in (tensor.shape or ())[1:])
+    if generation.cache_inputs(inputs) or (span := _size_range(sets[0])) is None or not has_free_axis:
         return None
     found = profiles.infer((measured for data in sets for measured in data.batch_shapes(inputs)), inputs)
     for tensor in (tensor for tensor in inputs if tensor.name in found):

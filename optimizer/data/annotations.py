@@ -46,9 +46,8 @@ def _parse_coco(document: Any) -> CocoAnnotations:
         x, y, width, height = map(float, box["bbox"])
         if not math.isfinite(x + y + width + height):
             raise ValueError(f"the box {box['bbox']}")
-        images[box["image_id"]][1].rows.append(
-            [x, y, width, height, int(box["category_id"]), int(box.get("iscrowd") or 0)]
-        )
+        row = [x, y, width, height, int(box["category_id"]), int(box.get("iscrowd") or 0)]
+        images[box["image_id"]][1].rows.append(row)
     listed = document.get("categories", ())
     # Some tools list the data set itself as a category, above the others and with no box.
     used = {int(box["category_id"]) for box in document["annotations"]}

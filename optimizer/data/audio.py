@@ -1,7 +1,5 @@
 """A folder of audio clips, with transcripts or classes from its `metadata.csv`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -42,7 +40,7 @@ class Audio(RawDataSet):
     adapts: ClassVar[bool] = True
 
     @model_validator(mode="after")
-    def _check_columns(self) -> Audio:
+    def _check_columns(self) -> Self:
         if not self.audio.is_dir():
             raise ValueError(f"{self.audio} is not a folder.")
         if not self._table and (stray := sorted(self.model_fields_set & {"column", "target", "label", "group"})):
@@ -87,7 +85,7 @@ class Audio(RawDataSet):
         if (column := self.column or self._find_column(_FILE_COLUMNS)) is None:
             raise self.error(f"{path} has no column `file_name`. Give it a header, or name the column with `column`.")
         text = self._transcript_column
-        table = tables.read(path, [column, text, self.label, self.group], nested=[self.group])
+        table = tables.read(path, [column, *filter(None, [text, self.label, self.group])], nested=[self.group])
         # Some tables leave the extension out.
         known = {name.rpartition(".")[0]: clip for clip, name in names.items()}
         known |= {name: clip for clip, name in names.items()}

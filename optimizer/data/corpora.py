@@ -69,10 +69,8 @@ def read_conll(path: Path) -> list[AnnotatedText]:
     # Some files number each sentence's words in a first column.
     word = int(column is not None and column > 1 and all(row[0].isdecimal() for row in filled))
     sentences = (list(group) for has_cells, group in groupby(rows, lambda row: bool(row[1])) if has_cells)
-    return [
-        _join_tagged_words(str(lines[0][0]), [row[word] for _, row in lines], [row[column or 0] for _, row in lines])
-        for lines in sentences
-    ]
+    split = ((str(lines[0][0]), [row for _, row in lines]) for lines in sentences)
+    return [_join_tagged_words(at, [r[word] for r in rows], [r[column or 0] for r in rows]) for at, rows in split]
 
 
 def _parse_answers(given: Any) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """A folder of images, with labels from its sub-folders, a table, annotations or masks."""
 
-from __future__ import annotations
-
 import base64
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -71,7 +69,7 @@ class Images(RawDataSet):
         return value
 
     @model_validator(mode="after")
-    def _check_label_source(self) -> Images:
+    def _check_label_source(self) -> Self:
         if not self.images.is_dir():
             raise ValueError(f"{self.images} is not a folder.")
         if len(given := [key for key in ("labels", "annotations", "masks") if getattr(self, key)]) > 1:
@@ -204,7 +202,7 @@ class Images(RawDataSet):
 
     def _read_table(self) -> tables.Table:
         assert self.labels is not None
-        return tables.read(self.labels, [self.column, self.label, self.group], nested=[self.group])
+        return tables.read(self.labels, [self.column, self.label, self.group or None], nested=[self.group])
 
     def _files_in_table(self, table: tables.Table) -> list[Path]:
         return [self._locate(name, f"{self.labels}:{line}") for line, name in table.cells(self.column)]

@@ -62,7 +62,5 @@ def read_class_names(path: Path) -> list[str]:
     """Return a class name for each line, from label 0. A blank line would shift the later labels, so it is refused."""
     lines = [line.strip() for line in read_text(path).strip().split("\n")]
     if "" in lines:
-        raise InputError(
-            f"{path}: there is a blank line after `{lines[lines.index('') - 1]}`. Remove it, or name that class."
-        )
+        raise InputError(f"{path}: a blank line follows `{lines[lines.index('') - 1]}`. Remove it, or name that class.")
     return lines

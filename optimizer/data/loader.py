@@ -1,10 +1,8 @@
 """A Python function that yields batches. It runs in a step of its own, and every reader gets the same samples."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -44,7 +42,7 @@ class Loader(DataSet):
         return value
 
     @model_validator(mode="after")
-    def _check_function(self) -> Loader:
+    def _check_function(self) -> Self:
         if self.part is not None:
             raise ValueError("`part` cannot divide a loader's samples. Pass the function `args` that do.")
         try:
@@ -64,10 +62,8 @@ class Loader(DataSet):
         """Run the function and write its batches in `folder`."""
         where = f"{self.loader.name}:{self.function}"
         count = 0
-        with (
-            arrays.writing(folder / SAMPLES) as write,
-            usercode.calling(self.loader, self.function, recipe_folder, self.args) as result,
-        ):
+        calling = usercode.calling(self.loader, self.function, recipe_folder, self.args)
+        with arrays.writing(folder / SAMPLES) as write, calling as result:
             if isinstance(result, Mapping) or not hasattr(result, "__iter__"):
                 raise self.error(f"{where} returned a {type(result).__name__}. Yield one name-to-array dict a batch.")
             for item in result:

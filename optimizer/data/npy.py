@@ -1,11 +1,9 @@
 """NumPy's `.npy` files: one with all the samples, or a folder with one for each."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import model_validator
 
@@ -24,7 +22,7 @@ class Npy(DataSet):
     """A `.npy` file with a label for each sample, in order."""
 
     @model_validator(mode="after")
-    def _check_not_empty(self) -> Npy:
+    def _check_not_empty(self) -> Self:
         if self.npy.is_dir() and not self.files_read(self.npy):
             raise ValueError(f"there are no `.npy` files in {self.npy}.")
         return self

@@ -13,7 +13,7 @@ from optimizer.runtime import Array, Signature, Tensor, np, suggest
 from optimizer.runtime.preprocess import GROUPS, NAMES, Batch, missing_input
 
 
-class _ArrayReader:
+class _NpyReader:
     """One array of an archive, read forwards along its first axis."""
 
     def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
@@ -48,16 +48,12 @@ class Npz(DataSet):
     """The array that `slices: group` divides the samples by."""
 
     @contextmanager
-    def _open_arrays(self) -> Iterator[dict[str, _ArrayReader]]:
+    def _open_arrays(self) -> Iterator[dict[str, _NpyReader]]:
         try:
             with zipfile.ZipFile(self.npz) as archive:
-                yield {
-                    n.removesuffix(".npy"): _ArrayReader(archive, n) for n in archive.namelist() if n.endswith(".npy")
-                }
+                yield {n.removesuffix(".npy"): _NpyReader(archive, n) for n in archive.namelist() if n.endswith(".npy")}
         except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError) as error:
-            raise self.error(
-                f"{self.npz} is not a readable .npz archive ({error}). Write it with `numpy.savez`."
-            ) from error
+            raise self.error(f"{self.npz} is not a readable .npz archive ({error}). Use `numpy.savez`.") from error
 
     def outline(self) -> list[dict[str, Any]]:
         with self._open_arrays() as members:

@@ -136,14 +136,11 @@ class TextOptions(_TextKeys):
             named = str(remote.localize(named))
         home = ModelFiles(named, model.folder) if named else model
         if not (files := self.vocabulary or _tokenizer_files(home)):
-            raise InputError(
-                f"{home.reference} comes with no tokenizer. Name one: `tokenizer: hf://org/name`, or a folder."
-            )
+            raise InputError(f"{home.reference} comes with no tokenizer. Add `tokenizer: hf://org/name`, or a folder.")
         vocabulary = tuple(path for path in (*files, home.file(TOKENIZER_CONFIG)) if path)
         # A local tokenizer counts by its files' content, and not by where they lie.
-        return self.model_copy(
-            update={"vocabulary": vocabulary, "tokenizer": self.tokenizer if home.repository else None}
-        )
+        tokenizer = self.tokenizer if home.repository else None
+        return self.model_copy(update={"vocabulary": vocabulary, "tokenizer": tokenizer})
 
     def build(self) -> TextPreprocessor:
         tools.require(TextPreprocessor.packages, "text data")

@@ -117,9 +117,7 @@ def _record_rows(
             if isinstance(value, list | dict) and name not in nested:
                 raise InputError(f"{place} holds several values. Give one text or number.")
             if re.search(r"[\ud800-\udfff]", str(value)):
-                raise InputError(
-                    f"{place} holds half of a surrogate pair, which is no character. Complete or remove it."
-                )
+                raise InputError(f"{place} holds half of a surrogate pair, which is no character. Mend or remove it.")
         rows[number] = list(map(str, values))
     return rows
 

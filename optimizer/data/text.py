@@ -1,7 +1,5 @@
 """Sentences or sentence pairs from a table or an annotated corpus, through the model's tokenizer."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
@@ -44,7 +42,7 @@ class Text(RawDataSet):
     adapts: ClassVar[bool] = True
 
     @model_validator(mode="after")
-    def _check_columns(self) -> Text:
+    def _check_columns(self) -> Self:
         table = self.text.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet")
         if not self.column and (self.label or self.group or self.target or (table and self._format != "conll")):
             raise ValueError("name the column that holds the text, with `column`.")
@@ -93,7 +91,8 @@ class Text(RawDataSet):
 
     def _list_by_table(self) -> Listing:
         if self.column:
-            table = tables.read(self.text, [*self.column, self.label, self.target, self.group], nested=[self.group])
+            optional = filter(None, [self.label, self.target, self.group])
+            table = tables.read(self.text, [*self.column, *optional], nested=[self.group])
         else:
             table = tables.read_lines(self.text, _LINE_COLUMN)
         texts = [table.columns[name] for name in self.column or [_LINE_COLUMN]]

@@ -51,11 +51,8 @@ class Accuracy:
         labelled = defaults.label_metrics(self.allowed, evaluation) is not None
         verdict = replace(self, allowed=within(self.allowed, self.within, labelled=labelled))._verdict(evaluation)
         gated = {gate.name for gate in verdict.gates}
-        if (
-            labelled
-            or evaluation.non_finite
-            or any(metric.drop == "percent" and name in gated for name, metric in evaluation.task_metrics.items())
-        ):
+        relative = any(metric.drop == "percent" and name in gated for name, metric in evaluation.task_metrics.items())
+        if labelled or evaluation.non_finite or relative:
             return verdict
         unlabelled = "no score against labels could be measured, so `within` limits how much may differ from FP32"
         return replace(verdict, caveats=[*verdict.caveats, unlabelled])
@@ -82,10 +79,8 @@ class Accuracy:
             return verdict
         cause = f"{', '.join(nodes[:3])} makes the FP32 model's own outputs differ from run to run"
         way_out = "Export the model with its noise as an input, or in evaluation mode"
-        found = [
-            replace(gate, failure=f"{gate.failure} {cause}. {way_out}.", details=gate.details | {"cause": "random"})
-            for gate in verdict.gates
-        ]
+        added, details = f" {cause}. {way_out}.", {"cause": "random"}
+        found = [replace(gate, failure=gate.failure + added, details=gate.details | details) for gate in verdict.gates]
         return replace(verdict, gates=found, caveats=[*verdict.caveats, cause])
 
     def _data_caveats(self, evaluation: Evaluation, accuracy: float | None) -> list[str]:

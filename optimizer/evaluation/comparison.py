@@ -1,13 +1,11 @@
 """How one output of an engine compares with the reference's. A few numbers are kept of each sample, and no output."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +15,7 @@ from optimizer.core.tensors.comparison import FAINT, SIGMOID_ERROR, on_sigmoid_g
 from optimizer.evaluation import decisions
 from optimizer.evaluation.decisions import ClassLabels, RareValues
 from optimizer.evaluation.deviations import ChannelErrors, Deviations, ScoreShift, by_row, count_by_row
-from optimizer.evaluation.values import class_count, only, parts, spread
+from optimizer.evaluation.output_layout import class_count, only, parts, spread
 from optimizer.evaluation.variation import Variation
 from optimizer.runtime import Array, Feed
 
@@ -121,7 +119,7 @@ class Comparison(Measured):
         scales = np.maximum(self.variations, self.typical_variations)
         return np.asarray(np.sqrt(self.scaled_errors / np.where(scales > 0, scales, 1)))
 
-    def of_reference(self) -> Comparison:
+    def of_reference(self) -> Self:
         """Return it as if the engine were the reference, for the score that a drop is measured from."""
         perfect = dict.fromkeys(("cosines", "agreements"), np.ones(len(self.values)))
         return self.model_copy(update=perfect | {"engine": self.reference, "kept": self.clear})
@@ -170,9 +168,8 @@ class Comparer:
                 found, a, b = self._distances(wanted[part], got[part], rows, own_real)
                 decided, classes = self._decisions(wanted[part], got[part], rows, own_labels, own_real)
             found |= decided
-            for (side, values), (key, collect) in product(
-                {"reference": a, "engine": b}.items(), self._collectors.items()
-            ):
+            sides = {"reference": a, "engine": b}
+            for (side, values), (key, collect) in product(sides.items(), self._collectors.items()):
                 if (column := collect(OutputRows(values, a, *classes.get(side, ())))) is not None:
                     found[f"{side} {key}"] = column
             for name, column in found.items():
@@ -203,9 +200,7 @@ class Comparer:
             "cosines": np.where(norms == 0, ~errors.any(axis=1), np.einsum("ij,ij->i", a, b) / norms),
             "faint": (a.min(axis=1, initial=0) >= 0) & (a.max(axis=1, initial=0) < FAINT),
         }
-        found["on_grid"] = np.array(
-            [faint and on_sigmoid_grid(row) for faint, row in zip(found["faint"], a, strict=True)]
-        )
+        found["on_grid"] = np.array([f and on_sigmoid_grid(row) for f, row in zip(found["faint"], a, strict=True)])
         if self._variation and self._channels and self._shift:
             if found["on_grid"].all() and errors.max(initial=0) <= SIGMOID_ERROR:
                 got = wanted
@@ -252,10 +247,8 @@ class Comparer:
                 found |= {f"{side}.top{k}": mean(ranks < k, counted & known.counted) for k in (1, 5)}
             if self._collectors and top.dtype.kind in "iub":
                 truth = known if known and top.ndim > 1 else ClassLabels(sides["reference"], counted)
-                maps[side] = [
-                    by_row(np.where(truth.counted & counted, each.astype(int), -1), rows)
-                    for each in (top, truth.numbers)
-                ]
+                both = truth.counted & counted
+                maps[side] = [by_row(np.where(both, each.astype(int), -1), rows) for each in (top, truth.numbers)]
         if not self._variation:
             self._rare.add(wanted[counted], got[counted])
             if wanted.dtype.kind in "iub":

@@ -16,9 +16,8 @@ _MOST_RELATIVE, _MOST_SCALED = 0.5, 0.8
 def _gate(corner: Corner, name: str, allowed: Tolerance, *, by_value: bool) -> Gate | None:
     place = f"at {corner.label}, `{corner.output}`"
     if not math.isfinite(corner.relative):
-        return Gate(
-            name, math.inf, "max", allowed.relative_error, f"{place} holds NaN or infinity. Narrow the profile."
-        )
+        failure = f"{place} holds NaN or infinity. Narrow the profile."
+        return Gate(name, math.inf, "max", allowed.relative_error, failure)
     if corner.misshapen:
         failure = f"{place} has another shape than the reference's. Narrow the profile."
         return Gate(name, math.inf if by_value else 0, "max", allowed.relative_error, failure)
@@ -45,8 +44,6 @@ def judge(evaluation: Evaluation, allowed: Tolerance, by_value: Collection[str |
             gates.append(gate)
         else:
             unjudged[corner.output] = corner.worst_relative
-    caveats = [
-        f"the corners of `{output}` were only checked for NaN, since real samples already have errors of {error:.0%}"
-        for output, error in unjudged.items()
-    ]
+    caveat = "the corners of `{}` were only checked for NaN, since real samples already have errors of {:.0%}"
+    caveats = [caveat.format(output, error) for output, error in unjudged.items()]
     return gates, caveats

@@ -1,16 +1,15 @@
 """The decisions in one output: its top classes, how they meet the labels, and the rare values of a discrete one."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from dataclasses import dataclass
 from math import log, prod
+from typing import Self
 
 import numpy as np
 
 from optimizer.evaluation.intervals import Proportion
-from optimizer.evaluation.values import class_axis, class_count
+from optimizer.evaluation.output_layout import class_axis, class_count
 from optimizer.evaluation.variation import NEVER, Variation
 from optimizer.runtime import Array
 from optimizer.runtime.activations import log_softmax
@@ -80,9 +79,7 @@ def has_odds(name: str, variation: Variation) -> bool:
 
 def expected_drops(probabilities: Array, chosen: Array) -> Array:
     """Return how much less likely the `chosen` class is than the likeliest: 0 in a tie, and at most 1."""
-    return np.asarray(
-        probabilities.max(axis=-1) - np.take_along_axis(probabilities, chosen[..., None], axis=-1)[..., 0]
-    )
+    return np.asarray(probabilities.max(-1) - np.take_along_axis(probabilities, chosen[..., None], axis=-1)[..., 0])
 
 
 def leads(wanted: Array, got: Array) -> tuple[Array, Array]:
@@ -105,7 +102,7 @@ class ClassLabels:
     counted: Array
 
     @classmethod
-    def of(cls, labels: Array | None, predictions: Array, classes: int | None) -> ClassLabels | None:
+    def of(cls, labels: Array | None, predictions: Array, classes: int | None) -> Self | None:
         """Return the labels as classes, or None if they are not. `classes` is None for an output of class numbers."""
         if labels is None or labels.dtype.kind not in "fiub" or labels.size != predictions.size:
             return None

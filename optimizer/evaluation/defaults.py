@@ -25,9 +25,8 @@ def default_metrics(allowed: Tolerance, evaluation: Evaluation) -> Metrics:
             own.append((name, metric.limit_type.model_validate({"max_drop": allowed.drop})))
     outputs = [output for output in evaluation.outputs if output not in skipped]
     limits = ((m, output, _default_limit(m, output, evaluation, allowed)) for m in OUTPUT_METRICS for output in outputs)
-    return Metrics.of(
-        [*((metric.name, metric.limit_type(output=output, **found)) for metric, output, found in limits if found), *own]
-    )
+    usual = [(metric.name, metric.limit_type(output=output, **found)) for metric, output, found in limits if found]
+    return Metrics.of([*usual, *own])
 
 
 def _default_limit(metric: GatedMetric, output: str, evaluation: Evaluation, allowed: Tolerance) -> Thresholds | None:
@@ -40,9 +39,6 @@ def _default_limit(metric: GatedMetric, output: str, evaluation: Evaluation, all
 def label_metrics(allowed: Tolerance, evaluation: Evaluation) -> Metrics | None:
     """Return the default gates that are on a score against the data's labels. None if there are none."""
     limits = default_metrics(allowed, evaluation).each()
-    scores = [
-        (name, limit)
-        for name, limit in limits
-        if evaluation.metric(name).against != "reference" and limit.output not in evaluation.odd
-    ]
+    compared = ((name, limit) for name, limit in limits if limit.output not in evaluation.odd)
+    scores = [(name, limit) for name, limit in compared if evaluation.metric(name).against != "reference"]
     return Metrics.of(scores) if scores else None

@@ -1,13 +1,12 @@
 """An engine's error on one float output, measured a few samples at a time against the reference's variation."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from optimizer.evaluation.values import counts, filling, only, spread
+from optimizer.evaluation.output_layout import counts, filling, only, spread
 from optimizer.evaluation.variation import Variation, compared, pool
 from optimizer.runtime import Array
 
@@ -27,7 +26,7 @@ class Deviations:
     counted: Array
 
     @classmethod
-    def of(cls, wanted: Array, got: Array, real: Array | None, variation: Variation) -> Deviations:
+    def of(cls, wanted: Array, got: Array, real: Array | None, variation: Variation) -> Self:
         counted = np.isfinite(wanted) & np.isfinite(got)
         if real is not None:
             counted &= spread(real, wanted.ndim)
@@ -48,10 +47,8 @@ class Deviations:
         weights = variation.weights
         if not _fits(weights.shape, self.error.shape):
             weights = 1 / np.mean(1 / weights)
-        error, own = (
-            np.einsum("ij,ij->i", by_row(part * weights, rows), by_row(part, rows))
-            for part in (self.error, self.signal)
-        )
+        parts = (self.error, self.signal)
+        error, own = (np.einsum("ij,ij->i", by_row(part * weights, rows), by_row(part, rows)) for part in parts)
         return error, own, count_by_row(self.counted, rows) * variation.typical
 
 
@@ -115,10 +112,8 @@ class ScoreShift:
         confident = counted & (np.maximum(wanted, got) >= _CONFIDENT) & self._scores.reshape(shape)
         places, sizes = np.unravel_index(np.flatnonzero(confident), wanted.shape), (len(wanted), *shape)
         cells = np.ravel_multi_index(places, sizes, mode="clip")
-        levels, changes = (
-            np.bincount(cells, part, np.prod(sizes)).reshape(len(wanted), -1)
-            for part in (np.maximum(wanted[places], got[places]), got[places] - wanted[places])
-        )
+        weights = (np.maximum(wanted[places], got[places]), got[places] - wanted[places])
+        levels, changes = (np.bincount(cells, part, np.prod(sizes)).reshape(len(wanted), -1) for part in weights)
         levels, changes = (np.column_stack([part, part.sum(axis=1)]) for part in (levels, changes))
         self._sums += [levels.sum(axis=0), changes.sum(axis=0), (changes**2).sum(axis=0)]
 

@@ -1,10 +1,8 @@
 """Everything measured of one engine on one data set, and what each metric reads of it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -65,14 +63,14 @@ class Evaluation(Measured):
         fitting += [name for name, found in self.comparisons.items() if found.label_problem]
         return next(iter(fitting), self.outputs[0])
 
-    def of_reference(self) -> Evaluation:
+    def of_reference(self) -> Self:
         """Return it as if the engine were the reference, for the score that a drop is measured from."""
         comparisons = {name: found.of_reference() for name, found in self.comparisons.items()}
         custom = {key: replace(s, engine=s.reference) for key, s in self.custom.items() if s.reference is not None}
         scored = self.scored and self.scored.of_reference()
         return self.model_copy(update={"comparisons": comparisons, "custom": custom, "scored": scored})
 
-    def for_task(self, task: Task | None) -> Evaluation:
+    def for_task(self, task: Task | None) -> Self:
         """Return it with the task that scored it, after it is read from its file. `task` is the model's."""
         task = conventional_task(self.outputs) if self.scored and self.scored.by_convention else task
         return self.model_copy(update={"scored": self.scored and self.scored.model_copy(update={"task": task})})
@@ -108,6 +106,4 @@ def _needs_task(metric: Metric) -> str:
     names = " or ".join(task.name for task in tasks) + (f", with `{metric.setting}`" if metric.setting else "")
     conventions = " or ".join(", ".join(each["outputs"]) for task in tasks for each in task.conventions)
     otherwise = f" Or have the model, or `postprocess`, give outputs named {conventions}." if conventions else ""
-    return (
-        f"{metric.name} is a metric of the task {names}. Name that with `task:`, and give no `postprocess`.{otherwise}"
-    )
+    return f"{metric.name} is a metric of the task {names}. Name it with `task:`, with no `postprocess`.{otherwise}"

@@ -15,10 +15,10 @@ from optimizer.evaluation.deviations import Deviations
 from optimizer.evaluation.evaluation import Corner, Evaluation
 from optimizer.evaluation.functions import CustomMetric, CustomScores, Postprocess
 from optimizer.evaluation.limits import GatedMetric
+from optimizer.evaluation.output_layout import parts, spread
 from optimizer.evaluation.reference import Expected, Outputs
 from optimizer.evaluation.request import EvaluationRequest
 from optimizer.evaluation.scoring import Scorer
-from optimizer.evaluation.values import parts, spread
 from optimizer.evaluation.variation import OutputStatistics, Variation
 from optimizer.runtime import Array, Feed
 from optimizer.runtime.preprocess import ANNOTATIONS, GROUPS, NAMES, TOKEN_MASK
@@ -183,9 +183,8 @@ class Evaluator:
             misshapen = comparison is None or expected.shape != array.shape
             real = self._raw.token_mask(name, array, corner.extras)
             if real is not None and not misshapen:
-                expected, array = (
-                    np.where(spread(real, array.ndim), side, np.zeros_like(side)) for side in (expected, array)
-                )
+                kept = spread(real, array.ndim)
+                expected, array = (np.where(kept, side, np.zeros_like(side)) for side in (expected, array))
             relative = scaled = distance({name: array if misshapen else expected}, {name: array})
             worst_relative = worst_scaled = 0.0
             if comparison and not misshapen and 0 < relative < math.inf:
@@ -193,15 +192,13 @@ class Evaluator:
             if comparison:
                 worst_relative = math.sqrt(comparison.squared_errors.max() / (comparison.powers.mean() or 1))
                 worst_scaled = float(comparison.sample_errors.max())
-            yield Corner(
-                label=corner.label,
-                output=name,
-                relative=relative,
-                scaled=scaled,
-                worst_relative=worst_relative,
-                worst_scaled=worst_scaled,
-                misshapen=misshapen,
-            )
+            errors = {
+                "relative": relative,
+                "scaled": scaled,
+                "worst_relative": worst_relative,
+                "worst_scaled": worst_scaled,
+            }
+            yield Corner(label=corner.label, output=name, misshapen=misshapen, **errors)
 
     def _corner_errors(
         self, name: str, wanted: Array, got: Array, real: Array | None, seen: Comparison
@@ -215,9 +212,8 @@ class Evaluator:
         for part in parts(wanted, len(wanted)):
             finite = np.isfinite(wanted[part])
             a, b = wanted[part][finite].astype(np.float64), got[part][finite]
-            scaled = Deviations.of(wanted[part], got[part], None if real is None else real[part], variation).scaled(
-                variation, 1
-            )
+            deviations = Deviations.of(wanted[part], got[part], None if real is None else real[part], variation)
+            scaled = deviations.scaled(variation, 1)
             sums += [((a - b) ** 2).sum(), a @ a, *(column[0] for column in scaled)]
         error, power, scaled_error, own, typical = sums
         usual = wanted.size * seen.powers.sum() / max(seen.values.sum(), 1)

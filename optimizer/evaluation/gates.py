@@ -107,9 +107,8 @@ class Check:
             details |= {"samples": self.evaluation.count, "where": self.measure.where}
             remark += f" It is worst for {self.measure.where}."
         side = "at least" if key == "min" else "at most"
-        failure = (
-            f"{label} is {value:.6g}{self._spell_interval(interval, 1, 6)}, and must be {side} {threshold:g}.{remark}"
-        )
+        shown = f"{value:.6g}{self._spell_interval(interval, 1, 6)}"
+        failure = f"{label} is {shown}, and must be {side} {threshold:g}.{remark}"
         return Gate(label, value, key, threshold, failure, details | self._advice(key, threshold, judged), judged)
 
     def _drop_gate(self, limit: float, rows: Array, label: str, details: dict[str, Any]) -> Gate:
@@ -131,9 +130,8 @@ class Check:
             f"the limit is {scale * limit:g}."
         )
         details |= {"reference": finite(before), "drop": finite(drop.value), "max_drop": limit}
-        details |= {"drop_interval": drops, "interval": interval} | self._advice(
-            "max_drop", stated, judged * (stated / limit if limit else 1)
-        )
+        advice = self._advice("max_drop", stated, judged * (stated / limit if limit else 1))
+        details |= {"drop_interval": drops, "interval": interval} | advice
         bound = "max" if self.rises else "min"
         return Gate(label, value, bound, before + sign * limit, failure + remark, details, before + sign * judged)
 
@@ -176,10 +174,9 @@ class Check:
         names, kind, least = self._slices(), self.limit.slices, self.limit.min_samples
         scored = self.measure.rows
         members = {str(name): scored[names[scored] == name] for name in np.unique(names[scored])}
+        large = {name: rows for name, rows in members.items() if len(rows) >= least}
         gates = {
-            name: self.gate(key, threshold, rows, f"{self.label} of {kind} {name}")
-            for name, rows in members.items()
-            if len(rows) >= least
+            name: self.gate(key, threshold, rows, f"{self.label} of {kind} {name}") for name, rows in large.items()
         }
         if not gates:
             raise InputError(
@@ -189,12 +186,8 @@ class Check:
         worst, failed = gates[ranked[0]], [name for name in ranked if not gates[name].passed]
         details = {"slice": ranked[0], "slices": len(gates), "slices_too_small": len(members) - len(gates)}
         others = f" It fails for {len(failed) - 1} more: {', '.join(failed[1:_SLICES_LISTED])}." if failed[1:] else ""
-        return replace(
-            worst,
-            name=f"{self.label} by {kind}",
-            failure=worst.failure + others,
-            details=worst.details | details | {"failed_slices": failed[:_SLICES_LISTED]},
-        )
+        merged = worst.details | details | {"failed_slices": failed[:_SLICES_LISTED]}
+        return replace(worst, name=f"{self.label} by {kind}", failure=worst.failure + others, details=merged)
 
     def gates(self) -> Iterator[Gate]:
         if self.metric.all_or_nothing and not self.limit.thresholds():
@@ -262,11 +255,8 @@ def add_advice(gates: Sequence[Gate], *, offer: bool = True) -> list[Gate]:
 
 def caveats(metrics: Metrics, gates: Sequence[Gate]) -> list[str]:
     found = []
-    unstated = {
-        limit.function.name
-        for _, limit in metrics.each()
-        if isinstance(limit, Custom) and limit.lower_is_better is None
-    }
+    customs = (limit for _, limit in metrics.each() if isinstance(limit, Custom))
+    unstated = {limit.function.name for limit in customs if limit.lower_is_better is None}
     for gate in gates:
         if small := gate.details.get("slices_too_small"):
             found.append(f"{gate.name}: {small} slices were too small to judge")

@@ -1,10 +1,8 @@
 """The kinds of limit that a recipe may put on a metric."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -33,7 +31,7 @@ class Limit(Options):
     needs_threshold: ClassVar[bool] = True
 
     @model_validator(mode="after")
-    def _has_threshold(self) -> Limit:
+    def _has_threshold(self) -> Self:
         if self.needs_threshold and not self.thresholds():
             keys = " or ".join(f"`{name}`" for name in THRESHOLDS if name in type(self).model_fields)
             raise ValueError(f"there is no threshold. Give {keys}.")
@@ -128,7 +126,7 @@ class GatedMetric(Metric):
 
     @property
     def limit_type(self) -> type[Limit]:
-        errors: dict[str | None, type[Limit]] = {
+        errors: dict[Any, type[Limit]] = {
             None: Ceiling,
             "points": ErrorRate,
             "percent": RelativeRise,

@@ -40,9 +40,8 @@ class Budget:
             allowed = TOLERANCES[INT8.name]
             # The gate's data may have labels that the search's lacks, and they may show that more can change.
             labelled = self.lenient or defaults.label_metrics(allowed, evaluation) is not None
-            metrics = metrics.over(
-                defaults.default_metrics(within(allowed, self.within, labelled=labelled), evaluation)
-            )
+            allowed = within(allowed, self.within, labelled=labelled)
+            metrics = metrics.over(defaults.default_metrics(allowed, evaluation))
         return _lenient_gates(metrics, evaluation) if self.lenient else _cautious_gates(metrics, evaluation)
 
 
@@ -52,10 +51,8 @@ def _cautious_value(check: gates.Check) -> float:
     value, metric = measure.value(measure.rows), check.metric
     if not math.isfinite(value) or not metric.has_interval:
         return value * EXTREME_MARGIN if check.rises else value
-    if (
-        metric.unseen
-        and (unseen := metric.unseen(check.stats, value, lambda: check.earlier.value(measure.rows))) is not None
-    ):
+    unseen = metric.unseen and metric.unseen(check.stats, value, lambda: check.earlier.value(measure.rows))
+    if unseen is not None:
         return unseen
     spread = measure.spread(measure.rows)
     if isinstance(limit, Floor) or "max_drop" in limit.thresholds():

@@ -3,14 +3,12 @@
 A deferred release carries this folder to another host, so later releases must go on reading it.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from optimizer.core.storage.records import Record
 from optimizer.core.tensors import arrays
@@ -102,7 +100,7 @@ class Reference:
     description: ReferenceDescription
 
     @classmethod
-    def at(cls, folder: Path, meta: Mapping[str, Any]) -> Reference:
+    def at(cls, folder: Path, meta: Mapping[str, Any]) -> Self:
         return cls(folder, ReferenceDescription.model_validate(meta))
 
     @property

@@ -1,12 +1,10 @@
 """Decodes an engine's and the reference's outputs as a task does, and keeps what its metrics make of each sample."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator
@@ -31,9 +29,7 @@ def _as_arrays(value: Any) -> Any:
 
 
 def _as_lists(value: Any) -> Any:
-    return (
-        {name: part.tolist() for name, part in value.items()} if isinstance(value, dict) else np.asarray(value).tolist()
-    )
+    return {k: part.tolist() for k, part in value.items()} if isinstance(value, dict) else np.asarray(value).tolist()
 
 
 SampleValue = Annotated[Any, PlainValidator(_as_arrays), PlainSerializer(_as_lists)]
@@ -60,15 +56,13 @@ class Scores(Measured):
     # It is not stored, and `Evaluation.for_task` gives it back.
     task: Any = Field(None, exclude=True)
 
-    def of_reference(self) -> Scores:
+    def of_reference(self) -> Self:
         return self.model_copy(update={"engine": self.reference})
 
     def stats(self, metric: Metric, options: Any = None) -> SampleStats | None:
         """Return None unless the metric scored every sample."""
         values = self.engine[_sharing(metric, self.task).name]
-        return (
-            None if any(value is None for value in values) else SampleStats(values, self.task, self.labelled, options)
-        )
+        return None if any(v is None for v in values) else SampleStats(values, self.task, self.labelled, options)
 
 
 def _sharing(metric: Metric, task: Task) -> Metric:
@@ -97,9 +91,8 @@ class Scorer:
                 expected = reference if metric.against == "reference" else label
                 if metric.per_sample and self._count < (metric.max_samples or math.inf):
                     for values, own in ((scores.reference, reference), (scores.engine, result)):
-                        values[name].append(
-                            None if expected is None else _as_arrays(metric.per_sample(task, own, expected))
-                        )
+                        measured = None if expected is None else _as_arrays(metric.per_sample(task, own, expected))
+                        values[name].append(measured)
             if GROUPS in batch.extras:
                 scores.groups.append(str(after.extra(GROUPS)))
             if not scores.by_convention:

@@ -20,9 +20,8 @@ def within(allowed: Tolerance, drop: float, *, labelled: bool) -> Tolerance:
     if allowed == TOLERANCES[INT4.name]:
         return within(TOLERANCES[INT8.name], drop, labelled=labelled)
     factor = drop / TOLERANCES[INT8.name].drop
-    loosened = replace(
-        _scaled(allowed, max(factor, 1)), drop=drop, perplexity=drop, kl=max(allowed.kl, 1.5 * math.log1p(drop))
-    )
+    kl = max(allowed.kl, 1.5 * math.log1p(drop))
+    loosened = replace(_scaled(allowed, max(factor, 1)), drop=drop, perplexity=drop, kl=kl)
     if labelled:
         return loosened
     # A precision that is more exact than the drop calls for keeps its own limits.

@@ -13,7 +13,7 @@ from math import prod
 
 import numpy as np
 
-from optimizer.evaluation.values import class_axis, class_count, counts, only, sums_to_one, unmasked
+from optimizer.evaluation.output_layout import class_axis, class_count, counts, only, sums_to_one, unmasked
 from optimizer.runtime import Array
 
 # Past this many positions in a sample, some axes are pooled, to bound the memory.

@@ -1,11 +1,9 @@
 """Measurements held against thresholds."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 # 0.85 - 0.01 is not quite 0.84 in binary.
 _SLACK = 1e-12
@@ -37,7 +35,7 @@ class Gate:
         return bool(self.margin >= -_SLACK * max(abs(self.threshold), self.details.get("max_drop", 0)))
 
     @classmethod
-    def limit(cls, name: str, value: float, bound: str, threshold: float, key: str = "", **details: Any) -> Gate:
+    def limit(cls, name: str, value: float, bound: str, threshold: float, key: str = "", **details: Any) -> Self:
         """Return a gate with the usual wording. `key` is how the recipe spells the threshold."""
         side = "at least" if bound == "min" else "at most"
         failure = f"{name} is {value:.6g}, and must be {side} {threshold:g}."
@@ -70,7 +68,7 @@ class Verdict:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Verdict:
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
         return cls([Gate(**gate) for gate in stored["gates"]], stored["measured"], stored["caveats"])
 
 

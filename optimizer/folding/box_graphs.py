@@ -41,9 +41,8 @@ def best(editor: GraphIOEditor, rows: Value, count: int, least: float) -> Value:
     """Return so many rows, best first. Those that score under `least`, or that there are too few for, are zeros."""
     padded = editor.add("Pad", rows, [0, 0, 0, 0, count, 0])
     chosen = editor.rows(padded, editor.largest(_scores(editor, padded), count)[1], 6)
-    return editor.add(
-        "Mul", chosen, editor.add("Cast", editor.add("GreaterOrEqual", editor.columns(chosen, 4, 5), least), to=FLOAT)
-    )
+    reached = editor.add("GreaterOrEqual", editor.columns(chosen, 4, 5), least)
+    return editor.add("Mul", chosen, editor.add("Cast", reached, to=FLOAT))
 
 
 def _overlapping(editor: GraphIOEditor, corners: Value, iou: float) -> Value:
@@ -75,9 +74,8 @@ def _kept_by_operator(editor: GraphIOEditor, corners: Value, scores: Value, iou:
     limits = np.array([most]), np.array([iou]), np.array([0.0])
     kept = editor.add("NonMaxSuppression", corners, editor.add("Unsqueeze", scores, [1]), *limits)
     places = editor.add("Gather", kept, [0, 2], axis=1)
-    ones = editor.add(
-        "Cast", editor.add("GreaterOrEqual", editor.add("Gather", kept, np.array(0), axis=1), 0), to=FLOAT
-    )
+    found = editor.add("GreaterOrEqual", editor.add("Gather", kept, np.array(0), axis=1), 0)
+    ones = editor.add("Cast", found, to=FLOAT)
     return editor.add("ScatterND", editor.add("Mul", scores, 0.0), places, ones)
 
 
@@ -97,9 +95,8 @@ def suppress(editor: GraphIOEditor, rows: Value, iou: float, most: int, least: f
 
 def give_grid(editor: GraphIOEditor, rows: Value, names: tuple[str, str], cells: int, classes: int, width: int) -> None:
     """Make the model's outputs the grid that `boxes.from_grid` reads, with a cell for each row."""
-    corners, scores, numbers = (
-        editor.add("Transpose", editor.columns(rows, *span), perm=[0, 2, 1]) for span in ((0, 4), (4, 5), (5, 6))
-    )
+    columns = (editor.columns(rows, *span) for span in ((0, 4), (4, 5), (5, 6)))
+    corners, scores, numbers = (editor.add("Transpose", part, perm=[0, 2, 1]) for part in columns)
     origins, units = grid_terms(cells, width)
     own = editor.add("Cast", editor.add("Equal", numbers, np.arange(classes, dtype=float)[:, None]), to=FLOAT)
     bbox = editor.add("Tile", editor.add("Div", editor.add("Sub", corners, origins), units), [1, classes, 1])

@@ -28,11 +28,8 @@ class Pixels(Record):
         if not isinstance(preprocessor, ImagePreprocessor):
             raise InputError("a folded engine takes pixels, so it must be judged on an `images` data set.")
         (tensor,) = inputs
-        steps = (
-            {key: getattr(preprocessor, key) for key in ("scale", "mean", "std")}
-            if tensor.dtype.startswith("float")
-            else {}
-        )
+        keys = ("scale", "mean", "std") if tensor.dtype.startswith("float") else ()
+        steps = {key: getattr(preprocessor, key) for key in keys}
         return cls(**steps, bgr=preprocessor.color == "bgr", nhwc=preprocessor.channels_last(tensor))
 
     def _ordered(self, sizes: Sequence[Size]) -> list[Size]:

@@ -134,6 +134,5 @@ class ExportChecker:
             error = rounding_error.relative_error(wanted, got, self._earlier[name])
         if math.isinf(error):
             return Difference(error, f"`{name}` is NaN or infinite in one and not in the other")
-        return Difference(
-            error, f"`{name}` is off by {error:.3g} of what varies, and `tolerance` is {self.tolerance:g}"
-        )
+        text = f"`{name}` is off by {error:.3g} of what varies, and `tolerance` is {self.tolerance:g}"
+        return Difference(error, text)

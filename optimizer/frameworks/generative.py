@@ -59,17 +59,13 @@ def _prompt_inputs(module: Any) -> dict[str, InputSpec]:
 def input_specs(module: Any) -> dict[str, InputSpec]:
     """Return the inputs to export with. The cache's layers and sizes are those that one call of the model leaves."""
     specs = _prompt_inputs(module)
-    first = {
-        n: torch.ones(spec.example or (_BATCH, *map(int, spec.shape[1:])), dtype=getattr(torch, spec.dtype))
-        for n, spec in specs.items()
-    }
+    shapes = {name: spec.example or (_BATCH, *map(int, spec.shape[1:])) for name, spec in specs.items()}
+    first = {name: torch.ones(shapes[name], dtype=getattr(torch, spec.dtype)) for name, spec in specs.items()}
     with torch.no_grad():
         cache = module(**first | {MASK: first[IDS]} if IDS in first else first, use_cache=True).get("past_key_values")
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
     if not layers or any(getattr(getattr(layer, "keys", None), "ndim", 0) != 4 for layer in layers):
-        raise InputError(
-            "the model's state is not a cache of keys and values. Export it with `args: {use_cache: false}`."
-        )
+        raise InputError("the model's state is not a cache of keys and values. Export with `args: {use_cache: false}`.")
     side = ".decoder" if DECODER_IDS in specs else ""
     for number, layer in enumerate(layers):
         for kind, state in (("key", layer.keys), ("value", layer.values)):

@@ -78,9 +78,8 @@ class Repository:
                     "Connect, name a local folder, or set HF_HUB_OFFLINE=1 to use only what is cached."
                 ) from error
             cause = f"status {status}" if status else str(error).strip().split("\n")[0]
-            raise InputError(
-                f"the Hugging Face Hub does not give {self.name} ({cause}). Check the name, or set HF_TOKEN to a token."
-            ) from error
+            problem = f"the Hugging Face Hub does not give {self.name} ({cause})"
+            raise InputError(f"{problem}. Check the name, or set HF_TOKEN to a token.") from error
 
 
 def _status(error: BaseException) -> int | None:

@@ -63,9 +63,7 @@ def _input_specs(module: Any, request: ExportRequest) -> dict[str, InputSpec]:
     if module.main_input_name == "input_values":
         return _audio_inputs(request.source)
     if module.main_input_name != "input_ids":
-        raise InputError(
-            f"the model takes `{module.main_input_name}`. Describe its inputs with `export: {{inputs: ...}}`."
-        )
+        raise InputError(f"the model takes `{module.main_input_name}`. Describe it with `export: {{inputs: ...}}`.")
     specs = {"input_ids": _TOKENS, "attention_mask": _TOKENS}
     if "token_type_ids" in accepted and getattr(config, "type_vocab_size", 0) > 1:
         specs["token_type_ids"] = _TOKENS
@@ -88,9 +86,7 @@ def _load_pretrained(request: ExportRequest) -> tuple[Any, str]:
         config = transformers.AutoConfig.from_pretrained(where, revision=source.revision)
         architecture = options.architecture or (config.architectures or ["AutoModel"])[0]
         if not hasattr(transformers, architecture):
-            raise InputError(
-                f"Transformers has no class `{architecture}`. Name one with `export: {{architecture: ...}}`."
-            )
+            raise InputError(f"Transformers has no class `{architecture}`. Name one: `export: {{architecture: ...}}`.")
         # Eager attention exports as the plain MatMul and Softmax that runtimes fuse.
         settings = {"attn_implementation": "eager", "dtype": torch.float32, "revision": source.revision} | options.args
         settings.pop("use_cache", None)

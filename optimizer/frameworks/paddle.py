@@ -116,10 +116,8 @@ def _reshape_program(python: PaddleInterpreter, program: Path, request: ExportRe
     """Return the program with the recipe's input shapes: the converter fits windows to the shapes that it reads."""
     if not request.options.inputs or program.suffix != ".pdmodel":
         return program
-    shapes = {
-        name: [size if isinstance(size, int) else -1 for size in spec.shape]
-        for name, spec in request.options.inputs.items()
-    }
+    specs = request.options.inputs
+    shapes = {name: [size if isinstance(size, int) else -1 for size in spec.shape] for name, spec in specs.items()}
     done = python.run(_SCRIPT, "reshape", program, folder / program.name, json.dumps(shapes))
     # Paddle cannot infer every operator's shapes. The export is checked at the new ones in either case.
     return program if done.returncode else folder / program.name

@@ -47,8 +47,6 @@ def add_pooling(exported: Exported, method: str, *, normalize: bool) -> Exported
     pooled.shape = ir.Shape([tokens.shape[0], tokens.shape[2]])
     model.graph.outputs.clear()
     model.graph.outputs.append(pooled)
-    checks = [
-        (feed, _pool_in_numpy(feed, wanted[graph.name_of(tokens)], method, normalize))
-        for feed, wanted in exported.checks
-    ]
+    name = graph.name_of(tokens)
+    checks = [(feed, _pool_in_numpy(feed, wanted[name], method, normalize)) for feed, wanted in exported.checks]
     return replace(exported, model=model, checks=checks, notes=exported.notes | {"pooling": method})

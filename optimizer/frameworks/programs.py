@@ -20,9 +20,7 @@ def trace_program(module: Any, arguments: tuple[Any, ...], dynamic_shapes: Any) 
         return torch.export.export(module, arguments, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         cause = str(error).strip().split("\n")[0]
-        raise InputError(
-            f"`torch.export` cannot trace the model: {cause}\n  Write branches on values with `torch.cond`."
-        ) from error
+        raise InputError(f"`torch.export` cannot trace the model: {cause}\n  Branch with `torch.cond`.") from error
 
 
 def tensor_leaves(tree: Any) -> list[Any]:
@@ -41,9 +39,7 @@ def placeholder_model(
 ) -> ir.Model:
     """Return an ONNX model of one node, which has the program's inputs and outputs under these names."""
     taken, given = io_tensors(program)
-    labels = {
-        str(t.shape[a]): label for n, t in zip(inputs, taken, strict=True) for a, label in axes.get(n, {}).items()
-    }
+    labels = {str(t.shape[a]): axis for n, t in zip(inputs, taken, strict=True) for a, axis in axes.get(n, {}).items()}
 
     def value(name: str, tensor: Any) -> ir.Value:
         dtype = ir.DataType.from_numpy(torch.empty(0, dtype=tensor.dtype).numpy().dtype)

@@ -37,9 +37,8 @@ def example_from_specs(specs: Mapping[str, InputSpec]) -> tuple[dict[str, Any], 
     """Return seeded example tensors for `specs`, and the dynamic axes of each."""
     tensors = [Tensor(name, spec.dtype, spec.shape) for name, spec in specs.items()]
     shapes = feeds.fill_shapes(tensors, 2, 64) | {name: spec.example for name, spec in specs.items() if spec.example}
-    example = {
-        name: torch.from_numpy(a) for name, a in feeds.random_feed(tensors, shapes, np.random.default_rng(0)).items()
-    }
+    feed = feeds.random_feed(tensors, shapes, np.random.default_rng(0))
+    example = {name: torch.from_numpy(array) for name, array in feed.items()}
     axes = {name: {i: d for i, d in enumerate(spec.shape) if isinstance(d, str)} for name, spec in specs.items()}
     return example, axes
 
@@ -160,9 +159,8 @@ def prepare(module: Any, example: Mapping[str, Any], axes: Axes, options: Export
             outputs = list(_flatten_outputs(module(*map(torch.tensor, feed.values()))))
     except Exception as error:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
-        raise InputError(
-            f"the model fails on {shapes}: {error}\n  Describe its inputs with `export: {{inputs: ...}}`."
-        ) from error
+        way_out = "Describe its inputs with `export: {inputs: ...}`"
+        raise InputError(f"the model fails on {shapes}: {error}\n  {way_out}.") from error
     if options.outputs and len(options.outputs) != len(outputs):
         raise InputError(f"`outputs` has {len(options.outputs)} names, and the model has {len(outputs)} outputs.")
     return PreparedModule(module, feed, axes, list(options.outputs or outputs))
@@ -223,9 +221,8 @@ def export(request: ExportRequest) -> Exported:
     program, opaque = _read_program(request), None
     outputs = len(program.graph_signature.user_outputs)
     names = request.options.outputs or (["output"] if outputs == 1 else [f"output_{i}" for i in range(outputs)])
-    model = _try_onnx(
-        request, lambda: _to_onnx(program, (), output_names=list(names), opset_version=request.options.opset)
-    )
+    opset = request.options.opset
+    model = _try_onnx(request, lambda: _to_onnx(program, (), output_names=list(names), opset_version=opset))
     if isinstance(model, str):
         inputs = [name for name in program.graph_signature.user_inputs if isinstance(name, str)]
         opaque = model

@@ -92,9 +92,8 @@ def _check_reshaped(
     try:
         outputs = Session(new).run(feed)
         if batched:
-            resized = [
-                replace(a, shape=(*(a.shape or ())[:1], *(b.shape or ())[1:])) for a, b in zip(own, inputs, strict=True)
-            ]
+            both = zip(own, inputs, strict=True)
+            resized = [replace(a, shape=(*(a.shape or ())[:1], *(b.shape or ())[1:])) for a, b in both]
             wanted = run_batched(Session(_set_input_shapes(old, resized, None)).run, feed, resized)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:300]

@@ -110,8 +110,6 @@ def export(request: ExportRequest) -> Exported:
         if len(checks) == 2:
             break
     if not checks:
-        raise InputError(
-            f"{path.name} runs on none of the seeded inputs tried. Save it with fixed sizes but the batch."
-        )
+        raise InputError(f"{path.name} runs on none of the inputs tried. Save it with fixed sizes but the batch.")
     notes = {"framework": f"tensorflow {tf.__version__}", "converter": f"tf2onnx {tf2onnx.__version__}"}
     return Exported(model, checks, notes=notes)

@@ -34,9 +34,7 @@ def _build(request: ExportRequest) -> tuple[Any, Any, list[str]]:
     with usercode.calling(source.path, source.name, request.folder, request.options.args) as result:
         module, given = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not isinstance(module, torch.nn.Module):
-        raise InputError(
-            f"{source.path.name}:{source.name} must return a torch.nn.Module, or one with its example inputs."
-        )
+        raise InputError(f"{source.path.name}:{source.name} must return a torch.nn.Module, or one and example inputs.")
     if request.options.weights:
         return module, given, checkpoints.load_into(module, request.options.weights)
     untrained = (
@@ -48,9 +46,8 @@ def _build(request: ExportRequest) -> tuple[Any, Any, list[str]]:
 
 def _example(module: Any, given: Any, request: ExportRequest) -> tuple[dict[str, Any], Axes]:
     """Return the module's inputs and their dynamic axes: from the options, else the example `given`, else the data."""
-    parameters = [
-        p.name for p in inspect.signature(module.forward).parameters.values() if p.kind is not p.VAR_POSITIONAL
-    ]
+    declared = inspect.signature(module.forward).parameters.values()
+    parameters = [parameter.name for parameter in declared if parameter.kind is not parameter.VAR_POSITIONAL]
     if given is None or request.options.inputs:
         return pytorch.implied_example(parameters, request)
     from_data = {tensor.name: tensor for tensor in request.data_inputs}

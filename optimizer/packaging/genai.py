@@ -39,6 +39,5 @@ def write_config(folder: Path, engine: EngineDescription) -> None:
         "decoder": decoder,
     }
     search = {"max_length": settings.context, "past_present_share_buffer": False}
-    (folder / "genai_config.json").write_text(
-        json.dumps({"model": model, "search": search}, indent=1), encoding="utf-8"
-    )
+    config = {"model": model, "search": search}
+    (folder / "genai_config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")

@@ -36,9 +36,8 @@ def _write_runtime_zip(path: Path) -> None:
     sources = (file for file in digests.files_in(root / "optimizer" / "runtime") if file.suffix == ".py")
     files = {"optimizer/__init__.py": b""} | {file.relative_to(root).as_posix(): file.read_bytes() for file in sources}
     own = (p for p in plugins.entry_points(plugins.TASKS) if p.dist and p.dist.name == DISTRIBUTION)
-    files[f"{info}/entry_points.txt"] = "\n".join(
-        [f"[{plugins.TASKS}]", *(f"{p.name} = {p.value}" for p in own)]
-    ).encode()
+    points = [f"[{plugins.TASKS}]", *(f"{point.name} = {point.value}" for point in own)]
+    files[f"{info}/entry_points.txt"] = "\n".join(points).encode()
     files[f"{info}/METADATA"] = f"Name: {DISTRIBUTION}\nVersion: {tools.version(DISTRIBUTION)}\n".encode()
     with zipfile.ZipFile(path, "w") as archive:
         for name, content in files.items():

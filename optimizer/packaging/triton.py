@@ -127,10 +127,8 @@ def _warmup_config(engine: BuiltEngine, settings: TritonSettings, limit: int) ->
 
 
 def _optimization_config(settings: TritonSettings) -> Message | None:
-    accelerators = [
-        {"name": name, "parameters": _map_entries({key: str(value) for key, value in parameters.items()})}
-        for name, parameters in settings.accelerators.items()
-    ]
+    texts = {name: {key: str(value) for key, value in own.items()} for name, own in settings.accelerators.items()}
+    accelerators = [{"name": name, "parameters": _map_entries(parameters)} for name, parameters in texts.items()]
     return {"execution_accelerators": {"gpu_execution_accelerator": accelerators}} if accelerators else None
 
 

@@ -135,9 +135,8 @@ class RunPlan:
         discovered = [path for outcome in self._discarded.get(step.id, []) for path in outcome.context.discovered]
         self._watches[step.id] = store.watch(step, self._inputs(step), discovered)
         inputs = {name: artifact for name, artifact in self._inputs(step).items() if not name.startswith("data:")}
-        context = Context(
-            inputs, workspace, self.data(step), step.target, uses.facts, store.recipe.folder, store.cache.hints
-        )
+        folder, hints = store.recipe.folder, store.cache.hints
+        context = Context(inputs, workspace, self.data(step), step.target, uses.facts, folder, hints)
         isolated = step.definition.isolated or uses.alone or uses.local
         return new_job(context, isolated=isolated, demand=step.demand)
 

@@ -127,9 +127,7 @@ def meet_budget(
             context.missed = f"the budget cannot be met. {best} {reached}. {way_out}."
         return None
     if search.timed_out:
-        context.warnings.append(
-            f"the search reached its `time_limit`, and less compute {spared} might have met the budget"
-        )
+        context.warnings.append(f"the search reached its `time_limit`, and less compute {spared} might meet the budget")
     return search.best
 
 
@@ -144,9 +142,8 @@ def check(quantizer: LayerCompressor, context: Context[Any], device: str) -> dic
     judge = _BudgetEvaluator(exact, batches, Budget(within=0.01, lenient=True), context)
     fails = not all(gate.passed for gate in judge.gates(whole))
     errors = sensitivity.measure(quantizer, ranking, device, rough=True)
-    in_float = sensitivity.harmful_layers(
-        errors, quantizer.costs, _MAX_FLOAT_IF_FAILING if fails else _MAX_FLOAT_IF_PASSING
-    )
+    most = _MAX_FLOAT_IF_FAILING if fails else _MAX_FLOAT_IF_PASSING
+    in_float = sensitivity.harmful_layers(errors, quantizer.costs, most)
     shares = {name: errors[name] / sum(errors.values()) for name in in_float[: len(quantizer.chosen) - 1]}
     if sum(shares.values()) < _MIN_ERROR_REMOVED:
         return {}
@@ -154,9 +151,7 @@ def check(quantizer: LayerCompressor, context: Context[Any], device: str) -> dic
         f"{len(shares)} of {len(errors)} layers stay in float, since they cause {sum(shares.values()):.0%} of the "
         f"error on calibration samples: {', '.join(list(shares)[:3])}{' and more' if len(shares) > 3 else ''}"
     )
-    return {
-        name: f"quantised, it causes {share:.0%} of the error on calibration samples" for name, share in shares.items()
-    }
+    return {n: f"quantised, it causes {share:.0%} of the error on calibration samples" for n, share in shares.items()}
 
 
 def measure_costs(model: ir.Model, context: Context[Any], role: str) -> dict[str, int]:

@@ -44,12 +44,8 @@ class Chain:
         self.targets: dict[str, list[Target]] = {}
         for entry in self.order:
             join = any if entry.definition.gathers else all
-            inherited = [
-                t for t in recipe.targets if not entry.needs or join(t in self.targets[n] for n in entry.needs)
-            ]
-            self.targets[entry.id] = [
-                t for t in inherited if entry.only is None or {t.name, t.backend} & set(entry.only)
-            ]
+            targets = [t for t in recipe.targets if not entry.needs or join(t in self.targets[n] for n in entry.needs)]
+            self.targets[entry.id] = [t for t in targets if entry.only is None or {t.name, t.backend} & set(entry.only)]
 
     def producers(self, start: Sequence[str], kind: str) -> list[Entry]:
         """Return the nearest entries that give `kind`, walking back from those in `start`."""

@@ -65,9 +65,7 @@ class Document:
 
 def read(path: Path, overrides: Mapping[str, Any]) -> Document:
     if path.is_file() and path.stat().st_size > MAX_BYTES:
-        raise InputError(
-            f"{path}: a recipe is YAML of at most {MAX_BYTES:,} bytes. Is this the model, and not its recipe?"
-        )
+        raise InputError(f"{path}: a recipe is YAML of at most {MAX_BYTES:,} bytes. Is this the model, not its recipe?")
     document = Document(path)
     try:
         loader = yaml.SafeLoader(read_text(path))
@@ -103,9 +101,8 @@ def _construct(loader: yaml.SafeLoader, node: yaml.Node, place: Place, document:
         name = str(key.value)
         if name in result:
             first = document.lines[*place, name]
-            raise InputError(
-                f"{document.path}:{key.start_mark.line + 1}: `{name}` is already given on line {first}. Remove one."
-            )
+            where = f"{document.path}:{key.start_mark.line + 1}"
+            raise InputError(f"{where}: `{name}` is already given on line {first}. Remove one.")
         document.lines[*place, name] = key.start_mark.line + 1
         result[name] = _construct(loader, item, (*place, name), document)
     shared = result.pop("<<", [])

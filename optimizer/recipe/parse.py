@@ -159,9 +159,8 @@ def _parse_recipe(document: Document, only: Sequence[str]) -> Recipe:
         entries = goal.expand(wanted, entries, targets, data, document)
     try:
         url = remote.without_credentials(top.model) if remote.is_url(top.model) else None
-        model = ModelFiles(
-            str(remote.localize(top.model)) if url else hub.pin_reference(top.model), path.absolute().parent
-        )
+        pinned = str(remote.localize(top.model)) if url else hub.pin_reference(top.model)
+        model = ModelFiles(pinned, path.absolute().parent)
     except InputError as error:
         raise document.error(("model",), f": {error}") from error
     try:
@@ -173,9 +172,8 @@ def _parse_recipe(document: Document, only: Sequence[str]) -> Recipe:
             data_set.hide_file_name()
     task = None if top.task is None else _parse_task(top.task, document)
     name = top.name or path.stem
-    return Recipe(
-        document, name, model.reference, targets, data, entries, top.store_samples, url=url, task=task, goal=wanted
-    )
+    store = top.store_samples
+    return Recipe(document, name, model.reference, targets, data, entries, store, url=url, task=task, goal=wanted)
 
 
 def _parse_task(spec: str | dict[str, Any], document: Document) -> Task:
@@ -247,9 +245,8 @@ def _parse_entries(
         try:
             name, given = _split_entry(item, document, ("passes", index))
             place = ("passes", index, name)
-            common = validate(
-                EntryOptions, {k: v for k, v in given.items() if k in EntryOptions.model_fields}, document, place
-            )
+            shared = {key: value for key, value in given.items() if key in EntryOptions.model_fields}
+            common = validate(EntryOptions, shared, document, place)
             own = {key: value for key, value in given.items() if key not in EntryOptions.model_fields}
             options = validate(registry.get(name).options, own, document, place, EntryOptions.model_fields)
             parsed.append((name, common, options, place))

@@ -59,10 +59,8 @@ def json_schema() -> dict[str, Any]:
         return settings | {"properties": settings["properties"] | {"name": {"const": name}}, "required": ["name"]}
 
     backend = {"anyOf": [{"enum": [*all_backends(), AUTO]}, _VARIABLE]}
-    named = {
-        "type": "object",
-        "additionalProperties": {"anyOf": [references[TargetOptions], backend, {"type": "null"}]},
-    }
+    choices = [references[TargetOptions], backend, {"type": "null"}]
+    named = {"type": "object", "additionalProperties": {"anyOf": choices}}
     with_options: dict[str, Any] = {"type": "object", "properties": {name: entry(name) for name in passes}}
     with_options |= {"additionalProperties": False, "minProperties": 1, "maxProperties": 1}
     top = own(RecipeOptions)
@@ -76,9 +74,5 @@ def json_schema() -> dict[str, Any]:
     }
     for name, rule in rules.items():
         top["properties"][name] = {"description": top["properties"].get(name, {}).get("description")} | rule
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        **top,
-        "title": "optimize recipe",
-        "$defs": definitions,
-    }
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, **top, "title": "optimize recipe", "$defs": definitions}

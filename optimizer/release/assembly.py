@@ -82,9 +82,8 @@ def assemble(plan: RunPlan, key: Key | None, scratch: Path) -> Release:
     if recipe.goal and not can_calibrate(recipe.data):
         warnings.append("goal: INT8 was not tried, since there is no real data set named `calibration`")
     used = {name for step in steps.values() for name in step.uses.data.values()}
-    warnings += [
-        redact(f"data.{name}: {text}") for name, data in recipe.data.items() if name in used for text in data.warnings()
-    ]
+    read = [(name, data) for name, data in recipe.data.items() if name in used]
+    warnings += [redact(f"data.{name}: {text}") for name, data in read for text in data.warnings()]
     # The parts are given as JSON, so that a cached run builds one validator for them all.
     manifest = {
         "schema_version": SCHEMA_VERSION,

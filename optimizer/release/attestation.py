@@ -32,9 +32,7 @@ def statement(content: bytes) -> dict[str, Any]:
     ]
     if environment.git_commit:
         dependencies.append({"name": "checkout", "digest": {"gitCommit": environment.git_commit}})
-    dependencies += [
-        {"name": name, "uri": f"pkg:pypi/{name}@{number}"} for name, number in environment.packages.items()
-    ]
+    dependencies += [{"name": name, "uri": f"pkg:pypi/{name}@{at}"} for name, at in environment.packages.items()]
     parameters = {
         "recipe": manifest.recipe.name,
         "model": source.model,

@@ -5,12 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.api import SAMPLES, TRACE, Artifact
-from optimizer.packaging.requirements import (
-    REQUIREMENTS,
-    engine_requirements,
-    processor_requirements,
-    requirements_text,
-)
+from optimizer.packaging import requirements
 from optimizer.pipeline.plan import RunPlan
 from optimizer.pipeline.planning.steps import Step, gates_of
 from optimizer.release import oci
@@ -59,15 +54,15 @@ class ReleaseFiles:
         engine.sha256 = engine.files[engine.path]
         gates = gates_of(engine.id, self._steps)
         judged_by = next((gate.inputs["task"] for gate in gates if "task" in gate.inputs), None)
-        needed = engine_requirements(engine)
+        needed = requirements.engine_requirements(engine)
         if link := self._steps[engine.id].inputs.get("fold", judged_by):
             task = self._results[link.step].outputs[link.kind]
             engine.task = f"tasks/{task.digest[:12]}"
             engine.files |= self._add_artifact(task, engine.task, meta=False)
             processor = json.loads((task.folder / TASK_FILE).read_bytes())
-            needed += processor_requirements(processor, generates=bool(engine.generation))
+            needed += requirements.processor_requirements(processor, generates=bool(engine.generation))
         self._requirements += needed
-        self.by_path[REQUIREMENTS] = File.of(requirements_text(self._requirements).encode())
+        self.by_path[requirements.REQUIREMENTS] = File.of(requirements.requirements_text(self._requirements).encode())
         if self._recipe.store_samples and (samples := self._add_gate_file(gates, SAMPLES, "samples")):
             engine.samples = samples
         if trace := self._add_gate_file(gates, TRACE, "traces"):

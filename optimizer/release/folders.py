@@ -104,9 +104,7 @@ class LocalFolder:
         try:
             yield
         except OSError as error:
-            raise SetupError(
-                f"{self} cannot be written ({error.strerror}). Make room, or pass another `--out`."
-            ) from error
+            raise SetupError(f"{self} cannot be written ({error.strerror}). Make room, or change `--out`.") from error
 
     def beside(self, suffix: str) -> Folder:
         return LocalFolder(self.path.with_name(self.path.name + suffix))

@@ -40,26 +40,17 @@ def layout(manifest: Manifest, files: Mapping[str, File]) -> dict[str, File]:
     def as_file(value: Any) -> File:
         return File.of(json.dumps(value).encode())
 
-    layers = [
-        add_blob(file, _media_type(name)) | {"annotations": {FILE_PATH: name, "org.opencontainers.image.title": name}}
-        for name, file in sorted(files.items())
-    ]
+    titles = {name: {FILE_PATH: name, "org.opencontainers.image.title": name} for name in sorted(files)}
+    layers = [add_blob(files[name], _media_type(name)) | {"annotations": title} for name, title in titles.items()]
     engine = manifest.engines[0]
     config = {
         "descriptor": {"name": manifest.recipe.name, "createdAt": manifest.created},
         "config": {"format": engine.file.rpartition(".")[2], "precision": engine.asked},
         "modelfs": {"type": "layers", "diffIds": [layer["digest"] for layer in layers]},
     }
-    image = {
-        "schemaVersion": 2,
-        "mediaType": _IMAGE,
-        "artifactType": _ARTIFACT,
-        "config": add_blob(as_file(config), "application/vnd.cncf.model.config.v1+json"),
-        "layers": layers,
-    }
+    described = add_blob(as_file(config), "application/vnd.cncf.model.config.v1+json")
+    image = {"schemaVersion": 2, "mediaType": _IMAGE, "artifactType": _ARTIFACT, "config": described, "layers": layers}
     tagged = {"artifactType": _ARTIFACT, "annotations": {"org.opencontainers.image.ref.name": "latest"}}
     index = {"schemaVersion": 2, "manifests": [add_blob(as_file(image), _IMAGE) | tagged]}
-    return found | {
-        f"{FOLDER}/{MARKER}": as_file({"imageLayoutVersion": "1.0.0"}),
-        f"{FOLDER}/{INDEX}": as_file(index),
-    }
+    marker = as_file({"imageLayoutVersion": "1.0.0"})
+    return found | {f"{FOLDER}/{MARKER}": marker, f"{FOLDER}/{INDEX}": as_file(index)}

@@ -86,9 +86,8 @@ def _load_gate(gate: DeferredGate, folder: Path) -> tuple[Pass[Any], Options]:
     except ValidationError as error:
         unset_names = ", ".join(variables_in(gate.options))
         way_out = f"Set {unset_names} in the environment." if unset_names else "Build the release again."
-        raise InputError(
-            f"{folder}: the options of {gate.step} cannot be used ({first_problem(error)}). {way_out}"
-        ) from error
+        problem = first_problem(error)
+        raise InputError(f"{folder}: the options of {gate.step} cannot be used ({problem}). {way_out}") from error
 
 
 def _run_job(job: Job, executor: Executor, failure: str) -> Outcome:

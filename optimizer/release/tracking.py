@@ -18,9 +18,8 @@ def _reporting_errors(uri: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise SetupError(
-            f"--mlflow: {remote.without_credentials(uri)} cannot be used ({remote.cause(error)})."
-        ) from None
+        place = remote.without_credentials(uri)
+        raise SetupError(f"--mlflow: {place} cannot be used ({remote.cause(error)}).") from None
 
 
 class MlflowTracker:

@@ -58,9 +58,8 @@ def verify(
     root = locate_release(folder)
     manifest = read_manifest(root)
     if problems := _find_problems(root, manifest, Path(key) if key else None):
-        raise GateError(
-            "\n".join(f"{remote.without_credentials(str(folder))}: {problem}." for problem in dict.fromkeys(problems))
-        )
+        place = remote.without_credentials(str(folder))
+        raise GateError("\n".join(f"{place}: {problem}." for problem in dict.fromkeys(problems)))
     if not run:
         if decrypt:
             with open_decrypted(root, manifest, decrypt):
@@ -81,11 +80,8 @@ def verify(
         error.manifest = manifest.to_json()
         raise error
     if destination:
-        files = {
-            name: folders.File(root / name, digest)
-            for name, digest in manifest.files.items()
-            if name != publish.REPORT and not name.startswith("deferred/")
-        }
+        kept = [name for name in manifest.files if name != publish.REPORT and not name.startswith("deferred/")]
+        files = {name: folders.File(root / name, manifest.files[name]) for name in kept}
         publish.publish(publish.Release(manifest, files), destination)
     return manifest.to_json()
 

@@ -50,6 +50,5 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if close := get_close_matches(str(word).lower(), known, n=1):
         return f"Did you mean `{known[close[0]]}`?"
     listed = sorted(known.values())
-    return (
-        f"Choose from: {', '.join(listed[:20])}{', ...' if len(listed) > 20 else ''}." if listed else "There are none."
-    )
+    more = ", ..." if len(listed) > 20 else ""
+    return f"Choose from: {', '.join(listed[:20])}{more}." if listed else "There are none."

@@ -23,9 +23,7 @@ def _installed() -> Any:
 def entry_points(group: str) -> metadata.EntryPoints:
     found: metadata.EntryPoints = _installed().select(group=group)
     if not any(point.dist and point.dist.name == DISTRIBUTION for point in found):
-        raise SetupError(
-            f"no {_NOUNS[group]} is registered, because {DISTRIBUTION} is not installed. Run: pip install ."
-        )
+        raise SetupError(f"no {_NOUNS[group]} is registered, since {DISTRIBUTION} is not installed. Run: pip install .")
     return found
 
 

@@ -1,7 +1,5 @@
 """From raw items to results, with a release's own engine and processor."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -12,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from zipfile import BadZipFile
 
 from optimizer.runtime import EngineError, Feed, InputError, OptimizeError, Signature, np
@@ -67,9 +65,8 @@ class Predictor:
         self._inputs = narrow_inputs(engine.inputs, engine.profiles)
         self._run = partial(run_batched, runner.run, inputs=engine.inputs, profiles=engine.profiles)
         self._input_errors = runner.input_errors
-        self._decoder = (
-            Decoder(runner.run, engine.inputs, engine.generation, engine.profiles) if engine.generation else None
-        )
+        generation = engine.generation
+        self._decoder = Decoder(runner.run, engine.inputs, generation, engine.profiles) if generation else None
         first = next((tensor for tensor in self._inputs if tensor.shape), None)
         if first and first.shape and isinstance(first.shape[0], int):
             self._batch_size = first.shape[0]
@@ -77,7 +74,7 @@ class Predictor:
             least = (p[first.name]["min"][0] for p in self._profiles if first and first.name in p)
             self._batch_size = max(DEFAULT_BATCH, min(least, default=1))
 
-    def with_token_limit(self, max_new_tokens: int | None) -> Predictor:
+    def with_token_limit(self, max_new_tokens: int | None) -> Self:
         """Return a copy whose texts end after so many tokens."""
         if max_new_tokens is not None and (self._decoder is None or max_new_tokens < 1):
             raise InputError("`max_new_tokens` is a positive number, for a release that generates text.")
@@ -91,9 +88,7 @@ class Predictor:
         if isinstance(items, np.ndarray) and items.dtype.kind not in "UO":
             single = items.ndim < len(self._inputs[0].shape or "?")
         if single:
-            raise InputError(
-                f"`predict` takes a list of items, and was given one {type(items).__name__}. Write `predict([item])`."
-            )
+            raise InputError(f"`predict` takes a list of items, not a {type(items).__name__}. Write `predict([item])`.")
         return [Item(value, f"items[{number}]") for number, value in enumerate(items)]
 
     def predict(self, items: Sequence[Item]) -> Iterator[Any]:
@@ -126,9 +121,7 @@ class Predictor:
             return json.loads(os.fspath(value))
         except ValueError as error:
             listed = ", ".join(map(str, self._inputs))
-            raise InputError(
-                f"this release takes arrays for {listed}. Give an array, a .npy or .npz file, or JSON."
-            ) from error
+            raise InputError(f"this release takes arrays for {listed}. Give an array, .npy, .npz or JSON.") from error
 
     def _choose_preprocessor(self, value: Any) -> Preprocessor:
         """Return the release's, or one that changes nothing for arrays like those that it was validated on."""
@@ -148,9 +141,7 @@ class Predictor:
         for preprocessor, group in groupby(values, self._choose_preprocessor):
             for batch in self._prepare(preprocessor, list(group)):
                 if batch.extras.get(TRUNCATED, np.zeros(0)).any():
-                    raise InputError(
-                        "it has more tokens than the release's `max_length`. Shorten it, or build with more."
-                    )
+                    raise InputError("it has more tokens than the release's `max_length`. Shorten it, or raise that.")
                 extras = batch.extras | token_mask(batch.feed)
                 found += split_batch(self._infer(batch.feed), extras, None, batch_size(batch.feed))
         if len(found) != len(values):
@@ -161,25 +152,19 @@ class Predictor:
     def _prepare(self, preprocessor: Preprocessor, values: Sequence[Any]) -> list[Batch]:
         try:
             batches = list(preprocessor.prepare(values, self._inputs))
-            if (
-                len(batches) == 1
-                and not self._decoder
-                and (padded := padded_inputs(batches[0].feed, self._inputs, self._profiles))
-            ):
+            single = len(batches) == 1 and not self._decoder
+            if single and (padded := padded_inputs(batches[0].feed, self._inputs, self._profiles)):
                 batches = list(preprocessor.prepare(values, padded))
         except (TypeError, ValueError, AttributeError) as error:
             raise InputError(f"this release takes {preprocessor.kind}, and cannot use this ({error}).") from error
         return [conform(batch, self._inputs) for batch in batches]
 
     def _generate(self, decoder: Decoder, feed: Feed) -> Feed:
-        parts = [
-            decoder.generate(part, self._new_tokens)[GENERATED]
-            for part, _ in rebatch(feed, self._inputs, self._profiles)
-        ]
+        feeds = rebatch(feed, self._inputs, self._profiles)
+        parts = [decoder.generate(part, self._new_tokens)[GENERATED] for part, _ in feeds]
         width = max(part.shape[1] for part in parts)
-        return {
-            GENERATED: np.concatenate([np.pad(p, ((0, 0), (0, width - p.shape[1])), constant_values=-1) for p in parts])
-        }
+        padded = [np.pad(part, ((0, 0), (0, width - part.shape[1])), constant_values=-1) for part in parts]
+        return {GENERATED: np.concatenate(padded)}
 
     def _infer(self, feed: Feed) -> Feed:
         try:
@@ -192,9 +177,8 @@ class Predictor:
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
             if isinstance(error, self._input_errors) and not _ENGINE_FAULT.search(str(error)):
                 raise InputError(f"the engine fails on {shapes}: {error}") from error
-            raise EngineError(
-                f"the engine failed on {shapes} ({type(error).__name__}: {error}). Check its memory and its device."
-            ) from error
+            problem = f"the engine failed on {shapes} ({type(error).__name__}: {error})"
+            raise EngineError(f"{problem}. Check its memory and its device.") from error
 
 
 def padded_inputs(feed: Feed, inputs: Signature, spans: Sequence[Profile]) -> Signature | None:

@@ -4,14 +4,12 @@ task.json       `format_version`, the task's name and settings, and under `prepr
 tokenizer.json  for text, with its `tokenizer_config.json`. A task may add files of its own.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Self
 
 from optimizer.runtime import InputError, SetupError, digests
 from optimizer.runtime.files import META
@@ -59,11 +57,11 @@ class Processor:
             (folder / name).write_bytes(content)
 
     @classmethod
-    def load(cls, folder: Path) -> Processor:
+    def load(cls, folder: Path) -> Self:
         return cls.from_files({path.name: path.read_bytes() for path in digests.files_in(folder)}, folder)
 
     @classmethod
-    def from_files(cls, files: Mapping[str, bytes], folder: Path) -> Processor:
+    def from_files(cls, files: Mapping[str, bytes], folder: Path) -> Self:
         """Read what `save` wrote, given each file's content by name. `folder` is for errors."""
         try:
             settings = json.loads(files[TASK_FILE])

@@ -41,9 +41,7 @@ def contains_sizes(profile: Profile, measured: Mapping[str, Sequence[int]], *, a
 
 def profile_sizes(profile: Profile, feed: Feed) -> dict[str, list[int]]:
     """Return what the profile bounds of each input: its shape, or the values of a shape tensor."""
-    return {
-        n: feed[n].reshape(-1).tolist() if span.get("values") else list(feed[n].shape) for n, span in profile.items()
-    }
+    return {n: feed[n].ravel().tolist() if span.get("values") else list(feed[n].shape) for n, span in profile.items()}
 
 
 def nearest(profiles: Sequence[Profile], feed: Feed) -> int | None:

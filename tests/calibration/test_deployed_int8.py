@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from calibration.graphs import graph, precision, tables
+from calibration.graphs import embedding_tables, graph, precision
 from calibration.graphs.activations import activation_of
 from optimizer.core.tensors.comparison import distance
 from tests.support import graphs
@@ -106,7 +106,7 @@ def language_model():
 
 
 def test_a_tied_table_is_stored_once_in_8_bits_and_outliers_do_not_ruin_its_head():
-    tied = tables.tie(graphs.loaded(language_model()))
+    tied = embedding_tables.tie(graphs.loaded(language_model()))
     bench = Bench(graph.ir.to_proto(tied), graphs.tokens)
     quantizer = bench.quantizer()
     model = quantizer.emit(quantizer.chosen)

@@ -6,16 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import (
-    Array,
-    attribute,
-    constant,
-    data_input,
-    name_of,
-    operand,
-    producer_of,
-    sole_consumer,
-)
+from calibration.graphs import graph
+from calibration.graphs.graph import Array, attribute, constant, name_of, operand, producer_of, sole_consumer
 from optimizer.backends.litert.flatbuffer import TO_NHWC, WEIGHT_SUFFIX, FlatbufferWriter, LiteTensor, QuantParams
 
 _FUSED_ACTIVATIONS: dict[tuple[float, float], int] = {(0, np.inf): 1, (-1, 1): 2, (0, 6): 3}
@@ -65,7 +57,7 @@ class Converter:
         self.tensors = {value: self.file.tensor(name_of(value), shape_of(value)) for value in model.graph.inputs}
 
     def source(self, node: ir.Node, index: int = 0) -> LiteTensor:
-        if (value := data_input(node, index)) not in self.tensors:
+        if (value := graph.data_input(node, index)) not in self.tensors:
             raise Unsupported("on a constant" if float_constant(value) is not None else "")
         return self.tensors[value]
 
@@ -100,11 +92,8 @@ class Converter:
     ) -> tuple[list[ir.Value], int, QuantParams | None]:
         """Return the values that the node can write by itself, the activation that it fuses, and their grid if any."""
         values, fused = [node.outputs[0]], 0
-        if (
-            activation
-            and (following := sole_consumer(values[0], "Relu", "Clip"))
-            and clip_bounds(following) in _FUSED_ACTIVATIONS
-        ):
+        following = sole_consumer(values[0], "Relu", "Clip") if activation else None
+        if following and clip_bounds(following) in _FUSED_ACTIVATIONS:
             values, fused = [*values, following.outputs[0]], _FUSED_ACTIVATIONS[clip_bounds(following)]
         quantize = sole_consumer(values[-1], "QuantizeLinear")
         return values, fused, quant_params(quantize) if quantize else None

@@ -62,9 +62,8 @@ class FlatbufferWriter:
         self, name: str, shape: Sequence[int], nhwc: bool = False, grid: QuantParams | None = None
     ) -> LiteTensor:
         stored = [shape[axis] for axis in TO_NHWC] if nhwc else shape
-        return LiteTensor(
-            self._add_tensor(name, stored, "int8" if grid else "float32", *grid or ()), tuple(shape), nhwc, grid
-        )
+        number = self._add_tensor(name, stored, "int8" if grid else "float32", *grid or ())
+        return LiteTensor(number, tuple(shape), nhwc, grid)
 
     def constant(
         self, array: Any, name: str = "constant", scales: Array | None = None, axis: int = 0, zero: int = 0
@@ -139,6 +138,5 @@ def inspect(content: bytes) -> Inspection:
         for weight in (tensor for tensor in others if tensor.name.decode().endswith(WEIGHT_SUFFIX)):
             built = INT8.name if weight.type == schema.TensorType.INT8 else FP32.name
             precisions[weight.name.decode().removesuffix(WEIGHT_SUFFIX)] = built
-    return Inspection(
-        precisions, conversions, emulates_half=any(t.type == schema.TensorType.FLOAT16 for t in graph.tensors)
-    )
+    half = any(tensor.type == schema.TensorType.FLOAT16 for tensor in graph.tensors)
+    return Inspection(precisions, conversions, emulates_half=half)

@@ -153,9 +153,8 @@ def _elementwise(converter: Converter, node: ir.Node) -> None:
     elif node.op_type == "Clip":
         steps = [pair for pair in zip(("MAXIMUM", "MINIMUM"), clip_bounds(node), strict=True) if np.isfinite(pair[1])]
     else:
-        gain, shift, mean, variance = (
-            np.reshape(np.array(float_constant(v)), (-1, *[1] * len(tensor.shape[2:]))) for v in node.inputs[1:]
-        )
+        shape = (-1, *[1] * len(tensor.shape[2:]))
+        gain, shift, mean, variance = (np.reshape(np.array(float_constant(v)), shape) for v in node.inputs[1:])
         gain = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
         steps = [("MUL", gain), ("ADD", shift - mean * gain)]
     for name, number in steps:
@@ -285,8 +284,6 @@ def convert(model: ir.Model) -> bytes:
             f"\n  {what}, at {', '.join(at[:3])}{', ...' if at[3:] else ''}" for what, at in refused.items()
         )
         raise InputError(f"these cannot be converted for LiteRT. Replace them, or use another target:{listed}")
-    ports = [
-        {name_of(v): converter.file.convert(converter.tensors[v], False, None) for v in side}
-        for side in (model.graph.inputs, model.graph.outputs)
-    ]
+    sides = (model.graph.inputs, model.graph.outputs)
+    ports = [{name_of(v): converter.file.convert(converter.tensors[v], False, None) for v in side} for side in sides]
     return converter.file.finish(*ports)

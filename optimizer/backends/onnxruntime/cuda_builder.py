@@ -49,9 +49,8 @@ def triton(engine: BuiltEngine) -> TritonSettings:
     warnings = [NO_CUDA_GRAPHS] if settings.graphs else []
     # Triton lays its own parameter, which is exhaustive unless it is set, over the provider's option.
     search = _SEARCHES.index(settings.provider.get(_SEARCH, _SEARCHES[0]))
-    return TritonSettings(
-        "onnxruntime", {_SEARCH: search}, accelerators={"cuda": settings.provider}, has_scalars=True, warnings=warnings
-    )
+    cuda = {"cuda": settings.provider}
+    return TritonSettings("onnxruntime", {_SEARCH: search}, accelerators=cuda, has_scalars=True, warnings=warnings)
 
 
 BUILDER = Builder(build=build, inspect=inspect, profile=profile, triton=triton)

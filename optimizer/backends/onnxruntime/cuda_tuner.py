@@ -107,11 +107,8 @@ class _CudaTuner:
         for name, joined in (("fused attention", True), ("fused attention, with projections apart", False)):
             yield from rewritten(name, unfused, fusion.fuse(unfused.model, packed=joined))
         if self.best is not unfused:
-            yield (
-                "attention without cuDNN",
-                replace(self.best, provider=self.best.provider | _NO_CUDNN_ATTENTION),
-                _MIN_SPEEDUP,
-            )
+            provider = self.best.provider | _NO_CUDNN_ATTENTION
+            yield "attention without cuDNN", replace(self.best, provider=provider), _MIN_SPEEDUP
         if capturable and not self.best.graphs and self.best is not unfused:
             yield "CUDA graphs after fusion", replace(self.best, graphs=shapes), 0
         if any(node.op_type in ("Conv", "ConvTranspose") for node in self.best.model.graph.all_nodes()):
@@ -122,9 +119,8 @@ class _CudaTuner:
             ):
                 yield name, replace(self.best, provider=self.best.provider | option), _MIN_SPEEDUP
             biased = self.best
-            yield from rewritten(
-                "convolution biases apart", biased, cuda_biases.split_conv_biases(biased.model, carry=False)
-            )
+            split = cuda_biases.split_conv_biases(biased.model, carry=False)
+            yield from rewritten("convolution biases apart", biased, split)
             carried = cuda_biases.split_conv_biases(biased.model, carry=True)
             yield from rewritten("convolution biases carried", replace(biased, tolerance=_CARRIED_TOLERANCE), carried)
 

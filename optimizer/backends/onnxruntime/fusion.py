@@ -1,24 +1,13 @@
 """Replaces a transformer's attention and residual normalisation with ONNX Runtime's fused operators."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import (
-    Array,
-    Editor,
-    attribute,
-    constant,
-    data_input,
-    name_of,
-    operand,
-    producer_of,
-    sole_consumer,
-    tidy,
-)
+from calibration.graphs import graph
+from calibration.graphs.graph import Array, attribute, constant, data_input, name_of, producer_of, sole_consumer, tidy
 
 DOMAIN = "com.microsoft"
 # Far enough below any score to vanish in a softmax, and far enough from FP16's limit to be added to one.
@@ -66,7 +55,7 @@ class _Projection:
     factor: float
 
     @classmethod
-    def match(cls, value: ir.Value | None, wanted: list[int]) -> _Projection | None:
+    def match(cls, value: ir.Value | None, wanted: list[int]) -> Self | None:
         order, factor = [0, 1, 2, 3], 1.0
         while True:
             value, number = _split_scale(value)
@@ -105,7 +94,7 @@ def _next_node(value: ir.Value, op_type: str) -> ir.Node | None:
 
 class _Fuser:
     def __init__(self, model: ir.Model, packed: bool) -> None:
-        self.editor, self._packed = Editor(model), packed
+        self.editor, self._packed = graph.Editor(model), packed
         self.merged: dict[str, list[str]] = {}
         self._mask_biases: dict[ir.Value, ir.Value] = {}
 
@@ -155,17 +144,14 @@ class _Fuser:
         else:
             op_type, replaced = "MultiHeadAttention", [product, mixing]
             # The keys' bias adds one number to all of a query's scores, which a softmax does not notice.
-            values = (
-                value.node.outputs[0] if self._move_bias_to_next_layer(value.bias, result) else self._with_bias(value)
-            )
+            values = value.node.outputs[0] if self._move_bias_onward(value.bias, result) else self._with_bias(value)
             inputs = [self._with_bias(query), key.node.outputs[0], values]
         if masking:
             inputs += [None, None, self._mask_bias(data_input(masking, 1), source)]
         heads = query.weight.shape[1] // query.head_size
         scale = factor * query.factor * key.factor
-        fused = self.editor.add(
-            op_type, inputs, f"{name}/fused", source.dtype, domain=DOMAIN, num_heads=heads, scale=scale
-        )
+        attributes: dict[str, Any] = {"domain": DOMAIN, "num_heads": heads, "scale": scale}
+        fused = self.editor.add(op_type, inputs, f"{name}/fused", source.dtype, **attributes)
         self.merged[name_of(fused.producer())] = list(map(name_of, replaced))
         substitute(result, fused)
 
@@ -174,7 +160,7 @@ class _Fuser:
         bias = self.editor.constant(f"{name}/bias", part.bias)
         return self.editor.add("Add", [product, bias], f"{name}/biased", product.dtype) if part.bias.any() else product
 
-    def _move_bias_to_next_layer(self, bias: Array, mixed: ir.Value) -> bool:
+    def _move_bias_onward(self, bias: Array, mixed: ir.Value) -> bool:
         """Add the values' bias to the next layer's, and return whether it can. Attention's weights sum to one."""
         while token := sole_consumer(mixed, "Gather"):
             if attribute(token, "axis", 0) != 1:
@@ -206,7 +192,7 @@ class _Fuser:
         else:
             return
         editor, name = self.editor, name_of(norm)
-        inputs = [product, skip, norm.inputs[1], operand(norm, 2)]
+        inputs = [product, skip, norm.inputs[1], graph.operand(norm, 2)]
         if bias is not None:
             inputs.append(editor.constant(f"{name}/bias", bias))
         outputs = [ir.val(editor.fresh(f"{name}/fused"), source.dtype)]
@@ -216,9 +202,8 @@ class _Fuser:
             substitute(source, outputs[3])
         epsilon = {"epsilon": attribute(norm, "epsilon", 1e-5)}
         label = editor.fresh(f"{name}/SkipLayerNormalization")
-        editor.model.graph.append(
-            ir.node("SkipLayerNormalization", inputs, epsilon, domain=DOMAIN, outputs=outputs, name=label)
-        )
+        fused = ir.node("SkipLayerNormalization", inputs, epsilon, domain=DOMAIN, outputs=outputs, name=label)
+        editor.model.graph.append(fused)
         substitute(norm.outputs[0], outputs[0])
 
 

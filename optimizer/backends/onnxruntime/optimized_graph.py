@@ -57,9 +57,8 @@ def inspect(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequen
             prefixes = [f"node {name[:end]}" for end, letter in enumerate(name) if letter == "/"]
             built = INT8.name if integer else precision.float_type(node.inputs[0])
             for mark in _aliases(node) + prefixes:
-                found.setdefault(mark, set()).add(
-                    precision.packed_precision(node) if node.op_type == "MatMulNBits" else built
-                )
+                kind = precision.packed_precision(node) if node.op_type == "MatMulNBits" else built
+                found.setdefault(mark, set()).add(kind)
         elif node.op_type in _CONVERSIONS and not graph.is_constant(node.inputs[0]):
             conversions.append(Conversion(name=graph.name_of(node), kind=_CONVERSIONS[node.op_type]))
     original = graph.normalize(graph.load(path))
@@ -71,10 +70,8 @@ def inspect(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequen
         precisions.update(dict.fromkeys(names, next(iter(types))))
         if node.name in on_cpu:
             fallen += names
-    half = any(
-        v.dtype == ir.DataType.FLOAT16 for n in original.graph.all_nodes() if n.op_type != "Cast" for v in n.outputs
-    )
-    emulates_half = cuda is None and (
-        (half and FP16.name not in precisions.values()) or FP8.name in precision.quantized_in(original)
-    )
+    computed = (value for node in original.graph.all_nodes() if node.op_type != "Cast" for value in node.outputs)
+    half = any(value.dtype == ir.DataType.FLOAT16 for value in computed)
+    widened = half and FP16.name not in precisions.values()
+    emulates_half = cuda is None and (widened or FP8.name in precision.quantized_in(original))
     return Inspection(precisions, conversions, on_cpu=fallen, emulates_half=emulates_half)

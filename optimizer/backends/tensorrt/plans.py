@@ -20,12 +20,9 @@ from optimizer.runtime.engines.tensorrt_library import TensorRtLibrary
 from optimizer.runtime.profiles import CORNERS, Profile
 
 FILE = "model.plan"
-_FOREIGN_QDQ = (
-    "\n  If the model was quantised for another runtime, start from its FP32 form, and let `int8` quantise it."
-)
-_UNPINNED = (
-    "TensorRT 8 could not build this INT8 model with its float layers held to their precisions, so it chose them itself"
-)
+_FOREIGN_QDQ = "\n  If the model was quantised for another runtime, start from its FP32 form and use `int8`."
+_Request = BuildRequest[TensorRtOptions]
+_UNPINNED = "TensorRT 8 could not hold this INT8 model's float layers to their precisions, so it chose them itself"
 
 
 @dataclass(frozen=True)
@@ -55,9 +52,7 @@ def _qdq_advice(lowered: LoweredModel) -> str:
     return _FOREIGN_QDQ if precision.is_quantized(lowered.model) else ""
 
 
-def _parse(
-    lowered: LoweredModel, path: Path, library: TensorRtLibrary, request: BuildRequest[TensorRtOptions]
-) -> tuple[Any, Any, Any]:
+def _parse(lowered: LoweredModel, path: Path, library: TensorRtLibrary, request: _Request) -> tuple[Any, Any, Any]:
     trt, tools = library.trt, versions.polygraphy(library)
     graph.save(lowered.model, path, single_file=True)
     builder, network = tools.create_network(strongly_typed=library.strongly_typed)
@@ -90,11 +85,7 @@ def _network_profiles(network: Any, profiles: Sequence[Profile]) -> list[Profile
 
 
 def _builder_config(
-    request: BuildRequest[TensorRtOptions],
-    lowered: LoweredModel,
-    library: TensorRtLibrary,
-    profiles: list[Profile],
-    cache: Path | None,
+    request: _Request, lowered: LoweredModel, library: TensorRtLibrary, profiles: list[Profile], cache: Path | None
 ) -> Any:
     trt = library.trt
     tools = versions.polygraphy(library)
@@ -121,11 +112,7 @@ def _builder_config(
 
 
 def trtexec_command(
-    request: BuildRequest[TensorRtOptions],
-    lowered: LoweredModel,
-    library: TensorRtLibrary,
-    profiles: list[Profile],
-    pinned: dict[str, str],
+    request: _Request, lowered: LoweredModel, library: TensorRtLibrary, profiles: list[Profile], pinned: dict[str, str]
 ) -> str:
     """Return the command for the same build with NVIDIA's own tool."""
     options = request.options
@@ -155,7 +142,7 @@ def trtexec_command(
     return shlex.join(words + [f"--staticPlugins={path.name}" for path in options.plugins])
 
 
-def _timing_cache_path(request: BuildRequest[TensorRtOptions], library: TensorRtLibrary) -> Path | None:
+def _timing_cache_path(request: _Request, library: TensorRtLibrary) -> Path | None:
     """Return the cache's path, one for each GPU and version. TensorRT for RTX times nothing as it builds."""
     if request.hints is None or library.rtx:
         return None
@@ -164,9 +151,7 @@ def _timing_cache_path(request: BuildRequest[TensorRtOptions], library: TensorRt
     return request.hints / f"timing-{name[:16]}.cache"
 
 
-def _build_plan(
-    lowered: LoweredModel, request: BuildRequest[TensorRtOptions], library: TensorRtLibrary, folder: Path
-) -> BuiltPlan:
+def _build_plan(lowered: LoweredModel, request: _Request, library: TensorRtLibrary, folder: Path) -> BuiltPlan:
     tools = versions.polygraphy(library)
     from polygraphy.exception import PolygraphyException
 
@@ -191,9 +176,7 @@ def _build_plan(
     return BuiltPlan(folder / FILE, folder / PARSED, list(filter(None, profiles)), notes)
 
 
-def serialize(
-    model: ir.Model, request: BuildRequest[TensorRtOptions], library: TensorRtLibrary, folder: Path
-) -> BuiltPlan:
+def serialize(model: ir.Model, request: _Request, library: TensorRtLibrary, folder: Path) -> BuiltPlan:
     """Build `model`, in place of the request's, into `folder`."""
     lowered = versions.lower(model, library)
     try:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from calibration.graphs import graph
 from calibration.graphs.session import Session
-from calibration.rewrites import one_token, pairs, widen
+from calibration.rewrites import one_token, qdq_pairs, widen
 from optimizer.backends import BuildRequest, Built, timing
 from optimizer.backends.tensorrt import plans
 from optimizer.backends.tensorrt.options import TensorRtOptions
@@ -46,8 +46,8 @@ class _QdqForm:
     in_float: Mapping[str, str] = field(default_factory=dict)
 
     def apply(self, model: ir.Model) -> ir.Model:
-        model = pairs.bypass_qdq(model, self.in_float) if self.in_float else model
-        return pairs.with_wide_scales(model) if self.scales == _WIDE_SCALES else model
+        model = qdq_pairs.bypass_qdq(model, self.in_float) if self.in_float else model
+        return qdq_pairs.with_wide_scales(model) if self.scales == _WIDE_SCALES else model
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,8 @@ class _PlanTrial:
 
 def _has_attention(model: ir.Model) -> bool:
     products = (n for n in model.graph if n.op_type == "MatMul" and not graph.is_constant(n.inputs[1]))
-    return any(node.op_type == "Softmax" for node in model.graph) and any(
-        not pairs.is_weight(node.inputs[1]) for node in products
-    )
+    has_softmax = any(node.op_type == "Softmax" for node in model.graph)
+    return has_softmax and any(not qdq_pairs.is_weight(node.inputs[1]) for node in products)
 
 
 def _tuned_profiles(request: BuildRequest[TensorRtOptions]) -> list[Profile]:
@@ -73,13 +72,8 @@ def _tuned_profiles(request: BuildRequest[TensorRtOptions]) -> list[Profile]:
         return {name: span | dict.fromkeys(CORNERS, span["opt"]) for name, span in profile.items()}
 
     grows = any(value.name.startswith(PAST) for value in request.model.graph.inputs if value.name)
-    if (
-        profiles
-        and request.options.tune
-        and not grows
-        and at_opt(profiles[0]) not in profiles
-        and _has_attention(request.model)
-    ):
+    may_add = profiles and request.options.tune and not grows
+    if may_add and at_opt(profiles[0]) not in profiles and _has_attention(request.model):
         profiles.append(at_opt(profiles[0]))
     if request.ties_to_first:
         typical = list(map(at_opt, profiles))
@@ -90,14 +84,16 @@ def _tuned_profiles(request: BuildRequest[TensorRtOptions]) -> list[Profile]:
 def _float_groups(model: ir.Model, shares: Mapping[str, float]) -> dict[str, list[str]]:
     """Return the readers of Q/DQ that are tried in float together: the stem, the skips, and products of each size."""
     found = defaultdict(list)
-    for node in pairs.readers(model):
+    for node in qdq_pairs.readers(model):
         weights = node.inputs[1].shape if len(node.inputs) > 1 and node.inputs[1] is not None else None
         if node.op_type == "Conv" and weights and weights[1] * graph.attribute(node, "group", 1) <= 4:
             found[_STEM].append(graph.name_of(node))
         elif node.op_type == "Conv" and graph.attribute(node, "group", 1) > 1:
             found["grouped convolutions"].append(graph.name_of(node))
         elif node.op_type in ("MatMul", "Gemm"):
-            group = f"products by {spell(map(str, weights or ()))}" if pairs.is_weight(node.inputs[1]) else "attention"
+            group = (
+                f"products by {spell(map(str, weights or ()))}" if qdq_pairs.is_weight(node.inputs[1]) else "attention"
+            )
             found[group].append(graph.name_of(node))
         elif node.name not in shares:
             found["the skips"].append(graph.name_of(node))
@@ -119,9 +115,8 @@ class _PlanTuner:
             plan = plans.serialize(form.apply(self._model), self._request, self._file.found, folder)
             with closing(PlanRunner(replace(self._file, path=plan.path, profiles=plan.profiles))) as runner:
                 outputs = list(map(runner.run, self._request.samples))
-                (seconds,) = timing.time_interleaved(
-                    [runner.device_timer(self._request.samples[0])], seconds=0.5, warmup=10
-                )
+                timer = runner.device_timer(self._request.samples[0])
+                (seconds,) = timing.time_interleaved([timer], seconds=0.5, warmup=10)
         except (InputError, StepError) as error:
             self.errors.append(error)
             self.notes.append({"setting": name, "refused": str(error)[:300]})
@@ -182,10 +177,10 @@ def build(request: BuildRequest[TensorRtOptions]) -> Built:
     settings = _run_settings(model, options, library)
     notes: dict[str, Any] = {}
     # With FP16 scales, some releases keep an integer product's sums in FP16, where they overflow.
-    chooses_scales = library.strongly_typed and pairs.has_narrow_scales(model)
+    chooses_scales = library.strongly_typed and qdq_pairs.has_narrow_scales(model)
     form = _QdqForm(_WIDE_SCALES if chooses_scales else "the model's")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        if request.samples and pairs.readers(model) and not options.plugins:
+        if request.samples and qdq_pairs.readers(model) and not options.plugins:
             outputs = {tensor["name"]: tensor["dtype"] for tensor in describe_model(model)["outputs"]}
             file = PlanFile(Path(), library, request.target.index or 0, settings, (), outputs)
             tuner = _PlanTuner(model, request, file, Path(scratch))

@@ -106,11 +106,8 @@ def _to_weak_form(node: ir.Node, editor: Any) -> None:
     if node.op_type in ("Conv", "ConvTranspose") and (weight := node.inputs[1]) and weight.shape:
         # It cannot tell the size of a dequantised kernel.
         node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", weight.shape.numpy()[2:])
-    if (
-        node.op_type.startswith("Reduce")
-        and node.op_type != "ReduceSum"
-        and (axes := constant(operand(node, 1))) is not None
-    ):
+    reduces = node.op_type.startswith("Reduce") and node.op_type != "ReduceSum"
+    if reduces and (axes := constant(operand(node, 1))) is not None:
         node.attributes["axes"] = ir.AttrInt64s("axes", axes.tolist())
         node.resize_inputs(1)
     elif (
@@ -124,9 +121,8 @@ def _to_weak_form(node: ir.Node, editor: Any) -> None:
         spread = scales.reshape([-1 if i == axis % integers.ndim else 1 for i in range(integers.ndim)])
         weights = editor.constant(f"{node.outputs[0].name}/float", integers * spread)
         inputs = [weights, *node.inputs[1:]]
-        node.replace_input_with(
-            0, editor.add("QuantizeLinear", inputs, f"{weights.name}/again", ir.DataType.INT8, axis=axis)
-        )
+        again = editor.add("QuantizeLinear", inputs, f"{weights.name}/again", ir.DataType.INT8, axis=axis)
+        node.replace_input_with(0, again)
 
 
 def pin(network: Any, pinned: Mapping[str, str], trt: Any) -> dict[str, str]:

@@ -26,9 +26,8 @@ def main(arguments: Namespace) -> None:
     needed = [need for step in subjects for need in step.waits_for]
     with ExitStack() as stack:
         with progress() as listener:
-            run = partial_run(
-                recipe, steps, needed, cache_dir=arguments.cache_dir, jobs=arguments.jobs, listener=listener
-            )
+            cache_dir, jobs = arguments.cache_dir, arguments.jobs
+            run = partial_run(recipe, steps, needed, cache_dir=cache_dir, jobs=jobs, listener=listener)
             plan = stack.enter_context(run)
         for step in subjects:
             assert step.definition.diagnose is not None

@@ -70,9 +70,8 @@ def _with_guesses(found: DiscoveredData, model: Artifact, task: Artifact) -> Dis
     processor, shape = task.processor, model.inputs[0].shape or ()
     if (guessed := task.meta["guessed"]) and first.keys() & {"images", "audio"}:
         settings, usual = processor.preprocessor.to_json(), type(processor.preprocessor)().to_json()
-        extra = {
-            key: value for key, value in settings.items() if key in guessed and key != "scale" and value != usual[key]
-        }
+        unusual = {key: value for key, value in settings.items() if key in guessed and value != usual[key]}
+        extra = {key: value for key, value in unusual.items() if key != "scale"}
         if "images" in first and not extra and len(shape) == 4:
             if any(isinstance(size, str) for size in shape[1:]):
                 extra |= {"max_side": 640, "multiple_of": 32}

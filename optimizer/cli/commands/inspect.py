@@ -85,9 +85,7 @@ def _inspect_tensorrt(path: Path, model: Path | None) -> _LayerReport:
     try:
         found = inspector.parse(read_text(path) if path.suffix.lower() == ".json" else _plan_json(path))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{path} is not TensorRT's layer information ({error!r}). Write it with `--exportLayerInfo`."
-        ) from error
+        raise InputError(f"{path} is not TensorRT's layer information ({error!r}). Use `--exportLayerInfo`.") from error
     inspection = inspector.inspect(found)
     if model is not None:
         return _LayerReport(path.name, layers.as_built(_requested_layers(model), inspection))
@@ -105,10 +103,8 @@ def _inspect_published(engine: EngineEntry) -> _LayerReport:
 
 
 def _print(found: _LayerReport) -> None:
-    rows = [
-        (x.name, x.op, f"{x.share:.1%}" if found.has_shares else "-", x.asked, x.built, _remark(x))
-        for x in found.table.layers
-    ]
+    share = "{:.1%}" if found.has_shares else "-"
+    rows = [(x.name, x.op, share.format(x.share), x.asked, x.built, _remark(x)) for x in found.table.layers]
     print(f"{found.id}\n\n{table(('Layer', 'Operator', 'Compute', 'Asked', 'Built', 'Note'), rows)}\n")
     if found.has_shares:
         print(f"Compute: {format_shares(found.table.precision)}", *layers.caveats(found.table), sep="\n")

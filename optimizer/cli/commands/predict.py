@@ -38,9 +38,8 @@ def _read_items(arguments: Namespace) -> list[Item]:
 
 def main(arguments: Namespace) -> None:
     items = _read_items(arguments)
-    with load(
-        arguments.folder, arguments.engine, allow_unvalidated=arguments.allow_unvalidated, key=arguments.decrypt
-    ) as engine:
+    folder, unvalidated = arguments.folder, arguments.allow_unvalidated
+    with load(folder, arguments.engine, allow_unvalidated=unvalidated, key=arguments.decrypt) as engine:
         predictor = engine.predictor.with_token_limit(arguments.max_new_tokens)
         if predictor.processor.preprocessor.kind != "text" and arguments.lines:
             items = [Item(line.value.strip(), line.place) for line in items]

@@ -26,6 +26,5 @@ def main(arguments: Namespace) -> None:
         checks.append("the signature is good" if arguments.key else "no signature was checked")
         if arguments.run:
             checks.append("every engine runs here")
-        print(
-            f"{manifest.status}: {remote.without_credentials(arguments.out or arguments.folder)}: {', '.join(checks)}"
-        )
+        folder = remote.without_credentials(arguments.out or arguments.folder)
+        print(f"{manifest.status}: {folder}: {', '.join(checks)}")

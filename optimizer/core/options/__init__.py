@@ -34,9 +34,7 @@ class Options(BaseModel):
         """Pydantic's `use_attribute_docstrings` would parse the source on every import, and not only for a schema."""
         schema = handler(core_schema)
         properties = handler.resolve_ref_schema(schema).get("properties", {})
-        bases = (
-            base for base in (*cls.settings_type.__mro__, *cls.__mro__)[::-1] if issubclass(base, Options | Settings)
-        )
+        bases = [b for b in (*cls.settings_type.__mro__, *cls.__mro__)[::-1] if issubclass(b, Options | Settings)]
         described = {name: text for base in bases for name, text in _docs(base)}
         for name, field in cls.model_fields.items():
             if name in described and (field.alias or name) in properties:
@@ -99,9 +97,8 @@ def _read_percent(value: Any) -> Any:
 
 def one_or_more(item: Any) -> BeforeValidator:
     """Return a validator that lets one `item` stand for a list of one."""
-    return BeforeValidator(
-        lambda v: v if isinstance(v, list | tuple) else [v], json_schema_input_type=item | list[item]
-    )
+    either = item | list[item]
+    return BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v], json_schema_input_type=either)
 
 
 def _lower_case(value: Any) -> Any:

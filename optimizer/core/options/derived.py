@@ -66,17 +66,11 @@ def options_for(kind: type[Settings], base: type[_Base]) -> type[_Base]:
 @cache
 def _derive(kind: Any, base: Any) -> Any:
     types = setting_types(kind)
-    keys: dict[str, Any] = {
-        each.name: (_annotation(types[each.name]), _default(each)) for each in fields(kind) if each.name in types
-    }
+    keys: dict[str, Any] = {f.name: (_annotation(types[f.name]), _default(f)) for f in fields(kind) if f.name in types}
     validators: dict[str, Any] = {"_check_together": model_validator(mode="after")(_check_together)}
     create: Any = create_model
-    model = create(
-        kind.__name__ if base is Options else f"{kind.__name__}{base.__name__}",
-        __base__=base,
-        __validators__=validators,
-        **keys,
-    )
+    name = kind.__name__ if base is Options else f"{kind.__name__}{base.__name__}"
+    model = create(name, __base__=base, __validators__=validators, **keys)
     model.settings_type = kind
     # A worker process finds a class by its name, and this one has none.
     copyreg.pickle(model, lambda options: (_unpickle, (kind, base), options.__getstate__()))

@@ -1,7 +1,5 @@
 """Calls the functions that a recipe names. What they read cannot be known, so by default they run every time."""
 
-from __future__ import annotations
-
 import ast
 import importlib.machinery
 import importlib.util
@@ -12,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import chdir, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
@@ -38,9 +36,8 @@ def check(path: Path, function: str) -> None:
     """Find a misspelt function without running the file."""
     nodes = list(ast.walk(_parse(path)))
     names = {n.name for n in nodes if isinstance(n, ast.FunctionDef | ast.ClassDef)}
-    others = {n.id for n in nodes if isinstance(n, ast.Name)} | {
-        n.asname or n.name for n in nodes if isinstance(n, ast.alias)
-    }
+    others = {n.id for n in nodes if isinstance(n, ast.Name)}
+    others |= {n.asname or n.name for n in nodes if isinstance(n, ast.alias)}
     if function not in names | others and "*" not in others:
         raise InputError(f"{path} has no function `{function}`. {suggest(function, names)}")
 
@@ -94,7 +91,7 @@ class Function(Options):
         return {"path": path, "name": name}
 
     @model_validator(mode="after")
-    def _defined(self, info: ValidationInfo) -> Function:
+    def _defined(self, info: ValidationInfo) -> Self:
         try:
             check(self.path, self.name)
         except InputError as error:

@@ -31,14 +31,11 @@ def parse(path: Path) -> ir.Model:
         model = ir.load(path, format="protobuf")
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:
         if isinstance(error, ir.serde.SerdeError) and b"ZipMap" in path.read_bytes():
-            raise InputError(
-                f"{path} ends in a ZipMap, whose dictionaries are not tensors. Export the model with `zipmap=False`."
-            ) from error
+            problem = f"{path} ends in a ZipMap, whose dictionaries are not tensors"
+            raise InputError(f"{problem}. Export the model with `zipmap=False`.") from error
         raise InputError(f"{path} is not an ONNX model, or is cut short ({error}). Copy or export it again.") from error
     if not model.graph.outputs or not model.opset_imports:
-        raise InputError(
-            f"{path} is not an ONNX model, or is cut short: it has no outputs or no opset. Export it again."
-        )
+        raise InputError(f"{path} is not an ONNX model, or is cut short: it has no output or opset. Export it again.")
     # A graph of `ai.onnx.ml` operators alone need not name the standard opset.
     model.opset_imports.setdefault("", _PLAIN_OPSET)
     return model
@@ -48,16 +45,13 @@ def _external(model: ir.Model, path: Path) -> Iterator[ir.ExternalTensor]:
     import onnx_ir as ir
 
     tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    tensors += [
-        a.value for n in model.graph.all_nodes() for a in n.attributes.values() if a.type == ir.AttributeType.TENSOR
-    ]
+    attributes = (attribute for node in model.graph.all_nodes() for attribute in node.attributes.values())
+    tensors += [attribute.value for attribute in attributes if attribute.type == ir.AttributeType.TENSOR]
     for tensor in (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)):
         # A link may lead anywhere that the model's own file does, as in a hub's cache, and nowhere else.
         real, homes = (path.parent / tensor.location).resolve(), (path.parent.resolve(), path.resolve().parent)
         if not is_inside(str(tensor.location)) or not any(map(real.is_relative_to, homes)):
-            raise InputError(
-                f"{path} keeps weights in {tensor.location}, outside its folder. Save the model with them beside it."
-            )
+            raise InputError(f"{path} keeps weights in {tensor.location}, outside its folder. Save them beside it.")
         yield tensor
 
 

@@ -42,9 +42,8 @@ def open_url(url: str) -> tuple[Any, str]:
     import fsspec
 
     patient = s3 and "config_kwargs" not in fsspec.config.conf.get("s3", {})
-    options = {"use_listings_cache": False, "skip_instance_cache": True} | (
-        {"config_kwargs": _S3_PATIENCE} if patient else {}
-    )
+    timeouts = {"config_kwargs": _S3_PATIENCE} if patient else {}
+    options = {"use_listings_cache": False, "skip_instance_cache": True, **timeouts}
     try:
         system, path = fsspec.core.url_to_fs(url, **options)
     except ValueError as error:
@@ -57,9 +56,8 @@ def open_url(url: str) -> tuple[Any, str]:
 
 
 def cause(error: BaseException) -> str:
-    return re.sub(
-        r"\w+://\S+", lambda found: without_credentials(found[0]), f"{type(error).__name__}: {error}".strip()
-    )[:300]
+    text = f"{type(error).__name__}: {error}".strip()
+    return re.sub(r"\w+://\S+", lambda found: without_credentials(found[0]), text)[:300]
 
 
 @contextmanager
@@ -71,9 +69,8 @@ def reaching(url: str) -> Iterator[None]:
     except FileNotFoundError as error:
         raise InputError(f"{without_credentials(url)} does not exist.") from error
     except Exception as error:
-        raise SetupError(
-            f"{without_credentials(url)} cannot be reached ({cause(error)}). Check the endpoint and credentials."
-        ) from error
+        problem = f"{without_credentials(url)} cannot be reached ({cause(error)})"
+        raise SetupError(f"{problem}. Check the endpoint and credentials.") from error
 
 
 def _sync(system: Any, source: str, facts: dict[str, Any], path: Path, known: dict[str, Any]) -> None:

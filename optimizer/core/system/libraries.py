@@ -33,14 +33,10 @@ def find() -> dict[str, list[str]]:
     folders = [Path(folder) for folder in os.environ.get(variable, "").split(os.pathsep) if folder]
     folders += [Path("/usr/local/cuda/lib64"), *Path("/usr/lib").glob("*-linux-gnu")]
     for site in (Path(folder) for folder in sys.path if folder.endswith("-packages")):
-        folders += [
-            f
-            for pattern in ("nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/*", "tensorrt*_libs", "torch/lib")
-            for f in site.glob(pattern)
-        ]
-    return identify(
-        path.name for folder in folders if os.access(folder, os.R_OK) and folder.is_dir() for path in folder.iterdir()
-    )
+        patterns = ("nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/*", "tensorrt*_libs", "torch/lib")
+        folders += [found for pattern in patterns for found in site.glob(pattern)]
+    readable = (folder for folder in folders if os.access(folder, os.R_OK) and folder.is_dir())
+    return identify(path.name for folder in readable for path in folder.iterdir())
 
 
 def onnxruntime_cuda() -> str | None:
@@ -61,7 +57,5 @@ def conflicts(found: Mapping[str, Sequence[str]], driver_cuda: str | None, neede
                 have = ", ".join(found.get(name, ())) or "none"
                 problems.append(f"onnxruntime-gpu needs {name} {wanted}, and this host has {have}. Run: {GPU_RUNTIME}")
         if driver_cuda and int(driver_cuda.split(".")[0]) < int(needed_cuda):
-            problems.append(
-                f"onnxruntime-gpu needs CUDA {needed_cuda}, and the driver runs up to {driver_cuda}. Update the driver."
-            )
+            problems.append(f"onnxruntime-gpu needs CUDA {needed_cuda}, and the driver has {driver_cuda}. Update it.")
     return problems

@@ -36,11 +36,8 @@ def at_corner(feed: Feed, profile: Profile, corner: str) -> Feed:
     result = dict(feed)
     for name, span in profile.items():
         array = feed[name]
-        result[name] = (
-            np.array(span[corner], array.dtype).reshape(array.shape)
-            if span.get("values")
-            else stretch(array, span[corner])
-        )
+        wanted, by_value = span[corner], span.get("values")
+        result[name] = np.array(wanted, array.dtype).reshape(array.shape) if by_value else stretch(array, wanted)
     return result
 
 
@@ -84,13 +81,8 @@ def random_feed(inputs: Signature, shapes: Mapping[str, Sequence[int]], random: 
 
 def fill_shapes(inputs: Signature, batch: int, size: int) -> dict[str, list[int]]:
     """Return a shape for each input, with `batch` on a dynamic batch axis and `size` on every other dynamic one."""
-    return {
-        t.name: [
-            d if isinstance(d, int) else batch if axis == batch_axis(t, inputs) else size
-            for axis, d in enumerate(t.shape or ())
-        ]
-        for t in inputs
-    }
+    axes = [(t.name, enumerate(t.shape or ()), batch_axis(t, inputs)) for t in inputs]
+    return {n: [d if isinstance(d, int) else batch if i == at else size for i, d in dims] for n, dims, at in axes}
 
 
 def trial_feeds(inputs: Signature) -> Iterator[Feed]:

@@ -49,9 +49,7 @@ def generation_profile(found: Profile, inputs: Signature, generation: Generation
     if own:
         longest = max(own["max"][1], longest) if batch else own["max"][1]
     prompt = min(own["opt"][1], _TIMED_PROMPT if batch else longest) if own else 1
-    result = {
-        name: _span([low, *s["min"][1:]], [usual, *s["opt"][1:]], [high, *s["max"][1:]]) for name, s in found.items()
-    }
+    result = {n: _span([low, *s["min"][1:]], [usual, *s["opt"][1:]], [high, *s["max"][1:]]) for n, s in found.items()}
     if generation.start is not None and batch:
         for span in (result[name] for name in (IDS, MASK) if name in result):
             span["min"][1], span["max"][1] = 1, max(span["max"][1], longest)

@@ -1,11 +1,9 @@
 """Shape profiles as a recipe writes them, or as they follow from its data."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import mode
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
@@ -45,7 +43,7 @@ class Span(Options):
     """These bound the values of a shape tensor, not its shape."""
 
     @model_validator(mode="after")
-    def _ordered(self) -> Span:
+    def _ordered(self) -> Self:
         if not len(self.min) == len(self.opt) == len(self.max):
             raise ValueError("min, opt and max differ in length. Give each a size for every axis.")
         for axis, (low, typical, high) in enumerate(zip(self.min, self.opt, self.max, strict=True)):
@@ -99,10 +97,8 @@ def resolve(written: Mapping[str, Span], inputs: Signature, where: str) -> Profi
 
 def measure(feed: Feed, inputs: Signature) -> dict[str, list[int]]:
     """Return what a profile bounds, for each input: its shape, or its values if it may be a shape tensor."""
-    return {
-        t.name: feed[t.name].reshape(-1).tolist() if may_be_shape_tensor(t) else list(feed[t.name].shape)
-        for t in inputs
-    }
+    by_value = {t.name for t in inputs if may_be_shape_tensor(t)}
+    return {t.name: feed[t.name].ravel().tolist() if t.name in by_value else list(feed[t.name].shape) for t in inputs}
 
 
 def infer(seen: Iterable[Mapping[str, Sequence[int]]], inputs: Signature, opt_batch: int | None = None) -> Profile:

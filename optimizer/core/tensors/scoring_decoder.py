@@ -52,9 +52,8 @@ class ScoringDecoder(Decoder):
         size, length = len(ids), ids.shape[1] - 1
         steps = _CONTINUATION if self.settings.start is None else min(NEW_TOKENS, self.max_length)
         logprobs, generated = np.ones((size, max(length, 1)), np.float32), np.full((size, steps), -1)
-        top_tokens, top_logprobs = (
-            np.zeros((size, max(length, 1) + steps, _TOP_K), dtype) for dtype in (np.int32, np.float32)
-        )
+        shape = (size, max(length, 1) + steps, _TOP_K)
+        top_tokens, top_logprobs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         top_logprobs -= 1e4
 
         def keep(rows: int | slice, places: int | Array, logits: Array) -> Array:
@@ -76,9 +75,7 @@ class ScoringDecoder(Decoder):
 
         The second of two rows is padded. The empty cache takes one token, most of the rest, and then single ones.
         """
-        feed = {
-            name: array[:2] for name, array in self.with_generated_text({n: a[:2] for n, a in feed.items()}).items()
-        }
+        feed = {n: a[:2] for n, a in self.with_generated_text({n: a[:2] for n, a in feed.items()}).items()}
         ids, mask = self.decoder_tokens(feed)
         ids = np.stack([np.resize(row[real != 0], length) for row, real in zip(ids, mask, strict=True)])
         mask = np.ones_like(ids)

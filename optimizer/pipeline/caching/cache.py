@@ -163,9 +163,8 @@ class Cache:
                 folder.mkdir()
                 alive.acquire()
         except OSError as error:
-            raise SetupError(
-                f"the cache {self.folder} cannot be written ({error.strerror}). Pass another `--cache-dir`."
-            ) from error
+            problem = f"the cache {self.folder} cannot be written ({error.strerror})"
+            raise SetupError(f"{problem}. Pass another `--cache-dir`.") from error
         self._run = folder
         try:
             yield folder

@@ -81,8 +81,5 @@ class Mirror:
 
     def warnings(self) -> list[str]:
         troubles = {"read": self.unreadable, "written": self.unwritable}
-        return [
-            f"the cache {self.url} could not be {verb} ({why}), which cost only time"
-            for verb, why in troubles.items()
-            if why
-        ]
+        failed = [f"{verb} ({why})" for verb, why in troubles.items() if why]
+        return [f"the cache {self.url} could not be {each}, which cost only time" for each in failed]

@@ -38,9 +38,8 @@ def _connect(address: str) -> Any:
 
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, ignore_reinit_error=True)
     except (OSError, ValueError, RuntimeError) as error:
-        raise SetupError(
-            f"--ray: no cluster answers at {address} ({remote.cause(error)}). Give the head's HOST:PORT, or `auto`."
-        ) from error
+        problem = f"no cluster answers at {address} ({remote.cause(error)})"
+        raise SetupError(f"--ray: {problem}. Give the head's HOST:PORT, or `auto`.") from error
     return ray
 
 

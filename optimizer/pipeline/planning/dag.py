@@ -28,9 +28,7 @@ def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
     steps = planner.steps
     if not any("engine" in step.definition.gives for step in steps.values()):
         names = ", ".join(target.name for target in recipe.targets)
-        raise recipe.document.error(
-            ("passes",), f" builds no engine for {names}. Add `build`, or check the `target` filters."
-        )
+        raise recipe.document.error(("passes",), f" builds no engine for {names}. Add `build`, or check each `target`.")
     taken = {link.step for step in steps.values() if "engine" in step.definition.gives for link in step.inputs.values()}
     for step in steps.values():
         if "fold" in step.definition.gives and step.id not in taken:

@@ -77,14 +77,8 @@ def _format_latency(benchmark: Benchmark | None) -> str:
 
 def _row(engine: EngineEntry, verdict: str) -> tuple[str, ...]:
     precision = format_shares(engine.precision)
-    return (
-        engine.id,
-        format_size(engine.bytes),
-        precision,
-        _format_accuracy(engine),
-        _format_latency(engine.benchmark),
-        verdict,
-    )
+    accuracy, latency = _format_accuracy(engine), _format_latency(engine.benchmark)
+    return engine.id, format_size(engine.bytes), precision, accuracy, latency, verdict
 
 
 def rows(manifest: Manifest) -> list[tuple[str, ...]]:

@@ -177,9 +177,7 @@ class Engine(Settings):
         try:
             return kind.from_json(self.settings)
         except ValueError as error:
-            raise InputError(
-                f"the engine's settings are damaged ({error}). Copy or build the release again."
-            ) from error
+            raise InputError(f"the engine's settings are damaged ({error}). Copy or build it again.") from error
 
     def require_host(self) -> None:
         """Raise a SetupError unless this host has its device and its packages."""

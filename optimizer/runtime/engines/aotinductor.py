@@ -26,9 +26,7 @@ class InductorSettings(Settings):
 
 def torch_device(gpu_index: int | None) -> Any:
     if gpu_index is not None and not torch.cuda.is_available():
-        raise SetupError(
-            "the installed PyTorch has no CUDA. Install a build that has, or use the target `aotinductor`."
-        )
+        raise SetupError("the installed PyTorch has no CUDA. Install one that has, or use the target `aotinductor`.")
     return torch.device("cpu") if gpu_index is None else torch.device("cuda", gpu_index)
 
 
@@ -44,9 +42,8 @@ def torch_settings(threads: int | None, *, tf32: bool | None) -> Iterator[None]:
         if threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        for library in (
-            () if tf32 is None else (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
-        ):
+        libraries = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
+        for library in () if tf32 is None else libraries:
             stack.callback(setattr, library, "fp32_precision", library.fp32_precision)
             library.fp32_precision = "tf32" if tf32 else "ieee"
         yield
@@ -59,9 +56,8 @@ class InductorRunner(Runner):
         self._engine, self._device = engine, torch_device(index := engine.gpu_index)
         threads = engine.read_settings(InductorSettings).threads
         self._settings = partial(torch_settings, threads, tf32=None if index is None else engine.tf32)
-        self._compiled = torch._inductor.aoti_load_package(
-            str(engine.path), device_index=-1 if index is None else index
-        )
+        device = -1 if index is None else index
+        self._compiled = torch._inductor.aoti_load_package(str(engine.path), device_index=device)
 
     def _tensors(self, feed: Feed) -> list[Any]:
         given = (feed[tensor.name] for tensor in self._engine.inputs)

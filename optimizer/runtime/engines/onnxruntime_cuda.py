@@ -94,9 +94,8 @@ class CudaRunner(Runner):
                 if isinstance(axis, str):
                     options.add_free_dimension_override_by_name(axis, size)
         if files := self._weights:
-            options.add_external_initializers_from_files_in_memory(
-                list(files), list(files.values()), list(map(len, files.values()))
-            )
+            sizes = list(map(len, files.values()))
+            options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
         return start_session(self._model, options, self._provider | {"enable_cuda_graph": 1})
 
     def _run_unbound(self, feed: Feed) -> dict[str, Any]:
@@ -117,17 +116,14 @@ class CudaRunner(Runner):
             binding.bind_output(name, "cuda" if on_device else "cpu", self._index if on_device else 0)
         self._session.run_with_iobinding(binding)
         self._stream.wait()
-        return {
-            name: self._as_device_array(value) if on_device else value.numpy()
-            for name, value in zip(names, binding.get_outputs(), strict=True)
-        }
+        outputs = zip(names, binding.get_outputs(), strict=True)
+        return {name: self._as_device_array(value) if on_device else value.numpy() for name, value in outputs}
 
     def _as_device_array(self, value: Any) -> DeviceArray:
         name = value.data_type().removeprefix("tensor(").removesuffix(")")
         dtype = np.dtype({"float": "float32", "double": "float64"}.get(name, name))
-        return DeviceArray(
-            value.data_ptr(), tuple(value.shape()), dtype, self._index, streams.to_host, (value, self._session)
-        )
+        owners = (value, self._session)
+        return DeviceArray(value.data_ptr(), tuple(value.shape()), dtype, self._index, streams.to_host, owners)
 
     def _bind(self, feed: Feed) -> _BoundSession:
         shapes = _shapes(feed)

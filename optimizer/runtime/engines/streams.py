@@ -180,9 +180,8 @@ class Stream:
 
     def capture(self, enqueue: Callable[[], object]) -> Graph:
         """Record what `enqueue` launches, without running it."""
-        _check(
-            driver.cuStreamBeginCapture(self._handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        )
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        _check(driver.cuStreamBeginCapture(self._handle, mode))
         try:
             enqueue()
         finally:

@@ -1,14 +1,12 @@
 """Loads and runs a TensorRT plan, choosing the optimisation profile for each batch."""
 
-from __future__ import annotations
-
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -45,9 +43,7 @@ def deserialize(path: Path, found: TensorRtLibrary, *, host_code: bool = False, 
     runtime.engine_host_code_allowed = host_code
     plan = runtime.deserialize_cuda_engine(content or path.read_bytes())
     if plan is None:
-        raise SetupError(
-            f"{found.name} cannot load {path.name} on this GPU. A plan needs the TensorRT and the GPU it was built for."
-        )
+        raise SetupError(f"{found.name} cannot load {path.name} on this GPU. Build it with this TensorRT, on this GPU.")
     return plan
 
 
@@ -65,7 +61,7 @@ class PlanFile:
     content: bytes = b""
 
     @classmethod
-    def of(cls, engine: Engine) -> PlanFile:
+    def of(cls, engine: Engine) -> Self:
         settings, outputs = engine.read_settings(TensorRtSettings), {t.name: t.dtype for t in engine.outputs}
         found = import_tensorrt(engine.backend)
         load_plugins([engine.folder / name for name in settings.plugins])

@@ -58,9 +58,8 @@ def with_empty_cache(feed: Feed, inputs: Signature) -> Feed:
     if not cache_inputs(inputs) or not feed:
         return feed
     size = len(next(iter(feed.values())))
-    made = {
-        t.name: np.zeros((size, int(t.shape[1]), 0, int(t.shape[3])), t.dtype) for t in cache_inputs(inputs) if t.shape
-    }
+    cache = [(t, t.shape) for t in cache_inputs(inputs) if t.shape]
+    made = {t.name: np.zeros((size, int(shape[1]), 0, int(shape[3])), t.dtype) for t, shape in cache}
     made[DECODER_IDS] = np.zeros((size, 1), np.int64)
     if IDS in feed:
         made[MASK] = feed.get(MASK, np.ones_like(feed[IDS]))

@@ -31,10 +31,8 @@ class Decoder:
 
     def forward(self, feed: Feed, ids: Array, mask: Array, outputs: Feed | None = None) -> Feed:
         """Run the model on `ids`, after the cache that `outputs` hold. `mask` covers both."""
-        given = feed | {
-            self.settings.tokens: ids,
-            POSITIONS: np.maximum(mask.cumsum(axis=1) - 1, 0)[:, -ids.shape[1] :],
-        }
+        positions = np.maximum(mask.cumsum(axis=1) - 1, 0)[:, -ids.shape[1] :]
+        given = feed | {self.settings.tokens: ids, POSITIONS: positions}
         if self.settings.start is None:
             given[MASK] = mask
         if outputs:

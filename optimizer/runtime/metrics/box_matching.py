@@ -22,7 +22,7 @@ class BoxMatching(Settings):
     score: Share | None = None
     """The threshold that the detector is deployed with. The default is the task's, or else 0.5."""
     iou: Annotated[Share, Range(gt=0)] = 0.5
-    """The overlap at which two boxes of one class Matches."""
+    """The overlap at which two boxes of one class match."""
 
 
 def both_sides(task: object, found: Boxes, reference: Boxes) -> Feed:

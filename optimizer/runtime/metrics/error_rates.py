@@ -1,5 +1,6 @@
 """Error rates of texts, for the tasks whose result is one."""
 
+import re
 import unicodedata
 from dataclasses import replace
 from functools import partial
@@ -12,9 +13,7 @@ from optimizer.runtime.packages import require
 
 def _normalize(text: str) -> str:
     """Return it in lower case and without punctuation, which transcripts write in many ways."""
-    text = (
-        unicodedata.normalize("NFKC", text).casefold().replace("'", "").replace("\N{RIGHT SINGLE QUOTATION MARK}", "")
-    )
+    text = re.sub("['\N{RIGHT SINGLE QUOTATION MARK}]", "", unicodedata.normalize("NFKC", text).casefold())
     return " ".join("".join(" " if unicodedata.category(c).startswith("P") else c for c in text).split())
 
 

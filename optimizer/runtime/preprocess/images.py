@@ -58,10 +58,8 @@ def image_input(inputs: Signature) -> Tensor | None:
 def _full_mask(tensor: Tensor, images: Sequence[_PreparedImage]) -> Array:
     """Return a mask of ones. Images of different sizes share no batch, so none is padded."""
     stated = (tensor.shape or ("?",) * 3)[1:]
-    sides = (
-        own if isinstance(own, int) else side
-        for own, side in zip(stated, (images[0].height, images[0].width), strict=False)
-    )
+    first = (images[0].height, images[0].width)
+    sides = (own if isinstance(own, int) else side for own, side in zip(stated, first, strict=False))
     return np.ones((len(images), *sides), tensor.dtype)
 
 
@@ -150,10 +148,8 @@ class ImagePreprocessor(Preprocessor):
         # Images of different sizes cannot share a batch.
         for _, group in groupby(prepared, key=lambda image: image.pixels.shape):
             images = list(group)
-            extras = {
-                INPUT_SIZES: np.array([(image.height, image.width) for image in images]),
-                PLACEMENTS: np.array([image.placement for image in images], float),
-            }
+            sizes = np.array([(image.height, image.width) for image in images])
+            extras = {INPUT_SIZES: sizes, PLACEMENTS: np.array([image.placement for image in images], float)}
             feed = {mask.name: _full_mask(mask, images) for mask in inputs if mask.name == _PIXEL_MASK}
             yield Batch({tensor.name: np.stack([image.pixels for image in images])} | feed, extras=extras)
 

@@ -57,10 +57,8 @@ class TextPreprocessor(Preprocessor):
             # What a window shares must leave it room for something new.
             strategy = "only_second" if pairs else "longest_first"
             tokenizer.enable_truncation(length, stride=min(self.stride, length // 3), strategy=strategy)
-        tokenizer.enable_padding(
-            pad_id=next((number for number in padding if number is not None), 0),
-            length=length if fixed or self.pad == "max_length" else None,
-        )
+        pad_id = next((number for number in padding if number is not None), 0)
+        tokenizer.enable_padding(pad_id=pad_id, length=length if fixed or self.pad == "max_length" else None)
         return tokenizer
 
     def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
@@ -77,14 +75,9 @@ class TextPreprocessor(Preprocessor):
             encodings = tokenizer.encode_batch([item[0] if len(item) == 1 else item for item in texts])
         except Exception as error:
             raise InputError(f"the text cannot be tokenised ({error}). Shorten it, or raise `max_length`.") from error
-        rows = [
-            (number, window)
-            for number, first in enumerate(encodings)
-            for window in ([first] if self.stride is None else [first, *first.overflowing])
-        ]
-        feed = {
-            tensor.name: np.array([_values(window, encoding_field(tensor)) for _, window in rows]) for tensor in inputs
-        }
+        windows = ([first] if self.stride is None else [first, *first.overflowing] for first in encodings)
+        rows = [(number, window) for number, own in enumerate(windows) for window in own]
+        feed = {t.name: np.array([_values(window, encoding_field(t)) for _, window in rows]) for t in inputs}
         extras = {TEXTS: np.array([(*texts[number], "")[:2] for number, _ in rows])}
         if generates:
             extras[TRUNCATED] = np.array([bool(window.overflowing) for _, window in rows])

@@ -13,28 +13,10 @@ from optimizer.runtime.preprocess import ANNOTATIONS, ITEMS
 from optimizer.runtime.recognition import Certainty, ModelInfo
 from optimizer.runtime.settings import NOT_A_SETTING, Count, Index, Names, Settings, Share
 
-__all__ = [
-    "Certainty",
-    "Count",
-    "Index",
-    "Mean",
-    "Measure",
-    "Metric",
-    "ModelInfo",
-    "Names",
-    "NanMean",
-    "Pooled",
-    "Ratio",
-    "Sample",
-    "SampleStats",
-    "Settings",
-    "Share",
-    "Task",
-    "Thresholds",
-    "Tolerance",
-    "mean",
-    "ratio",
-]
+__all__ = ["Certainty", "Count", "Index", "ModelInfo", "Names", "Sample", "Settings", "Share", "Task"]
+# For its metrics.
+__all__ += ["Mean", "Measure", "Metric", "NanMean", "Pooled", "Ratio", "SampleStats", "Thresholds", "Tolerance"]
+__all__ += ["mean", "ratio"]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.activations import sigmoid, softmax
 from optimizer.runtime.metrics import Metric, f1_agreement_limit, f1_drop_limit, ratio
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
-from optimizer.runtime.settings import Count, Names, Share
-from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tasks import Count, Names, Sample, Share, Task
 
 _NAMED_SCORES = re.compile("logit|prob|class|softmax", re.IGNORECASE)
 _LINEAR = ("Gemm", "MatMul", "Add", "Conv")

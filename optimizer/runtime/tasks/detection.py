@@ -12,8 +12,7 @@ from optimizer.runtime.metrics import SampleStats, box_matching
 from optimizer.runtime.preprocess.images import INPUT_SIZES, PLACEMENTS, Placement, same_proportions
 from optimizer.runtime.recognition import Certainty, ModelInfo, box_layouts
 from optimizer.runtime.recognition.box_layouts import Layout
-from optimizer.runtime.settings import Count, Index, Names, Share
-from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tasks import Count, Index, Names, Sample, Share, Task
 
 # In a row of these, how many numbers come before the classes' scores. Their boxes need non-maximum suppression.
 CANDIDATES = {"yolov5": 5, "yolov8": 4}
@@ -152,9 +151,8 @@ class Detection(Task):
         if self.layout not in _YOLO or model.items != "images":
             return {}
         stated = box_layouts.metadata(model, "imgsz")
-        return {
-            "letterbox": list(box_layouts.input_size(model) or (stated if isinstance(stated, list) else (640, 640)))
-        }
+        size = box_layouts.input_size(model) or (stated if isinstance(stated, list) else (640, 640))
+        return {"letterbox": list(size)}
 
     @property
     def threshold(self) -> float:
@@ -194,10 +192,8 @@ class Detection(Task):
 
     def format_result(self, result: Boxes) -> list[dict[str, Any]]:
         names = dict(enumerate(self.labels))
-        return [
-            {"label": names.get(int(number), str(int(number))), "score": score, "box": box}
-            for *box, score, number in result.above(self.threshold).rows.tolist()
-        ]
+        rows = result.above(self.threshold).rows.tolist()
+        return [{"label": names.get(int(n), str(int(n))), "score": score, "box": box} for *box, score, n in rows]
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -214,10 +210,8 @@ class Detection(Task):
             if true["shares"] or same_proportions(own, stated):
                 rows[:, :4] *= np.tile((own / stated)[::-1], 2)
         if self.categories != "id":
-            rows[:, 4] = [
-                n if name is None else self._numbers.get(name, -1)
-                for n, name in zip(rows[:, 4], true["names"], strict=True)
-            ]
+            named = zip(rows[:, 4], true["names"], strict=True)
+            rows[:, 4] = [number if name is None else self._numbers.get(name, -1) for number, name in named]
         return np.asarray(rows[rows[:, 4] >= 0])
 
     def distance(self, result: Boxes, reference: Boxes) -> float:

@@ -4,12 +4,9 @@ from dataclasses import replace
 from typing import Literal, Self
 
 from optimizer.runtime import Array, InputError, np, suggest
-from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
-from optimizer.runtime.metrics.measures import Mean, Measure
 from optimizer.runtime.preprocess import TOKEN_MASK
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
-from optimizer.runtime.settings import Count
-from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tasks import Count, Mean, Measure, Metric, Sample, SampleStats, Task, Thresholds, Tolerance
 
 _TOKENS = ("last_hidden_state", "token_embeddings")
 # A neighbour that is less near than the last by this share of the similarities' deviation ties with it.

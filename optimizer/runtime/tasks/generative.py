@@ -9,8 +9,7 @@ from optimizer.runtime import InputError
 from optimizer.runtime.generation import GENERATED
 from optimizer.runtime.metrics.next_token import Generated, compare_tokens
 from optimizer.runtime.preprocess.text import TOKENIZER, load_tokenizer
-from optimizer.runtime.recognition import ModelInfo
-from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tasks import ModelInfo, Sample, Task
 
 
 class GenerativeTask(Task):
@@ -32,9 +31,8 @@ class GenerativeTask(Task):
 
     def decode(self, sample: Sample) -> Generated:
         arrays = {name: sample.output(name) for name in sample.outputs}
-        return Generated(
-            self._detokenizer.decode([token for token in arrays[GENERATED].tolist() if token >= 0]), arrays
-        )
+        tokens = [token for token in arrays[GENERATED].tolist() if token >= 0]
+        return Generated(self._detokenizer.decode(tokens), arrays)
 
     def format_result(self, result: Generated) -> str:
         return result.text

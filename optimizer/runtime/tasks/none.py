@@ -4,9 +4,7 @@ from dataclasses import replace
 from typing import Self
 
 from optimizer.runtime import Feed, InputError, suggest
-from optimizer.runtime.recognition import ModelInfo
-from optimizer.runtime.settings import Names
-from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tasks import ModelInfo, Names, Sample, Task
 
 
 class NoTask(Task):

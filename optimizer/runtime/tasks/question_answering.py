@@ -12,9 +12,7 @@ from optimizer.runtime import InputError, np
 from optimizer.runtime.activations import softmax
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.preprocess.text import OFFSETS, SEQUENCES, TEXTS, WORDS
-from optimizer.runtime.recognition import Certainty, ModelInfo
-from optimizer.runtime.settings import Count, Names
-from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tasks import Certainty, Count, ModelInfo, Names, Sample, Task
 
 Answer = dict[str, Any]
 _NO_ANSWER = {"text": "", "start": 0, "end": 0, "score": 0.0}
@@ -95,10 +93,7 @@ class QuestionAnswering(Task):
 
     def resolve_defaults(self, model: ModelInfo) -> Self:
         outputs = self.outputs or _span_outputs(model)
-        if (
-            model.items != "text"
-            or not len(outputs) == len({tensor.name for tensor in model.outputs} & set(outputs)) == 2
-        ):
+        if model.items != "text" or not len(outputs) == len({t.name for t in model.outputs} & set(outputs)) == 2:
             raise InputError("it needs a tokenizer, and two `outputs` that score each token as a start and as an end.")
         if model.raw and not model.paired:
             raise InputError("it reads a question with its context. Name both, as in `column: [question, context]`.")
@@ -111,9 +106,8 @@ class QuestionAnswering(Task):
         """Return a window's best answer, and the chance that it has none, which the first token stands for."""
         context = sample.extras[SEQUENCES][row] == 1
         allowed = context | (np.arange(len(context)) == 0)
-        starts, ends = (
-            softmax(np.where(allowed, sample.outputs[name][row].astype(float), -np.inf)) for name in self.outputs
-        )
+        scores = (sample.outputs[name][row].astype(float) for name in self.outputs)
+        starts, ends = (softmax(np.where(allowed, each, -np.inf)) for each in scores)
         spans = np.tril(np.triu(np.outer(starts * context, ends * context)), self.max_answer_tokens - 1)
         if not context.any():
             return _NO_ANSWER, 1.0
@@ -129,9 +123,8 @@ class QuestionAnswering(Task):
             return _UNREAD
         if not (sample.extras[SEQUENCES][sample.rows] == 1).any():
             raise InputError("the context is missing. Give a pair: a question, and the text that answers it.")
-        answers, nulls = zip(
-            *map(partial(self._best_in_window, sample), range(sample.rows.start, sample.rows.stop)), strict=True
-        )
+        rows = range(sample.rows.start, sample.rows.stop)
+        answers, nulls = zip(*(self._best_in_window(sample, row) for row in rows), strict=True)
         best: Answer = max(answers, key=lambda answer: answer["score"])
         return _NO_ANSWER | {"score": min(nulls)} if self.impossible and min(nulls) > best["score"] else best
 

@@ -7,28 +7,22 @@ from dataclasses import replace
 from typing import Any, Self
 
 from optimizer.runtime import Array, np
-from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
-from optimizer.runtime.metrics.measures import Mean, Measure
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
-from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tasks import Mean, Measure, Metric, Sample, SampleStats, Task, Thresholds, Tolerance
 
 
 def _value_and_label(task: Regression, result: Array, label: Array) -> tuple[Array, Array] | None:
     label = np.ravel(label)
-    return (
-        (result, label)
-        if label.size == result.size and label.dtype.kind in "fiub" and np.isfinite(label).all()
-        else None
-    )
+    usable = label.size == result.size and label.dtype.kind in "fiub" and np.isfinite(label).all()
+    return (result, label) if usable else None
 
 
 def _nmse(stats: SampleStats) -> Measure | None:
     """Return the squared error, with each quantity in units of its labels' spread."""
     values, labels = np.array(stats.values, float).swapaxes(0, 1)
     varied = np.ptp(labels, axis=0) > 0
-    return (
-        Mean(((values - labels)[:, varied] ** 2 / labels[:, varied].var(axis=0)).mean(axis=1)) if varied.any() else None
-    )
+    errors = (values - labels)[:, varied] ** 2
+    return Mean((errors / labels[:, varied].var(axis=0)).mean(axis=1)) if varied.any() else None
 
 
 def _nmse_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:

@@ -9,13 +9,10 @@ from typing import Literal, NamedTuple, Self
 
 from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.activations import sigmoid
-from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
-from optimizer.runtime.metrics.measures import Measure, NanMean
 from optimizer.runtime.preprocess import GROUPS
 from optimizer.runtime.preprocess.text import TEXTS
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
-from optimizer.runtime.settings import Count
-from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tasks import Count, Measure, Metric, NanMean, Sample, SampleStats, Task, Thresholds, Tolerance
 
 # Two scores that differ by less than this share of all the scores' deviation are a tie.
 _TIE = 0.05
@@ -55,9 +52,8 @@ def _reciprocal_rank(labels: Array, top_k: int) -> float:
 
 def _by_query(score: Callable[[Array, int], float], stats: SampleStats) -> Measure | None:
     """Return each query's score. In a tie the worse passage comes first, so the file's order earns nothing."""
-    values = np.array(
-        [score(labels[np.lexsort((labels, -scores))], stats.task.top_k) for scores, labels in _queries(stats)]
-    )
+    ranked = (labels[np.lexsort((labels, -scores))] for scores, labels in _queries(stats))
+    values = np.array([score(labels, stats.task.top_k) for labels in ranked])
     return None if np.isnan(values).all() else NanMean(values)
 
 
@@ -140,9 +136,8 @@ class Reranking(Task):
     def decode(self, sample: Sample) -> Relevance:
         scores, query = np.ravel(sample.output(self.output or "")).astype(float), None
         if GROUPS in sample.extras or TEXTS in sample.extras:
-            query = zlib.crc32(
-                str(sample.extra(GROUPS) if GROUPS in sample.extras else sample.extra(TEXTS)[0]).encode()
-            )
+            text = sample.extra(GROUPS) if GROUPS in sample.extras else sample.extra(TEXTS)[0]
+            query = zlib.crc32(str(text).encode())
         return Relevance(float(scores[0] if len(scores) == 1 else scores[1] - scores[0]), query)
 
     def format_result(self, result: Relevance) -> float:

@@ -11,14 +11,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.activations import sigmoid
-from optimizer.runtime.metrics import Metric, SampleStats
 from optimizer.runtime.metrics.masks import class_overlaps
-from optimizer.runtime.metrics.measures import Measure, Pooled
 from optimizer.runtime.preprocess.image_files import open_image
 from optimizer.runtime.preprocess.images import INPUT_SIZES, PLACEMENTS, Placement
-from optimizer.runtime.recognition import Certainty, ModelInfo
 from optimizer.runtime.settings import Names, Share
-from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tasks import Certainty, Measure, Metric, ModelInfo, Pooled, Sample, SampleStats, Task
 
 if TYPE_CHECKING:
     from PIL.Image import Resampling
@@ -41,9 +38,8 @@ def _in_image(plane: Array, sample: Sample, resample: Resampling, fill: int = 0)
     across, down = plane.shape[1] / width, plane.shape[0] / height
     terms = (at.zoom_x * across, 0, at.shift_x * across, 0, at.zoom_y * down, at.shift_y * down)
     image = Image.fromarray(plane.astype(np.float32))
-    return np.asarray(
-        image.transform((int(at.width), int(at.height)), Image.Transform.AFFINE, terms, resample, 1, fill)
-    )
+    size = (int(at.width), int(at.height))
+    return np.asarray(image.transform(size, Image.Transform.AFFINE, terms, resample, 1, fill))
 
 
 def _against_reference(task: Task, classes: Array, reference: Array) -> Array:
@@ -162,9 +158,8 @@ class Segmentation(Task):
         from PIL.Image import Resampling
 
         values = np.atleast_3d(sample.output(self.output or ""))
-        planes = (
-            values.transpose(2, 0, 1) if self.channels_last or sample.output(self.output or "").ndim == 2 else values
-        )
+        channels_last = self.channels_last or sample.output(self.output or "").ndim == 2
+        planes = values.transpose(2, 0, 1) if channels_last else values
         if planes.dtype.kind != "f":
             return _in_image(planes[0], sample, Resampling.NEAREST, _UNSEEN).astype(int)
         if self.threshold is not None:

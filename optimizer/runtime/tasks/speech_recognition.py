@@ -10,12 +10,9 @@ from typing import Self
 
 from optimizer.runtime import InputError
 from optimizer.runtime.files import read_text
-from optimizer.runtime.metrics import SampleStats
 from optimizer.runtime.metrics.error_rates import CER, TRANSCRIPT_ERROR, WER, count_edits, word_count
 from optimizer.runtime.metrics.next_token import NEXT_TOKEN_METRICS, Generated
-from optimizer.runtime.recognition import Certainty, ModelInfo
-from optimizer.runtime.settings import Index
-from optimizer.runtime.tasks import Sample
+from optimizer.runtime.tasks import Certainty, Index, ModelInfo, Sample, SampleStats
 from optimizer.runtime.tasks.generative import GenerativeTask
 
 _SPACES = ("|", "\N{LOWER ONE EIGHTH BLOCK}")
@@ -40,12 +37,7 @@ def _frames_left_unjudged(stats: SampleStats) -> Collection[str]:
 
 class SpeechRecognition(GenerativeTask):
     name = "speech-recognition"
-    metrics = (
-        *NEXT_TOKEN_METRICS,
-        replace(WER, skip_tensor_gates=_frames_left_unjudged),
-        CER,
-        TRANSCRIPT_ERROR,
-    )
+    metrics = (*NEXT_TOKEN_METRICS, replace(WER, skip_tensor_gates=_frames_left_unjudged), CER, TRANSCRIPT_ERROR)
 
     output: str | None = None
     """For CTC: the output that holds each frame's scores. The default is the first that can."""

@@ -13,12 +13,7 @@ from optimizer.runtime.tasks.generative import GenerativeTask
 class TextToText(GenerativeTask):
     name = "text-to-text"
     # A text may be worded in many right ways, so by default only its wrong words against the targets count.
-    metrics = (
-        *NEXT_TOKEN_METRICS,
-        WER,
-        replace(CER, default=None),
-        replace(TRANSCRIPT_ERROR, default=None),
-    )
+    metrics = (*NEXT_TOKEN_METRICS, WER, replace(CER, default=None), replace(TRANSCRIPT_ERROR, default=None))
 
     @classmethod
     def recognise(cls, model: ModelInfo) -> Certainty:

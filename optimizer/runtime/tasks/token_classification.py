@@ -7,19 +7,9 @@ from typing import Any, Literal, Self
 from optimizer.runtime import InputError, np
 from optimizer.runtime.activations import softmax
 from optimizer.runtime.entities import entity_runs
-from optimizer.runtime.metrics import (
-    Metric,
-    SampleStats,
-    Thresholds,
-    Tolerance,
-    f1_agreement_limit,
-    f1_drop_limit,
-    ratio,
-)
+from optimizer.runtime.metrics import Thresholds, f1_agreement_limit, f1_drop_limit, ratio
 from optimizer.runtime.preprocess.text import OFFSETS, SEQUENCES, TEXTS, WORDS
-from optimizer.runtime.recognition import Certainty, ModelInfo
-from optimizer.runtime.settings import Names
-from optimizer.runtime.tasks import Sample, Task
+from optimizer.runtime.tasks import Certainty, Metric, ModelInfo, Names, Sample, SampleStats, Task, Tolerance
 
 Entity = dict[str, Any]
 _STRIDE = 64
@@ -113,9 +103,8 @@ class TokenClassification(Task):
 
     def _tokens(self, sample: Sample) -> list[_Token]:
         """Return each token from the window in which it has most context. Under `first`, a word is one token."""
-        seen = (
-            token for row in range(sample.rows.start, sample.rows.stop) for token in self._window_tokens(sample, row)
-        )
+        rows = range(sample.rows.start, sample.rows.stop)
+        seen = (token for row in rows for token in self._window_tokens(sample, row))
         best = {(token.start, token.end): token for token in sorted(seen, key=lambda token: token.context)}
         tokens: list[_Token] = []
         for _, token in sorted(best.items()):
