@@ -17,14 +17,13 @@ from typing import Any
 import numpy as np
 
 import optimizer
-from optimizer import backends
 from optimizer.backends import timing
 from optimizer.release.reading import published_engine, read_manifest
-from optimizer.runtime.engines import streams
+from optimizer.runtime.engines import Runner, streams
 from optimizer.runtime.manifest import pick
 
 
-def _default_session(path: Path) -> backends.Runner:
+def _default_session(path: Path) -> Runner:
     import onnx
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
@@ -36,7 +35,7 @@ def _default_session(path: Path) -> backends.Runner:
         return onnxruntime_cuda.CudaRunner(Path(folder, "cast.onnx"), CudaSettings(), 0)
 
 
-def _timer(way: str, feed: dict[str, Any], source: Path, runner: backends.Runner) -> timing.Timer:
+def _timer(way: str, feed: dict[str, Any], source: Path, runner: Runner) -> timing.Timer:
     """`device` leaves the copies out. `numpy` and `array` are whole calls, from the host's memory or the device's."""
     if way == "device":
         return runner.device_timer(feed) or timing.wall_clock(partial(runner.run, feed))
@@ -51,7 +50,7 @@ def main() -> None:
     os.dup2(2, 1)
     arrays, source = dict(np.load(sys.argv[1])), Path(sys.argv[2])
     if source.is_dir():
-        engine = published_engine(source, pick(read_manifest(source), sys.argv[3]))
+        engine = published_engine(source, pick(read_manifest(source).engines, sys.argv[3]))
         runner = engine.load()
         if engine.inputs[0].pixels:
             arrays = {

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -162,6 +163,25 @@ def test_a_captured_graph_follows_its_inputs_and_their_shapes(project):
             part = slice(start, start + size)
             got = engine.run({"x": project.samples["x"][part]})
             assert distance({"y": project.expected["y"][part]}, got) < 0.03
+
+
+def test_a_loaded_engine_reads_no_file_again_and_leaves_the_current_context(project):
+    from cuda.bindings import driver
+
+    key = project.file("release.key", "5e" * 32)
+    project.run("[simplify, fp16, build]", {"encrypt": key}, target=TARGET)
+
+    def serve():
+        with optimizer.load(project.out, key=key) as engine:
+            shutil.rmtree(project.out)
+            for size in [8] * 6 + [3] * 6:
+                got = engine.run({"x": project.samples["x"][:size]})
+                assert distance({"y": project.expected["y"][:size]}, got) < 0.03
+        return int(driver.cuCtxGetCurrent()[1])
+
+    # A new thread has no context.
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(serve).result() == 0
 
 
 @only("onnxruntime-cuda")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from optimizer import GateError, InputError
-from optimizer.evaluation.tolerances import TOLERANCES
+from optimizer.evaluation.tolerances import TOLERANCES, within
 from tests.support import graphs
 from tests.support.models import fragile, vectors
 
@@ -95,7 +95,7 @@ def test_what_a_goal_cannot_obey_is_refused(project, passes, goal, message):
 
 def test_without_labels_the_reference_stands_in_for_them():
     usual = TOLERANCES["int8"]
-    assert usual.within(0.01, labelled=True) == replace(usual, perplexity=0.01)
-    assert usual.within(0.01, labelled=False).agreement == 0.99
-    assert usual.within(0.04, labelled=True).scaled_error == 2 * usual.scaled_error
-    assert usual.within(0.0025, labelled=False).scaled_error == usual.scaled_error / 2
+    assert within(usual, 0.01, labelled=True) == replace(usual, perplexity=0.01)
+    assert within(usual, 0.01, labelled=False).agreement == 0.99
+    assert within(usual, 0.04, labelled=True).scaled_error == 2 * usual.scaled_error
+    assert within(usual, 0.0025, labelled=False).scaled_error == usual.scaled_error / 2

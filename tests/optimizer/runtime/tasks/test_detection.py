@@ -90,7 +90,7 @@ def test_suppression_in_a_graph_keeps_what_numpy_keeps(fixed_shapes):
     model = loaded(net.model(y=net.op("Identity", net.input("x", [1, 600, 6]))))
     ends = GraphIOEditor(model, fixed_shapes=fixed_shapes)
     ends.give(
-        box_graphs.best(ends, box_graphs.suppressed(ends, ends.output("y"), 0.45, 300, 0.1), 300, 0.1), "kept", (300, 6)
+        box_graphs.best(ends, box_graphs.suppress(ends, ends.output("y"), 0.45, 300, 0.1), 300, 0.1), "kept", (300, 6)
     )
     got = Session(normalize(model)).run({"x": rows[None].astype(np.float32)})["kept"][0]
     np.testing.assert_allclose(got[got[:, 4] > 0], Boxes.of(rows).best_first().suppressed(0.45, 300).rows, atol=1e-4)

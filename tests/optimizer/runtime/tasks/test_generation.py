@@ -141,10 +141,10 @@ def test_a_cache_that_forgets_fails_although_one_full_pass_is_right(project, run
 
     def forget(model):
         editor, past = Editor(model), model.graph.inputs[-1]
-        editor.follow(past, editor.add("Mul", [past, editor.constant("nothing", np.float32(0))], "forgotten"))
+        editor.redirect_uses(past, editor.add("Mul", [past, editor.constant("nothing", np.float32(0))], "forgotten"))
         return tidy(model)
 
-    with pytest.raises(GateError, match="decoding through the cache diverges") as raised:
+    with pytest.raises(GateError, match="decoding through the cache differs") as raised:
         run("gpt2", third_party(project, monkeypatch, forget))
     assert "perplexity rose" not in str(raised.value)
 
