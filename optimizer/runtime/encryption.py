@@ -4,9 +4,11 @@ A file is `_MAGIC`, a nonce, the ciphertext and the tag. Its path in the release
 an HMAC of that path and of the content's digest, so the same release gives the same bytes and no nonce has two uses.
 """
 
+import ctypes
 import hmac
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +22,7 @@ from optimizer.runtime.packages import Package, require
 
 _MAGIC = b"OPTIMIZE-AES-GCM"
 _NONCE, _TAG, _CHUNK = 12, 16, 2**22
+_CLOSE_ON_EXEC = 1
 ENCRYPTED_FOLDERS = ("engines/", "samples/", "deferred/")
 CRYPTOGRAPHY = Package("cryptography")
 
@@ -83,7 +86,7 @@ def matching_key(root: Path, key_id: str | None, path: str | PathLike[str] | Non
         raise InputError(f"{root} is encrypted. Name its key's file with `--decrypt`, or with `key=` to `load`.")
     if (key := Key(path)).id != key_id:
         raise InputError(f"{path} is the wrong key: {root} was encrypted with another. Name the one that it was given.")
-    if not hasattr(os, "memfd_create"):
+    if sys.platform != "linux":
         raise SetupError("decrypting in memory needs Linux. Open the release there.")
     return key
 
@@ -99,7 +102,8 @@ def decrypted(root: Path, names: Iterable[str], key: Key) -> Iterator[Path]:
         for name in names:
             target = (root / name).absolute()
             if name.startswith(ENCRYPTED_FOLDERS):
-                memory = stack.enter_context(os.fdopen(os.memfd_create("engine"), "wb"))
+                # conda's Python has no `os.memfd_create`.
+                memory = stack.enter_context(os.fdopen(ctypes.CDLL(None).memfd_create(b"engine", _CLOSE_ON_EXEC), "wb"))
                 key.decrypt(root, name, memory)
                 target = Path(f"/proc/{os.getpid()}/fd/{memory.fileno()}")
             (view / name).parent.mkdir(parents=True, exist_ok=True)
