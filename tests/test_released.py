@@ -6,20 +6,26 @@ Each folder of `data/released` was written by the commit that it is named after,
 import dataclasses
 import json
 import shutil
+import tarfile
 from importlib import import_module
 
 import jsonschema
 import numpy as np
+import onnx
 import pytest
 import yaml
 
 import optimizer
 from calibration.statistics import Statistics
 from optimizer import api
+from tests.support import detector
 from tests.support.checks import assert_same_statistics
 from tests.support.project import ROOT
 
 RELEASED = ROOT / "tests" / "data" / "released" / "5111837"
+# Releases with `tasks/`: one of each task, and a folded, an encrypted, a deferred and an OCI one.
+WITH_TASKS = RELEASED.with_name("c0cbd1e")
+PREDICTIONS = json.loads((WITH_TASKS / "predictions.json").read_text())
 PUBLIC = {
     "optimizer": "run run_all load verify OptimizeError GateError InputError SetupError StepError",
     "optimizer.api": "Artifact Context Gate Implied InputPath Names Number Options Pass Setting Share Uses Verdict "
@@ -46,6 +52,23 @@ def old(project):
     shutil.copytree(RELEASED, project.folder, dirs_exist_ok=True)
     shutil.copytree(ROOT / "examples" / "digits", project.folder / "examples" / "digits")
     return project
+
+
+@pytest.fixture
+def releases(tmp_path, monkeypatch):
+    """The current folder holds the releases, their key, and the files that `PREDICTIONS` names."""
+    with tarfile.open(WITH_TASKS / "releases.tar.xz") as archive:
+        archive.extractall(tmp_path / "released", filter="data")
+    monkeypatch.chdir(tmp_path / "released")
+    return tmp_path / "released"
+
+
+def approximately(value):
+    if isinstance(value, dict):
+        return {key: approximately(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(approximately, value))
+    return pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
 
 
 def stored(folder):
@@ -142,3 +165,39 @@ def test_the_released_example_pass_and_loader_run(old):
 def test_predict_says_that_the_release_holds_no_preprocessing(old):
     code, _, errors = old.main("predict", old.folder / "signed", "cat.png")
     assert (code, "holds no preprocessing" in errors) == (2, True)
+
+
+@pytest.mark.parametrize("name", PREDICTIONS)
+def test_a_release_with_tasks_verifies_and_predicts_as_it_did(releases, name):
+    assert optimizer.verify(name)["status"] == "validated"
+    with optimizer.load(name, key="release.key" if name == "encrypted" else None) as engine:
+        assert engine.predict(PREDICTIONS[name]["items"]) == approximately(PREDICTIONS[name]["results"])
+
+
+def test_encrypted_samples_replay(project, releases):
+    assert project.main("verify", "encrypted", "--run", "--decrypt", "release.key")[0] == 0
+
+
+def test_deferred_gates_on_boxes_still_run(project, releases):
+    manifest = stored(releases / "deferred")
+    manifest["engines"][0]["backend"] = "onnxruntime-cpu"
+    (releases / "deferred" / "manifest.json").write_text(json.dumps(manifest))
+    gates = project.gates(optimizer.verify("deferred", run=True, out=project.out))
+    assert (gates["map"]["passed"], gates["box_agreement"]["value"]) == (True, 1)
+    with optimizer.load(project.out) as engine:
+        assert engine.predict(PREDICTIONS["detection"]["items"]) == approximately(PREDICTIONS["detection"]["results"])
+
+
+@pytest.mark.parametrize("name", ["detection", "folded"])
+def test_a_detector_is_gated_against_a_release_with_tasks(project, releases, name):
+    detector.write_images(project)
+    recipe = {
+        "passes": "[build, regression: {max_slowdown: null}]",
+        "options": {"baseline": releases / name},
+        "data": {"validation": detector.IMAGES | {"annotations": "labels"}},
+        "target": stored(releases / name)["engines"][0]["target"],
+    }
+    onnx.save(detector.detector(), project.folder / "model.onnx")
+    assert project.gates(project.run(**recipe))["baseline_map"]["passed"]
+    onnx.save(detector.detector(gain=0.0), project.folder / "model.onnx")
+    project.fails(optimizer.GateError, "map fell", **recipe)

@@ -14,7 +14,7 @@ def build(request: BuildRequest[EvaluatorOptions]) -> Built:
     import onnx
     import onnx_ir as ir
 
-    ir.save(request.model, request.folder / "model.onnx")
+    ir.save(ir.external_data.load_to_model(request.model), request.folder / "model.onnx")
     return Built("model.onnx", f"onnx {onnx.__version__}", EvaluatorSettings(decimals=request.options.decimals))
 
 

@@ -57,7 +57,7 @@ OwnOptions = TypeVar("OwnOptions", bound=BuildOptions)
 class BuildRequest(Generic[OwnOptions]):
     """What `build` gets."""
 
-    # The backend may change it.
+    # The backend may change it. Its weights lie in files that are not published.
     model: ir.Model
     # Where the engine's files go.
     folder: Path

@@ -36,7 +36,7 @@ class BuiltEngine(Engine):
     @property
     def has_native_code(self) -> bool:
         """Whether loading it runs machine code that came with it."""
-        return any(self.settings.get(key) for key in self.definition.native_settings)
+        return any(each.settings.get(key) for each in (self, *self.stages) for key in each.definition.native_settings)
 
     @property
     def target(self) -> Target:

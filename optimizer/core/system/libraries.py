@@ -57,5 +57,7 @@ def conflicts(found: Mapping[str, Sequence[str]], driver_cuda: str | None, neede
                 have = ", ".join(found.get(name, ())) or "none"
                 problems.append(f"onnxruntime-gpu needs {name} {wanted}, and this host has {have}. Run: {GPU_RUNTIME}")
         if driver_cuda and int(driver_cuda.split(".")[0]) < int(needed_cuda):
-            problems.append(f"onnxruntime-gpu needs CUDA {needed_cuda}, and the driver has {driver_cuda}. Update it.")
+            problems.append(
+                f"onnxruntime-gpu needs CUDA {needed_cuda}, and the driver runs up to {driver_cuda}. Update the driver."
+            )
     return problems

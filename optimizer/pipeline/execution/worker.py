@@ -33,7 +33,9 @@ def _translate_error(error: BaseException) -> OptimizeError:
     if isinstance(error, MemoryError):
         return StepError("it ran out of memory. Try `--jobs 1` or a smaller `batch_size`.")
     if isinstance(error, OSError) and (error.errno == errno.ENOSPC or str(error).endswith(" written")):
-        return SetupError(f"the disk is full ({error}). Run `optimize cache prune`, or use another `--cache-dir`.")
+        return SetupError(
+            f"the disk is full ({error}). Make room with `optimize cache prune`, or use another `--cache-dir`."
+        )
     return StepError(f"{type(error).__name__}: {str(error).strip()[:2000]}")
 
 

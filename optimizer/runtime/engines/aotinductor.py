@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from threading import Lock
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch._inductor.codecache
@@ -19,8 +19,8 @@ _CHANGING_SETTINGS = Lock()
 
 
 class InductorSettings(Settings):
-    # A package is a shared library.
-    compiled: bool = True
+    # A package is a shared library, and a manifest that does not say so is refused.
+    compiled: Literal[True]
     threads: int | None = None
 
 

@@ -1,3 +1,5 @@
+import json
+import shutil
 import subprocess
 import sys
 
@@ -43,6 +45,10 @@ def test_a_model_that_onnx_cannot_express_is_gated_against_pytorch_and_loads_wit
     )
     assert "native code" in project.main("verify", project.out, "--run")[2]
     assert project.main("verify", project.out, "--run", "--trust-code")[0] == 0
+    hidden, manifest = shutil.copytree(project.out, project.folder / "hidden"), project.manifest()
+    del manifest["engines"][0]["settings"]["compiled"]
+    (hidden / "manifest.json").write_text(json.dumps(manifest))
+    assert "compiled is missing" in project.main("verify", hidden, "--run")[2]
 
 
 def test_bf16_really_rounds_and_the_host_keeps_its_threads(project, recipe):

@@ -20,7 +20,7 @@ STORED = ROOT / "tests" / "data" / "statistics"
     ("module", "more"),
     [
         ("calibration/quantize/scales.py", set()),
-        ("optimizer/metrics/measures.py", set()),
+        ("optimizer/evaluation/intervals.py", set()),
         ("passes/calibrate.py", set()),
         ("optimizer/data/npz.py", {"calibrate"}),
     ],

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -40,13 +41,17 @@ def test_every_reader_names_the_damaged_field(project, release, damage, message)
     for words in (["verify"], ["attest"], ["inspect"], ["diff", release]):
         code, _, errors = project.main(*words, release)
         assert (code, message in errors) == (2, True), errors
-    with pytest.raises(InputError, match="is damaged"):
-        optimizer.load(release)
+    # Loading reads only what an engine runs by.
+    if message.startswith(("schema_version", "engines[0].settings", "engines[0].files", "engines[0].path")):
+        with pytest.raises(InputError, match=re.escape(message)):
+            optimizer.load(release)
+    else:
+        optimizer.load(release).close()
 
 
 def test_a_damaged_setting_or_endless_nesting_is_bad_input(project, release):
     rewrite(project, lambda m: m["engines"][0]["settings"].update(threads="many"))
-    with pytest.raises(InputError, match="setting `threads` is damaged"):
+    with pytest.raises(InputError, match=r"settings are damaged \(threads cannot be 'many'"):
         optimizer.load(release)
     (release / "manifest.json").write_text("[" * 100_000)
     assert project.main("verify", release)[0] == 2

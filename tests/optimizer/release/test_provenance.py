@@ -102,7 +102,13 @@ def test_replay_catches_other_outputs_and_names_another_runtime(project):
 
 def test_private_data_stays_out_of_the_release(project):
     project.run("[fp16, build]", store_samples=False)
-    assert {path.name for path in project.out.iterdir()} == {"engines", "tasks", "manifest.json", "report.html"}
+    assert {path.name for path in project.out.iterdir()} == {
+        "engines",
+        "tasks",
+        "manifest.json",
+        "report.html",
+        "requirements.txt",
+    }
     assert "validation.npz[" not in (project.out / "manifest.json").read_text()
     assert "no samples were stored" in project.main("verify", project.out, "--run")[2]
 
@@ -114,7 +120,7 @@ def test_verify_runs_no_code_from_the_folder(project):
     rewrite(project, lambda m: m["engines"][0].update(deferred=[gate]))
     assert project.main("verify", project.out, "--run")[0] != 0
     assert not (project.folder / "own.py.ran").exists()
-    rewrite(project, lambda m: m["engines"][0]["settings"].update(version_compatible=True))
+    rewrite(project, lambda m: m["engines"][0].update(backend="tensorrt", settings={"version_compatible": True}))
     assert "--trust-code" in project.main("verify", project.out, "--run")[2]
 
 

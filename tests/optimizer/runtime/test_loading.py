@@ -107,13 +107,13 @@ def test_a_closed_engine_blames_no_item(project):
 def test_an_engine_that_runs_out_of_memory_blames_no_item_and_a_bad_index_does(project):
     net = graphs.Net()
     size = net.input("size", ["batch", 1], np.int64)
-    filled = net.op("Expand", np.float32([1]), net.op("ReduceMax", size, axes=[0], keepdims=0))
+    filled = net.op("Expand", np.float32([1]), net.op("ReduceMax", size, np.int64([0]), keepdims=0))
     picked = net.op("Gather", np.arange(4, dtype=np.float32), net.op("Min", size, np.int64([3])))
     onnx.save(net.model(y=net.op("Add", picked, net.op("ReduceSum", filled))), project.folder / "model.onnx")
     np.savez(project.folder / "validation.npz", size=np.arange(1, 4)[:, None])
     project.run("[build]", task="none", data={"validation": {"npz": "validation.npz"}})
     with optimizer.load(project.out) as engine:
-        with pytest.raises(InputError, match=r"^items\[1\]: the engine fails"):
+        with pytest.raises(InputError, match=r"^items\[1\] \(\[-9\]\): the engine fails"):
             engine.predict([[1], [-9]])
         with pytest.raises(EngineError, match=r"^the engine failed"):
             engine.predict([[1], [2**55]])
