@@ -11,9 +11,8 @@ from pydantic import ValidationError
 from optimizer.backends.engine import BuiltEngine
 from optimizer.core.storage import remote
 from optimizer.release.manifest import EngineEntry, Manifest, first_problem, unset
-from optimizer.runtime import InputError, digests, oci
+from optimizer.runtime import digests, oci
 from optimizer.runtime.encryption import decrypted, matching_key
-from optimizer.runtime.engines import find_backend
 from optimizer.runtime.manifest import MANIFEST, damaged, read_index
 
 
@@ -32,11 +31,6 @@ def read_manifest(folder: Path, *, allow_failed: bool = False) -> Manifest:
 def published_engine(folder: Path, entry: EngineEntry) -> BuiltEngine:
     """Return the engine that an entry of the manifest in `folder` describes."""
     assert entry.path is not None
-    if find_backend(entry.backend) is None:
-        raise InputError(
-            f"{folder / MANIFEST}: the backend of {entry.id}, `{entry.backend}`, is unknown. "
-            "Install the release's requirements.txt, upgrade optimize, or copy the release again."
-        )
     return BuiltEngine.at((folder / entry.path).parent, entry.to_json())
 
 

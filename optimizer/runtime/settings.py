@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from functools import cache, partial
+from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Self, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
@@ -78,8 +79,8 @@ def _read(kind: Any, value: Any, place: str) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any or type(value) is kind or (origin is Literal and value in arguments):
         return value
-    if kind is float and type(value) is int:
-        return float(value)
+    if (kind, type(value)) in ((float, int), (Path, str)):
+        return kind(value)
     if origin is Annotated:
         return _read(arguments[0], value, place)
     if is_dataclass(kind) and isinstance(kind, type):

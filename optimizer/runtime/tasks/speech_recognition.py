@@ -61,6 +61,8 @@ class SpeechRecognition(GenerativeTask):
             if stray := [key for key in ("blank", "output", "vocabulary") if getattr(self, key) not in (None, ())]:
                 raise InputError(f"`{stray[0]}` is for CTC, and this model generates its text. Remove it.")
             return super().resolve_defaults(model)
+        if self.tokenizer:
+            raise InputError("`tokenizer` is for a model that generates. Give a CTC model's tokens as `vocabulary`.")
         if not (outputs := [name for name in model.sequence_outputs() if self.output in (None, name)]):
             raise InputError("no output has a row of scores for each frame.")
         if not (given := self.vocabulary or model.files.file("vocab.json")):

@@ -49,6 +49,12 @@ def test_clips_of_any_rate_are_transcribed_and_scored(project):
     assert predict(project, write_clip(project.folder / "new.wav", "BB AC", 48000)) == ["BB AC"]
 
 
+def test_a_tokenizer_is_refused_for_ctc(project):
+    validated(project, listener(), **RECIPE)
+    task = RECIPE["task"] | {"tokenizer": project.file("tokenizer.json", "{}").name}
+    project.fails(InputError, "`tokenizer` is for a model that generates", PLAIN, **RECIPE | {"task": task})
+
+
 def test_an_engine_that_confuses_two_letters_fails(project):
     assert "wer rose" in rejected(project, listener(), listener((0, 1, 3, 2, 4)), **RECIPE)
 
