@@ -95,7 +95,9 @@ def _open_baseline(location: str, key: Location) -> AbstractContextManager[Path]
     root = locate_release(location)
     manifest = read_manifest(root)
     if manifest.encryption and not key:
-        raise InputError("the baseline is encrypted. Give its key to `--encrypt`, which the new release gets too.")
+        raise InputError(
+            "the baseline is encrypted. Name its key's file with `--encrypt`, which the new release gets too."
+        )
     return open_decrypted(root, manifest, key if manifest.encryption else None)
 
 

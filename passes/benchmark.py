@@ -56,7 +56,9 @@ class BenchmarkOptions(Options):
 
 def prepare(options: BenchmarkOptions, setting: Setting) -> Uses:
     if options.baseline and setting.target is None:
-        raise InputError("after `select` there is no one target to build FP32 for. Move it, or set `baseline: false`.")
+        raise InputError(
+            "after `select` there is no one target to build FP32 for. Move it before, or set `baseline: false`."
+        )
     implied = {"baseline": Implied("baseline", setting.upstream.get("engine"))} if options.baseline else {}
     return replace(setting.engine_uses(validation=options.data), implied=implied, alone=True)
 

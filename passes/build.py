@@ -99,8 +99,8 @@ def _is_batched(model: ir.Model, interface: Interface) -> bool:
 
     firsts = [(tensor.shape or [0])[0] for tensor in (*interface.inputs, *interface.outputs)]
     named = len(set(firsts)) == 1 and firsts[0] != "?"
-    fixed_flow = named or not any(node.op_type in DATA_DEPENDENT for node in model.graph.all_nodes())
-    return all(isinstance(size, str) for size in firsts) and bool(fixed_flow)
+    sized_by_data = (node.op_type in DATA_DEPENDENT for node in model.graph.all_nodes())
+    return all(isinstance(size, str) for size in firsts) and (named or not any(sized_by_data))
 
 
 def _shape_profiles(request: BuildRequest[Any]) -> list[Profile]:

@@ -85,7 +85,7 @@ class Audio(RawDataSet):
         if (column := self.column or self._find_column(_FILE_COLUMNS)) is None:
             raise self.error(f"{path} has no column `file_name`. Give it a header, or name the column with `column`.")
         text = self._transcript_column
-        table = tables.read(path, [column, *filter(None, [text, self.label, self.group])], nested=[self.group])
+        table = tables.read(path, [column], text, self.label, self.group, nested=[self.group])
         # Some tables leave the extension out.
         known = {name.rpartition(".")[0]: clip for clip, name in names.items()}
         known |= {name: clip for clip, name in names.items()}

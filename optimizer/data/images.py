@@ -202,7 +202,7 @@ class Images(RawDataSet):
 
     def _read_table(self) -> tables.Table:
         assert self.labels is not None
-        return tables.read(self.labels, [self.column, self.label, self.group or None], nested=[self.group])
+        return tables.read(self.labels, [self.column, self.label], self.group, nested=[self.group])
 
     def _files_in_table(self, table: tables.Table) -> list[Path]:
         return [self._locate(name, f"{self.labels}:{line}") for line, name in table.cells(self.column)]

@@ -48,9 +48,9 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def read(path: Path, wanted: Sequence[str | None], *, nested: Sequence[str | None] = ()) -> Table:
-    """Return the `wanted` columns, in any case and leaving out None. Those in `nested` may hold lists and objects."""
-    names, separator = [name for name in wanted if name is not None], None
+def read(path: Path, wanted: Sequence[str], *optional: str | None, nested: Sequence[str | None] = ()) -> Table:
+    """Return the `wanted` columns and each `optional` one that is named, in any case. `nested` ones may hold JSON."""
+    names, separator = [*wanted, *filter(None, optional)], None
     if path.suffix.lower() == ".parquet":
         rows = _record_rows(path, enumerate(map(_fold_keys, read_parquet(path).to_pylist()), 1), names, nested)
     elif (text := read_text(path)).lstrip().startswith("{"):

@@ -91,8 +91,7 @@ class Text(RawDataSet):
 
     def _list_by_table(self) -> Listing:
         if self.column:
-            optional = filter(None, [self.label, self.target, self.group])
-            table = tables.read(self.text, [*self.column, *optional], nested=[self.group])
+            table = tables.read(self.text, self.column, self.label, self.target, self.group, nested=[self.group])
         else:
             table = tables.read_lines(self.text, _LINE_COLUMN)
         texts = [table.columns[name] for name in self.column or [_LINE_COLUMN]]

@@ -192,13 +192,15 @@ class Evaluator:
             if comparison:
                 worst_relative = math.sqrt(comparison.squared_errors.max() / (comparison.powers.mean() or 1))
                 worst_scaled = float(comparison.sample_errors.max())
-            errors = {
-                "relative": relative,
-                "scaled": scaled,
-                "worst_relative": worst_relative,
-                "worst_scaled": worst_scaled,
-            }
-            yield Corner(label=corner.label, output=name, misshapen=misshapen, **errors)
+            yield Corner(
+                label=corner.label,
+                output=name,
+                relative=relative,
+                scaled=scaled,
+                worst_relative=worst_relative,
+                worst_scaled=worst_scaled,
+                misshapen=misshapen,
+            )
 
     def _corner_errors(
         self, name: str, wanted: Array, got: Array, real: Array | None, seen: Comparison

@@ -126,7 +126,7 @@ class GatedMetric(Metric):
 
     @property
     def limit_type(self) -> type[Limit]:
-        errors: dict[Any, type[Limit]] = {
+        errors: dict[str | None, type[Limit]] = {
             None: Ceiling,
             "points": ErrorRate,
             "percent": RelativeRise,

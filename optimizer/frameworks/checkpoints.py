@@ -60,7 +60,9 @@ def _wrapper_prefix(stored: Collection[str], wanted: Collection[str]) -> str:
         matches.update(name[:start] for start in starts if name[start:] in wanted)
     ranked = matches.most_common(2)
     if len(ranked) == 2 and ranked[0][0] and ranked[0][1] == ranked[1][1]:
-        raise InputError(f"the weights hold the model twice, under `{ranked[0][0]}` and `{ranked[1][0]}`. Save one.")
+        raise InputError(
+            f"the weights hold the model twice, under `{ranked[0][0]}` and `{ranked[1][0]}`. Save only the one to ship."
+        )
     return ranked[0][0]
 
 

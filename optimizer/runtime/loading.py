@@ -110,11 +110,11 @@ def load(
     root = oci.unpack(Path(folder)).absolute()
     index = read_index(root)
     chosen = pick(index.engines, name)
-    entry = index.stored["engines"][index.engines.index(chosen)]
+    entry = index.stored["engines"][number := index.engines.index(chosen)]
     try:
         problems = engine_problems(root, entry)
     except ValueError as error:
-        raise damaged(root, f"engines[{index.engines.index(chosen)}].{error}") from error
+        raise damaged(root, f"engines[{number}].{error}") from error
     if problems:
         raise GateError(f"{root}: {'; '.join(problems)}. Copy or build the release again.")
     if chosen.status != "validated" and not allow_unvalidated:

@@ -61,7 +61,7 @@ def read_index(folder: Path, *, allow_failed: bool = False) -> ReleaseIndex:
                 raise SetupError(f"{path} has schema version {version}. Upgrade optimize to read it.")
         index = ReleaseIndex.from_json(stored, stored=stored)
     except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Name what `optimize run` wrote.") from error
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Name a release's folder.") from error
     except (ValueError, RecursionError) as error:
         raise damaged(folder, error) from error
     if index.status == "failed" and not allow_failed:

@@ -141,7 +141,9 @@ class Predictor:
         for preprocessor, group in groupby(values, self._choose_preprocessor):
             for batch in self._prepare(preprocessor, list(group)):
                 if batch.extras.get(TRUNCATED, np.zeros(0)).any():
-                    raise InputError("it has more tokens than the release's `max_length`. Shorten it, or raise that.")
+                    raise InputError(
+                        "it has more tokens than the release's `max_length`. Shorten it, or build with more."
+                    )
                 extras = batch.extras | token_mask(batch.feed)
                 found += split_batch(self._infer(batch.feed), extras, None, batch_size(batch.feed))
         if len(found) != len(values):
