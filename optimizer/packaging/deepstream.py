@@ -24,7 +24,7 @@ _BOX_PARSER, _LIBRARY = "parse-bbox-func-name", "custom-lib-path"
 # The values of `cluster-mode`.
 _SUPPRESS, _KEEP_ALL = 2, 4
 _NETWORKS = {"detector": 0, "classifier": 1, "segmentation": 2, "other": 100}
-_FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 4}
+_FILTERS = {"nearest": 0, "nearest-exact": 0, "bilinear": 1, "bicubic": 2, "lanczos": 4}
 _MODES = {FP32.name: 0, INT8.name: 1, FP16.name: 2}
 
 
@@ -49,6 +49,9 @@ def check(data: ImagePreprocessor) -> None:
         "it cannot take a centre `crop`": data.crop is not None,
         "it resizes to one size, and not by the short side": isinstance(data.resize, int) and not data.crop,
         "it has no `max_side` or `multiple_of`": bool(data.max_side or data.multiple_of),
+        "it has no `precrop`, `fit`, `min_side` or padding after normalising": bool(
+            data.precrop or data.fit != "stretch" or data.min_side or data.pads
+        ),
         f"it pads with black, and `fill` is {data.fill}": bool(data.letterbox and data.fill),
     }
     if found := [problem for problem, present in problems.items() if present]:

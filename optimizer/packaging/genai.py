@@ -39,5 +39,6 @@ def write_config(folder: Path, engine: EngineDescription) -> None:
         "decoder": decoder,
     }
     search = {"max_length": settings.context, "past_present_share_buffer": False}
+    search |= {key: getattr(settings, key) for key in ("min_length", "repetition_penalty", "no_repeat_ngram_size")}
     config = {"model": model, "search": search}
     (folder / "genai_config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")

@@ -91,15 +91,26 @@ def from_candidates(rows: Array, *, objectness: bool, least: float) -> Boxes:
     return Boxes(_corners(rows[keep]), scores[keep].astype(np.float64), probabilities[keep].argmax(axis=1))
 
 
+def from_centred(rows: Array) -> Boxes:
+    """Read rows of a centre, a size, a score and a class."""
+    return Boxes.of(np.column_stack([_corners(rows), rows[:, 4:]]))
+
+
+def from_priors(probabilities: Array, corners: Array, least: float) -> Boxes:
+    """Read an SSD's candidates, each of which may be of several classes. The first class is the background."""
+    priors, classes = np.nonzero(probabilities[:, 1:] >= least)
+    return Boxes.of(np.column_stack([corners[priors], probabilities[priors, classes + 1], classes + 1]))
+
+
 def from_queries(logits: Array, centred: Array) -> Boxes:
     """Read DETR's queries, as shares of the image. The last class is "no object"."""
     probabilities = softmax(logits.astype(np.float64))[:, :-1]
     return Boxes(_corners(centred), probabilities.max(axis=1), probabilities.argmax(axis=1))
 
 
-def from_sigmoid_queries(logits: Array, centred: Array) -> Boxes:
+def from_sigmoid_queries(logits: Array, centred: Array, most: int | None) -> Boxes:
     """Read the queries of DETR's successors, in which a query may give several classes."""
-    best = np.argsort(-logits, axis=None, kind="stable")[: len(logits)]
+    best = np.argsort(-logits, axis=None, kind="stable")[: most or len(logits)]
     queries, classes = np.divmod(best, logits.shape[1])
     return Boxes(_corners(centred[queries]), sigmoid(logits.ravel()[best].astype(np.float64)), classes)
 

@@ -68,7 +68,7 @@ class LoadedEngine:
     @cached_property
     def predictor(self) -> Predictor:
         """Made on first use, so that `run` needs nothing that reads items."""
-        return Predictor(self._read_processor(), self._engine, self._runner)
+        return Predictor.of_engine(self._read_processor(), self._engine, self._runner)
 
     def predict(self, items: Iterable[Any], *, max_new_tokens: int | None = None) -> list[Any]:
         """Return one plain JSON value for each raw item, in the form of the release's task."""

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,8 +16,8 @@ from zipfile import BadZipFile
 from optimizer.runtime import EngineError, Feed, InputError, OptimizeError, Signature, np
 from optimizer.runtime.batching import DEFAULT_BATCH, batch_size, rebatch, run_batched
 from optimizer.runtime.engines import Engine, Runner
-from optimizer.runtime.generation import GENERATED
-from optimizer.runtime.generation.decoder import Decoder
+from optimizer.runtime.generation import GENERATED, GenerationConfig
+from optimizer.runtime.generation.decoder import Decoder, join_rows
 from optimizer.runtime.preprocess import Batch, Preprocessor, conform, token_mask
 from optimizer.runtime.preprocess.text import TRUNCATED
 from optimizer.runtime.processor import Processor
@@ -58,21 +58,33 @@ def _read_arrays(path: Path) -> Any:
 
 
 class Predictor:
-    def __init__(self, processor: Processor, engine: Engine, runner: Runner) -> None:
+    def __init__(
+        self,
+        processor: Processor,
+        run: Callable[[Feed], Feed],
+        inputs: Signature,
+        profiles: Sequence[Profile] = (),
+        generation: GenerationConfig | None = None,
+        input_errors: tuple[type[Exception], ...] = (),
+    ) -> None:
+        """`run` is one call of the model, which raises `input_errors` for inputs that it cannot compute."""
         self.processor = processor
-        self._profiles = engine.profiles
+        self._profiles = profiles
         self._new_tokens: int | None = None
-        self._inputs = narrow_inputs(engine.inputs, engine.profiles)
-        self._run = partial(run_batched, runner.run, inputs=engine.inputs, profiles=engine.profiles)
-        self._input_errors = runner.input_errors
-        generation = engine.generation
-        self._decoder = Decoder(runner.run, engine.inputs, generation, engine.profiles) if generation else None
+        self._inputs = narrow_inputs(inputs, profiles)
+        self._run = partial(run_batched, run, inputs=inputs, profiles=profiles)
+        self._input_errors = input_errors
+        self._decoder = Decoder(run, inputs, generation, profiles) if generation else None
         first = next((tensor for tensor in self._inputs if tensor.shape), None)
         if first and first.shape and isinstance(first.shape[0], int):
             self._batch_size = first.shape[0]
         else:
             least = (p[first.name]["min"][0] for p in self._profiles if first and first.name in p)
             self._batch_size = max(DEFAULT_BATCH, min(least, default=1))
+
+    @classmethod
+    def of_engine(cls, processor: Processor, engine: Engine, runner: Runner) -> Self:
+        return cls(processor, runner.run, engine.inputs, engine.profiles, engine.generation, runner.input_errors)
 
     def with_token_limit(self, max_new_tokens: int | None) -> Self:
         """Return a copy whose texts end after so many tokens."""
@@ -98,7 +110,7 @@ class Predictor:
 
     def _run_batch(self, items: Sequence[Item]) -> Iterator[Any]:
         try:
-            results = self._decode([self._read_item(item.value) for item in items])
+            results = self.decode([self._read_item(item.value) for item in items])
         except InputError as error:
             if len(items) == 1:
                 raise InputError(f"{items[0]}: {error}") from error
@@ -106,7 +118,7 @@ class Predictor:
             for item in items:
                 yield from self._run_batch([item])
         else:
-            yield from results
+            yield from (to_plain(self.processor.task.format_result(result)) for result in results)
 
     def _read_item(self, value: Any) -> Any:
         """Return the item, with arrays read from the file or JSON that it is. To a model of text, any text is one."""
@@ -121,7 +133,10 @@ class Predictor:
             return json.loads(os.fspath(value))
         except ValueError as error:
             listed = ", ".join(map(str, self._inputs))
-            raise InputError(f"this release takes arrays for {listed}. Give an array, .npy, .npz or JSON.") from error
+            raise InputError(
+                f"this release takes arrays for {listed}. Give an array, .npy, .npz or JSON. "
+                "For raw items, build it with a data set of them."
+            ) from error
 
     def _choose_preprocessor(self, value: Any) -> Preprocessor:
         """Return the release's, or one that changes nothing for arrays like those that it was validated on."""
@@ -136,7 +151,8 @@ class Predictor:
             prepared = isinstance(value, Mapping)
         return Preprocessor() if prepared else self.processor.preprocessor
 
-    def _decode(self, values: Sequence[Any]) -> list[Any]:
+    def decode(self, values: Sequence[Any]) -> list[Any]:
+        """Return the task's results, not yet formatted, for items that run together."""
         found: list[Sample] = []
         for preprocessor, group in groupby(values, self._choose_preprocessor):
             for batch in self._prepare(preprocessor, list(group)):
@@ -148,14 +164,16 @@ class Predictor:
                 found += split_batch(self._infer(batch.feed), extras, None, batch_size(batch.feed))
         if len(found) != len(values):
             raise InputError(f"it holds {len(found)} samples. Give each sample as an item of its own.")
-        task = self.processor.task
-        return [to_plain(task.format_result(task.decode(sample))) for sample in found]
+        return list(map(self.processor.task.decode, found))
 
     def _prepare(self, preprocessor: Preprocessor, values: Sequence[Any]) -> list[Batch]:
         try:
             batches = list(preprocessor.prepare(values, self._inputs))
-            single = len(batches) == 1 and not self._decoder
-            if single and (padded := padded_inputs(batches[0].feed, self._inputs, self._profiles)):
+            too_short = (padded_inputs(batch.feed, self._inputs, self._profiles) for batch in batches)
+            may_pad = not self._decoder and getattr(preprocessor, "pad", None) != "none"
+            if may_pad and (padded := next(filter(None, too_short), None)):
+                if len(batches) > 1:
+                    return [batch for value in values for batch in self._prepare(preprocessor, [value])]
                 batches = list(preprocessor.prepare(values, padded))
         except (TypeError, ValueError, AttributeError) as error:
             raise InputError(f"this release takes {preprocessor.kind}, and cannot use this ({error}).") from error
@@ -163,10 +181,8 @@ class Predictor:
 
     def _generate(self, decoder: Decoder, feed: Feed) -> Feed:
         feeds = rebatch(feed, self._inputs, self._profiles)
-        parts = [decoder.generate(part, self._new_tokens)[GENERATED] for part, _ in feeds]
-        width = max(part.shape[1] for part in parts)
-        padded = [np.pad(part, ((0, 0), (0, width - part.shape[1])), constant_values=-1) for part in parts]
-        return {GENERATED: np.concatenate(padded)}
+        rows = [row for part, real in feeds for row in decoder.generate(part, self._new_tokens)[GENERATED][:real]]
+        return {GENERATED: join_rows(rows)}
 
     def _infer(self, feed: Feed) -> Feed:
         try:

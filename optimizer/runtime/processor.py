@@ -69,6 +69,8 @@ class Processor:
                 raise SetupError(f"{folder / TASK_FILE} has format version {version}. Upgrade optimize to read it.")
             others = {name: content for name, content in files.items() if name not in (TASK_FILE, META)}
             preprocessing, raw = settings.pop("preprocessing"), settings.pop("raw")
+            # Earlier releases stored this flag, which changes no result.
+            preprocessing.pop("guessed", None)
             task, preprocessor = task_named(settings.pop("name")), preprocessor_class(preprocessing.pop("kind"))
             return cls(_read_settings(task, settings, others), _read_settings(preprocessor, preprocessing, others), raw)
         except (ValueError, KeyError, TypeError, AttributeError, InputError) as error:

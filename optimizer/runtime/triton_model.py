@@ -60,7 +60,7 @@ class TritonPythonModel:
         engine = Engine.at(folder, served.engine)
         models = {graph.folder: model for graph, model in zip(engine.stages, served.graphs, strict=True)}
         runner = join_stages(engine, lambda graph: _ServerRunner(graph, models[graph.folder]))
-        self._predictor = Predictor(Processor.load(folder / TASK_FOLDER), engine, runner)
+        self._predictor = Predictor.of_engine(Processor.load(folder / TASK_FOLDER), engine, runner)
 
     def _read_item(self, parts: Array) -> Any:
         """Return a row as an item. A client's bytes are a file's content, and never its name."""

@@ -12,9 +12,9 @@ from optimizer.runtime.packages import Package
 
 _EXTRAS = {
     "torch": ("torch", "onnxscript"),
-    "hf": ("transformers",),
+    "hf": ("transformers", "sentence-transformers", "peft", "sentencepiece"),
     "timm": ("timm",),
-    "text": ("huggingface-hub", "tokenizers"),
+    "text": ("huggingface-hub", "safetensors", "tokenizers"),
     "audio": ("soundfile", "soxr", "jiwer"),
     "parquet": ("pyarrow",),
     "tensorflow": ("tensorflow", "tf2onnx"),

@@ -80,6 +80,8 @@ class Interface(Record):
 class ModelDescription(Interface):
     # The input shapes that the export was checked at.
     example: dict[str, list[int]] = {}
+    # The keys of its generation settings that are not obeyed.
+    unread: list[dict[str, str]] = []
     # The precision that a pass has lowered it to.
     precision: str | None = None
     # How it was last pruned.

@@ -1,39 +1,13 @@
-"""A generative model's settings as its own files state them, and the profile that generating needs."""
+"""The profile that generating needs."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from optimizer.runtime import Signature, np
-from optimizer.runtime.generation import DECODER_IDS, IDS, MASK, POSITIONS, GenerationConfig, cache_inputs
+from optimizer.runtime import Signature
+from optimizer.runtime.generation import IDS, MASK, POSITIONS, GenerationConfig, cache_inputs
 from optimizer.runtime.profiles import Profile
 
-_CONTEXTS = ("max_target_positions", "max_position_embeddings", "n_positions")
-_USUAL_CONTEXT = 512
 # A profile that the recipe does not write reaches this far, or as far as the data does.
 _USUAL_LENGTH, _TIMED_PROMPT = 1024, 64
-
-
-def read_generation_config(config: Mapping[str, Any], inputs: Signature) -> GenerationConfig:
-    """Return the settings in Transformers' `config.json`, with its `generation_config.json` laid over it."""
-    stop = np.ravel([] if config.get("eos_token_id") is None else config["eos_token_id"]).tolist()
-    pad, has_encoder = config.get("pad_token_id"), any(tensor.name == DECODER_IDS for tensor in inputs)
-    return GenerationConfig(
-        stop=stop,
-        pad=next(iter(stop), 0) if pad is None else pad,
-        context=next((config[key] for key in _CONTEXTS if config.get(key)), _USUAL_CONTEXT),
-        start=config.get("decoder_start_token_id") or 0 if has_encoder else None,
-        forced=_forced(config) if has_encoder else [],
-        suppress=config.get("suppress_tokens") or [],
-        suppress_first=config.get("begin_suppress_tokens") or [],
-    )
-
-
-def _forced(config: Mapping[str, Any]) -> list[list[int]]:
-    """Return the choices for the first tokens: a speech model's language, its task, and no timestamps."""
-    languages, tasks = config.get("lang_to_id") or {}, config.get("task_to_id") or {}
-    choices = [sorted(languages.values()), [tasks.get("transcribe")]] if config.get("is_multilingual") else []
-    choices += [[config.get("no_timestamps_token_id")], [config.get("forced_bos_token_id")]]
-    return [tokens for tokens in choices if tokens and None not in tokens]
 
 
 def _span(least: list[int], usual: list[int], most: list[int]) -> dict[str, Any]:
@@ -43,7 +17,11 @@ def _span(least: list[int], usual: list[int], most: list[int]) -> dict[str, Any]
 def generation_profile(found: Profile, inputs: Signature, generation: GenerationConfig, batch: int | None) -> Profile:
     """Return `found` with all that generating adds. `batch` is the one to time, or None if the recipe wrote `found`."""
     first = next(iter(found.values()))
-    low, usual, high = 1, batch or first["opt"][0], max(first["max"][0], batch or 1)
+    low, usual, high = (
+        1,
+        batch or first["opt"][0],
+        max(first["max"][0], batch or 1, generation.num_beams if batch else 1),
+    )
     own = found.get(IDS) if generation.start is None else None
     longest = min(generation.context, _USUAL_LENGTH)
     if own:

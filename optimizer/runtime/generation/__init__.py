@@ -4,6 +4,7 @@ Such a model is one ordinary graph for every pass. With an empty cache, it reads
 """
 
 from dataclasses import field
+from typing import Literal
 
 from optimizer.runtime import Feed, Signature, Tensor, np
 from optimizer.runtime.settings import Settings
@@ -30,6 +31,20 @@ class GenerationConfig(Settings):
     # Tokens that are never chosen, and that are not chosen first.
     suppress: list[int] = field(default_factory=list)
     suppress_first: list[int] = field(default_factory=list)
+    # The rest have the names and meanings of Transformers' own. A length counts the prompt.
+    max_length: int | None = None
+    max_new_tokens: int | None = None
+    min_length: int = 0
+    min_new_tokens: int | None = None
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    bad_words_ids: list[list[int]] = field(default_factory=list)
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: list[int] = field(default_factory=list)
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
 
     @property
     def tokens(self) -> str:

@@ -87,6 +87,6 @@ def _cast(array: Array, tensor: Tensor, start: int) -> Array:
 
 def token_mask(feed: Feed) -> Feed:
     """Return the extras that say where `feed` is padding. They are empty if it has no mask of tokens."""
-    masks = (a for name, a in feed.items() if "mask" in name.lower() and a.ndim == 2 and a.size)
+    masks = (a for name, a in sorted(feed.items()) if "mask" in name.lower() and a.ndim == 2 and a.size)
     mask = next((mask for mask in masks if ((mask == 0) | (mask == 1)).all()), None)
     return {} if mask is None else {TOKEN_MASK: mask != 0}

@@ -30,8 +30,6 @@ class AudioPreprocessor(Preprocessor):
     """For a model that takes `[batch, bins, frames]` of log-mel features, as Whisper does: samples in a frame."""
     hop: Count = 160
     """For such a model: samples from one frame to the next."""
-    guessed: bool = False
-    """These settings are a guess, and every run warns of that. `optimize init` writes it. Remove it to confirm them."""
 
     def _read(self, item: Any) -> tuple[Array, int]:
         """Return frames by channels, and their rate."""

@@ -1,18 +1,24 @@
 """From an image file to a model's input: decoding, resizing and normalising."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from optimizer.runtime import Array, InputError, Signature, Tensor, np
 from optimizer.runtime.cpu import cores
-from optimizer.runtime.preprocess import Batch, Preprocessor, image_files
-from optimizer.runtime.settings import Count, Numbers, Range
+from optimizer.runtime.preprocess import Batch, image_files, resampling
+from optimizer.runtime.preprocess.image_sizes import ImageGeometry, pair
+from optimizer.runtime.settings import Numbers, Range
 
-Size = Count | tuple[Count, Count]
-_PIXEL_MASK = "pixel_mask"
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Transformers' names for an image and for the mask of its padding.
+PIXELS, PIXEL_MASK = "pixel_values", "pixel_mask"
 # Among a batch's extras: each image's height and width as the model sees it, and the numbers of its `Placement`.
 INPUT_SIZES, PLACEMENTS = "frames", "placements"
 
@@ -35,9 +41,9 @@ class Placement(NamedTuple):
 @dataclass(frozen=True)
 class _PreparedImage:
     pixels: Array
-    height: int
-    width: int
     placement: Placement
+    # False for what was added after normalising.
+    real: Array
 
 
 def same_proportions(first: Sequence[float], second: Sequence[float]) -> bool:
@@ -45,42 +51,28 @@ def same_proportions(first: Sequence[float], second: Sequence[float]) -> bool:
     return abs(first[0] * second[1] - first[1] * second[0]) <= sum(first) + sum(second)
 
 
-def _pair(size: Size) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else size
-
-
 def image_input(inputs: Signature) -> Tensor | None:
     """Return the one input that takes images. None if there are others, but for a mask of its padding."""
-    found = [tensor for tensor in inputs if tensor.name != _PIXEL_MASK]
+    found = [tensor for tensor in inputs if tensor.name != PIXEL_MASK]
     return found[0] if len(found) == 1 and (found[0].shape is None or len(found[0].shape) == 4) else None
 
 
-def _full_mask(tensor: Tensor, images: Sequence[_PreparedImage]) -> Array:
-    """Return a mask of ones. Images of different sizes share no batch, so none is padded."""
-    stated = (tensor.shape or ("?",) * 3)[1:]
-    first = (images[0].height, images[0].width)
-    sides = (own if isinstance(own, int) else side for own, side in zip(stated, first, strict=False))
-    return np.ones((len(images), *sides), tensor.dtype)
+def _pixel_mask(tensor: Tensor, images: Sequence[_PreparedImage]) -> Array:
+    """Return the mask of the images' padding, at the input's own size if that is fixed."""
+    stated, own = (tensor.shape or ("?",) * 3)[1:], images[0].real.shape
+    height, width = (fixed if isinstance(fixed, int) else side for fixed, side in zip(stated, own, strict=False))
+    masks = [resampling.resize(image.real.astype(np.uint8), height, width, "nearest") for image in images]
+    return np.stack(masks).astype(tensor.dtype)
 
 
-class ImagePreprocessor(Preprocessor):
+class ImagePreprocessor(ImageGeometry):
     kind = "images"
     packages = ("pillow",)
 
-    resize: Size | None = None
-    """The short side, or `[height, width]`. The default is the model's own, or else a fixed input's size."""
-    crop: Size | None = None
-    """A centre crop: one side, or `[height, width]`."""
-    letterbox: Size | None = None
-    """Fit the whole image into this size, centred, and fill the rest with `fill`."""
-    fill: Annotated[int, Range(ge=0, le=255)] = 114
-    """The grey of the letterbox's margins."""
-    max_side: Count | None = None
-    """Shrink the image further if its long side would be above this."""
-    multiple_of: Count | None = None
-    """Round the resized height and width to a multiple of this."""
-    interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] = "bilinear"
-    """The filter for resizing."""
+    interpolation: Literal["bilinear", "bicubic", "nearest", "nearest-exact", "lanczos"] = "bilinear"
+    """The filter for resizing. `nearest-exact` is PyTorch's, which breaks ties otherwise than Pillow's `nearest`."""
+    antialias: bool = True
+    """Smooth when shrinking, as Pillow does. OpenCV does not."""
     pixel_range: tuple[float, float] | None = None
     """The values of black and white in images of more than 8 bits, which become 0 and 255 with every level kept. Float,
     signed and 32-bit images need it. Without it, a 16-bit image gives its high 8 bits."""
@@ -94,23 +86,15 @@ class ImagePreprocessor(Preprocessor):
     """The default is read from the model's input."""
     color: Literal["rgb", "bgr"] = "rgb"
     """The order of the channels, and of `mean` and `std`. A one-channel input gets grey."""
-    guessed: bool = False
-    """These settings are a guess, and every run warns of that. `optimize init` writes it. Remove it to confirm them."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not all(self.std):
             raise ValueError("`std` holds a zero, and pixels are divided by it.")
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
             raise ValueError("`pixel_range` is `[black, white]`, with the lower value first.")
-        if self.letterbox and (self.resize or self.crop or self.max_side or self.multiple_of):
-            raise ValueError("`letterbox` sets the size by itself. Remove `resize`, `crop`, `max_side`, `multiple_of`.")
-
-    @property
-    def size(self) -> tuple[int, int] | None:
-        """The height and width of every image, where the options fix them."""
-        if fixed := self.letterbox or self.crop:
-            return _pair(fixed)
-        return self._resized_size(1, 1, ()) if isinstance(self.resize, tuple) else None
+        if self.interpolation == "lanczos" and not self.antialias:
+            raise ValueError("`lanczos` always smooths. Set `antialias: true`, or choose another filter.")
 
     def input_size(self, tensor: Tensor) -> tuple[int, int] | None:
         """Return the height and width of every image, where the options or the input fix them."""
@@ -123,20 +107,6 @@ class ImagePreprocessor(Preprocessor):
         stated = tensor.pixels or self.layout == "nhwc"
         return stated or (self.layout is None and shape[1] not in (1, 3) and shape[3] in (1, 3))
 
-    def _resized_size(self, height: int, width: int, sides: Any) -> tuple[int, int]:
-        if self.letterbox:
-            zoom = min(side / own for side, own in zip(_pair(self.letterbox), (height, width), strict=True))
-            return max(round(height * zoom), 1), max(round(width * zoom), 1)
-        if isinstance(self.resize, tuple):
-            height, width = self.resize
-        elif self.resize:
-            height, width = (self.resize * side // min(height, width) for side in (height, width))
-        elif not self.crop and sides and all(isinstance(side, int) for side in sides):
-            return sides[0], sides[1]
-        zoom = min((self.max_side or np.inf) / max(height, width), 1)
-        step = self.multiple_of or 1
-        return max(round(height * zoom / step), 1) * step, max(round(width * zoom / step), 1) * step
-
     def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
         """Yield batches. An item is an image's path, a PIL image, or an array of its pixels in RGB."""
         if (tensor := image_input(inputs)) is None:
@@ -148,28 +118,33 @@ class ImagePreprocessor(Preprocessor):
         # Images of different sizes cannot share a batch.
         for _, group in groupby(prepared, key=lambda image: image.pixels.shape):
             images = list(group)
-            sizes = np.array([(image.height, image.width) for image in images])
+            sizes = np.array([image.real.shape for image in images])
             extras = {INPUT_SIZES: sizes, PLACEMENTS: np.array([image.placement for image in images], float)}
-            feed = {mask.name: _full_mask(mask, images) for mask in inputs if mask.name == _PIXEL_MASK}
+            feed = {mask.name: _pixel_mask(mask, images) for mask in inputs if mask.name == PIXEL_MASK}
             yield Batch({tensor.name: np.stack([image.pixels for image in images])} | feed, extras=extras)
 
-    def _prepare_one(self, item: Any, tensor: Tensor) -> _PreparedImage:
+    def _resize(self, image: Image, height: int, width: int) -> Image:
         from PIL import Image
 
-        shape = tensor.shape or ("?", 3, "?", "?")
-        last = self.channels_last(tensor)
-        channels, *sides = (shape[3], *shape[1:3]) if last else shape[1:]
-        original = image_files.decode(item, "L" if channels == 1 else "RGB", pixel_range=self.pixel_range)
-        height, width = self._resized_size(original.height, original.width, sides)
-        image = original.resize((width, height), Image.Resampling[self.interpolation.upper()])
-        zoom = (width / original.width, height / original.height)
-        shift = (0, 0)
-        if frame := self.letterbox or self.crop:
-            height, width = _pair(frame)
-            shift = (-round((image.width - width) / 2), -round((image.height - height) / 2))
-            canvas = Image.new(image.mode, (width, height), (self.fill if self.letterbox else 0,) * len(image.mode))
-            canvas.paste(image, shift)
-            image = canvas
+        if height * width > image_files.MAX_PIXELS:
+            raise InputError(
+                f"an image of {image.width} x {image.height} would become {width} x {height}. Set `max_side`."
+            )
+        if self.antialias and self.interpolation != "nearest-exact":
+            return image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        return Image.fromarray(resampling.resize(np.asarray(image), height, width, self.interpolation))
+
+    def _frame(self, image: Image, height: int, width: int) -> tuple[Image, Array]:
+        """Return the image centred in a crop or a letterbox of this size, and where its corner is there."""
+        from PIL import Image
+
+        fill = (self.fill,) if self.letterbox else self.crop_fill
+        canvas = Image.new(image.mode, (width, height), (fill * 3)[: len(image.mode)])
+        canvas.paste(image, shift := (self.offset(image.width, width), self.offset(image.height, height)))
+        return canvas, np.array(shift)
+
+    def _normalise(self, image: Image, tensor: Tensor, channels: int | str) -> Array:
+        """Return the values that the input takes, with the channels first."""
         pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
         if image.mode == "F":
             # Filters overshoot, which 8-bit pixels cannot.
@@ -180,8 +155,41 @@ class ImagePreprocessor(Preprocessor):
             pixels = pixels[::-1]
         if not {len(self.mean), len(self.std)} <= {1, len(pixels)}:
             raise InputError(f"`mean` and `std` need 1 or {len(pixels)} values for the model's input {tensor}.")
-        if tensor.dtype.startswith("float"):
-            mean, std = (np.array(values, np.float32)[:, None, None] for values in (self.mean, self.std))
-            pixels = (pixels.astype(np.float32, order="C") * np.float32(self.scale) - mean) / std
+        if not tensor.dtype.startswith("float"):
+            return pixels
+        mean, std = (np.array(values, np.float32)[:, None, None] for values in (self.mean, self.std))
+        return (pixels.astype(np.float32, order="C") * np.float32(self.scale) - mean) / std
+
+    def _pad(self, pixels: Array) -> tuple[Array, Array, Array]:
+        """Return normalised pixels with their padding, which of those are real, and where the real ones start."""
+        own = np.array(pixels.shape[1:])
+        if (added := self.padded_size(*own) - own).min() < 0:
+            raise InputError(f"the resized image is {own[1]} x {own[0]}, which is larger than `pad_to`. Raise that.")
+        before = added // 2 if self.pad_multiple else 0 * added
+        margins = list(zip(before, added - before, strict=True))
+        mode: Literal["symmetric", "constant"] = "symmetric" if self.mirror_multiple else "constant"
+        padded = np.pad(pixels, [(0, 0), *margins], mode) if added.any() else pixels
+        return padded, np.pad(np.ones(own, bool), margins), before[::-1]
+
+    def _prepare_one(self, item: Any, tensor: Tensor) -> _PreparedImage:
+        shape = tensor.shape or ("?", 3, "?", "?")
+        last = self.channels_last(tensor)
+        channels = shape[3 if last else 1]
+        image = original = image_files.decode(item, "L" if channels == 1 else "RGB", pixel_range=self.pixel_range)
+        shift = np.zeros(2)
+        if self.precrop:
+            side = max(int(self.precrop * min(image.size)), 1)
+            image, shift = self._frame(image, side, side)
+        decides = self.resize or self.crop or self.letterbox or self.pad_to
+        height, width = (None if decides else self.input_size(tensor)) or self.resized_size(image.height, image.width)
+        zoom = np.array((width, height)) / image.size
+        image, shift = self._resize(image, height, width), shift * zoom
+        if frame := self.letterbox or self.crop:
+            image, corner = self._frame(image, *pair(frame))
+            shift = shift + corner
+        pixels, real, corner = self._pad(self._normalise(image, tensor, channels))
+        shift = shift + corner
+        if self.placement == "stretch":
+            zoom, shift = np.array(real.shape[::-1]) / original.size, 0 * shift
         placement = Placement(original.height, original.width, *zoom, *shift)
-        return _PreparedImage(pixels.transpose(1, 2, 0) if last else pixels, height, width, placement)
+        return _PreparedImage(pixels.transpose(1, 2, 0) if last else pixels, placement, real)

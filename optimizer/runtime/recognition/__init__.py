@@ -1,6 +1,7 @@
 """What a task is told of a model and its data, in order to recognise it and to resolve its own settings."""
 
-from collections.abc import Callable, Mapping, Sequence
+import ast
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -61,6 +62,8 @@ class ModelInfo:
     tokenizer: Path | None = None
     # Whether it has an operator, such as NonZero, whose output's size depends on the data.
     data_dependent: bool = False
+    # The keys of the data's annotations: "rows" of boxes, "mask", "entities", "answers" or "text".
+    annotations: Collection[str] = ()
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -74,6 +77,21 @@ class ModelInfo:
     def architecture(self) -> str:
         """The Transformers class that its config names, or an empty text."""
         return str(next(iter(self.config.get("architectures") or ()), ""))
+
+    def literal(self, key: str) -> Any:
+        """Return a value of the ONNX file's metadata, where Ultralytics writes Python's literals."""
+        try:
+            return ast.literal_eval(self.metadata.get(key, "None"))
+        except (ValueError, SyntaxError):
+            return None
+
+    @property
+    def own_classes(self) -> tuple[str, ...]:
+        """The class names in its metadata, or else in its files."""
+        names = self.literal("names")
+        if isinstance(names, dict):
+            return tuple(str(names.get(number, names.get(str(number), number))) for number in range(len(names)))
+        return tuple(map(str, names)) if isinstance(names, list) else self.files.classes()
 
     def shape(self, name: str) -> tuple[int | str, ...]:
         """Return an output's shape: as it was in a trial, where the graph leaves more than its first axis open."""

@@ -1,31 +1,20 @@
 """What a detector's metadata, names and shapes say of how it holds its boxes."""
 
-import ast
 import math
 import re
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
-from optimizer.runtime import InputError, boxes, suggest
+from optimizer.runtime import InputError, boxes, np, suggest
 from optimizer.runtime.recognition import ModelInfo
 
-Layout = Literal["yolov5", "yolov8", "end-to-end", "detr", "detr-sigmoid", "boxes", "nvinfer"]
+Layout = Literal["yolov5", "yolov8", "end-to-end", "rtdetr", "detr", "detr-sigmoid", "ssd", "boxes", "nvinfer"]
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 
 
-def metadata(model: ModelInfo, key: str) -> Any:
-    """Return a value of the ONNX file's metadata, where Ultralytics writes Python's literals."""
-    try:
-        return ast.literal_eval(model.metadata.get(key, "None"))
-    except (ValueError, SyntaxError):
-        return None
-
-
-def own_labels(model: ModelInfo) -> tuple[str, ...]:
-    names = metadata(model, "names")
-    if isinstance(names, dict):
-        return tuple(str(names.get(number, names.get(str(number), number))) for number in range(len(names)))
-    return tuple(map(str, names)) if isinstance(names, list) else model.files.classes()
+def is_rtdetr(metadata: Mapping[str, str]) -> bool:
+    """Whether Ultralytics' metadata names its RT-DETR head. Older exports name only the model."""
+    return bool(re.search("rt-?detr", metadata.get("head") or metadata.get("description", ""), re.I))
 
 
 def input_size(model: ModelInfo) -> tuple[int, int] | None:
@@ -57,9 +46,34 @@ def _plain_outputs(model: ModelInfo) -> tuple[str, ...]:
     return tuple(names[0] for names in found) if corners[-1:] == (4,) and scores == classes else ()
 
 
+def _paired_outputs(model: ModelInfo) -> tuple[str, ...]:
+    """Return the outputs that are named like each candidate's scores and its box."""
+    if set(boxes.DETR) <= {tensor.name for tensor in model.outputs}:
+        return boxes.DETR
+    found = [[t.name for t in model.outputs if re.search(w, t.name, re.I)] for w in ("score|conf", "box")]
+    return (found[0][0], found[1][0]) if all(len(names) == 1 for names in found) else ()
+
+
+def _paired_layouts(model: ModelInfo, outputs: tuple[str, ...], *, named: bool) -> tuple[Layout, ...]:
+    """Return the layouts that scores and boxes can be in, the likeliest first. The recipe may have `named` them."""
+    shapes = list(map(model.shape, outputs))
+    if len(shapes[0]) != 3 or shapes[1] != (*shapes[0][:2], 4):
+        return ()
+    stated = shapes[0][-1:] == (len(model.files.classes()),)
+    detr: tuple[Layout, ...] = ("detr-sigmoid", "detr") if stated else ("detr", "detr-sigmoid")
+    if outputs == boxes.DETR or outputs[0] not in model.trial:
+        return detr if named or outputs == boxes.DETR else ()
+    scores, places = (model.trial[name] for name in outputs)
+    if scores.min() < 0 or scores.max() > 1:
+        return detr if named and places.min() >= 0 and places.max() <= 1 else ()
+    background_first = np.allclose(scores.sum(axis=2), 1, atol=1e-3) and scores[0].mean(axis=0).argmax() == 0
+    return ("ssd",) if background_first and (places[..., 2:] >= places[..., :2]).all() else ()
+
+
 def _is_end_to_end(model: ModelInfo, name: str) -> bool:
     shape = model.shape(name)
-    if len(shape) not in (2, 3) or shape[-1] != 6 or anchors(model, shape[-2]):
+    stated = model.literal("end2end") or (model.literal("args") or {}).get("nms") or is_rtdetr(model.metadata)
+    if len(shape) not in (2, 3) or shape[-1] != 6 or (anchors(model, shape[-2]) and not stated):
         return False
     return name not in model.trial or not (model.trial[name][..., 5] % 1).any()
 
@@ -82,14 +96,13 @@ def locate(
     found: dict[Layout, tuple[str, ...]] = {}
     if plain := outputs if len(outputs) == 3 else _plain_outputs(model):
         found["boxes"] = plain
-    if len(outputs) == 2 or set(boxes.DETR) <= set(names):
-        queries = outputs if len(outputs) == 2 else boxes.DETR
-        stated = model.shape(queries[0])[-1:] == (len(model.files.classes()),)
-        order: tuple[Layout, ...] = ("detr-sigmoid", "detr") if stated else ("detr", "detr-sigmoid")
-        found |= dict.fromkeys(order, queries)
+    if paired := outputs if len(outputs) == 2 else _paired_outputs(model):
+        asked = (layout,) if layout in ("detr", "detr-sigmoid", "ssd") else ()
+        found |= dict.fromkeys(asked or _paired_layouts(model, paired, named=bool(outputs)), paired)
     for name in outputs or names:
-        if model.shape(name)[-1:] == (6,) and (layout == "end-to-end" or _is_end_to_end(model, name)):
-            found.setdefault("end-to-end", (name,))
+        if model.shape(name)[-1:] == (6,) and (layout in ("end-to-end", "rtdetr") or _is_end_to_end(model, name)):
+            centred = layout == "rtdetr" or (layout is None and is_rtdetr(model.metadata))
+            found.setdefault("rtdetr" if centred else "end-to-end", (name,))
         if sides := candidate_sides(model, name):
             found.setdefault(_yolo_version(model, sides, layout, labels), (name,))
     for each in found.items():
@@ -105,7 +118,7 @@ def _yolo_version(model: ModelInfo, sides: tuple[int, int], layout: Layout | Non
     """Return `yolov5` if its candidates have an objectness, and `yolov8` if not."""
     if layout in ("yolov5", "yolov8"):
         return layout
-    classes = len(labels or own_labels(model))
+    classes = len(labels or model.own_classes)
     if classes and {classes + 4, classes + 5} & set(sides):
         return "yolov8" if classes + 4 in sides else "yolov5"
     per_cell = anchors(model, max(sides))

@@ -27,6 +27,11 @@ def named_as_features(output: str) -> bool:
     return bool(_FEATURES.search(output))
 
 
+def is_auxiliary(output: str) -> bool:
+    """Whether it is named like a head that only helps in training."""
+    return output.lower().startswith("aux")
+
+
 def head(model: ModelInfo) -> str | None:
     """Return the first output of `rows` that may be a prediction, and not the features that one is made from."""
     if model.annotated:
@@ -50,7 +55,8 @@ def choose_output(model: ModelInfo, output: str | None) -> tuple[str, int]:
 def may_rerank(model: ModelInfo) -> bool:
     """Whether a single score may be a passage's relevance to a query."""
     cross_encoder = model.config.keys() & {"sbert_ce_default_activation_function", "sentence_transformers"}
-    return model.items == "text" and ((model.grouped and model.paired) or bool(cross_encoder))
+    saved_as_one = model.files.settings("config_sentence_transformers.json").get("model_type") == "CrossEncoder"
+    return model.items == "text" and ((model.grouped and model.paired) or bool(cross_encoder) or saved_as_one)
 
 
 def has_targets(model: ModelInfo, width: int) -> bool:

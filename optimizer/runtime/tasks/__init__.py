@@ -1,7 +1,7 @@
 """One file a task, and all that such a file needs. `docs/writing-a-task.md` shows how to add one."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, ClassVar, Self
@@ -77,6 +77,8 @@ class Task(Settings):
     metrics: ClassVar[Sequence[Metric]] = ()
     # Whether whole-number labels may be classes of an output, which `top1` then judges by default.
     has_classes: ClassVar[bool] = False
+    # The keys of a data set's annotations that it reads. Any others are an error, unless this is None.
+    annotations: ClassVar[Collection[str] | None] = None
     # Whether naming it has a model that can generate exported with its cache.
     generates: ClassVar[bool] = False
     # Settings, with their `outputs`, under which its metrics also read a model that is not known to be of this task,

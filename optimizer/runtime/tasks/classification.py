@@ -58,12 +58,13 @@ def _gives_probabilities(model: ModelInfo, output: str) -> bool:
 
 def _class_names(model: ModelInfo, width: int) -> Sequence[str]:
     """Return the first list that names every class. Transformers' stand-ins, `LABEL_0` and so on, come last."""
-    lists = [names for names in (model.files.classes(), model.classes) if len(names) in (width, max(width, 2))]
+    lists = [names for names in (model.own_classes, model.classes) if len(names) in (width, max(width, 2))]
     return min(lists, key=lambda names: names[0] == "LABEL_0", default=())
 
 
 class Classification(Task):
     name = "classification"
+    annotations = ()
     has_classes = True
     metrics = (
         Metric(

@@ -17,6 +17,7 @@ from optimizer.runtime.tasks import Count, Index, Names, Sample, Share, Task
 # In a row of these, how many numbers come before the classes' scores. Their boxes need non-maximum suppression.
 CANDIDATES = {"yolov5": 5, "yolov8": 4}
 _YOLO = (*CANDIDATES, "end-to-end")
+_SUPPRESSED = (*CANDIDATES, "ssd")
 _USUAL_SCORE = 0.5
 # mAP counts boxes down to this score, of which so many are kept in an image.
 _MIN_SCORE, _MAX_FAINT_BOXES = 0.001, 100
@@ -30,12 +31,13 @@ def _plain_name(name: str) -> str:
 
 def _outputs_left_unjudged(stats: SampleStats) -> Collection[str]:
     """Return the outputs that the box gates stand in for. Final boxes swap places at any change in a score."""
-    needed = 1 if stats.task.layout in ("end-to-end", "boxes", "nvinfer") else _ENOUGH_BOXES
+    needed = 1 if stats.task.layout in ("end-to-end", "rtdetr", "boxes", "nvinfer") else _ENOUGH_BOXES
     return stats.task.outputs if box_matching.box_count(stats) >= needed else []
 
 
 class Detection(Task):
     name = "detection"
+    annotations = ("rows",)
     has_classes = True
     metrics = (
         box_matching.MAP,
@@ -53,7 +55,7 @@ class Detection(Task):
     layout: Layout | None = None
     """How the outputs hold boxes. `yolov8` is also YOLO11's. The default is read from the model."""
     outputs: Names = ()
-    """The one output of a YOLO, DETR's logits and boxes, or the boxes, scores and labels."""
+    """The one output of a YOLO, the scores and boxes of a DETR or an SSD, or the boxes, scores and labels."""
     channels_first: bool | None = None
     """For `yolov5` and `yolov8`: the output is `[batch, numbers, candidates]`, and not the other way round."""
     normalized: bool | None = None
@@ -61,10 +63,10 @@ class Detection(Task):
     score: Share | None = None
     """The threshold that the detector is deployed with. The default is 0.25 for a YOLO, and else 0.5."""
     iou: Share | None = None
-    """For `yolov5` and `yolov8`: a box that overlaps a better one of its class by more is dropped.
-    The default is 0.45."""
+    """For `yolov5`, `yolov8` and `ssd`: a box that overlaps a better one of its class by more is dropped.
+    The default is 0.7 for an export of Ultralytics, and else 0.45."""
     max_detections: Count | None = None
-    """The most boxes in an image. The default is 300 for `yolov5` and `yolov8`, and else all."""
+    """The most boxes in an image. The default is the model's library's, or 300 for those three layouts, or all."""
     clip: bool | None = None
     """Cut boxes to the image. The default is to do so for a YOLO."""
     labels: Names = ()
@@ -84,7 +86,7 @@ class Detection(Task):
             found = cls().resolve_defaults(model)
         except InputError:
             return Certainty.NO
-        if found.layout not in _YOLO or box_layouts.metadata(model, "names"):
+        if found.layout not in _YOLO or model.literal("names"):
             return Certainty.SURE
         name = found.outputs[0]
         if found.layout == "end-to-end":
@@ -97,10 +99,22 @@ class Detection(Task):
         return Certainty.LIKELY if likely else Certainty.NO
 
     def resolve_defaults(self, model: ModelInfo) -> Self:
+        if (head := model.metadata.get("task", "detect")) in (
+            "segment",
+            "pose",
+            "obb",
+            "classify",
+        ) and not self.outputs:
+            raise InputError(f"its metadata says that its head is for `{head}`, and all but boxes would be dropped.")
         layout, outputs = box_layouts.locate(model, self.layout, self.outputs, self.labels)
-        labels, shape = self.labels or box_layouts.own_labels(model), model.shape(outputs[0])
+        labels, shape = self.labels or model.own_classes, model.shape(outputs[0])
         found: dict[str, Any] = {"layout": layout, "clip": layout in _YOLO}
         found |= {"score": 0.25 if layout in _YOLO else _USUAL_SCORE, "normalized": "detr" in layout}
+        if layout in _SUPPRESSED:
+            found |= {"iou": 0.7 if model.metadata.get("author") == "Ultralytics" else 0.45, "max_detections": 300}
+        if box_layouts.is_rtdetr(model.metadata):
+            # Its queries do not repeat each other, and its image has no margins.
+            found |= {"score": 0.25, "clip": False} | ({"iou": 1.0} if layout in CANDIDATES else {})
         classes = None
         if layout in CANDIDATES and (sides := box_layouts.candidate_sides(model, outputs[0])):
             numbers = len(labels) + CANDIDATES[layout]
@@ -109,13 +123,15 @@ class Detection(Task):
             classes = sides[0 if first else 1] - CANDIDATES[layout]
             if classes < 1 or (labels and len(labels) != classes):
                 raise InputError(f"as {layout}, `{outputs[0]}` has {classes} classes, and {len(labels)} are named.")
-            found |= {"channels_first": first, "iou": 0.45, "max_detections": 300}
+            found["channels_first"] = first
             if outputs[0] in model.trial:
-                places = model.trial[outputs[0]][0, :4] if first else model.trial[outputs[0]][0, :, :4]
-                found["normalized"] = bool(places.max() <= 2)
+                rows = model.trial[outputs[0]][0].T if first else model.trial[outputs[0]][0]
+                found["normalized"] = bool(rows[:, :4].max() <= 2)
+        elif layout == "ssd" and self.channels_first is None:
+            found["normalized"] = bool(model.trial.get(outputs[1], np.zeros(1)).max() <= 2)
         elif stray := [key for key in ("iou", "channels_first") if getattr(self, key) is not None]:
             raise InputError(f"`{stray[0]}` is for yolov5 and yolov8, and the layout is {layout}. Remove it.")
-        elif "detr" in layout and isinstance(shape[-1], int):
+        elif layout.startswith("detr") and isinstance(shape[-1], int):
             classes = shape[-1] - 1 if layout == "detr" else shape[-1]
         categories = self._map_categories(model.categories, labels, classes, layout)
         if not labels:
@@ -150,9 +166,9 @@ class Detection(Task):
     def preprocessing_defaults(self, model: ModelInfo) -> dict[str, Any]:
         if self.layout not in _YOLO or model.items != "images":
             return {}
-        stated = box_layouts.metadata(model, "imgsz")
+        stated = model.literal("imgsz")
         size = box_layouts.input_size(model) or (stated if isinstance(stated, list) else (640, 640))
-        return {"letterbox": list(size)}
+        return {"letterbox": list(size), "centering": "down", "antialias": False, "scale": 1 / 255}
 
     @property
     def threshold(self) -> float:
@@ -164,9 +180,12 @@ class Detection(Task):
     def read_boxes(self, sample: Sample) -> Boxes:
         """Return its boxes in the model's own coordinates."""
         arrays = list(map(sample.output, self.outputs))
-        if self.layout in CANDIDATES:
-            least = min(_MIN_SCORE, self.threshold)
-            found = boxes.from_candidates(self._candidates(arrays[0]), objectness=self.layout == "yolov5", least=least)
+        if self.layout in _SUPPRESSED:
+            least, rows = min(_MIN_SCORE, self.threshold), self._candidates(arrays[0])
+            if self.layout == "ssd":
+                found = boxes.from_priors(rows, arrays[1], least)
+            else:
+                found = boxes.from_candidates(rows, objectness=self.layout == "yolov5", least=least)
             most = max(len(found.above(self.threshold / 2)), _MAX_FAINT_BOXES)
             return found.suppressed(self.iou or 0, min(most, self.max_detections or most))
         if self.layout == "nvinfer" and self.nvinfer:
@@ -174,7 +193,9 @@ class Detection(Task):
         if self.layout == "detr":
             return boxes.from_queries(*arrays)
         if self.layout == "detr-sigmoid":
-            return boxes.from_sigmoid_queries(*arrays)
+            return boxes.from_sigmoid_queries(arrays[0], arrays[1], self.max_detections)
+        if self.layout == "rtdetr":
+            return boxes.from_centred(arrays[0])
         found = Boxes.of(arrays[0]) if self.layout == "end-to-end" else boxes.from_plain(*arrays)
         # The rest is padding.
         return found[found.scores > 0]

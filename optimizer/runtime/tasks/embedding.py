@@ -37,10 +37,12 @@ def _recall_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
 def _vector_outputs(model: ModelInfo) -> list[str]:
     """Return the outputs that may be the embedding, the likeliest first.
 
-    A text model's `pooler_output` was trained for another purpose."""
+    A text model's `pooler_output` was trained for another purpose, unless it is one tower of two."""
     rows = [name for name, width in heads.rows(model).items() if width > 1 and heads.named_as_features(name)]
     tokens = [tensor.name for tensor in model.outputs if tensor.name in _TOKENS and len(model.shape(tensor.name)) == 3]
-    return sorted([*rows, *tokens], key=lambda name: name == "pooler_output" and model.items == "text")
+    own = ("sentence_embedding", "image_embeds" if model.items == "images" else "text_embeds")
+    for_other_purpose = model.items == "text" and not model.architecture.endswith("TextModel")
+    return sorted([*rows, *tokens], key=lambda name: (name not in own, name == "pooler_output" and for_other_purpose))
 
 
 class Embedding(Task):
@@ -87,11 +89,10 @@ class Embedding(Task):
 
     def decode(self, sample: Sample) -> Array:
         values = sample.output(self.output or "").astype(np.float32)
-        if self.pooling == "mean":
+        if self.pooling:
             real = sample.extra(TOKEN_MASK) if TOKEN_MASK in sample.extras else np.ones(len(values), bool)
-            values = (values[real] if real.shape == values.shape[:1] and real.any() else values).mean(axis=0)
-        elif self.pooling == "cls":
-            values = values[0]
+            tokens = values[real] if real.shape == values.shape[:1] and real.any() else values
+            values = tokens.mean(axis=0) if self.pooling == "mean" else tokens[0]
         return values.ravel()
 
     def distance(self, result: Array, reference: Array) -> float:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from optimizer.runtime import InputError, np
 from optimizer.runtime.activations import softmax
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
+from optimizer.runtime.preprocess import TOKEN_MASK
 from optimizer.runtime.preprocess.text import OFFSETS, SEQUENCES, TEXTS, WORDS
 from optimizer.runtime.tasks import Certainty, Count, ModelInfo, Names, Sample, Task
 
@@ -68,6 +69,7 @@ _against_answers = partial(
 
 class QuestionAnswering(Task):
     name = "question-answering"
+    annotations = ("answers",)
     metrics = (
         _against_answers("answer_f1", "SQuAD's F1 of words, with the closest true answer.", _best_f1),
         _against_answers("exact_match", "The share of answers that equal a true one.", _is_exact),
@@ -100,12 +102,13 @@ class QuestionAnswering(Task):
         return replace(self, outputs=outputs)
 
     def preprocessing_defaults(self, model: ModelInfo) -> dict[str, Any]:
-        return {"stride": _STRIDE, "max_length": min(_LENGTH, model.config.get("max_position_embeddings", _LENGTH))}
+        return {"stride": _STRIDE, "max_length": _LENGTH}
 
     def _best_in_window(self, sample: Sample, row: int) -> tuple[Answer, float]:
         """Return a window's best answer, and the chance that it has none, which the first token stands for."""
         context = sample.extras[SEQUENCES][row] == 1
-        allowed = context | (np.arange(len(context)) == 0)
+        null = sample.extras[TOKEN_MASK][row].argmax() if TOKEN_MASK in sample.extras else 0
+        allowed = context | (np.arange(len(context)) == null)
         scores = (sample.outputs[name][row].astype(float) for name in self.outputs)
         starts, ends = (softmax(np.where(allowed, each, -np.inf)) for each in scores)
         spans = np.tril(np.triu(np.outer(starts * context, ends * context)), self.max_answer_tokens - 1)
@@ -116,7 +119,7 @@ class QuestionAnswering(Task):
         words, offsets = np.where(context, sample.extras[WORDS][row], -2), sample.extras[OFFSETS][row]
         start, end = int(offsets[words == words[first], 0].min()), int(offsets[words == words[last], 1].max())
         text = str(sample.extra(TEXTS)[1])[start:end].lstrip()
-        return {"text": text, "start": end - len(text), "end": end, "score": spans.max()}, starts[0] * ends[0]
+        return {"text": text, "start": end - len(text), "end": end, "score": spans.max()}, starts[null] * ends[null]
 
     def decode(self, sample: Sample) -> Answer:
         if OFFSETS not in sample.extras:

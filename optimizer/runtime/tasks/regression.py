@@ -36,6 +36,7 @@ def _nmse_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
 
 class Regression(Task):
     name = "regression"
+    annotations = ()
     # Against the reference, the tensor gate `scaled_error` is the error over the spread already.
     metrics = (
         Metric(

@@ -79,6 +79,7 @@ def _order_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
 
 class Reranking(Task):
     name = "reranking"
+    annotations = ()
     metrics = (
         Metric(
             "ndcg",
@@ -110,8 +111,8 @@ class Reranking(Task):
 
     output: str | None = None
     """The output that holds the score. Of two scores, the second less the first is taken."""
-    activation: Literal["sigmoid", "none"] | None = None
-    """What `predict` applies to the score. The default is `none`, unless a Sentence Transformers config says."""
+    activation: Literal["sigmoid", "tanh", "none"] | None = None
+    """What `predict` applies to the score. The default is a Sentence Transformers model's own, and else `none`."""
     top_k: Count = 10
     """How many of a query's passages `ndcg` and `mrr` look at."""
 
@@ -129,9 +130,7 @@ class Reranking(Task):
             raise InputError(f"`{output}` has {width} scores for each pair, and not one.")
         if model.raw and not model.paired:
             raise InputError("a reranker reads a query with a passage. Name both, as in `column: [query, passage]`.")
-        stated = model.config.get("sbert_ce_default_activation_function") or model.config.get("sentence_transformers")
-        usual: Literal["sigmoid", "none"] = "sigmoid" if "Sigmoid" in str(stated) else "none"
-        return replace(self, output=output, activation=self.activation or usual)
+        return replace(self, output=output, activation=self.activation or "none")
 
     def decode(self, sample: Sample) -> Relevance:
         scores, query = np.ravel(sample.output(self.output or "")).astype(float), None
@@ -141,6 +140,8 @@ class Reranking(Task):
         return Relevance(float(scores[0] if len(scores) == 1 else scores[1] - scores[0]), query)
 
     def format_result(self, result: Relevance) -> float:
+        if self.activation == "tanh":
+            return float(np.tanh(result.score))
         return float(sigmoid(result.score)) if self.activation == "sigmoid" else result.score
 
     def read_label(self, sample: Sample) -> float | None:

@@ -6,7 +6,7 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, Self
 
 from optimizer.runtime import Array, InputError, np
@@ -14,6 +14,7 @@ from optimizer.runtime.activations import sigmoid
 from optimizer.runtime.metrics.masks import class_overlaps
 from optimizer.runtime.preprocess.image_files import open_image
 from optimizer.runtime.preprocess.images import INPUT_SIZES, PLACEMENTS, Placement
+from optimizer.runtime.recognition import heads
 from optimizer.runtime.settings import Names, Share
 from optimizer.runtime.tasks import Certainty, Measure, Metric, ModelInfo, Pooled, Sample, SampleStats, Task
 
@@ -79,15 +80,36 @@ def _run_lengths(mask: Array) -> list[int]:
 
 
 def _map_outputs(model: ModelInfo) -> list[str]:
+    least = 1 if model.architecture.endswith("ForSemanticSegmentation") else 8
+
     def is_map(shape: Sequence[int | str], dtype: str) -> bool:
-        sides = [size for size in shape[1:] if isinstance(size, str) or size >= 8]
+        sides = [size for size in shape[1:] if isinstance(size, str) or size >= least]
         return len(sides) >= 2 and (len(shape) == 4 or (len(shape) == 3 and "float" not in dtype))
 
-    return [tensor.name for tensor in model.outputs if is_map(model.shape(tensor.name), tensor.dtype)]
+    maps = [tensor.name for tensor in model.outputs if is_map(model.shape(tensor.name), tensor.dtype)]
+    return sorted(maps, key=heads.is_auxiliary)
+
+
+def _contenders(planes: Array) -> Array:
+    """Return the classes that can win somewhere once the planes are enlarged. The rest are not worth enlarging."""
+    edged = np.pad(planes, ((0, 0), (0, 1), (0, 1)), "edge")
+    corners = (edged[:, :-1, :-1], edged[:, 1:, :-1], edged[:, :-1, 1:], edged[:, 1:, 1:])
+    return np.flatnonzero((reduce(np.maximum, corners) >= reduce(np.minimum, corners).max(axis=0)).any(axis=(1, 2)))
+
+
+def _best_classes(planes: Array, sample: Sample) -> Array:
+    from PIL.Image import Resampling
+
+    classes, best = np.array(0), np.array(-np.inf)
+    for number in _contenders(planes):
+        scores = _in_image(planes[number], sample, Resampling.BILINEAR)
+        classes, best = np.where(scores > best, number, classes), np.maximum(best, scores)
+    return classes
 
 
 class Segmentation(Task):
     name = "segmentation"
+    annotations = ("mask",)
     has_classes = True
     metrics = (
         Metric(
@@ -119,20 +141,22 @@ class Segmentation(Task):
     """For one score a pixel: the probability from which it is foreground. The default is the model's, or else 0.5."""
     logits: bool | None = None
     """For one score a pixel: it needs a sigmoid. The default is to find out by running the model."""
+    reduce_labels: bool | None = None
+    """In the true masks, 0 does not count and class n is n + 1. The default is the model's `do_reduce_labels`."""
 
     @classmethod
     def recognise(cls, model: ModelInfo) -> Certainty:
-        outputs = _map_outputs(model)
-        if model.items != "images" or len(outputs) != 1 or "task" in model.metadata:
+        outputs = [name for name in _map_outputs(model) if not heads.is_auxiliary(name)]
+        if model.items != "images" or len(outputs) != 1 or "task" in model.metadata or "rows" in model.annotations:
             return Certainty.NO
         if model.architecture:
             return Certainty.SURE if model.architecture.endswith("ForSemanticSegmentation") else Certainty.NO
-        if len(model.outputs) > 1:
+        if sum(not heads.is_auxiliary(tensor.name) for tensor in model.outputs) > 1:
             return Certainty.NO
         last, shape = model.last_operators[outputs[0]], model.shape(outputs[0])
         if model.annotated or last in ("ArgMax", "Softmax"):
             return Certainty.SURE
-        if last == "Sigmoid" and 1 in (shape[1], shape[-1]):
+        if len(model.outputs) > 1 or (last == "Sigmoid" and 1 in (shape[1], shape[-1])):
             return Certainty.LIKELY
         return Certainty.POSSIBLE if model.raw and 3 not in (shape[1], shape[-1]) else Certainty.NO
 
@@ -166,9 +190,7 @@ class Segmentation(Task):
             scores = _in_image(planes[0], sample, Resampling.BILINEAR)
             classes = (sigmoid(scores) if self.logits else scores) > self.threshold
         else:
-            # A class that wins nowhere at the output's size is not worth enlarging.
-            winners = np.unique(planes.argmax(axis=0))
-            classes = winners[np.argmax([_in_image(planes[n], sample, Resampling.BILINEAR) for n in winners], axis=0)]
+            classes = _best_classes(planes, sample)
         return np.where(_in_image(np.ones(planes.shape[1:]), sample, Resampling.NEAREST), classes, _UNSEEN)
 
     def format_result(self, result: Array) -> list[dict[str, Any]]:
@@ -187,7 +209,8 @@ class Segmentation(Task):
         if (png := sample.annotations.get("mask")) is None:
             return None
         with open_image(io.BytesIO(base64.b64decode(png))) as image:
-            return np.asarray(image).astype(np.int32)
+            mask = np.asarray(image).astype(np.int32)
+        return np.where(np.isin(mask, (0, _IGNORED)), _IGNORED, mask - 1) if self.reduce_labels else mask
 
     def distance(self, result: Array, reference: Array) -> float:
         _, shared, either = class_overlaps(result, reference).sum(axis=0)

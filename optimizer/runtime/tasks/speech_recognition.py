@@ -78,7 +78,8 @@ class SpeechRecognition(GenerativeTask):
         assert not isinstance(self.vocabulary, Path)
         classes = (number for number, _ in groupby(sample.output(self.output or "").argmax(axis=1).tolist()))
         text = "".join(self.vocabulary[n] for n in classes if n != self.blank and n < len(self.vocabulary))
-        return Generated(" ".join(_SILENT.sub("", text).translate(dict.fromkeys(map(ord, _SPACES), " ")).split()), {})
+        words = _SILENT.sub("", text).translate(dict.fromkeys(map(ord, _SPACES), " ")).split()
+        return Generated(self.tidy(" ".join(words)), {})
 
     def distance(self, result: Generated, reference: Generated) -> float:
         wrong, total = count_edits(result, reference, "characters")

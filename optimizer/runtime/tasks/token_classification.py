@@ -43,6 +43,7 @@ def _f1_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
 
 class TokenClassification(Task):
     name = "token-classification"
+    annotations = ("entities",)
     has_classes = True
     metrics = (
         Metric(

@@ -34,7 +34,7 @@ def pictures(project):
     for number, name in enumerate(("cat", "dog;s")):
         (project.folder / "images" / name).mkdir(parents=True)
         Image.new("RGB", (16, 16), (200, 90 * number, 10)).save(project.folder / "images" / name / "a.png")
-    return lambda **options: {"validation": {"images": "images", **options}}
+    return lambda **options: {"validation": {"images": "images", "mean": 0, **options}}
 
 
 def test_deepstreams_formula_gives_the_pixels_that_were_validated(project, pictures):

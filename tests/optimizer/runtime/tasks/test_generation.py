@@ -85,7 +85,7 @@ def test_whisper_hears_what_transformers_hears_and_runs_its_encoder_apart(projec
     engine = run("whisper", data={"validation": {"audio": "clips"}})["engines"][0]
     assert not any(node.op_type == "Conv" for node in onnx.load(project.out / engine["path"]).graph.node)
     features = transformers.WhisperFeatureExtractor(chunk_length=1)(clips, sampling_rate=16000, return_tensors="pt")
-    wanted = saved[1]["whisper"].generate(features.input_features, task="transcribe", max_new_tokens=8)[:, :8]
+    wanted = saved[1]["whisper"].generate(features.input_features, max_new_tokens=8)[:, :8]
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(saved[0] / "whisper")
     assert predict(project, clips, max_new_tokens=8) == tokenizer.batch_decode(wanted, skip_special_tokens=True)
 
