@@ -31,8 +31,8 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-# timm only imports torchvision, whose own requirements would replace the pinned torch.
+# Ultralytics' own requirements would add a second OpenCV, and clients of its services.
 $(VENV)/.test: $(VENV)/.core
 	$(INSTALL) --editable ".[dev]"
-	$(INSTALL) --no-deps timm torchvision
+	$(INSTALL) --no-deps ultralytics
 	touch $@

@@ -12,12 +12,21 @@ from calibration.graphs.session import Session
 ENCODED = "encoded."
 
 
+def _reads_batch_size(node: ir.Node) -> bool:
+    """Whether it gives an input's first size, which the exporter takes from whichever input it likes."""
+    source, span = (
+        node.inputs[0] if node.inputs else None,
+        (node.attributes.get_int(key, 0) for key in ("start", "end")),
+    )
+    return node.op_type == "Shape" and source is not None and source.is_graph_input() and tuple(span) == (0, 1)
+
+
 def _boundary_values(model: ir.Model, once: Collection[str]) -> list[ir.Value]:
     """Return the float tensors that layers compute from the inputs in `once` alone, and that the rest reads."""
     late = {value for value in model.graph.inputs if value.name not in once}
     costly: set[ir.Value] = set()
     for node in model.graph:
-        if late.intersection(node.inputs):
+        if late.intersection(node.inputs) and not _reads_batch_size(node):
             late.update(node.outputs)
         elif node.op_type in COMPUTE or costly.intersection(node.inputs):
             costly.update(node.outputs)
@@ -45,6 +54,8 @@ def split(model: ir.Model, once: Collection[str]) -> tuple[ir.Model, ir.Model]:
     """Return two models: one computes `encoded.N` from the inputs named in `once`, and the other takes those."""
     first, second = model.clone(), model.clone()
     outputs, read = _boundary_values(first, once), _boundary_values(second, once)
+    for node in filter(_reads_batch_size, first.graph):
+        node.replace_input_with(0, next(value for value in first.graph.inputs if value.name in once))
     first.graph.outputs.clear()
     first.graph.outputs.extend(outputs)
     for number, (given, taken) in enumerate(zip(outputs, read, strict=True)):

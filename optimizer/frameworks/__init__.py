@@ -15,15 +15,18 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from optimizer.core.options import InputPath, Names, Options, Paths
-from optimizer.runtime import Array, Feed, Signature
+from optimizer.frameworks.model_files import ModelFiles
+from optimizer.runtime import Array, Feed, InputError, Signature
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-# An image's size: one side, or its height and width.
-ImageSize = int | list[int]
 # A model in its own framework. It gives its outputs in the order of the export's, and raises what the framework does.
 SourceRunner = Callable[[Feed], list[Array]]
+
+
+class ModelRefusal(InputError):
+    """ONNX Runtime cannot run the FP32 model, or not on these inputs."""
 
 
 class InputSpec(Options):
@@ -53,8 +56,14 @@ class ExportOptions(Options):
     """Hugging Face: the class to load, such as `T5EncoderModel`, in place of the one in the config."""
     file: str | None = None
     """Hugging Face: an ONNX file of the repository to take, in place of exporting its PyTorch weights."""
-    pooling: Literal["mean", "cls", "none"] | None = None
+    pooling: Literal["mean", "cls", "max", "lasttoken", "none"] | None = None
     """Text encoders: give one `embedding` a text. The default is what a Sentence Transformers model states."""
+    tower: Literal["image", "text"] | None = None
+    """Hugging Face: which encoder of a model that has both, such as CLIP. The default follows the data."""
+    generation: dict[str, Any] = Field(default_factory=dict)
+    """Keys of `generation_config.json` in place of the model's own, such as `num_beams` or `language`."""
+    ignore: Names = ()
+    """Keys of the model's files that you know to change nothing, and which would otherwise stop the run."""
     python: str | None = None
     """Paddle: an interpreter that has paddlepaddle and paddle2onnx. The default is one set up on first use."""
     files: Paths = ()
@@ -77,9 +86,25 @@ class ModelSource:
     revision: str | None = None
 
     @property
+    def reference(self) -> str:
+        """What `ModelFiles` takes."""
+        return f"hf://{self.name}@{self.revision}" if self.revision else str(self.path)
+
+    @property
     def is_code(self) -> bool:
         """Whether it is a function of the user's, which may read anything."""
         return self.framework == "torch_code"
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """What the preprocessing gives a model of images."""
+
+    # The height and width, if they are fixed. With neither this nor `varies`, the model's config decides.
+    size: tuple[int, int] | None = None
+    varies: bool = False
+    # It is padded, so it needs a mask.
+    masked: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,13 +114,13 @@ class ExportRequest:
     source: ModelSource
     options: ExportOptions
     folder: Path
+    files: ModelFiles
     # A folder that outlives the step.
     hints: Path | None = None
     # The inputs that the recipe's data implies, for a model that gives no example. A name may be empty.
     data_inputs: Signature = ()
-    # The image sizes that the model's own preprocessing states.
-    resize: ImageSize | None = None
-    crop: ImageSize | None = None
+    images: ImageInput = field(default_factory=ImageInput)
+    tower: str | None = None
     # The digest that the traced program of `net.py:build` must have, if the export is keyed by it.
     program: str | None = None
     # Export it with its cache.

@@ -10,7 +10,6 @@ from optimizer.runtime import InputError
 from optimizer.runtime.generation import DECODER_IDS, IDS, LOGITS, MASK, PAST, POSITIONS, present
 
 _BATCH, _NEW, _PAST = 2, 3, 5
-_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
 
 
 class KvCacheWrapper(torch.nn.Module):  # type: ignore[misc]
@@ -73,15 +72,3 @@ def input_specs(module: Any) -> dict[str, InputSpec]:
             spec = InputSpec(shape=("batch", heads, "past", size), example=(_BATCH, heads, _PAST, size))
             specs[f"{PAST}{number}{side}.{kind}"] = spec
     return specs
-
-
-def generate_greedily(module: Any, feed: dict[str, Any], max_tokens: int) -> list[list[int]]:
-    """Return each row's new tokens, by Transformers' own greedy search."""
-    found = []
-    for row in range(len(next(iter(feed.values())))):
-        own = {n: torch.tensor(a[row : row + 1]) for n, a in feed.items() if n in (IDS, MASK, "input_features")}
-        if MASK in own:
-            own = {name: tensor[:, own[MASK][0] != 0] for name, tensor in own.items()}
-        tokens = module.generate(**own, **_GREEDY, max_new_tokens=max_tokens, use_cache=True)[0].tolist()
-        found.append(tokens if module.config.is_encoder_decoder else tokens[own[IDS].shape[1] :])
-    return found

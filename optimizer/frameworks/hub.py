@@ -10,6 +10,8 @@ from optimizer.runtime import InputError, SetupError, suggest
 SCHEMES = ("hf", "timm")
 _CONFIG = "config.json"
 _REFUSED = (401, 403)
+# The files that a commit is known to lack. The client remembers those only after a 404, and a mirror may answer 403.
+_absent: set[tuple[str, str | None, str]] = set()
 
 
 @dataclass(frozen=True)
@@ -25,20 +27,35 @@ class Repository:
         """Return the downloaded file, False if the Hub is known to lack it, or True if only the Hub can say."""
         from huggingface_hub import try_to_load_from_cache
 
+        if (self.name, self.revision, file) in _absent:
+            return False
         known = try_to_load_from_cache(self.name, file, revision=self.revision) if self.pinned else None
         return Path(known) if isinstance(known, str) else known is None
 
     def has(self, file: str) -> bool:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-        if (known := self._cached(file)) is not True:
-            return bool(known)
+        if (known := self._cached(file)) is not True or _offline():
+            return isinstance(known, Path)
         try:
             get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.revision))
         except Exception as error:
             self._require_access(error)
-            return False
+            if _status(error) in (403, 404):
+                self._note_absent(file)
+                return False
+            raise self._unreachable(file) from error
         return True
+
+    def _note_absent(self, file: str) -> None:
+        if self.pinned:
+            _absent.add((self.name, self.revision, file))
+
+    def _unreachable(self, file: str) -> SetupError:
+        return SetupError(
+            f"the Hugging Face Hub cannot be reached for {self.name}, and {file} is not cached. "
+            "Connect, name a local folder, or set HF_HUB_OFFLINE=1 to use only what is cached."
+        )
 
     def _require_access(self, error: BaseException) -> None:
         """Raise if a token is needed. A mirror may refuse a file that it lacks, so the config must be refused too."""
@@ -58,7 +75,7 @@ class Repository:
 
     def download(self, file: str) -> Path | None:
         """Return the local copy of `file`, or None if the repository has no such file."""
-        from huggingface_hub import constants, errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
         if (known := self._cached(file)) is not True:
             return known or None
@@ -66,17 +83,15 @@ class Repository:
             return Path(hf_hub_download(self.name, file, revision=self.revision))
         except (errors.HfHubHTTPError, errors.EntryNotFoundError, ValueError) as error:
             self._require_access(error)
-            status = _status(error)
-            if isinstance(error, errors.RemoteEntryNotFoundError) or (self.pinned and status in (403, 404)):
+            status, optional = _status(error), self.pinned or file != _CONFIG
+            if isinstance(error, errors.RemoteEntryNotFoundError) or (optional and status in (403, 404)):
+                self._note_absent(file)
                 return None
-            if isinstance(error, errors.LocalEntryNotFoundError) and status is None:
+            if isinstance(error, errors.LocalEntryNotFoundError) and status not in (*_REFUSED, 404):
                 # Offline, what was never downloaded is taken to be absent.
-                if self.pinned and constants.HF_HUB_OFFLINE:
+                if _offline() and optional:
                     return None
-                raise SetupError(
-                    f"the Hugging Face Hub cannot be reached for {self.name}, and {file} is not cached. "
-                    "Connect, name a local folder, or set HF_HUB_OFFLINE=1 to use only what is cached."
-                ) from error
+                raise self._unreachable(file) from error
             cause = f"status {status}" if status else str(error).strip().split("\n")[0]
             problem = f"the Hugging Face Hub does not give {self.name} ({cause})"
             raise InputError(f"{problem}. Check the name, or set HF_TOKEN to a token.") from error
@@ -102,6 +117,23 @@ def _timm_repository(name: str) -> str:
     return str(timm.get_pretrained_cfg(name).hf_hub_id)
 
 
+def _first_file(found: Repository) -> Path | None:
+    """Return the file that says what the model is. An adapter or a static embedder has no `config.json`."""
+    others = filter(None, map(found.download, ("adapter_config.json", "modules.json")))
+    try:
+        return found.download(_CONFIG) or next(others, None)
+    except (InputError, SetupError) as error:
+        if (isinstance(error, InputError) or _offline()) and (other := next(others, None)):
+            return other
+        raise
+
+
+def _offline() -> bool:
+    from huggingface_hub import constants
+
+    return bool(constants.HF_HUB_OFFLINE)
+
+
 def repository(reference: str) -> Repository | None:
     """Return the repository of `hf://org/name@revision` or `timm://name`, at a commit. None for anything else."""
     scheme, separator, rest = reference.partition("://")
@@ -113,7 +145,7 @@ def repository(reference: str) -> Repository | None:
     if found.pinned:
         return found
     # Offline, this is the last download's commit.
-    if (config := found.download(_CONFIG)) is None:
+    if (config := _first_file(found)) is None:
         raise InputError(f"{found.name} has no config.json, so it is no Transformers or timm model. Download its ONNX.")
     return Repository(found.name, config.parent.name)
 

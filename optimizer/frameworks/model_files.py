@@ -1,8 +1,9 @@
-"""What comes with a model: its tokenizer, its class names, and how its images are prepared."""
+"""The files that come with a model. `stated` has what they mean."""
+
+from __future__ import annotations
 
 import json
-import math
-from collections.abc import Mapping
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +16,7 @@ from optimizer.frameworks import hub
 from optimizer.runtime import InputError
 from optimizer.runtime.files import read_text
 
-# Pillow's numbers for its filters, which Hugging Face configs hold.
-_RESAMPLE = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
-_POOLING = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
+ADAPTER, MODULES = "adapter_config.json", "modules.json"
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,61 @@ class ModelFiles:
     def repository(self) -> hub.Repository | None:
         return hub.repository(self.reference)
 
+    @cached_property
+    def modules(self) -> list[tuple[str, str]]:
+        """The class and the folder of each module of a Sentence Transformers model, in order."""
+        path = self._own_file(MODULES)
+        try:
+            return [(m["type"].rpartition(".")[2], m["path"]) for m in json.loads(read_text(path))] if path else []
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} cannot be read ({error!r}). Copy it again.") from error
+
+    @cached_property
+    def subfolder(self) -> str:
+        """Where the encoder's files are, if Sentence Transformers has put them in a folder of their own."""
+        return self.modules[0][1].strip("./") if self.modules else ""
+
+    @cached_property
+    def base(self) -> ModelFiles | None:
+        """The model that a PEFT adapter is for, unless that lies beside it."""
+        if self._own_file("config.json") or (path := self._own_file(ADAPTER)) is None:
+            return None
+        config = read_settings(path)
+        named = str(config.get("base_model_name_or_path") or "")
+        if local := next(
+            (home / named for home in (self.folder, path.parent) if named and (home / named).is_dir()), None
+        ):
+            return ModelFiles(str(local), self.folder, self.looked_for)
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", named):
+            raise InputError(f"{path}: the adapter's base `{named}` is not here. Correct `base_model_name_or_path`.")
+        revision = f"@{config['revision']}" if config.get("revision") else ""
+        return ModelFiles(hub.pin_reference(f"hf://{named}{revision}"), self.folder, self.looked_for)
+
+    @property
+    def location(self) -> dict[str, Any]:
+        """The arguments with which `from_pretrained` finds it."""
+        found = self.repository
+        where = found.name if found else str(self.folder / Path(self.reference).expanduser())
+        return {
+            "pretrained_model_name_or_path": where,
+            "revision": found and found.revision,
+            "subfolder": self.subfolder,
+        }
+
+    def holder(self, *names: str) -> ModelFiles:
+        """Return an adapter's base if the adapter has none of these files, and else itself."""
+        return self.base if self.base and not any(map(self._own_file, names)) else self
+
     def has(self, name: str) -> bool:
-        return self.repository.has(name) if self.repository else self.file(name) is not None
+        if self.repository is None or self.subfolder or self.base:
+            return self.file(name) is not None
+        return self.repository.has(name)
 
     def file(self, name: str) -> Path | None:
+        inner = self._own_file(f"{self.subfolder}/{name}") if self.subfolder else None
+        return inner or self._own_file(name) or (self.base.file(name) if self.base else None)
+
+    def _own_file(self, name: str) -> Path | None:
         if self.repository is not None:
             return self.repository.download(name)
         path = self.folder / Path(usercode.split(self.reference, "")[0]).expanduser()
@@ -51,15 +101,7 @@ class ModelFiles:
 
     def settings(self, name: str) -> dict[str, Any]:
         """Return the JSON or YAML file of this name as a dict, which is empty if there is no such file."""
-        path = self.file(name)
-        if path is None:
-            return {}
-        try:
-            text = read_text(path)
-            found = json.loads(text) if name.endswith(".json") else yaml.safe_load(text)
-        except (ValueError, yaml.YAMLError) as error:
-            raise InputError(f"{path} cannot be read ({' '.join(str(error).split())}). Copy it again.") from error
-        return found if isinstance(found, dict) else {}
+        return read_settings(path) if (path := self.file(name)) else {}
 
     def classes(self) -> tuple[str, ...]:
         if not (names := self.settings("config.json").get("id2label")):
@@ -67,93 +109,11 @@ class ModelFiles:
             return tuple(map(str, ranking.get("label_list") or ()))
         return tuple(str(names.get(str(number), number)) for number in range(len(names)))
 
-    def pooling(self) -> tuple[str, bool]:
-        """Return how a Sentence Transformers model makes one vector of a text, and whether that has length 1."""
-        path = self.file("modules.json")
-        try:
-            modules = {m["type"].rpartition(".")[2]: m["path"] for m in json.loads(read_text(path))} if path else {}
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} cannot be read ({error!r}). Copy it again.") from error
-        if "Pooling" not in modules or modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-            return "none", False
-        modes = [key for key, on in self.settings(f"{modules['Pooling']}/config.json").items() if on is True]
-        methods = [_POOLING.get(mode, "none") for mode in modes if mode.startswith("pooling_mode")]
-        return methods[0] if len(methods) == 1 else "none", "Normalize" in modules
 
-    def preprocessing(self) -> dict[str, Any]:
-        """Return the options of an `images` data set that the model states, if it states any."""
-        try:
-            if found := self.settings("preprocessor_config.json"):
-                return _transformers_preprocessing(found)
-            if found := self.settings("config.json").get("pretrained_cfg", {}):
-                return _timm_preprocessing(found)
-            return _paddle_preprocessing(self.settings("inference.yml"))
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(
-                f"the preprocessing of {self.reference} is not understood ({error!r}). "
-                "Write `resize`, `mean` and `std` in the data set."
-            ) from error
-
-
-def _sides(size: Any) -> Any:
-    if not isinstance(size, Mapping):
-        return size
-    return size["shortest_edge"] if "shortest_edge" in size else [size["height"], size["width"]]
-
-
-def _transformers_preprocessing(config: Mapping[str, Any]) -> dict[str, Any]:
-    size = config.get("size")
-    found: dict[str, Any] = {"interpolation": _RESAMPLE.get(config.get("resample", 2), "bilinear")}
-    longest = size.get("longest_edge") if isinstance(size, Mapping) else config.get("max_size")
-    if size is not None and config.get("do_resize", True):
-        found["resize"] = _sides(size)
-        if config.get("crop_pct") and isinstance(found["resize"], int) and found["resize"] < 384:
-            found |= {"resize": int(found["resize"] / config["crop_pct"]), "crop": found["resize"]}
-        elif config.get("do_center_crop"):
-            found["crop"] = _sides(config["crop_size"])
-        elif longest:
-            found["max_side"] = longest
-        elif isinstance(size, int):
-            found["resize"] = [size, size]
-    found["scale"] = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
-    if config.get("do_normalize", True) and "image_mean" in config:
-        found |= {"mean": config["image_mean"], "std": config["image_std"]}
-    return found
-
-
-def _timm_preprocessing(config: Mapping[str, Any]) -> dict[str, Any]:
-    sides = list(config["input_size"][1:])
-    larger = [math.floor(side / config.get("crop_pct", 1)) for side in sides]
-    return {
-        "resize": larger if config.get("crop_mode") == "squash" or sides[0] != sides[1] else larger[0],
-        "crop": sides[0] if sides[0] == sides[1] else sides,
-        "interpolation": config.get("interpolation", "bilinear"),
-        "mean": config["mean"],
-        "std": config["std"],
-    }
-
-
-def _paddle_preprocessing(config: Mapping[str, Any]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for step in config.get("PreProcess", {}).get("transform_ops", ()):
-        ((name, given),) = step.items()
-        options = given or {}
-        match name:
-            case "ResizeImage":
-                size = options.get("size", ())
-                found["resize"] = options.get("resize_short") or ([size] * 2 if isinstance(size, int) else size[::-1])
-            case "CropImage":
-                found["crop"] = options["size"] if isinstance(options["size"], int) else options["size"][::-1]
-            case "DetResizeForTest":
-                found["max_side"] = options.get("resize_long") or options.get("limit_side_len", 960)
-                found["multiple_of"] = 32
-            case "DecodeImage":
-                found["color"] = options.get("img_mode", "rgb").lower()
-            case "NormalizeImage":
-                top, _, bottom = str(options.get("scale", "1/255")).partition("/")
-                found |= {"scale": float(top) / float(bottom or 1), "mean": options["mean"], "std": options["std"]}
-            case "ToCHWImage" | "KeepKeys" | "DetLabelEncode":
-                pass
-            case _:
-                raise ValueError(f"the step {name}")
-    return found
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        text = read_text(path)
+        found = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path} cannot be read ({' '.join(str(error).split())}). Copy it again.") from error
+    return found if isinstance(found, dict) else {}

@@ -14,7 +14,7 @@ from onnx_ir.passes import common
 
 from calibration.graphs.graph import Editor, name_of
 from optimizer.core.tensors import feeds
-from optimizer.frameworks import Exported, ExportOptions, ExportRequest, InputSpec, SourceRunner, programs
+from optimizer.frameworks import Exported, ExportOptions, ExportRequest, InputSpec, SourceRunner, programs, tracing
 from optimizer.runtime import Array, Feed, InputError, Tensor, suggest
 
 Axes = Mapping[str, Mapping[int, str]]
@@ -58,8 +58,20 @@ def implied_example(parameters: Sequence[str], request: ExportRequest) -> tuple[
     return example_from_specs({name: InputSpec(shape=t.shape or (), dtype=t.dtype) for name, t in specs.items()})
 
 
+def widen(value: Any) -> Any:
+    """Return a module or a tensor with bfloat16 as FP32, which holds all its values. NumPy has no bfloat16."""
+    tensors = [value] if isinstance(value, torch.Tensor) else [*value.parameters(), *value.buffers()]
+    return value.float() if any(tensor.dtype == torch.bfloat16 for tensor in tensors) else value
+
+
+def _is_by_sample(result: Any) -> bool:
+    """Whether it is a dict for each sample, as torchvision's detectors give."""
+    return isinstance(result, list) and all(isinstance(each, Mapping) for each in result)
+
+
 def _flatten_outputs(result: Any) -> dict[str, Any]:
     """Return a module's output tensors in the exporter's order, by key where they have one."""
+    result = result[0] if _is_by_sample(result) and len(result) == 1 else result
     leaves = programs.tensor_leaves(result)
     if isinstance(result, Mapping) and all(isinstance(value, torch.Tensor) for value in result.values()):
         return dict(result)
@@ -86,9 +98,9 @@ def _to_onnx(module: Any, arguments: tuple[Any, ...], **options: Any) -> ir.Mode
         model: ir.Model = torch.onnx.export(module, arguments, dynamo=True, verbose=False, **options).model
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().split("\n")[0]
-        hint = "If the model needs a fixed shape, say which axes may vary with `export: {dynamic_axes: ...}`."
-        other = "The target `aotinductor` needs no ONNX."
-        raise InputError(f"PyTorch cannot export the model: {cause}\n  {hint} {other}") from error
+        hint = "If the model needs a fixed shape, say which axes may vary with `export: {dynamic_axes: ...}`. "
+        hint = f"{hint if options.get('dynamic_shapes') else ''}The target `aotinductor` needs no ONNX."
+        raise InputError(f"PyTorch cannot export the model: {cause}\n  {hint}") from error
     _name_nodes(model)
     return model
 
@@ -99,7 +111,7 @@ def runner(module: Callable[..., Any], inputs: Sequence[str]) -> SourceRunner:
     def run(feed: Feed) -> list[Array]:
         with torch.no_grad():
             outputs = _flatten_outputs(module(*(torch.tensor(feed[name]) for name in inputs)))
-        return [tensor.detach().numpy().copy() for tensor in outputs.values()]
+        return [widen(tensor).detach().numpy().copy() for tensor in outputs.values()]
 
     return run
 
@@ -126,6 +138,8 @@ class PreparedModule:
     feed: Feed
     axes: Axes
     outputs: list[str]
+    # It gives a dict for each sample.
+    by_sample: bool = False
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -149,21 +163,28 @@ def prepare(module: Any, example: Mapping[str, Any], axes: Axes, options: Export
             raise InputError(f"dynamic_axes: the model has no input `{name}`. {suggest(name, example)}")
         if any(not 0 <= axis < example[name].ndim for axis in dims):
             raise InputError(f"dynamic_axes: `{name}` has axes 0 to {example[name].ndim - 1}.")
-    feed = {name: tensor.detach().cpu().numpy() for name, tensor in example.items()}
+    feed = {name: widen(tensor).detach().cpu().numpy() for name, tensor in example.items()}
     # The tracer takes an axis of size 1 to be fixed.
     single = {label for n, dims in axes.items() for i, label in dims.items() if feed[n].shape[i] == 1}
     feed = _grow_axes(feed, axes, single)
     module = module.eval().cpu()
     try:
         with torch.no_grad():
-            outputs = list(_flatten_outputs(module(*map(torch.tensor, feed.values()))))
+            result = module(*map(torch.tensor, feed.values()))
     except Exception as error:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
         way_out = "Describe its inputs with `export: {inputs: ...}`"
         raise InputError(f"the model fails on {shapes}: {error}\n  {way_out}.") from error
+    if by_sample := _is_by_sample(result):
+        # Its outputs have no batch axis. It resizes an image itself, so it takes any.
+        feed, result = {name: array[:1] for name, array in feed.items()}, result[:1]
+        sides = {name: {2: "height", 3: "width"} for name, array in feed.items() if array.ndim == 4}
+        axes = sides if options.dynamic_axes is None and not options.inputs else axes
+        axes = {name: {axis: label for axis, label in dims.items() if axis} for name, dims in axes.items()}
+    outputs = list(_flatten_outputs(result))
     if options.outputs and len(options.outputs) != len(outputs):
         raise InputError(f"`outputs` has {len(options.outputs)} names, and the model has {len(outputs)} outputs.")
-    return PreparedModule(module, feed, axes, list(options.outputs or outputs))
+    return PreparedModule(module, feed, axes, list(options.outputs or outputs), by_sample)
 
 
 def _try_onnx(request: ExportRequest, write: Callable[[], ir.Model]) -> ir.Model | str:
@@ -178,13 +199,29 @@ def _try_onnx(request: ExportRequest, write: Callable[[], ir.Model]) -> ir.Model
         return str(error).split("\n")[0]
 
 
+def trace_to_onnx(prepared: PreparedModule, opset: int) -> ir.Model:
+    """Convert it with PyTorch's older exporter."""
+    return tracing.to_onnx(prepared.module, prepared.feed, prepared.axes, prepared.outputs, opset)
+
+
+def _module_to_onnx(prepared: PreparedModule, opset: int) -> ir.Model:
+    """Try the newer exporter, and then the older. What either gives is checked against the module."""
+    if prepared.by_sample:
+        return trace_to_onnx(prepared, opset)
+    names = {"input_names": list(prepared.feed), "output_names": prepared.outputs, "opset_version": opset}
+    try:
+        return _to_onnx(prepared.module, prepared.arguments, dynamic_shapes=prepared.dynamic_shapes(), **names)
+    except InputError as error:
+        try:
+            return trace_to_onnx(prepared, opset)
+        except InputError as older:
+            print(f"The older exporter fails too: {older}")
+            raise error from None
+
+
 def convert(prepared: PreparedModule, request: ExportRequest) -> Exported:
     inputs, outputs = list(prepared.feed), prepared.outputs
-    names = {"input_names": inputs, "output_names": outputs, "opset_version": request.options.opset}
-    model = _try_onnx(
-        request,
-        lambda: _to_onnx(prepared.module, prepared.arguments, dynamic_shapes=prepared.dynamic_shapes(), **names),
-    )
+    model = _try_onnx(request, lambda: _module_to_onnx(prepared, request.options.opset))
     program, opaque = None, None
     if request.needs_program:
         dynamic = prepared.dynamic_shapes(lambda _: torch.export.Dim.AUTO)
@@ -208,9 +245,12 @@ def with_checks(model: ir.Model, prepared: PreparedModule) -> Exported:
 def _read_program(request: ExportRequest) -> Any:
     tolerate_torchvision()
     try:
-        return torch.export.load(request.source.path)
+        program = torch.export.load(request.source.path)
     except Exception as error:
         raise InputError(f"{request.source.path} is not a program from `torch.export.save` ({error}).") from error
+    if any(tensor.dtype == torch.bfloat16 for side in programs.io_tensors(program) for tensor in side):
+        raise InputError(f"{request.source.path} was traced in bfloat16. Export `model.float()` in its place.")
+    return program
 
 
 def load(request: ExportRequest, inputs: Sequence[str]) -> SourceRunner:

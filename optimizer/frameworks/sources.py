@@ -6,7 +6,8 @@ from pathlib import Path
 from optimizer.core.options import locate, usercode
 from optimizer.core.system import tools
 from optimizer.frameworks import ExportOptions, ModelSource, hub
-from optimizer.frameworks.model_files import ModelFiles
+from optimizer.frameworks.model_files import ADAPTER, ModelFiles
+from optimizer.frameworks.stated.sentence_transformers import read_head
 from optimizer.runtime import InputError
 
 _TORCH = ("torch", "onnxscript")
@@ -34,15 +35,32 @@ def _is_torchscript(path: Path) -> bool:
         return False
 
 
+def _only_onnx(model: ModelFiles) -> bool:
+    return not any(map(model.has, _WEIGHTS)) and any(map(model.has, _ONNX))
+
+
 def _identify_transformers(model: ModelFiles, options: ExportOptions, path: Path | None) -> ModelSource:
     """Choose the PyTorch weights, which the export can be checked against, or else an ONNX file beside them."""
     name, revision = (model.repository.name, model.repository.revision) if model.repository else (None, None)
+    unwritable = [] if options.pooling == "none" or options.outputs else read_head(model)[1]
+    if unwritable := [each for each in unwritable if each.key not in options.ignore]:
+        if options.file is None and tools.version("sentence-transformers") and not _only_onnx(model):
+            return ModelSource("sentence_modules", ("sentence-transformers", *_TRANSFORMERS), path, name, revision)
+        raise InputError(
+            f"{unwritable[0]} is obeyed only through Sentence Transformers itself, with the model's PyTorch weights. "
+            'Give those, and in a checkout of optimize run: pip install ".[hf]"'
+        )
     exportable = options.file is None and all(map(tools.version, _TRANSFORMERS)) and any(map(model.has, _WEIGHTS))
     file = None if exportable else next(filter(model.has, [options.file] if options.file else _ONNX), None)
     if file is None and options.file:
         raise InputError(f"{model.reference} has no file {options.file}. Correct `export.file`.")
     if file is None:
-        return ModelSource("huggingface", _TRANSFORMERS, path, name, revision)
+        return ModelSource("huggingface", _TRANSFORMERS + ("peft",) * model.has(ADAPTER), path, name, revision)
+    if model.has(ADAPTER) and ADAPTER not in options.ignore:
+        raise InputError(
+            f"{ADAPTER}: an adapter cannot be applied to {file}. Give the base's PyTorch weights. "
+            f"If the ONNX file has it merged, write `export: {{ignore: {ADAPTER}}}`."
+        )
     return ModelSource("onnx_file", ("onnx",), model.file(file), name, revision)
 
 
@@ -51,9 +69,9 @@ def _identify_folder(model: ModelFiles, options: ExportOptions, path: Path) -> M
         return ModelSource("paddle", (), path)
     if (path / "saved_model.pb").is_file():
         return ModelSource("tensorflow", _TENSORFLOW, path)
-    if "pretrained_cfg" in model.settings("config.json"):
+    if "pretrained_cfg" in model.settings("config.json") and not _only_onnx(model):
         return ModelSource("timm_hub", ("timm", *_TORCH), path)
-    if (path / "config.json").is_file():
+    if model.file("config.json") or model.modules:
         return _identify_transformers(model, options, path)
     raise InputError(f"{path} holds no kind of model that can be read. Give {_KINDS}.")
 

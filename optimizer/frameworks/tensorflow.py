@@ -24,7 +24,8 @@ def _load_saved_model(tf: Any, path: Path) -> _FunctionAndSpecs:
     if not loaded.signatures:
         raise ValueError("it has no signature. Save it with `signatures=`, or with `model.export`")
     name = "serving_default" if "serving_default" in loaded.signatures else next(iter(loaded.signatures))
-    specs = loaded.signatures[name].structured_input_signature[1]
+    # TensorFlow lists them in another order in each process.
+    specs = dict(sorted(loaded.signatures[name].structured_input_signature[1].items()))
 
     def call(*tensors: Any) -> dict[str, Any]:
         return dict(loaded.signatures[name](**dict(zip(specs, tensors, strict=True))))
@@ -72,11 +73,11 @@ def _load_model(path: Path) -> _FunctionAndSpecs:
 
 def load(request: ExportRequest, inputs: Sequence[str]) -> SourceRunner:
     assert request.source.path is not None
-    call, _ = _load_model(request.source.path)
+    call, specs = _load_model(request.source.path)
     import tensorflow as tf
 
     def run(feed: Feed) -> list[Array]:
-        outputs = call(*(tf.constant(feed[name]) for name in inputs))
+        outputs = call(*(tf.constant(feed[spec.name]) for spec in specs))
         return [outputs[name].numpy() for name in sorted(outputs)]
 
     return run

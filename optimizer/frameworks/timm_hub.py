@@ -10,7 +10,7 @@ from optimizer.frameworks import Exported, ExportRequest, InputSpec, SourceRunne
 from optimizer.runtime import InputError
 
 
-def _load_pretrained(request: ExportRequest) -> tuple[Any, dict[str, Any]]:
+def load_pretrained(request: ExportRequest) -> tuple[Any, dict[str, Any]]:
     """Return the model, and how its images are prepared."""
     pytorch.tolerate_torchvision()
     import timm
@@ -27,13 +27,13 @@ def _load_pretrained(request: ExportRequest) -> tuple[Any, dict[str, Any]]:
 
 
 def load(request: ExportRequest, inputs: Sequence[str]) -> SourceRunner:
-    module, _ = _load_pretrained(request)
+    module, _ = load_pretrained(request)
     return pytorch.runner(module.eval().cpu(), inputs)
 
 
 def export(request: ExportRequest) -> Exported:
     options = request.options
-    module, config = _load_pretrained(request)
+    module, config = load_pretrained(request)
     specs = options.inputs or {"x": InputSpec(shape=("batch", *config["input_size"]))}
     exported = pytorch.convert(pytorch.prepare(module, *pytorch.example_from_specs(specs), options), request)
     return replace(exported, notes=exported.notes | {"preprocessing": config})

@@ -35,6 +35,7 @@ def _build(request: ExportRequest) -> tuple[Any, Any, list[str]]:
         module, given = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"{source.path.name}:{source.name} must return a torch.nn.Module, or one and example inputs.")
+    module = pytorch.widen(module)
     if request.options.weights:
         return module, given, checkpoints.load_into(module, request.options.weights)
     untrained = (
@@ -42,6 +43,12 @@ def _build(request: ExportRequest) -> tuple[Any, Any, list[str]]:
         "Give them with `export: {weights: FILE}`"
     )
     return module, given, [untrained] if type(module).__name__ == source.name else []
+
+
+def _as_batch(value: Any) -> Any:
+    """Return a tensor. A list of images, which torchvision's detectors take, gives a batch of its first."""
+    listed = isinstance(value, list) and value and isinstance(value[0], torch.Tensor)
+    return value[0][None] if listed else torch.as_tensor(value)
 
 
 def _example(module: Any, given: Any, request: ExportRequest) -> tuple[dict[str, Any], Axes]:
@@ -60,7 +67,7 @@ def _example(module: Any, given: Any, request: ExportRequest) -> tuple[dict[str,
         if not set(names) <= from_data.keys() and len(from_data) == len(tensors) and all(from_data):
             names = list(from_data)
         example = dict(zip(names, tensors, strict=True))
-    example = {name: torch.as_tensor(tensor) for name, tensor in example.items()}
+    example = {name: _as_batch(value) for name, value in example.items()}
     return example, {name: {0: "batch"} for name, tensor in example.items() if tensor.ndim}
 
 
@@ -71,6 +78,8 @@ def _tensor_digest(tensor: Any) -> str:
 
 def _digest(prepared: PreparedModule) -> str | None:
     """Return a digest of all that would be exported. None if tracing fails, or the program does not say all."""
+    if prepared.by_sample:
+        return None
     # The exporter's own first step, so that the module takes the branches that it would take there.
     capture = _flags.set_onnx_exporting_flag(_capture_strategies.TorchExportNonStrictStrategy())
     dynamic = prepared.dynamic_shapes(lambda _: torch.export.Dim.DYNAMIC)

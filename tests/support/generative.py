@@ -61,6 +61,7 @@ def save(name, folder):
             lang_to_id={"<|en|>": 4, "<|de|>": 5},
             task_to_id={"transcribe": 6},
             no_timestamps_token_id=7,
+            forced_decoder_ids=[[1, None], [2, 6]],
             is_multilingual=True,
             decoder_start_token_id=3,
             suppress_tokens=list(range(2, 8)),

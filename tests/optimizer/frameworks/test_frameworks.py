@@ -192,6 +192,7 @@ def test_published_paddle_models(shared, project, paddle, name):
     data = {
         "validation": {"images": str(shared / "paddle/images/lines"), "limit": 8}
         | ({"multiple_of": 32} if "det" in name else {})
+        | ({} if "LCNet" in name else {"mean": 0.5, "std": 0.5})
     }
     manifest = project.run(
         "[simplify, build]", {"cache_dir": paddle[0] / "cache"}, model=str(shared / "paddle" / name), data=data
@@ -208,6 +209,6 @@ def test_an_old_paddle_model_is_converted_at_the_shape_that_the_recipe_gives(sha
         "[export: {inputs: {x: {shape: [batch, 3, 48, 192]}}}, build]",
         {"cache_dir": paddle[0] / "cache"},
         model=str(shared / "paddle/ch_ppocr_mobile_v2.0_cls"),
-        data={"validation": {"images": str(shared / "paddle/images/lines"), "limit": 8}},
+        data={"validation": {"images": str(shared / "paddle/images/lines"), "limit": 8, "mean": 0.5, "std": 0.5}},
     )
     assert (manifest["status"], manifest["engines"][0]["inputs"][0]["shape"][1:]) == ("validated", [3, 48, 192])

@@ -23,6 +23,9 @@ def hub(isolated):
             name = self.path.partition("/resolve/")[2].partition("/")[2]
             path = isolated.folder / "hub" / name
             content, headers = b"", {"X-Repo-Commit": COMMIT}
+            if refused.get(name) == "hang up":
+                self.close_connection = True
+                return content
             if name in refused or "*" in refused:
                 self.send_response(403)
                 headers = refused.get(name, {})
@@ -68,3 +71,10 @@ def test_external_weights_are_fetched_under_whatever_names_the_graph_has(isolate
     onnx.save(model, isolated.file("hub/onnx/model.onnx", b""))
     done = hub({"model.safetensors": {}}, model="hf://org/large")
     assert done.returncode == 0, done.stderr
+
+
+def test_a_file_that_gets_no_answer_is_not_an_absent_one(isolated, hub):
+    name = "onnx/model.onnx"
+    onnx.save(graphs.cnn(), isolated.file("hub/onnx/model.onnx", b""))
+    done = hub({name: "hang up"}, model="hf://org/slow")
+    assert (done.returncode, f"cannot be reached for org/slow, and {name}" in done.stderr) == (3, True), done.stderr

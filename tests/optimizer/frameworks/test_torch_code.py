@@ -1,4 +1,5 @@
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from safetensors.numpy import save_file
 import optimizer
 from optimizer import InputError
 from optimizer.frameworks import ExportOptions, ExportRequest, ModelSource
+from optimizer.frameworks.model_files import ModelFiles
 
 NET = """
 import os, torch
@@ -58,7 +60,7 @@ def test_the_digest_follows_weights_buffers_attributes_and_branches_and_not_comm
     from optimizer.frameworks import torch_code
 
     source = ModelSource("torch_code", path=net.folder / "net.py", name="build")
-    request = ExportRequest(source, ExportOptions(), net.folder)
+    request = ExportRequest(source, ExportOptions(), net.folder, ModelFiles("net.py", net.folder))
     seen = [torch_code.trace(request)[0]]
     net.file("net.py", f"# A comment.\n{NET}")
     assert torch_code.trace(request)[0] == seen[0]
@@ -69,7 +71,7 @@ def test_the_digest_follows_weights_buffers_attributes_and_branches_and_not_comm
         seen.append(torch_code.trace(request)[0])
     assert len(set(seen) - {None}) == 6
     with pytest.raises(InputError, match="gave two different models"):
-        torch_code.export(ExportRequest(source, ExportOptions(), net.folder, program=seen[0]))
+        torch_code.export(replace(request, program=seen[0]))
 
 
 def test_the_function_runs_every_time_and_the_export_only_when_its_program_changes(net, monkeypatch):
@@ -106,6 +108,6 @@ def test_corners_are_checked_and_a_listed_function_is_cached(net, monkeypatch):
     assert net.plan()["export"]["status"] == "run"
 
 
-def test_an_onnx_source_has_no_check_and_refuses_cache(project):
-    assert "fidelity" not in project.write("[build]").plan()
+def test_an_onnx_source_has_no_export_to_check_and_refuses_cache(project):
+    assert "error" not in project.step(project.run("[build]"), "fidelity")["notes"]
     project.fails(InputError, "`export.cache` is for `net.py:build`", "[export: {cache: true}, build]")

@@ -1,0 +1,62 @@
+"""Ultralytics: its predictor, on the ONNX file that it exported."""
+
+import os
+import tempfile
+from typing import Any
+
+import numpy as np
+
+from optimizer.frameworks.judges import Case, Judge
+from optimizer.frameworks.pytorch import tolerate_torchvision
+from optimizer.runtime import Feed
+from optimizer.runtime.boxes import Boxes
+from optimizer.runtime.preprocess.images import PIXELS, ImagePreprocessor
+from optimizer.runtime.recognition.box_layouts import is_rtdetr
+from optimizer.runtime.tasks.detection import Detection
+
+_SETTINGS = {"score": "conf", "iou": "iou", "max_detections": "max_det"}
+
+
+def _predictor(case: Case) -> Any:
+    # It would otherwise report home, install packages, and write its settings among the user's.
+    os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": tempfile.gettempdir()}
+    tolerate_torchvision()
+    from ultralytics import YOLO
+    from ultralytics.models.rtdetr import RTDETRPredictor
+
+    task, path = case.processor.task, str(case.request.source.path)
+    # An engine has one size, so an image gets the square that Ultralytics gives a batch of mixed sizes.
+    settings = {"device": "cpu", "rect": False, "verbose": False, "save": False}
+    if isinstance(task, Detection):
+        settings |= {name: getattr(task, key) for key, name in _SETTINGS.items() if key in {"score", *case.task_stated}}
+    model = YOLO(path, task=case.metadata.get("task"))
+    model.predict(
+        np.zeros((32, 32, 3), np.uint8), predictor=RTDETRPredictor if is_rtdetr(case.metadata) else None, **settings
+    )
+    return model.predictor
+
+
+def load(case: Case) -> Judge:
+    import torch
+
+    predictor, task, preprocessor = _predictor(case), case.processor.task, case.processor.preprocessor
+
+    def as_read(image: Any) -> list[Any]:
+        grey = case.metadata.get("channels") == "1"
+        return [np.asarray(image.convert("L"))[..., None] if grey else np.asarray(image)[..., ::-1].copy()]
+
+    def result(image: Any, feed: Feed) -> Any:
+        with torch.inference_mode():
+            pixels = torch.tensor(feed[PIXELS])
+            (found,) = predictor.postprocess(predictor.inference(pixels), pixels, as_read(image))
+        return Boxes.of(found.boxes.data.numpy()) if isinstance(task, Detection) else found.probs.data.numpy()
+
+    assert isinstance(preprocessor, ImagePreprocessor)
+    # It can undo no resize but its own.
+    own_frame = bool(preprocessor.letterbox) != is_rtdetr(case.metadata) and not preprocessor.crop
+    detects = isinstance(task, Detection) and case.metadata.get("task") == "detect" and own_frame
+    judged = (detects and "clip" not in case.task_stated) or task.name == "classification"
+    labels = list(predictor.model.names.values())
+    return Judge(
+        lambda image: {PIXELS: predictor.preprocess(as_read(image)).numpy()}, result if judged else None, labels=labels
+    )
