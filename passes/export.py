@@ -4,36 +4,56 @@
 """
 
 import shutil
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from optimizer import frameworks
 from optimizer.api import MODEL, PROGRAM, Artifact, Context, Implied, Pass, Setting, Uses
 from optimizer.core.tensors.comparison import distance
 from optimizer.core.tensors.description import describe_model
-from optimizer.core.tensors.generation_setup import read_generation_config
-from optimizer.frameworks import ExportOptions, ExportRequest, ImageSize, ModelSource, paddle_setup, sources
-from optimizer.frameworks.model_files import ModelFiles
-from optimizer.runtime import InputError, Signature, generation
+from optimizer.data.images import Images
+from optimizer.data.preprocessing import ImageOptions
+from optimizer.data.raw import RawDataSet
+from optimizer.frameworks import (
+    ExportOptions,
+    ExportRequest,
+    ImageInput,
+    ModelRefusal,
+    ModelSource,
+    paddle_setup,
+    sources,
+)
+from optimizer.frameworks.model_files import ADAPTER, ModelFiles
+from optimizer.frameworks.stated.generation import read_generation
+from optimizer.frameworks.stated.sentence_transformers import SentenceHead, read_head
+from optimizer.runtime import Feed, InputError, Signature, generation
 from optimizer.runtime.tensors import tensors_from_json
 
-_COMMON_OPTIONS = {"tolerance", "files", "pooling"}
+_COMMON_OPTIONS = {"tolerance", "files", "pooling", "ignore"}
 _MODULE_OPTIONS = {"inputs", "outputs", "dynamic_axes", "opset"}
 # What each framework's models are called, and the other options that it reads.
 _FRAMEWORK_OPTIONS = {
-    "onnx_file": ("a model that is ONNX already", {"inputs", "file"}),
+    "onnx_file": ("a model that is ONNX already", {"inputs", "file", "generation"}),
     "paddle": ("a Paddle model", {"inputs", "python"}),
     "tensorflow": ("a TensorFlow model", {"inputs", "opset"}),
     "pytorch": ("a `.pt2` program", {"outputs", "opset"}),
     "torchscript": ("a TorchScript file", _MODULE_OPTIONS),
     "torch_code": ("`net.py:build`", {*_MODULE_OPTIONS, "args", "weights", "cache"}),
     "timm_hub": ("a timm model", {*_MODULE_OPTIONS, "args"}),
-    "huggingface": ("a Transformers model", {*_MODULE_OPTIONS, "args", "architecture"}),
+    "huggingface": ("a Transformers model", {*_MODULE_OPTIONS, "args", "architecture", "tower", "generation"}),
+    "sentence_modules": ("a model with these Sentence Transformers modules", {"opset", "args", "dynamic_axes"}),
 }
 # These state their own input shapes, which `inputs` then replaces.
 _GRAPH_FRAMEWORKS = ("onnx_file", "paddle", "tensorflow")
-_PROGRAM_FRAMEWORKS = ("pytorch", "torch_code", "timm_hub", "huggingface")
-_GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_PROGRAM_FRAMEWORKS = ("pytorch", "torch_code", "timm_hub", "huggingface", "sentence_modules")
+_GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
+_PRETRAINED = ("huggingface", "sentence_modules")
+# By an adapter's `task_type`: a suffix of the class that runs it, whatever its base's is.
+_ADAPTED: dict[str | None, str] = {"CAUSAL_LM": "ForCausalLM", "SEQ_2_SEQ_LM": "ForConditionalGeneration"}
+_ADAPTED |= dict.fromkeys(("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION"), "")
 # In the exported model's folder: the files that a generative engine needs beside it.
 TOKENIZER_FOLDER = "companions"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -44,14 +64,16 @@ class ExportFacts:
     """What planning learns about the source. `ExportRequest` describes the fields that it shares."""
 
     # None where the key must not follow the file's content. `reference`, the recipe's `model`, then names it.
+    # It also names the folder of an ONNX file whose export reads the files beside it.
     source: ModelSource | None
     reference: str | None = None
     data_inputs: Signature = ()
-    resize: ImageSize | None = None
-    crop: ImageSize | None = None
-    # The sentence-embedding head to add, and whether it scales its vectors to length 1.
-    pooling: str = "none"
-    normalize: bool = False
+    images: ImageInput = field(default_factory=ImageInput)
+    tower: str | None = None
+    # The sentence-embedding head to add.
+    head: SentenceHead | None = None
+    # The commit of an adapter's base on the hub.
+    base: str | None = None
     # Paddle's distributions. They are here for the key, since they lie in another interpreter.
     packages: tuple[str, ...] = ()
     generates: bool = False
@@ -76,7 +98,9 @@ def _generates(options: ExportOptions, setting: Setting, source: ModelSource) ->
         return False
     model, asked = ModelFiles(setting.model, setting.folder), options.args.get("use_cache")
     architecture = options.architecture or next(iter(model.settings("config.json").get("architectures") or ()), "")
-    reshaped = options.inputs or options.outputs or options.dynamic_axes
+    if model.base and not options.architecture:
+        architecture = _ADAPTED.get(model.settings(ADAPTER).get("task_type"), architecture)
+    reshaped = options.inputs or options.outputs or options.dynamic_axes or model.modules
     can = architecture.endswith(_GENERATIVE_SUFFIXES) and not reshaped
     if asked and not can:
         raise InputError("`use_cache` is for a model that generates, with its own inputs and outputs. Remove it.")
@@ -93,7 +117,7 @@ def _require_program(facts: ExportFacts, source: ModelSource) -> None:
         raise InputError(f"aotinductor compiles PyTorch modules and `.pt2` programs, not {kind}. Use another target.")
     if facts.generates:
         raise InputError("aotinductor builds no model that generates. Use another target, or `task: none`.")
-    if facts.pooling != "none":
+    if facts.head:
         raise InputError("aotinductor cannot add the model's pooling. Change the target, or `export: {pooling: none}`.")
 
 
@@ -104,6 +128,64 @@ def open_program(model: Artifact) -> Any:
     return programs.ProgramSession(model.folder / PROGRAM, [t.name for t in model.inputs], model.model.output_names)
 
 
+def open_model(model: Artifact) -> Any:
+    """Return a session of an original model."""
+    from calibration.graphs.session import Session
+
+    return open_program(model) if model.model.opaque else Session(model.folder / MODEL)
+
+
+def model_caller(model: Artifact) -> Callable[[Feed], Feed]:
+    """Return one call of an original model, which is loaded when it is first needed. It raises InputError."""
+    load = cache(lambda: model.model.model_runner(open_model(model)))
+
+    def call(feed: Feed) -> Feed:
+        from optimizer.runtime.engines.onnxruntime import REFUSALS
+
+        try:
+            return load()(feed)
+        except REFUSALS as error:
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+            raise ModelRefusal(f"the FP32 model fails on {shapes}. Check the data and the profiles. {error}") from error
+
+    return call
+
+
+def _head(options: ExportOptions, model: ModelFiles, source: ModelSource) -> SentenceHead | None:
+    if source.framework == "sentence_modules" and options.pooling:
+        raise InputError("`export.pooling` cannot replace a part of these modules. Remove it, or set it to `none`.")
+    reads = source.framework in ("huggingface", "onnx_file")
+    stated = read_head(model)[0] if reads else None
+    if options.pooling:
+        return None if options.pooling == "none" else replace(stated or SentenceHead(()), modes=(options.pooling,))
+    return None if options.outputs else stated
+
+
+def _tower(options: ExportOptions, setting: Setting, model: ModelFiles) -> str | None:
+    config = model.settings("config.json")
+    has_towers = {"text_config", "vision_config"} <= config.keys() and (config.get("architectures") or ["Model"])[0]
+    if options.tower or options.architecture or options.inputs or not str(has_towers).endswith("Model"):
+        return options.tower
+    kinds = {data.kind.removesuffix("s") for data in setting.data.values() if isinstance(data, RawDataSet)}
+    if kinds not in ({"image"}, {"text"}):
+        raise InputError(
+            "the model has a tower for images and one for text. Choose one with `export: {tower: image}` or "
+            "`export: {tower: text}`, or name a class with `architecture`."
+        )
+    return kinds.pop()
+
+
+def _image_input(setting: Setting, model: ModelFiles) -> ImageInput:
+    """Return what the data's preprocessing gives, or else what the model's own does."""
+    given = [data.preprocessing for data in setting.data.values() if isinstance(data, Images)]
+    sets = [options.build() for options in given or [ImageOptions().with_model_defaults(model)]]
+    if not any(each.resizes or each.multiple_of or each.pads for each in sets):
+        return ImageInput()
+    sizes = {each.size for each in sets}
+    size = sizes.pop() if len(sizes) == 1 else None
+    return ImageInput(size, varies=size is None, masked=any(each.pad_to for each in sets))
+
+
 def source_uses(options: ExportOptions, setting: Setting) -> Uses:
     """Return the `Uses` of a step that loads the source, and is keyed by its files."""
     model, source = ModelFiles(setting.model, setting.folder), identify(options, setting)
@@ -112,23 +194,25 @@ def source_uses(options: ExportOptions, setting: Setting) -> Uses:
         # Only names, types and shapes, so that editing the data does not export the model again.
         outlines = (data.outline() for data in setting.data.values())
         data_inputs = tensors_from_json(next(filter(None, outlines), []))
-    stated_pooling, normalize = "none", False
-    if source.framework in ("huggingface", "onnx_file"):
-        stated_pooling, normalize = model.pooling()
     packages = []
     if source.framework == "paddle":
         named = paddle_setup.find_interpreter(options.python, setting.folder)
         packages = named.packages() if named else [*paddle_setup.PACKAGES, paddle_setup.LEGACY]
-    preprocessing = model.preprocessing() if source.framework == "huggingface" else {}
-    generates = _generates(options, setting, source)
+    generates, is_transformers = _generates(options, setting, source), source.framework == "huggingface"
+    if options.generation and not generates:
+        raise InputError("`export.generation` is for a model that is exported to generate. Remove it.")
+    takes_images = is_transformers and all(
+        getattr(data, "kind", "images") == "images" for data in setting.data.values()
+    )
+    base = model.base if source.framework in _PRETRAINED else None
     facts = ExportFacts(
         source,
-        reference=setting.model if generates else None,
         data_inputs=data_inputs,
-        resize=preprocessing.get("resize"),
-        crop=preprocessing.get("crop"),
-        pooling=options.pooling or ("none" if options.outputs else stated_pooling),
-        normalize=normalize,
+        images=_image_input(setting, model) if takes_images else ImageInput(),
+        tower=_tower(options, setting, model) if is_transformers else None,
+        head=_head(options, model, source),
+        base=base.reference if base and base.repository else None,
+        reference=setting.model if source.framework == "onnx_file" and (generates or model.modules) else None,
         packages=tuple(packages),
         generates=generates,
         needs_onnx=any(target.definition.reads_onnx for target in setting.targets),
@@ -136,7 +220,10 @@ def source_uses(options: ExportOptions, setting: Setting) -> Uses:
     )
     if facts.needs_program:
         _require_program(facts, source)
-    return Uses(files={"model": source.path} if source.path else {}, tools=source.tools, facts=facts, local=True)
+    files = {"model": source.path} if source.path else {}
+    if base and not base.repository:
+        files["base"] = Path(base.reference)
+    return Uses(files=files, tools=source.tools, facts=facts, local=True)
 
 
 def prepare(options: ExportOptions, setting: Setting) -> Uses:
@@ -148,16 +235,17 @@ def prepare(options: ExportOptions, setting: Setting) -> Uses:
     return replace(uses, files={}, facts=facts, implied={"program": Implied("trace", options)})
 
 
-def request_for(options: ExportOptions, context: Context[ExportFacts]) -> ExportRequest:
-    facts = context.facts
+def request_for(options: ExportOptions, facts: ExportFacts, context: Context[Any]) -> ExportRequest:
+    files = ModelFiles(facts.reference or (facts.source.reference if facts.source else ""), context.folder)
     return ExportRequest(
-        facts.source or sources.identify(ModelFiles(facts.reference or "", context.folder), options),
+        facts.source or sources.identify(files, options),
         options,
         context.folder,
+        files,
         hints=context.hints,
         data_inputs=facts.data_inputs,
-        resize=facts.resize,
-        crop=facts.crop,
+        images=facts.images,
+        tower=facts.tower,
         generates=facts.generates,
         needs_onnx=facts.needs_onnx,
         needs_program=facts.needs_program,
@@ -168,20 +256,19 @@ def _set_up_generation(inputs: Signature, request: ExportRequest, context: Conte
     """If the model has a cache, store its tokenizer with it and return its `generation` for the description."""
     if not (request.generates and generation.cache_inputs(inputs)):
         return {}
-    model = ModelFiles(context.facts.reference or "", context.folder)
+    model = request.files
     (folder := context.output("model") / TOKENIZER_FOLDER).mkdir()
     for path in filter(None, map(model.file, _TOKENIZER_FILES)):
         shutil.copyfile(path, folder / path.name)
-    config = model.settings("config.json") | model.settings("generation_config.json")
-    context.discovered |= model.looked_for
-    return {"generation": read_generation_config(config, inputs).to_json()}
+    has_encoder = any(tensor.name == generation.DECODER_IDS for tensor in inputs)
+    settings, unread = read_generation(model, request.options.generation, has_encoder=has_encoder)
+    return {"generation": settings.to_json(), "unread": list(map(asdict, unread))}
 
 
 def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
-    from calibration.graphs.session import Session
     from optimizer.frameworks import export_check, pooling, reshaping
 
-    facts, request = context.facts, request_for(options, context)
+    facts, request = context.facts, request_for(options, context.facts, context)
     source = request.source
     if "program" in context.inputs:
         traced = context.inputs["program"].meta
@@ -190,8 +277,10 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     exported = frameworks.exporter(source)(request)
     if options.inputs and source.framework in _GRAPH_FRAMEWORKS:
         exported = reshaping.override(exported, options.inputs)
-    if facts.pooling != "none":
-        exported = pooling.add_pooling(exported, facts.pooling, normalize=facts.normalize)
+    # Sentence Transformers' own ONNX files may hold their whole head.
+    pooled = not options.pooling and any(v.name == "sentence_embedding" for v in exported.model.graph.outputs)
+    if facts.head and not pooled:
+        exported = pooling.add_pooling(exported, facts.head, request.files)
     example = {name: list(array.shape) for feed, _ in exported.checks[:1] for name, array in feed.items()}
     if options.inputs and not example:
         example = {name: list(shape) for name, shape in exported.accepted.items()}
@@ -208,10 +297,9 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     if source.revision:
         context.notes |= {"repository": source.name, "revision": source.revision}
     else:
-        context.discovered |= exported.discovered
+        context.discovered |= exported.discovered | (request.files.looked_for if facts.reference else set())
     if exported.checks:
-        given = Artifact(context.output("model"), "")
-        session = open_program(given) if exported.opaque else Session(given.folder / MODEL)
+        session = open_model(Artifact(context.output("model"), ""))
         error = max(distance(wanted, session.run(feed)) for feed, wanted in exported.checks)
         if error > options.tolerance:
             raise InputError(
@@ -229,5 +317,5 @@ PASS = Pass(
     tools=("onnx", "onnx-ir"),
     prepare=prepare,
     isolated=True,
-    unkeyed=("python",),
+    unkeyed=("python", "ignore"),
 )

@@ -1,164 +1,172 @@
-"""`fidelity`: the export against its framework, on real batches and at the profiles' corners.
+"""`fidelity`: whether the FP32 release does the model's own job, which `parity` takes for granted.
 
-`parity` holds an engine against the export, and takes this step's empty output, so that it waits for this link too.
+It holds the export against its framework, and the whole job against the model's library. Where no library can judge
+the results, the labels do. A key of the model's files that is neither obeyed nor shown to be harmless stops the run.
+`parity` waits for this step, and fails an engine whose model the labels have failed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
 
-from optimizer import frameworks
-from optimizer.api import MODEL, Context, Implied, Options, Pass, Setting, Uses
-from optimizer.core.tensors import feeds
-from optimizer.core.tensors.corners import CornerSamples
-from optimizer.frameworks import ExportOptions, SourceRunner
-from optimizer.runtime import Array, Feed, InputError
-from optimizer.runtime.batching import batch_size, rebatch
-from optimizer.runtime.generation import GENERATED
+from optimizer.api import Artifact, Context, Gate, Implied, Options, Pass, Setting, Uses
+from optimizer.core.system import tools
+from optimizer.data.preprocessing import SIZES, VALUES, TextOptions
+from optimizer.data.raw import RawDataSet
+from optimizer.frameworks import ExportOptions, ExportRequest, ModelRefusal, judges
+from optimizer.frameworks.model_files import ModelFiles
+from optimizer.frameworks.stated import RESULTS, Unread
+from optimizer.runtime import Feed, InputError, Signature, generation
 from optimizer.runtime.profiles import narrow_inputs
-from optimizer.runtime.tensors import spell
+from optimizer.runtime.tasks.detection import Detection
 from passes import export
 from passes.export import ExportFacts
 
-if TYPE_CHECKING:
-    from optimizer.frameworks.export_check import ExportChecker
-    from optimizer.frameworks.huggingface import GeneratingRunner
-
-_MAX_TEXTS, _NEW_TOKENS = 3, 16
+# Boxes are compared down to this score, so that there are some.
+_FAINT_SCORE = 0.05
+# So many tokens are generated for each item.
+_NEW_TOKENS = 24
 
 
 class FidelityOptions(Options):
     data: str
     export: ExportOptions
+    # Whether the labels are the task's own, and not for a function of the user's to read.
+    labels: bool = True
 
 
-def implied(data: str, setting: Setting) -> dict[str, Implied]:
-    """Return the `Uses.implied` of a gate that reads this data set. An ONNX source is its own export: it has none."""
-    options = setting.upstream.get("original")
-    if not isinstance(options, ExportOptions) or export.identify(options, setting).framework == "onnx_file":
+@dataclass(frozen=True)
+class FidelityFacts:
+    export: ExportFacts
+    model: str
+    # The keys of the preprocessing and of the task that the recipe states.
+    stated: tuple[str, ...]
+    task_stated: tuple[str, ...]
+
+
+def _needs_no_library(data: str, setting: Setting) -> bool:
+    """Whether a lone ONNX file is run on arrays."""
+    return setting.model.lower().endswith(".onnx") and not setting.data[data].raw
+
+
+def implied(data: str, setting: Setting, *, labels: bool) -> dict[str, Implied]:
+    """Return the `Uses.implied` of a gate that reads this data set. Unlabelled arrays for a bare graph have none."""
+    options, samples = setting.upstream.get("original"), setting.data[data]
+    if not isinstance(options, ExportOptions):
         return {}
-    return {"fidelity": Implied("fidelity", FidelityOptions(data=data, export=options))}
+    if _needs_no_library(data, setting) and not (labels and samples.labelled):
+        return {}
+    return {"fidelity": Implied("fidelity", FidelityOptions(data=data, export=options, labels=labels))}
 
 
 def prepare(options: FidelityOptions, setting: Setting) -> Uses:
-    return replace(export.source_uses(options.export, setting), data={"validation": setting.data_set(options.data)})
+    uses, data = export.source_uses(options.export, setting), setting.data[setting.data_set(options.data)]
+    stated = data.preprocessing.stated if isinstance(data, RawDataSet) else ()
+    libraries = judges.libraries(uses.facts.source, ModelFiles(setting.model, setting.folder))
+    return replace(
+        uses,
+        data={"validation": options.data},
+        tools=[*uses.tools, *filter(tools.version, libraries)],
+        facts=FidelityFacts(uses.facts, setting.model, tuple(sorted(stated)), _stated_settings(setting)),
+        implied=setting.task_step(options.data),
+        # That also gives it a process of its own, for a library or the user's code to change as it likes.
+        local=not _needs_no_library(options.data, setting),
+    )
 
 
-def _format_shapes(feed: Feed) -> str:
-    return ", ".join(f"{name} {spell(array.shape)}" for name, array in feed.items())
+def _stated_settings(setting: Setting) -> tuple[str, ...]:
+    given = fields(setting.task) if setting.task else ()
+    return tuple(
+        each.name for each in given if each.name != "files" and getattr(setting.task, each.name) != each.default
+    )
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+def _case(request: ExportRequest, inputs: Signature, context: Context[FidelityFacts]) -> judges.Case:
+    facts, data, original = context.facts, context.data["validation"], context.inputs["original"]
+    files, processor = ModelFiles(facts.model, context.folder), context.inputs["task"].processor
+    if isinstance(task := processor.task, Detection):
+        processor = replace(processor, task=replace(task, score=min(task.threshold, _FAINT_SCORE)))
+    options = getattr(data, "preprocessing", None)
+    shapes = (tensor.shape or () for tensor in generation.prompt_inputs(inputs))
+    settings = original.model.generation
+    return judges.Case(
+        request,
+        files,
+        tokenizer=options.home(files) if isinstance(options, TextOptions) else files,
+        processor=processor,
+        stated=facts.stated,
+        task_stated=facts.task_stated,
+        metadata=dict(context.load_model("original").metadata_props),
+        length=next((shape[1] for shape in shapes if len(shape) == 2 and isinstance(shape[1], int)), None),
+        new_tokens=max(min(_NEW_TOKENS, settings.context // 2 - len(settings.forced)), 1) if settings else None,
+    )
 
 
-def _real_batches(context: Context[ExportFacts]) -> Iterator[tuple[int, Feed]]:
-    """Yield the data as the engine gets it, each part with the number of its batch."""
-    data, original = context.data["validation"], context.inputs["original"]
-    inputs = narrow_inputs(original.inputs, context.profiles) if data.adapts else original.inputs
-    for number, batch in enumerate(data.batches(inputs)):
-        for feed, _ in rebatch(batch.feed, inputs, context.profiles):
-            yield number, feed
+def _ask_labels(
+    run: Callable[[Feed], Feed], inputs: Signature, entry: dict[str, Any], context: Context[FidelityFacts]
+) -> tuple[dict[str, Any], list[Gate]]:
+    """Return `entry` with any score that is above chance, and the gates that the model fails."""
+    from passes import fidelity_labels
 
-
-def _run_real(source: SourceRunner, feed: Feed, place: str, context: Context[ExportFacts]) -> tuple[Feed, list[Array]]:
-    """Return `feed` and the source's outputs. If the source refuses that batch size, use its example's."""
+    data, task = context.data["validation"], context.inputs["task"].processor.task
     try:
-        return feed, source(feed)
-    except Exception as error:
-        refusal = f"the source model fails on {place}, {_format_shapes(feed)}: {_first_line(error)}"
-    size, example = batch_size(feed), context.inputs["original"].model.example
-    resized = {n: feeds.stretch(a, example[n][:1]) if a.shape[:1] == (size,) else a for n, a in feed.items()}
-    try:
-        outputs = source(resized)
-    except Exception as error:
-        raise InputError(f"{refusal}\n  The export is unproven there. Change the data or the model.") from error
-    context.warnings.append(f"{refusal}. The export was checked on {_format_shapes(resized)} in its place")
-    return resized, outputs
+        unjudged = RESULTS not in entry.get("stages", ())
+        failed = fidelity_labels.check_results(data, inputs, run, task, context.facts.task_stated) if unjudged else []
+        score = None if failed else fidelity_labels.score_on_labels(data, inputs, run, task)
+    except ModelRefusal:
+        # `reference` reports it.
+        return entry, []
+    if score is None or not (score.above_chance or score.at_chance):
+        return entry, failed
+    measured = {"metric": score.metric, "value": score.value, "chance": score.chance, "samples": score.count}
+    failed = [fidelity_labels.chance_gate(score, next(data.batches(inputs)).feed)] if score.at_chance else []
+    return {"judge": "labels"} | entry | {"labels": measured}, failed
 
 
-def _run_corner(source: SourceRunner, feed: Feed) -> Feed:
-    try:
-        return {str(index): array for index, array in enumerate(source(feed))}
-    except Exception as error:
-        print(f"The source fails on {_format_shapes(feed)}: {error}")
-        raise InputError(_first_line(error)) from error
+def failed_gates(artifacts: Mapping[str, Artifact]) -> list[Gate]:
+    return [Gate(**gate) for gate in artifacts["fidelity"].meta.get("failed", ())] if "fidelity" in artifacts else []
 
 
-def _compare(judge: ExportChecker, feed: Feed, wanted: list[Array], place: str) -> float:
-    """Return the export's error on `feed`, or raise InputError if that is beyond the tolerance."""
-    from optimizer.runtime.engines.onnxruntime import REFUSALS
-
-    try:
-        difference = judge.difference(feed, wanted)
-    except REFUSALS as error:
-        problem, advice = f"the export fails where the source does not ({_first_line(error)})", judge.advice()
-    else:
-        if difference.error <= judge.tolerance:
-            return difference.error
-        problem, advice = difference.description, judge.advice(difference.error)
-    raise InputError(f"the export differs from the source on {place}, {_format_shapes(feed)}: {problem}.\n  {advice}")
+def _refuse_unread(unread: Sequence[Unread], entry: dict[str, Any]) -> None:
+    if not (open_keys := [each for each in unread if each.stage not in entry.get("stages", ())]):
+        return
+    reason = entry.get("reason") or f"{entry['judge']} cannot judge that stage"
+    raise InputError(
+        f"{', '.join(map(str, open_keys))} may change the results, and cannot be obeyed. Nothing shows that it is "
+        f"harmless, since {reason}.\n  If it is, "
+        f"write `export: {{ignore: [{', '.join(each.key for each in open_keys)}]}}`."
+    )
 
 
-def _check_generation(
-    source: SourceRunner, judge: ExportChecker, options: FidelityOptions, context: Context[ExportFacts]
-) -> None:
-    """Compare one full pass, and a padded batch's greedy continuations with the framework's of each text alone."""
-    model = context.inputs["original"].model
-    decoder = model.decoder(model.model_runner(judge.session))
-    feed = {name: array[:_MAX_TEXTS] for name, array in next(_real_batches(context))[1].items()}
-    whole, place = decoder.with_generated_text(feed), f"batch 0 of data.{options.data}"
-    error = _compare(judge, whole, source(whole), place)
-    prompts, settings = decoder.prefix(feed), decoder.settings
-    most = min(_NEW_TOKENS, decoder.max_length // 2 - len(settings.forced))
-    ours = decoder.generate(prompts, most)[GENERATED].tolist()
-    # Frameworks differ in which of these they leave at either end of a text.
-    marks = {-1, settings.start, *settings.stop, *(token for tokens in settings.forced for token in tokens)}
-    for row, theirs in enumerate(cast("GeneratingRunner", source).continuation(prompts, most)):
-        got, wanted = ([token for token in side if token not in marks] for side in (ours[row], theirs))
-        if got[: len(wanted)] != wanted[: len(got)]:
-            context.warnings.append(
-                f"sample {row} of data.{options.data} continues as {got} here, and as {wanted} in the source. Either "
-                "two tokens tie, or the model's own generation has rules beyond greedy choice"
-            )
-    context.describe("fidelity")
-    context.notes |= {"error": error, "continuations": len(ours)}
+def run(options: FidelityOptions, context: Context[FidelityFacts]) -> None:
+    from passes import fidelity_export, fidelity_library
 
-
-def run(options: FidelityOptions, context: Context[ExportFacts]) -> None:
-    from optimizer.frameworks import export_check, pooling, sample_batches
-
-    facts, original = context.facts, context.inputs["original"]
-    request = export.request_for(options.export, context)
+    facts, original, data = context.facts, context.inputs["original"], context.data["validation"]
+    request = export.request_for(options.export, facts.export, context)
     # An edit to a branch that tracing did not take leaves the export as it was, and makes it wrong.
     context.reusable = options.export.cache or not request.source.is_code
-    source = frameworks.load(request, [tensor.name for tensor in original.inputs])
-    if facts.pooling != "none":
-        source = pooling.pooled_runner(source, facts.pooling, normalize=facts.normalize)
-    program = export.open_program(original) if original.model.opaque else None
-    judge = export_check.ExportChecker(original.folder / MODEL, options.export.tolerance, program)
-
-    if original.model.generation:
-        _check_generation(source, judge, options, context)
-        return
-    chosen, samples = sample_batches.choose(_real_batches(context)), CornerSamples()
-    errors = []
-    for number, feed in chosen:
-        place = f"batch {number} of data.{options.data}"
-        errors.append(_compare(judge, *_run_real(source, feed, place, context), place))
-        samples.add(feed)
-    corners = []
-    for corner in samples.run(partial(_run_corner, source), context.profiles):
-        if corner.caveat:
-            context.warnings.append(f"the export was not checked at the corner {corner.label}, where the source fails")
-        elif corner.feed is not None and corner.outputs is not None:
-            errors.append(_compare(judge, corner.feed, list(corner.outputs.values()), f"the corner {corner.label}"))
-            corners.append(corner.label)
-    context.describe("fidelity")
-    context.notes |= {"error": max(errors), "batches": len(chosen), "corners": corners}
+    call = export.model_caller(original)
+    if request.source.framework != "onnx_file":
+        fidelity_export.check_export(request, facts.export.head, options.data, export.open_model(original), context)
+    inputs = narrow_inputs(original.inputs, context.profiles) if data.adapts else original.inputs
+    every = (Unread(**each) for each in (*context.inputs["task"].meta["unread"], *original.model.unread))
+    unread = [each for each in every if each.key not in options.export.ignore]
+    case = _case(request, inputs, context)
+    entry = fidelity_library.LibraryCheck(
+        case, call, inputs, original.model.generation, data, options.data, unread
+    ).run()
+    _refuse_unread(unread, entry)
+    # A library that is given the recipe's own pixels cannot tell whether they are the right ones.
+    unproven = RESULTS not in entry.get("stages", ()) or not {*SIZES, *VALUES, "color"}.isdisjoint(facts.stated)
+    failed: list[Gate] = []
+    if unproven and options.labels and not data.synthetic:
+        entry, failed = _ask_labels(original.model.batched_runner(call), inputs, entry, context)
+    context.describe("fidelity", failed=list(map(asdict, failed)))
+    harmless = {"harmless": list(map(str, unread))} if unread else {}
+    context.notes["judged"] = {"judge": None} | entry | harmless
+    context.discovered |= case.files.looked_for
 
 
 PASS = Pass(
@@ -170,6 +178,5 @@ PASS = Pass(
     tools=("onnxruntime",),
     prepare=prepare,
     unkeyed=("data",),
-    isolated=True,
     internal=True,
 )

@@ -77,6 +77,10 @@ def prepare(options: FoldOptions, setting: Setting) -> Uses:
         )
     if options.preprocess and isinstance(data, Images) and data.preprocessing.build().pixel_range:
         raise InputError(f"uint8 pixels lack the levels that data.{name}.pixel_range keeps. Set `preprocess: false`.")
+    if options.preprocess and isinstance(data, Images) and data.preprocessing.build().pads:
+        raise InputError(
+            f"data.{name} is padded after it is normalised, and pixels cannot be. Set `preprocess: false`."
+        )
     return Uses(implied=setting.task_step(name))
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimizer.api import SAMPLES, Artifact, Context, Gate, Implied, Options, Pass, Setting, Traits, Uses, Verdict
 from optimizer.backends.engine import BuiltEngine
-from optimizer.core.options import InputPath, Share
+from optimizer.core.options import InputPath, Share, usercode
 from optimizer.core.options.usercode import Function
 from optimizer.core.tensors import arrays
 from optimizer.data.images import Images
@@ -92,7 +92,10 @@ def prepare(options: AccuracyOptions, setting: Setting) -> Uses:
     if options.metrics:
         options.metrics.check_data(setting.data[name])
     wanted = ReferenceOptions(data=name, device=options.device, source=options.reference, keep_inputs=setting.deferred)
-    implied = fidelity.implied(name, setting) | {"reference": Implied("reference", wanted)} | setting.task_step(name)
+    # With a function or another reference, the user says what is right.
+    own_labels = not (usercode.named_in(options) or options.reference)
+    implied = fidelity.implied(name, setting, labels=own_labels)
+    implied |= {"reference": Implied("reference", wanted)} | setting.task_step(name)
     if setting.deferred:
         return replace(setting.engine_uses(), implied=implied)
     uses = setting.engine_uses(validation=name)
@@ -193,6 +196,7 @@ def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
         limit = engine.description.tolerance.kl
         failure = f"decoding through the cache differs from a full pass by a KL of {error:.3g}; the limit is {limit:g}."
         verdict = replace(verdict, gates=[*verdict.gates, Gate("cache_error", error, "max", limit, failure)])
+    verdict = replace(verdict, gates=[*fidelity.failed_gates(artifacts), *verdict.gates])
     calibrated = set(artifacts["statistics"].meta["fingerprints"]) if "statistics" in artifacts else set()
     if shared := sum(sample in calibrated for sample in recording.reference.description.fingerprints):
         caveats.append(f"{shared} of the samples that parity reads are calibration samples, which flatters it")

@@ -9,7 +9,7 @@ def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     from optimizer.frameworks import torch_code
 
     context.reusable = False
-    digest, data_inputs = torch_code.trace(request_for(options, context))
+    digest, data_inputs = torch_code.trace(request_for(options, context.facts, context))
     context.describe("program", digest=digest, data_inputs=[tensor.to_json() for tensor in data_inputs])
     if digest is None:
         context.warnings.append(

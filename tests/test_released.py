@@ -132,7 +132,7 @@ def test_the_same_recipe_passes_against_the_release_and_differs_from_it_in_no_in
         }
     changes = json.loads(old.main("diff", old.folder / "signed", old.out, "--json")[1])["changes"]
     assert not {"model", "sha256"} & {change["name"] for change in changes["model"]}
-    assert [change["name"] for change in changes["steps"]] == ["task", "regression@onnxruntime-cpu"]
+    assert [change["name"] for change in changes["steps"]] == ["task", "fidelity", "regression@onnxruntime-cpu"]
 
 
 def test_stored_statistics_open_and_are_what_calibrate_still_gives(old):

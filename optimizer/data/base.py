@@ -87,6 +87,10 @@ class DataSet(Options):
         """Whether its batches have `ANNOTATIONS`."""
         return False
 
+    def annotation_keys(self) -> set[str]:
+        """Return the keys of a sample's annotations, which say what kind they are."""
+        return set()
+
     @property
     def grouped(self) -> bool:
         """Whether its batches have `GROUPS`."""

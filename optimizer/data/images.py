@@ -86,8 +86,7 @@ class Images(RawDataSet):
 
     @property
     def adapts(self) -> bool:  # type: ignore[override]
-        settings = self.preprocessing.build()
-        return not (settings.resize or settings.crop or settings.letterbox or settings.max_side)
+        return not self.preprocessing.build().resizes
 
     def with_model_defaults(self, model: ModelFiles) -> Self:
         update = {}

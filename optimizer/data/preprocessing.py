@@ -1,38 +1,53 @@
 """A data set's keys for its preprocessor, and how the model's files and its task fill in those that are left out."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+
+from pydantic import PrivateAttr, ValidationError
 
 from optimizer.core.options import Options, Paths
 from optimizer.core.options.derived import options_for, to_settings
 from optimizer.core.storage import remote
 from optimizer.core.system import tools
 from optimizer.frameworks.model_files import ModelFiles
-from optimizer.runtime import InputError, Signature, generation
+from optimizer.frameworks.stated.audio import read_audio
+from optimizer.frameworks.stated.images import read_images
+from optimizer.frameworks.stated.tokenizer import read_tokenizer, tokenizer_files
+from optimizer.runtime import InputError, Signature, digests, generation
 from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.preprocess.audio import AudioPreprocessor, audio_input
 from optimizer.runtime.preprocess.images import ImagePreprocessor, image_input
 from optimizer.runtime.preprocess.text import TOKENIZER, TOKENIZER_CONFIG, TextPreprocessor, encoding_field
 
-# The model's own preprocessing fills in each of these groups, unless the recipe gives any option of it.
-_OPTION_GROUPS = (
-    ("resize", "crop", "letterbox", "max_side", "multiple_of", "interpolation"),
-    ("scale", "mean", "std"),
-    ("color",),
+# The recipe states each of these groups of an image's options, or leaves it to the model, as a whole.
+SIZES = (
+    *("precrop", "resize", "crop", "letterbox", "min_side", "max_side", "multiple_of"),
+    *("pad_to", "pad_multiple", "mirror_multiple"),
 )
-_AUDIO_CONFIG = "preprocessor_config.json"
-# In Transformers' config, the key of each of our settings.
-_AUDIO_KEYS = {"sampling_rate": "sampling_rate", "normalize": "do_normalize", "window": "n_fft", "hop": "hop_length"}
-# Each tokenizer is one of these sets of files. The first needs no more than the `tokenizers` package.
-_TOKENIZER_FORMS = (("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt"), ("spiece.model",))
+FILTER, VALUES = ("interpolation", "antialias"), ("scale", "mean", "std")
+# These come with the model's sizes, and the recipe may still change each by itself.
+_SIZE_DETAILS = ("fit", "rounding", "multiple_rounding", "crop_fill", "fill", "placement")
 
 
 class PreprocessorOptions(Options):
     """Which of its keys were given is known here, and not in the preprocessor that `build` returns."""
 
     settings_type: ClassVar[type[Preprocessor]] = Preprocessor
+    _defaulted: frozenset[str] = PrivateAttr(frozenset())
+
+    @property
+    def stated(self) -> frozenset[str]:
+        """The keys that the recipe gave."""
+        return frozenset(self.model_fields_set - self._defaulted)
+
+    @property
+    def states_values(self) -> bool:
+        """Whether it has the settings that have no right default."""
+        return True
+
+    def is_settled(self, inputs: Signature) -> bool:
+        """Whether it has those, or the model's input needs none."""
+        return self.states_values
 
     def build(self) -> Preprocessor:
         return cast("Preprocessor", to_settings(self))
@@ -49,14 +64,20 @@ class PreprocessorOptions(Options):
     def with_defaults(self, options: Mapping[str, Any]) -> Self:
         """Return a copy with what is still left out filled in from `options`."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
-        return self.model_validate(self._applicable_defaults(options) | given)
+        try:
+            filled = self.model_validate(self._applicable_defaults(options) | given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = "".join(f"`{name}`: " for name in problem["loc"][:1])
+            raise InputError(
+                f"the model's own preprocessing cannot be used with this data set's ({key}{problem['msg']}). "
+                "State more of it in the data set."
+            ) from error
+        filled._defaulted = frozenset(filled.model_fields_set - self.stated)
+        return filled
 
     def _applicable_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         return dict(options)
-
-    def guess(self, defaults: Mapping[str, Any], inputs: Signature) -> dict[str, Any]:
-        """Return the settings that neither the user nor the model has confirmed, given the task's `defaults`."""
-        return {}
 
 
 if TYPE_CHECKING:
@@ -80,43 +101,37 @@ class ImageOptions(_ImageKeys):
             return cls().with_model_defaults(model)
         return None
 
-    def _unset_groups(self) -> list[tuple[str, ...]]:
-        return [group for group in _OPTION_GROUPS if self.model_fields_set.isdisjoint(set(group) - {"interpolation"})]
+    def has(self, group: tuple[str, ...]) -> bool:
+        return not self.model_fields_set.isdisjoint(group)
+
+    @property
+    def states_values(self) -> bool:
+        return self.has(VALUES)
+
+    def is_settled(self, inputs: Signature) -> bool:
+        return self.states_values or not (image := image_input(inputs)) or not image.dtype.startswith("float")
 
     def _applicable_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        keys = (key for group in self._unset_groups() for key in group if key not in self.model_fields_set)
-        return {key: options[key] for key in keys if key in options}
+        groups = ((SIZES, _SIZE_DETAILS), (VALUES, ()), (FILTER, ()))
+        closed = {key for group, details in groups if self.has(group) for key in (*group, *details)}
+        return {key: value for key, value in options.items() if key not in closed and value is not None}
 
     def with_model_defaults(self, model: ModelFiles) -> Self:
-        # The default colour order is no reason to look for files.
-        if any(group != ("color",) for group in self._unset_groups()):
-            return self.with_defaults(model.preprocessing())
-        return self
-
-    def guess(self, defaults: Mapping[str, Any], inputs: Signature) -> dict[str, Any]:
-        settings = self.with_defaults(defaults)
-        if self.build().guessed or len(self._unset_groups()) == len(_OPTION_GROUPS):
-            keys = settings.model_fields_set - {"guessed"}
-            takes_floats = (image_input(inputs) or inputs[0]).dtype.startswith("float")
-            keys |= {"scale", "mean", "std"} if takes_floats else {"color"}
-        else:
-            keys = set(self._applicable_defaults(defaults))
-        return settings.model_dump(mode="json", include=keys)
+        return self.with_defaults(read_images(model).preprocessing)
 
 
 class AudioOptions(_AudioKeys):
     @classmethod
     def for_model(cls, model: ModelFiles, inputs: Signature) -> Self | None:
-        listens = audio_input(inputs) and "sampling_rate" in model.settings(_AUDIO_CONFIG)
+        listens = audio_input(inputs) and "sampling_rate" in read_audio(model).preprocessing
         return cls().with_model_defaults(model) if listens else None
 
-    def with_model_defaults(self, model: ModelFiles) -> Self:
-        config = model.settings(_AUDIO_CONFIG)
-        return self.with_defaults({ours: config[theirs] for ours, theirs in _AUDIO_KEYS.items() if theirs in config})
+    @property
+    def states_values(self) -> bool:
+        return bool(self.model_fields_set)
 
-    def guess(self, defaults: Mapping[str, Any], inputs: Signature) -> dict[str, Any]:
-        unconfirmed = to_settings(self).guessed or self.model_fields_set.isdisjoint(_AUDIO_KEYS)
-        return self.model_dump(include={"sampling_rate", "normalize"}) if unconfirmed else {}
+    def with_model_defaults(self, model: ModelFiles) -> Self:
+        return self.with_defaults(read_audio(model).preprocessing)
 
 
 class TextOptions(_TextKeys):
@@ -124,50 +139,57 @@ class TextOptions(_TextKeys):
     """`hf://org/name`, a folder or a `tokenizer.json`. The default is the model's own."""
     vocabulary: Paths = ()
     """The tokenizer's files, which `tokenizer` fills in."""
+    _home: str | None = PrivateAttr(None)
+    _tokenizer: bytes | None = PrivateAttr(None)
 
     @classmethod
     def for_model(cls, model: ModelFiles, inputs: Signature) -> Self | None:
         tokens = all(map(encoding_field, generation.prompt_inputs(inputs))) and tools.version("tokenizers")
-        return cls().with_model_defaults(model) if tokens and _tokenizer_files(model) else None
+        return cls().with_model_defaults(model) if tokens and tokenizer_files(model) else None
+
+    def home(self, model: ModelFiles) -> ModelFiles:
+        """Return where the tokenizer is. A local one that the recipe names is known by its files by now."""
+        if self.tokenizer:
+            named = remote.localize(self.tokenizer) if remote.is_url(self.tokenizer) else self.tokenizer
+            return ModelFiles(str(named), model.folder)
+        return ModelFiles(self._home, model.folder) if self._home else model
 
     def with_model_defaults(self, model: ModelFiles) -> Self:
-        named = self.tokenizer
-        if named and remote.is_url(named):
-            named = str(remote.localize(named))
-        home = ModelFiles(named, model.folder) if named else model
-        if not (files := self.vocabulary or _tokenizer_files(home)):
+        home = self.home(model)
+        if not (files := self.vocabulary or tokenizer_files(home)):
+            if home.modules[:1] and (first := home.modules[0][0]) in ("BoW", "WordEmbeddings"):
+                raise InputError(f"`{first}` in modules.json splits words in Python, which a release cannot hold.")
             raise InputError(f"{home.reference} comes with no tokenizer. Add `tokenizer: hf://org/name`, or a folder.")
         vocabulary = tuple(path for path in (*files, home.file(TOKENIZER_CONFIG)) if path)
         # A local tokenizer counts by its files' content, and not by where they lie.
-        tokenizer = self.tokenizer if home.repository else None
-        return self.model_copy(update={"vocabulary": vocabulary, "tokenizer": tokenizer})
+        copy = self.model_copy(
+            update={"vocabulary": vocabulary, "tokenizer": self.tokenizer if home.repository else None}
+        )
+        copy._home = str(files[0]) if self.vocabulary else None if home is model else home.reference
+        return copy
+
+    def with_defaults(self, options: Mapping[str, Any]) -> Self:
+        filled = super().with_defaults(options)
+        filled._home, filled._tokenizer = self._home, self._tokenizer
+        return filled
+
+    @property
+    def digest(self) -> str:
+        """Of the tokenizer's files."""
+        return digests.of_value(list(map(digests.of_file, self.vocabulary)))
+
+    def with_tokenizer(self, content: bytes) -> Self:
+        """Return a copy that takes this `tokenizer.json`, which `read_tokenizer` made of its files."""
+        copy = self.model_copy()
+        copy._tokenizer = content
+        return copy
 
     def build(self) -> TextPreprocessor:
-        tools.require(TextPreprocessor.packages, "text data")
-        first = self.vocabulary[0]
-        try:
-            files = {path.name: path.read_bytes() for path in self.vocabulary[::-1] if path.name == TOKENIZER_CONFIG}
-            files[TOKENIZER] = _read_tokenizer(first, json.loads(files.get(TOKENIZER_CONFIG, "{}"))).to_str().encode()
-        except Exception as error:
-            raise InputError(f"the tokenizer in {first.parent} does not load: {error}") from error
-        return cast("TextPreprocessor", to_settings(self, files=files))
-
-
-def _tokenizer_files(home: ModelFiles) -> tuple[Path, ...]:
-    forms = ([home.file(name) for name in form] for form in _TOKENIZER_FORMS)
-    return next((tuple(filter(None, form)) for form in forms if all(form)), ())
-
-
-def _read_tokenizer(first: Path, settings: dict[str, Any]) -> Any:
-    import tokenizers
-
-    if first.name == "vocab.txt":
-        return tokenizers.BertWordPieceTokenizer(str(first), lowercase=settings.get("do_lower_case", True))
-    if first.suffix == ".json" and first.name != "vocab.json":
-        return tokenizers.Tokenizer.from_file(str(first))
-    import transformers
-
-    return transformers.AutoTokenizer.from_pretrained(first.parent).backend_tokenizer
+        files = {path.name: path.read_bytes() for path in self.vocabulary[::-1] if path.name == TOKENIZER_CONFIG}
+        if (tokenizer := self._tokenizer) is None:
+            home = ModelFiles(str(self.vocabulary[0]), self.vocabulary[0].parent)
+            tokenizer = read_tokenizer(home, self.vocabulary, home)[0]
+        return cast("TextPreprocessor", to_settings(self, files=files | {TOKENIZER: tokenizer}))
 
 
 def model_preprocessing(model: ModelFiles, inputs: Signature) -> PreprocessorOptions:

@@ -3,17 +3,19 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
 from pydantic import PrivateAttr, model_serializer, model_validator
 
 from optimizer.core.options import Options
 from optimizer.data.base import DataSet
-from optimizer.data.preprocessing import PreprocessorOptions
+from optimizer.data.preprocessing import PreprocessorOptions, TextOptions
 from optimizer.frameworks.model_files import ModelFiles
-from optimizer.runtime import Array, Signature, np
+from optimizer.runtime import Array, InputError, Signature, np
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.preprocess import ANNOTATIONS, GROUPS, ITEMS, NAMES, Batch, Preprocessor
+from optimizer.runtime.preprocess.text import TOKENIZER
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class RawDataSet(DataSet):
 
     raw: ClassVar[bool] = True
     _replacement: Preprocessor | None = PrivateAttr(None)
+    # What to ask of the user, if nothing says how the items are prepared.
+    _question: str | None = PrivateAttr(None)
 
     @classmethod
     def _preprocessing_fields(cls) -> dict[str, Any]:
@@ -57,6 +61,8 @@ class RawDataSet(DataSet):
     @model_validator(mode="before")
     @classmethod
     def _gather_preprocessing(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if "guessed" in given:
+            raise ValueError("nothing runs on a guess. Check these settings, and remove `guessed`.")
         theirs = {key: given[key] for key in given if key in (*cls._preprocessing_fields(), "preprocessing")}
         return {key: given[key] for key in given if key not in theirs} | {"preprocessing": theirs}
 
@@ -89,6 +95,17 @@ class RawDataSet(DataSet):
         """Return a copy whose preprocessing has the task's `options` where it had none."""
         return self.model_copy(update={"preprocessing": self.preprocessing.with_defaults(options)})
 
+    def completed(self, meta: Mapping[str, Any], folder: Path) -> Self:
+        """Return a copy with what the `task` step found out. These are its artifact "preprocessing"."""
+        if meta["items"] != self.kind:
+            return self
+        options = self.preprocessing.with_defaults(meta["options"])
+        if isinstance(options, TextOptions) and meta["vocabulary"] == options.digest:
+            options = options.with_tokenizer((folder / TOKENIZER).read_bytes())
+        copy = self.model_copy(update={"preprocessing": options})
+        copy._question = meta["question"]
+        return copy
+
     def with_preprocessor(self, preprocessor: Preprocessor) -> Self:
         """Return a copy whose items are prepared by another release's preprocessor."""
         copy = self.model_copy()
@@ -104,6 +121,14 @@ class RawDataSet(DataSet):
 
     def some_labels(self, inputs: Signature) -> Array | None:
         return self.listing().labels if self.labelled else None
+
+    def annotation_keys(self) -> set[str]:
+        annotations = self.listing().annotations if self.annotated else None
+        return set(annotations(0)) if annotations else set()
+
+    def some_items(self, count: int) -> list[Any]:
+        """Return the first so many of the items that it uses."""
+        return list(self._choose_samples(self.listing())[1][:count])
 
     def _choose_samples(self, listing: Listing) -> tuple[Array, Sequence[Any]]:
         """Return the index in `listing` of each sample to use, and its item."""
@@ -122,6 +147,8 @@ class RawDataSet(DataSet):
             rows = rows[own[-1] + 1 :]
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
+        if self._question and not self._replacement:
+            raise InputError(self._question)
         listing, preprocessor = self.listing(), self.build_preprocessor()
         (rows, items), size = self._choose_samples(listing), self.batch_size_for(inputs)
         for start in range(0, len(rows), size):

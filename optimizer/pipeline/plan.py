@@ -110,8 +110,7 @@ class RunPlan:
             data, staged = self.store.recipe.data[name], inputs.get(f"data:{role}")
             if isinstance(data, RawDataSet) and "data:preprocessing" in step.inputs:
                 if defaults := inputs.get("data:preprocessing"):
-                    suited = defaults.meta["items"] == data.kind
-                    found[role] = data.with_defaults(defaults.meta["options"]) if suited else data
+                    found[role] = data.completed(defaults.meta, defaults.folder)
             elif staged or not data.staging():
                 found[role] = data.stored_in(staged.folder) if staged else data
         return found

@@ -95,7 +95,7 @@ def assemble(plan: RunPlan, key: Key | None, scratch: Path) -> Release:
             "sha256": digests.of_file(recipe.document.path),
         },
         "source": _source_entry(recipe, steps, results),
-        **_without_none(task=_task_entry(results, recipe)),
+        **_without_none(task=_task_entry(results, recipe), fidelity=_fidelity_entry(steps, results)),
         "targets": [_without_none(name=t.name, backend=t.backend, reason=t.reason) for t in recipe.targets],
         "data": {name: _data_entry(name, plan) for name in recipe.data if name in used},
         "environment": _environment_entry(recipe, steps),
@@ -178,7 +178,14 @@ def _task_entry(results: dict[str, Result], recipe: Recipe) -> Any:
     if meta is None:
         return None
     settings = {key: value for key, value in meta["task"].items() if key != "labels"}
-    return recipe.document.redact(settings) | {"choices": meta["choices"], "guessed": meta["guessed"]}
+    return recipe.document.redact(settings) | {"choices": meta["choices"], "guessed": []}
+
+
+def _fidelity_entry(steps: dict[str, Step], results: dict[str, Result]) -> Any:
+    """Return who judged the job. None if the run stopped before anybody could say."""
+    if not (own := [results[name] for name, step in steps.items() if "fidelity" in step.definition.gives]):
+        return {"judge": None, "reason": "the model is a bare graph, and the data is arrays with no labels to read"}
+    return next((result.notes["judged"] for result in own if "judged" in result.notes), None)
 
 
 def _environment_entry(recipe: Recipe, steps: dict[str, Step]) -> dict[str, Any]:

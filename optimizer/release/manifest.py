@@ -162,8 +162,24 @@ class TaskEntry(Record):
     raw: bool = True
     # All that the task may be, where that was not sure.
     choices: list[str] = []
-    # The settings of `preprocessing` that nobody has confirmed.
+    # In an earlier release's manifest: the settings of `preprocessing` that nobody had confirmed.
     guessed: list[str] = []
+
+
+class FidelityEntry(Record):
+    """Who judged that the FP32 release does the model's own job."""
+
+    # A library, or `labels`. None if nobody could.
+    judge: str | None
+    version: str | None = None
+    # On how many items the library agreed, for `preprocessing` and for `results`.
+    stages: dict[str, int] = {}
+    # Why no library judged.
+    reason: str | None = None
+    # The score on the labels, if they could judge: its `metric`, `value`, `chance` and `samples`.
+    labels: dict[str, Any] | None = None
+    # Keys of the model's files that are not obeyed, and that the library showed to change nothing.
+    harmless: list[str] = []
 
 
 class TargetEntry(Record):
@@ -209,6 +225,7 @@ class Manifest(Record):
     recipe: RecipeEntry
     source: SourceEntry
     task: TaskEntry | None = None
+    fidelity: FidelityEntry | None = None
     targets: list[TargetEntry]
     data: dict[str, DataEntry]
     environment: Environment

@@ -80,13 +80,12 @@ def test_gating_on_calibration_samples_and_on_random_data_is_said(project):
     )
 
 
-def test_an_fp32_model_at_chance_draws_a_warning(project):
+def test_labels_that_cannot_show_chance_draw_a_warning(project):
+    labels = project.expected["y"].argmax(axis=1)
     np.savez(
-        project.folder / "validation.npz",
-        x=project.samples["x"].clip(0, 1) * 255,
-        label=project.expected["y"].argmin(axis=1),
+        project.folder / "validation.npz", **project.samples, label=np.full_like(labels, np.bincount(labels).argmin())
     )
-    assert any("0 to 255" in caveat for caveat in project.run("[build]")["engines"][0]["caveats"])
+    assert any("near chance" in caveat for caveat in project.run("[build]")["engines"][0]["caveats"])
 
 
 def test_a_threshold_of_ones_own_can_stand_beside_the_other_defaults(project):

@@ -19,6 +19,7 @@ from optimizer.cli.terminal import progress
 from optimizer.core.options import usercode
 from optimizer.core.storage.atomic import write_text
 from optimizer.data.raw import RawDataSet
+from optimizer.evaluation.usual_preprocessing import as_yaml
 from optimizer.pipeline.caching.keys import relative_path
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.pipeline.scheduler import Listener
@@ -26,10 +27,9 @@ from optimizer.recipe.defaults import SOURCE, TASK
 from optimizer.recipe.parse import Recipe, read_recipe
 from optimizer.runs import partial_run
 from optimizer.runtime import InputError
+from optimizer.runtime.preprocess.text import LONGEST
 from optimizer.runtime.profiles import CORNERS, Profile
 from optimizer.runtime.tasks.none import NoTask
-
-_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
 def _yaml_value(value: Any, home: Path) -> str:
@@ -63,22 +63,36 @@ def _random_data(model: Artifact) -> DiscoveredData:
     return DiscoveredData({"validation": {"random": options}}, [remark])
 
 
-def _with_guesses(found: DiscoveredData, model: Artifact, task: Artifact) -> DiscoveredData:
-    """Return the data sets with unstated preprocessing guessed, and with pairs read as the model needs them."""
-    extra: Spec = {}
-    first, remarks = found.sets["validation"], list(found.remarks)
-    processor, shape = task.processor, model.inputs[0].shape or ()
-    if (guessed := task.meta["guessed"]) and first.keys() & {"images", "audio"}:
-        settings, usual = processor.preprocessor.to_json(), type(processor.preprocessor)().to_json()
-        unusual = {key: value for key, value in settings.items() if key in guessed and value != usual[key]}
-        extra = {key: value for key, value in unusual.items() if key != "scale"}
-        if "images" in first and not extra and len(shape) == 4:
-            if any(isinstance(size, str) for size in shape[1:]):
-                extra |= {"max_side": 640, "multiple_of": 32}
-            if 3 in (shape[1], shape[3]) and model.inputs[0].dtype.startswith("float"):
-                extra |= _IMAGENET
-        extra["guessed"] = True
-        remarks += ["the model does not say how its inputs are prepared. Check the guess, and then remove `guessed`"]
+def _ask(usual: Sequence[tuple[str, Spec]]) -> Spec:
+    """Return the preprocessing that the user picks. It is empty if they pick none, or if nobody is there to ask."""
+    if not (usual and sys.stdin.isatty()):
+        return {}
+    print("Nothing says how the model's input is prepared. Which was it trained with?", file=sys.stderr)
+    for number, (label, choice) in enumerate(usual, 1):
+        print(f"  {number}. {label} ({', '.join(as_yaml(choice))})", file=sys.stderr)
+    print("Its number, or Enter to write it in the recipe later: ", end="", file=sys.stderr, flush=True)
+    return {str(number): choice for number, (_, choice) in enumerate(usual, 1)}.get(sys.stdin.readline().strip(), {})
+
+
+def _question_lines(usual: Sequence[tuple[str, Spec]]) -> Iterator[str]:
+    """Yield the choices as comments, for the end of the last data set."""
+    for label, choice in usual:
+        yield from (f"    # {line}" for line in (f"  {label}:", *as_yaml(choice)))
+
+
+def _completed(found: DiscoveredData, task: Artifact, preprocessing: Spec) -> DiscoveredData:
+    """Return the data sets with this preprocessing, and with pairs read as the model needs them."""
+    extra, first, remarks, processor = (
+        dict(preprocessing),
+        found.sets["validation"],
+        list(found.remarks),
+        task.processor,
+    )
+    if (limit := getattr(processor.preprocessor, "max_length", 0)) > LONGEST and not processor.task.generates:
+        extra["max_length"] = LONGEST
+        remarks += [
+            f"the model takes {limit} tokens, and texts are cut to {LONGEST}. Raise `max_length` if yours are longer"
+        ]
     if isinstance(first.get("column"), list) and processor.task.name == "embedding":
         extra["pairs"] = "separate"
     sets = {name: spec | extra for name, spec in found.sets.items()}
@@ -143,14 +157,26 @@ def _compose(arguments: Namespace, listener: Listener) -> tuple[str, list[str]]:
         with partial_run(recipe, steps, wanted, cache_dir=arguments.cache_dir, jobs=None, listener=listener) as plan:
             exported, task = plan.results[SOURCE].outputs["model"], plan.results[wanted[-1]].outputs
             head += _task_lines(task["task"])
-            defaults = task["preprocessing"].meta["options"]
-            found = _with_guesses(found, exported, task["task"]) if found else _random_data(exported)
+            learnt, defaults = plan.results[wanted[-1]].notes, task["preprocessing"]
+            usual = learnt.get("usual", [])
+            chosen = learnt.get("chosen") or _ask(usual)
+            found = _completed(found, task["task"], chosen) if found else _random_data(exported)
             sides = {"input": exported.model.inputs, "output": exported.model.outputs}
-    body = list(_data_lines(found.sets, home))
-    with _draft_recipe(path, [*head, *body]) as recipe:
-        if recipe.data["validation"].raw:
-            sets = [data.with_defaults(defaults) for data in recipe.data.values() if isinstance(data, RawDataSet)]
-            profile = serving_shapes.infer_profile(sets, exported.inputs)
+            body, meta = list(_data_lines(found.sets, home)), defaults.meta | {"question": None}
+            with _draft_recipe(path, [*head, *body]) as recipe:
+                if raw := [data for data in recipe.data.values() if isinstance(data, RawDataSet)]:
+                    sets = [data.completed(meta, defaults.folder) for data in raw]
+                    profile = serving_shapes.infer_profile(sets, exported.inputs)
+    if learnt.get("chosen"):
+        found.remarks.append(
+            "the model does not say how its input is prepared. Of the usual ways, this does best on the labels"
+        )
+    elif usual and not chosen:
+        body += _question_lines(usual)
+        found.remarks.append(
+            "nothing says how the model's input is prepared, and `optimize run` will stop until the recipe does. "
+            "The usual ways are in comments under `validation`. Remove the `#` from the one that it was trained with"
+        )
     ports = [f"# {side:<6} {' '.join(str(tensor).split())}" for side, tensors in sides.items() for tensor in tensors]
     notes = [f"# {line}" for remark in found.remarks for line in textwrap.wrap(f"Note: {remark}.", 110)]
     return "\n".join([*ports, *head, *notes, *body, *_goal_lines(found, profile), ""]), found.remarks

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from optimizer.data.raw import RawDataSet
 from optimizer.pipeline.caching.sources import SourceFiles, SourcePath
 from optimizer.pipeline.planning.steps import Step
 from optimizer.recipe import registry
@@ -57,7 +58,10 @@ class Fingerprinter:
         return self.sources.digest(SourcePath(path))
 
     def data(self, name: str) -> str:
-        options = self._recipe.data[name].model_dump()
+        options = (data := self._recipe.data[name]).model_dump()
+        if isinstance(data, RawDataSet):
+            # To state a default is not to leave it to the model.
+            options["stated"] = sorted(data.preprocessing.stated)
         return digests.of_value(json_value(options, lambda path: self.sources.digest(SourcePath(path, name))))
 
     def _data_key(self, name: str) -> str:

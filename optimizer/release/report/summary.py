@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from optimizer.backends.timing import Benchmark
-from optimizer.release.manifest import EngineEntry, GateEntry, Manifest
+from optimizer.release.manifest import EngineEntry, FidelityEntry, GateEntry, Manifest
 
-COLUMNS = ("Engine", "Size", "Precision", "Accuracy", "Latency", "Verdict")
+COLUMNS = ("Engine", "Size", "Precision", "Accuracy", "Latency", "Judge", "Verdict")
 GATE_COLUMNS = ("Step", "Gate", "Value", "Interval", "Threshold", "Result")
 # In each, the one that says most of a model comes first.
 _TASK_SCORES = (
@@ -75,20 +75,22 @@ def _format_latency(benchmark: Benchmark | None) -> str:
     return text
 
 
-def _row(engine: EngineEntry, verdict: str) -> tuple[str, ...]:
+def _row(engine: EngineEntry, judge: str, verdict: str) -> tuple[str, ...]:
     precision = format_shares(engine.precision)
     accuracy, latency = _format_accuracy(engine), _format_latency(engine.benchmark)
-    return engine.id, format_size(engine.bytes), precision, accuracy, latency, verdict
+    return engine.id, format_size(engine.bytes), precision, accuracy, latency, judge, verdict
 
 
 def rows(manifest: Manifest) -> list[tuple[str, ...]]:
     """Return a row of `COLUMNS` for each engine."""
-    found = [_row(engine, engine.status) for engine in manifest.engines]
+    judge = (manifest.fidelity.judge or "nobody") if manifest.fidelity else "-"
+    found = [_row(engine, judge, engine.status) for engine in manifest.engines]
     for engine in manifest.rejected:
         if isinstance(engine, EngineEntry):
-            found.append(_row(engine, "not selected" if engine.status == "validated" else "failed, not selected"))
+            verdict = "not selected" if engine.status == "validated" else "failed, not selected"
+            found.append(_row(engine, judge, verdict))
         else:
-            found.append((engine.id, "-", "-", "-", "-", "not built"))
+            found.append((engine.id, "-", "-", "-", "-", "-", "not built"))
     return found
 
 
@@ -121,9 +123,24 @@ def figures(engine: EngineEntry) -> dict[str, float]:
     return {name: value for name, value in found.items() if value is not None}
 
 
+def _judgement(entry: FidelityEntry) -> str:
+    found = [f"no library judged the job, since {entry.reason}"]
+    if entry.stages:
+        stages = " and ".join(f"the {stage} of {count} items" for stage, count in entry.stages.items())
+        found = [f"{entry.judge} {entry.version} agrees on {stages}"]
+    if entry.harmless:
+        found.append(f"not obeyed, and without effect there: {', '.join(entry.harmless)}")
+    if score := entry.labels:
+        found.append(
+            f"on the labels, FP32's {score['metric']} is {score['value']:.3g}, and {score['chance']:.3g} by chance"
+        )
+    return f"fidelity: {'; '.join(found)}"
+
+
 def remarks(manifest: Manifest) -> list[str]:
     """Return the lines that the user should be told besides the table."""
     lines = [f"auto chose {target.backend}: {target.reason}" for target in manifest.targets if target.reason]
+    lines += [_judgement(manifest.fidelity)] if manifest.fidelity else []
     lines += [f"warning: {warning}" for warning in manifest.warnings]
     for engine in manifest.engines:
         lines += [f"warning: {engine.id}: {caveat}" for caveat in engine.caveats]

@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import onnx
 import pytest
@@ -32,7 +34,10 @@ def test_named_archives_become_the_two_data_sets(project):
     assert "int8" in {each["asked"] for each in (engine, *project.manifest()["rejected"])}
 
 
-def test_one_folder_of_images_is_divided_without_overlap(project):
+def test_one_folder_of_images_is_divided_without_overlap(project, monkeypatch):
+    answer = io.StringIO("1\n")
+    answer.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", answer)
     (folder := project.folder / "my 图片").mkdir()
     for number, colour in enumerate(np.random.default_rng(0).integers(0, 256, (128, 3))):
         Image.new("RGB", (20, 24), tuple(colour)).save(folder / f"{number}.png")

@@ -107,7 +107,7 @@ def test_labels_come_from_folders_a_class_list_or_a_table_and_a_limit_spreads_ov
 
 def test_bad_data_is_named(project, monkeypatch):
     project.file("images/broken.jpg", "no image")
-    project.fails(InputError, "broken.jpg cannot be read", "[build]", data="{validation: {images: images}}")
+    project.fails(InputError, "broken.jpg cannot be read", "[build]", data="{validation: {images: images, mean: 0}}")
     Image.new("RGB", (20, 20)).save(project.folder / "images" / "broken.jpg")
     monkeypatch.setattr("optimizer.runtime.preprocess.image_files.MAX_PIXELS", 100)
     project.fails(InputError, "20 x 20, and the limit is 100 pixels")

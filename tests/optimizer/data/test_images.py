@@ -74,7 +74,7 @@ def test_labels_that_are_dropped_or_shifted_are_said_to_be(tmp_path, names, opti
 
 def test_a_stray_image_is_named_by_the_run(project):
     save(project.folder / "images", "cat/a.png", "dog/a.png", "preview.png")
-    manifest = project.run("[build]", data={"validation": {"images": "images"}})
+    manifest = project.run("[build]", data={"validation": {"images": "images", "mean": 0}})
     assert any("data.validation: preview.png" in warning for warning in manifest["warnings"])
-    data = {"validation": {"images": "images", "classes": ["cat", "dog"]}}
+    data = {"validation": {"images": "images", "classes": ["cat", "dog"], "mean": 0}}
     project.fails(InputError, r"preview\.png is in no class folder", "[build]", data=data)

@@ -138,5 +138,7 @@ def test_true_boxes_follow_their_image_through_a_letterbox(project):
         "annotations": [{"image_id": 5, "category_id": 3, "bbox": [8, 8, 32, 16]}],
     }
     project.file("boxes.json", json.dumps(coco))
-    manifest = project.run("[build]", data="{validation: {images: images, annotations: boxes.json, letterbox: 32}}")
+    manifest = project.run(
+        "[build]", data="{validation: {images: images, annotations: boxes.json, letterbox: 32, mean: 0}}"
+    )
     assert manifest["engines"][0]["metrics"]["map"] == pytest.approx(1)

@@ -83,8 +83,8 @@ def test_a_folders_digest_covers_the_images_that_are_read_and_no_other_file(proj
 
     draw(10)
     project.file("labels.csv", "file,label\n.store/a.png,0\n")
-    project.run("[build]", data="{validation: {images: images, labels: labels.csv}}")
+    project.run("[build]", data="{validation: {images: images, labels: labels.csv, mean: 0}}")
     project.file("images/notes.txt", "not read")
     assert not project.ran(project.run())
     draw(200)
-    assert project.ran(project.run()) == {"task", "reference", "parity"}
+    assert project.ran(project.run()) == {"task", "fidelity", "reference", "parity"}

@@ -39,7 +39,7 @@ def test_new_code_measures_again_and_keeps_the_statistics_unless_it_decodes(isol
     assert not ran()
     with (source / module).open("a") as file:
         file.write("CHANGED = True\n")
-    assert ran() == {"export", "task", "reference", "int8", "build", "parity"} | more
+    assert ran() == {"export", "task", "fidelity", "reference", "int8", "build", "parity"} | more
 
 
 def convolutions():
