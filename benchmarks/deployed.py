@@ -25,6 +25,8 @@ _COCO = {
     "images": "${data}/coco/images",
     "annotations": "${data}/coco/instances.json",
     "letterbox": 320,
+    "antialias": True,
+    "centering": "nearest",
     "scale": 1 / 255,
 }
 _SPEECH = {"audio": "${data}/speech", "normalize": True, "sampling_rate": 16000}
@@ -41,7 +43,7 @@ _ANY = {"min": 0}
 WORKLOADS = {
     "pp-lcnet": _workload(
         "${data}/paddle/PP-LCNet_x0_25_textline_ori",
-        _LINES | _IMAGENET | {"resize": [80, 160]},
+        _LINES | _IMAGENET | {"resize": [80, 160], "antialias": True},
         0.25,
         "classification",
         agreement=_ANY,
