@@ -73,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     init = add("init", "write a recipe for a model", cached)
     init.add_argument("model", metavar="MODEL", help="a file, a folder, net.py:build, hf://org/name or timm://name")
     init.add_argument("--data", type=Path, metavar="DIR", help="images, audio, arrays, text or a loader")
+    init.add_argument("--label", metavar="COLUMN", help="the column of the data's table that holds its labels")
     init.add_argument("--target", default="onnxruntime-cpu", metavar="T", help="default: %(default)s")
     init.add_argument("--output", "-o", type=Path, default="recipe.yaml", metavar="FILE", help="default: %(default)s")
     init.add_argument("--force", action="store_true", help="replace the file if it exists")

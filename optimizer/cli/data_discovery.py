@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import yaml
 
 from optimizer.cli import table_columns
 from optimizer.cli.table_columns import LABELS, Spec
-from optimizer.data import audio, corpora, images, masks, tables
-from optimizer.data.annotations import YAML_SUFFIXES, yolo_folder
+from optimizer.data import audio, conll, images, masks
+from optimizer.data.annotations import YAML_SUFFIXES, read_yolo_config, yolo_folder
 from optimizer.runtime import InputError, digests
 from optimizer.runtime.files import read_text
 
 _ROLES = {"calibration": ("calib", "train"), "validation": ("val", "dev", "test", "eval")}
-_TEXTS = (".csv", ".tsv", ".jsonl", ".txt", *corpora.CONLL_SUFFIXES)
+_TEXTS = (".csv", ".tsv", ".jsonl", ".txt", *conll.SUFFIXES)
 _CLASS_LISTS = ("classes.txt", "labels.txt", "synset.txt", "synsets.txt", "obj.names")
 _MASK_FOLDERS = ("masks", "annotations", "labels", "segmentationclass")
 _CALIBRATION_SAMPLES = 256
@@ -66,35 +65,35 @@ def _find_annotations(folder: Path, homes: list[Path]) -> Spec:
     return {"masks": folder} if any(masks.MASK_SUFFIX.sub("", stem) in stems - {stem} for stem in stems) else {}
 
 
-def _image_spec(home: Path, root: Path) -> Spec:
+def _image_spec(home: Path, root: Path, label: str | None) -> Spec:
     inner = (child for child in _children(home) if child.name.lower() in ("images", "jpegimages"))
     folder = next(inner, home)
     homes = list(dict.fromkeys([folder, home, root]))
-    spec: Spec = {"images": folder} | _find_annotations(folder, homes)
+    annotated = _find_annotations(folder, homes)
+    spec: Spec = {"images": folder} | annotated
     for path in (path for each in homes for path in _children(each)):
         if path.name.lower() in _CLASS_LISTS:
             spec.setdefault("classes", path)
-        elif path.suffix.lower() in (".csv", ".tsv") and path.parent in (folder, home):
-            names = tables.header(path)
-            if len(names) > 1 and not spec.keys() & {"annotations", "masks"}:
-                label = next((name for name in names if name.lower() in LABELS), names[1])
-                spec |= {"labels": path, "column": next(name for name in names if name != label), "label": label}
+        elif path.suffix.lower() in (".csv", ".tsv") and path.parent in (folder, home) and not annotated:
+            spec |= table_columns.image_table_spec(path, folder, label)
     return spec
 
 
-def _npz_spec(path: Path) -> Spec:
+def _npz_spec(path: Path, given: str | None) -> Spec:
     try:
         with np.load(path) as archive:
-            return {"npz": path} | next(({"label": name} for name in archive if name.lower() in LABELS), {})
+            names = list(archive)
     except Exception as error:
         raise InputError(f"{path} is not a readable .npz archive ({error}).") from error
+    label = table_columns.label_column(path, names, given)
+    return {"npz": path} | ({"label": label} if label else {})
 
 
-def _data_spec(path: Path, root: Path) -> Spec | None:
+def _data_spec(path: Path, root: Path, label: str | None) -> Spec | None:
     if _holds(path, images.EXTENSIONS):
-        return _image_spec(path, root)
+        return _image_spec(path, root, label)
     if _holds(path, audio.EXTENSIONS):
-        return {"audio": path}
+        return {"audio": path} | ({"label": label} if label else {})
     if path.is_dir():
         files = [file for file in digests.files_in(path) if file.suffix.lower() == ".npy"]
         return {"npy": path} if len(files) > 2 else None
@@ -102,28 +101,26 @@ def _data_spec(path: Path, root: Path) -> Spec | None:
         return None
     match path.suffix.lower():
         case ".npz":
-            return _npz_spec(path)
+            return _npz_spec(path, label)
         case ".npy":
             beside = (path.with_name(f"{name}.npy") for name in LABELS)
             return {"npy": path} | next(({"labels": file} for file in beside if file.is_file()), {})
         case ".py":
             return {"loader": path}
         case ".parquet":
-            return table_columns.parquet_spec(path)
+            return table_columns.parquet_spec(path, label)
         case ".json" if '"paragraphs"' in read_text(path):
             return {"text": path}
+        case ".json" if re.match(r"\s*\[\s*\{", read_text(path)):
+            return table_columns.text_spec(path, label)
         case suffix if suffix in _TEXTS:
-            return table_columns.text_spec(path)
+            return table_columns.text_spec(path, label)
     return None
 
 
 def _sets_from_yolo_config(config: Path) -> dict[str, Spec]:
     """Return the sets that a `data.yaml` names. Its paths are often another machine's, or start a folder too low."""
-    try:
-        stated = yaml.safe_load(read_text(config))
-    except yaml.YAMLError as error:
-        raise InputError(f"{config} cannot be read ({' '.join(str(error).split())}).") from error
-    sets = {}
+    stated, sets = read_yolo_config(config), {}
     for role, key in (("calibration", "train"), ("validation", "val")):
         parts = Path(str(stated.get(key)).replace("\\", "/")).parts
         homes = (config.parent / str(stated.get("path", "")), config.parent)
@@ -133,25 +130,25 @@ def _sets_from_yolo_config(config: Path) -> dict[str, Spec]:
     return sets
 
 
-def _sets_from_names(root: Path) -> dict[str, Spec]:
+def _sets_from_names(root: Path, label: str | None) -> dict[str, Spec]:
     sets = {}
     children = [*_children(root), *_children(root / "images")]
     for role, prefixes in _ROLES.items():
         patterns = (rf"{prefix}(?:ration|ing|id|idation)?(?![a-z])" for prefix in prefixes)
         named = (child for pattern in patterns for child in children if re.match(pattern, child.name.lower()))
-        if spec := next(filter(None, (_data_spec(child, root) for child in named)), None):
+        if spec := next(filter(None, (_data_spec(child, root, label) for child in named)), None):
             sets[role] = spec
     return sets
 
 
-def discover(path: Path) -> DiscoveredData:
+def discover(path: Path, label: str | None) -> DiscoveredData:
     if not path.exists():
         raise InputError(f"--data: {path} does not exist.")
     config = path if path.suffix.lower() in YAML_SUFFIXES else _find_yolo_config(path)
-    sets = (_sets_from_yolo_config(config) if config else {}) or _sets_from_names(path)
+    sets = (_sets_from_yolo_config(config) if config else {}) or _sets_from_names(path, label)
     if len(sets) == 2 and sets["calibration"] != sets["validation"]:
         return DiscoveredData(sets | {"calibration": sets["calibration"] | {"limit": _CALIBRATION_SAMPLES}}, [])
-    offered = (_data_spec(each, path) for each in (path, *_children(path)))
+    offered = (_data_spec(each, path, label) for each in (path, *_children(path)))
     if (only := next(iter(sets.values()), None) or next(filter(None, offered), None)) is None:
         raise InputError(f"--data: {path} holds no images, audio, arrays, text or Python loader.")
     if "loader" in only:

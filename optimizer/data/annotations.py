@@ -2,20 +2,20 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
 
-from optimizer.data.tables import numbered_lines
-from optimizer.runtime import InputError, digests
-from optimizer.runtime.files import read_text
+from optimizer.runtime import InputError, digests, np
+from optimizer.runtime.files import numbered_lines, read_text
 
 YAML_SUFFIXES = (".yaml", ".yml")
 # Labelling tools round, and let a box reach a little over the edge.
-_LARGEST_SHARE = 1.5
+_LARGEST_SHARE, _SLACK = 1.5, 0.02
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _parse_coco(document: Any) -> CocoAnnotations:
 def read_coco(path: Path) -> CocoAnnotations:
     try:
         return _parse_coco(json.loads(read_text(path)))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
             f"{path} is not COCO JSON with `images` and `annotations` that fit ({error!r}). "
             "Correct it, or name a folder of YOLO's label files."
@@ -73,19 +73,33 @@ def yolo_folder(images: str) -> str:
     return f"{before}/labels/{after}"[1:-1] if found else images
 
 
-def read_yolo_names(path: Path) -> list[str]:
-    """Return the `names` of a `data.yaml`, from class 0. They stay text, though YAML would convert `no` or `007`."""
+def read_yolo_config(path: Path) -> dict[str, Any]:
+    """Return the keys of a `data.yaml`. Values stay text, though YAML would convert a class named `no` or `007`."""
     try:
-        names = yaml.load(read_text(path), yaml.BaseLoader)["names"]
+        found = yaml.load(read_text(path), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read ({' '.join(str(error).split())}). Correct it.") from error
+    return found if isinstance(found, dict) else {}
+
+
+def has_keypoints(config: Path) -> bool | None:
+    """Return whether a `data.yaml` says that keypoints follow each box. None if it does not say."""
+    stated = read_yolo_config(config)
+    return True if "kpt_shape" in stated else False if stated.get("task") in ("segment", "obb") else None
+
+
+def read_yolo_names(path: Path) -> list[str]:
+    """Return the `names` of a `data.yaml`, from class 0."""
+    try:
+        names = read_yolo_config(path)["names"]
         if isinstance(names, dict):
             numbered = {int(number): name for number, name in names.items()}
             names = [numbered.get(number, str(number)) for number in range(max(numbered) + 1)]
         if not isinstance(names, list):
             raise ValueError("`names` is one text")
         return [name.strip() for name in names]
-    except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
-        cause = " ".join(str(error).split())
-        raise InputError(f"{path} does not list classes ({cause}). Give it `names: [cat, dog]`.") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} does not list classes ({error}). Give it `names: [cat, dog]`.") from error
 
 
 def find_yolo_files(folder: Path, images: Sequence[Path]) -> list[Path | None]:
@@ -101,11 +115,44 @@ def find_yolo_files(folder: Path, images: Sequence[Path]) -> list[Path | None]:
     return found
 
 
-def _parse_yolo_line(line: str, classes: int) -> tuple[float, ...]:
+def _numbers(line: str) -> list[float]:
     try:
-        number, *values = map(float, line.split())
+        return list(map(float, line.split()))
     except ValueError:
-        raise ValueError("it is not numbers with spaces between them") from None
+        return []
+
+
+def _may_be_keypoints(values: Sequence[float], width: int) -> bool:
+    """Whether these are a box and then points in it, each of `width` numbers. A third says how visible it is."""
+    if len(values) < 4 + width or (len(values) - 4) % width:
+        return False
+    if width == 3:
+        return set(values[6::3]) <= {0, 1, 2}
+    box, points = np.reshape(values[:4], (2, 2)), np.reshape(values[4:], (-1, 2))
+    in_image = 2 * np.abs(box[0] - 0.5) + box[1] <= 1 + _SLACK
+    # A point that was not marked is at the origin.
+    return bool(in_image.all() and (2 * np.abs(points[points.any(axis=1)] - box[0]) <= box[1] + _SLACK).all())
+
+
+def _shows_keypoints(lines: Mapping[str, list[float]]) -> bool:
+    """Whether all of a data set's lines are boxes with keypoints. It is an error if they may as well be polygons."""
+    rows = [numbers[1:] for numbers in lines.values()]
+    if len(set(map(len, rows))) != 1:
+        return False
+    if all(_may_be_keypoints(row, 3) for row in rows) and (len(rows[0]) % 2 or any(2 in row[6::3] for row in rows)):
+        return True
+    if all(_may_be_keypoints(row, 2) for row in rows):
+        raise InputError(
+            f"{next(iter(lines))}: the labels may be polygons, or boxes with keypoints. "
+            "Name a `data.yaml` as `classes`, with `task: segment` or with `kpt_shape` in it."
+        )
+    return False
+
+
+def _parse_yolo_line(numbers: Sequence[float], classes: int) -> tuple[float, ...]:
+    if not numbers:
+        raise ValueError("it is not numbers with spaces between them")
+    number, *values = numbers
     if not number.is_integer() or not 0 <= number < (classes or math.inf):
         raise ValueError(f"there is no class {number:g}{f' among the {classes} that are named' if classes else ''}")
     if not all(abs(value) <= _LARGEST_SHARE for value in values):
@@ -122,18 +169,23 @@ def _parse_yolo_line(line: str, classes: int) -> tuple[float, ...]:
     return min(across), min(down), max(across) - min(across), max(down) - min(down), number, 0
 
 
-def read_yolo(path: Path | None, classes: int) -> TrueBoxes:
-    """Return the boxes in a label file. `classes` is how many are named, or 0.
+def read_yolo(paths: Sequence[Path | None], classes: int, keypoints: bool | None) -> list[TrueBoxes]:
+    """Return the boxes in each label file. `classes` is how many are named, or 0.
 
-    A polygon gives the box around it, and a repeated line counts once.
+    A polygon gives the box around it, keypoints are passed over, and a repeated line counts once.
     """
-    rows = []
-    for number, line in numbered_lines(read_text(path) if path else ""):
+    texts = ((path, read_text(path) if path else "") for path in paths)
+    files = [{f"{path}:{number}": _numbers(line) for number, line in numbered_lines(text)} for path, text in texts]
+    if keypoints is None:
+        keypoints = _shows_keypoints({place: numbers for lines in files for place, numbers in lines.items()})
+
+    def parse(place: str, numbers: list[float]) -> tuple[float, ...]:
         try:
-            rows.append(_parse_yolo_line(line, classes))
+            return _parse_yolo_line(numbers[:5] if keypoints else numbers, classes)
         except ValueError as error:
             raise InputError(
-                f"{path}:{number}: this is not a YOLO label, since {error}. "
+                f"{place}: this is not a YOLO label, since {error}. "
                 "Write a class, then the box's centre and size, as in `0 0.5 0.5 0.2 0.1`."
             ) from error
-    return TrueBoxes(list(map(list, dict.fromkeys(rows))), shares=True)
+
+    return [TrueBoxes(list(map(list, dict.fromkeys(starmap(parse, lines.items())))), shares=True) for lines in files]

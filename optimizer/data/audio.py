@@ -7,19 +7,23 @@ from pydantic import model_validator
 
 from optimizer.core.options import InputPath, Names
 from optimizer.data import tables
+from optimizer.data.file_names import FileFinder
 from optimizer.data.folders import find_files
-from optimizer.data.labels import parse_labels
+from optimizer.data.labels import LabelColumn, parse_labels
 from optimizer.data.preprocessing import AudioOptions
 from optimizer.data.raw import Listing, RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
+from optimizer.runtime.files import numbered_lines, read_text
 
 EXTENSIONS = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"})
 _METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path", "audio", "audio_filepath")
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence", "normalized_text")
+# LJSpeech's table has bars, no header and no quoting. Its last column has the numbers in words.
+_LJSPEECH = {"file": 0, "text": -1, "raw_text": 1}
 
 
-class Audio(RawDataSet):
+class Audio(LabelColumn, RawDataSet):
     audio: InputPath
     """The folder of clips, in WAV, FLAC, OGG or MP3, at any rate."""
     labels: InputPath | None = None
@@ -54,8 +58,27 @@ class Audio(RawDataSet):
         found = (path for path in sorted(self.audio.iterdir()) if path.name.lower() in _METADATA_FILES)
         return self.labels or next(found, None)
 
+    @property
+    def _is_ljspeech(self) -> bool:
+        """Whether the table's first line has a clip before a bar."""
+        if self._table is None or self._table.suffix.lower() not in (".csv", ".txt"):
+            return False
+        name, bar, _ = read_text(self._table).lstrip().partition("\n")[0].partition("|")
+        return bool(bar and FileFinder(self.audio, EXTENSIONS).matches(name))
+
+    def _read_table(self, path: Path, *columns: str | None) -> tables.Table:
+        if not self._is_ljspeech:
+            return tables.read(path, [], *columns, nested=[self.label, self.group])
+        if unknown := [name for name in columns if name and name not in _LJSPEECH]:
+            raise self.error(f"{path} has no header, and so no column `{unknown[0]}`. It has {', '.join(_LJSPEECH)}.")
+        rows = {number: line.split("|") for number, line in numbered_lines(read_text(path))}
+        if bare := [number for number, row in rows.items() if len(row) < 2]:
+            raise self.error(f"{path}:{bare[0]}: this row has no `|` and transcript. Complete or remove it.")
+        return tables.Table(path, list(rows), {n: [row[at] for row in rows.values()] for n, at in _LJSPEECH.items()})
+
     def _find_column(self, usual: tuple[str, ...]) -> str | None:
-        names = {name.casefold(): name for name in tables.header(self._table)} if self._table else {}
+        header = [] if self._table is None else _LJSPEECH if self._is_ljspeech else tables.header(self._table)
+        names = {name.casefold(): name for name in header}
         return next((names[name] for name in usual if name in names), None)
 
     @property
@@ -85,20 +108,16 @@ class Audio(RawDataSet):
         if (column := self.column or self._find_column(_FILE_COLUMNS)) is None:
             raise self.error(f"{path} has no column `file_name`. Give it a header, or name the column with `column`.")
         text = self._transcript_column
-        table = tables.read(path, [column], text, self.label, self.group, nested=[self.group])
-        # Some tables leave the extension out.
-        known = {name.rpartition(".")[0]: clip for clip, name in names.items()}
-        known |= {name: clip for clip, name in names.items()}
-        files = []
-        for line, cell in table.cells(column):
-            if (name := cell.strip().replace("\\", "/").removeprefix("./")) not in known:
-                raise self.error(f"{path}:{line}: `{cell}` is not a clip in {self.audio}. Correct or remove that row.")
-            files.append(known[name])
+        table, finder = self._read_table(path, column, text, self.label, self.group), FileFinder(self.audio, EXTENSIONS)
+        with self._prefix_errors():
+            files = [finder.find(cell, f"{path}:{line}") for line, cell in table.cells(column)]
+        if others := [(line, file) for line, file in zip(table.lines, files, strict=True) if file not in names]:
+            raise self.error(f"{path}:{others[0][0]}: {others[0][1].name} is not a clip. Correct or remove that row.")
         return Listing(
             files,
             [names[file] for file in files],
             annotations=(lambda row: {"text": table.columns[text][row]}) if text else None,
-            labels=parse_labels(table, self.label, self.classes) if self.label else None,
+            labels=parse_labels(table, self.label, self.classes, self.labels_are) if self.label else None,
             groups=table.groups(self.group),
         )
 

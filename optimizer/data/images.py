@@ -2,10 +2,11 @@
 
 import base64
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from itertools import starmap
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pydantic import NonNegativeInt, model_validator
 
@@ -14,8 +15,9 @@ from optimizer.data import annotations as annotation_files
 from optimizer.data import masks as mask_files
 from optimizer.data import tables
 from optimizer.data.annotations import YAML_SUFFIXES, TrueBoxes
+from optimizer.data.file_names import FileFinder
 from optimizer.data.folders import class_folders, find_files, folder_classes, folder_labels
-from optimizer.data.labels import parse_labels, read_class_names
+from optimizer.data.labels import LabelColumn, match_names, parse_labels, read_class_names, unique_names
 from optimizer.data.preprocessing import ImageOptions
 from optimizer.data.raw import Listing, RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
@@ -28,7 +30,7 @@ _THUMBNAIL_SIDE, _DEPTH_PROBES = 256, 8
 _UNREAD_EXTENSIONS = frozenset({".avif", ".dcm", ".exr", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jxl", ".pnm"})
 
 
-class Images(RawDataSet):
+class Images(LabelColumn, RawDataSet):
     images: InputPath
     """The folder. Files that are not images by their extension are passed over."""
     classes: InputPath | dict[str, NonNegativeInt] | None = None
@@ -80,8 +82,8 @@ class Images(RawDataSet):
             raise ValueError(f"{self.masks} is not a folder of masks.")
         if self.colors and not self.masks:
             raise ValueError("`colors` are those of `masks`, which are not given.")
-        if not self.labels and (stray := sorted(self.model_fields_set & {"column", "label", "group"})):
-            raise ValueError(f"`{stray[0]}` names a column of the table `labels`, which is not given.")
+        if not self.labels and (stray := sorted(self.model_fields_set & {"column", "label", "group", "labels_are"})):
+            raise ValueError(f"`{stray[0]}` is for a column of the table `labels`, which is not given.")
         return self
 
     @property
@@ -93,9 +95,8 @@ class Images(RawDataSet):
         if self.classes is None and not self.annotated:
             named = self._read_table().columns[self.label] if self.labels else self._class_folders()
             wanted = {name.strip() for name in named if not name.strip().isdecimal()}
-            known = {name.casefold(): n for n, name in enumerate(model.classes())} if wanted else {}
-            if wanted and all(name.casefold() in known for name in wanted):
-                update["classes"] = {name: known[name.casefold()] for name in sorted(wanted)}
+            if wanted and len(known := match_names(wanted, model.classes())) == len(wanted):
+                update["classes"] = dict(sorted(known.items()))
         return super().with_model_defaults(model).model_copy(update=update)
 
     def _image_files(self) -> list[Path]:
@@ -188,8 +189,9 @@ class Images(RawDataSet):
     def _class_numbers(self) -> dict[str, int]:
         if not isinstance(self.classes, Path):
             return self.classes or {}
-        lines = self.class_names()
-        return {line.split()[0]: n for n, line in enumerate(lines)} | {line: n for n, line in enumerate(lines)}
+        # A line may be an id and its description, as ImageNet's are.
+        lines = list(enumerate(self.class_names()))
+        return unique_names((line.split()[0], n) for n, line in lines) | unique_names((line, n) for n, line in lines)
 
     def class_names(self) -> list[str]:
         if isinstance(self.classes, Path):
@@ -201,16 +203,14 @@ class Images(RawDataSet):
 
     def _read_table(self) -> tables.Table:
         assert self.labels is not None
-        return tables.read(self.labels, [self.column, self.label], self.group, nested=[self.group])
+        return tables.read(self.labels, [self.column, self.label], self.group, nested=[self.label, self.group])
 
     def _files_in_table(self, table: tables.Table) -> list[Path]:
-        return [self._locate(name, f"{self.labels}:{line}") for line, name in table.cells(self.column)]
+        return self._locate((name, f"{self.labels}:{line}") for line, name in table.cells(self.column))
 
-    def _locate(self, name: str, place: str) -> Path:
-        path = self.images / name.strip().replace("\\", "/")
-        if not path.is_file() or not path.is_relative_to(self.images) or ".." in path.relative_to(self.images).parts:
-            raise self.error(f"{place}: `{name}` is not a file in {self.images}. Correct or remove that entry.")
-        return path
+    def _locate(self, names_and_places: Iterable[tuple[str, str]]) -> list[Path]:
+        with self._prefix_errors():
+            return list(starmap(FileFinder(self.images, EXTENSIONS).find, names_and_places))
 
     def _make_listing(self, files: Sequence[Path], labels: Array | None = None, **more: Any) -> Listing:
         return Listing(files, [path.relative_to(self.images).as_posix() for path in files], labels, **more)
@@ -229,20 +229,21 @@ class Images(RawDataSet):
             raise self.error(f"{stray}, so `classes` cannot label it. Move it into one, or out of {self.images}.")
         if not (folders := class_folders(self.images, files)):
             return self._make_listing(files)
-        numbers = self._class_numbers() or folder_labels(folders)
+        numbers = match_names(folders, self._class_numbers()) if self.classes else folder_labels(folders)
         if unknown := [folder for folder in folders if folder not in numbers]:
             raise self.error(f"the folder `{unknown[0]}` is not listed in `classes`. Add it, or move it away.")
         return self._make_listing(files, np.array([numbers[folder] for folder in folders]))
 
     def _list_by_table(self) -> Listing:
         table = self._read_table()
-        files, labels = self._files_in_table(table), parse_labels(table, self.label, self._class_numbers())
+        files = self._files_in_table(table)
+        labels = parse_labels(table, self.label, self._class_numbers(), self.labels_are)
         return self._make_listing(files, labels, groups=table.groups(self.group))
 
     def _list_by_coco(self, path: Path) -> Listing:
         """List COCO's images. With `classes`, a box gets its category's number there, which is the model's own."""
         coco = annotation_files.read_coco(path)
-        files = [self._locate(name, str(path)) for name in coco.files]
+        files = self._locate((name, str(path)) for name in coco.files)
         if not (numbers := self._class_numbers()):
             return self._list_with_boxes(files, coco.boxes, coco.categories)
         for row in (row for boxes in coco.boxes for row in boxes.rows):
@@ -256,7 +257,9 @@ class Images(RawDataSet):
 
     def _list_by_yolo(self, folder: Path) -> Listing:
         names = self.categories()
-        boxes = [annotation_files.read_yolo(path, len(names)) for path in self._label_files(folder)]
+        described = isinstance(self.classes, Path) and self.classes.suffix.lower() in YAML_SUFFIXES
+        keypoints = annotation_files.has_keypoints(cast("Path", self.classes)) if described else None
+        boxes = annotation_files.read_yolo(self._label_files(folder), len(names), keypoints)
         return self._list_with_boxes(self._image_files(), boxes, names)
 
     def categories(self) -> dict[int, str]:

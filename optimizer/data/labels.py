@@ -1,38 +1,140 @@
 """Labels from text: the cells of a table's column, and a file of class names."""
 
+import json
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import Literal
 
-from optimizer.data.tables import Table, fold_case
+from optimizer.core.options import Options
+from optimizer.data.records import described_classes, fold_case
+from optimizer.data.tables import Table
 from optimizer.runtime import Array, InputError, np, suggest
 from optimizer.runtime.files import read_text
 
+Classes = Mapping[str, int] | Sequence[str]
+Reading = Literal["names", "numbers"]
+_NUMERAL = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
+_FLAGS = {"false": 0, "true": 1}
+# Labels that mean "none", and so may stand among names.
+_IGNORED = {"-1": -1, "-100": -100}
 
-def parse_labels(table: Table, column: str, classes: Mapping[str, int] | Sequence[str]) -> Array:
-    """Return a column's class numbers or scores, with a decimal point or comma. A name is looked up in `classes`."""
-    numbered = classes if isinstance(classes, Mapping) else {name: number for number, name in enumerate(classes)}
-    numbers = {fold_case(name): number for name, number in numbered.items()}
-    values: list[float] = []
-    numerals = {}
-    for line, cell in table.cells(column):
-        text = unicodedata.normalize("NFKC", cell).strip().replace("\N{MINUS SIGN}", "-")
-        if fold_case(cell) in numbers:
-            values.append(numbers[fold_case(cell)])
-        elif re.fullmatch(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?", text):
-            numerals[line] = text
-            values.append(float(text.replace(",", ".")))
-            if abs(values[-1]) > 2**53:
-                raise InputError(f"{table.path}:{line}: the label `{text[:80]}` is too large. Correct it.")
-        else:
-            text = cell.strip()[:80]
-            way_out = suggest(text, classes) if classes else "List the class names with `classes`."
-            raise InputError(f"{table.path}:{line}: the label `{text}` is not a number or a known class. {way_out}")
+
+class LabelColumn(Options):
+    """Of a data set whose labels may be a table's column."""
+
+    labels_are: Reading | None = None
+    """For a column of labels such as `1` and `2` that are both the classes' names and other classes' numbers."""
+
+
+def unique_names(pairs: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """Return each name's number, but for the names that have several."""
+    distinct = dict.fromkeys(pairs)
+    counts = Counter(name for name, _ in distinct)
+    return {name: number for name, number in distinct if counts[name] == 1}
+
+
+def match_names(names: Iterable[str], classes: Classes) -> dict[str, int]:
+    """Return the number of each name that is a class's. Case counts only where classes differ by nothing else."""
+    pairs = list(classes.items() if isinstance(classes, Mapping) else ((name, n) for n, name in enumerate(classes)))
+    exact = unique_names((unicodedata.normalize("NFC", name).strip(), number) for name, number in pairs)
+    folded = unique_names((fold_case(unicodedata.normalize("NFC", name)), number) for name, number in pairs)
+    plain = {name: unicodedata.normalize("NFC", name).strip() for name in set(names)}
+    found = {name: exact.get(own, folded.get(fold_case(own))) for name, own in plain.items()}
+    return {name: number for name, number in found.items() if number is not None}
+
+
+def _numeral(cell: str) -> str | None:
+    text = unicodedata.normalize("NFKC", cell).strip().replace("\N{MINUS SIGN}", "-")
+    return text if _NUMERAL.fullmatch(text) else None
+
+
+def parse_labels(table: Table, column: str, classes: Classes, reading: Reading | None = None) -> Array:
+    """Return a column's class numbers or scores. All of it holds names, or true and false, or numbers, or lists."""
+    cells = table.columns[column]
+    if table.separator is None and cells and all(cell.startswith("[") and cell.endswith("]") for cell in cells):
+        return _parse_lists(table, column, classes, reading)
+    named = {} if reading == "numbers" else match_names(cells, classes)
+    others = {line: cell for line, cell in table.cells(column) if cell not in named and cell.strip() not in _IGNORED}
+    if named and not others:
+        labels = np.array([named[cell] if cell in named else _IGNORED[cell.strip()] for cell in cells])
+        return labels if reading else _check_one_reading(table, column, labels, classes)
+    if reading != "names" and all(fold_case(cell) in _FLAGS for cell in cells):
+        return np.array([_FLAGS[fold_case(cell)] for cell in cells], np.int64)
+    if reading != "names" and all(map(_numeral, cells)):
+        return _in_classes_order(_parse_numbers(table, column), table, column, classes)
+    line = next((line for line, cell in others.items() if not _numeral(cell)), None)
+    line = line or next(iter(others), table.lines[0])
+    text = cells[table.lines.index(line)].strip()[:80]
+    if _numeral(text):
+        raise InputError(f"{table.path}:{line}: the label `{text}` is a number, in a column of names. Write its name.")
+    way_out = suggest(text, classes) if classes else "List the class names with `classes`."
+    raise InputError(f"{table.path}:{line}: the label `{text}` is not a number or one known class. {way_out}")
+
+
+def _check_one_reading(table: Table, column: str, labels: Array, classes: Classes) -> Array:
+    """Return the labels of a column of names, unless it would also do as numbers, of other classes."""
+    cells = [cell.strip() for cell in table.columns[column]]
+    count = max(classes.values()) + 1 if isinstance(classes, Mapping) else len(classes)
+    if all(cell in _IGNORED or (cell.isdecimal() and int(cell) < count) for cell in cells):
+        for line, cell, number in zip(table.lines, cells, labels, strict=True):
+            if int(cell) != number:
+                raise InputError(
+                    f"{table.path}:{line}: the label `{cell}` is the name of class {number}, and the number of "
+                    "another. Say which with `labels_are: names` or `labels_are: numbers`."
+                )
+    return labels
+
+
+def _parse_numbers(table: Table, column: str) -> Array:
+    numerals = {line: _numeral(cell) or "" for line, cell in table.cells(column)}
+    labels = np.array([float(text.replace(",", ".")) for text in numerals.values()], np.float64)
+    if len(huge := np.flatnonzero(np.abs(labels) > 2**53)):
+        line = table.lines[huge[0]]
+        raise InputError(f"{table.path}:{line}: the label `{numerals[line][:80]}` is too large. Correct it.")
     _check_thousands(table, numerals)
-    labels = np.array(values, np.float64)
     _check_total(table, labels)
     return labels.astype(np.int64) if (labels == np.rint(labels)).all() else labels
+
+
+def _in_classes_order(labels: Array, table: Table, column: str, classes: Classes) -> Array:
+    """Return class numbers as `classes` has them, where the file says what its own numbers stand for."""
+    described = described_classes(table.path, column)
+    known = match_names(described, classes)
+    if all(known.get(name, number) == number for number, name in enumerate(described)):
+        return labels
+    if unknown := [name for name in described if name not in known]:
+        raise InputError(
+            f"{table.path} numbers its classes otherwise than the model, which has no `{unknown[0]}`. "
+            "List the file's names in the model's order, with `classes`."
+        )
+    numbers = {number: known[name] for number, name in enumerate(described)}
+    return np.array([numbers.get(label, label) for label in labels.tolist()])
+
+
+def _parse_lists(table: Table, column: str, classes: Classes, reading: Reading | None) -> Array:
+    """Return a class for each row that lists one. Where they list more or fewer, a 0 or a 1 for each class."""
+    try:
+        lists = [list(map(str, json.loads(cell))) for cell in table.columns[column]]
+    except ValueError as error:
+        raise InputError(f"{table.path}: `{column}` holds texts in brackets. Remove those.") from error
+    lengths = np.array(list(map(len, lists)))
+    flat = replace(table, lines=np.repeat(table.lines, lengths).tolist(), columns={column: list(chain(*lists))})
+    labels = parse_labels(flat, column, classes, reading)
+    if (lengths == 1).all():
+        return labels
+    if len(set(lengths)) == 1 and set(flat.columns[column]) <= {"0", "1", "0.0", "1.0", "True", "False"}:
+        return labels.reshape(len(lists), -1)
+    count = max(classes.values(), default=-1) + 1 if isinstance(classes, Mapping) else len(classes)
+    if not np.isin(labels, range(count)).all():
+        raise InputError(f"{table.path}: `{column}` lists several classes a row. Name them all, with `classes`.")
+    flags = np.zeros((len(lists), count), np.int64)
+    flags[np.repeat(np.arange(len(lists)), lengths), labels] = 1
+    return flags
 
 
 def _check_thousands(table: Table, numerals: Mapping[int, str]) -> None:

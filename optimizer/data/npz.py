@@ -83,12 +83,13 @@ class Npz(DataSet):
             classes = None
             if self.label and self.limit and count and len(members[self.label].shape) == 1:
                 classes = members[self.label].read_rows(np.arange(count))
-            chosen = self.choose_rows(count, classes)
+            groups = members[self.group].read_rows(np.arange(count)).astype(str) if self.group and count else None
+            chosen = self.choose_rows(count, classes, None if groups is None else list(map(str, groups)))
             for start in range(0, len(chosen), size):
                 rows = chosen[start : start + size]
                 feed = {tensor.name: members[tensor.name].read_rows(rows) for tensor in inputs}
                 labels = None if self.label is None else members[self.label].read_rows(rows)
                 extras = {NAMES: np.array([f"{self.title(self.npz)}[{row}]" for row in rows])}
-                if self.group:
-                    extras[GROUPS] = members[self.group].read_rows(rows).astype(str)
+                if groups is not None:
+                    extras[GROUPS] = groups[rows]
                 yield Batch({n: np.asarray(a[0]) if n in whole else a for n, a in feed.items()}, labels, extras)

@@ -1,18 +1,20 @@
 """Parquet tables of numbers: a column for each of the model's inputs, or for each feature of its one input."""
 
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from itertools import groupby
 from typing import Any
 
 from optimizer.core.options import InputPath, Names
 from optimizer.data import tables
 from optimizer.data.base import DataSet
-from optimizer.data.labels import parse_labels
+from optimizer.data.labels import LabelColumn, parse_labels
+from optimizer.data.records import read_parquet
 from optimizer.runtime import Array, Feed, Signature, Tensor, np, suggest
 from optimizer.runtime.preprocess import GROUPS, NAMES, Batch, missing_input
 
 
-class Parquet(DataSet):
+class Parquet(LabelColumn, DataSet):
     parquet: InputPath
     """A file, or a folder of its parts. A column that is named like an input feeds it, and may hold lists."""
     columns: Names = ()
@@ -28,8 +30,9 @@ class Parquet(DataSet):
     def packages(self) -> tuple[str, ...]:
         return ("pyarrow",)
 
-    def _input_columns(self, names: list[str], inputs: Signature) -> dict[str, list[str]]:
+    def _input_columns(self, schema: Any, inputs: Signature) -> dict[str, list[str]]:
         """Return the columns that feed each input."""
+        names: list[str] = schema.names
         if missing := [name for name in (*self.columns, self.label, self.group) if name and name not in names]:
             raise self.error(f"{self.parquet.name} has no column `{missing[0]}`. {suggest(missing[0], names)}")
         if not self.columns and all(tensor.name in names for tensor in inputs):
@@ -38,8 +41,10 @@ class Parquet(DataSet):
             if self.columns:
                 raise self.error("`columns` is for a model of one input. Name each column like the input it feeds.")
             raise self.error(str(missing_input(next(t for t in inputs if t.name not in names), names)))
-        # pandas stores an index that has no name under one of its own.
-        rest = [name for name in names if name not in (self.label, self.group) and not name.startswith("__index")]
+        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        rest = [
+            name for name in names if name not in (self.label, self.group, *index) and not name.startswith("__index")
+        ]
         return {inputs[0].name: list(self.columns or rest)}
 
     def _read_input(self, record: Mapping[str, Any], columns: list[str], tensor: Tensor, row: int) -> Array:
@@ -49,6 +54,8 @@ class Parquet(DataSet):
                 parts.append(np.array(record[name]))
             except ValueError:
                 parts.append(np.array(None))
+            if parts[-1].dtype == object and all(isinstance(value, Decimal) for value in parts[-1].flat):
+                parts[-1] = parts[-1].astype(float)
             if parts[-1].dtype.kind not in "fiub":
                 raise self.error(
                     f"row {row} of {self.parquet.name} has {str(record[name])[:40]!r} in `{name}`, and not numbers. "
@@ -59,28 +66,31 @@ class Parquet(DataSet):
         flattened = len(fixed) + 1 == len(tensor.shape or ()) and values.ndim <= 1 and values.size == np.prod(fixed)
         return values.reshape(fixed) if flattened else values
 
-    def _read_labels(self, cells: list[Any]) -> Array:
-        if not any(cell is None or isinstance(cell, str) for cell in cells):
+    def _read_labels(self, cells: list[Any], column: str) -> Array:
+        if all(isinstance(cell, float) for cell in cells):
             return np.array(cells)
-        table = tables.Table(self.parquet, list(range(1, len(cells) + 1)), {"": list(map(str, cells))})
-        return parse_labels(table, "", self.classes)
+        if all(isinstance(cell, list) for cell in cells):
+            return np.array(cells, float if any(isinstance(value, Decimal) for value in cells[0]) else None)
+        table = tables.Table(self.parquet, list(range(1, len(cells) + 1)), {column: list(map(str, cells))})
+        return parse_labels(table, column, self.classes, self.labels_are)
 
     def read(self, inputs: Signature) -> Iterator[Batch]:
-        table = tables.read_parquet(self.parquet)
-        sources = self._input_columns(table.column_names, inputs)
-        labels = self._read_labels(table[self.label].to_pylist()) if self.label else None
+        table = read_parquet(self.parquet)
+        sources = self._input_columns(table.schema, inputs)
+        labels = self._read_labels(table[self.label].to_pylist(), self.label) if self.label else None
+        groups = list(map(str, table[self.group].to_pylist())) if self.group else None
 
         def sample(row: int) -> tuple[int, Feed]:
             (record,) = table.slice(row, 1).to_pylist()
             return row, {t.name: self._read_input(record, sources[t.name], t, row + 1) for t in inputs}
 
-        chosen, size = self.choose_rows(len(table), labels), self.batch_size_for(inputs)
+        chosen, size = self.choose_rows(len(table), labels, groups), self.batch_size_for(inputs)
         for start in range(0, len(chosen), size):
             samples = map(sample, chosen[start : start + size].tolist())
             for _, group in groupby(samples, lambda each: [array.shape for array in each[1].values()]):
                 rows, feeds = map(list, zip(*group, strict=True))
                 extras = {NAMES: np.array([f"{self.title(self.parquet)}:{row + 1}" for row in rows])}
-                if self.group:
-                    extras[GROUPS] = np.array([str(table[self.group][row]) for row in rows])
+                if groups:
+                    extras[GROUPS] = np.array([groups[row] for row in rows])
                 feed = {name: np.stack([each[name] for each in feeds]) for name in sources}
                 yield Batch(feed, None if labels is None else labels[rows], extras)

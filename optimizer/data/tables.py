@@ -1,18 +1,19 @@
-"""Tables as people save them: CSV with any usual separator, TSV, JSON Lines, Parquet, or one value a line."""
+"""Tables as people save them: CSV with any usual separator, TSV, records of JSON or Parquet, or one value a line."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from optimizer.core.system import tools
+from optimizer.data import records
+from optimizer.data.records import fold_case
 from optimizer.runtime import InputError, suggest
-from optimizer.runtime.files import read_text
+from optimizer.runtime.files import numbered_lines, read_text
 
 _SEPARATORS = "\t,;|"
 # Titles and notes above the header are passed over, up to this many rows.
@@ -39,39 +40,25 @@ class Table:
         return [cell.strip() for cell in self.columns[column]] if column else None
 
 
-def fold_case(name: str) -> str:
-    return name.strip().casefold()
-
-
-def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Yield each line that is not blank, with its number."""
-    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-
-
 def read(path: Path, wanted: Sequence[str], *optional: str | None, nested: Sequence[str | None] = ()) -> Table:
     """Return the `wanted` columns and each `optional` one that is named, in any case. `nested` ones may hold JSON."""
     names, separator = [*wanted, *filter(None, optional)], None
-    if path.suffix.lower() == ".parquet":
-        rows = _record_rows(path, enumerate(map(_fold_keys, read_parquet(path).to_pylist()), 1), names, nested)
-    elif (text := read_text(path)).lstrip().startswith("{"):
-        rows = _record_rows(path, json_records(path), names, nested)
+    if records.holds_records(path):
+        rows = _record_rows(path, names, nested)
     else:
-        separator, rows = _delimited_rows(path, text, names)
+        separator, rows = _delimited_rows(path, read_text(path), names)
     return Table(path, list(rows), {name: [row[i] for row in rows.values()] for i, name in enumerate(names)}, separator)
 
 
 def header(path: Path) -> list[str]:
     """Return the column names: the first row with several cells, or in a table of one column, the first row."""
-    if path.suffix.lower() == ".parquet":
-        return list(read_parquet(path).column_names)
-    text = read_text(path)
     try:
-        if text.lstrip().startswith("{"):
-            return list(json.loads(text.lstrip().partition("\n")[0]))
-        _, top = next(_split_top_lines(text))
+        if records.holds_records(path):
+            return list(next(records.read_records(path))[1])
+        _, top = next(_split_top_lines(read_text(path)))
         rows = [list(filter(None, cells)) for cells in top.values()]
         return next((row for row in rows if len(row) > 1 and len(rows[-1]) > 1), rows[0])
-    except (ValueError, IndexError, RecursionError, csv.Error) as error:
+    except (StopIteration, IndexError, csv.Error) as error:
         raise InputError(f"{path} is empty, or is not a table with a header.") from error
 
 
@@ -80,45 +67,18 @@ def read_lines(path: Path, column: str) -> Table:
     return Table(path, list(lines), {column: list(lines.values())})
 
 
-def read_parquet(path: Path) -> Any:
-    tools.require(["pyarrow"], "Parquet")
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        return pyarrow.parquet.read_table(path, memory_map=True)
-    except (OSError, pyarrow.ArrowException) as error:
-        raise InputError(f"{path} cannot be read as Parquet ({error}). Write or copy it again.") from error
-
-
-def _fold_keys(record: dict[str, Any]) -> dict[str, Any]:
-    return {fold_case(key): value for key, value in record.items()}
-
-
-def json_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield the number and the object of each line of JSON Lines, with its keys in lower case."""
-    for number, line in numbered_lines(read_text(path)):
-        try:
-            yield number, _fold_keys(json.loads(line))
-        except (ValueError, AttributeError, RecursionError) as error:
-            raise InputError(f"{path}:{number}: this is not a JSON object on one line ({error}).") from error
-
-
-def _record_rows(
-    path: Path, records: Iterable[tuple[int, dict[str, Any]]], wanted: Sequence[str], nested: Sequence[str | None]
-) -> Rows:
-    rows = {}
-    for number, record in records:
-        values = [record.get(fold_case(name)) for name in wanted]
+def _record_rows(path: Path, wanted: Sequence[str], nested: Sequence[str | None]) -> Rows:
+    rows: Rows = {}
+    for number, values in records.read_values(path, wanted):
+        rows[number] = []
         for name, value in zip(wanted, values, strict=True):
-            place = f"{path}:{number}: `{name}`"
-            if value is None:
-                raise InputError(f"{path}:{number}: there is no `{name}`. {suggest(name, record)}")
-            if isinstance(value, list | dict) and name not in nested:
+            place, several = f"{path}:{number}: `{name}`", isinstance(value, list | dict)
+            if several and name not in nested:
                 raise InputError(f"{place} holds several values. Give one text or number.")
-            if re.search(r"[\ud800-\udfff]", str(value)):
+            cell = json.dumps(value, default=str) if several else "" if value is None else str(value)
+            if re.search(r"[\ud800-\udfff]", cell):
                 raise InputError(f"{place} holds half of a surrogate pair, which is no character. Mend or remove it.")
-        rows[number] = list(map(str, values))
+            rows[number].append(cell)
     return rows
 
 
@@ -149,7 +109,7 @@ def _find_header(path: Path, text: str, wanted: Sequence[str]) -> tuple[int, str
 
 
 def _split_rows(path: Path, text: str, separator: str, *, quoted: bool = True) -> Rows:
-    """Return the rows that are not blank. Where quotes fail in tab-separated text, they are just characters."""
+    """Return the rows that are not blank. In tab-separated text, quotes that fail or join rows are just characters."""
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=quoted)
     rows, line = {}, 1
@@ -162,7 +122,8 @@ def _split_rows(path: Path, text: str, separator: str, *, quoted: bool = True) -
         if separator == "\t" and quoted:
             return _split_rows(path, text, separator, quoted=False)
         raise InputError(f"{path}:{line}: {error}. Close the quote, or double one that is part of the text.") from error
-    if separator == "\t" and any("\t" in cell for row in rows.values() for cell in row):
+    joined = ("\t" in cell or ("\n" in cell and len(row) == 1) for row in rows.values() for cell in row)
+    if separator == "\t" and any(joined):
         return _split_rows(path, text, separator, quoted=False)
     return rows
 

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from optimizer.core.options import AnyCase, InputPath, Names
-from optimizer.data import corpora, tables
+from optimizer.data import conll, corpora, records, tables
 from optimizer.data.corpora import AnnotatedText
-from optimizer.data.labels import parse_labels
+from optimizer.data.labels import LabelColumn, parse_labels
 from optimizer.data.preprocessing import TextOptions
 from optimizer.data.raw import Listing, RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
@@ -20,16 +20,16 @@ from optimizer.runtime.preprocess.text import TextPreprocessor
 _LINE_COLUMN = "text"
 
 
-class Text(RawDataSet):
+class Text(LabelColumn, RawDataSet):
     text: InputPath
-    """A CSV, TSV, Parquet or JSON Lines file. Without `column`: plain lines, CoNLL columns, or SQuAD's JSON."""
+    """A CSV, TSV, Parquet, JSON or JSON Lines file. Without `column`: plain lines, CoNLL columns, or SQuAD's JSON."""
     column: Names = Field((), max_length=2)
     """The column that holds the text or its words, or two for sentence pairs."""
     pairs: Annotated[Literal["joined", "separate"], AnyCase] = "joined"
     """`joined` makes one input of a pair. `separate` makes two samples, as `spearman` needs of an embedding model."""
     label: str | None = None
-    """The column that holds the labels: class numbers, class names or scores. In JSON Lines, also a list of tags, of
-    spans or of answers."""
+    """The column that holds the labels: class numbers, class names or scores. In JSON or Parquet, also a list of
+    classes, tags, spans or answers. In CoNLL columns, a name or a number from 1."""
     target: str | None = None
     """The column that holds the text that a model should generate."""
     classes: Names = ()
@@ -39,12 +39,16 @@ class Text(RawDataSet):
 
     preprocessing: TextOptions
 
+    model_config = ConfigDict(coerce_numbers_to_str=True)
     adapts: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
         table = self.text.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet")
-        if not self.column and (self.label or self.group or self.target or (table and self._format != "conll")):
+        if self._format == "conll":
+            if self.group or self.target or len(self.column) > 1:
+                raise ValueError("CoNLL columns have one `column` of words and one `label`. Remove the other keys.")
+        elif not self.column and (self.label or self.group or self.target or table):
             raise ValueError("name the column that holds the text, with `column`.")
         if self.pairs == "separate" and len(self.column) != 2:
             raise ValueError("`pairs: separate` needs two columns.")
@@ -55,11 +59,11 @@ class Text(RawDataSet):
     @property
     def _format(self) -> Literal["table", "nested", "squad", "conll", "lines"]:
         try:
+            if self.text.suffix.lower() not in records.SUFFIXES and conll.is_conll(self.text):
+                return "conll"
             if self.column:
-                return "nested" if corpora.is_nested(self.text, [*self.column, self.label or ""]) else "table"
-            if self.text.suffix.lower() == ".json":
-                return "squad"
-            return "conll" if corpora.is_conll(self.text) else "lines"
+                return "nested" if corpora.is_nested(self.text, self.column, self.label) else "table"
+            return "squad" if self.text.suffix.lower() == ".json" else "lines"
         except InputError:
             # Reading it reports the fault.
             return "table" if self.column else "lines"
@@ -91,17 +95,21 @@ class Text(RawDataSet):
 
     def _list_by_table(self) -> Listing:
         if self.column:
-            table = tables.read(self.text, self.column, self.label, self.target, self.group, nested=[self.group])
+            named = self.label, self.target, self.group
+            table = tables.read(self.text, self.column, *named, nested=[self.label, self.group])
         else:
             table = tables.read_lines(self.text, _LINE_COLUMN)
         texts = [table.columns[name] for name in self.column or [_LINE_COLUMN]]
         entries = []
         for row, (line, *cells) in enumerate(zip(table.lines, *texts, strict=True)):
-            if not "".join(cells).strip():
+            if not "".join(cells).strip() and table.separator is None and len(table.columns) == len(texts):
+                # As between the paragraphs of a corpus.
+                continue
+            if not "".join(cells).strip() and table.separator:
                 raise self.error(f"{self.text}:{line}: this row has no text. Remove it, as well as any row of totals.")
             truth = {"text": table.columns[self.target][row]} if self.target else None
             entries.append(AnnotatedText(str(line), cells[0] if len(cells) == 1 else (cells[0], cells[1]), truth))
-        labels = parse_labels(table, self.label, self.classes) if self.label else None
+        labels = parse_labels(table, self.label, self.classes, self.labels_are) if self.label else None
         return self._make_listing(entries, labels, table.groups(self.group))
 
     def _make_listing(
@@ -117,12 +125,16 @@ class Text(RawDataSet):
             case "squad":
                 return self._make_listing(corpora.read_squad(self.text))
             case "conll":
-                return self._make_listing(corpora.read_conll(self.text))
+                return self._make_listing(conll.read_conll(self.text, next(iter(self.column), None), self.label))
             case "nested":
                 entries = corpora.read_nested(self.text, self.column, self.label, self.classes)
                 groups = tables.read(self.text, [self.group], nested=[self.group]) if self.group else None
                 return self._make_listing(entries, groups=groups.groups(self.group) if groups else None)
         return self._list_by_table()
+
+    def _groups_to_keep(self, listing: Listing) -> Sequence[str] | None:
+        """With no `group`, pairs that share their first text are one query's passages."""
+        return [item[0] for item in listing.items] if self.paired and listing.groups is None else listing.groups
 
     def _choose_samples(self, listing: Listing) -> tuple[Array, Sequence[Any]]:
         rows, items = super()._choose_samples(listing)

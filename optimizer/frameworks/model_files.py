@@ -38,7 +38,7 @@ class ModelFiles:
         path = self._own_file(MODULES)
         try:
             return [(m["type"].rpartition(".")[2], m["path"]) for m in json.loads(read_text(path))] if path else []
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} cannot be read ({error!r}). Copy it again.") from error
 
     @cached_property
@@ -114,6 +114,6 @@ def read_settings(path: Path) -> dict[str, Any]:
     try:
         text = read_text(path)
         found = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} cannot be read ({' '.join(str(error).split())}). Copy it again.") from error
     return found if isinstance(found, dict) else {}

@@ -16,11 +16,13 @@ class EntityRun(NamedTuple):
 
 
 def entity_runs(tags: Sequence[str]) -> list[EntityRun]:
-    """Return the entities among tags in IOB1, IOB2, BIOES or BILOU, or with no prefix at all."""
+    """Return the entities among tags in IOB1, IOB2, BIOES or BILOU, or with no prefix or no type."""
     runs: list[EntityRun] = []
     is_open = False
     for index, tag in enumerate(tags):
-        prefix, label = (tag[0], tag[2:]) if TAG.fullmatch(tag) else ("I", tag)
+        prefix, label = (
+            (tag[0], tag[2:]) if TAG.fullmatch(tag) else (tag, "entity") if tag in ("B", "I") else ("I", tag)
+        )
         if prefix in "IEL" and is_open and runs[-1].label == label:
             runs[-1] = EntityRun(runs[-1].first, index, label)
         elif prefix != "O":

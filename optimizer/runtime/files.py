@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from optimizer.runtime import InputError
@@ -34,3 +35,8 @@ def decode_text(content: bytes, path: Path | str) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{path}:{line}: this line holds a NUL byte, so it is not text. Save the file as UTF-8.")
     return text
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yield each line that is not blank, with its number."""
+    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())

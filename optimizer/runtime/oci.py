@@ -35,7 +35,7 @@ def read_layers(folder: Path) -> dict[str, Path]:
         found = {layer["annotations"][FILE_PATH]: _blob(folder, layer) for layer in image["layers"]}
         if escaping := [name for name in found if not is_inside(name)]:
             raise ValueError(f"it names {escaping[0]}, which is outside its folder")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         problem = f"{folder} is not the OCI layout of one release ({error})"
         raise GateError(f"{problem}. Pull the release again, into a new folder.") from error
     return found

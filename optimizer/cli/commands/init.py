@@ -149,7 +149,9 @@ def _compose(arguments: Namespace, listener: Listener) -> tuple[str, list[str]]:
     name = re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "model"
     head = ["version: 1", f"name: {_yaml_value(name, home)}", f"model: {_yaml_value(reference, home)}"]
     head += [f"target: {arguments.target}      # or onnxruntime-cuda, tensorrt, openvino, litert, auto, or a list"]
-    found = discover(arguments.data) if arguments.data else None
+    found = discover(arguments.data, arguments.label) if arguments.data else None
+    if arguments.label and not (found and "label" in found.sets["validation"]):
+        raise InputError("--label names a column, and `--data` holds no table. Remove it.")
     profile = None
     with _draft_recipe(path, [*head, *(_data_lines(found.sets, home) if found else ())]) as recipe:
         steps = plan_steps(recipe)

@@ -150,6 +150,8 @@ class Detection(Task):
             return by_id if self.categories == "id" else by_rank
         known = {_plain_name(label): number for number, label in enumerate(labels)}
         found = {name: known[_plain_name(name)] for name in by_id if _plain_name(name) in known}
+        # Classes may differ by their case alone.
+        found |= {label: number for number, label in enumerate(labels) if label in by_id}
         classes = classes or len(labels) or None
         if self.categories is not None:
             if named and (unknown := [name for name in self.categories if name not in by_id]):

@@ -61,7 +61,7 @@ def test_a_json_list_can_name_a_group(tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
     (path := tmp_path / "rows.jsonl").write_text('{"file": "a.png", "label": 1, "tags": ["dusk"], "unread": [1]}')
     (batch,) = read(images=tmp_path, labels=path, group="tags")
-    assert batch.extras[GROUPS].tolist() == ["['dusk']"]
+    assert batch.extras[GROUPS].tolist() == ['["dusk"]']
 
 
 def test_a_decimal_comma_is_known_by_the_rest_of_its_column(tmp_path):
