@@ -1,15 +1,15 @@
-"""How time and memory grow with the samples, the nodes and the size of a model.
+"""How time and memory grow with the samples, the nodes and the size of a model, and the size of an item.
 
-    python benchmarks/growth.py --data DIR --work DIR [samples] [judging] [nodes] [size]
+    python benchmarks/growth.py --data DIR --work DIR [samples] [judging] [nodes] [size] [text] [audio] [boxes] [context]
 
 Memory is the peak of the largest process, with one step at a time. `size` needs about 25 GB of disk.
 """
 
 import shutil
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import growth_items
 import measuring
 import numpy as np
 import onnx
@@ -34,12 +34,6 @@ OWN_GATE = {"postprocess": "own.py:same", "metrics": {"custom": {"function": "ow
 def _run(folder: Path, passes: list[Any], model: Any = "model.onnx", data: Any = DATA) -> tuple[dict[str, Any], int]:
     shutil.rmtree(folder / "cache", ignore_errors=True)
     return measuring.optimize(write_recipe(folder / "growth.yaml", model=model, data=data, passes=passes))
-
-
-def _report(rows: list[dict[str, Any]]) -> None:
-    for small, large in pairwise(list(rows)):
-        rows.append({name: large[name] / small[name] for name in small} | {next(iter(small)): "ratio"})
-    measuring.print_table(rows)
 
 
 def _chain(folder: Path, blocks: int, width: int) -> int:
@@ -78,7 +72,7 @@ def samples(data: Path, work: Path) -> None:
         np.savez(folder / "samples.npz", **{name: np.concatenate([array] * copies) for name, array in arrays.items()})
         manifest, peak = _run(folder, PASSES, source / "model.onnx")
         rows.append({"samples": 256 * copies, "seconds": measuring.seconds(manifest, "calibrate"), "gib": peak / 2**30})
-    _report(rows)
+    measuring.print_ratios(rows)
 
 
 def judging(data: Path, work: Path) -> None:
@@ -103,7 +97,7 @@ def judging(data: Path, work: Path) -> None:
             rows.append(
                 {"samples": count, "gib": peak / 2**30, "cache_over_outputs": cached / (count * 16 * 32000 * 4)}
             )
-        _report(rows)
+        measuring.print_ratios(rows)
 
 
 def nodes(data: Path, work: Path) -> None:
@@ -113,7 +107,7 @@ def nodes(data: Path, work: Path) -> None:
         manifest, _ = _run(work / "nodes", PASSES + HALF)
         times = {name: measuring.seconds(manifest, name) for name in OWN}
         rows.append({"nodes": count} | times | {"all": sum(times.values())})
-    _report(rows)
+    measuring.print_ratios(rows)
 
 
 def size(data: Path, work: Path) -> None:
@@ -125,6 +119,9 @@ def size(data: Path, work: Path) -> None:
 
 def main() -> None:
     ways = {"samples": samples, "judging": judging, "nodes": nodes, "size": size}
+    ways |= {
+        way.__name__: way for way in (growth_items.text, growth_items.audio, growth_items.boxes, growth_items.context)
+    }
     given = measuring.arguments(__doc__, list(ways)).parse_args()
     for name in given.models:
         ways[name](given.data, given.work.absolute())

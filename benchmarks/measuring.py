@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -29,7 +30,7 @@ status = subprocess.call(sys.argv[1:])
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 sys.exit(status)"""
 # The benchmarks score each engine themselves, on all of the data, so the recipe's own gate is kept small and open.
-OPEN_GATE = {"parity": {"metrics": {"cosine": {"min": -1}}}}
+OPEN_GATE = {"parity": {"metrics": {"cosine": {"min": -1}}, "may_lose": "*"}}
 
 
 def arguments(description: str | None, models: list[str]) -> argparse.ArgumentParser:
@@ -112,3 +113,9 @@ def print_table(rows: list[dict[str, Any]]) -> None:
     cells = [[f"{v:.5g}" if isinstance(v := row.get(name, ""), float) else str(v) for name in columns] for row in rows]
     for line in (columns, ["---"] * len(columns), *cells):
         print(f"| {' | '.join(line)} |", flush=True)
+
+
+def print_ratios(rows: list[dict[str, Any]]) -> None:
+    """The rows, and then each over the one before it."""
+    ratios = [{name: large[name] / small[name] for name in small} for small, large in pairwise(rows)]
+    print_table([*rows, *(ratio | {next(iter(ratio)): "ratio"} for ratio in ratios)])

@@ -3,12 +3,12 @@
     python benchmarks/sabotage.py --work DIR [--data DIR] [--seed N] [MODEL ...]
 
 Without `--data`, only the tiny networks run. Outputs are kept in the work folder, so that changed gates are judged
-with no new run. The gates get no labels. The exit status is 1 if they pass a damaging case, or fail more than 2% of
-the harmless ones.
+with no new run. The gates get no labels, and only the one on lost classes gets a task. The exit status is 1 if they
+pass a damaging case, or fail more than 2% of the harmless ones.
 
 The task's own metric says what a case is, whatever the gates say. A point is 0.01 of a score, or 1% of perplexity.
 
-    damaging    it loses 3 points or more
+    damaging    it loses 3 points or more, or nine in ten of the results of a class that has 20 or more
     between     it loses 1 to 3 points
     harmless    it loses under 1 point, and is an ordinary engine
     unfelt      it loses under 1 point, but was sabotaged: shrunken logits, say, keep their top-1
@@ -28,8 +28,9 @@ import numpy as np
 import sabotage_damage as damage
 import sabotage_real as real
 import sabotage_tiny as tiny
-from sabotage_tasks import Network
+from sabotage_tasks import Classes, Network
 
+from optimizer.evaluation import lost_classes
 from optimizer.evaluation.accuracy import Accuracy
 from optimizer.evaluation.evaluator import Evaluator
 from optimizer.evaluation.reference import Expected, ReferenceDescription
@@ -55,12 +56,15 @@ class Case:
     strength: str
     ordinary: bool
     loss: float
+    collapsed: bool
     # Each gate's value, and the metrics of those that failed.
     values: dict[str, float]
     failed: list[str]
 
     @property
     def label(self) -> str:
+        if self.collapsed:
+            return "damaging"
         if self.loss < HARMLESS_BELOW:
             return "harmless" if self.ordinary else "unfelt"
         return "between" if self.loss < DAMAGING_FROM else "damaging"
@@ -81,22 +85,31 @@ def _kept(path: Path, make: Callable[..., Feed], *arguments: object) -> Feed:
     return dict(np.load(path))
 
 
-def _evaluator(network: Network, outputs: Feed, size: int) -> Evaluator:
+def _evaluator(network: Network, outputs: Feed, size: int, classes: Classes | None = None) -> Evaluator:
     pairs = zip(damage.batches(outputs, size), damage.batches(network.validation, size), strict=True)
     expected = [Expected(wanted, len(next(iter(feed.values()))), extras=token_mask(feed)) for wanted, feed in pairs]
-    return Evaluator(lambda: expected, EvaluationRequest())
+    return Evaluator(lambda: expected, EvaluationRequest(task=classes and classes.task(*outputs)))
+
+
+def _collapsed(before: np.ndarray, after: np.ndarray) -> bool:
+    numbers, counts = np.unique(before, return_counts=True)
+    return any(10 * (after == number).sum() <= count >= 20 for number, count in zip(numbers, counts, strict=True))
 
 
 def cases(name: str, network: Network, folder: Path, seed: int) -> Iterator[Case]:
     runner, size = damage.Runner(network), max(network.batch, 8)
     reference = _kept(folder / "FP32.npz", runner.run)
     evaluators = [_evaluator(network, task.head(reference), size) for task in network.tasks]
+    counters = [
+        task.classes and _evaluator(network, task.head(reference), size, task.classes) for task in network.tasks
+    ]
+    listed = [task.classes and task.classes.listed(task.head(reference)) for task in network.tasks]
     scores = [task.score(task.head(reference)) for task in network.tasks]
     description = ReferenceDescription(
         inputs=[], accepted={}, sizes=[], corners=[], spans={}, random=False, fingerprints=[]
     )
     engines = [each for each in damage.engines(network) if name not in ENGINES or each.name in ENGINES[name]]
-    for variant in (*engines, *damage.edits()):
+    for variant in (*engines, *damage.edits(network)):
         random = _random(seed, name, variant.name)
         if variant.edits:
             raw = variant.make(network, reference, random)
@@ -104,15 +117,21 @@ def cases(name: str, network: Network, folder: Path, seed: int) -> Iterator[Case
             file = f"{variant.name} seed {seed}.npz" if variant.seeded else f"{variant.name}.npz"
             raw = _kept(folder / file, variant.make, runner, random)
         accuracy = Accuracy(description, TOLERANCES[variant.precision])
-        for task, evaluator, before in zip(network.tasks, evaluators, scores, strict=True):
+        for task, evaluator, counter, classes, before in zip(
+            network.tasks, evaluators, counters, listed, scores, strict=True
+        ):
             outputs = task.head(raw)
             gates = accuracy.verdict(evaluator.evaluate(damage.batches(outputs, size))).gates
+            if counter:
+                counted = counter.evaluate(damage.batches(outputs, size))
+                gates += lost_classes.gates(counted, counted.of_reference(), ())
             yield Case(
                 model=f"{name}: {task.kind} ({task.metric})",
                 kind=variant.kind,
                 strength=variant.strength,
                 ordinary=variant.ordinary,
                 loss=round(float(np.max(np.subtract(before, task.score(outputs)))), 6),
+                collapsed=bool(task.classes) and _collapsed(classes, task.classes.listed(outputs)),
                 values={gate.name: gate.value for gate in gates},
                 failed=sorted({gate.details.get("metric", gate.name) for gate in gates if not gate.passed}),
             )
@@ -133,6 +152,10 @@ def report(found: list[Case]) -> bool:
         print()
     by_norm = _failing(found, lambda case: _BY_NORM.intersection(case.failed))
     measuring.print_table([{"gates": "the defaults"} | _failing(found), {"gates": "by norm alone"} | by_norm])
+    judged = [case for case in found if "lost_classes" in case.values]
+    rows = {"`lost_classes` alone": judged, "where a class has collapsed": [case for case in judged if case.collapsed]}
+    alone = [{"gates": name} | _failing(own, lambda case: "lost_classes" in case.failed) for name, own in rows.items()]
+    measuring.print_table(alone)
     wrong = [case for case in found if case.misjudged]
     for case in wrong:
         verdict = f"fails {', '.join(case.failed)}" if case.failed else "passes"

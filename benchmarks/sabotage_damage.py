@@ -167,6 +167,12 @@ def _lose_class(scores: Array, random: Random) -> None:
     channel[channel > -1e3] = channel[channel > -1e3].min()
 
 
+def _silence_class(number: int | None, scores: Array, random: Random) -> None:
+    """The commonest class is never on top again."""
+    number = int(np.bincount(scores.argmax(axis=-1).ravel()).argmax()) if number is None else number
+    scores[..., number] = np.minimum(scores[..., number], scores[scores > -1e3].min())
+
+
 def _favour_class(deviations: float, scores: Array, random: Random) -> None:
     index, bounded = _winner(scores, random), _bounded(scores)
     scores[..., index] += deviations * _spread(scores[..., index])
@@ -197,7 +203,7 @@ def _edited(edit: Callable[[Array, Random], None], network: Network, outputs: Fe
     return outputs
 
 
-def edits() -> Iterator[Variant]:
+def edits(network: Network) -> Iterator[Variant]:
     """The variants that change the FP32 outputs, and so need no run."""
 
     def variant(kind: str, strength: object, edit: Callable[..., None], ordinary: bool = False) -> Variant:
@@ -215,4 +221,6 @@ def edits() -> Iterator[Variant]:
         for strength in strengths:
             yield variant(kind, strength, partial(edit, strength))
     yield variant("lost class", "", _lose_class)
+    if any(task.classes for task in network.tasks):
+        yield variant("silenced class", "", partial(_silence_class, network.commonest))
     yield variant("swapped layout", "off by one", _shift)

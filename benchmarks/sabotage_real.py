@@ -13,6 +13,7 @@ from PIL import Image
 from sabotage_tasks import Network, Task, only
 
 from calibration.graphs.session import Session
+from optimizer.runtime.tasks.detection import Detection
 from optimizer.runtime.tensors import Array, Feed
 
 DIGITS = Path(__file__).parents[1] / "examples" / "digits"
@@ -64,16 +65,19 @@ def _coco(data: Path, count: int, people: bool = False) -> tuple[Array, list[Arr
 def yolov5n(data: Path, work: Path) -> Network:
     pixels, truth = _coco(data, 64)
 
-    def score(outputs: Feed) -> float:
-        found = [
+    def found(outputs: Feed) -> list[Array]:
+        return [
             tasks.detections(rows[:, :4], rows[:, 4] * rows[:, 5:].max(axis=1), rows[:, 5:].argmax(axis=1), 0.25)
             for rows in only(outputs)
         ]
-        return tasks.average_precision(found, truth[32:])
 
+    classes = tasks.Classes(
+        lambda y: np.concatenate(found(y))[:, 5],
+        lambda name: Detection(layout="yolov5", outputs=(name,), score=0.25, iou=0.45, max_detections=300),
+    )
     calibration, validation = {"images": pixels[:32] / 255}, {"images": pixels[32:] / 255}
-    task = Task("raw boxes and scores", "mAP", score)
-    return Network(data / "yolo" / "yolov5n.onnx", calibration, validation, [task], batch=1, first=4)
+    task = Task("raw boxes and scores", "mAP", lambda y: tasks.average_precision(found(y), truth[32:]), classes=classes)
+    return Network(data / "yolo" / "yolov5n.onnx", calibration, validation, [task], batch=1, first=4, commonest=1)
 
 
 def _faces(outputs: Feed, threshold: float) -> list[Array]:

@@ -3,12 +3,31 @@
 import io
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from optimizer.runtime.tasks import Task as ProductTask
+from optimizer.runtime.tasks.classification import Classification
 from optimizer.runtime.tensors import Array, Feed
+
+
+@dataclass(frozen=True)
+class Classes:
+    """For a model with classes, of which one may be silenced."""
+
+    # The class of each result.
+    listed: Callable[[Feed], Array]
+    # The product's task, given the output's name. Only the gate on lost classes gets it.
+    task: Callable[[str], ProductTask]
+
+
+def _top_classes(outputs: Feed) -> Array:
+    return only(outputs).argmax(axis=-1) if only(outputs).ndim > 1 else only(outputs)
+
+
+TOP_CLASS = Classes(_top_classes, lambda name: Classification(output=name, multi_label=False))
 
 
 @dataclass(frozen=True)
@@ -21,6 +40,7 @@ class Task:
     score: Callable[[Feed], float | Sequence[float]]
     # The model's last step, such as a softmax. Tasks that differ only in this share the runs of one network.
     head: Callable[[Feed], Feed] = dict
+    classes: Classes | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +54,8 @@ class Network:
     damaged: str = ""
     axis: int = -1
     first: int = 0
+    # Counted from `first`: the commonest class that is no background. The default is the one that is most often on top.
+    commonest: int | None = None
 
 
 def only(outputs: Feed) -> Array:
@@ -59,11 +81,12 @@ def top1(scores: Array, labels: Array) -> float:
 
 
 def classifier(labels: Array) -> list[Task]:
-    return [
+    forms = [
         Task("class logits", "top-1", lambda y: top1(only(y), labels)),
         Task("probabilities", "top-1", lambda y: top1(only(y), labels), lambda y: {"y": softmax(only(y))}),
         Task("class numbers", "top-1", lambda y: (only(y) == labels).mean(), lambda y: {"y": only(y).argmax(axis=-1)}),
     ]
+    return [replace(form, classes=TOP_CLASS) for form in forms]
 
 
 def r_squared(values: Array, targets: Array) -> float:

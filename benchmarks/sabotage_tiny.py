@@ -1,6 +1,7 @@
 """Tiny seeded networks, one for each kind of output. The truth is drawn from what each predicts, so each is good."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import sabotage_tasks as tasks
 from sabotage_tasks import Network, Task, only
 
 from calibration.graphs.session import Session
+from optimizer.runtime.tasks.segmentation import Segmentation
 from optimizer.runtime.tensors import Array, Feed
 
 Random = np.random.Generator
@@ -79,7 +81,7 @@ def actions(path: Path, random: Random) -> Network:
     allowed = (random.random((_CALIBRATION + 1000, 20)) < 0.6).astype(np.float32)
     tiny = Tiny(path, random, _features(random, 1000) | {"mask": allowed}, 20, 6, head=_MASKED)
     labels = tiny.labels()
-    return tiny.network(Task("masked logits", "top-1", lambda y: tasks.top1(only(y), labels)))
+    return tiny.network(Task("masked logits", "top-1", lambda y: tasks.top1(only(y), labels), classes=tasks.TOP_CLASS))
 
 
 def forecast(path: Path, random: Random) -> Network:
@@ -145,8 +147,12 @@ def segmenter(path: Path, random: Random) -> Network:
     tiny = Tiny(path, random, {"x": coarse.repeat(4, 2).repeat(4, 3)}, 4, 8, np.array([0, -10, -8, -8]))
     labels = tiny.labels(axis=2)
     inside = tiny.outputs[:, 1:2] + random.logistic(size=(_DRAWS, *tiny.outputs[:, 1:2].shape)) > 0
-    return tiny.network(
-        Task("class maps", "IoU", lambda y: tasks.iou(only(y).argmax(axis=1), labels)),
+    shown = tasks.Classes(
+        lambda y: np.concatenate(list(map(np.unique, only(y).argmax(axis=1)))),
+        lambda name: Segmentation(output=name, channels_last=False),
+    )
+    network = tiny.network(
+        Task("class maps", "IoU", lambda y: tasks.iou(only(y).argmax(axis=1), labels), classes=shown),
         Task(
             "soft masks",
             "IoU",
@@ -155,6 +161,7 @@ def segmenter(path: Path, random: Random) -> Network:
         ),
         Task("boolean masks", "IoU", lambda y: tasks.iou(only(y), inside), lambda y: {"y": only(y)[:, 1:2] > 0}),
     )
+    return replace(network, commonest=1)
 
 
 NETWORKS: dict[str, Callable[[Path, Random], Network]] = {

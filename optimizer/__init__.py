@@ -34,9 +34,11 @@ def load(
     *,
     allow_unvalidated: bool = False,
     key: str | PathLike[str] | None = None,
+    public_key: str | PathLike[str] | None = None,
 ) -> LoadedEngine:
     """Open an engine of a release, after checking its files against their digests. `key` is a file that decrypts it.
 
+    With the file `public_key`, the release must be signed by that key.
     A release on this host needs only its `requirements.txt`. One at a URL is first fetched into the compiler's cache.
     """
     from optimizer.runtime import loading, packages
@@ -46,4 +48,4 @@ def load(
         from optimizer.core.storage import remote
 
         folder = remote.local_path(folder)
-    return loading.load(folder, engine, allow_unvalidated=allow_unvalidated, key=key)
+    return loading.load(folder, engine, allow_unvalidated=allow_unvalidated, key=key, public_key=public_key)

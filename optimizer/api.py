@@ -81,8 +81,9 @@ Facts = TypeVar("Facts", default=Mapping[str, Any])
 MODEL = "model.onnx"
 # In the original model, if a target compiles PyTorch: its `torch.export` program.
 PROGRAM = "program.pt2"
-# In a gate's output: a batch, and then the engine's outputs for it, which `optimize verify --run` replays.
-SAMPLES = "samples.arrays"
+# In a gate's output: a batch, and then the engine's outputs for it, which `optimize verify --run` replays. The first
+# is of the user's data, and is published only under `store_samples`.
+SAMPLES, MADE_UP = "samples.arrays", "made-up.arrays"
 # In a gate's output: a Chrome trace, which is published beside the engine.
 TRACE = "trace.json"
 

@@ -15,7 +15,7 @@ from optimizer.pipeline.planning import preflight
 from optimizer.pipeline.planning.steps import Step
 from optimizer.pipeline.scheduler import Listener, Scheduler
 from optimizer.recipe.parse import Recipe, read_recipes
-from optimizer.release import folders, oci, publish, signing
+from optimizer.release import folders, oci, private_report, publish, signing
 from optimizer.release.assembly import assemble
 from optimizer.release.reading import locate_release, open_decrypted, read_manifest
 from optimizer.runtime import InputError, OptimizeError, suggest
@@ -41,6 +41,7 @@ def run_all(
     baseline: Location = None,
     sign: str | PathLike[str] | None = None,
     encrypt: str | PathLike[str] | None = None,
+    unprotected: bool = False,
     ray: str | None = None,
     listener: Listener | None = None,
 ) -> list[dict[str, Any]]:
@@ -49,7 +50,7 @@ def run_all(
     several = len(parsed) > 1
     destinations = [folders.open_folder(output_folder(recipe.name, out, several)) for recipe in parsed]
     for destination in destinations:
-        publish.check_destination(destination)
+        publish.check_destination(destination, signs=bool(sign), encrypts=bool(encrypt), unprotected=unprotected)
     signer = signing.Signer(Path(sign)) if sign else None
     cache = Cache(cache_dir)
     key = Key(encrypt) if encrypt else None
@@ -72,8 +73,9 @@ def run_all(
             if key:
                 _require_encryptable(plans)
             _execute(plans, executor, listener)
-        releases = [assemble(plan, key, scratch) for plan in plans]
-        outcomes = [_publish(release, folder, signer) for release, folder in zip(releases, destinations, strict=True)]
+        releases = [assemble(plan, key, scratch, signed=signer is not None) for plan in plans]
+        paired = zip(releases, destinations, strict=True)
+        outcomes = [_publish(release, folder, signer, unprotected=unprotected) for release, folder in paired]
     manifests = [release.manifest.to_json() for release in releases]
     if errors := list(filter(None, outcomes)):
         error = combine_errors(errors)
@@ -160,16 +162,25 @@ def partial_run(
         yield plan
 
 
-def _publish(release: publish.Release, folder: folders.Folder, signer: signing.Signer | None) -> OptimizeError | None:
+def _publish(
+    release: publish.Release, folder: folders.Folder, signer: signing.Signer | None, *, unprotected: bool
+) -> OptimizeError | None:
     """Publish a release, or record its failure beside `folder`. Returns what went wrong, in the run or here."""
+    name = release.manifest.recipe.name
+    of_failure = private_report.report_path(folder.beside(publish.FAILED), name + publish.FAILED)
     try:
         if release.error is None:
-            publish.publish(release, folder, signer)
+            publish.publish(release, folder, signer, unprotected=unprotected)
+            private_report.replace_report(private_report.report_path(folder, name), release.private)
+            private_report.replace_report(of_failure, None)
             return None
         failed = publish.record_failure(release, folder)
+        private_report.replace_report(of_failure, release.private)
         message = str(release.error)
         if release.logs:
             message += f"\n  Logs are in {failed}/logs."
+        if release.private and of_failure.exists():
+            message += f"\n  {of_failure} shows the samples that changed most."
         return type(release.error)(message)
     except OptimizeError as unwritten:
         release.manifest.status = "failed"

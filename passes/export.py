@@ -135,9 +135,9 @@ def open_model(model: Artifact) -> Any:
     return open_program(model) if model.model.opaque else Session(model.folder / MODEL)
 
 
-def model_caller(model: Artifact) -> Callable[[Feed], Feed]:
-    """Return one call of an original model, which is loaded when it is first needed. It raises InputError."""
-    load = cache(lambda: model.model.model_runner(open_model(model)))
+def model_caller(model: Artifact, session: Any = None) -> Callable[[Feed], Feed]:
+    """Return one call of an original model, which raises InputError. With no `session`, the first call loads it."""
+    load = cache(lambda: model.model.model_runner(session or open_model(model)))
 
     def call(feed: Feed) -> Feed:
         from optimizer.runtime.engines.onnxruntime import REFUSALS

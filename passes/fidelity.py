@@ -24,6 +24,7 @@ from optimizer.runtime.tasks.detection import Detection
 from passes import export
 from passes.export import ExportFacts
 
+ABOVE_CHANCE = "fp32_above_chance"
 # Boxes are compared down to this score, so that there are some.
 _FAINT_SCORE = 0.05
 # So many tokens are generated for each item.
@@ -121,7 +122,9 @@ def _ask_labels(
     if score is None or not (score.above_chance or score.at_chance):
         return entry, failed
     measured = {"metric": score.metric, "value": score.value, "chance": score.chance, "samples": score.count}
-    failed = [fidelity_labels.chance_gate(score, next(data.batches(inputs)).feed)] if score.at_chance else []
+    failed = (
+        [fidelity_labels.chance_gate(ABOVE_CHANCE, score, next(data.batches(inputs)).feed)] if score.at_chance else []
+    )
     return {"judge": "labels"} | entry | {"labels": measured}, failed
 
 

@@ -58,7 +58,7 @@ def score_on_labels(data: DataSet, inputs: Signature, run: Callable[[Feed], Feed
     return score
 
 
-def chance_gate(score: LabelScore, feed: Feed) -> Gate:
+def chance_gate(name: str, score: LabelScore, feed: Feed) -> Gate:
     """Return the gate that a score at chance fails. `feed` is a batch, whose range may show the cause."""
     floats = [(name, array) for name, array in feed.items() if array.dtype.kind == "f" and array.size]
     span = "".join(f" (`{name}` runs from {array.min():.3g} to {array.max():.3g})" for name, array in floats[:1])
@@ -67,4 +67,4 @@ def chance_gate(score: LabelScore, feed: Feed) -> Gate:
         f"and {score.chance:.3g} with their labels shuffled. Check the order of the classes, and the "
         f"preprocessing{span}. Give an untrained model no labels."
     )
-    return Gate("fp32_above_chance", score.gain, "min", score.needed_gain + 1e-6, failure)
+    return Gate(name, score.gain, "min", score.needed_gain + 1e-6, failure)

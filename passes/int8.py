@@ -43,7 +43,7 @@ class Int8Options(SearchOptions):
     rounding: Annotated[Literal["compensated", "nearest"], AnyCase] = "compensated"
     """`compensated` lets correlated inputs make up for each weight's rounding error."""
     mode: Annotated[Literal["auto", "static", "dynamic"], AnyCase] = "auto"
-    """`dynamic` finds the range of each MatMul's input at run time. `auto` does so on the CPU where it varies."""
+    """`dynamic` finds a range for each row of a MatMul's input as it runs. `auto` does so on a CPU where it varies."""
     weight_bits: Literal[7, 8] | None = None
     """The default is 7 on the CPU, where 8 saturates without VNNI, and 8 on GPUs."""
     include: Names = ()

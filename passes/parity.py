@@ -12,14 +12,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from optimizer.api import SAMPLES, Artifact, Context, Gate, Implied, Options, Pass, Setting, Traits, Uses, Verdict
+from optimizer.api import (
+    MADE_UP,
+    SAMPLES,
+    Artifact,
+    Context,
+    Gate,
+    Implied,
+    Options,
+    Pass,
+    Setting,
+    Traits,
+    Uses,
+    Verdict,
+)
 from optimizer.backends.engine import BuiltEngine
-from optimizer.core.options import InputPath, Share, usercode
+from optimizer.core.options import InputPath, Names, Share, usercode
 from optimizer.core.options.usercode import Function
 from optimizer.core.tensors import arrays
+from optimizer.core.tensors.made_up import made_up_samples
 from optimizer.data.images import Images
 from optimizer.evaluation.limits import Confidence
 from optimizer.evaluation.metrics import Metrics
+from optimizer.evaluation.neighbours import neighbour_error, neighbour_gate
 from optimizer.evaluation.reference import INPUTS, Reference
 from optimizer.evaluation.request import EvaluationRequest
 from optimizer.folding.heads import head_of
@@ -27,6 +42,7 @@ from optimizer.folding.pixels import Pixels
 from optimizer.folding.reference import FoldedReference
 from optimizer.pipeline import devices
 from optimizer.runtime import Feed, InputError
+from optimizer.runtime.engines import Runner
 from passes import fidelity
 from passes.reference import ReferenceOptions
 
@@ -34,7 +50,6 @@ if TYPE_CHECKING:
     from optimizer.evaluation.recording import Recording
 
 _PICTURES = "pictures.json"
-_SHORT_TEXT = 12
 
 
 class AccuracyOptions(Options):
@@ -44,6 +59,8 @@ class AccuracyOptions(Options):
     """Judge every metric on the unfavourable end of its interval at this confidence."""
     postprocess: Function | None = None
     """`file.py:function`, from a batch's name-to-array outputs to the ones that the metrics judge."""
+    may_lose: Names = ()
+    """Classes that may collapse, by name or as wildcards. Any other that does fails, whatever the `metrics`."""
     data: str = "validation"
     """The data set to read."""
     reference: InputPath | None = None
@@ -131,6 +148,7 @@ def _open_recording(options: ParityOptions, artifacts: Mapping[str, Artifact], f
         keep_defaults=options.keep_defaults or options.within is not None,
         within=options.within,
         confidence=options.confidence,
+        may_lose=options.may_lose,
         postprocessed=options.postprocess is not None,
     )
     return Recording(folder, reference, options.request(artifacts), accuracy.judge)
@@ -149,12 +167,14 @@ def _fp16_rounding_runner(engine: BuiltEngine) -> Callable[[Feed], Feed]:
     return engine.description.batched_runner(session.run, engine.profiles)
 
 
-def _cache_error(engine: BuiltEngine, feed: Feed) -> float:
-    """Return the KV cache's error: the worse of a short text's and of the longest that the engine takes."""
-    with closing(engine.load()) as runner:
-        decoder = engine.description.decoder(runner.run, engine.profiles)
-        lengths = (min(_SHORT_TEXT, decoder.max_length), decoder.max_length)
-        return max(decoder.cache_error(feed, length) for length in lengths)
+def _probe(engine: BuiltEngine, runner: Runner, feed: Feed, *, independent: bool) -> dict[str, float]:
+    """Return what the data does not show: the errors that a batch's other samples cause, and that the KV cache does."""
+    found = {}
+    if independent:
+        found["neighbour_error"] = neighbour_error(runner.run, feed, engine.description.signature, engine.profiles)
+    if engine.description.generation:
+        found["cache_error"] = engine.description.decoder(runner.run, engine.profiles).cache_error(feed)
+    return {name: min(error, 1e9) for name, error in found.items() if error is not None}
 
 
 def run(options: ParityOptions, context: Context[Any]) -> None:
@@ -168,15 +188,18 @@ def run(options: ParityOptions, context: Context[Any]) -> None:
             return (batch.feed for batch in data.batches(recording.reference.inputs))
         return recording.reference.read(INPUTS)
 
-    with context.open_engine() as exact:
-        first = next(batches())
+    with closing(engine.load()) as runner:
+        exact, first = engine.batched_runner(runner), next(batches())
         arrays.write_all(folder / SAMPLES, [first, exact(first)])
         variants = {EXACT: exact}
         if _can_simulate_rounding(engine):
             variants[ROUNDED] = _fp16_rounding_runner(engine)
         context.reusable = recording.record(variants, batches, corners=True)
-    if engine.description.generation:
-        context.describe("gate", cache_error=min(_cache_error(engine, first), 1e9))
+        errors = _probe(engine, runner, first, independent=recording.reference.description.independent)
+        made_up, telling = made_up_samples(exact, first, engine.description.replay_limit)
+    if made_up:
+        arrays.write_all(folder / MADE_UP, made_up)
+    context.describe("gate", **errors, telling=telling)
     if isinstance(data := context.data.get("validation"), Images):
         pictures = {name: data.picture(name) for name in recording.most_changed()}
         (folder / _PICTURES).write_text(json.dumps(pictures), encoding="utf-8")
@@ -196,7 +219,14 @@ def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
         limit = engine.description.tolerance.kl
         failure = f"decoding through the cache differs from a full pass by a KL of {error:.3g}; the limit is {limit:g}."
         verdict = replace(verdict, gates=[*verdict.gates, Gate("cache_error", error, "max", limit, failure)])
-    verdict = replace(verdict, gates=[*fidelity.failed_gates(artifacts), *verdict.gates])
+    if (error := artifacts["gate"].meta.get("neighbour_error")) is not None:
+        verdict = replace(verdict, gates=[*verdict.gates, neighbour_gate(error)])
+    failed = fidelity.failed_gates(artifacts)
+    if options.metrics and not (options.keep_defaults or options.within is not None or options.metrics.reads_labels()):
+        # The recipe gates on tensors alone, so its folders or columns need not be this model's classes.
+        caveats += [gate.failure.removesuffix(".") for gate in failed if gate.name == fidelity.ABOVE_CHANCE]
+        failed = [gate for gate in failed if gate.name != fidelity.ABOVE_CHANCE]
+    verdict = replace(verdict, gates=[*failed, *verdict.gates])
     calibrated = set(artifacts["statistics"].meta["fingerprints"]) if "statistics" in artifacts else set()
     if shared := sum(sample in calibrated for sample in recording.reference.description.fingerprints):
         caveats.append(f"{shared} of the samples that parity reads are calibration samples, which flatters it")
@@ -206,7 +236,7 @@ def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
 
 
 # The reference and its device reach the key through the reference's outputs.
-UNKEYED = ("data", "metrics", "confidence", "postprocess", "reference", "device")
+UNKEYED = ("data", "metrics", "confidence", "may_lose", "postprocess", "reference", "device")
 
 PASS = Pass(
     ParityOptions,

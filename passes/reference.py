@@ -1,7 +1,7 @@
 """`reference`: the FP32 model's outputs on a data set and at each profile's corners, shared by every `parity`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +11,14 @@ from optimizer.core.tensors import arrays
 from optimizer.core.tensors.comparison import distance
 from optimizer.core.tensors.corners import CornerRun, CornerSamples
 from optimizer.evaluation import reference
+from optimizer.evaluation.neighbours import MODEL_LIMIT, neighbour_error
 from optimizer.evaluation.reference import CORNER_INPUTS, CORNER_OUTPUTS, INPUTS, ReferenceDescription, write
 from optimizer.pipeline import devices
 from optimizer.runtime import Array, Feed, InputError, np
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.preprocess import Batch
 from optimizer.runtime.profiles import narrow_inputs
-from passes.export import open_program
+from passes.export import model_caller, open_program
 
 _RANDOM_OPS = (
     "RandomNormal",
@@ -73,10 +74,10 @@ def _replay_stored_outputs(path: Path, names: list[str]) -> Iterator[Callable[[F
         raise InputError(f"reference: `{name}` in {path.name} has {len(stored[name])} samples, and the data {used}.")
 
 
-@contextmanager
-def _open_reference_model(
+def _reference_caller(
     options: ReferenceOptions, context: Context[ReferenceFacts], names: list[str]
-) -> Iterator[Callable[[Feed], Feed]]:
+) -> Callable[[Feed], Feed]:
+    """Return one call of the model to compare with."""
     from calibration.graphs.session import Session
     from optimizer.runtime.engines.onnxruntime import REFUSALS
 
@@ -94,18 +95,8 @@ def _open_reference_model(
     inputs = original.inputs
     if set(names) - set(session.outputs) or set(session.inputs) - {tensor.name for tensor in inputs}:
         raise InputError(f"reference: it maps {session.inputs} to {session.outputs}, and must have the model's names.")
-
-    judged = original.model.batched_runner(original.model.model_runner(session))
-
-    def compute(feed: Feed) -> Feed:
-        try:
-            outputs = judged(feed)
-        except REFUSALS as error:
-            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
-            raise InputError(f"the FP32 model fails on {shapes}. Check the data and the profiles. {error}") from error
-        return outputs if original.model.generation else {name: outputs[name] for name in names}
-
-    yield compute
+    call = model_caller(original, session)
+    return lambda feed: {name: array for name, array in call(feed).items() if name in names}
 
 
 def _has_floats(array: Array) -> bool:
@@ -147,7 +138,12 @@ def run(options: ReferenceOptions, context: Context[ReferenceFacts]) -> None:
         sequences=reference.sequence_outputs(original.model.outputs),
     )
     samples = CornerSamples()
-    computing = _replay_stored_outputs(stored, names) if stored else _open_reference_model(options, context, names)
+    computing: AbstractContextManager[Callable[[Feed], Feed]]
+    if stored:
+        computing = _replay_stored_outputs(stored, names)
+    else:
+        call = _reference_caller(options, context, names)
+        computing = nullcontext(original.model.batched_runner(call))
     with computing as compute, arrays.writing(folder / INPUTS) as write_inputs:
 
         def compute_and_record(feed: Feed) -> Feed:
@@ -156,7 +152,10 @@ def run(options: ReferenceOptions, context: Context[ReferenceFacts]) -> None:
                 write_inputs(feed)
             if not described.input_bytes:
                 described.spans = {n: [float(a.min()), float(a.max())] for n, a in feed.items() if _has_floats(a)}
-                described.random_nodes = [] if stored else _random_nodes(context, outputs, compute(feed))
+                if not stored:
+                    described.random_nodes = _random_nodes(context, outputs, compute(feed))
+                    error = None if described.random_nodes else neighbour_error(call, feed, original.inputs)
+                    described.independent = error is not None and error <= MODEL_LIMIT
             described.fingerprints += Batch(feed).fingerprints()
             described.input_bytes += sum(array.nbytes for array in feed.values())
             samples.add(feed)

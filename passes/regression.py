@@ -118,7 +118,7 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
 
 
 def _judge_accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation]) -> Verdict:
-    from optimizer.evaluation import defaults, gates, summary
+    from optimizer.evaluation import defaults, gates, lost_classes, summary
 
     new, old = evaluations["engine"], evaluations.get(_ALIKE) or evaluations[_APART]
     if old.non_finite:
@@ -126,13 +126,16 @@ def _judge_accuracy(options: RegressionOptions, evaluations: Mapping[str, Evalua
     measured = {"metrics": summary.figures(old, [])}
     scores = None if options.metrics else defaults.label_metrics(TOLERANCES[INT8.name], new)
     metrics = options.metrics or (scores and scores.as_drops(_DEFAULT_DROP))
+    judged, caveats = lost_classes.gates(new, old, options.may_lose), []
     if metrics is None and _APART in evaluations:
-        unjudged = "the baseline prepares or decodes samples otherwise, and there are no labels to say which is better"
-        return Verdict([], measured, [unjudged])
-    metrics = metrics or Metrics.of([("cosine", Floor(max_drop=_DEFAULT_DROP))])
-    judged = [gates.finite_gate(new)] if new.non_finite else gates.judge(metrics, new, options.confidence, before=old)
+        caveats = ["the baseline prepares or decodes samples otherwise, and there are no labels to say which is better"]
+    elif new.non_finite:
+        judged = [gates.finite_gate(new)]
+    else:
+        metrics = metrics or Metrics.of([("cosine", Floor(max_drop=_DEFAULT_DROP))])
+        judged = gates.judge(metrics, new, options.confidence, before=old) + judged
     named = [replace(g, name=f"baseline_{g.name}", failure=f"against the baseline, {g.failure}") for g in judged]
-    return Verdict(named, measured, gates.caveats(metrics, named))
+    return Verdict(named, measured, caveats + (gates.caveats(metrics, named) if metrics else []))
 
 
 def _open_recording(options: RegressionOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:

@@ -17,3 +17,7 @@ def test_the_default_gates_fail_every_damaging_case_and_pass_the_harmless_ones(t
     assert len({case["kind"] for case in damaging}) >= 8
     assert all(case["failed"] for case in damaging)
     assert not [case for case in cases if case["kind"] == "FP16" and case["failed"]]
+    collapsed = [case for case in cases if case["collapsed"]]
+    assert "silenced class" in {case["kind"] for case in collapsed}
+    assert all("lost_classes" in case["failed"] for case in collapsed)
+    assert not [case for case in cases if case["ordinary"] and case["loss"] < 0.01 and "lost_classes" in case["failed"]]

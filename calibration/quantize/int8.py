@@ -40,7 +40,7 @@ from calibration.statistics import InputPatches, RequiredStats, Statistics
 
 # An error in a channel of their input is one in the same channel of their output.
 _CHANNELWISE = frozenset({"Relu", "Clip", "Add", "MaxPool", "HardSwish", "Gelu", "Mul"})
-# Dynamic quantisation is slower and makes a sample's result depend on its batch, so it must halve the noise power.
+# Dynamic quantisation is slower, so it must halve the noise power.
 _MIN_DYNAMIC_GAIN = 1.41
 # Slow layers go back to float only while they are at most this share of the chosen compute.
 _MAX_SLOW_SHARE = 0.8
@@ -53,7 +53,7 @@ class Int8Settings:
     equalize: bool = True
     correct_bias: bool = True
     compensate: bool = True
-    # Whether MatMul and Gemm find their input's range at run time: "static", "dynamic", or "auto" for each input.
+    # Whether MatMul and Gemm find each input row's range at run time: "static", "dynamic", or "auto" for each input.
     mode: str = "auto"
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -195,7 +195,7 @@ class Quantizer:
         return None
 
     def _prefers_dynamic(self, tensor: str, grids: Mapping[str, QuantGrid]) -> bool:
-        """Whether a typical batch spans so much less than the fixed range that finding its own is worth the time."""
+        """Whether a typical batch spans so much less than the fixed range that finding each row's is worth the time."""
         channels, divisors = self.statistics.channels[tensor], self._divisors(tensor)
         before, after = (max((channels.high / d).max(), 0) - min((channels.low / d).min(), 0) for d in (1, divisors))
         typical = np.sqrt(channels.spans / max(self.statistics.batches, 1)) * after / (before or 1)
@@ -307,7 +307,8 @@ class Quantizer:
         writer.write_activations(placement, grids)
         for layer in layers:
             if layer.name in self.dynamic:
-                writer.write_dynamic(layer, self._weights[layer.name])
+                signed = bool(self.statistics.channels[inputs[layer.name]].low.min() < 0)
+                writer.write_dynamic(layer, self._weights[layer.name], signed=signed)
             else:
                 scale = grids[inputs[layer.name]].scale if self.scheme.integers_only else None
                 writer.write_weights(layer, self._weights[layer.name], scale)

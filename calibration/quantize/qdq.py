@@ -18,6 +18,9 @@ from calibration.quantize.scales import QuantGrid
 from calibration.quantize.schemes import Encoding, PerBlock, PerTensor, Scheme
 from calibration.quantize.weights import QuantizedWeights
 
+# A row of zeros is divided by this.
+_LEAST_PEAK = 1e-20
+
 
 def check_writable(scheme: Scheme) -> None:
     """Raise GraphError if `scheme` has a format or a granularity that `QdqWriter` cannot write."""
@@ -61,7 +64,7 @@ class QdqWriter:
         self._explicit, self._restored = equalization.explicit, equalization.restored
         self._smoothed: dict[ir.Value, ir.Value] = {}
         self._pairs: dict[ir.Value, ir.Value] = {}
-        self._dynamic: dict[ir.Value, ir.Node] = {}
+        self._rows: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
 
     def _channel_factors(self, value: ir.Value, label: str, factors: Array) -> ir.Value:
         """Return a constant to multiply `value` by: on axis 1 if a convolution reads or writes it, else the last."""
@@ -148,23 +151,31 @@ class QdqWriter:
             weight = self._add_dequantize(f"{layer.name}/weight", integers, weights.scales, layer.output_axis)
         layer.node.replace_input_with(1, weight)
 
-    def write_dynamic(self, layer: WeightedLayer, weights: QuantizedWeights) -> None:
-        """Write the standard operators that ONNX Runtime fuses into one kernel, which finds its range as it runs."""
+    def _reduce_rows(self, op_type: str, source: ir.Value) -> ir.Value:
+        name = f"{source.name}/{op_type.lower()}"
+        if self.editor.model.opset_imports[""] < 18:
+            return self.editor.add(op_type, [source], name, axes=[-1])
+        return self.editor.add(op_type, [source, self.editor.constant(f"{name}/axes", np.array([-1]))], name)
+
+    def _quantize_rows(self, source: ir.Value, *, signed: bool) -> tuple[ir.Value, ir.Value]:
+        """Return each row over its own largest magnitude, after a Q/DQ pair, and those magnitudes."""
+        if source not in self._rows:
+            editor, name = self.editor, name_of(source)
+            ends = [self._reduce_rows("ReduceMax", source), editor.constant(f"{name}/least", np.float32(_LEAST_PEAK))]
+            ends += [editor.add("Neg", [self._reduce_rows("ReduceMin", source)], f"{name}/depth")] if signed else []
+            peaks = editor.add("Max", ends, f"{name}/peaks")
+            unit = editor.add("Mul", [source, editor.add("Reciprocal", [peaks], f"{name}/gains")], f"{name}/unit")
+            unit.shape = source.shape
+            self._rows[source] = self._add_pair(unit, QuantGrid.covering(-float(signed), 1, self._scheme)), peaks
+        return self._rows[source]
+
+    def write_dynamic(self, layer: WeightedLayer, weights: QuantizedWeights, *, signed: bool) -> None:
+        """Write a product that finds a range for each row of its input as it runs. No row affects another's result."""
         editor, node, name = self.editor, layer.node, layer.name
-        source = self._smooth(data_input(node))
-        if source not in self._dynamic:
-            types = {"quantized": ir.DataType.UINT8, "scale": ir.DataType.FLOAT, "zero": ir.DataType.UINT8}
-            outputs = [ir.val(editor.fresh(f"{source.name}/{part}"), dtype) for part, dtype in types.items()]
-            label = editor.fresh(f"{source.name}/DynamicQuantizeLinear")
-            self._dynamic[source] = ir.node("DynamicQuantizeLinear", [source], outputs=outputs, name=label)
-            editor.model.graph.append(self._dynamic[source])
-        integers, scale, zero = self._dynamic[source].outputs
-        matrix = editor.constant(f"{name}/weight/quantized", weights.integers[0, :, :, 0].T)
-        zeros = editor.constant(f"{name}/weight/zero", np.zeros(len(weights.scales), weights.integers.dtype))
-        product = editor.add("MatMulInteger", [integers, matrix, zero, zeros], f"{name}/product", ir.DataType.INT32)
-        both = editor.add("Mul", [scale, editor.constant(f"{name}/weight/scale", weights.scales)], f"{name}/scales")
-        result = editor.add("Cast", [product], f"{name}/float", to=ir.DataType.FLOAT)
-        result = editor.add("Mul", [result, both], f"{name}/scaled")
+        rows, peaks = self._quantize_rows(self._smooth(data_input(node)), signed=signed)
+        matrix = self._add_dequantize(f"{name}/weight", weights.integers[0, :, :, 0].T, weights.scales, 1)
+        product = editor.add("MatMul", [rows, matrix], f"{name}/product")
+        result = editor.add("Mul", [product, peaks], f"{name}/scaled")
         if node.op_type == "MatMul":
             layer.set_bias(editor, weights.bias)
         else:
@@ -173,5 +184,5 @@ class QdqWriter:
         assert multiplier is not None
         old.replace_all_uses_with(result, replace_graph_outputs=True)
         editor.model.graph.remove(node, safe=True)
-        result.name, result.shape = old.name, old.shape
+        result.name, result.shape, product.shape = old.name, old.shape, old.shape
         multiplier.name = name

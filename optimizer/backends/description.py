@@ -62,7 +62,7 @@ class EngineDescription(Interface, LayerTable):
     settings: dict[str, Any]
     # Axis 0 of every input and output is a batch that can vary.
     batched: bool
-    # Some layers find their input's range as they run, so a result depends on the rest of its batch.
+    # The model came with layers that take one range over a whole batch, so a result depends on the rest of its batch.
     dynamic_int8: bool
     # FP32 layers may multiply in TF32.
     tf32: bool
@@ -78,3 +78,8 @@ class EngineDescription(Interface, LayerTable):
         """The default limits for this engine. Pruning may cost what INT8 may, and TF32 has FP16's digits."""
         floors = [INT8.name if self.pruned else None, FP16.name if self.tf32 else None]
         return TOLERANCES[lowest([self.asked, *floors]).name]
+
+    @property
+    def replay_limit(self) -> float:
+        """How far its outputs on another host may be from those here. Other kernels may only round otherwise."""
+        return self.model_copy(update={"pruned": None}).tolerance.relative_error / 2

@@ -10,9 +10,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 
+from optimizer.cli.terminal import PrintableStream
 from optimizer.runtime import OptimizeError
 
 _EXITS = """exit codes:
@@ -37,13 +39,16 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parents = (argparse.ArgumentParser(add_help=False) for _ in range(8))
-    as_json, cached, recipe, adjusted, working, release, compared, encrypted = parents
+    parents = (argparse.ArgumentParser(add_help=False) for _ in range(9))
+    as_json, cached, recipe, adjusted, working, release, compared, encrypted, replacing = parents
     as_json.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
     cached.add_argument("--cache-dir", metavar="DIR", help="folder or URL (default: $OPTIMIZE_CACHE_DIR or the user's)")
     recipe.add_argument("recipe", type=Path, metavar="RECIPE")
     release.add_argument("folder", metavar="DIR", help="an output folder, its URL, or an OCI layout that holds it")
     encrypted.add_argument("--decrypt", metavar="FILE", help="the key that `run --encrypt` was given")
+    replacing.add_argument(
+        "--unprotected", action="store_true", help="replace a signed or encrypted release with one that is not"
+    )
     compared.add_argument("--baseline", metavar="DIR", help="also gate against this release, which is measured again")
     adjusted.add_argument(
         "--set", type=_assignment, action="append", default=[], metavar="KEY=VALUE", help="override a variable"
@@ -77,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("--target", default="onnxruntime-cpu", metavar="T", help="default: %(default)s")
     init.add_argument("--output", "-o", type=Path, default="recipe.yaml", metavar="FILE", help="default: %(default)s")
     init.add_argument("--force", action="store_true", help="replace the file if it exists")
-    run = add("run", "run recipes and publish their engines", adjusted, cached, working, compared, as_json)
+    run = add("run", "run recipes and publish their engines", adjusted, cached, working, compared, replacing, as_json)
     run.add_argument("recipes", nargs="+", type=Path, metavar="RECIPE")
     run.add_argument("--out", metavar="DIR", help="a folder or URL (default: out/NAME). Several recipes go to DIR/NAME")
     run.add_argument("--sign", metavar="KEY", help="sign the release with this private key")
@@ -95,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("path", type=Path, metavar="PATH", help="an ONNX file, a plan, an output folder or layer JSON")
     inspect.add_argument("--engine", metavar="ID", help="one engine of an output folder")
     inspect.add_argument("--model", type=Path, metavar="ONNX", help="the model that a plan or layer JSON came from")
-    verify = add("verify", "check an output folder against its manifest", release, encrypted, as_json)
+    verify = add("verify", "check an output folder against its manifest", release, encrypted, replacing, as_json)
     verify.add_argument("--key", metavar="KEY", help="also check that this public key signed it")
     verify.add_argument("--run", action="store_true", help="also run its samples, or its deferred gates, on this host")
     verify.add_argument("--out", metavar="DIR", help="with --run, write the validated release here")
@@ -110,6 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--lines", metavar="FILE", help="read a text or a path from each line. - is standard input")
     predict.add_argument("--jsonl", metavar="FILE", help='read a JSON value from each line, such as ["A", "B"]')
     predict.add_argument("--max-new-tokens", type=int, metavar="N", help="end a generated text after so many tokens")
+    predict.add_argument("--key", metavar="KEY", help="first check that this public key signed it")
     predict.add_argument("--engine", metavar="ID", help="an engine's id or target, if there are several")
     predict.add_argument("--allow-unvalidated", action="store_true", help="run an engine whose gates were deferred")
     sign = add("sign", "sign an output folder's provenance, in a DSSE envelope", release)
@@ -158,6 +164,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)
     # To look for its plugins, pydantic would read the metadata of every installed package, here and in each worker.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    with redirect_stdout(PrintableStream(sys.stdout)), redirect_stderr(PrintableStream(sys.stderr)):
+        return _run_command(arguments)
+
+
+def _run_command(arguments: argparse.Namespace) -> int:
     try:
         import_module(f"optimizer.cli.commands.{arguments.command}").main(arguments)
         sys.stdout.flush()

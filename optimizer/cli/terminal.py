@@ -7,11 +7,27 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
+
+from optimizer.runtime.errors import printable
 
 if TYPE_CHECKING:
     from optimizer.pipeline.planning.steps import Result, Step
     from optimizer.pipeline.scheduler import Listener
+
+
+class PrintableStream:
+    """Writes to a stream with control characters spelt out. Names of files and classes may hold a terminal's codes."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        self.stream.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -59,15 +75,17 @@ def progress() -> Iterator[Listener]:
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as live:
+    # Only the display itself may write a terminal's codes.
+    console = Console(file=sys.__stderr__)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as live:
         tasks = {}
 
         def listen(step: Step, result: Result | None) -> None:
             if result is None:
-                tasks[step.id] = live.add_task(step.id, total=None)
+                tasks[step.id] = live.add_task(printable(step.id), total=None)
                 return
             if step.id in tasks:
                 live.remove_task(tasks.pop(step.id))
-            live.console.print(_line(step, result), style=_style(result), markup=False, highlight=False)
+            live.console.print(printable(_line(step, result)), style=_style(result), markup=False, highlight=False)
 
         yield listen

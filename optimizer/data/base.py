@@ -19,6 +19,9 @@ from optimizer.runtime.preprocess import Batch, conform
 if TYPE_CHECKING:
     from optimizer.core.options.implied import Implied
 
+# In a warning, what follows this names a sample, and so is left out of a release.
+EXAMPLE = ". One is "
+
 
 class DataSet(Options):
     batch_size: int | None = Field(None, ge=1)

@@ -15,6 +15,7 @@ from optimizer.data import annotations as annotation_files
 from optimizer.data import masks as mask_files
 from optimizer.data import tables
 from optimizer.data.annotations import YAML_SUFFIXES, TrueBoxes
+from optimizer.data.base import EXAMPLE
 from optimizer.data.file_names import FileFinder
 from optimizer.data.folders import class_folders, find_files, folder_classes, folder_labels
 from optimizer.data.labels import LabelColumn, match_names, parse_labels, read_class_names, unique_names
@@ -110,13 +111,10 @@ class Images(LabelColumn, RawDataSet):
     def _class_folders(self) -> list[str]:
         return class_folders(self.images, self._image_files())
 
-    def _describe_loose_images(self, files: list[Path]) -> str | None:
-        """Return a phrase on the images that lie beside sub-folders of images, which then give no labels."""
+    def _loose_images(self, files: list[Path]) -> list[Path]:
+        """Return the images that lie beside sub-folders of images, which then give no labels."""
         loose = [path for path in files if path.parent == self.images]
-        if len(loose) in (0, len(files)):
-            return None
-        more = f" (and {len(loose) - 1} more)" if len(loose) > 1 else ""
-        return f"{loose[0].name}{more} is in no class folder"
+        return loose if len(loose) < len(files) else []
 
     def warnings(self) -> list[str]:
         try:
@@ -126,7 +124,7 @@ class Images(LabelColumn, RawDataSet):
             return self._folder_warnings()
         found = self._folder_warnings() + self._depth_warnings(files)
         if self.masks and (bare := sorted(set(self._image_files()) - set(files))):
-            found.append(f"images that have no mask are left out ({len(bare)}, such as {bare[0].name})")
+            found.append(f"images that have no mask are left out ({len(bare)}){EXAMPLE}{bare[0].name}")
         return found
 
     def _depth_warnings(self, files: Sequence[Path]) -> list[str]:
@@ -156,9 +154,12 @@ class Images(LabelColumn, RawDataSet):
         files, found = find_files(self.images, EXTENSIONS), []
         if unread := find_files(self.images, _UNREAD_EXTENSIONS):
             name = unread[0].relative_to(self.images).as_posix()
-            found.append(f"images in a format that is not read are left out ({len(unread)}, such as {name})")
-        if stray := self._describe_loose_images(files):
-            found.append(f"{stray}, so no image has a label. If the folders are classes, move or remove it")
+            found.append(f"images in a format that is not read are left out ({len(unread)}){EXAMPLE}{name}")
+        if loose := self._loose_images(files):
+            found.append(
+                f"images lie beside the folders ({len(loose)}), so none has a label. If the folders are classes, "
+                f"move or remove those{EXAMPLE}{loose[0].name}"
+            )
         elif self.classes and not class_folders(self.images, files):
             found.append("`classes` labels nothing, since there are no class folders. Add them, or a `labels` table")
         elif not self.classes:
@@ -225,8 +226,9 @@ class Images(LabelColumn, RawDataSet):
 
     def _list_by_folder(self) -> Listing:
         files = self._image_files()
-        if self.classes and (stray := self._describe_loose_images(files)):
-            raise self.error(f"{stray}, so `classes` cannot label it. Move it into one, or out of {self.images}.")
+        if self.classes and (loose := self._loose_images(files)):
+            stray = loose[0].name + (f" (and {len(loose) - 1} more)" if loose[1:] else "")
+            raise self.error(f"{stray} is in no class folder, so `classes` cannot label it. Move it into one, or away.")
         if not (folders := class_folders(self.images, files)):
             return self._make_listing(files)
         numbers = match_names(folders, self._class_numbers()) if self.classes else folder_labels(folders)

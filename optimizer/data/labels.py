@@ -91,12 +91,12 @@ def _check_one_reading(table: Table, column: str, labels: Array, classes: Classe
 
 
 def _parse_numbers(table: Table, column: str) -> Array:
-    numerals = {line: _numeral(cell) or "" for line, cell in table.cells(column)}
-    labels = np.array([float(text.replace(",", ".")) for text in numerals.values()], np.float64)
+    numerals = [_numeral(cell) or "" for cell in table.columns[column]]
+    labels = np.array([float(text.replace(",", ".")) for text in numerals], np.float64)
     if len(huge := np.flatnonzero(np.abs(labels) > 2**53)):
-        line = table.lines[huge[0]]
-        raise InputError(f"{table.path}:{line}: the label `{numerals[line][:80]}` is too large. Correct it.")
-    _check_thousands(table, numerals)
+        line, text = table.lines[huge[0]], numerals[huge[0]]
+        raise InputError(f"{table.path}:{line}: the label `{text[:80]}` is too large. Correct it.")
+    _check_thousands(table, dict(zip(table.lines, numerals, strict=True)))
     _check_total(table, labels)
     return labels.astype(np.int64) if (labels == np.rint(labels)).all() else labels
 

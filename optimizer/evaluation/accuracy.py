@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from optimizer.evaluation import corners, defaults, gates, summary
+from optimizer.evaluation import corners, defaults, gates, lost_classes, summary
 from optimizer.evaluation.evaluation import Evaluation
 from optimizer.evaluation.metrics import Metrics
 from optimizer.evaluation.reference import ReferenceDescription
@@ -33,6 +34,7 @@ class Accuracy:
     postprocessed: bool = False
     # How far the task's score may fall, which sets the defaults' limits.
     within: float | None = None
+    may_lose: tuple[str, ...] = ()
 
     def judge(self, evaluations: Mapping[str, Evaluation]) -> Verdict:
         """Return the verdict. Where there is a rounded variant, each gate has the worse of its two results."""
@@ -67,11 +69,13 @@ class Accuracy:
                 caveats += _unused_labels(evaluation, metrics) + _outliers(evaluation, self.allowed)
             found += gates.judge(metrics, evaluation, self.confidence, advise=not self.reference.random_nodes)
             caveats += gates.caveats(metrics, found)
+            found += lost_classes.gates(evaluation, evaluation.of_reference(), self.may_lose)
         by_value = set() if self.postprocessed else {gate.details.get("output") for gate in found}
         at_corners, unjudged = corners.judge(evaluation, self.allowed, by_value)
         figures = summary.figures(evaluation, found)
         caveats += unjudged + self._data_caveats(evaluation, summary.near_chance(evaluation, figures))
-        measured = {"metrics": figures, "changed": summary.most_changed(evaluation)}
+        measured: dict[str, Any] = {"metrics": figures, "changed": summary.most_changed(evaluation)}
+        measured |= {} if evaluation.found is None else {"classes": dict(sorted(evaluation.found.items()))}
         return self._blame_randomness(Verdict(found + at_corners, measured, caveats))
 
     def _blame_randomness(self, verdict: Verdict) -> Verdict:
@@ -105,8 +109,7 @@ def _worse(first: Gate, second: Gate) -> Gate:
 
 
 def _unused_labels(evaluation: Evaluation, metrics: Metrics) -> list[str]:
-    named = (evaluation.metric(name) for name, _ in metrics.each())
-    if not evaluation.labelled or any(metric.reads_labels or metric.against != "reference" for metric in named):
+    if not evaluation.labelled or metrics.reads_labels():
         return []
     return ["the labels were not used, since they are not one class number for each prediction of any output"]
 

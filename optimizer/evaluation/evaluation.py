@@ -48,6 +48,11 @@ class Evaluation(Measured):
     corners: list[Corner] = []
     # What the task made of the outputs.
     scored: Scores | None = None
+    # For a task with classes: their names, and how many results of each the engine and the reference have. Where the
+    # data has labels, only the right ones count.
+    class_names: list[str] = []
+    found: dict[str, int] | None = None
+    reference_found: dict[str, int] | None = None
     # By `Custom.key`. Their functions run each time, so these are not stored.
     custom: dict[str, Any] = Field({}, exclude=True)
 
@@ -68,7 +73,11 @@ class Evaluation(Measured):
         comparisons = {name: found.of_reference() for name, found in self.comparisons.items()}
         custom = {key: replace(s, engine=s.reference) for key, s in self.custom.items() if s.reference is not None}
         scored = self.scored and self.scored.of_reference()
-        return self.model_copy(update={"comparisons": comparisons, "custom": custom, "scored": scored})
+        own = {"comparisons": comparisons, "custom": custom, "scored": scored, "found": self.reference_found}
+        return self.model_copy(update=own)
+
+    def class_name(self, key: int | str) -> str:
+        return self.class_names[key] if isinstance(key, int) and 0 <= key < len(self.class_names) else str(key)
 
     def for_task(self, task: Task | None) -> Self:
         """Return it with the task that scored it, after it is read from its file. `task` is the model's."""

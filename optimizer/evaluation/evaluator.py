@@ -18,10 +18,11 @@ from optimizer.evaluation.limits import GatedMetric
 from optimizer.evaluation.output_layout import parts, spread
 from optimizer.evaluation.reference import Expected, Outputs
 from optimizer.evaluation.request import EvaluationRequest
-from optimizer.evaluation.scoring import Scorer
+from optimizer.evaluation.scoring import Found, Scorer
 from optimizer.evaluation.variation import OutputStatistics, Variation
 from optimizer.runtime import Array, Feed
 from optimizer.runtime.preprocess import ANNOTATIONS, GROUPS, NAMES, TOKEN_MASK
+from optimizer.runtime.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,19 @@ def _has_nan(outputs: Outputs) -> bool:
 
 def _collect(metric: GatedMetric, argument: Any, rows: OutputRows) -> Array | None:
     return metric.collect(rows, argument) if metric.collect else None
+
+
+def _top_classes(evaluation: Evaluation, task: Task | None) -> Found | None:
+    """Return each side's classes, where a sample has one. With labels, those that are right."""
+    main = evaluation.comparisons.get(evaluation.class_output)
+    if main is None or not evaluation.has_classes or not (main.fits_labels or (task and task.has_classes)):
+        return None
+    found = {}
+    for name, side in (("engine", main.engine), ("reference", main.reference)):
+        if side.predictions is None:
+            return None
+        found[name] = (side.predictions if side.top1 is None else side.predictions[side.top1 == 1]).astype(int).tolist()
+    return found
 
 
 class _OutputSet:
@@ -163,7 +177,8 @@ class Evaluator:
         raw = comparisons if view is self._raw else self._raw.finish()[0]
         scores: dict[str, CustomScores] = {} if broken else {key: metric.finish() for key, metric in custom.items()}
         single = np.concatenate([np.zeros(0, int) if part is None else part.reshape(-1) for part in labels])
-        return Evaluation(
+        own = None if self._postprocess else request.task
+        evaluation = Evaluation(
             count=count,
             outputs=list(view.comparers),
             comparisons=comparisons,
@@ -174,7 +189,12 @@ class Evaluator:
             corners=[found for corner in corners for found in self._corner(corner, raw)],
             custom=scores,
             scored=scorer.finish() if scorer and not broken else None,
+            class_names=list(getattr(own, "labels", ())),
         )
+        if broken or not (found := (scorer and scorer.found) or _top_classes(evaluation, own)):
+            return evaluation
+        engine, reference = (dict(Counter(map(evaluation.class_name, found[side]))) for side in ("engine", "reference"))
+        return evaluation.model_copy(update={"found": engine, "reference_found": reference})
 
     def _corner(self, corner: CornerOutputs, seen: Mapping[str, Comparison]) -> Iterator[Corner]:
         for name, array in corner.got.items():

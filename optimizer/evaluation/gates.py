@@ -12,11 +12,12 @@ from optimizer.evaluation.estimates import Single, estimate, estimate_drop
 from optimizer.evaluation.evaluation import Evaluation
 from optimizer.evaluation.intervals import Estimate
 from optimizer.evaluation.limits import Ceiling, Custom, Floor, GatedMetric, Limit
+from optimizer.evaluation.lost_classes import counterpart
 from optimizer.evaluation.metrics import Metrics
 from optimizer.evaluation.output_metrics import CLOSE
 from optimizer.evaluation.verdicts import ADVICE, Gate, finite, passing
 from optimizer.runtime import Array, InputError
-from optimizer.runtime.metrics.measures import Measure
+from optimizer.runtime.metrics.measures import Measure, Pooled
 from optimizer.runtime.preprocess import GROUPS
 
 _USUAL_CONFIDENCE = 0.95
@@ -36,6 +37,8 @@ class Check:
     # What a drop is measured from.
     before: Evaluation
     confidence: float | None
+    # The measures of one class, of the engine and from before, in place of the whole metric's.
+    part: tuple[Measure, Measure] | None = None
 
     @property
     def label(self) -> str:
@@ -55,11 +58,15 @@ class Check:
 
     @cached_property
     def measure(self) -> Measure:
-        return self._reduce(self.stats)
+        return self.part[0] if self.part else self._reduce(self.stats)
+
+    @property
+    def _earlier_stats(self) -> Any:
+        return self.before.stats(self.before.metric(self.metric.name), self.output, self.limit)
 
     @cached_property
     def earlier(self) -> Measure:
-        return self._reduce(self.before.stats(self.before.metric(self.metric.name), self.output, self.limit))
+        return self.part[1] if self.part else self._reduce(self._earlier_stats)
 
     @property
     def rises(self) -> bool:
@@ -169,14 +176,29 @@ class Check:
             )
         return np.asarray(names[::step][: self.measure.count])
 
+    def _members(self) -> Iterator[tuple[str, int, "Check", Array]]:
+        """Yield each slice's name, its size, and the check and the units that measure it."""
+        rows = self.measure.rows
+        if self.limit.slices == "class" and self.metric.by_class:
+            own = {
+                self.evaluation.class_name(n): measure for n, (_, measure) in self.metric.by_class(self.stats).items()
+            }
+            for number, (size, before) in self.metric.by_class(self._earlier_stats).items():
+                name = counterpart(self.before.class_name(number), self.before.class_names, self.evaluation.class_names)
+                nothing = Pooled(lambda _: 0, before.count)
+                yield name, size, replace(self, part=(own.get(name, nothing), before)), rows
+            return
+        names = self._slices()[rows]
+        for each in np.unique(names):
+            yield str(each), int((names == each).sum()), self, rows[names == each]
+
     def worst_slice(self, key: str, threshold: float) -> Gate:
         """Return the worst slice's gate. Each must pass by itself, so the confidence needs no correction."""
-        names, kind, least = self._slices(), self.limit.slices, self.limit.min_samples
-        scored = self.measure.rows
-        members = {str(name): scored[names[scored] == name] for name in np.unique(names[scored])}
-        large = {name: rows for name, rows in members.items() if len(rows) >= least}
+        members, kind, least = list(self._members()), self.limit.slices, self.limit.min_samples
         gates = {
-            name: self.gate(key, threshold, rows, f"{self.label} of {kind} {name}") for name, rows in large.items()
+            name: check.gate(key, threshold, rows, f"{self.label} of {kind} {name}")
+            for name, size, check, rows in members
+            if size >= least
         }
         if not gates:
             raise InputError(

@@ -26,7 +26,7 @@ class Limit(Options):
     slices: Annotated[Literal["class", "group"], AnyCase] | None = None
     """The limit must also hold for each class, or for each value of the data set's `group` column."""
     min_samples: PositiveInt = 5
-    """A smaller slice is not judged."""
+    """A smaller slice is not judged. For `map` by class, it counts true boxes."""
 
     needs_threshold: ClassVar[bool] = True
 

@@ -119,6 +119,10 @@ class Metrics(Options):
                 scores.append((name, limit.model_copy(update={"min": None, "max": None, "max_drop": own})))
         return Metrics.of(scores) if scores else None
 
+    def reads_labels(self) -> bool:
+        named = (metric_named(name) for name, _ in self.each())
+        return any(metric.reads_labels or metric.against != "reference" for metric in named)
+
     def reads_tensors(self) -> bool:
         return any(metric_named(name).scope != "results" for name, _ in self.each())
 

@@ -77,6 +77,8 @@ class ReferenceDescription(Record):
     # Nodes that made two runs of the FP32 model differ.
     random_nodes: list[str] = []
     input_bytes: int = 0
+    # A sample's outputs were seen not to depend on the others in its batch.
+    independent: bool = False
 
 
 def _migrate_boxes(extras: Feed) -> Feed:

@@ -19,6 +19,8 @@ from optimizer.runtime.preprocess.text import TEXTS
 from optimizer.runtime.tasks import Sample, Task, split_batch, to_plain
 
 MOST_CHANGED = 10
+# For the engine and for the reference: the class of each result, by its number or its name.
+Found = dict[str, list[int | str]]
 
 
 def _as_arrays(value: Any) -> Any:
@@ -80,6 +82,8 @@ class Scorer:
         self._count = 0
         self._changed: list[tuple[float, int, Changed]] = []
         self._labelled = False
+        # Empty unless the task says which classes it finds.
+        self.found: Found = {}
 
     def add(self, batch: Expected, wanted: Outputs, got: Outputs) -> None:
         task, scores = self._task, self._scores
@@ -93,6 +97,9 @@ class Scorer:
                     for values, own in ((scores.reference, reference), (scores.engine, result)):
                         measured = None if expected is None else _as_arrays(metric.per_sample(task, own, expected))
                         values[name].append(measured)
+            for side, own in (("reference", reference), ("engine", result)):
+                if (classes := task.found_classes(own, label)) is not None:
+                    self.found.setdefault(side, []).extend(classes)
             if GROUPS in batch.extras:
                 scores.groups.append(str(after.extra(GROUPS)))
             if not scores.by_convention:

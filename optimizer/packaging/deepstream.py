@@ -1,5 +1,6 @@
 """The configuration of DeepStream's `nvinfer`, which computes `net-scale-factor * (pixel - offsets)`."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -185,9 +186,10 @@ def configure(
     odd += [output.name for output in outputs if ";" in output.name]
     if odd:
         raise InputError(f"nvinfer's format cannot hold {odd[0]!r}.")
+    if odd := [name for name in classes if not name.strip() or re.search("[;\n\r]", name)]:
+        raise InputError(f"nvinfer's {LABELS} cannot hold the class {odd[0]!r}. Give `package` other `labels`.")
     # A classifier's labels share one line, since each line is an attribute.
-    names = (" ".join(name.replace(";", ",").split()) for name in classes)
-    files = {LABELS: (";" if network == "classifier" else "\n").join(names) + "\n"} if classes else {}
+    files = {LABELS: (";" if network == "classifier" else "\n").join(classes) + "\n"} if classes else {}
     if thresholds:
         lines += ["", "[class-attrs-all]", *(f"{key}={value}" for key, value in thresholds.items())]
     text = "\n".join([f"# Validated with {engine.description.runtime}.", "[property]", *lines, ""])

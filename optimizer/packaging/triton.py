@@ -147,17 +147,17 @@ def configure(engine: BuiltEngine, name: str, options: TritonOptions) -> tuple[s
     warm = options.warmup and not any(span.get("values") for profile in engine.profiles for span in profile.values())
     warm = warm and not generation.cache_inputs(engine.inputs)
     warnings = list(settings.warnings)
-    if not limit and "queue_delay_us" in options.model_fields_set:
+    # One range over a batch would let a stranger's request change a result.
+    joins = limit and not engine.dynamic_int8
+    if not joins and "queue_delay_us" in options.model_fields_set:
         warnings.append("Triton cannot join this engine's requests into batches, so none waits for `queue_delay_us`")
-    if limit and engine.description.dynamic_int8:
-        warnings.append("dynamic INT8 makes a result depend slightly on the requests that share its batch")
     message = {
         "name": name,
         "backend": settings.backend,
         "max_batch_size": limit,
         "input": [_io_config(tensor, engine, settings, batching=limit > 0) for tensor in engine.inputs],
         "output": [_io_config(tensor, engine, settings, batching=limit > 0) for tensor in engine.description.outputs],
-        "dynamic_batching": {"max_queue_delay_microseconds": options.queue_delay_us} if limit else None,
+        "dynamic_batching": {"max_queue_delay_microseconds": options.queue_delay_us} if joins else None,
         "instance_group": [group],
         "model_warmup": _warmup_config(engine, settings, limit) if warm else None,
         "optimization": _optimization_config(settings),

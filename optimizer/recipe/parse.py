@@ -55,8 +55,9 @@ class RecipeOptions(Options):
     """Left out, the default pipeline for the target runs."""
     goal: dict[str, Any] | None = None
     """Search the targets' precisions, and publish one engine. `passes` then holds only what comes before or after."""
-    store_samples: bool = True
-    """Publish one batch of validation data for `optimize verify --run`, and name samples in the report."""
+    store_samples: bool | None = None
+    """Publish a batch of validation data for `optimize verify --run`, and show samples in the report. By default a
+    release holds none, unless its gates are deferred."""
 
 
 class TargetOptions(Options):
@@ -89,7 +90,7 @@ class Recipe:
     targets: list[Target]
     data: dict[str, DataSet]
     entries: dict[str, Entry]
-    store_samples: bool = True
+    store_samples: bool | None = None
     # The release in production, to gate against.
     baseline: Path | None = None
     # Where the model was fetched from.

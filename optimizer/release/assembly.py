@@ -9,6 +9,7 @@ from typing import Any
 
 from optimizer.core.options import Options
 from optimizer.core.system import host, tools
+from optimizer.data.base import EXAMPLE
 from optimizer.pipeline.caching.keys import json_value
 from optimizer.pipeline.caching.store import StepStore
 from optimizer.pipeline.plan import RunPlan
@@ -46,7 +47,7 @@ def this_host(packages: Mapping[str, str | None], *, gpu: bool) -> dict[str, Any
     }
 
 
-def assemble(plan: RunPlan, key: Key | None, scratch: Path) -> Release:
+def assemble(plan: RunPlan, key: Key | None, scratch: Path, *, signed: bool) -> Release:
     """Return what to publish of a plan that has run: its manifest with its files, or with its error and logs."""
     store, steps, recipe = plan.store, plan.steps, plan.store.recipe
     redact = recipe.document.redact
@@ -58,7 +59,7 @@ def assemble(plan: RunPlan, key: Key | None, scratch: Path) -> Release:
     excused = {name for failed in lost.values() for name in failed} - needed_by_others(lost, steps)
     errors = plan.problems + [result.error for name, result in results.items() if result.error and name not in excused]
     errors += [failure for engine in published for failure in gate_failures(engine)]
-    files = ReleaseFiles(plan, key, scratch)
+    files = ReleaseFiles(plan, key, scratch, signed=signed)
     error = None
     logs = {}
     if errors:
@@ -73,7 +74,7 @@ def assemble(plan: RunPlan, key: Key | None, scratch: Path) -> Release:
         for engine in published:
             files.add_engine(engine)
     for engine in published + rejected:
-        _hide_private(engine, recipe, shows_samples=recipe.store_samples and not key)
+        redact_engine(engine, recipe.document.secrets)
     warnings = [f"{name}: {warning}" for name, result in results.items() for warning in result.warnings]
     if store.cache.mirror:
         warnings += redact(store.cache.mirror.warnings())
@@ -108,7 +109,29 @@ def assemble(plan: RunPlan, key: Key | None, scratch: Path) -> Release:
         "errors": _sanitize(str(error), store).split("\n") if error else [],
         "files": {},
     }
-    return Release(records.Manifest.model_validate(manifest), files.by_path, logs=logs, error=error)
+    whole = records.Manifest.model_validate(manifest)
+    if recipe.store_samples and not key:
+        return Release(whole, files.by_path, logs, error)
+    public = _without_samples(whole)
+    # Beside an encrypted release, samples would lie in clear.
+    return Release(public, files.by_path, logs, error, private=None if key or public == whole else whole)
+
+
+def hide_samples(engine: records.EngineEntry) -> None:
+    """Leave only the place and the error of each sample that `engine` lists, in place."""
+    if engine.changed:
+        engine.changed = [
+            {key: sample[key] for key in ("index", "error") if key in sample} for sample in engine.changed
+        ]
+
+
+def _without_samples(manifest: records.Manifest) -> records.Manifest:
+    copies = {name: [entry.model_copy() for entry in getattr(manifest, name)] for name in ("engines", "rejected")}
+    warnings = [warning.partition(EXAMPLE)[0] for warning in manifest.warnings]
+    public = manifest.model_copy(update=copies | {"warnings": warnings})
+    for engine in public.all_engines:
+        hide_samples(engine)
+    return public
 
 
 def _rejected_entries(
@@ -140,15 +163,6 @@ def redact_engine(engine: records.EngineEntry, secrets: Secrets) -> None:
 def _redact_gate(gate: dict[str, Any], secrets: Secrets) -> Any:
     shown = {key: item if key in _OWN_FIELDS else secrets.redact(item) for key, item in gate.items()}
     return shown | {key: None for key in _GIVEN_NUMBERS if isinstance(secrets.redact(gate.get(key)), str)}
-
-
-def _hide_private(engine: records.EngineEntry, recipe: Recipe, *, shows_samples: bool) -> None:
-    """Take the recipe's secrets out of `engine`, in place, and what it says of samples that are not to be shown."""
-    redact_engine(engine, recipe.document.secrets)
-    if not shows_samples:
-        for sample in engine.changed:
-            for key in ("name", "views", "picture"):
-                sample.pop(key, None)
 
 
 def _sanitize(text: str, store: StepStore) -> str:

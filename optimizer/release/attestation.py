@@ -11,11 +11,6 @@ from optimizer.runtime.packages import DISTRIBUTION
 _BUILD_TYPE = "urn:recipe-optimizer:build:v1"
 
 
-def envelope_name(manifest: bytes) -> str:
-    """Return the signature's file name. It has the manifest's digest, so that it can be written before the manifest."""
-    return f"provenance-{digests.of_bytes(manifest)[:12]}.dsse.json"
-
-
 def _resource(name: str, digest: str | None) -> dict[str, Any]:
     return {"name": name, "digest": {"sha256": digest}}
 

@@ -41,6 +41,20 @@ def _gated_data(manifest: Manifest) -> list[str]:
     return sorted(name for name in manifest.data if name in read)
 
 
+def _moved_classes(first: Manifest, second: Manifest) -> list[dict[str, Any]] | None:
+    """Return the classes whose counts differ, the furthest first. None unless two like engines have counted theirs."""
+    lone = len(first.engines) == len(second.engines) == 1
+    pairs = [(old, new) for old in first.engines for new in second.engines if lone or old.id == new.id]
+    counts = [(b.id, a.classes, b.classes) for a, b in pairs if a.classes is not None and b.classes is not None]
+    moved: list[dict[str, Any]] = [
+        {"name": name if lone else f"{engine}.{name}", "before": before.get(name, 0), "after": after.get(name, 0)}
+        for engine, before, after in counts
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
+    return sorted(moved, key=lambda each: -abs(each["after"] - each["before"])) if counts else None
+
+
 def diff_manifests(first: Manifest, second: Manifest) -> dict[str, Any]:
     """Return the `changes` by aspect, and `warnings` of figures that do not compare, for `optimize diff --json`."""
     before, after = _aspects(first), _aspects(second)
@@ -53,6 +67,8 @@ def diff_manifests(first: Manifest, second: Manifest) -> dict[str, Any]:
         ]
         for aspect, old in before.items()
     }
+    if (moved := _moved_classes(first, second)) is not None:
+        changes["classes"] = moved
     warnings = [
         f"the data set `{name}` differs, so the accuracies do not compare. `optimize run --baseline` measures both"
         for name in _gated_data(second)

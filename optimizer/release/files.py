@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from optimizer.api import SAMPLES, TRACE, Artifact
+from optimizer.api import MADE_UP, SAMPLES, TRACE, Artifact
 from optimizer.packaging import requirements
 from optimizer.pipeline.plan import RunPlan
 from optimizer.pipeline.planning.steps import Step, gates_of
@@ -16,16 +16,20 @@ from optimizer.runtime.encryption import CRYPTOGRAPHY, ENCRYPTED_FOLDERS, Key
 from optimizer.runtime.files import META
 from optimizer.runtime.processor import TASK_FILE
 
+_UNTELLING = (
+    "made-up inputs hardly move its outputs, so `verify --run` proves little. `store_samples: true` publishes real ones"
+)
+
 
 class ReleaseFiles:
     """Collects the files to publish from a run's results."""
 
-    def __init__(self, plan: RunPlan, key: Key | None, scratch: Path) -> None:
+    def __init__(self, plan: RunPlan, key: Key | None, scratch: Path, *, signed: bool) -> None:
         self._recipe, self._steps, self._results = plan.store.recipe, plan.steps, plan.results
         self._key, self._scratch = key, scratch
         # Paths are within the output folder.
         self.by_path: dict[str, File] = {}
-        self._requirements = [CRYPTOGRAPHY.name] if key else []
+        self._requirements = [CRYPTOGRAPHY.name] if key or signed else []
 
     def _short_name(self, digest: str) -> str:
         """Return a short name that depends on the key too, so that other bytes never overwrite a release's file."""
@@ -63,8 +67,11 @@ class ReleaseFiles:
             needed += requirements.processor_requirements(processor, generates=bool(engine.generation))
         self._requirements += needed
         self.by_path[requirements.REQUIREMENTS] = File.of(requirements.requirements_text(self._requirements).encode())
-        if self._recipe.store_samples and (samples := self._add_gate_file(gates, SAMPLES, "samples")):
+        if samples := self._add_gate_file(gates, SAMPLES if self._recipe.store_samples else MADE_UP, "samples"):
             engine.samples = samples
+        measured = (found.meta for gate in gates for found in self._results[gate.id].outputs.values())
+        if not self._recipe.store_samples and any(meta.get("telling") is False for meta in measured):
+            engine.caveats = [*engine.caveats, _UNTELLING]
         if trace := self._add_gate_file(gates, TRACE, "traces"):
             engine.trace = trace
         for gate in gates:

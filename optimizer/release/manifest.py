@@ -82,7 +82,9 @@ class Measurements(Record):
     """What gates found out about an engine."""
 
     metrics: dict[str, int | float | None] = {}
-    # The samples whose outputs changed most.
+    # How many results of each class it gave on the gate's data, or with labels, how many right ones.
+    classes: dict[str, int] | None = None
+    # The samples whose outputs changed most. Without `store_samples`, only each one's `index` and `error`.
     changed: list[dict[str, Any]] = []
     benchmark: Benchmark | None = None
     # In the order in which they run.

@@ -17,13 +17,14 @@ from optimizer.runtime import InputError, OptimizeError
 from optimizer.runtime.files import is_inside
 from optimizer.runtime.manifest import MANIFEST
 from optimizer.runtime.oci import INDEX
+from optimizer.runtime.signatures import envelope_name
 
 REPORT = "report.html"
 # While the folder is being changed, this lists the files that come and go. They are ours to remove after a kill.
 JOURNAL = ".publishing.json"
 _PARTIAL = re.compile(r".*\.[0-9a-f]{12}\.partial")
 _ENVELOPE = re.compile(r"provenance-[0-9a-f]{12}\.dsse\.json")
-_FAILED = ".failed"
+FAILED = ".failed"
 # These keep their names from release to release, so they are written after the manifest.
 UNVERSIONED = (REPORT, REQUIREMENTS)
 _REWRITTEN = (*UNVERSIONED, MODEL_SIGNATURE, f"{oci.FOLDER}/{INDEX}")
@@ -37,6 +38,8 @@ class Release:
     # Of a failed run: each failed step's log, and what went wrong.
     logs: Mapping[str, str] = field(default_factory=dict)
     error: OptimizeError | None = None
+    # The manifest with what it says of the user's samples, where the published one leaves that out.
+    private: Manifest | None = None
 
 
 def journalled_files(folder: Folder) -> set[str]:
@@ -56,7 +59,7 @@ def _make_seals(manifest: Manifest, files: Mapping[str, File], signer: Signer | 
     found, text = {}, files[MANIFEST].content
     assert isinstance(text, bytes)
     if signer is not None:
-        found[attestation.envelope_name(text)] = File.of(signer.envelope(attestation.statement(text)))
+        found[envelope_name(text)] = File.of(signer.envelope(attestation.statement(text)))
         listing = {name: file.digest for name, file in {**files, **found}.items()}
         if bundle := signer.model_signature(manifest.recipe.name, listing, [MODEL_SIGNATURE, ".lock", *oci.PATHS]):
             found[MODEL_SIGNATURE] = File.of(bundle)
@@ -80,10 +83,25 @@ def _our_files(folder: Folder) -> set[str]:
     raise InputError(f"{folder} holds something that optimize did not write. Pass a new or empty folder as `--out`.")
 
 
-def check_destination(folder: Folder) -> None:
+def _require_protection(folder: Folder, *, signs: bool, encrypts: bool) -> None:
+    """Raise if the release in `folder` has a protection that its successor would lack."""
+    lacking = {"signed": "--sign"} if not signs and any(map(_ENVELOPE.fullmatch, folder.names())) else {}
+    with suppress(ValueError, AttributeError, RecursionError):
+        if not encrypts and json.loads(folder.read(MANIFEST) or b"").get("encryption"):
+            lacking["encrypted"] = "--encrypt"
+    if lacking:
+        raise InputError(
+            f"the release in {folder} is {' and '.join(lacking)}, and the new one would not be. Give `optimize run` "
+            f"{' and '.join(lacking.values())}, or pass --unprotected if you mean that."
+        )
+
+
+def check_destination(folder: Folder, *, signs: bool, encrypts: bool, unprotected: bool) -> None:
     with folder.reporting_errors():
-        for each in (folder, folder.beside(_FAILED)):
+        for each in (folder, folder.beside(FAILED)):
             _our_files(each)
+        if not unprotected:
+            _require_protection(folder, signs=signs, encrypts=encrypts)
 
 
 def _write(folder: Folder, files: Mapping[str, File], stale: set[str], moving: set[str]) -> None:
@@ -115,16 +133,19 @@ def reseal(folder: Folder, manifest: Manifest, copy: Path, signer: Signer) -> No
     _write(folder, seals, before - seals.keys(), before ^ seals.keys())
 
 
-def publish(release: Release, folder: Folder, signer: Signer | None = None) -> None:
+def publish(release: Release, folder: Folder, signer: Signer | None = None, *, unprotected: bool = False) -> None:
     with folder.reporting_errors(), folder.locked():
+        if not unprotected:
+            # Another run may have published since this one began.
+            _require_protection(folder, signs=signer is not None, encrypts=release.manifest.encryption is not None)
         _replace(folder, release, {}, signer)
-        failed = folder.beside(_FAILED)
+        failed = folder.beside(FAILED)
         for name in sorted(_our_files(failed), key=lambda name: name == MANIFEST):
             failed.remove(name)
 
 
 def record_failure(release: Release, folder: Folder) -> Folder:
-    failed = folder.beside(_FAILED)
+    failed = folder.beside(FAILED)
     with folder.reporting_errors(), folder.locked():
         _replace(failed, release, {f"logs/{step}.log": text.encode() for step, text in release.logs.items()}, None)
     return failed

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,29 +9,33 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from optimizer.api import Artifact, Context, Gate, Options, Pass, Verdict
+from optimizer.api import MADE_UP, Artifact, Context, Gate, Options, Pass, Verdict
 from optimizer.core.system import tools
 from optimizer.core.tensors import arrays
 from optimizer.core.tensors.comparison import distance
 from optimizer.pipeline.execution.executor import Executor, Job, LocalExecutor, Outcome
 from optimizer.recipe import registry
 from optimizer.recipe.secrets import Secrets, variables_in
-from optimizer.release.assembly import redact_engine, this_host
+from optimizer.release.assembly import hide_samples, redact_engine, this_host
 from optimizer.release.engines import apply_verdict, gate_failures, overall_status
 from optimizer.release.manifest import DeferredGate, EngineEntry, Host, Manifest, first_problem, unset
 from optimizer.release.reading import published_engine
-from optimizer.runtime import InputError, OptimizeError
+from optimizer.runtime import InputError, OptimizeError, digests
 from optimizer.runtime.files import META, is_inside
 
 
-def run_engines(manifest: Manifest, folder: Path) -> list[OptimizeError]:
-    """Run every engine of the release in `folder`. Updates `manifest` in place, and returns what failed."""
+def run_engines(manifest: Manifest, folder: Path, scratch: Path) -> tuple[list[OptimizeError], dict[str, Path]]:
+    """Run every engine of the release in `folder`, and update `manifest` in place.
+
+    Return what failed, and the files of samples that deferred gates made up, by their places in a release.
+    """
     errors: list[OptimizeError] = []
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, closing(LocalExecutor(1)) as executor:
+    samples = {}
+    with closing(LocalExecutor(1)) as executor:
         for number, engine in enumerate(manifest.engines):
             published = published_engine(folder, engine)
             published.target.require()
-            home = Path(scratch, str(number))
+            home = scratch / str(number)
             shutil.copytree(published.folder, home / "engine", symlinks=True)
             (home / "engine" / META).write_text(json.dumps(engine.to_json()), encoding="utf-8")
             named = [engine.samples or "", *(path for gate in engine.deferred for path in gate.inputs.values())]
@@ -45,17 +48,23 @@ def run_engines(manifest: Manifest, folder: Path) -> list[OptimizeError]:
                 with secrets.hidden_in_errors():
                     _run_deferred(engine, folder, home, executor, manifest)
                 redact_engine(engine, secrets)
+                hide_samples(engine)
+                if made_up := next(iter(sorted(home.glob(f"*/gate/{MADE_UP}"))), None):
+                    engine.samples = (
+                        f"samples/{digests.of_value([digests.of_file(made_up), engine.sha256])[:12]}.arrays"
+                    )
+                    samples[engine.samples] = made_up
             else:
                 apply_verdict(engine, "verify", _replay_samples(engine, folder, home, executor))
             if failures := gate_failures(engine):
                 errors += failures
                 engine.status = "failed"
     manifest.status = "failed" if errors else overall_status(manifest.engines)
-    return errors
+    return errors, samples
 
 
 def _replay_samples(engine: EngineEntry, folder: Path, scratch: Path, executor: Executor) -> Verdict:
-    """Compare the engine's outputs here with those it was validated with. Other kernels may only round otherwise."""
+    """Compare the engine's outputs here with those it was validated with."""
     samples = (folder / engine.samples).absolute() if engine.samples else None
     context = Context({"engine": Artifact(scratch / "engine", "")}, scratch / "replay", facts={"samples": samples})
     job = Job("replay", registry.get("replay").options(), context, scratch / "log", isolated=True)
@@ -70,8 +79,7 @@ def _replay_samples(engine: EngineEntry, folder: Path, scratch: Path, executor: 
         caveats.append(f"validated with {engine.runtime}, and this host has {here}")
     if (device := published_engine(folder, engine).target.hardware()) != engine.device:
         caveats.append(f"validated on {engine.device}, and this is {device}")
-    error = distance(wanted, got)
-    limit = engine.model_copy(update={"pruned": None}).tolerance.relative_error / 2
+    error, limit = distance(wanted, got), engine.replay_limit
     failure = f"its outputs here differ from the validated ones by {error:.3g}; the limit is {limit:g}. Build it here."
     return Verdict([Gate("replay", error, "max", limit, failure)], caveats=caveats)
 

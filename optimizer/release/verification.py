@@ -1,17 +1,20 @@
 """Checks a release against its manifest and its signature. It needs only the folder, and runs no code from it."""
 
+import tempfile
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from optimizer.core.storage import remote
-from optimizer.release import attestation, folders, oci, publish, signing
+from optimizer.release import folders, oci, publish, signing
 from optimizer.release.manifest import Manifest
 from optimizer.release.reading import locate_release, open_decrypted, published_engine, read_manifest
 from optimizer.runtime import GateError, InputError, digests
+from optimizer.runtime.encryption import Key
 from optimizer.runtime.errors import combine_errors
 from optimizer.runtime.manifest import MANIFEST, engine_problems, mismatches
 from optimizer.runtime.oci import read_layers
+from optimizer.runtime.signatures import envelope_name, signature_problem, signed_files
 
 Location = str | PathLike[str]
 
@@ -19,7 +22,7 @@ Location = str | PathLike[str]
 def _find_problems(root: Path, manifest: Manifest, key: Path | None) -> list[str]:
     folder = folders.LocalFolder(root)
     content = (root / MANIFEST).read_bytes()
-    envelope = attestation.envelope_name(content)
+    envelope = envelope_name(content)
     # Anyone could write a journal, so it excuses nothing where a signature is asked for.
     moving = set() if key else publish.journalled_files(folder)
     rewritten = moving.intersection(publish.UNVERSIONED)
@@ -36,11 +39,10 @@ def _find_problems(root: Path, manifest: Manifest, key: Path | None) -> list[str
     problems += [f"{name} is not in the manifest" for name in sorted(added - moving)]
     if added & moving:
         manifest.warnings.append("a run was changing this folder, and the next one will clear up after it")
-    if key and signing.signed_files(folder.read(envelope), key).get(MANIFEST) != digests.of_bytes(content):
-        signed = any(name.endswith(".dsse.json") for name in folder.names())
-        problems.append(f"{MANIFEST} is not what this key signed" if signed else "there is no signature")
+    if key and (problem := signature_problem(root, content, key)):
+        problems.append(problem)
     bundled = listing.pop(signing.MODEL_SIGNATURE, None) and signing.MODEL_SIGNATURE not in moving
-    if key and bundled and signing.signed_files(folder.read(signing.MODEL_SIGNATURE), key) != listing:
+    if key and bundled and signed_files(folder.read(signing.MODEL_SIGNATURE), key) != listing:
         problems.append(f"{signing.MODEL_SIGNATURE} is not what this key signed")
     return problems
 
@@ -53,6 +55,7 @@ def verify(
     out: Location | None = None,
     trust_code: bool = False,
     decrypt: Location | None = None,
+    unprotected: bool = False,
 ) -> dict[str, Any]:
     """Check a release and return its manifest, with what `run` found on this host. Only `out` is ever written to."""
     root = locate_release(folder)
@@ -72,17 +75,21 @@ def verify(
             raise InputError(f"{engine.id} holds native code. Check who signed it with --key, or pass --trust-code.")
     destination = None if out is None else folders.open_folder(str(out))
     if destination:
-        publish.check_destination(destination)
-    with open_decrypted(root, manifest, decrypt) as clear:
-        errors = replay.run_engines(manifest, clear)
-    if errors:
-        error = combine_errors(errors)
-        error.manifest = manifest.to_json()
-        raise error
-    if destination:
-        kept = [name for name in manifest.files if name != publish.REPORT and not name.startswith("deferred/")]
-        files = {name: folders.File(root / name, manifest.files[name]) for name in kept}
-        publish.publish(publish.Release(manifest, files), destination)
+        publish.check_destination(destination, signs=False, encrypts=bool(decrypt), unprotected=unprotected)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        with open_decrypted(root, manifest, decrypt) as clear:
+            errors, samples = replay.run_engines(manifest, clear, Path(scratch))
+        if errors:
+            error = combine_errors(errors)
+            error.manifest = manifest.to_json()
+            raise error
+        if destination:
+            kept = [name for name in manifest.files if name != publish.REPORT and not name.startswith("deferred/")]
+            files = {name: folders.File(root / name, manifest.files[name]) for name in kept}
+            for name, path in samples.items():
+                path = Key(decrypt).encrypt(name, path, Path(scratch)) if decrypt else path
+                files[name] = folders.File(path, digests.of_file(path))
+            publish.publish(publish.Release(manifest, files), destination, unprotected=unprotected)
     return manifest.to_json()
 
 
@@ -95,4 +102,4 @@ def sign(folder: Location, key: Location) -> str:
         verify(folder)
         copy = remote.local_path(folder)
         publish.reseal(destination, read_manifest(copy), copy, signer)
-    return attestation.envelope_name((copy / MANIFEST).read_bytes())
+    return envelope_name((copy / MANIFEST).read_bytes())

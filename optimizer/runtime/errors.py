@@ -1,7 +1,15 @@
 """The errors that users see. Each names the place, the cause and the way out, and has its exit code."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+# All but tabs and line ends, with the marks that turn the direction of writing.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class OptimizeError(Exception):
@@ -10,6 +18,9 @@ class OptimizeError(Exception):
     manifest: dict[str, Any] | None = None
     # Of every recipe of the run, those that succeeded too.
     manifests: Sequence[dict[str, Any]] = ()
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class GateError(OptimizeError):

@@ -15,6 +15,7 @@ from optimizer.runtime.manifest import EngineFiles, damaged, engine_problems, pi
 from optimizer.runtime.predictor import Predictor
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import contains, outside
+from optimizer.runtime.signatures import signature_problem
 from optimizer.runtime.tensors import is_on_gpu, spell
 
 
@@ -104,11 +105,18 @@ def _processor_reader(root: Path, engine: EngineFiles) -> Callable[[], Processor
 
 
 def load(
-    folder: str | PathLike[str], name: str | None, *, allow_unvalidated: bool, key: str | PathLike[str] | None
+    folder: str | PathLike[str],
+    name: str | None,
+    *,
+    allow_unvalidated: bool,
+    key: str | PathLike[str] | None,
+    public_key: str | PathLike[str] | None,
 ) -> LoadedEngine:
     """Open the engine `name` of the release in a folder or an OCI layout on this host."""
     root = oci.unpack(Path(folder)).absolute()
     index = read_index(root)
+    if public_key is not None and (problem := signature_problem(root, index.content, Path(public_key))):
+        raise GateError(f"{folder}: {problem}. Load a release that the key's holder has signed.")
     chosen = pick(index.engines, name)
     entry = index.stored["engines"][number := index.engines.index(chosen)]
     try:

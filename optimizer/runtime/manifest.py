@@ -33,7 +33,8 @@ class EngineFiles(Settings):
 class ReleaseIndex(Settings):
     """What a release holds."""
 
-    # The whole manifest.
+    # The whole manifest, as it was read and as JSON.
+    content: bytes = field(metadata=NOT_A_SETTING, repr=False)
     stored: dict[str, Any] = field(metadata=NOT_A_SETTING, repr=False)
     schema_version: Literal[1]
     status: Literal["validated", "unvalidated", "failed"]
@@ -56,10 +57,10 @@ def read_index(folder: Path, *, allow_failed: bool = False) -> ReleaseIndex:
     """Return the manifest of the release in `folder`, which names no file outside it."""
     path = folder / MANIFEST
     try:
-        match stored := json.loads(path.read_bytes()):
+        match stored := json.loads(content := path.read_bytes()):
             case {"schema_version": int(version)} if version > SCHEMA_VERSION:
                 raise SetupError(f"{path} has schema version {version}. Upgrade optimize to read it.")
-        index = ReleaseIndex.from_json(stored, stored=stored)
+        index = ReleaseIndex.from_json(stored, content=content, stored=stored)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Name a release's folder.") from error
     except (ValueError, RecursionError) as error:

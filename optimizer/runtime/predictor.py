@@ -18,8 +18,8 @@ from optimizer.runtime.batching import DEFAULT_BATCH, batch_size, rebatch, run_b
 from optimizer.runtime.engines import Engine, Runner
 from optimizer.runtime.generation import GENERATED, GenerationConfig
 from optimizer.runtime.generation.decoder import Decoder, join_rows
-from optimizer.runtime.preprocess import Batch, Preprocessor, conform, token_mask
-from optimizer.runtime.preprocess.text import TRUNCATED
+from optimizer.runtime.preprocess import ITEMS, Batch, Preprocessor, conform, token_mask
+from optimizer.runtime.preprocess.text import TRUNCATED, texts_of
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import Profile, contains, narrow_inputs
 from optimizer.runtime.tasks import Sample, split_batch, to_plain
@@ -66,8 +66,13 @@ class Predictor:
         profiles: Sequence[Profile] = (),
         generation: GenerationConfig | None = None,
         input_errors: tuple[type[Exception], ...] = (),
+        *,
+        alone: bool = False,
     ) -> None:
-        """`run` is one call of the model, which raises `input_errors` for inputs that it cannot compute."""
+        """`run` is one call of the model, which raises `input_errors` for inputs that it cannot compute.
+
+        With `alone`, no two items share a batch.
+        """
         self.processor = processor
         self._profiles = profiles
         self._new_tokens: int | None = None
@@ -76,7 +81,9 @@ class Predictor:
         self._input_errors = input_errors
         self._decoder = Decoder(run, inputs, generation, profiles) if generation else None
         first = next((tensor for tensor in self._inputs if tensor.shape), None)
-        if first and first.shape and isinstance(first.shape[0], int):
+        if alone:
+            self._batch_size = 1
+        elif first and first.shape and isinstance(first.shape[0], int):
             self._batch_size = first.shape[0]
         else:
             least = (p[first.name]["min"][0] for p in self._profiles if first and first.name in p)
@@ -84,7 +91,8 @@ class Predictor:
 
     @classmethod
     def of_engine(cls, processor: Processor, engine: Engine, runner: Runner) -> Self:
-        return cls(processor, runner.run, engine.inputs, engine.profiles, engine.generation, runner.input_errors)
+        described = engine.inputs, engine.profiles, engine.generation
+        return cls(processor, runner.run, *described, runner.input_errors, alone=engine.dynamic_int8)
 
     def with_token_limit(self, max_new_tokens: int | None) -> Self:
         """Return a copy whose texts end after so many tokens."""
@@ -99,6 +107,8 @@ class Predictor:
         single = not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping | Set)
         if isinstance(items, np.ndarray) and items.dtype.kind not in "UO":
             single = items.ndim < len(self._inputs[0].shape or "?")
+        if hasattr(items, "columns"):
+            raise InputError("`predict` takes a list of items, not a table. Give one column, or a list of its rows.")
         if single:
             raise InputError(f"`predict` takes a list of items, not a {type(items).__name__}. Write `predict([item])`.")
         return [Item(value, f"items[{number}]") for number, value in enumerate(items)]
@@ -123,6 +133,11 @@ class Predictor:
     def _read_item(self, value: Any) -> Any:
         """Return the item, with arrays read from the file or JSON that it is. To a model of text, any text is one."""
         kind = self.processor.preprocessor.kind
+        if kind == "text" == self._choose_preprocessor(value).kind:
+            count, task = len(texts_of(value)), self.processor.task
+            if count not in task.text_counts:
+                wanted = "a pair of texts, and this is one" if count == 1 else "one text, and this is a pair"
+                raise InputError(f"an item of the task `{task.name}` is {wanted}.")
         if kind == "text" or not isinstance(value, str | os.PathLike):
             return value
         if Path(value).suffix.lower() in _ARRAY_FILES:
@@ -131,7 +146,7 @@ class Predictor:
             return value
         try:
             return json.loads(os.fspath(value))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             listed = ", ".join(map(str, self._inputs))
             raise InputError(
                 f"this release takes arrays for {listed}. Give an array, .npy, .npz or JSON. "
@@ -161,7 +176,8 @@ class Predictor:
                         "it has more tokens than the release's `max_length`. Shorten it, or build with more."
                     )
                 extras = batch.extras | token_mask(batch.feed)
-                found += split_batch(self._infer(batch.feed), extras, None, batch_size(batch.feed))
+                outputs = self._infer_windows(batch.feed) if ITEMS in extras else self._infer(batch.feed)
+                found += split_batch(outputs, extras, None, batch_size(batch.feed))
         if len(found) != len(values):
             raise InputError(f"it holds {len(found)} samples. Give each sample as an item of its own.")
         return list(map(self.processor.task.decode, found))
@@ -183,6 +199,12 @@ class Predictor:
         feeds = rebatch(feed, self._inputs, self._profiles)
         rows = [row for part, real in feeds for row in decoder.generate(part, self._new_tokens)[GENERATED][:real]]
         return {GENERATED: join_rows(rows)}
+
+    def _infer_windows(self, feed: Feed) -> Feed:
+        """Run a batch in parts, since one long text may have hundreds of windows."""
+        starts, size = range(0, batch_size(feed), self._batch_size), self._batch_size
+        parts = [self._infer({name: array[start : start + size] for name, array in feed.items()}) for start in starts]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts[1:] else parts[0]
 
     def _infer(self, feed: Feed) -> Feed:
         try:

@@ -9,6 +9,8 @@ from optimizer.cli.terminal import print_json, table, warn
 from optimizer.release.diff import diff_manifests
 from optimizer.release.reading import locate_release, read_manifest
 
+_CLASSES_SHOWN = 20
+
 
 def _brief(value: Any) -> str:
     if value is None:
@@ -32,6 +34,8 @@ def main(arguments: Namespace) -> None:
     for aspect, changes in found["changes"].items():
         if changes:
             rows = [(change["name"], _brief(change["before"]), _brief(change["after"])) for change in changes]
+            if aspect == "classes" and len(rows) > _CLASSES_SHOWN:
+                rows[_CLASSES_SHOWN:] = [(f"{len(rows) - _CLASSES_SHOWN} more, with --json", "", "")]
             print(table((aspect.title(), "Before", "After"), rows), end="\n\n")
     if same := [aspect for aspect, changes in found["changes"].items() if not changes]:
         print(f"The same: {', '.join(same)}.")

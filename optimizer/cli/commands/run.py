@@ -9,6 +9,7 @@ from typing import Any
 from optimizer.cli.terminal import print_json, progress, table
 from optimizer.core.storage import remote
 from optimizer.core.storage.atomic import write_text
+from optimizer.release import folders, private_report
 from optimizer.release.manifest import Manifest
 from optimizer.release.report import summary
 from optimizer.runs import output_folder, run_all
@@ -47,6 +48,8 @@ def _print_locations(manifest: Manifest, folder: str) -> None:
     print(f"{manifest.status}: {folder}")
     for package in manifest.packages:
         print(f"{package.format} package of {package.engine}: {folder}/{package.path}")
+    if (samples := private_report.report_path(folders.open_folder(folder), manifest.recipe.name)).exists():
+        print(f"report with your samples, which the release does not hold: {samples}", file=sys.stderr)
     if manifest.status == "unvalidated":
         print(f"On the host with the GPU, run: optimize verify {folder} --run --out DIR")
 
@@ -60,7 +63,7 @@ def main(arguments: Namespace) -> None:
             from optimizer.release.tracking import MlflowTracker
 
             tracker = MlflowTracker(arguments.mlflow)
-        names = ("cache_dir", "target", "jobs", "rerun", "baseline", "sign", "encrypt", "ray")
+        names = ("cache_dir", "target", "jobs", "rerun", "baseline", "sign", "encrypt", "unprotected", "ray")
         options = {name: getattr(arguments, name) for name in names}
         options["variables"] = dict(arguments.set)
         # Ray reports a lost worker on standard output, which is for results.

@@ -13,7 +13,9 @@ def main(arguments: Namespace) -> None:
     if arguments.out and not arguments.run:
         raise InputError("--out writes the release that --run has validated. Add --run.")
     try:
-        options = {name: getattr(arguments, name) for name in ("key", "run", "out", "trust_code", "decrypt")}
+        options = {
+            name: getattr(arguments, name) for name in ("key", "run", "out", "trust_code", "decrypt", "unprotected")
+        }
         result = verify(arguments.folder, **options)
     except OptimizeError as error:
         if error.manifest:

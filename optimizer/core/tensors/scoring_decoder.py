@@ -1,10 +1,20 @@
 """Runs a generative model for the gates, which keep a few log-probabilities of each token in place of its logits."""
 
+from dataclasses import replace
 from itertools import count, islice
 
 from optimizer.runtime import Array, Feed, np
 from optimizer.runtime.activations import log_softmax
-from optimizer.runtime.generation import GENERATED, IDS, LOGITS, MASK, TOKEN_LOGPROBS, TOP_LOGPROBS, TOP_TOKENS
+from optimizer.runtime.generation import (
+    GENERATED,
+    IDS,
+    LOGITS,
+    MASK,
+    POSITIONS,
+    TOKEN_LOGPROBS,
+    TOP_LOGPROBS,
+    TOP_TOKENS,
+)
 from optimizer.runtime.generation.decoder import NEW_TOKENS, Decoder
 
 _TOP_K = 128
@@ -12,6 +22,8 @@ _TOP_K = 128
 _PREFIX, _CONTINUATION = 32, 16
 # The check of the cache ends in so many single steps.
 _STEPS = 4
+# Its short text, and the most tokens and logits of its long one, whose one full pass must fit in memory.
+_SHORT, _LONG, _MOST_LOGITS = 12, 1024, 2**26
 
 
 def _log_softmax32(logits: Array) -> Array:
@@ -70,12 +82,27 @@ class ScoringDecoder(Decoder):
             keep(slice(None), max(length, 1) + step, logits)
         return {TOKEN_LOGPROBS: logprobs, TOP_TOKENS: top_tokens, TOP_LOGPROBS: top_logprobs, GENERATED: generated}
 
-    def cache_error(self, feed: Feed, length: int) -> float:
-        """Return the KL divergence of decoding through the cache from one full pass, on texts of `length` tokens.
+    def cache_error(self, feed: Feed) -> float:
+        """Return the KL divergence of decoding through the cache from one full pass, on the worst of three texts.
+
+        One is short, one is long, and where the model takes positions, a short one has the last that it holds.
+        """
+        feed = {n: a[:2] for n, a in self.with_generated_text({n: a[:2] for n, a in feed.items()}).items()}
+        short = min(_SHORT, self.max_length)
+        error, vocabulary = self._cache_error(feed, short)
+        errors = [error, self._cache_error(feed, min(self.max_length, _LONG, _MOST_LOGITS // (2 * vocabulary)))[0]]
+        if any(tensor.name == POSITIONS for tensor in self.inputs):
+            late = replace(
+                self, run=lambda given: self.run(given | {POSITIONS: given[POSITIONS] + self.max_length - short})
+            )
+            errors.append(late._cache_error(feed, short)[0])
+        return max(errors)
+
+    def _cache_error(self, feed: Feed, length: int) -> tuple[float, int]:
+        """Return the error on texts of `length` tokens, and the size of the vocabulary.
 
         The second of two rows is padded. The empty cache takes one token, most of the rest, and then single ones.
         """
-        feed = {n: a[:2] for n, a in self.with_generated_text({n: a[:2] for n, a in feed.items()}).items()}
         ids, mask = self.decoder_tokens(feed)
         ids = np.stack([np.resize(row[real != 0], length) for row, real in zip(ids, mask, strict=True)])
         mask = np.ones_like(ids)
@@ -85,6 +112,6 @@ class ScoringDecoder(Decoder):
         whole, outputs, errors = self.forward(feed, ids, mask)[LOGITS][:, np.subtract(ends, 1)], None, []
         for index, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
             outputs = self.forward(feed, ids[:, start:end], mask[:, :end], outputs)
-            wanted, got = _log_softmax32(whole[:, index]), _log_softmax32(outputs[LOGITS][:, -1])
+            wanted, got = _log_softmax32(whole[:, index]), _log_softmax32(outputs.pop(LOGITS)[:, -1])
             errors += list((np.exp(wanted) * (wanted - got)).sum(axis=1)[mask[:, end - 1] != 0])
-        return float(np.nan_to_num(np.mean(errors), nan=np.inf))
+        return float(np.nan_to_num(np.mean(errors), nan=np.inf)), whole.shape[-1]

@@ -165,7 +165,7 @@ class _Planner:
     def _defer(self, gate: Step, entry: Entry) -> None:
         """Mark `gate` to run on another host, which will have its options and its input artifacts and nothing else."""
         document, definition = self.recipe.document, gate.definition
-        if not self.recipe.store_samples:
+        if self.recipe.store_samples is False:
             raise document.error(("store_samples",), ": `validate: deferred` has to publish samples. Remove one.")
         uses = gate.uses
         read_here = uses.data or uses.files or uses.facts or paths_in(gate.options, without=definition.unkeyed)

@@ -129,6 +129,8 @@ class Engine(Settings):
     # What its builder returned, which it was validated under.
     settings: dict[str, Any]
     tf32: bool
+    # A result depends on the rest of its batch.
+    dynamic_int8: bool = False
     generation: GenerationConfig | None = None
     accepted: dict[str, list[int]] = field(default_factory=dict)
     folded: tuple[str, ...] = ()

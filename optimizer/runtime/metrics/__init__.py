@@ -94,6 +94,8 @@ class Metric:
     implies: Callable[[Thresholds], Mapping[str, Thresholds]] | None = None
     # The outputs whose values may well differ where the results do not, so that they get no default tensor gates.
     skip_tensor_gates: Callable[[SampleStats], Collection[str]] | None = None
+    # For `slices: class`, where a sample may hold several: each class's number, its count of things and its measure.
+    by_class: Callable[[SampleStats], Mapping[int, tuple[int, Measure]]] | None = None
     # A setting of the task without which it does not apply.
     setting: str | None = None
     # It scores only the first so many samples, since its values are large.

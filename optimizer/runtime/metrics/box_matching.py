@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated
 
 from optimizer.runtime import Array, Feed, np
-from optimizer.runtime.boxes import Boxes, overlaps
+from optimizer.runtime.boxes import Boxes, overlapping_pairs, overlaps
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.metrics.measures import Mean, Measure, Pooled, Ratio
 from optimizer.runtime.settings import Range, Settings, Share
@@ -59,6 +59,11 @@ def _against_truth(ranked: Boxes, truth: Array) -> tuple[Array, Array]:
     return hits, ignored
 
 
+def true_positives(ranked: Boxes, truth: Array) -> Boxes:
+    """Return the boxes that find a true one, at an IoU of 0.5."""
+    return ranked[np.flatnonzero(_against_truth(ranked, truth)[0] & 1)]
+
+
 def _class_precision(hits: Array, ignored: Array, true_boxes: int) -> float:
     """Return the average precision, from the bits of one class's boxes, best first."""
     bits = 1 << np.arange(_OVERLAPS)[:, None]
@@ -70,8 +75,8 @@ def _class_precision(hits: Array, ignored: Array, true_boxes: int) -> float:
     return float(np.mean([envelope[recalls.searchsorted(points)] for envelope, recalls in curves]))
 
 
-def _average_precision(stats: SampleStats) -> Measure | None:
-    """Return mAP over IoU 0.5 to 0.95, of the classes that have a true box."""
+def _class_precisions(stats: SampleStats) -> dict[int, tuple[int, Measure]]:
+    """Return each class's count of true boxes, and its average precision over IoU 0.5 to 0.95."""
 
     def joined(name: str) -> tuple[Array, Array]:
         """Return the values, and the image that each is of."""
@@ -79,33 +84,40 @@ def _average_precision(stats: SampleStats) -> Measure | None:
         return np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
 
     (hits, images), (ignored, _), (true_classes, true_images) = map(joined, ("hits", "ignored", "true_classes"))
-    if not len(true_classes):
-        return None
     order, classes = np.argsort(-joined("scores")[0], kind="stable"), joined("classes")[0]
-    members = {number: order[classes[order] == number] for number in np.unique(true_classes)}
+
+    def score(members: Array, true_members: Array, rows: Array) -> float:
+        own, count = members[np.isin(images[members], rows)], int(np.isin(true_members, rows).sum())
+        return _class_precision(hits[own].astype(int), ignored[own].astype(int), count) if count else np.nan
+
+    found: dict[int, tuple[int, Measure]] = {}
+    for number in np.unique(true_classes):
+        true = true_images[true_classes == number]
+        found[int(number)] = len(true), Pooled(partial(score, order[classes[order] == number], true), len(stats.values))
+    return found
+
+
+def _average_precision(stats: SampleStats) -> Measure | None:
+    """Return mAP, of the classes that have a true box."""
+    measures = [measure for _, measure in _class_precisions(stats).values()]
 
     def score(rows: Array) -> float:
-        chosen, found = np.isin(images, rows), []
-        for number, count in zip(*np.unique(true_classes[np.isin(true_images, rows)], return_counts=True), strict=True):
-            own = members[number][chosen[members[number]]]
-            found.append(_class_precision(hits[own].astype(int), ignored[own].astype(int), count))
+        found = [value for measure in measures if not np.isnan(value := measure.value(rows))]
         return float(np.mean(found)) if found else np.nan
 
-    return Pooled(score, len(stats.values))
+    return Pooled(score, len(stats.values)) if measures else None
 
 
 def _best_matches(wanted: Boxes, offered: Boxes, iou: float) -> tuple[Array, Array]:
-    """Return the score and IoU of each wanted box's match among those offered, or NaN. The best choose first."""
-    # A box with no area overlaps nothing, and yet is itself.
-    same = np.isclose(wanted.corners[:, None], offered.corners, rtol=1e-3, atol=1e-4).all(axis=-1)
-    shared = overlaps(wanted.corners, offered.corners)
-    shared = np.where(wanted.classes[:, None] == offered.classes, np.where(shared > 0, shared, same), 0)
+    """Return the score and IoU of each wanted box's match among those offered, or NaN. `wanted` choose in order."""
     scores, ious = np.full((2, len(wanted)), np.nan)
-    for row in np.argsort(-wanted.scores, kind="stable"):
-        if shared[row].max(initial=0) >= iou:
-            best = shared[row].argmax()
-            scores[row], ious[row] = offered.scores[best], shared[row, best]
-            shared[:, best] = 0
+    taken: set[int] = set()
+    chooser = -1
+    for pairs in overlapping_pairs(wanted, offered, iou):
+        for row, match, shared in zip(*pairs, strict=True):
+            if row != chooser and match not in taken:
+                chooser, scores[row], ious[row] = row, offered.scores[match], shared
+                taken.add(match)
     return scores, ious
 
 
@@ -127,10 +139,13 @@ class Matches:
 
 def match_boxes(images: Sequence[Feed], score: float, iou: float = 0.5) -> Matches:
     """Return the matches in each of `images`, which are what `both_sides` returned."""
-    rows = []
+    rows: list[tuple[float, ...]] = []
     for each in images:
         before, after = Boxes.of(each.get("reference", each["boxes"])), Boxes.of(each["boxes"])
         wanted, given = before.above(score), after.above(score)
+        if "reference" not in each:
+            rows.append((*[len(wanted)] * 5, 0, len(wanted)))
+            continue
         recalled, _ = _best_matches(wanted, after.above(score * (1 - _THRESHOLD_SLACK)), iou)
         confirmed, _ = _best_matches(given, before.above(score * (1 - _THRESHOLD_SLACK)), iou)
         paired, ious = _best_matches(wanted, after.above(score / 10), iou)
@@ -179,6 +194,7 @@ MAP = Metric(
     _average_precision,
     _map_limit,
     against="annotations",
+    by_class=_class_precisions,
     needs="a true box of a class that the model has. Check the annotations",
 )
 BOX_AGREEMENT = _matching(

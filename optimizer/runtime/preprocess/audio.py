@@ -11,6 +11,20 @@ from optimizer.runtime.packages import require
 from optimizer.runtime.preprocess import Batch, Preprocessor
 from optimizer.runtime.settings import Count
 
+# The longest clip, for a model that takes any length.
+MAX_SECONDS = 600
+
+
+def _name(item: Any) -> str:
+    return str(item) if isinstance(item, str | os.PathLike) else "the clip"
+
+
+def _check_length(item: Any, seconds: float, most: float) -> None:
+    if seconds > most:
+        raise InputError(
+            f"{_name(item)} lasts {seconds:.1f} s, and the model takes {most:.1f} s. Cut it into shorter clips."
+        )
+
 
 def audio_input(inputs: Signature) -> Tensor | None:
     """Return the one input that takes sound. None if there are others, but for a mask."""
@@ -31,17 +45,21 @@ class AudioPreprocessor(Preprocessor):
     hop: Count = 160
     """For such a model: samples from one frame to the next."""
 
-    def _read(self, item: Any) -> tuple[Array, int]:
-        """Return frames by channels, and their rate."""
+    def _read(self, item: Any, most: float) -> tuple[Array, int]:
+        """Return frames by channels, and their rate. A file of over `most` seconds is refused unread."""
         import soundfile
 
         if isinstance(item, Mapping):
+            if not item.keys() >= {"array", "sampling_rate"}:
+                raise InputError("a dict of audio has the keys `array` and `sampling_rate`.")
             item = item["array"], item["sampling_rate"]
         if isinstance(item, str | os.PathLike) or hasattr(item, "read"):
             try:
                 if hasattr(item, "seek"):
                     item.seek(0)
-                return soundfile.read(item, dtype="float32", always_2d=True)  # type: ignore[no-any-return]
+                with soundfile.SoundFile(item) as file:
+                    _check_length(item, file.frames / file.samplerate, most)
+                    return file.read(dtype="float32", always_2d=True), file.samplerate
             except soundfile.LibsndfileError as error:
                 missing = isinstance(item, str | os.PathLike) and not Path(item).exists()
                 cause = "does not exist" if missing else f"cannot be read as audio ({error.error_string})"
@@ -55,29 +73,25 @@ class AudioPreprocessor(Preprocessor):
         frames = samples[:, None] if samples.ndim == 1 else samples
         return (frames.T if 0 < len(frames) < frames.shape[1] else frames).astype(np.float32), rate
 
-    def waveform(self, item: Any) -> Array:
+    def waveform(self, item: Any, most: float = MAX_SECONDS) -> Array:
         require(self.packages, "audio data")
         import soxr
 
-        frames, rate = self._read(item)
+        frames, rate = self._read(item, most)
+        _check_length(item, len(frames) / rate, most)
         if not frames.size:
-            raise InputError(f"{item if isinstance(item, str | os.PathLike) else 'the clip'} is empty. Remove it.")
+            raise InputError(f"{_name(item)} is empty. Remove it.")
         mono = frames.mean(axis=1)
         mono = mono if rate == self.sampling_rate else soxr.resample(mono, rate, self.sampling_rate)
         return np.asarray((mono - mono.mean()) / np.sqrt(mono.var() + 1e-7) if self.normalize else mono)
 
     def _to_input(self, item: Any, tensor: Tensor) -> tuple[Array, Array]:
         """Return the clip as the input takes it, and which of its samples are not padding."""
-        samples = self.waveform(item)
         shape = tensor.shape or ("?", "?")
         bins = shape[1] if len(shape) == 3 and isinstance(shape[1], int) and shape[1] > 1 else None
-        length = shape[-1] * (self.hop if bins else 1) if isinstance(shape[-1], int) else len(samples)
-        if len(samples) > length:
-            raise InputError(
-                f"{item if isinstance(item, str | os.PathLike) else 'the clip'} lasts "
-                f"{len(samples) / self.sampling_rate:.1f} s, and the model takes {length / self.sampling_rate:.1f} s. "
-                "Cut it into shorter clips."
-            )
+        fixed = shape[-1] * (self.hop if bins else 1) if isinstance(shape[-1], int) else None
+        samples = self.waveform(item, fixed / self.sampling_rate if fixed else MAX_SECONDS)[:fixed]
+        length = fixed or len(samples)
         padded, real = np.pad(samples, (0, length - len(samples))), np.arange(length) < len(samples)
         if bins:
             from optimizer.runtime.preprocess.mel import log_mel

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 150_000_000
 # Tags of TIFF and EXIF.
-_BITS_PER_SAMPLE, _ORIENTATION = 258, 274
+_SUBFILE_TYPE, _BITS_PER_SAMPLE, _ORIENTATION = 254, 258, 274
+_PREVIEW_OR_MASK = 0b101
 
 
 def is_path(item: Any) -> bool:
@@ -88,12 +90,30 @@ def peak_of_16_bits(path: Path) -> int | None:
         return int(cast(float, image.convert("I").getextrema()[1]))
 
 
+def _has_several_pages(image: Image) -> bool:
+    """Whether it is a document or an animation. The previews in a phone's JPEG or in a TIFF are no pages."""
+    from PIL import ImageSequence
+
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return False
+    shown = image.tell()
+    pages = (
+        not getattr(page, "tag_v2", {}).get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK
+        for page in ImageSequence.Iterator(image)
+    )
+    several = len(list(islice(filter(None, pages), 2))) > 1
+    image.seek(shown)
+    return several
+
+
 def decode(item: Any, mode: str, *, pixel_range: tuple[float, float] | None) -> Image:
     """Return the upright image in `mode`. A deep one with a `pixel_range` is grey floats, to keep every level."""
     from PIL import Image, ImageOps
 
     name = _name(item)
     with open_image(item) as stored:
+        if _has_several_pages(stored):
+            raise InputError(f"{name} has several pages or frames. Give each as an image of its own.")
         bits = _stated_bits(stored)
         image = ImageOps.exif_transpose(stored)
         if not image.mode.startswith(("I", "F")):

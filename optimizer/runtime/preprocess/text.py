@@ -14,9 +14,11 @@ from optimizer.runtime.settings import Count, Index, Range
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 # Where nothing states a limit.
 LONGEST = 512
+# The most characters of one text that are tokenised, and how many are tried first for each token that is kept.
+MAX_CHARACTERS, _CHARACTERS_A_TOKEN = 1_000_000, 16
 # An input that is 1 for the tokens to pool, which those of `prefix` are not.
 POOLING_MASK = "pooling_mask"
-# Among a batch's extras: each row's two texts, and for each token, its characters, its word and its text, or -1.
+# Among a batch's extras: each item's two texts, and for each token, its characters, its word and its text, or -1.
 TEXTS, OFFSETS, WORDS, SEQUENCES = "texts", "offsets", "words", "sequences"
 # For a model that generates: whether each text was cut to `max_length`.
 TRUNCATED = "cut"
@@ -85,19 +87,32 @@ class TextPreprocessor(Preprocessor):
             tokenizer.enable_padding(pad_id=pad_id, length=whole, direction=self.pad_side)
         return tokenizer
 
+    def _part_to_read(self, text: str, tokenizer: Any) -> str:
+        """Return enough of a text that is cut to give the same tokens. Tokenising takes 60 bytes for a character."""
+        size = _CHARACTERS_A_TOKEN * tokenizer.truncation["max_length"] if self.stride is None else MAX_CHARACTERS
+        while size < len(text):
+            part = text[:size] if self.cut_side == "right" else text[-size:]
+            # Twice the tokens that are kept leave those far from the cut.
+            if self.stride is None and len(tokenizer.encode(part).overflowing) > 1:
+                return part
+            if size >= MAX_CHARACTERS:
+                raise InputError(f"the text has {len(text):,} characters, and {size:,} are read at most. Split it.")
+            size = min(4 * size, MAX_CHARACTERS)
+        return text
+
     def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
         """Yield one batch, unless `pad` is `none`. An item is a text or a pair of texts."""
         generates, inputs = bool(generation.cache_inputs(inputs)), generation.prompt_inputs(inputs)
         if odd := [tensor for tensor in inputs if not encoding_field(tensor)]:
             raise InputError(f"text gives token ids, a mask and token types, and not {odd[0]}. Use `npz` or `loader`.")
-        texts = [(item,) if isinstance(item, str) else tuple(item) for item in items]
-        if not all(len(item) in (1, 2) and all(isinstance(text, str) for text in item) for item in texts):
-            raise InputError("an item must be a text, or a pair of texts.")
-        texts = [(self.prefix + item[0], *item[1:]) for item in texts]
+        texts = [(self.prefix + first, *others) for first, *others in map(texts_of, items)]
         fixed = next((t.shape[1] for t in inputs if t.shape and isinstance(t.shape[1], int)), None)
         tokenizer = self.tokenizer(fixed, pairs=all(len(item) == 2 for item in texts))
         try:
+            texts = [tuple(self._part_to_read(text, tokenizer) for text in item) for item in texts]
             encodings = tokenizer.encode_batch([item[0] if len(item) == 1 else item for item in texts])
+        except InputError:
+            raise
         except Exception as error:
             raise InputError(f"the text cannot be tokenised ({error}). Shorten it, or raise `max_length`.") from error
         for _, group in groupby(zip(texts, encodings, strict=True), key=lambda each: len(each[1])):
@@ -130,11 +145,11 @@ class TextPreprocessor(Preprocessor):
     ) -> Batch:
         windows = ([first] if self.stride is None else [first, *first.overflowing] for first in encodings)
         rows = [(number, window) for number, own in enumerate(windows) for window in own]
-        # A text's last window is shorter than its others, and has to share their batch.
+        # A text's last window is shorter than its others, and has to share their batch. A blank text may have no token.
         for _, window in rows:
-            window.pad(len(encodings[0]), pad_id=self.pad_id or 0)
+            window.pad(max(len(encodings[0]), not generates), pad_id=self.pad_id or 0)
         feed = {tensor.name: self._input(tensor, [window for _, window in rows]) for tensor in inputs}
-        extras = {TEXTS: np.array([(*texts[number], "")[:2] for number, _ in rows])}
+        extras = {TEXTS: np.array([(*item, "")[:2] for item in texts])}
         if generates:
             extras[TRUNCATED] = np.array([bool(window.overflowing) for _, window in rows])
         if self.stride is not None:
@@ -145,6 +160,14 @@ class TextPreprocessor(Preprocessor):
             unplaced = (extras[SEQUENCES] < 0) & (extras[WORDS] >= 0)
             extras[SEQUENCES][unplaced] = min(map(len, texts)) - 1
         return Batch(feed, extras=extras)
+
+
+def texts_of(item: Any) -> tuple[str, ...]:
+    """Return an item's one text or two."""
+    texts = (item,) if isinstance(item, str) else tuple(item) if isinstance(item, list | tuple | np.ndarray) else ()
+    if len(texts) not in (1, 2) or not all(isinstance(text, str) for text in texts):
+        raise InputError(f"an item must be a text, or a pair of texts, and this is a {type(item).__name__}.")
+    return texts
 
 
 def _values(encoding: Any, field: str) -> Sequence[Any]:

@@ -46,7 +46,9 @@ class Sample:
         return found
 
     def extra(self, name: str) -> Any:
-        return self.extras[name][self.rows.start]
+        """Return its entry of an array that has one for each row, or for each item."""
+        array, row = self.extras[name], self.rows.start
+        return array[self.extras[ITEMS][row] if ITEMS in self.extras and len(array) < self.size else row]
 
     @property
     def label(self) -> Any:
@@ -79,6 +81,8 @@ class Task(Settings):
     has_classes: ClassVar[bool] = False
     # The keys of a data set's annotations that it reads. Any others are an error, unless this is None.
     annotations: ClassVar[Collection[str] | None] = None
+    # How many texts an item may be made of.
+    text_counts: ClassVar[Collection[int]] = (1, 2)
     # Whether naming it has a model that can generate exported with its cache.
     generates: ClassVar[bool] = False
     # Settings, with their `outputs`, under which its metrics also read a model that is not known to be of this task,
@@ -112,6 +116,13 @@ class Task(Settings):
     def read_label(self, sample: Sample) -> Any:
         """Return what the data expects of a sample, for the metrics against labels. None if it does not say."""
         return sample.label
+
+    def found_classes(self, result: Any, label: Any) -> list[int] | list[str] | None:
+        """Return the class of each thing in a result, by number or by name. Given a `label`, of each right one.
+
+        The gates count them, and fail a class that collapses. None if the task has no classes, or only a top one.
+        """
+        return None
 
     def distance(self, result: Any, reference: Any) -> float:
         """Return how far a result is from the reference's, or 0. The report shows the samples that are furthest."""

@@ -21,13 +21,17 @@ def _f1_terms(ours: Array, theirs: Array) -> tuple[int, int]:
     return 2 * (ours & theirs).sum(), ours.sum() + theirs.sum()
 
 
-def _against_labels(task: Classification, scores: Array, label: Array) -> tuple[int, int] | None:
+def _true_classes(label: Array, count: int) -> Array | None:
+    """Return whether a sample has each class, from a 0 or a 1 for each or from one's number."""
     label = np.ravel(label)
-    if label.size == scores.size and np.isin(label, (0, 1)).all():
-        return _f1_terms(scores >= task.threshold, label == 1)
-    if label.size == 1 and label[0] in range(scores.size):
-        return _f1_terms(scores >= task.threshold, np.arange(scores.size) == label[0])
-    return None
+    if label.size == count and np.isin(label, (0, 1)).all():
+        return np.asarray(label == 1)
+    return np.arange(count) == label[0] if label.size == 1 and label[0] in range(count) else None
+
+
+def _against_labels(task: Classification, scores: Array, label: Array) -> tuple[int, int] | None:
+    true = _true_classes(label, scores.size)
+    return None if true is None else _f1_terms(scores >= task.threshold, true)
 
 
 def _against_reference(task: Classification, scores: Array, reference: Array) -> tuple[int, int]:
@@ -148,6 +152,12 @@ class Classification(Task):
     def format_result(self, result: Array) -> list[dict[str, Any]]:
         best = np.argsort(-result, kind="stable")[: self.top_k]
         return [{"label": self.labels[n] if self.labels else str(n), "score": result[n]} for n in best]
+
+    def found_classes(self, result: Array, label: Array | None) -> list[int] | None:
+        if not self.multi_label:
+            return None
+        true = None if label is None else _true_classes(label, result.size)
+        return list(np.flatnonzero((result >= self.threshold) & (True if true is None else true)).tolist())
 
     def distance(self, result: Array, reference: Array) -> float:
         shared, both = _against_reference(self, result, reference)

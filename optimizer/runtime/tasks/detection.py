@@ -237,6 +237,10 @@ class Detection(Task):
             rows[:, 4] = [number if name is None else self._numbers.get(name, -1) for number, name in named]
         return np.asarray(rows[rows[:, 4] >= 0])
 
+    def found_classes(self, result: Boxes, label: Array | None) -> list[int]:
+        shown = result.above(self.threshold)
+        return list(map(int, (shown if label is None else box_matching.true_positives(shown, label)).classes))
+
     def distance(self, result: Boxes, reference: Boxes) -> float:
         """Return how many boxes are lost or new, plus the mean changes in the others' scores and places."""
         found = box_matching.match_boxes([box_matching.both_sides(self, result, reference)], self.threshold)

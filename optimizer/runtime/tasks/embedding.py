@@ -47,6 +47,7 @@ def _vector_outputs(model: ModelInfo) -> list[str]:
 
 class Embedding(Task):
     name = "embedding"
+    text_counts = (1,)
     metrics = (
         Metric(
             "neighbour_recall",

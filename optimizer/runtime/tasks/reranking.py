@@ -80,6 +80,7 @@ def _order_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
 class Reranking(Task):
     name = "reranking"
     annotations = ()
+    text_counts = (2,)
     metrics = (
         Metric(
             "ndcg",

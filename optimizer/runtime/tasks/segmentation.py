@@ -27,6 +27,8 @@ _UNSEEN = -1
 _IGNORED = 255
 # A class with less than this share of the pixels is mostly its own edge, so it is left out of `mask_agreement`.
 _RARE = 0.002
+# From this overlap with its true pixels, a class counts as found in an image.
+_FOUND_IOU = 0.25
 
 
 def _in_image(plane: Array, sample: Sample, resample: Resampling, fill: int = 0) -> Array:
@@ -193,9 +195,13 @@ class Segmentation(Task):
             classes = _best_classes(planes, sample)
         return np.where(_in_image(np.ones(planes.shape[1:]), sample, Resampling.NEAREST), classes, _UNSEEN)
 
+    @property
+    def _foreground(self) -> str:
+        return self.labels[-1] if self.labels else "foreground"
+
     def format_result(self, result: Array) -> list[dict[str, Any]]:
         binary = self.threshold is not None
-        names = {1: self.labels[-1] if self.labels else "foreground"} if binary else dict(enumerate(self.labels))
+        names = {1: self._foreground} if binary else dict(enumerate(self.labels))
         return [
             {
                 "label": names.get(number, str(number)),
@@ -211,6 +217,14 @@ class Segmentation(Task):
         with open_image(io.BytesIO(base64.b64decode(png))) as image:
             mask = np.asarray(image).astype(np.int32)
         return np.where(np.isin(mask, (0, _IGNORED)), _IGNORED, mask - 1) if self.reduce_labels else mask
+
+    def found_classes(self, result: Array, label: Array | None) -> list[int] | list[str]:
+        """Return the classes that are no speck. Given a true mask, those that overlap their own there."""
+        numbers, shared, either = (
+            class_overlaps(result, result) if label is None else _against_mask(self, result, label)
+        ).T
+        found = numbers[shared >= (_RARE * result.size if label is None else _FOUND_IOU * either)].tolist()
+        return list(found) if self.threshold is None else [self._foreground] * (1 in found)
 
     def distance(self, result: Array, reference: Array) -> float:
         _, shared, either = class_overlaps(result, reference).sum(axis=0)

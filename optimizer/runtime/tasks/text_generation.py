@@ -10,6 +10,7 @@ from optimizer.runtime.tasks.generative import GenerativeTask
 
 class TextGeneration(GenerativeTask):
     name = "text-generation"
+    text_counts = (1,)
     metrics = NEXT_TOKEN_METRICS
 
     @classmethod

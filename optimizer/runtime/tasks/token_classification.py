@@ -26,8 +26,12 @@ class _Token:
     context: int
 
 
+def _spans(entities: Sequence[Entity]) -> set[tuple[int, int, str]]:
+    return {(each["start"], each["end"], each["label"]) for each in entities}
+
+
 def _f1_terms(task: Task, entities: Sequence[Entity], expected: Sequence[Entity]) -> tuple[int, int]:
-    ours, theirs = ({(each["start"], each["end"], each["label"]) for each in side} for side in (entities, expected))
+    ours, theirs = _spans(entities), _spans(expected)
     return 2 * len(ours & theirs), len(ours) + len(theirs)
 
 
@@ -43,6 +47,7 @@ def _f1_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
 
 class TokenClassification(Task):
     name = "token-classification"
+    text_counts = (1,)
     annotations = ("entities",)
     has_classes = True
     metrics = (
@@ -130,6 +135,9 @@ class TokenClassification(Task):
         if "entities" not in sample.annotations:
             return None
         return [{"start": start, "end": end, "label": label} for start, end, label in sample.annotations["entities"]]
+
+    def found_classes(self, result: list[Entity], label: list[Entity] | None) -> list[str]:
+        return [name for *_, name in sorted(_spans(result) & _spans(result if label is None else label))]
 
     def distance(self, result: list[Entity], reference: list[Entity]) -> float:
         shared, both = _f1_terms(self, result, reference)

@@ -59,7 +59,7 @@ def test_12_bits_in_16_are_read_with_a_warning_until_their_range_is_given(tmp_pa
     [
         (["a.png", "b.png"], {}, None),
         (["day1/x/a.png", "day2/b.png"], {}, None),
-        (["cat/a.png", "dog/a.png", "preview.png"], {}, "preview.png is in no class folder"),
+        (["cat/a.png", "dog/a.png", "preview.png"], {}, "so none has a label"),
         (["a.png"], {"classes": ["cat"]}, "`classes` labels nothing"),
         (["0/a.png", "10/a.png", "misc/a.png"], {}, "`misc` is not a number"),
         (["ant/notes.txt", "cat/a.png"], {}, "`ant` has no images"),
@@ -75,6 +75,8 @@ def test_labels_that_are_dropped_or_shifted_are_said_to_be(tmp_path, names, opti
 def test_a_stray_image_is_named_by_the_run(project):
     save(project.folder / "images", "cat/a.png", "dog/a.png", "preview.png")
     manifest = project.run("[build]", data={"validation": {"images": "images", "mean": 0}})
-    assert any("data.validation: preview.png" in warning for warning in manifest["warnings"])
+    assert any("data.validation: images lie beside the folders (1)" in warning for warning in manifest["warnings"])
+    assert "preview.png" not in str(manifest)
+    assert "preview.png" in (project.folder / "out.samples.html").read_text()
     data = {"validation": {"images": "images", "classes": ["cat", "dog"], "mean": 0}}
     project.fails(InputError, r"preview\.png is in no class folder", "[build]", data=data)

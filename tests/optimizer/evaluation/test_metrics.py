@@ -118,7 +118,7 @@ def test_slices_follow_a_column_and_the_report_names_changed_samples(project):
     np.savez(project.folder / "validation.npz", **project.samples, label=labels, camera=["front", "rear"] * 32)
     data = {"validation": {"npz": "validation.npz", "label": "label", "group": "camera"}}
     passes = "[fp16, build, parity: {metrics: {top1: {max_drop: 0.1, slices: group}}}]"
-    manifest = project.run(passes, data=data)
+    manifest = project.run(passes, data=data, store_samples=True)
     assert project.gates(manifest)["top1 by group"]["slices"] == 2
     assert manifest["engines"][0]["changed"][0]["name"] in (project.out / "report.html").read_text()
     project.fails(InputError, "Name that column with `group`", passes)

@@ -31,7 +31,7 @@ def config(project, manifest):
 
 @pytest.fixture
 def pictures(project):
-    for number, name in enumerate(("cat", "dog;s")):
+    for number, name in enumerate(("cat", "hot  dog")):
         (project.folder / "images" / name).mkdir(parents=True)
         Image.new("RGB", (16, 16), (200, 90 * number, 10)).save(project.folder / "images" / name / "a.png")
     return lambda **options: {"validation": {"images": "images", "mean": 0, **options}}
@@ -39,7 +39,7 @@ def pictures(project):
 
 def test_deepstreams_formula_gives_the_pixels_that_were_validated(project, pictures):
     data = pictures(resize=[16, 16], mean=[0.4, 0.5, 0.6], std=0.25, color="bgr")
-    manifest = project.run(f"[{PROFILE}, build, package: {{format: deepstream}}]", data=data)
+    manifest = project.run(f"[{PROFILE}, build, package: {{format: deepstream}}]", data=data, store_samples=True)
     found = config(project, manifest)["property"]
     assert [found[key] for key in ("model-color-format", "infer-dims", "batch-size", "network-type")] == [
         "1",
@@ -50,7 +50,7 @@ def test_deepstreams_formula_gives_the_pixels_that_were_validated(project, pictu
     pixel = float(found["net-scale-factor"]) * (np.array([10, 0, 200]) - np.array(found["offsets"].split(";"), float))
     validated = next(arrays.read(project.out / manifest["engines"][0]["samples"]))["x"]
     np.testing.assert_allclose(pixel, validated[0, :, 0, 0], atol=1e-5)
-    assert (packaged(project, manifest) / found["labelfile-path"]).read_text() == "cat;dog,s\n"
+    assert (packaged(project, manifest) / found["labelfile-path"]).read_text() == "cat;hot  dog\n"
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_folded_detector_gives_what_nvinfers_own_parser_reads(project):
     project.fails(
         InputError, "parse-bbox-func-name", "[build, package: {format: deepstream, network: detector}]", data=data
     )
-    manifest = project.run(f"[{FOLD}, build, {PACKAGE}]", data=data)
+    manifest = project.run(f"[{FOLD}, build, {PACKAGE}]", data=data, store_samples=True)
     found = config(project, manifest)
     assert [found["property"][key] for key in ("network-type", "num-detected-classes", "cluster-mode")] == [
         "0",
@@ -140,3 +140,9 @@ def test_a_plan_must_suit_nvinfer(project, pictures):
 
 def test_what_the_recipe_shows_is_refused_before_any_step(project, pictures):
     assert project.fails(InputError, "uint8", f"[fold, build, {PACKAGE}]", data=pictures()).manifest is None
+
+
+def test_a_class_that_the_file_of_labels_cannot_hold_is_refused(project, pictures):
+    project.file("names.txt", "cat; small\ndog")
+    passes = f"[{PROFILE}, build, package: {{format: deepstream, labels: names.txt}}]"
+    project.fails(InputError, "cannot hold the class 'cat; small'", passes, data=pictures(resize=[16, 16]))

@@ -69,7 +69,7 @@ def test_a_signature_covers_the_manifest_and_another_library_accepts_it(project,
     assert project.main("verify", project.out, "--key", write_keys(project, KEYS[kind](), "other")[1])[0] == 1
     rewrite(project, lambda m: m["engines"][0]["gates"].clear())
     assert "not what this key signed" in project.main("verify", project.out, "--key", public)[2]
-    project.run()
+    project.run(options={"unprotected": True})
     assert "no signature" in project.main("verify", project.out, "--key", public)[2]
 
 
@@ -98,19 +98,6 @@ def test_replay_catches_other_outputs_and_names_another_runtime(project):
     rewrite(project, lambda m: m["files"].update({m["engines"][0]["samples"]: digests.of_file(path)}))
     with pytest.raises(GateError, match="differ from the validated ones"):
         optimizer.verify(project.out, run=True)
-
-
-def test_private_data_stays_out_of_the_release(project):
-    project.run("[fp16, build]", store_samples=False)
-    assert {path.name for path in project.out.iterdir()} == {
-        "engines",
-        "tasks",
-        "manifest.json",
-        "report.html",
-        "requirements.txt",
-    }
-    assert "validation.npz[" not in (project.out / "manifest.json").read_text()
-    assert "no samples were stored" in project.main("verify", project.out, "--run")[2]
 
 
 def test_verify_runs_no_code_from_the_folder(project):

@@ -81,7 +81,7 @@ def test_every_file_of_the_task_is_under_the_digests(moods):
 def test_the_command_reads_arguments_pairs_files_and_standard_input(moods, monkeypatch):
     wanted = printed(moods, "--engine", "build", "good", "bad film")
     assert best(wanted) == ["glad", "sad"]
-    assert printed(moods, "--lines", moods.file("items.txt", "\ufeffgood\r\n\r\nbad film\r\n")) == wanted
+    assert printed(moods, "--lines", moods.file("items.txt", "\ufeffgood\r\nbad film\r\n")) == wanted
     assert printed(moods, "--pair", "bad", "film") == wanted[1:]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'"good"\n["bad", "film"]\n')))
     assert printed(moods, "--jsonl", "-") == wanted

@@ -52,7 +52,7 @@ def test_map_is_what_pycocotools_makes_of_the_predictions(project, layout, annot
 def test_shrunken_scores_fail_without_labels_and_the_report_draws_them(project):
     failure = rejected(project, detector(), detector(gain=0.45), data={"validation": IMAGES})
     assert all(words in failure for words in ("box_recall is", "score_drift is"))
-    assert "data:image/" in (project.failed / "report.html").read_text()
+    assert "data:image/" in (project.folder / "out.failed.samples.html").read_text()
 
 
 @pytest.mark.parametrize("target", ["onnxruntime-cpu", "openvino"])

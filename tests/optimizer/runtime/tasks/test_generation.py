@@ -1,5 +1,8 @@
 """Each architecture is exported once, into a cache that its tests share."""
 
+from contextlib import closing
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +10,9 @@ import soundfile
 import transformers
 
 import optimizer
+from optimizer.release.reading import published_engine, read_manifest
 from optimizer.runtime.errors import GateError, InputError
+from optimizer.runtime.generation import with_empty_cache
 from tests.support import generative
 from tests.support.generative import texts
 
@@ -52,7 +57,9 @@ def greedy(saved, name, prompts, most):
 def test_a_padded_batch_is_continued_as_transformers_continues_each_text(project, saved, run, name, target):
     manifest = run(name, target=target)
     assert manifest["task"]["name"] == ("text-to-text" if name == "t5" else "text-generation")
-    assert {"token_kl", "token_agreement", "continuation_agreement", "cache_error"} <= project.gates(manifest).keys()
+    assert {"token_kl", "token_agreement", "continuation_agreement", "cache_error", "neighbour_error"} <= project.gates(
+        manifest
+    ).keys()
     assert not manifest["warnings"]
     assert predict(project, texts(3, 5), max_new_tokens=8) == greedy(saved, name, texts(3, 5), 8)
 
@@ -147,6 +154,18 @@ def test_a_cache_that_forgets_fails_although_one_full_pass_is_right(project, run
     with pytest.raises(GateError, match="decoding through the cache differs") as raised:
         run("gpt2", third_party(project, monkeypatch, forget))
     assert "perplexity rose" not in str(raised.value)
+
+
+def test_the_cache_of_a_long_context_is_checked_on_a_bounded_text_and_at_its_last_positions(project, run):
+    manifest = run("llama")
+    engine = published_engine(project.out, read_manifest(project.out).engines[0])
+    with closing(engine.load()) as runner:
+        seen = []
+        decoder = engine.description.decoder(lambda feed: seen.append(feed["position_ids"]) or runner.run(feed))
+        decoder = replace(decoder, settings=replace(decoder.settings, context=131_072))
+        feed = with_empty_cache({"input_ids": np.arange(8, 24).reshape(2, 8)}, engine.inputs)
+        assert decoder.cache_error(feed) < project.gates(manifest)["cache_error"]["threshold"]
+    assert (max(each.shape[1] for each in seen), max(each.max() for each in seen)) == (1024, 131_071)
 
 
 def test_a_ruined_decoder_fails_on_each_score(run):

@@ -71,4 +71,4 @@ def test_letters_that_come_a_frame_late_pass_once_enough_labelled_words_show_no_
 def test_a_row_for_a_missing_clip_is_named(project):
     validated(project, listener(), **RECIPE)
     project.file("clips/metadata.csv", "file_name,transcription\ngone.wav,a\n")
-    project.fails(InputError, r"metadata.csv:2: `gone.wav` is not a clip", PLAIN, **RECIPE)
+    project.fails(InputError, r"metadata.csv:2: `gone.wav` is not a file", PLAIN, **RECIPE)

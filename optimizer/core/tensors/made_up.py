@@ -1,0 +1,78 @@
+"""Made-up inputs that exercise an engine, for a release to hold in place of the user's data.
+
+Of real inputs they keep only the shape, the sign, and the magnitude as a power of two.
+"""
+
+from collections.abc import Callable
+
+from optimizer.core.tensors.comparison import distance
+from optimizer.runtime import Array, Feed, np
+from optimizer.runtime.batching import batch_size
+
+# Outputs saturate where the features differ in scale, so fainter inputs are tried too. 0 has integers of 0 and 1.
+_GAINS = (1, 1, 4, 1 / 8, 1 / 64, 1 / 512, 0)
+# The sides of the patches in a picture or a sound. Networks ignore plain noise.
+_PATCHES = (1, 4, 16, 64)
+_JITTER = 1e-5
+_LARGEST_SETTING = 8
+
+
+def _texture(shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """Return noise with a deviation of 1, which has patches of several sizes along the long axes of a sample."""
+    found = np.zeros(shape, np.float32)
+    for patch in (patches := _PATCHES if len(shape) > 2 else _PATCHES[:1]):
+        sides = [patch if axis and size > _PATCHES[2] else 1 for axis, size in enumerate(shape)]
+        coarse = random.standard_normal([-(-size // side) for size, side in zip(shape, sides, strict=True)], np.float32)
+        found += coarse[np.ix_(*(np.arange(size) // side for size, side in zip(shape, sides, strict=True)))]
+    return np.asarray(found / len(patches) ** 0.5)
+
+
+def _like(name: str, real: Array, gain: float, random: np.random.Generator) -> Array:
+    if "mask" in name.lower():
+        return np.ones_like(real)
+    if real.dtype.kind == "f":
+        size = (gain or 1) * 2.0 ** np.round(np.log2(np.sqrt(np.square(real, dtype=float).mean()) or 1))
+        values = size * _texture(real.shape, random)
+        return np.asarray(values if real.min() < 0 else np.abs(values), real.dtype)
+    if real.dtype == np.uint8 and real.ndim == 4:
+        return np.asarray((128 + 64 * gain * _texture(real.shape, random)).clip(0, 255), np.uint8)
+    if real.dtype.kind not in "iub":
+        return random.integers(0, 100, real.shape).astype(str)
+    # Tokens share one vocabulary. Other columns may each have their own, so only the smallest is safe.
+    most = int(real.max() if "ids" in name.lower() else np.atleast_1d(real).max(axis=0).min())
+    most = 2 ** (most.bit_length() - 1) if most > 0 else 0
+    return np.asarray(random.integers(0, (most if gain else min(most, 1)) + 1, real.shape), real.dtype)
+
+
+def _make_up(real: Feed, gain: float, random: np.random.Generator) -> Feed:
+    def is_setting(array: Array) -> bool:
+        """Whether it is a rate, a threshold or a shape, which is no sample's and must stay valid."""
+        shared = array.shape[:1] != (batch_size(real),) and len(real) > 1
+        return not array.size or (shared and array.ndim <= 1 and array.size <= _LARGEST_SETTING)
+
+    return {name: array if is_setting(array) else _like(name, array, gain, random) for name, array in real.items()}
+
+
+def made_up_samples(run: Callable[[Feed], Feed], real: Feed, limit: float) -> tuple[list[Feed], bool]:
+    """Return a batch with its outputs, and whether they are telling. The list is empty if the engine takes none.
+
+    Telling outputs differ by well over `limit` for other inputs, and by less for inputs that differ by rounding.
+    """
+    random = np.random.default_rng(0)
+    fallback: list[Feed] = []
+    for gain in _GAINS:
+        feed = _make_up(real, gain, random)
+        rounded = {
+            name: np.asarray(a * (1 + _JITTER), a.dtype) for name, a in feed.items() if a.dtype.kind == "f" and a.size
+        }
+        try:
+            outputs = run(feed)
+            if distance(outputs, run(feed | rounded) if rounded else outputs) > limit / 2:
+                continue
+            if distance(outputs, run(_make_up(real, gain, random))) > 2 * limit:
+                return [feed, outputs], True
+        except Exception as error:
+            print(f"The engine refuses made-up inputs: {error}")
+        else:
+            fallback = fallback or [feed, outputs]
+    return fallback, False
