@@ -24,6 +24,7 @@ VARIANTS = {
     "DPT, keeping the aspect ratio": {"keep_aspect_ratio": True, "ensure_multiple_of": 14},
     "DPT, padded": {"do_resize": False, "do_pad": True, "size_divisor": 14},
     "Detr, padded": {"size": {"max_height": 320, "max_width": 320}, "pad_size": {"height": 320, "width": 320}},
+    "Donut, wider than tall": {"size": {"height": 240, "width": 320}},
     "EfficientNet, with an offset": {"rescale_offset": True, "rescale_factor": 1 / 127.5, "resample": 0},
     "Sapiens2, padded": {"do_pad": True},
     "PPOCRV5ServerDet, with a least side": {"limit_type": "min", "limit_side_len": 736},

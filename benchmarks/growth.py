@@ -1,6 +1,6 @@
 """How time and memory grow with the samples, the nodes and the size of a model, and the size of an item.
 
-    python benchmarks/growth.py --data DIR --work DIR [samples] [judging] [nodes] [size] [text] [audio] [boxes] [context]
+    python benchmarks/growth.py --data DIR --work DIR [samples judging nodes size text audio boxes context]
 
 Memory is the peak of the largest process, with one step at a time. `size` needs about 25 GB of disk.
 """

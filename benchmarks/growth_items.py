@@ -83,7 +83,10 @@ def boxes(data: Path, work: Path) -> None:
     """A whole run on 18 images, in which every candidate reaches the threshold and overlaps some others."""
     folder, rows = work / "boxes", []
     for count in (442, 4420):
-        task, images = {"name": "detection", "layout": "end-to-end"}, {"images": "images", "mean": 0}
+        task, images = (
+            {"name": "detection", "layout": "end-to-end"},
+            {"images": "images", "mean": 0, "resize": [count // 26, 26]},
+        )
         recipe = _recipe(folder, DETECTOR, task=task, data={"validation": images})
         (folder / "images").mkdir(exist_ok=True)
         for number in range(18):

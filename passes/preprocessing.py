@@ -30,8 +30,6 @@ from optimizer.runtime.tasks import Task
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-_POSITIONS = ("max_position_embeddings", "n_positions")
-
 
 def read_stated(given: PreprocessorOptions, files: ModelFiles) -> tuple[Stated, bytes | None]:
     """Return what the model's files say of this kind of item, and for text, its `tokenizer.json`."""
@@ -54,6 +52,7 @@ class Settler:
     """Finds the defaults of one data set's preprocessing."""
 
     given: PreprocessorOptions
+    files: ModelFiles
     stated: Stated
     model: ModelInfo
     graph: ir.Model
@@ -77,8 +76,7 @@ class Settler:
         return " ".join((item if isinstance(item, str) else item[0]).split()[:3])[:40] or "a"
 
     def _length_limit(self, options: TextOptions, limit: int | None, *, varies: bool) -> int:
-        config = self.model.config | self.model.config.get("text_config", {})
-        positions: int = next((config[key] for key in _POSITIONS if isinstance(config.get(key), int)), 0)
+        positions = self.files.positions() or 0
         if positions < 4 or (limit and limit <= positions - RESERVED_POSITIONS):
             return limit or LONGEST
         if varies and "max_length" not in options.stated:

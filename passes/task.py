@@ -207,7 +207,7 @@ def run(options: ForData, context: Context[TaskFacts]) -> None:
 
     tuning = context.data.get("tuning", data)
     compute = original.model.batched_runner(model_caller(original))
-    settler = Settler(given, stated, model, graph, task, data, tuning, compute, facts.guesses)
+    settler = Settler(given, files, stated, model, graph, task, data, tuning, compute, facts.guesses)
     defaults, unread = settler.defaults(), still_unread(stated, given)
     complete = given.with_defaults(defaults)
     preprocessor, settled = complete.build(), complete.is_settled(model.inputs)

@@ -21,7 +21,7 @@ from optimizer.runtime.preprocess.text import TOKENIZER, TOKENIZER_CONFIG, TextP
 
 # The recipe states each of these groups of an image's options, or leaves it to the model, as a whole.
 SIZES = (
-    *("precrop", "resize", "crop", "letterbox", "min_side", "max_side", "multiple_of"),
+    *("precrop", "resize", "thumbnail", "crop", "letterbox", "min_side", "max_side", "multiple_of"),
     *("pad_to", "pad_multiple", "mirror_multiple"),
 )
 FILTER, VALUES = ("interpolation", "antialias"), ("scale", "mean", "std")

@@ -17,6 +17,7 @@ from optimizer.runtime import InputError
 from optimizer.runtime.files import read_text
 
 ADAPTER, MODULES = "adapter_config.json", "modules.json"
+_POSITIONS = ("max_position_embeddings", "n_positions")
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,12 @@ class ModelFiles:
     def settings(self, name: str) -> dict[str, Any]:
         """Return the JSON or YAML file of this name as a dict, which is empty if there is no such file."""
         return read_settings(path) if (path := self.file(name)) else {}
+
+    def positions(self) -> int | None:
+        """Return how many tokens its config says that it holds."""
+        config = self.settings("config.json")
+        config |= config.get("text_config", {})
+        return next((config[key] for key in _POSITIONS if isinstance(config.get(key), int) and config[key] > 0), None)
 
     def classes(self) -> tuple[str, ...]:
         if not (names := self.settings("config.json").get("id2label")):

@@ -82,12 +82,8 @@ def _question_lines(usual: Sequence[tuple[str, Spec]]) -> Iterator[str]:
 
 def _completed(found: DiscoveredData, task: Artifact, preprocessing: Spec) -> DiscoveredData:
     """Return the data sets with this preprocessing, and with pairs read as the model needs them."""
-    extra, first, remarks, processor = (
-        dict(preprocessing),
-        found.sets["validation"],
-        list(found.remarks),
-        task.processor,
-    )
+    extra, remarks = dict(preprocessing), list(found.remarks)
+    first, processor = found.sets["validation"], task.processor
     if (limit := getattr(processor.preprocessor, "max_length", 0)) > LONGEST and not processor.task.generates:
         extra["max_length"] = LONGEST
         remarks += [

@@ -44,11 +44,10 @@ class Case:
 
     def text_limit(self, own: int) -> int:
         """Return the length at which a library is to cut a text. `own` is its tokenizer's limit."""
-        ours, config = self.processor.preprocessor, self.files.settings("config.json")
+        ours, positions = self.processor.preprocessor, self.files.positions()
         assert isinstance(ours, TextPreprocessor) and ours.max_length
-        positions = (config | config.get("text_config", {})).get("max_position_embeddings", config.get("n_positions"))
         # A limit that the model cannot hold is none. Then the library would fail on a long text, and ours is judged.
-        unusable = own >= NO_LIMIT or (isinstance(positions, int) and 0 < positions < own + RESERVED_POSITIONS)
+        unusable = own >= NO_LIMIT or (positions is not None and positions < own + RESERVED_POSITIONS)
         chosen = "max_length" in self.stated or ours.stride is not None or self.request.generates
         return self.length or (ours.max_length if unusable or chosen else own)
 

@@ -218,6 +218,17 @@ def _square_of_mean_colour(keys: Keys, found: Found) -> None:
         found |= {"crop": found["resize"], "crop_fill": [int(255 * value) for value in keys["image_mean"]]}
 
 
+def _thumbnail_on_black(keys: Keys, found: Found) -> None:
+    for key in ("do_resize", "do_thumbnail", "do_pad"):
+        keys.expect(key, True)
+    for key in ("do_align_long_axis", "do_center_crop"):
+        keys.expect(key, False)
+    if size := found.get("resize"):
+        # A list of sizes has the width first.
+        size = _pair(size)[:: -1 if isinstance(keys["size"], list) else 1]
+        found |= {"resize": min(size), "thumbnail": size, "crop": size}
+
+
 _RULES: dict[str, tuple[Callable[[Keys, Found], None], ...]] = {
     "BridgeTower": (_limit_of_five_thirds, _size_divisor("down")),
     "CHMv2": (_kept_aspect_ratio,),
@@ -225,6 +236,7 @@ _RULES: dict[str, tuple[Callable[[Keys, Found], None], ...]] = {
     "DPT": (_kept_aspect_ratio,),
     "DeepseekVL": (_square_of_mean_colour,),
     "DepthPro": (_no_antialias,),
+    "Donut": (_thumbnail_on_black,),
     "EfficientNet": (_offset_and_second_std,),
     "Eomt": (_unpadded,),
     "GLPN": (_size_divisor("down"),),

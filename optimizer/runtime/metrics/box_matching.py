@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
-from optimizer.runtime import Array, Feed, np
+from optimizer.runtime import Array, Feed, InputError, np
 from optimizer.runtime.boxes import Boxes, overlapping_pairs, overlaps
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.metrics.measures import Mean, Measure, Pooled, Ratio
@@ -14,6 +14,7 @@ from optimizer.runtime.settings import Range, Settings, Share
 # A box that falls below the threshold by less than this share of it still counts as found.
 _THRESHOLD_SLACK = 0.2
 _MAX_DRIFT = 0.1
+_MOST_MATCHED = 30_000
 # COCO's: overlaps from 0.5 to 0.95, points of the recall curve, and boxes that count of one class in one image.
 _OVERLAPS, _RECALLS, _MAX_BOXES = 10, 101, 100
 
@@ -27,6 +28,10 @@ class BoxMatching(Settings):
 
 def both_sides(task: object, found: Boxes, reference: Boxes) -> Feed:
     sides = {"boxes": found} if reference is found else {"boxes": found, "reference": reference}
+    if (count := max(len(found), len(reference))) > _MOST_MATCHED:
+        raise InputError(
+            f"an image has {count:,} boxes, and {_MOST_MATCHED:,} are compared at most. Set the task's `max_detections`."
+        )
     return {name: side.best_first().rows.round(6) for name, side in sides.items()}
 
 

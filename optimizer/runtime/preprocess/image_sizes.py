@@ -45,6 +45,8 @@ class ImageGeometry(Preprocessor):
     """Round the resized height and width to a multiple of this."""
     multiple_rounding: Literal["nearest", "down", "up"] = "nearest"
     """Which multiple that is."""
+    thumbnail: Size | None = None
+    """Then resize again, where the image's long side is above this size's in that direction."""
     crop: Size | None = None
     """A centre crop: one side, or `[height, width]`."""
     crop_fill: Annotated[tuple[Level, ...], ONE_OR_MORE] = (0,)
@@ -66,7 +68,17 @@ class ImageGeometry(Preprocessor):
     whole input over the whole image, as Transformers does."""
 
     def __post_init__(self) -> None:
-        others = ("resize", "crop", "min_side", "max_side", "multiple_of", "pad_to", "pad_multiple", "mirror_multiple")
+        others = (
+            "resize",
+            "thumbnail",
+            "crop",
+            "min_side",
+            "max_side",
+            "multiple_of",
+            "pad_to",
+            "pad_multiple",
+            "mirror_multiple",
+        )
         if self.letterbox and (given := [key for key in others if getattr(self, key)]):
             raise ValueError(f"`letterbox` sets the size by itself. Remove `{given[0]}`.")
         if self.fit != "stretch" and not isinstance(self.resize, tuple):
@@ -75,6 +87,8 @@ class ImageGeometry(Preprocessor):
             raise ValueError("`rounding: detr` is for a short side in `resize`, with or without `max_side`.")
         if sum(map(bool, (self.pad_to, self.pad_multiple, self.mirror_multiple))) > 1:
             raise ValueError("give only one of `pad_to`, `pad_multiple` and `mirror_multiple`.")
+        if self.thumbnail and not self.crop:
+            raise ValueError("`thumbnail` needs a `crop`, which fills the rest.")
         if len(self.crop_fill) not in (1, 3):
             raise ValueError("`crop_fill` is one grey, or red, green and blue.")
 
@@ -129,6 +143,12 @@ class ImageGeometry(Preprocessor):
         step = self.multiple_of or 1
         height, width = (max(int(_ROUND[self.multiple_rounding](side / step)), 1) * step for side in sides)
         return height, width
+
+    def thumbnail_size(self, height: int, width: int) -> tuple[int, int]:
+        low, narrow = map(min, (height, width), pair(self.thumbnail or (height, width)))
+        if (low, narrow) == (height, width) or height == width:
+            return low, narrow
+        return (low, max(width * low // height, 1)) if height > width else (max(height * narrow // width, 1), narrow)
 
     def offset(self, side: int, frame: int) -> int:
         """Return where a side starts that is centred in a crop or a letterbox. It is negative if some is cut off."""

@@ -163,13 +163,14 @@ class ImagePreprocessor(ImageGeometry):
     def _pad(self, pixels: Array) -> tuple[Array, Array, Array]:
         """Return normalised pixels with their padding, which of those are real, and where the real ones start."""
         own = np.array(pixels.shape[1:])
+        if not self.pads:
+            return pixels, np.broadcast_to(True, pixels.shape[1:]), 0 * own
         if (added := self.padded_size(*own) - own).min() < 0:
             raise InputError(f"the resized image is {own[1]} x {own[0]}, which is larger than `pad_to`. Raise that.")
         before = added // 2 if self.pad_multiple else 0 * added
         margins = list(zip(before, added - before, strict=True))
         mode: Literal["symmetric", "constant"] = "symmetric" if self.mirror_multiple else "constant"
-        padded = np.pad(pixels, [(0, 0), *margins], mode) if added.any() else pixels
-        return padded, np.pad(np.ones(own, bool), margins), before[::-1]
+        return np.pad(pixels, [(0, 0), *margins], mode), np.pad(np.ones(own, bool), margins), before[::-1]
 
     def _prepare_one(self, item: Any, tensor: Tensor) -> _PreparedImage:
         shape = tensor.shape or ("?", 3, "?", "?")
@@ -182,8 +183,11 @@ class ImagePreprocessor(ImageGeometry):
             image, shift = self._frame(image, side, side)
         decides = self.resize or self.crop or self.letterbox or self.pad_to
         height, width = (None if decides else self.input_size(tensor)) or self.resized_size(image.height, image.width)
-        zoom = np.array((width, height)) / image.size
-        image, shift = self._resize(image, height, width), shift * zoom
+        resized = self._resize(image, height, width)
+        if self.thumbnail:
+            resized = self._resize(resized, *self.thumbnail_size(height, width))
+        zoom = np.array(resized.size) / image.size
+        image, shift = resized, shift * zoom
         if frame := self.letterbox or self.crop:
             image, corner = self._frame(image, *pair(frame))
             shift = shift + corner

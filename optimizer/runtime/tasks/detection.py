@@ -99,12 +99,8 @@ class Detection(Task):
         return Certainty.LIKELY if likely else Certainty.NO
 
     def resolve_defaults(self, model: ModelInfo) -> Self:
-        if (head := model.metadata.get("task", "detect")) in (
-            "segment",
-            "pose",
-            "obb",
-            "classify",
-        ) and not self.outputs:
+        head = model.metadata.get("task", "detect")
+        if head in ("segment", "pose", "obb", "classify") and not self.outputs:
             raise InputError(f"its metadata says that its head is for `{head}`, and all but boxes would be dropped.")
         layout, outputs = box_layouts.locate(model, self.layout, self.outputs, self.labels)
         labels, shape = self.labels or model.own_classes, model.shape(outputs[0])

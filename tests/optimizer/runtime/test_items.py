@@ -17,6 +17,7 @@ from optimizer.runtime.boxes import Boxes, overlapping_pairs, overlaps
 from optimizer.runtime.preprocess import image_files
 from optimizer.runtime.preprocess.audio import AudioPreprocessor
 from optimizer.runtime.preprocess.text import MAX_CHARACTERS, TEXTS, TOKENIZER, TextPreprocessor
+from optimizer.runtime.tasks.detection import Detection
 from optimizer.runtime.tensors import Tensor
 from tests.support import graphs, raw
 from tests.support.pairs import predict
@@ -137,3 +138,9 @@ def test_comparing_only_near_boxes_misses_no_pair(seed, count, iou):
         pair for rows, columns, _ in overlapping_pairs(first, second, iou) for pair in zip(rows, columns, strict=True)
     ]
     assert sorted(found) == list(map(tuple, np.argwhere(wanted)))
+
+
+def test_more_boxes_than_are_compared_are_refused():
+    many = Boxes.of(np.ones((30_001, 6)))
+    with pytest.raises(InputError, match="30,001 boxes, and 30,000 are compared at most"):
+        Detection().distance(many, many[:5])
