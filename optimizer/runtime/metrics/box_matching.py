@@ -30,7 +30,7 @@ def both_sides(task: object, found: Boxes, reference: Boxes) -> Feed:
     sides = {"boxes": found} if reference is found else {"boxes": found, "reference": reference}
     if (count := max(len(found), len(reference))) > _MOST_MATCHED:
         raise InputError(
-            f"an image has {count:,} boxes, and {_MOST_MATCHED:,} are compared at most. Set the task's `max_detections`."
+            f"an image has {count:,} boxes, and {_MOST_MATCHED:,} are compared at most. Set `max_detections`."
         )
     return {name: side.best_first().rows.round(6) for name, side in sides.items()}
 

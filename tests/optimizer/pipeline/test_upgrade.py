@@ -16,16 +16,7 @@ from tests.support.project import ROOT
 STORED = ROOT / "tests" / "data" / "statistics"
 
 
-@pytest.mark.parametrize(
-    ("module", "more"),
-    [
-        ("calibration/quantize/scales.py", set()),
-        ("optimizer/evaluation/intervals.py", set()),
-        ("passes/calibrate.py", set()),
-        ("optimizer/data/npz.py", {"calibrate"}),
-    ],
-)
-def test_new_code_measures_again_and_keeps_the_statistics_unless_it_decodes(isolated, tmp_path_factory, module, more):
+def test_new_code_measures_again_and_keeps_the_statistics_unless_it_decodes(isolated, tmp_path_factory):
     isolated.run("[calibrate, int8, build, parity: {metrics: {cosine: {min: 0.9}}}]")
     source = tmp_path_factory.mktemp("source")
     for name in ("optimizer", "calibration", "passes"):
@@ -37,9 +28,15 @@ def test_new_code_measures_again_and_keeps_the_statistics_unless_it_decodes(isol
         return isolated.ran(json.loads(done.stdout))
 
     assert not ran()
-    with (source / module).open("a") as file:
-        file.write("CHANGED = True\n")
-    assert ran() == {"export", "task", "fidelity", "reference", "int8", "build", "parity"} | more
+    for module, more in (
+        ("calibration/quantize/scales.py", set()),
+        ("optimizer/evaluation/intervals.py", set()),
+        ("passes/calibrate.py", set()),
+        ("optimizer/data/npz.py", {"calibrate"}),
+    ):
+        with (source / module).open("a") as file:
+            file.write("CHANGED = True\n")
+        assert ran() == {"export", "task", "fidelity", "reference", "int8", "build", "parity"} | more, module
 
 
 def convolutions():
