@@ -33,7 +33,7 @@ DETECTOR = """boxes (float[1, 3, h, w] x) => (float[1, k, 6] y)
 def _recipe(folder: Path, graph: str, **recipe: object) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     onnx.save(onnx.parser.parse_model(OPSET + graph), folder / "model.onnx")
-    return write_recipe(folder / "growth.yaml", model="model.onnx", passes=["build"], **recipe)
+    return write_recipe(folder / "growth.yaml", model="model.onnx", **{"passes": ["build"]} | recipe)
 
 
 def _predict(recipe: Path, *items: object) -> dict[str, float]:
@@ -80,14 +80,14 @@ def audio(data: Path, work: Path) -> None:
 
 
 def boxes(data: Path, work: Path) -> None:
-    """A whole run on 18 images, in which every candidate reaches the threshold and overlaps some others."""
+    """A whole run on 18 images, in which every candidate reaches the threshold. FP16 moves each a little."""
     folder, rows = work / "boxes", []
     for count in (442, 4420):
         task, images = (
             {"name": "detection", "layout": "end-to-end"},
             {"images": "images", "mean": 0, "resize": [count // 26, 26]},
         )
-        recipe = _recipe(folder, DETECTOR, task=task, data={"validation": images})
+        recipe = _recipe(folder, DETECTOR, task=task, data={"validation": images}, passes=["fp16", "build"])
         (folder / "images").mkdir(exist_ok=True)
         for number in range(18):
             pixels = np.random.default_rng(number).integers((0, 0, 128), 256, (count // 26, 26, 3), np.uint8)

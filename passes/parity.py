@@ -196,7 +196,7 @@ def run(options: ParityOptions, context: Context[Any]) -> None:
             variants[ROUNDED] = _fp16_rounding_runner(engine)
         context.reusable = recording.record(variants, batches, corners=True)
         errors = _probe(engine, runner, first, independent=recording.reference.description.independent)
-        made_up, telling = made_up_samples(exact, first, engine.description.replay_limit)
+        made_up, telling = made_up_samples(exact, batches, engine.description.replay_limit)
     if made_up:
         arrays.write_all(folder / MADE_UP, made_up)
     context.describe("gate", **errors, telling=telling)

@@ -144,6 +144,14 @@ def _stop(*_: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows is not UTF-8, and a name may hold any character.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with redirect_stdout(PrintableStream(sys.stdout)), redirect_stderr(PrintableStream(sys.stderr)):
+        return _run_command(argv)
+
+
+def _run_command(argv: Sequence[str] | None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
     if arguments.version:
@@ -156,19 +164,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     for number in _STOPS:
         signal.signal(number, _stop)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A pipe on Windows is not UTF-8, and a name may hold any character.
-        sys.stdout.reconfigure(errors="backslashreplace")
     # Most of a cached run is imports, which leave no garbage to look for, on the way or at the end.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
     # To look for its plugins, pydantic would read the metadata of every installed package, here and in each worker.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
-    with redirect_stdout(PrintableStream(sys.stdout)), redirect_stderr(PrintableStream(sys.stderr)):
-        return _run_command(arguments)
-
-
-def _run_command(arguments: argparse.Namespace) -> int:
     try:
         import_module(f"optimizer.cli.commands.{arguments.command}").main(arguments)
         sys.stdout.flush()

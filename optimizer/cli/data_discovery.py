@@ -14,7 +14,7 @@ from optimizer.runtime import InputError, digests
 from optimizer.runtime.files import read_text
 
 _ROLES = {"calibration": ("calib", "train"), "validation": ("val", "dev", "test", "eval")}
-_TEXTS = (".csv", ".tsv", ".jsonl", ".txt", *conll.SUFFIXES)
+_TEXTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", *conll.SUFFIXES)
 _CLASS_LISTS = ("classes.txt", "labels.txt", "synset.txt", "synsets.txt", "obj.names")
 _MASK_FOLDERS = ("masks", "annotations", "labels", "segmentationclass")
 _CALIBRATION_SAMPLES = 256
@@ -111,7 +111,7 @@ def _data_spec(path: Path, root: Path, label: str | None) -> Spec | None:
             return table_columns.parquet_spec(path, label)
         case ".json" if '"paragraphs"' in read_text(path):
             return {"text": path}
-        case ".json" if re.match(r"\s*\[\s*\{", read_text(path)):
+        case ".json" if re.match(r"\s*\[\s*\{|\{.*\}\n\{", read_text(path)):
             return table_columns.text_spec(path, label)
         case suffix if suffix in _TEXTS:
             return table_columns.text_spec(path, label)

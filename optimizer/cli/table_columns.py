@@ -12,12 +12,12 @@ from optimizer.runtime import InputError, suggest
 
 Spec = dict[str, Any]
 LABELS = ("label", "labels", "class", "target", "y", "score", "relevance", "answers", "ner_tags", "tags", "entities")
-_CLASS_COLUMNS = ("category", "class_id", "class_name", "category_id", "label_id", "label_name", "sentiment")
+_CLASS_COLUMNS = ("category", "class_id", "class_name", "category_id", "label_id", "label_name", "sentiment", "emotion")
 # What a table may say of an image besides its label.
 _IMAGE_FACTS = re.compile(
-    r"(?i)(^|[_\s])(width|height|size|depth|channels|split|fold|url|path|date|[xy](min|max|\d)?)$"
+    r"(?i)(width|height|size|depth|channels|split|fold|url|path|date|licen[sc]e|caption)$|^([wh]|[xy](_?min|_?max|\d)?)$"
 )
-_IDS = re.compile(r"(?:^|[_\s-])(?i:id|idx|index)$|[a-z]I[Dd]$|^[qpd]id$")
+_IDS = re.compile(r"(?:^|[_\s-])(?i:id|idx)$|^(?i:(row_)?index)$|[a-z]I[Dd]$|^[qpd]id$")
 _PROBED_ROWS = 50
 _QUERIES = "query|question"
 _PASSAGES = "passage|context|sentence|document|text|answer|content"
@@ -53,12 +53,12 @@ def image_table_spec(path: Path, folder: Path, given: str | None) -> Spec:
     if not any(listed.values()):
         return {}
     column = max(listed, key=lambda name: (listed[name], "." in cells[name][0]))
+    if finder.matches(column):
+        raise InputError(f"{path} has no header. Add a first line such as `file,label`.")
     others = [name for name in names if name != column]
     facts = [name for name in others if _IMAGE_FACTS.search(name) and name != given and len(others) > 1]
     if (label := label_column(path, [name for name in others if name not in facts], given)) is None:
-        choices = [
-            name for name in others if not _IMAGE_FACTS.search(name) and (len(others) == 1 or not _IDS.search(name))
-        ]
+        choices = [name for name in others if not _IMAGE_FACTS.search(name) and not _IDS.search(name)]
         if len(choices) > 1:
             raise _ask_for_label(path, choices)
         label = next(iter(choices), None)

@@ -60,7 +60,7 @@ def _parse_coco(document: Any) -> CocoAnnotations:
 def read_coco(path: Path) -> CocoAnnotations:
     try:
         return _parse_coco(json.loads(read_text(path)))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise InputError(
             f"{path} is not COCO JSON with `images` and `annotations` that fit ({error!r}). "
             "Correct it, or name a folder of YOLO's label files."

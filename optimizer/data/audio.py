@@ -1,5 +1,6 @@
 """A folder of audio clips, with transcripts or classes from its `metadata.csv`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -19,8 +20,8 @@ EXTENSIONS = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif
 _METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path", "audio", "audio_filepath")
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence", "normalized_text")
-# LJSpeech's table has bars, no header and no quoting. Its last column has the numbers in words.
-_LJSPEECH = {"file": 0, "text": -1, "raw_text": 1}
+# LJSpeech's table has bars, no header and no quoting. After a clip come its transcript, and that with numbers in words.
+_LJSPEECH = ("file", "text", "raw_text")
 
 
 class Audio(LabelColumn, RawDataSet):
@@ -74,10 +75,16 @@ class Audio(LabelColumn, RawDataSet):
         rows = {number: line.split("|") for number, line in numbered_lines(read_text(path))}
         if bare := [number for number, row in rows.items() if len(row) < 2]:
             raise self.error(f"{path}:{bare[0]}: this row has no `|` and transcript. Complete or remove it.")
-        return tables.Table(path, list(rows), {n: [row[at] for row in rows.values()] for n, at in _LJSPEECH.items()})
+        files, raw, last = ([row[at] for row in rows.values()] for at in (0, 1, -1))
+        # In its place, some have a speaker's number.
+        spelt = 2 * len("".join(last)) >= len("".join(raw))
+        texts = [words if spelt and words.strip() else plain for plain, words in zip(raw, last, strict=True)]
+        return tables.Table(path, list(rows), dict(zip(_LJSPEECH, (files, texts, raw), strict=True)))
 
     def _find_column(self, usual: tuple[str, ...]) -> str | None:
-        header = [] if self._table is None else _LJSPEECH if self._is_ljspeech else tables.header(self._table)
+        header: Sequence[str] = (
+            [] if self._table is None else _LJSPEECH if self._is_ljspeech else tables.header(self._table)
+        )
         names = {name.casefold(): name for name in header}
         return next((names[name] for name in usual if name in names), None)
 

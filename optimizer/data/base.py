@@ -11,8 +11,9 @@ from pydantic import Field, PrivateAttr
 
 from optimizer.core.options import Options, Share
 from optimizer.core.tensors import profiles
+from optimizer.data import sampling
 from optimizer.frameworks.model_files import ModelFiles
-from optimizer.runtime import Array, InputError, Signature, digests, np
+from optimizer.runtime import Array, InputError, Signature, digests
 from optimizer.runtime.batching import DEFAULT_BATCH, batch_size
 from optimizer.runtime.preprocess import Batch, conform
 
@@ -27,7 +28,7 @@ class DataSet(Options):
     batch_size: int | None = Field(None, ge=1)
     """Samples in a batch. The default is the model's fixed batch, or else 8."""
     limit: int | None = Field(None, ge=1)
-    """Use only this many samples, or fewer to keep queries and groups whole."""
+    """Use only this many samples, or as near to that as keeps queries and groups whole."""
     part: tuple[Share, Share] | None = None
     """Use this stretch of a seeded shuffle. `[0, 25%]` and `[25%, 1]` divide one source into two sets, with each
     query or group in one of them."""
@@ -159,27 +160,9 @@ class DataSet(Options):
         """Yield each batch's input shapes, which a profile must cover."""
         return (profiles.measure(batch.feed, inputs) for batch in self.batches(inputs))
 
-    def choose_rows(self, count: int, labels: Array | None = None, groups: Sequence[str] | None = None) -> Array:
-        """Return the indices that `part` and `limit` keep, of `count` samples. They keep `groups` whole.
-
-        Where no two samples share a group, `limit` is stratified by `labels`. So it is where it holds no group.
-        """
-        numbers: dict[str | int, int] = {}
-        owners = np.array([numbers.setdefault(group, len(numbers)) for group in groups or range(count)], int)
-        rows, sizes = np.arange(count), np.bincount(owners)
-        order = np.random.default_rng(self.seed).permutation(len(sizes))
-        if self.part is not None:
-            start, end = (round(share * count) for share in self.part)
-            middles = sizes[order].cumsum() - sizes[order] // 2 - 1
-            order = order[(start <= middles) & (middles < end)]
-            if start < end and not len(order):
-                raise self.error(f"`part` holds no whole group, of {len(sizes)}. Widen it, or remove `group`.")
-            rows = rows[np.isin(owners, order)]
-        if self.limit is None or self.limit >= len(rows):
-            return rows
-        if sizes[order].max() > 1 and sizes[order].min() <= self.limit:
-            fitting = order[sizes[order] <= self.limit]
-            return rows[np.isin(owners[rows], fitting[sizes[fitting].cumsum() <= self.limit])]
-        edges = np.arange(self.limit + 1) * len(rows) // self.limit
-        ranked = rows if labels is None or labels.ndim != 1 else rows[np.argsort(labels[rows], kind="stable")]
-        return np.sort(ranked[np.random.default_rng(self.seed).integers(edges[:-1], edges[1:])])
+    def choose_rows(
+        self, count: int, labels: Array | None = None, groups: Sequence[str] | None = None, queries: Array | None = None
+    ) -> Array:
+        """Return the indices that `part` and `limit` keep, of `count` samples."""
+        with self._prefix_errors():
+            return sampling.choose_rows(count, self.part, self.limit, self.seed, labels, groups, queries)

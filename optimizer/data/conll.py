@@ -13,6 +13,7 @@ from optimizer.runtime.files import read_text
 SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
 _SNIFFED_LINES = 200
 _WORD_COLUMNS = ("word", "words", "token", "tokens", "form", "text")
+_TAG_COLUMNS = ("tag", "tags", "label", "ner", "entity")
 _BARE_TAG = re.compile(r"[^\W\d][\w./-]*")
 # Each line's number and cells. The cells are empty between sentences.
 Rows = list[tuple[int, list[str]]]
@@ -22,8 +23,8 @@ def _split_lines(text: str) -> Iterator[tuple[int, list[str]]]:
     for number, line in enumerate(text.split("\n"), 1):
         line = line.removeprefix("# global.columns =")
         cells = [cell.strip() for cell in line.strip().split("\t")] if "\t" in line.strip() else line.split()
-        comment = line.startswith("#") and not any(map(TAG.fullmatch, cells[1:]))
-        if not comment:
+        tagged = any(map(TAG.fullmatch, cells[1:])) or (len(cells) > 1 and cells[0] != "#" and cells[-1].isupper())
+        if tagged or not line.startswith("#"):
             yield number, [] if line.startswith("-DOCSTART-") else cells
 
 
@@ -31,9 +32,10 @@ def _header_and_rows(text: str) -> tuple[list[str], Rows]:
     rows = list(_split_lines(text))
     line, first = next(((line, cells) for line, cells in rows if cells), (0, []))
     names = [cell.casefold() for cell in first]
-    if len(names) < 2 or set(names).isdisjoint(_WORD_COLUMNS) or any(map(TAG.fullmatch, first)):
-        return [], rows
-    return names, [row for row in rows if row[0] != line]
+    others = [row for row in rows if row[0] != line]
+    tagged = any(map(TAG.fullmatch, first)) or any(cells[-1:] == first[-1:] for _, cells in others)
+    named = len(names) > 1 and not set(names).isdisjoint(_WORD_COLUMNS + _TAG_COLUMNS)
+    return (names, others) if named and not tagged else ([], rows)
 
 
 def _cell(cells: Sequence[str], column: int) -> str:
@@ -46,19 +48,22 @@ def _tag_columns(rows: Sequence[list[str]]) -> list[int]:
     return [at for at in columns if 3 * sum(bool(TAG.fullmatch(_cell(row, at))) for row in rows) > len(rows)]
 
 
-def is_conll(path: Path) -> bool:
+def is_conll(path: Path, columns: Sequence[str] = ()) -> bool:
+    """Whether it has a word on each line. Where the recipe names `columns`, an ordinary table is likelier."""
     if path.suffix.lower() in SUFFIXES:
         return True
-    top = "\n".join(read_text(path).split("\n", _SNIFFED_LINES)[:_SNIFFED_LINES])
-    header, lines = _header_and_rows(top.strip())
+    header, lines = _header_and_rows("\n".join(read_text(path).split("\n", _SNIFFED_LINES)[:_SNIFFED_LINES]).strip())
     rows = [cells for _, cells in lines if cells]
-    # With a header and no blank line between sentences, it is an ordinary table.
-    return not (header and len(rows) == len(lines)) and max(map(len, rows), default=0) < 12 and bool(_tag_columns(rows))
+    # A table has a header, and no blank line between sentences.
+    if (columns and not header) or (header and len(rows) == len(lines)):
+        return False
+    words = 4 * sum(" " in row[0] or len(row) > 11 for row in rows) < len(rows)
+    return words and any(_cell(row, at) == "O" for at in _tag_columns(rows) for row in rows)
 
 
 def _entity_column(path: Path, rows: Sequence[list[str]]) -> int:
     """Return the column of the outermost entities. CoNLL-2003 has one of chunks, and GermEval one of nested ones."""
-    found = _tag_columns(rows) or [1]
+    found = _tag_columns(rows) or sorted({at for row in rows for at in range(1, len(row)) if row[at] == "O"}) or [1]
     found = [at for at in found if not any(_cell(row, at)[1:] == "-NP" for row in rows)] or found
     tagged = {at: {n for n, row in enumerate(rows) if _cell(row, at) != "O"} for at in found}
     outer = [at for at in found if not any(tagged[at] < other for other in tagged.values())]

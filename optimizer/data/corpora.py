@@ -66,10 +66,12 @@ def is_nested(path: Path, columns: Sequence[str], label: str | None) -> bool:
         given = others[-1] if label else None
         if isinstance(text, list) or isinstance(given, dict):
             return True
-        if not isinstance(given, list):
+        if not isinstance(given, list) and (given is not None or label is None):
             return False
         if given:
-            return isinstance(given[0], list | dict) or (len(columns) == 2 and isinstance(given[0], str))
+            # An answer is a part of its context.
+            answers = len(columns) == 2 and isinstance(given[0], str) and given[0] in str(others[0])
+            return answers or isinstance(given[0], list | dict)
     return label is not None
 
 
@@ -86,7 +88,9 @@ def _parse_record(place: str, texts: Sequence[Any], given: Any, classes: Sequenc
     if len(texts) == 2:
         return AnnotatedText(place, (texts[0].strip(), texts[1] + ""), None if given is None else _parse_answers(given))
     if isinstance(text := texts[0], str):
-        return AnnotatedText(place, text, {"entities": [_parse_span(each, text) for each in given]})
+        return AnnotatedText(place, text, {"entities": [_parse_span(each, text) for each in given or ()]})
+    if not isinstance(text, list) or 2 * sum(" " in word.strip() for word in text) > len(text):
+        raise ValueError("it holds a whole column. Write a record for each row, as `orient='records'` does")
     if given is not None and len(given) != len(text):
         raise ValueError(f"it has {len(text)} words and {len(given)} tags")
     if any(isinstance(tag, int) and tag not in range(len(classes)) for tag in given or ()):
@@ -95,7 +99,7 @@ def _parse_record(place: str, texts: Sequence[Any], given: Any, classes: Sequenc
 
 
 def read_nested(path: Path, columns: Sequence[str], label: str | None, classes: Sequence[str]) -> list[AnnotatedText]:
-    entries, classes = [], classes or (records.described_classes(path, label) if label else ())
+    entries, classes = [], (records.described_classes(path, label) if label else ()) or classes
     for number, values in records.read_values(path, [*columns, *filter(None, [label])]):
         try:
             entries.append(_parse_record(str(number), values[: len(columns)], values[-1] if label else None, classes))

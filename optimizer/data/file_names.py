@@ -38,12 +38,21 @@ class FileFinder:
         return [tail for tail in tails if tail.name and not tail.is_absolute() and ".." not in tail.parts]
 
     def matches(self, name: str) -> list[Path]:
-        paths = self._inner_paths(PurePosixPath(name.strip().replace("\\", "/")))
+        paths = self._inner_paths(written := PurePosixPath(name.strip().replace("\\", "/")))
         # `Path.is_file` would raise for a cell that is too long to be a name.
         if exact := [self._folder / path for path in paths if os.path.isfile(self._folder / path)]:  # noqa: PTH113
             return exact[:1]
         keys = [_composed(str(path)).casefold() for path in paths]
-        return next((index[key] for index in self._indices for key in keys if key in index), [])
+        found = next((index[key] for index in self._indices for key in keys if key in index), [])
+        return found or self._under_foreign_folder(written)
+
+    def _under_foreign_folder(self, written: PurePosixPath) -> list[Path]:
+        """Return the files that its longest tail names, unless what comes before that is another folder here."""
+        for start in range(1, len(written.parts)):
+            head, tail = Path(*written.parts[:start]), _composed("/".join(written.parts[start:])).casefold()
+            if found := self._indices[0].get(tail) or self._indices[1].get(tail):
+                return [] if any(os.path.isdir(home / head) for home in (self._folder, self._folder.parent)) else found  # noqa: PTH112
+        return []
 
     def find(self, name: str, place: str) -> Path:
         if not (found := self.matches(name)):

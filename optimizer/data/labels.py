@@ -48,9 +48,25 @@ def match_names(names: Iterable[str], classes: Classes) -> dict[str, int]:
     return {name: number for name, number in found.items() if number is not None}
 
 
+def _count(classes: Classes) -> int:
+    return max(classes.values(), default=-1) + 1 if isinstance(classes, Mapping) else len(classes)
+
+
 def _numeral(cell: str) -> str | None:
     text = unicodedata.normalize("NFKC", cell).strip().replace("\N{MINUS SIGN}", "-")
     return text if _NUMERAL.fullmatch(text) else None
+
+
+def _whole(cell: str) -> str:
+    """Return a whole number plainly, however it was saved, and any other cell as it is."""
+    found = re.fullmatch(r"0*(\d{1,18})(\.0*)?", cell.strip())
+    return found[1] if found else cell.strip()
+
+
+def _match_cells(cells: Sequence[str], classes: Classes) -> dict[str, int]:
+    plain = {cell: _whole(cell) for cell in set(cells)}
+    found = match_names(plain.values(), classes)
+    return {cell: found[name] for cell, name in plain.items() if name in found} | match_names(plain, classes)
 
 
 def parse_labels(table: Table, column: str, classes: Classes, reading: Reading | None = None) -> Array:
@@ -58,7 +74,9 @@ def parse_labels(table: Table, column: str, classes: Classes, reading: Reading |
     cells = table.columns[column]
     if table.separator is None and cells and all(cell.startswith("[") and cell.endswith("]") for cell in cells):
         return _parse_lists(table, column, classes, reading)
-    named = {} if reading == "numbers" else match_names(cells, classes)
+    described = described_classes(table.path, column)
+    reading = reading or ("numbers" if described else None)
+    named = {} if reading == "numbers" else _match_cells(cells, classes)
     others = {line: cell for line, cell in table.cells(column) if cell not in named and cell.strip() not in _IGNORED}
     if named and not others:
         labels = np.array([named[cell] if cell in named else _IGNORED[cell.strip()] for cell in cells])
@@ -66,7 +84,7 @@ def parse_labels(table: Table, column: str, classes: Classes, reading: Reading |
     if reading != "names" and all(fold_case(cell) in _FLAGS for cell in cells):
         return np.array([_FLAGS[fold_case(cell)] for cell in cells], np.int64)
     if reading != "names" and all(map(_numeral, cells)):
-        return _in_classes_order(_parse_numbers(table, column), table, column, classes)
+        return _in_classes_order(_parse_numbers(table, column), described, classes, table.path)
     line = next((line for line, cell in others.items() if not _numeral(cell)), None)
     line = line or next(iter(others), table.lines[0])
     text = cells[table.lines.index(line)].strip()[:80]
@@ -78,8 +96,7 @@ def parse_labels(table: Table, column: str, classes: Classes, reading: Reading |
 
 def _check_one_reading(table: Table, column: str, labels: Array, classes: Classes) -> Array:
     """Return the labels of a column of names, unless it would also do as numbers, of other classes."""
-    cells = [cell.strip() for cell in table.columns[column]]
-    count = max(classes.values()) + 1 if isinstance(classes, Mapping) else len(classes)
+    cells, count = list(map(_whole, table.columns[column])), _count(classes)
     if all(cell in _IGNORED or (cell.isdecimal() and int(cell) < count) for cell in cells):
         for line, cell, number in zip(table.lines, cells, labels, strict=True):
             if int(cell) != number:
@@ -101,19 +118,23 @@ def _parse_numbers(table: Table, column: str) -> Array:
     return labels.astype(np.int64) if (labels == np.rint(labels)).all() else labels
 
 
-def _in_classes_order(labels: Array, table: Table, column: str, classes: Classes) -> Array:
-    """Return class numbers as `classes` has them, where the file says what its own numbers stand for."""
-    described = described_classes(table.path, column)
-    known = match_names(described, classes)
+def _in_classes_order(labels: Array, described: Sequence[str], classes: Classes, path: Path) -> Array:
+    """Return class numbers as `classes` has them, where the file at `path` says what its own numbers stand for."""
+    numbers = match_names(classes, classes) if described else {}
+    # As `neg` stands for `NEGATIVE`.
+    starts = (
+        (name, n) for name in described for own, n in numbers.items() if fold_case(own).startswith(fold_case(name))
+    )
+    known = unique_names(starts) | match_names(described, classes)
     if all(known.get(name, number) == number for number, name in enumerate(described)):
         return labels
     if unknown := [name for name in described if name not in known]:
         raise InputError(
-            f"{table.path} numbers its classes otherwise than the model, which has no `{unknown[0]}`. "
+            f"{path} numbers its classes otherwise than the model, which has no `{unknown[0]}`. "
             "List the file's names in the model's order, with `classes`."
         )
-    numbers = {number: known[name] for number, name in enumerate(described)}
-    return np.array([numbers.get(label, label) for label in labels.tolist()])
+    moved = {number: known[name] for number, name in enumerate(described)}
+    return np.array([moved.get(label, label) for label in labels.tolist()])
 
 
 def _parse_lists(table: Table, column: str, classes: Classes, reading: Reading | None) -> Array:
@@ -127,14 +148,14 @@ def _parse_lists(table: Table, column: str, classes: Classes, reading: Reading |
     labels = parse_labels(flat, column, classes, reading)
     if (lengths == 1).all():
         return labels
-    if len(set(lengths)) == 1 and set(flat.columns[column]) <= {"0", "1", "0.0", "1.0", "True", "False"}:
+    count, flags = _count(classes), set(map(_whole, flat.columns[column])) <= {"0", "1", "True", "False"}
+    if len(set(lengths)) == 1 and (labels.dtype.kind == "f" or not count or (flags and lengths[0] == count)):
         return labels.reshape(len(lists), -1)
-    count = max(classes.values(), default=-1) + 1 if isinstance(classes, Mapping) else len(classes)
     if not np.isin(labels, range(count)).all():
         raise InputError(f"{table.path}: `{column}` lists several classes a row. Name them all, with `classes`.")
-    flags = np.zeros((len(lists), count), np.int64)
-    flags[np.repeat(np.arange(len(lists)), lengths), labels] = 1
-    return flags
+    rows = np.zeros((len(lists), count), np.int64)
+    rows[np.repeat(np.arange(len(lists)), lengths), labels] = 1
+    return rows
 
 
 def _check_thousands(table: Table, numerals: Mapping[int, str]) -> None:

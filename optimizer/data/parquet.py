@@ -1,6 +1,8 @@
 """Parquet tables of numbers: a column for each of the model's inputs, or for each feature of its one input."""
 
+import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from itertools import groupby
 from typing import Any
@@ -67,11 +69,12 @@ class Parquet(LabelColumn, DataSet):
         return values.reshape(fixed) if flattened else values
 
     def _read_labels(self, cells: list[Any], column: str) -> Array:
-        if all(isinstance(cell, float) for cell in cells):
-            return np.array(cells)
-        if all(isinstance(cell, list) for cell in cells):
-            return np.array(cells, float if any(isinstance(value, Decimal) for value in cells[0]) else None)
-        table = tables.Table(self.parquet, list(range(1, len(cells) + 1)), {column: list(map(str, cells))})
+        with suppress(ValueError):
+            # Scores, or a row or a map of numbers for each sample.
+            if (numbers := np.array(cells)).dtype.kind in ("fiub" if numbers.ndim > 1 else "f"):
+                return numbers
+        texts = [json.dumps(cell, default=str) if isinstance(cell, list) else str(cell) for cell in cells]
+        table = tables.Table(self.parquet, list(range(1, len(cells) + 1)), {column: texts})
         return parse_labels(table, column, self.classes, self.labels_are)
 
     def read(self, inputs: Signature) -> Iterator[Batch]:

@@ -130,12 +130,12 @@ class RawDataSet(DataSet):
         """Return the first so many of the items that it uses."""
         return list(self._choose_samples(self.listing())[1][:count])
 
-    def _groups_to_keep(self, listing: Listing) -> Sequence[str] | None:
-        return listing.groups
+    def _queries(self, listing: Listing) -> Array | None:
+        return None
 
     def _choose_samples(self, listing: Listing) -> tuple[Array, Sequence[Any]]:
         """Return the index in `listing` of each sample to use, and its item."""
-        rows = self.choose_rows(len(listing.items), listing.labels, self._groups_to_keep(listing))
+        rows = self.choose_rows(len(listing.items), listing.labels, listing.groups, self._queries(listing))
         return rows, [listing.items[row] for row in rows]
 
     def _make_batches(

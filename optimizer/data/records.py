@@ -20,7 +20,7 @@ def fold_case(name: str) -> str:
 
 
 def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet"
+    return path.suffix.lower() == ".parquet" or path.is_dir()
 
 
 def holds_records(path: Path) -> bool:
@@ -41,7 +41,7 @@ def read_parquet(path: Path) -> Any:
 def described_classes(path: Path, column: str) -> list[str]:
     """Return the names of a column's class numbers, where Hugging Face's Datasets has written them into the file."""
     if is_parquet(path):
-        with suppress(KeyError, TypeError, ValueError):
+        with suppress(KeyError, TypeError, ValueError, AttributeError):
             features = json.loads(read_parquet(path).schema.metadata[b"huggingface"])["info"]["features"]
             feature = features[_find_key(features, column)]
             feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -67,6 +68,13 @@ def read_lines(path: Path, column: str) -> Table:
     return Table(path, list(lines), {column: list(lines.values())})
 
 
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    # pandas writes a missing value as NaN.
+    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
+
+
 def _record_rows(path: Path, wanted: Sequence[str], nested: Sequence[str | None]) -> Rows:
     rows: Rows = {}
     for number, values in records.read_values(path, wanted):
@@ -75,7 +83,7 @@ def _record_rows(path: Path, wanted: Sequence[str], nested: Sequence[str | None]
             place, several = f"{path}:{number}: `{name}`", isinstance(value, list | dict)
             if several and name not in nested:
                 raise InputError(f"{place} holds several values. Give one text or number.")
-            cell = json.dumps(value, default=str) if several else "" if value is None else str(value)
+            cell = json.dumps(value, default=str) if several else _as_text(value)
             if re.search(r"[\ud800-\udfff]", cell):
                 raise InputError(f"{place} holds half of a surrogate pair, which is no character. Mend or remove it.")
             rows[number].append(cell)
@@ -122,7 +130,9 @@ def _split_rows(path: Path, text: str, separator: str, *, quoted: bool = True) -
         if separator == "\t" and quoted:
             return _split_rows(path, text, separator, quoted=False)
         raise InputError(f"{path}:{line}: {error}. Close the quote, or double one that is part of the text.") from error
-    joined = ("\t" in cell or ("\n" in cell and len(row) == 1) for row in rows.values() for cell in row)
+    # In one column, only a doubled quote shows that a program wrote them.
+    stray = '""' not in text
+    joined = ("\t" in cell or ("\n" in cell and len(row) == 1 and stray) for row in rows.values() for cell in row)
     if separator == "\t" and any(joined):
         return _split_rows(path, text, separator, quoted=False)
     return rows

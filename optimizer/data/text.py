@@ -12,6 +12,7 @@ from optimizer.data.corpora import AnnotatedText
 from optimizer.data.labels import LabelColumn, parse_labels
 from optimizer.data.preprocessing import TextOptions
 from optimizer.data.raw import Listing, RawDataSet
+from optimizer.data.sampling import find_queries
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.runtime import Array, InputError, Signature, Tensor, generation, np
 from optimizer.runtime.preprocess import ANNOTATIONS, Batch, Preprocessor
@@ -59,7 +60,7 @@ class Text(LabelColumn, RawDataSet):
     @property
     def _format(self) -> Literal["table", "nested", "squad", "conll", "lines"]:
         try:
-            if self.text.suffix.lower() not in records.SUFFIXES and conll.is_conll(self.text):
+            if self.text.suffix.lower() not in records.SUFFIXES and conll.is_conll(self.text, self.column):
                 return "conll"
             if self.column:
                 return "nested" if corpora.is_nested(self.text, self.column, self.label) else "table"
@@ -107,6 +108,8 @@ class Text(LabelColumn, RawDataSet):
                 continue
             if not "".join(cells).strip() and table.separator:
                 raise self.error(f"{self.text}:{line}: this row has no text. Remove it, as well as any row of totals.")
+            if self.target and not table.columns[self.target][row].strip() and table.separator is None:
+                raise self.error(f"{self.text}:{line}: this row has no `{self.target}`. Complete or remove it.")
             truth = {"text": table.columns[self.target][row]} if self.target else None
             entries.append(AnnotatedText(str(line), cells[0] if len(cells) == 1 else (cells[0], cells[1]), truth))
         labels = parse_labels(table, self.label, self.classes, self.labels_are) if self.label else None
@@ -132,9 +135,8 @@ class Text(LabelColumn, RawDataSet):
                 return self._make_listing(entries, groups=groups.groups(self.group) if groups else None)
         return self._list_by_table()
 
-    def _groups_to_keep(self, listing: Listing) -> Sequence[str] | None:
-        """With no `group`, pairs that share their first text are one query's passages."""
-        return [item[0] for item in listing.items] if self.paired and listing.groups is None else listing.groups
+    def _queries(self, listing: Listing) -> Array | None:
+        return find_queries(listing.items) if listing.items and isinstance(listing.items[0], tuple) else None
 
     def _choose_samples(self, listing: Listing) -> tuple[Array, Sequence[Any]]:
         rows, items = super()._choose_samples(listing)

@@ -44,6 +44,8 @@ class SideScores(Measured):
     top5: Column | None = None
     # The top class, where a sample has just one.
     predictions: Column | None = None
+    # With labels: the classes that each sample has right, at any of its positions, one sample after another.
+    right_classes: Column | None = None
     leads: Column | None = None
     # What the metrics that were asked for have collected, by `GatedMetric.column`.
     collected: dict[str, Column] = {}
@@ -245,6 +247,8 @@ class Comparer:
             if known:
                 ranks = known.ranks(scores[side]) if scores else np.where(known.numbers == top, 0, np.inf)
                 found |= {f"{side}.top{k}": mean(ranks < k, counted & known.counted) for k in (1, 5)}
+                right = zip(by_row(top, rows), by_row((ranks < 1) & counted & known.counted, rows), strict=True)
+                found[f"{side}.right_classes"] = np.concatenate([np.unique(own[hit]) for own, hit in right]).astype(int)
             if self._collectors and top.dtype.kind in "iub":
                 truth = known if known and top.ndim > 1 else ClassLabels(sides["reference"], counted)
                 both = truth.counted & counted

@@ -50,15 +50,15 @@ def _collect(metric: GatedMetric, argument: Any, rows: OutputRows) -> Array | No
 
 
 def _top_classes(evaluation: Evaluation, task: Task | None) -> Found | None:
-    """Return each side's classes, where a sample has one. With labels, those that are right."""
+    """Return each side's top classes. With labels, those that are right."""
     main = evaluation.comparisons.get(evaluation.class_output)
     if main is None or not evaluation.has_classes or not (main.fits_labels or (task and task.has_classes)):
         return None
     found = {}
     for name, side in (("engine", main.engine), ("reference", main.reference)):
-        if side.predictions is None:
+        if (classes := side.right_classes if main.fits_labels else side.predictions) is None:
             return None
-        found[name] = (side.predictions if side.top1 is None else side.predictions[side.top1 == 1]).astype(int).tolist()
+        found[name] = classes.astype(int).tolist()
     return found
 
 

@@ -7,17 +7,19 @@ from fnmatch import fnmatchcase
 from optimizer.evaluation.evaluation import Evaluation
 from optimizer.evaluation.verdicts import Gate
 
-# The chance of an alarm for any class, even if each result of every class had only an even chance of being kept.
-_FALSE_ALARMS = 0.05
+# A harmless engine keeps each result with at least this chance. Then it raises an alarm, for any class, so seldom.
+_KEPT, _FALSE_ALARMS = 0.7, 0.05
+# A class that has collapsed had so many results or more, and keeps no more than this share of them.
+_FEWEST, _MOST_KEPT = 5, 1 / 3
 _LISTED = 10
 
 
 def _chance(kept: int, count: int) -> float:
-    """Return the chance that so few or fewer are kept, if each has an even chance. It is 1 from a half on."""
-    if 2 * kept >= count:
+    """Return the chance that a harmless engine keeps so few or fewer. It is 1 where that is no collapse."""
+    if count < _FEWEST or kept > _MOST_KEPT * count:
         return 1.0
-    most = math.lgamma(count + 1) - count * math.log(2)
-    return sum(math.exp(most - math.lgamma(k + 1) - math.lgamma(count - k + 1)) for k in range(kept + 1))
+    ways = (math.lgamma(count + 1) - math.lgamma(k + 1) - math.lgamma(count - k + 1) for k in range(kept + 1))
+    return sum(math.exp(way + k * math.log(_KEPT) + (count - k) * math.log(1 - _KEPT)) for k, way in enumerate(ways))
 
 
 def counterpart(name: str, old: Sequence[str], new: Sequence[str]) -> str:
@@ -30,13 +32,14 @@ def counterpart(name: str, old: Sequence[str], new: Sequence[str]) -> str:
 
 
 def gates(after: Evaluation, before: Evaluation, may_lose: Sequence[str]) -> list[Gate]:
-    """Return the gate on classes that keep clearly under half of their results. None has enough if it is left out."""
+    """Return the gate on classes that have collapsed. There is none if no class has enough results to tell."""
     if after.found is None or before.found is None:
         return []
     counts = {n: c for n, c in before.found.items() if not any(n == each or fnmatchcase(n, each) for each in may_lose)}
     # Classes that are too small ever to fail do not count towards the correction (Tarone, 1990).
-    tested = next(k for k in range(1, len(counts) + 2) if sum(0.5**c < _FALSE_ALARMS / k for c in counts.values()) <= k)
-    judged = {name: count for name, count in counts.items() if 0.5**count < _FALSE_ALARMS / tested}
+    least = {name: _chance(0, count) for name, count in counts.items()}
+    tested = next(k for k in range(1, len(counts) + 2) if sum(p < _FALSE_ALARMS / k for p in least.values()) <= k)
+    judged = {name: count for name, count in counts.items() if least[name] < _FALSE_ALARMS / tested}
     kept = {name: after.found.get(counterpart(name, before.class_names, after.class_names), 0) for name in judged}
     lost = [name for name in judged if _chance(kept[name], judged[name]) < _FALSE_ALARMS / tested]
     lost.sort(key=lambda name: kept[name] - judged[name])

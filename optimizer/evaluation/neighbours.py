@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from optimizer.core.tensors.comparison import distance
+from optimizer.core.tensors.feeds import is_mask
 from optimizer.evaluation.verdicts import Gate
 from optimizer.runtime import Array, Feed, InputError, Signature, np
 from optimizer.runtime.batching import batch_size, run_batched
+from optimizer.runtime.generation import POSITIONS
 from optimizer.runtime.profiles import Profile
 
 # Both batches have the same shapes, and so the same kernels. The limits allow only for another order of summing.
@@ -14,15 +16,18 @@ _LOUDER = 30
 _ROWS, _OWN = 3, 1
 
 
-def _extreme(name: str, rows: Array) -> Array:
-    """Return a neighbour of the first row that is still a valid input."""
-    if "mask" in name.lower() or "position" in name.lower():
-        return rows[:1]
+def _extremes(name: str, rows: Array) -> tuple[Array, Array]:
+    """Return two neighbours of the first row that are still valid inputs."""
+    if not rows.size or is_mask(name, rows) or name == POSITIONS or rows.dtype.kind not in "fiu":
+        return rows[:1], rows[:1]
     if rows.dtype.kind == "f":
-        return np.asarray(_LOUDER * rows[-1:])
+        loudest = rows[[np.abs(rows).reshape(len(rows), -1).max(axis=1).argmax()]]
+        return (_LOUDER * (loudest if loudest.any() else loudest + 1),) * 2
     if rows.dtype == np.uint8 and rows.ndim == 4:
-        return np.where(rows[-1:] > 127, np.uint8(255), np.uint8(0))
-    return np.roll(rows[-1:], 1, axis=-1) if "ids" in name.lower() else rows[-1:]
+        return (np.where(rows[-1:] > 127, np.uint8(255), np.uint8(0)),) * 2
+    if "ids" in name.lower():
+        return np.roll(rows[-1:], 1, axis=-1), np.flip(rows[:1], axis=-1)
+    return rows.min(axis=0, keepdims=True), rows.max(axis=0, keepdims=True)
 
 
 def neighbour_error(
@@ -34,8 +39,8 @@ def neighbour_error(
     """
     batched = [name for name, array in feed.items() if array.shape[:1] == (batch_size(feed),)]
     calm = feed | {name: feed[name][[0] * _ROWS] for name in batched}
-    extremes = {name: _extreme(name, feed[name]) for name in batched}
-    crowded = feed | {name: np.concatenate([rows, feed[name][:1], rows]) for name, rows in extremes.items()}
+    extremes = {name: _extremes(name, feed[name]) for name in batched}
+    crowded = feed | {name: np.concatenate([a, feed[name][:1], b]) for name, (a, b) in extremes.items()}
 
     def own_outputs(batch: Feed) -> Feed:
         outputs = run_batched(call, batch, inputs, profiles)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from optimizer.runtime import Array, InputError, np
@@ -12,7 +11,6 @@ from optimizer.runtime.activations import sigmoid, softmax
 PLAIN, DETR = ("boxes", "scores", "labels"), ("logits", "pred_boxes")
 # DeepStream's nvinfer measures a box from its cell's corner, in units of so many pixels.
 _GRID_UNIT = 35.0
-_PAIRS_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
@@ -66,41 +64,12 @@ class Boxes:
         return ranked[np.array(kept, int)]
 
 
-def _iou(first: Array, second: Array, crowds: Array | bool = False) -> Array:
-    sides = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
-    shared = sides.clip(0).prod(axis=-1)
-    own, other = ((boxes[..., 2:] - boxes[..., :2]).prod(axis=-1) for boxes in (first, second))
-    return np.asarray(shared / np.maximum(own + np.where(crowds, 0, other - shared), 1e-12))
-
-
 def overlaps(first: Array, second: Array, crowds: Array | bool = False) -> Array:
     """Return each pair's IoU. With a crowd in `second`, it is the share of the first box that lies in it."""
-    return _iou(first[:, None], second, crowds)
-
-
-def overlapping_pairs(first: Boxes, second: Boxes, iou: float) -> Iterator[tuple[list[int], list[int], list[float]]]:
-    """Yield both indices and the IoU of pairs of one class that overlap so much, by the first's, the closest first.
-
-    Only boxes whose corners are near enough are compared. One with no area overlaps nothing, and yet is itself.
-    """
-    corners, order = first.corners, np.argsort(second.corners[:, 0], kind="stable")
-    reach = np.abs(corners[:, 2:] - corners[:, :2]) * (1 - iou) / iou + 2e-3 * np.abs(corners[:, :2]) + 2e-4
-    lefts, tops, classes = second.corners[order, 0], second.corners[order, 1], second.classes[order]
-    starts = lefts.searchsorted(corners[:, 0] - reach[:, 0])
-    counts = lefts.searchsorted(corners[:, 0] + reach[:, 0], "right") - starts
-    for part in np.split(np.arange(len(first)), np.flatnonzero(np.diff(counts.cumsum() // _PAIRS_AT_ONCE)) + 1):
-        rows = part.repeat(counts[part])
-        places = np.arange(len(rows)) + (starts[part] - counts[part].cumsum() + counts[part]).repeat(counts[part])
-        near = np.abs(tops[places] - corners[rows, 1]) <= reach[rows, 1]
-        rows, places = rows[near], places[near]
-        alike = classes[places] == first.classes[rows]
-        rows, columns = rows[alike], order[places[alike]]
-        shared = _iou(corners[rows], second.corners[columns])
-        empty = np.flatnonzero(shared == 0)
-        shared[empty] = np.isclose(corners[rows[empty]], second.corners[columns[empty]], 1e-3, 1e-4).all(axis=1)
-        kept = np.flatnonzero(shared >= iou)
-        kept = kept[np.lexsort((columns[kept], -shared[kept], rows[kept]))]
-        yield rows[kept].tolist(), columns[kept].tolist(), shared[kept].tolist()
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    shared = sides.clip(0).prod(axis=-1)
+    own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (first, second))
+    return np.asarray(shared / np.maximum(own[:, None] + np.where(crowds, 0, other - shared), 1e-12))
 
 
 def _corners(centred: Array) -> Array:

@@ -30,15 +30,15 @@ def test_it_takes_enough_results_and_more_of_them_among_many_classes():
     assert lost({"a": 4, "b": 50}, {"b": 50}) == []
     assert lost({"a": 8, "b": 50}, {"a": 4, "b": 26}) == []
     many = {str(number): 50 for number in range(100)}
-    assert (lost(many | {"a": 8}, many), lost(many | {"a": 12}, many)) == ([], ["a"])
+    assert (lost(many | {"a": 6}, many), lost(many | {"a": 7}, many)) == ([], ["a"])
     assert lost(dict.fromkeys(many, 1) | {"a": 8}, {}) == ["a"]
 
 
 @pytest.mark.parametrize("classes", [2, 80, 1000])
-def test_false_alarms_are_rare_even_if_four_results_in_ten_are_lost(classes):
+def test_false_alarms_are_rare_even_if_a_fifth_of_all_results_is_lost(classes):
     random = np.random.default_rng(0)
     before = {str(number): int(count) for number, count in enumerate(random.integers(1, 40, classes))}
-    trials = ({name: int(random.binomial(count, 0.6)) for name, count in before.items()} for _ in range(100))
+    trials = ({name: int(random.binomial(count, 0.8)) for name, count in before.items()} for _ in range(100))
     assert sum(bool(lost(before, after)) for after in trials) <= 1
 
 
@@ -127,3 +127,13 @@ def test_map_is_sliced_by_class(project):
     passes = f"[build, parity: {{reference: right.onnx, may_lose: '*', metrics: {limit}}}]"
     gates = project.gates(project.fails(GateError, "map of class green fell", passes, **recipe).manifest)
     assert (gates["map"]["passed"], gates["map by class"]["slices"], gates["map by class"]["value"]) == (True, 3, 0)
+
+
+def test_a_class_is_counted_at_each_position_of_a_sequence(project):
+    labels = np.random.default_rng(0).choice(4, (400, 5), p=[0.33, 0.33, 0.33, 0.01])
+    np.savez(project.folder / "v.npz", x=np.eye(4, dtype=np.float32)[labels], label=labels)
+    for name, last in (("right.onnx", 9.0), ("model.onnx", -1.0)):
+        net = graphs.Net()
+        onnx.save(net.model(logits=net.op("Mul", net.input("x", ["n", 5, 4]), [9, 9, 9, last])), project.folder / name)
+    passes, data = f"[build, parity: {{reference: right.onnx, {LENIENT}}}]", {"npz": "v.npz", "label": "label"}
+    project.fails(GateError, "a class has collapsed: `3`", passes, data={"validation": data})

@@ -28,5 +28,7 @@ def main(arguments: Namespace) -> None:
         checks.append("the signature is good" if arguments.key else "no signature was checked")
         if arguments.run:
             checks.append("every engine runs here")
+        if arguments.out:
+            checks.append("this copy is not signed")
         folder = remote.without_credentials(arguments.out or arguments.folder)
         print(f"{manifest.status}: {folder}: {', '.join(checks)}")

@@ -16,6 +16,10 @@ _TRIAL_SIZES = (64, 32, 224, 256, 512, 16, 3, 1)
 _SETTINGS = 8
 
 
+def is_mask(name: str, array: Array) -> bool:
+    return "mask" in name.lower() and len(np.unique(array)) <= 2
+
+
 def stretch(array: Array, shape: Sequence[int]) -> Array:
     """Return `array` cut or repeated to `shape`, which keeps token ids valid and values realistic."""
     for axis, size in enumerate(shape):

@@ -3,11 +3,12 @@
 Of real inputs they keep only the shape, the sign, and the magnitude as a power of two.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from optimizer.core.tensors.comparison import distance
+from optimizer.core.tensors.feeds import is_mask
 from optimizer.runtime import Array, Feed, np
-from optimizer.runtime.batching import batch_size
+from optimizer.runtime.batching import DEFAULT_BATCH, batch_size
 
 # Outputs saturate where the features differ in scale, so fainter inputs are tried too. 0 has integers of 0 and 1.
 _GAINS = (1, 1, 4, 1 / 8, 1 / 64, 1 / 512, 0)
@@ -28,7 +29,7 @@ def _texture(shape: tuple[int, ...], random: np.random.Generator) -> Array:
 
 
 def _like(name: str, real: Array, gain: float, random: np.random.Generator) -> Array:
-    if "mask" in name.lower():
+    if is_mask(name, real):
         return np.ones_like(real)
     if real.dtype.kind == "f":
         size = (gain or 1) * 2.0 ** np.round(np.log2(np.sqrt(np.square(real, dtype=float).mean()) or 1))
@@ -38,30 +39,39 @@ def _like(name: str, real: Array, gain: float, random: np.random.Generator) -> A
         return np.asarray((128 + 64 * gain * _texture(real.shape, random)).clip(0, 255), np.uint8)
     if real.dtype.kind not in "iub":
         return random.integers(0, 100, real.shape).astype(str)
-    # Tokens share one vocabulary. Other columns may each have their own, so only the smallest is safe.
-    most = int(real.max() if "ids" in name.lower() else np.atleast_1d(real).max(axis=0).min())
-    most = 2 ** (most.bit_length() - 1) if most > 0 else 0
-    return np.asarray(random.integers(0, (most if gain else min(most, 1)) + 1, real.shape), real.dtype)
+    # Tokens share one vocabulary, and other columns each have their own. Those of a few rows would show the rows.
+    most = real.max() if "ids" in name.lower() else np.atleast_1d(real).max(axis=0)
+    most = most if real.ndim == 2 and len(real) >= DEFAULT_BATCH else np.min(most)
+    most = np.where(most > 0, 2 ** np.log2(np.maximum(most, 1.0)).astype(int), 0)
+    return np.asarray(random.integers(0, (most if gain else np.minimum(most, 1)) + 1, real.shape), real.dtype)
 
 
-def _make_up(real: Feed, gain: float, random: np.random.Generator) -> Feed:
-    def is_setting(array: Array) -> bool:
-        """Whether it is a rate, a threshold or a shape, which is no sample's and must stay valid."""
-        shared = array.shape[:1] != (batch_size(real),) and len(real) > 1
-        return not array.size or (shared and array.ndim <= 1 and array.size <= _LARGEST_SETTING)
+def _settings(real: Feed, batches: Callable[[], Iterable[Feed]]) -> Feed:
+    """Return the inputs that are no sample's and must stay valid: an empty cache, or a rate that every batch has."""
+    found = {name: array for name, array in real.items() if not array.size}
+    for name, array in real.items():
+        if array.ndim <= 1 and array.size <= _LARGEST_SETTING and array.shape[:1] != (batch_size(real),):
+            same = [np.array_equal(feed[name], array) for feed in batches()]
+            found |= {name: array} if len(same) > 1 and all(same) else {}
+    return found
 
-    return {name: array if is_setting(array) else _like(name, array, gain, random) for name, array in real.items()}
 
-
-def made_up_samples(run: Callable[[Feed], Feed], real: Feed, limit: float) -> tuple[list[Feed], bool]:
+def made_up_samples(
+    run: Callable[[Feed], Feed], batches: Callable[[], Iterable[Feed]], limit: float
+) -> tuple[list[Feed], bool]:
     """Return a batch with its outputs, and whether they are telling. The list is empty if the engine takes none.
 
     Telling outputs differ by well over `limit` for other inputs, and by less for inputs that differ by rounding.
     """
-    random = np.random.default_rng(0)
+    random, real = np.random.default_rng(0), next(iter(batches()))
+    settings = _settings(real, batches)
+
+    def make_up(gain: float) -> Feed:
+        return {name: settings[name] if name in settings else _like(name, a, gain, random) for name, a in real.items()}
+
     fallback: list[Feed] = []
     for gain in _GAINS:
-        feed = _make_up(real, gain, random)
+        feed = make_up(gain)
         rounded = {
             name: np.asarray(a * (1 + _JITTER), a.dtype) for name, a in feed.items() if a.dtype.kind == "f" and a.size
         }
@@ -69,7 +79,7 @@ def made_up_samples(run: Callable[[Feed], Feed], real: Feed, limit: float) -> tu
             outputs = run(feed)
             if distance(outputs, run(feed | rounded) if rounded else outputs) > limit / 2:
                 continue
-            if distance(outputs, run(_make_up(real, gain, random))) > 2 * limit:
+            if distance(outputs, run(make_up(gain))) > 2 * limit:
                 return [feed, outputs], True
         except Exception as error:
             print(f"The engine refuses made-up inputs: {error}")

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated
 
 from optimizer.runtime import Array, Feed, InputError, np
-from optimizer.runtime.boxes import Boxes, overlapping_pairs, overlaps
+from optimizer.runtime.boxes import Boxes, overlaps
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.metrics.measures import Mean, Measure, Pooled, Ratio
 from optimizer.runtime.settings import Range, Settings, Share
@@ -113,16 +113,31 @@ def _average_precision(stats: SampleStats) -> Measure | None:
     return Pooled(score, len(stats.values)) if measures else None
 
 
-def _best_matches(wanted: Boxes, offered: Boxes, iou: float) -> tuple[Array, Array]:
-    """Return the score and IoU of each wanted box's match among those offered, or NaN. `wanted` choose in order."""
+def best_matches(wanted: Boxes, offered: Boxes, iou: float) -> tuple[Array, Array]:
+    """Return the score and IoU of each wanted box's match among those offered, or NaN. `wanted` choose in order.
+
+    Each is compared only with the stretch of boxes, by their left edges, that could overlap it so much.
+    """
+    ranks = np.argsort(offered.corners[:, 0], kind="stable")
+    lefts, tops, rights, bottoms = np.ascontiguousarray(offered.corners[ranks].T)
+    areas, classes = (rights - lefts) * (bottoms - tops), offered.classes[ranks].astype(float)
+    edges = wanted.corners[:, 0]
+    reach = np.abs(wanted.corners[:, 2] - edges) * (1 - iou) / iou + 2e-3 * np.abs(edges) + 2e-4
+    stretches = map(slice, lefts.searchsorted(edges - reach), lefts.searchsorted(edges + reach, "right"))
     scores, ious = np.full((2, len(wanted)), np.nan)
-    taken: set[int] = set()
-    chooser = -1
-    for pairs in overlapping_pairs(wanted, offered, iou):
-        for row, match, shared in zip(*pairs, strict=True):
-            if row != chooser and match not in taken:
-                chooser, scores[row], ious[row] = row, offered.scores[match], shared
-                taken.add(match)
+    for row, ((left, top, right, bottom), near) in enumerate(zip(wanted.corners.tolist(), stretches, strict=True)):
+        if right > left and bottom > top:
+            shared = np.maximum(np.minimum(rights[near], right) - np.maximum(lefts[near], left), 0)
+            shared *= np.maximum(np.minimum(bottoms[near], bottom) - np.maximum(tops[near], top), 0)
+            shared /= np.maximum(areas[near] + (right - left) * (bottom - top) - shared, 1e-12)
+        else:
+            # A box with no area overlaps nothing, and yet is itself.
+            shared = np.isclose(wanted.corners[row], offered.corners[ranks[near]], 1e-3, 1e-4).all(axis=1) * 1.0
+        shared *= classes[near] == wanted.classes[row]
+        if (most := shared.max(initial=0)) >= iou:
+            ties = near.start + np.flatnonzero(shared == most)
+            best = ties[ranks[ties].argmin()]
+            scores[row], ious[row], classes[best] = offered.scores[ranks[best]], most, np.nan
     return scores, ious
 
 
@@ -142,21 +157,27 @@ class Matches:
     overlap: Array
 
 
+@lru_cache(256)
+def _match_image(reference: bytes, found: bytes, score: float, iou: float) -> tuple[float, ...]:
+    """Return one image's `Matches`. Five metrics ask for them, so its boxes come as bytes, which a cache can hold."""
+    before, after = (Boxes.of(np.frombuffer(rows)) for rows in (reference, found))
+    wanted, given = before.above(score), after.above(score)
+    if reference == found:
+        return *[len(wanted)] * 5, 0, len(wanted)
+    near, faint = after.above(score * (1 - _THRESHOLD_SLACK)), after.above(score / 10)
+    paired, ious = best_matches(wanted, faint, iou)
+    recalled = paired if len(near) == len(faint) else best_matches(wanted, near, iou)[0]
+    confirmed, _ = best_matches(given, before.above(score * (1 - _THRESHOLD_SLACK)), iou)
+    counts = (np.isfinite(scores).sum() for scores in (wanted.scores, recalled, given.scores, confirmed, paired))
+    return *counts, np.nansum(np.abs(paired - wanted.scores)), np.nansum(ious)
+
+
 def match_boxes(images: Sequence[Feed], score: float, iou: float = 0.5) -> Matches:
     """Return the matches in each of `images`, which are what `both_sides` returned."""
-    rows: list[tuple[float, ...]] = []
-    for each in images:
-        before, after = Boxes.of(each.get("reference", each["boxes"])), Boxes.of(each["boxes"])
-        wanted, given = before.above(score), after.above(score)
-        if "reference" not in each:
-            rows.append((*[len(wanted)] * 5, 0, len(wanted)))
-            continue
-        recalled, _ = _best_matches(wanted, after.above(score * (1 - _THRESHOLD_SLACK)), iou)
-        confirmed, _ = _best_matches(given, before.above(score * (1 - _THRESHOLD_SLACK)), iou)
-        paired, ious = _best_matches(wanted, after.above(score / 10), iou)
-        counts = (np.isfinite(scores).sum() for scores in (wanted.scores, recalled, given.scores, confirmed, paired))
-        rows.append((*counts, np.nansum(np.abs(paired - wanted.scores)), np.nansum(ious)))
-    return Matches(*np.array(rows, float).T)
+    sides = (
+        [each.get(name, each["boxes"]).astype(float).tobytes() for name in ("reference", "boxes")] for each in images
+    )
+    return Matches(*np.array([_match_image(*both, score, iou) for both in sides], float).T)
 
 
 def _matched(terms: Callable[[Matches], tuple[Array, Array]], otherwise: float, stats: SampleStats) -> Measure | None:

@@ -20,7 +20,7 @@ def _name(item: Any) -> str:
 
 
 def _check_length(item: Any, seconds: float, most: float) -> None:
-    if seconds > most:
+    if seconds > most + 0.05:
         raise InputError(
             f"{_name(item)} lasts {seconds:.1f} s, and the model takes {most:.1f} s. Cut it into shorter clips."
         )
@@ -68,7 +68,7 @@ class AudioPreprocessor(Preprocessor):
         samples, rate = (np.asarray(item[0]), int(item[1])) if with_rate else (np.asarray(item), self.sampling_rate)
         if samples.dtype in (np.int16, np.int32):
             samples = samples / -np.iinfo(samples.dtype).min
-        if samples.dtype.kind != "f" or samples.ndim not in (1, 2):
+        if samples.dtype.kind != "f" or samples.ndim not in (1, 2) or rate < 1:
             raise InputError("this is no audio. Give a path, an array of samples, or such an array and its rate.")
         frames = samples[:, None] if samples.ndim == 1 else samples
         return (frames.T if 0 < len(frames) < frames.shape[1] else frames).astype(np.float32), rate

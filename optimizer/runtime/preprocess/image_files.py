@@ -113,7 +113,7 @@ def decode(item: Any, mode: str, *, pixel_range: tuple[float, float] | None) -> 
     name = _name(item)
     with open_image(item) as stored:
         if _has_several_pages(stored):
-            raise InputError(f"{name} has several pages or frames. Give each as an image of its own.")
+            raise InputError(f"{name} has several pages or frames. Give each as a file, or as a `copy()`, of its own.")
         bits = _stated_bits(stored)
         image = ImageOps.exif_transpose(stored)
         if not image.mode.startswith(("I", "F")):

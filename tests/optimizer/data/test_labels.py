@@ -30,6 +30,7 @@ def labels(tmp_path, cells, classes=(), reading=None):
         (["TRUE", "false"], (), None, [1, 0]),
         (["true", "false"], ["true", "false"], None, [0, 1]),
         ("135", "12345", None, [0, 2, 4]),
+        (["1.0", "05", "3"], "12345", None, [0, 4, 2]),
         ("012", ["none", "2", "other"], None, [0, 1, 2]),
         ("12", "123", "names", [0, 1]),
         ("12", "123", "numbers", [1, 2]),
@@ -74,6 +75,7 @@ def test_parquet_says_what_its_numbers_stand_for(tmp_path):
         return Text(text=path, column="text", label="label", classes=classes).listing().labels.tolist()
 
     assert read("CONTRADICTION", "NEUTRAL", "ENTAILMENT") == [2, 1, 0, -1]
+    assert read("neutrality", "entailments", "contradictions") == [1, 0, 2, -1]
     assert read("LABEL_0", "LABEL_1", "LABEL_2") == [0, 1, 2, -1]
     with pytest.raises(InputError, match="has no `neutral`"):
         read("contradiction", "other", "entailment")
@@ -108,9 +110,18 @@ def test_two_columns_of_entities_need_one_named(tmp_path):
     assert Text(text=path, label=3).listing().annotations(0) == {"entities": [[0, 4, "CITY"]]}
 
 
-def test_a_table_with_a_class_named_o_is_no_conll(tmp_path):
-    (path := tmp_path / "groups.tsv").write_text("text\tlabel\nfirst\tO\nsecond\tO\nthird\tA\n")
-    assert not is_conll(path)
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [
+        ("text\tlabel\nfirst\tO\nsecond\tO\nthird\tA", ()),
+        ("review\tgrade\nfirst\tO\nsecond\tO\nthird\tA", ["review"]),
+        ("text\tlabel\ngood film\tO\n\nbad film\tX\nok then\tO", ["text"]),
+        ("the E-mail came\nmy U-turn was bad", ()),
+    ],
+)
+def test_what_merely_looks_like_tags_is_no_conll(tmp_path, content, column):
+    (path := tmp_path / "texts.txt").write_text(content)
+    assert not is_conll(path, column)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +152,7 @@ def test_lines_that_may_be_keypoints_or_polygons_need_a_description(tmp_path):
         ("id,height,breed", None, "breed"),
         ("file,breed,colour", "colour", "colour"),
         ("file,class,label", None, "label"),
-        ("file,width,height", None, None),
+        ("file,ImageWidth,license", None, None),
         ("file,breed,colour", None, "may be in `breed` or in `colour`"),
         ("file,class,category", None, "may be in `class` or in `category`"),
     ],

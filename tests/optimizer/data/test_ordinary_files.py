@@ -105,6 +105,7 @@ def photos(tmp_path):
         "photos/cats/café.png",
         "C:\\me\\photos\\cats\\CAFÉ.PNG",
         "{}/photos/cats/café.png",
+        "/content/pictures/cats/café.png",
     ],
 )
 def test_a_file_is_found_as_people_write_its_name(photos, tmp_path, name):
@@ -116,7 +117,7 @@ def test_a_file_is_found_as_people_write_its_name(photos, tmp_path, name):
     [
         ("two", "may be cats/two.jpg or cats/two.png"),
         ("dogs/two.png", "is not a file"),
-        ("../photos/x", "is not a file"),
+        ("dogs/../../x", "is not a file"),
     ],
 )
 def test_a_name_that_is_not_one_files_is_refused(photos, name, message):
@@ -145,7 +146,7 @@ def test_nesting_that_is_too_deep_is_wrong_data(tmp_path, name):
             data.listing()
 
 
-@pytest.mark.parametrize("group", ["id", None])
+@pytest.mark.parametrize("group", ["id", "passage", None])
 def test_part_and_limit_keep_queries_whole(tmp_path, group):
     rows = [{"id": q, "query": f"q{q}", "passage": f"p{p}"} for q in range(60) for p in range(2 + q % 5)]
     path = saved(tmp_path / "pairs.jsonl", rows)
@@ -162,6 +163,7 @@ def test_part_and_limit_keep_queries_whole(tmp_path, group):
     queries, count = chosen(part=[0.25, 1], limit=50)
     assert queries < second
     assert 44 < count <= 50
+    assert len(chosen(limit=1)[0]) == 1
 
 
 def test_groups_of_arrays_stay_whole_unless_the_limit_holds_none(tmp_path):
@@ -177,5 +179,12 @@ def test_groups_of_arrays_stay_whole_unless_the_limit_holds_none(tmp_path):
         (30, 3),
     ]
     assert len(cameras(limit=8)) == 8
-    with pytest.raises(InputError, match="`part` holds no whole group, of 4"):
+    with pytest.raises(InputError, match="`part` asks for 2 samples, and gets 0"):
         cameras(part=[0, 0.05])
+
+
+def test_a_table_by_columns_is_not_read_as_one_sentence(tmp_path):
+    for content in ({"text": {"0": "good"}, "label": {"0": 1}}, {"text": ["a good film"], "label": [1]}):
+        (path := tmp_path / "table.json").write_text(json.dumps(content))
+        with pytest.raises(InputError, match="it holds a whole column"):
+            Text(text=path, column="text", label="label", classes=["O", "B-X"]).listing()

@@ -11,6 +11,7 @@ from onnx import numpy_helper
 import optimizer
 from optimizer import GateError, InputError
 from optimizer.core.tensors import arrays
+from optimizer.core.tensors.made_up import made_up_samples
 from optimizer.runtime import digests
 from tests.support import graphs, raw
 from tests.support.keys import write_keys
@@ -149,3 +150,14 @@ def test_control_characters_reach_the_terminal_as_text(photos):
         errors
     )
     assert all(map(str.isprintable, (output + errors).splitlines()))
+
+
+def test_only_a_setting_that_every_batch_has_is_kept_and_each_column_has_its_own_range():
+    random = np.random.default_rng(0)
+    batches = [
+        {"codes": random.integers(0, (2, 1000), (8, 2)), "rate": np.array(16000), "vitals": random.normal(37, 1, 3)}
+        for _ in range(3)
+    ]
+    (feed, _), telling = made_up_samples(lambda feed: {"y": feed["codes"]}, lambda: batches, 0.01)
+    assert (telling, feed["rate"], np.isin(feed["vitals"], batches[0]["vitals"]).any()) == (True, 16000, False)
+    assert feed["codes"][:, 0].max() == 1 < 100 < feed["codes"][:, 1].max() < 1000

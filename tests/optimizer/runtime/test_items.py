@@ -13,7 +13,8 @@ from PIL import Image
 
 import optimizer
 from optimizer import InputError
-from optimizer.runtime.boxes import Boxes, overlapping_pairs, overlaps
+from optimizer.runtime.boxes import Boxes, overlaps
+from optimizer.runtime.metrics.box_matching import best_matches
 from optimizer.runtime.preprocess import image_files
 from optimizer.runtime.preprocess.audio import AudioPreprocessor
 from optimizer.runtime.preprocess.text import MAX_CHARACTERS, TEXTS, TOKENIZER, TextPreprocessor
@@ -121,7 +122,7 @@ def test_a_clip_that_is_too_long_is_refused_unread(tmp_path, monkeypatch, shape,
 
 @settings(max_examples=30, deadline=None)
 @given(st.integers(0, 2**32), st.integers(0, 900), st.sampled_from([0.05, 0.5, 0.9]))
-def test_comparing_only_near_boxes_misses_no_pair(seed, count, iou):
+def test_comparing_only_near_boxes_finds_the_same_matches(seed, count, iou):
     random = np.random.default_rng(seed)
 
     def draw():
@@ -133,11 +134,11 @@ def test_comparing_only_near_boxes_misses_no_pair(seed, count, iou):
         )
 
     first, second = draw(), draw()
-    wanted = (overlaps(first.corners, second.corners) >= iou) & (first.classes[:, None] == second.classes)
-    found = [
-        pair for rows, columns, _ in overlapping_pairs(first, second, iou) for pair in zip(rows, columns, strict=True)
-    ]
-    assert sorted(found) == list(map(tuple, np.argwhere(wanted)))
+    shared, wanted = overlaps(first.corners, second.corners) * (first.classes[:, None] == second.classes), []
+    for row in shared:
+        wanted.append(row.max() if row.max() >= iou else np.nan)
+        shared[:, row.argmax()] *= row.max() < iou
+    np.testing.assert_allclose(best_matches(first, second, iou)[1], wanted)
 
 
 def test_more_boxes_than_are_compared_are_refused():
