@@ -142,6 +142,8 @@ def test_deferred_validation_is_settled_by_verify(project):
     assert code == 0, errors
     with optimizer.load(project.folder / "promoted") as engine:
         assert engine.run(graphs.images(8, 0))["y"].shape == (8, 10)
+    replayed = project.gates(optimizer.verify(project.folder / "promoted", run=True))
+    assert (replayed["replay"]["passed"], replayed["neighbour_error"]["passed"]) == (True, True)
 
 
 def test_another_gpu_model_is_refused(project):
