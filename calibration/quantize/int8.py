@@ -42,6 +42,8 @@ from calibration.statistics import InputPatches, RequiredStats, Statistics
 _CHANNELWISE = frozenset({"Relu", "Clip", "Add", "MaxPool", "HardSwish", "Gelu", "Mul"})
 # Dynamic quantisation is slower, so it must halve the noise power.
 _MIN_DYNAMIC_GAIN = 1.41
+# One row is seldom as lopsided as a whole tensor, so its range leans to one side by no more than this.
+_MAX_LEAN = 4
 # Slow layers go back to float only while they are at most this share of the chosen compute.
 _MAX_SLOW_SHARE = 0.8
 
@@ -201,6 +203,12 @@ class Quantizer:
         typical = np.sqrt(channels.spans / max(self.statistics.batches, 1)) * after / (before or 1)
         return bool(0 < typical * _MIN_DYNAMIC_GAIN < (grids[tensor].format.levels - 1) * grids[tensor].scale)
 
+    def _depth(self, tensor: str) -> float:
+        """Return how far below zero a row's range reaches, as a multiple of how far above. 0 if none is negative."""
+        channels, divisors = self.statistics.channels[tensor], self._divisors(tensor)
+        low, high = float((channels.low / divisors).min()), float((channels.high / divisors).max())
+        return float(np.clip(-low / max(high, 1e-30), 1 / _MAX_LEAN, _MAX_LEAN)) if low < 0 else 0.0
+
     def _place(self, chosen: Collection[str]) -> QdqPlacement:
         return place(self.model, self.scheme, {n for n in chosen if n not in self.dynamic}, self._float_nodes)
 
@@ -307,8 +315,7 @@ class Quantizer:
         writer.write_activations(placement, grids)
         for layer in layers:
             if layer.name in self.dynamic:
-                signed = bool(self.statistics.channels[inputs[layer.name]].low.min() < 0)
-                writer.write_dynamic(layer, self._weights[layer.name], signed=signed)
+                writer.write_dynamic(layer, self._weights[layer.name], self._depth(inputs[layer.name]))
             else:
                 scale = grids[inputs[layer.name]].scale if self.scheme.integers_only else None
                 writer.write_weights(layer, self._weights[layer.name], scale)

@@ -157,22 +157,24 @@ class QdqWriter:
             return self.editor.add(op_type, [source], name, axes=[-1])
         return self.editor.add(op_type, [source, self.editor.constant(f"{name}/axes", np.array([-1]))], name)
 
-    def _quantize_rows(self, source: ir.Value, *, signed: bool) -> tuple[ir.Value, ir.Value]:
-        """Return each row over its own largest magnitude, after a Q/DQ pair, and those magnitudes."""
+    def _quantize_rows(self, source: ir.Value, depth: float) -> tuple[ir.Value, ir.Value]:
+        """Return each row scaled into the range from -`depth` to 1, after a Q/DQ pair, and what it was divided by."""
         if source not in self._rows:
             editor, name = self.editor, name_of(source)
             ends = [self._reduce_rows("ReduceMax", source), editor.constant(f"{name}/least", np.float32(_LEAST_PEAK))]
-            ends += [editor.add("Neg", [self._reduce_rows("ReduceMin", source)], f"{name}/depth")] if signed else []
+            if depth:
+                factor = editor.constant(f"{name}/depth", np.float32(-1 / depth))
+                ends.append(editor.add("Mul", [self._reduce_rows("ReduceMin", source), factor], f"{name}/troughs"))
             peaks = editor.add("Max", ends, f"{name}/peaks")
             unit = editor.add("Mul", [source, editor.add("Reciprocal", [peaks], f"{name}/gains")], f"{name}/unit")
             unit.shape = source.shape
-            self._rows[source] = self._add_pair(unit, QuantGrid.covering(-float(signed), 1, self._scheme)), peaks
+            self._rows[source] = self._add_pair(unit, QuantGrid.covering(-depth, 1, self._scheme)), peaks
         return self._rows[source]
 
-    def write_dynamic(self, layer: WeightedLayer, weights: QuantizedWeights, *, signed: bool) -> None:
+    def write_dynamic(self, layer: WeightedLayer, weights: QuantizedWeights, depth: float) -> None:
         """Write a product that finds a range for each row of its input as it runs. No row affects another's result."""
         editor, node, name = self.editor, layer.node, layer.name
-        rows, peaks = self._quantize_rows(self._smooth(data_input(node)), signed=signed)
+        rows, peaks = self._quantize_rows(self._smooth(data_input(node)), depth)
         matrix = self._add_dequantize(f"{name}/weight", weights.integers[0, :, :, 0].T, weights.scales, 1)
         product = editor.add("MatMul", [rows, matrix], f"{name}/product")
         result = editor.add("Mul", [product, peaks], f"{name}/scaled")
