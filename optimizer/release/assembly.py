@@ -33,6 +33,8 @@ from optimizer.runtime.packages import DISTRIBUTION
 _OWN_FIELDS = set(records.GateEntry.model_fields) - {"name", "metric", "message", "slice"}
 # Of a gate: numbers that a recipe may give. They cannot hold a reference, so a secret one is null.
 _GIVEN_NUMBERS = ("threshold", "confidence")
+# Of a sample: what only the report draws.
+_DRAWN = ("views", "picture")
 
 
 def this_host(packages: Mapping[str, str | None], *, gpu: bool) -> dict[str, Any]:
@@ -118,10 +120,11 @@ def assemble(plan: RunPlan, key: Key | None, scratch: Path, *, signed: bool) -> 
 
 
 def hide_samples(engine: records.EngineEntry) -> None:
-    """Leave only the place and the error of each sample that `engine` lists, in place."""
+    """Leave only the place and the error of each sample that `engine` lists, in place. Its other columns are null."""
     if engine.changed:
         engine.changed = [
-            {key: sample[key] for key in ("index", "error") if key in sample} for sample in engine.changed
+            {key: value if key in ("index", "error") else None for key, value in sample.items() if key not in _DRAWN}
+            for sample in engine.changed
         ]
 
 

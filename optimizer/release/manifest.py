@@ -84,7 +84,7 @@ class Measurements(Record):
     metrics: dict[str, int | float | None] = {}
     # How many results of each class it gave on the gate's data, or with labels, how many right ones.
     classes: dict[str, int] | None = None
-    # The samples whose outputs changed most. Without `store_samples`, only each one's `index` and `error`.
+    # The samples whose outputs changed most. Without `store_samples`, all but `index` and `error` is null.
     changed: list[dict[str, Any]] = []
     benchmark: Benchmark | None = None
     # In the order in which they run.

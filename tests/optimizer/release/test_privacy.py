@@ -40,7 +40,8 @@ def test_samples_are_only_in_the_report_beside_the_release(photos):
     code, _, errors = photos.main("run", photos.path, "--out", photos.out, "--cache-dir", photos.cache)
     assert (code, "out.samples.html" in errors) == (0, True), errors
     assert not holders(photos.out)
-    assert {key for sample in photos.manifest()["engines"][0]["changed"] for key in sample} == {"index", "error"}
+    changed = photos.manifest()["engines"][0]["changed"]
+    assert {key for sample in changed for key, value in sample.items() if value is not None} == {"index", "error"}
     assert all(mark in (photos.folder / "out.samples.html").read_bytes() for mark in PRIVATE)
     photos.run(options={"encrypt": photos.file("key", "5a" * 32)})
     assert not (photos.folder / "out.samples.html").exists()
