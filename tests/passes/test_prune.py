@@ -6,7 +6,7 @@ from optimizer import GateError, InputError
 from tests.support import graphs
 from tests.support.models import MODELS
 
-WIDE = "parity: {metrics: {relative_error: {max: 2}}}"
+WIDE = "parity: {may_lose: '*', metrics: {relative_error: {max: 2}}}"
 
 
 def weights(project, manifest):

@@ -95,7 +95,7 @@ def test_an_artifact_goes_through_a_registry_and_still_verifies(project):
     for folder in (pulled, layout):
         (folder / "blobs/sha256" / manifest["engines"][0]["sha256"]).write_bytes(b"other weights")
     assert [project.main("verify", folder)[0] for folder in (pulled, project.out)] == [1, 1]
-    project.run("[build]")
+    project.run("[build]", {"unprotected": True})
     assert not layout.exists()
 
 
@@ -152,7 +152,7 @@ def test_an_encrypted_release_shows_no_samples_and_serves_as_a_baseline(project,
     assert (
         project.gates(project.run(options={"encrypt": key, "baseline": production}))["baseline_slowdown"]["value"] == 0
     )
-    project.fails(InputError, "baseline is encrypted", options={"baseline": production})
+    project.fails(InputError, "baseline is encrypted", options={"baseline": production, "unprotected": True})
 
 
 def test_what_cannot_be_encrypted_is_refused(project, key):
