@@ -24,6 +24,11 @@ def test_a_classifier_at_chance_fails_and_one_above_it_is_judged_by_the_labels(p
     assert (judged["judge"], judged["labels"]["value"]) == ("labels", 1)
     np.savez(project.folder / "validation.npz", x=heads.X, label=np.roll(outputs.argmax(axis=1), 1))
     project.fails(GateError, "no better than chance: its top1")
+    project.fails(
+        GateError, "no better than chance", "[build, parity: {metrics: {top1: {max_drop: 1%}}}]", data=project.data
+    )
+    manifest = project.run("[build, parity: {metrics: {cosine: {min: 0.9}}}]", data=project.data)
+    assert any("no better than chance" in caveat for caveat in manifest["engines"][0]["caveats"])
 
 
 def test_one_lucky_answer_among_many_classes_is_still_chance(project):
