@@ -80,14 +80,15 @@ def audio(data: Path, work: Path) -> None:
 
 
 def boxes(data: Path, work: Path) -> None:
-    """A whole run on 18 images, in which every candidate reaches the threshold. FP16 moves each a little."""
-    folder, rows = work / "boxes", []
+    """A whole run on 18 images, in which every candidate reaches the threshold. The reference's are a little wider."""
+    folder, rows, passes = work / "boxes", [], ["build", {"parity": {"reference": "wider.onnx"}}]
     for count in (442, 4420):
         task, images = (
             {"name": "detection", "layout": "end-to-end"},
             {"images": "images", "mean": 0, "resize": [count // 26, 26]},
         )
-        recipe = _recipe(folder, DETECTOR, task=task, data={"validation": images}, passes=["fp16", "build"])
+        recipe = _recipe(folder, DETECTOR, task=task, data={"validation": images}, passes=passes)
+        onnx.save(onnx.parser.parse_model(OPSET + DETECTOR.replace("40, 40", "41, 40")), folder / "wider.onnx")
         (folder / "images").mkdir(exist_ok=True)
         for number in range(18):
             pixels = np.random.default_rng(number).integers((0, 0, 128), 256, (count // 26, 26, 3), np.uint8)

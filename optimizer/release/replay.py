@@ -70,7 +70,7 @@ def _replay_samples(engine: EngineEntry, folder: Path, scratch: Path, executor: 
     job = Job("replay", registry.get("replay").options(), context, scratch / "log", isolated=True)
     _run_job(job, executor, f"{engine.id} does not run on this host")
     (got,) = arrays.read(context.workspace / "outputs" / "outputs")
-    wanted = list(arrays.read(samples))[1] if samples else got
+    _, wanted, *stated = arrays.read(samples) if samples else ({}, got)
     caveats = []
     if not samples:
         caveats.append("no samples were stored, so it ran on random ones and only NaN was looked for")
@@ -79,7 +79,7 @@ def _replay_samples(engine: EngineEntry, folder: Path, scratch: Path, executor: 
         caveats.append(f"validated with {engine.runtime}, and this host has {here}")
     if (device := published_engine(folder, engine).target.hardware()) != engine.device:
         caveats.append(f"validated on {engine.device}, and this is {device}")
-    error, limit = distance(wanted, got), engine.replay_limit
+    error, limit = distance(wanted, got), min([engine.replay_limit, *(float(each["limit"]) for each in stated)])
     failure = f"its outputs here differ from the validated ones by {error:.3g}; the limit is {limit:g}. Build it here."
     return Verdict([Gate("replay", error, "max", limit, failure)], caveats=caveats)
 

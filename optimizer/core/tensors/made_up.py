@@ -16,6 +16,8 @@ _GAINS = (1, 1, 4, 1 / 8, 1 / 64, 1 / 512, 0)
 _PATCHES = (1, 4, 16, 64)
 _JITTER = 1e-5
 _LARGEST_SETTING = 8
+# Where a large offset hides how outputs move, the limit for replaying them shrinks by up to so many times.
+_MOST_TIGHTENED = 5
 
 
 def _texture(shape: tuple[int, ...], random: np.random.Generator) -> Array:
@@ -59,9 +61,9 @@ def _settings(real: Feed, batches: Callable[[], Iterable[Feed]]) -> Feed:
 def made_up_samples(
     run: Callable[[Feed], Feed], batches: Callable[[], Iterable[Feed]], limit: float
 ) -> tuple[list[Feed], bool]:
-    """Return a batch with its outputs, and whether they are telling. The list is empty if the engine takes none.
+    """Return a batch, its outputs and their `limit`, or nothing; and whether those are telling.
 
-    Telling outputs differ by well over `limit` for other inputs, and by less for inputs that differ by rounding.
+    Telling outputs move by twice that limit for other inputs, and by under half of it if the inputs are rounded.
     """
     random, real = np.random.default_rng(0), next(iter(batches()))
     settings = _settings(real, batches)
@@ -77,12 +79,13 @@ def made_up_samples(
         }
         try:
             outputs = run(feed)
-            if distance(outputs, run(feed | rounded) if rounded else outputs) > limit / 2:
-                continue
-            if distance(outputs, run(make_up(gain))) > 2 * limit:
-                return [feed, outputs], True
+            noise = distance(outputs, run(feed | rounded) if rounded else outputs)
+            own = min(distance(outputs, run(make_up(gain))) / 2, limit)
         except Exception as error:
             print(f"The engine refuses made-up inputs: {error}")
-        else:
-            fallback = fallback or [feed, outputs]
+            continue
+        if own >= max(limit / _MOST_TIGHTENED, 2 * noise):
+            return [feed, outputs, {"limit": np.array(own)}], True
+        if not fallback and 2 * noise <= limit:
+            fallback = [feed, outputs]
     return fallback, False

@@ -11,6 +11,7 @@ from onnx import numpy_helper
 import optimizer
 from optimizer import GateError, InputError
 from optimizer.core.tensors import arrays
+from optimizer.core.tensors.comparison import distance
 from optimizer.core.tensors.made_up import made_up_samples
 from optimizer.runtime import digests
 from tests.support import graphs, raw
@@ -159,6 +160,13 @@ def test_only_a_setting_that_every_batch_has_is_kept_and_each_column_has_its_own
         {"codes": random.integers(0, (2, 1000), (8, 2)), "rate": np.array(16000), "vitals": random.normal(37, 1, 3)}
         for _ in range(3)
     ]
-    (feed, _), telling = made_up_samples(lambda feed: {"y": feed["codes"]}, lambda: batches, 0.01)
+    (feed, *_), telling = made_up_samples(lambda feed: {"y": feed["codes"]}, lambda: batches, 0.01)
     assert (telling, feed["rate"], np.isin(feed["vitals"], batches[0]["vitals"]).any()) == (True, 16000, False)
     assert feed["codes"][:, 0].max() == 1 < 100 < feed["codes"][:, 1].max() < 1000
+
+
+def test_an_offset_in_the_outputs_tightens_the_limit_of_the_replay():
+    batches = [graphs.images(8, 0)]
+    (feed, outputs, stated), telling = made_up_samples(lambda feed: {"y": feed["x"] + 60}, lambda: batches, 0.1)
+    assert telling
+    assert stated["limit"] < distance(outputs, {"y": 60 - feed["x"]}) < 0.1

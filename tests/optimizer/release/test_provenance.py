@@ -91,7 +91,7 @@ def test_replay_catches_other_outputs_and_names_another_runtime(project):
     before = digests.listing(project.out)
     assert "validated with onnxruntime 0.1" in project.main("verify", project.out, "--run")[2]
     assert digests.listing(project.out) == before
-    feed, outputs = arrays.read(path)
+    feed, outputs, _ = arrays.read(path)
     with arrays.writing(path) as write:
         write(feed)
         write({"y": outputs["y"] * 1.1})
