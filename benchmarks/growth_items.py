@@ -84,11 +84,11 @@ def boxes(data: Path, work: Path) -> None:
     folder, rows, passes = work / "boxes", [], ["build", {"parity": {"reference": "wider.onnx"}}]
     for count in (442, 4420):
         task, images = (
-            {"name": "detection", "layout": "end-to-end"},
+            {"name": "detection", "layout": "end-to-end", "clip": False},
             {"images": "images", "mean": 0, "resize": [count // 26, 26]},
         )
         recipe = _recipe(folder, DETECTOR, task=task, data={"validation": images}, passes=passes)
-        onnx.save(onnx.parser.parse_model(OPSET + DETECTOR.replace("40, 40", "41, 40")), folder / "wider.onnx")
+        onnx.save(onnx.parser.parse_model(OPSET + DETECTOR.replace("40, 40", "40.01, 40")), folder / "wider.onnx")
         (folder / "images").mkdir(exist_ok=True)
         for number in range(18):
             pixels = np.random.default_rng(number).integers((0, 0, 128), 256, (count // 26, 26, 3), np.uint8)
