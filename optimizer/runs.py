@@ -167,11 +167,11 @@ def _publish(
 ) -> OptimizeError | None:
     """Publish a release, or record its failure beside `folder`. Returns what went wrong, in the run or here."""
     name = release.manifest.recipe.name
-    of_failure = private_report.report_path(folder.beside(publish.FAILED), name + publish.FAILED)
+    of_failure = private_report.report_path(str(folder) + publish.FAILED, name + publish.FAILED)
     try:
         if release.error is None:
             publish.publish(release, folder, signer, unprotected=unprotected)
-            private_report.replace_report(private_report.report_path(folder, name), release.private)
+            private_report.replace_report(private_report.report_path(str(folder), name), release.private)
             private_report.replace_report(of_failure, None)
             return None
         failed = publish.record_failure(release, folder)

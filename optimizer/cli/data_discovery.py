@@ -8,7 +8,7 @@ import numpy as np
 
 from optimizer.cli import table_columns
 from optimizer.cli.table_columns import LABELS, Spec
-from optimizer.data import audio, conll, images, masks
+from optimizer.data import audio, conll, images, masks, records
 from optimizer.data.annotations import YAML_SUFFIXES, read_yolo_config, yolo_folder
 from optimizer.runtime import InputError, digests
 from optimizer.runtime.files import read_text
@@ -111,7 +111,7 @@ def _data_spec(path: Path, root: Path, label: str | None) -> Spec | None:
             return table_columns.parquet_spec(path, label)
         case ".json" if '"paragraphs"' in read_text(path):
             return {"text": path}
-        case ".json" if re.match(r"\s*\[\s*\{|\{.*\}\n\{", read_text(path)):
+        case ".json" if re.match(records.JSON_ARRAY + r"|\{.*\}\n\{", read_text(path)):
             return table_columns.text_spec(path, label)
         case suffix if suffix in _TEXTS:
             return table_columns.text_spec(path, label)

@@ -12,6 +12,8 @@ from optimizer.runtime import InputError, suggest
 from optimizer.runtime.files import numbered_lines, read_text
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
+# How a JSON array of records starts.
+JSON_ARRAY = r"\s*\[\s*\{"
 _ROWS_AT_ONCE = 256
 
 
@@ -62,7 +64,7 @@ def read_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     found: Iterator[tuple[int, Any]]
     if is_parquet(path):
         found = enumerate((row for part in read_parquet(path).to_batches(_ROWS_AT_ONCE) for row in part.to_pylist()), 1)
-    elif re.match(r"\s*\[\s*\{", text := read_text(path)):
+    elif re.match(JSON_ARRAY, text := read_text(path)):
         found = enumerate(_parse(text, path), 1)
     else:
         found = ((number, _parse(line, path, number)) for number, line in numbered_lines(text))

@@ -3,8 +3,9 @@
 from contextlib import suppress
 from pathlib import Path
 
+from optimizer.core.storage import remote
 from optimizer.core.storage.atomic import write_text
-from optimizer.release.folders import Folder, LocalFolder
+from optimizer.release.folders import LocalFolder
 from optimizer.release.manifest import Manifest
 from optimizer.release.report import page
 
@@ -17,9 +18,9 @@ def _is_ours(path: Path) -> bool:
         return file.read(len(_MARK)) == _MARK.encode()
 
 
-def report_path(folder: Folder, name: str) -> Path:
+def report_path(folder: str, name: str) -> Path:
     """Return where the report of the run in `folder` lies. For a URL, to which no sample is sent, under `out`."""
-    local = folder.path if isinstance(folder, LocalFolder) else Path("out", name)
+    local = Path("out", name) if remote.is_url(folder) else LocalFolder(Path(folder)).path
     return local.with_name(local.name + _SUFFIX)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from optimizer.cli.terminal import print_json, progress, table
 from optimizer.core.storage import remote
 from optimizer.core.storage.atomic import write_text
-from optimizer.release import folders, private_report
+from optimizer.release import private_report
 from optimizer.release.manifest import Manifest
 from optimizer.release.report import summary
 from optimizer.runs import output_folder, run_all
@@ -48,7 +48,7 @@ def _print_locations(manifest: Manifest, folder: str) -> None:
     print(f"{manifest.status}: {folder}")
     for package in manifest.packages:
         print(f"{package.format} package of {package.engine}: {folder}/{package.path}")
-    if (samples := private_report.report_path(folders.open_folder(folder), manifest.recipe.name)).exists():
+    if (samples := private_report.report_path(folder, manifest.recipe.name)).exists():
         print(f"report with your samples, which the release does not hold: {samples}", file=sys.stderr)
     if manifest.status == "unvalidated":
         print(f"On the host with the GPU, run: optimize verify {folder} --run --out DIR")
