@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py --data DIR --work DIR [--torch PYTHON] [--target T] [MODEL ...]
 
-Times are medians, taking turns, and on the device unless a row names what the call is made from. ModelOpt's row
+Times are medians, taking turns, and on the device. ModelOpt's row
 needs the modelopt.onnx that quantisers.py leaves in the work folder. A contender that fails takes no other with it.
 """
 
@@ -16,7 +16,7 @@ from typing import Any
 
 import measuring
 import numpy as np
-from workloads import WORKLOADS, prepare, write_recipe
+from workloads import prepare, write_recipe
 
 from optimizer.backends import timing
 from optimizer.runtime.engines import cuda
@@ -25,9 +25,7 @@ TARGETS = ["onnxruntime-cuda", "tensorrt", "tensorrt-rtx"]
 SIZES = (1, 32)
 TORCH_WAYS = ("eager", "compile", "compile+graphs")
 DEFAULT, INT8, MODELOPT, BEST = "default FP16 session", "tensorrt INT8", "ModelOpt on tensorrt", "our fastest"
-FOLDED, SPARSE = "tensorrt INT8 folded", "tensorrt INT8 2:4"
-# Whole calls through `optimizer.load`, by engine and by `engine_timer`'s way.
-CALLS = {INT8: {"numpy": "from NumPy", "array": "from a device array"}, FOLDED: {"numpy": "from NumPy"}}
+SPARSE = "tensorrt INT8 2:4"
 DATA = {
     "calibration": {"npz": "calibration.npz"},
     "validation": {"npz": "validation.npz", "label": "label", "batch_size": 32},
@@ -37,7 +35,7 @@ Server = subprocess.Popen[str]
 Contender = tuple[dict[str, Any], Server, str]
 
 
-def _recipes(folder: Path, data: Path, targets: list[str]) -> dict[str, Path]:
+def _recipes(folder: Path, targets: list[str]) -> dict[str, Path]:
     """One for each engine, so that one that fails takes no other with it. They share a cache."""
     arrays, convolves = np.load(folder / "calibration.npz"), folder.name.startswith("resnet")
     spans = {n: {c: [size, *arrays[n].shape[1:]] for c, size in (("min", 1), ("opt", 32), ("max", 32))} for n in arrays}
@@ -55,8 +53,6 @@ def _recipes(folder: Path, data: Path, targets: list[str]) -> dict[str, Path]:
             recipes[f"tensorrt-rtx {name.upper()}"] = recipe(f"rtx-{name}", "tensorrt-rtx", "calibrate", name, "build")
     if "tensorrt" in targets and convolves:
         recipes[INT8] = recipe("tensorrt-int8", "tensorrt", "calibrate", "int8", "build")
-        images = {"vars": {"data": data}, "data": WORKLOADS[folder.name]["data"]}
-        recipes[FOLDED] = recipe("tensorrt-folded", "tensorrt", "calibrate", "int8", "fold", "build", **images)
         pruning = ("calibrate", {"prune": {"pattern": "2:4"}}, {"int8": {"check": False}})
         recipes[SPARSE] = recipe("tensorrt-sparse", "tensorrt", *pruning, "build", measuring.OPEN_GATE)
     if "tensorrt" in targets and (folder / "modelopt.onnx").exists():
@@ -99,13 +95,13 @@ def _asking(server: Server, way: str, size: int) -> timing.Timer:
     return timer
 
 
-def _contenders(folder: Path, data: Path, targets: list[str], torch: str | None) -> list[Contender]:
+def _contenders(folder: Path, targets: list[str], torch: str | None) -> list[Contender]:
     def timed(*words: Any) -> Server:
         return _serve(sys.executable, "engine_timer.py", folder / "calibration.npz", *words)
 
     compiling = _serve(torch, "torch_baseline.py", folder.name) if torch else None
     found = [({"engine": DEFAULT}, timed(folder / "model.onnx"), "device")]
-    for name, recipe in _recipes(folder, data, targets).items():
+    for name, recipe in _recipes(folder, targets).items():
         try:
             (engine,) = measuring.optimize(recipe)[0]["engines"]
         except subprocess.CalledProcessError:
@@ -113,8 +109,7 @@ def _contenders(folder: Path, data: Path, targets: list[str], torch: str | None)
             continue
         row = {"engine": name, "int8_share": engine["precision"].get("int8", 0.0)}
         row |= {key: engine["metrics"][key] for key in ("top1", "agreement", "kl")}
-        found.append((row, server := timed(recipe.with_suffix(""), engine["id"]), "device"))
-        found += [({"engine": f"{name} {title}"}, server, way) for way, title in CALLS.get(name, {}).items()]
+        found.append((row, timed(recipe.with_suffix(""), engine["id"]), "device"))
     return found + [({"engine": f"PyTorch {way}"}, compiling, way) for way in TORCH_WAYS if compiling]
 
 
@@ -127,9 +122,6 @@ def _ratios(name: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         ("onnxruntime-cuda FP16", DEFAULT, {1: 3 if name.startswith("resnet") else 2, 32: 1.4}),
         (INT8, "tensorrt FP16", {32: 1.4} if name.startswith("resnet") else {}),
         (INT8, MODELOPT, {32: 1.05}),
-        (f"{FOLDED} from NumPy", FOLDED, {32: 1 / 2}),
-        (f"{INT8} from NumPy", INT8, {32: 1 / 4.2}),
-        (f"{INT8} from a device array", INT8, {32: 1 / 1.15}),
         (SPARSE, INT8, {32: 1}),
         *((BEST, f"PyTorch {way}", dict.fromkeys(SIZES, 1)) for way in TORCH_WAYS),
     ]
@@ -167,7 +159,7 @@ def main() -> None:
     given = parser.parse_args()
     for name in given.models:
         folder = prepare(name, given.data, given.work)
-        contenders = _contenders(folder, given.data.absolute(), given.target or TARGETS, given.torch)
+        contenders = _contenders(folder, given.target or TARGETS, given.torch)
         print(f"\n{name} on {cuda.gpus()[0]}\n")
         _compare(name, contenders)
         if name == "resnet50":

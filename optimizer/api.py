@@ -30,6 +30,7 @@ Steps hand each other `Artifact`s, which are folders. Each has a kind:
     profiles    the shapes to build for, in `Context.profiles`
     statistics  what `calibrate` measured
     engine      the runtime's own files, described by an `EngineDescription`
+    job         how `predict` runs an engine, in `Artifact.job`, with that engine's `processor`
     gate        a gate's measurements
     package     files to publish beside an engine
 
@@ -58,6 +59,7 @@ from optimizer.core.tensors.description import Interface, ModelDescription, desc
 from optimizer.evaluation.verdicts import Gate, Verdict
 from optimizer.runtime import Feed, InputError, Tensor, suggest
 from optimizer.runtime.files import META
+from optimizer.runtime.job import JobSettings
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import Profile
 from optimizer.runtime.tasks import Task
@@ -88,6 +90,10 @@ SAMPLES, MADE_UP = "samples.arrays", "made-up.arrays"
 TRACE = "trace.json"
 
 
+def job_name(engine: str) -> str:
+    return f"job:{engine}"
+
+
 @dataclass(frozen=True)
 class Pass(Generic[T]):
     """What a pass takes, gives and does."""
@@ -106,7 +112,7 @@ class Pass(Generic[T]):
     tools: tuple[str, ...] = ()
     # There is a step for each target, which it finds in `Context.target`.
     per_target: bool = False
-    # Takes every engine among its `needs` that passed its gates, across targets.
+    # Takes every engine among its `needs` that passed its gates, across targets, and the "job" of each that has one.
     gathers: bool = False
     # Runs only once its engine has passed its gates.
     awaits_gates: bool = False
@@ -186,12 +192,17 @@ class Artifact:
         """Of a task: the `task`, which decodes outputs, and the `preprocessor`, which makes inputs."""
         return Processor.load(self.folder)
 
+    @property
+    def job(self) -> JobSettings | None:
+        """Of a job: what `tune` chose. None after a selection whose engine was not tuned."""
+        return JobSettings.from_json(self.meta["job"]) if "job" in self.meta else None
+
 
 @dataclass
 class Context(Generic[Facts]):
     """What `run` gets: one step's inputs, and the place for its outputs."""
 
-    # By kind. A pass that gathers engines gets each under its id.
+    # By kind. A pass that gathers engines gets each under its id, and its job under `job_name` of that.
     inputs: Mapping[str, Artifact]
     workspace: Path
     # What `Uses.data` asked for, by role.
@@ -224,6 +235,16 @@ class Context(Generic[Facts]):
     def profiles(self) -> list[Profile]:
         """Each maps an input to its `min`, `opt` and `max`. Empty unless the step takes "profiles"."""
         return list(self.inputs["profiles"].meta["profiles"]) if "profiles" in self.inputs else []
+
+    @property
+    def processor(self) -> Processor:
+        """The one that ships with the input engine. The step must take "task", and may take "fold"."""
+        return self.inputs["fold" if self.inputs["engine"].engine.description.folded else "task"].processor
+
+    @property
+    def job(self) -> JobSettings:
+        """The settings that `predict` runs the input engine under. The step may take "job"."""
+        return ("job" in self.inputs and self.inputs["job"].job) or self.inputs["engine"].engine.untuned_job
 
     def load_model(self, kind: str = "model") -> ir.Model:
         """Return an input's graph, which the pass may change."""
@@ -287,6 +308,8 @@ class Setting:
     baseline: Path | None = None
     # The id of the step that gives the engine.
     engine: str = ""
+    # How many entries judge that engine's accuracy.
+    accuracy_gates: int = 1
     # The task that the recipe names, and whether a task may choose how images are prepared.
     task: Task | None = None
     guesses: bool = True
@@ -327,6 +350,16 @@ class Setting:
     def tuning_data(self) -> str | None:
         """What searches may read: never the data that the gates do."""
         return next((name for name in ("tuning", "calibration") if name in self.data), None)
+
+    @property
+    def job_data(self) -> str:
+        """What a job's settings are timed on: the tuning data, if it has the gated data's kind of items."""
+        kinds = {name: type(data) for name, data in self.data.items()}
+        return (
+            self.tuning_data
+            if self.tuning_data and kinds[self.tuning_data] is kinds.get(self.judged_data)
+            else self.judged_data
+        )
 
 
 @dataclass(frozen=True)

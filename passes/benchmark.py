@@ -1,4 +1,4 @@
-"""`benchmark`: latency, throughput, memory, and the speed-up over FP32 on the same target."""
+"""`benchmark`: an engine's latency, throughput, memory and speed-up over FP32, and its whole job's items a second."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -10,10 +10,11 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from calibration.precisions import FP32
 from optimizer.api import Artifact, Context, Gate, Implied, Options, Pass, Setting, Uses, Verdict
-from optimizer.backends import timing
+from optimizer.backends import jobs, timing
 from optimizer.backends.engine import TIMED_TOKENS, BuiltEngine
 from optimizer.backends.timing import Benchmark, Measurement, Times, Timing
 from optimizer.core.tensors import feeds
+from optimizer.data.raw import RawDataSet
 from optimizer.runtime import Feed, InputError
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.engines import Runner, cuda
@@ -27,7 +28,9 @@ class BenchmarkOptions(Options):
     max_p99_ms: PositiveFloat | None = None
     """The 99th percentile for one batch."""
     min_throughput: PositiveFloat | None = None
-    """Samples a second."""
+    """Samples a second, of the engine alone."""
+    min_items_per_second: PositiveFloat | None = None
+    """Of the whole job, from raw items to results, as `predict` runs it."""
     max_memory_mb: PositiveFloat | None = None
     """What loading and running the engine adds: to the process on a CPU, and to the device on a GPU."""
     max_first_token_ms: PositiveFloat | None = None
@@ -60,7 +63,14 @@ def prepare(options: BenchmarkOptions, setting: Setting) -> Uses:
             "after `select` there is no one target to build FP32 for. Move it before, or set `baseline: false`."
         )
     implied = {"baseline": Implied("baseline", setting.upstream.get("engine"))} if options.baseline else {}
-    return replace(setting.engine_uses(validation=options.data), implied=implied, alone=True)
+    uses = setting.engine_uses(validation=options.data)
+    if setting.data[options.data].raw:
+        implied |= setting.task_step()
+    elif options.min_items_per_second:
+        raise InputError(
+            f"`min_items_per_second` is of raw items, and data.{options.data} has none. Use `min_throughput`."
+        )
+    return replace(uses, implied=implied, alone=True, facts={"gates_job": bool(options.min_items_per_second)})
 
 
 def _memory_in_use(gpu: bool) -> int:
@@ -102,6 +112,17 @@ def _measure(engines: Sequence[tuple[BuiltEngine, Runner]], feed: Feed, options:
     return measured
 
 
+def _measure_job(
+    engine: BuiltEngine, data: RawDataSet, options: BenchmarkOptions, context: Context
+) -> tuple[float, dict[str, float]]:
+    """Return the job's items a second, and each stage's share."""
+    with jobs.load_job(engine, context.processor, data) as loaded:
+        count = loaded.run_size(job := context.job)
+        (seconds,) = jobs.time_jobs([loaded.call(job, count)], count, options.seconds)
+        stages = loaded.stage_seconds(job, count)
+    return jobs.items_per_second(seconds), {name: own / sum(stages.values()) for name, own in stages.items()}
+
+
 def run(options: BenchmarkOptions, context: Context) -> None:
     engine = context.inputs["engine"].engine
     sample = next(context.data["validation"].batches(engine.inputs)).feed
@@ -122,7 +143,13 @@ def run(options: BenchmarkOptions, context: Context) -> None:
             runners.append((baseline, stack.enter_context(closing(baseline.load()))))
         measured = _measure(runners, main, options)
         sweep = [_measure(runners, feed, options) for feed in others]
-    context.describe("gate", **Benchmark(**measured.to_json(), memory_mb=memory, sweep=sweep).to_json())
+    found = Benchmark(**measured.to_json(), memory_mb=memory, sweep=sweep)
+    # Generating whole texts takes long, so it is timed only for a gate.
+    if isinstance(data := context.data["validation"], RawDataSet) and (
+        context.facts["gates_job"] or not engine.generation
+    ):
+        found.items_per_second, found.stages = _measure_job(engine, data, options, context)
+    context.describe("gate", **found.to_json())
 
 
 def _fp32_caveats(found: Benchmark, artifacts: Mapping[str, Artifact]) -> list[str]:
@@ -144,6 +171,7 @@ def judge(options: BenchmarkOptions, artifacts: Mapping[str, Artifact]) -> Verdi
         "max_latency_ms": found.times.p50_ms,
         "max_p99_ms": found.times.p99_ms,
         "min_throughput": found.times.throughput,
+        "min_items_per_second": found.items_per_second,
         "max_memory_mb": found.memory_mb,
         "max_first_token_ms": found.first_token_ms,
         "min_tokens_per_second": found.tokens_per_second,
@@ -162,6 +190,7 @@ PASS = Pass(
     BenchmarkOptions,
     run,
     takes=("engine",),
+    may_take=("fold", "job"),
     gives=("gate",),
     prepare=prepare,
     judge=judge,

@@ -32,7 +32,9 @@ class LibraryCheck:
     def _compare(self, judge: judges.Judge) -> Findings:
         case = self.case
         processor = replace(judge.processor or case.processor, raw=True)
-        predictor = Predictor(processor, self.call, self.inputs, (), self.generation).with_token_limit(case.new_tokens)
+        predictor = Predictor(processor, self.call, self.inputs, (), self.generation).with_options(
+            max_new_tokens=case.new_tokens
+        )
         own = self.data.some_items(_ITEMS) if isinstance(self.data, RawDataSet) else []
         items = choose_items(processor.preprocessor, own, self.data_name, generates=bool(self.generation))
         return Comparison(judge, predictor, self.inputs, case.stated, case.request.options.tolerance).run(items)

@@ -6,8 +6,9 @@ see the model as it was exported: its statistics and profiles hold, and nothing 
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import model_validator
 
@@ -16,8 +17,9 @@ from optimizer.core.storage.records import Record
 from optimizer.core.tensors.description import Interface, describe_model
 from optimizer.data.images import Images
 from optimizer.folding.heads import head_of
-from optimizer.folding.pixels import PLAIN_PIXELS, Pixels
+from optimizer.folding.pixels import PLAIN_PIXELS, Pixels, obstacle
 from optimizer.runtime import InputError
+from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.tasks import task_named
 
@@ -26,10 +28,11 @@ if TYPE_CHECKING:
 
 
 class FoldOptions(Options):
-    preprocess: bool = True
-    """The engine takes uint8 NHWC RGB pixels, already resized, and does the normalisation, layout and colour order."""
-    postprocess: bool = False
-    """The engine gives final results: a detector's boxes after NMS, or a classifier's probabilities."""
+    preprocess: bool | Literal["auto"] = True
+    """The engine takes uint8 NHWC RGB pixels, already resized, and does the normalisation, layout and colour order.
+    `auto` does so where it can."""
+    postprocess: bool | Literal["auto"] = False
+    """The engine gives final results: boxes after NMS, a classifier's probabilities, or a pooled vector."""
     data: str | None = None
     """The data set whose preprocessing it takes over. The default is the one that `parity` reads."""
 
@@ -70,28 +73,27 @@ def prepare(options: FoldOptions, setting: Setting) -> Uses:
         raise InputError("an earlier entry is `fold` too. Give `preprocess` and `postprocess` in one.")
     name = setting.data_set(options.data or setting.judged_data)
     data = setting.data[name]
-    if options.preprocess and not isinstance(data, Images):
+    if options.preprocess is True and not isinstance(data, Images):
         raise InputError(
             f"`preprocess` takes over the preprocessing of an `images` data set, and `{name}` is none. "
             "Give it images, or set `preprocess: false`."
         )
-    if options.preprocess and isinstance(data, Images) and data.preprocessing.build().pixel_range:
-        raise InputError(f"uint8 pixels lack the levels that data.{name}.pixel_range keeps. Set `preprocess: false`.")
-    if options.preprocess and isinstance(data, Images) and data.preprocessing.build().pads:
-        raise InputError(
-            f"data.{name} is padded after it is normalised, and pixels cannot be. Set `preprocess: false`."
-        )
+    if options.preprocess is True and isinstance(data, Images) and (problem := obstacle(data.preprocessing.build())):
+        raise InputError(f"data.{name} {problem}. Set `preprocess: false`.")
     return Uses(implied=setting.task_step(name))
 
 
 def run(options: FoldOptions, context: Context[Any]) -> None:
     processor, fold = context.inputs["task"].processor, Fold()
     task, preprocessor = processor.task, processor.preprocessor
-    if options.preprocess:
-        fold.pixels = Pixels.of(preprocessor, context.inputs["original"].inputs)
+    inputs = context.inputs["original"].inputs
+    possible = isinstance(preprocessor, ImagePreprocessor) and len(inputs) == 1 and not obstacle(preprocessor)
+    if options.preprocess is True or (options.preprocess and possible):
+        fold.pixels = Pixels.of(preprocessor, inputs)
         preprocessor = replace(preprocessor, **PLAIN_PIXELS)
     if options.postprocess:
-        fold.task, task = {"name": task.name} | task.to_json(), head_of(task).folded_task()
+        with suppress(*[InputError] * (options.postprocess == "auto")):
+            fold.task, task = {"name": task.name} | task.to_json(), head_of(task).folded_task()
     Processor(task, preprocessor, processor.raw).save(context.output("fold"))
     context.describe("fold", **fold.to_json())
 

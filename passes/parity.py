@@ -135,7 +135,7 @@ def reference_for(artifacts: Mapping[str, Artifact]) -> Reference:
     return FoldedReference(reference.folder, reference.description, pixels, task)
 
 
-def _open_recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
+def open_recording(options: ParityOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
     from optimizer.evaluation.accuracy import Accuracy
     from optimizer.evaluation.recording import Recording
 
@@ -167,6 +167,14 @@ def _fp16_rounding_runner(engine: BuiltEngine) -> Callable[[Feed], Feed]:
     return engine.description.batched_runner(session.run, engine.profiles)
 
 
+def variants(engine: BuiltEngine, runner: Runner) -> dict[str, Callable[[Feed], Feed]]:
+    """Return the ways to run it that the gates judge: as it is, and with the rounding that this device leaves out."""
+    from optimizer.evaluation.accuracy import EXACT, ROUNDED
+
+    rounded = {ROUNDED: _fp16_rounding_runner(engine)} if _can_simulate_rounding(engine) else {}
+    return {EXACT: engine.batched_runner(runner)} | rounded
+
+
 def _probe(engine: BuiltEngine, runner: Runner, feed: Feed, *, independent: bool) -> dict[str, float]:
     """Return what the data does not show: the errors that a batch's other samples cause, and that the KV cache does."""
     found = {}
@@ -178,10 +186,8 @@ def _probe(engine: BuiltEngine, runner: Runner, feed: Feed, *, independent: bool
 
 
 def run(options: ParityOptions, context: Context[Any]) -> None:
-    from optimizer.evaluation.accuracy import EXACT, ROUNDED
-
     engine, folder = context.inputs["engine"].engine, context.output("gate")
-    recording = _open_recording(options, context.inputs, folder)
+    recording = open_recording(options, context.inputs, folder)
 
     def batches() -> Iterator[Feed]:
         if data := context.data.get("validation"):
@@ -191,10 +197,7 @@ def run(options: ParityOptions, context: Context[Any]) -> None:
     with closing(engine.load()) as runner:
         exact, first = engine.batched_runner(runner), next(batches())
         arrays.write_all(folder / SAMPLES, [first, exact(first)])
-        variants = {EXACT: exact}
-        if _can_simulate_rounding(engine):
-            variants[ROUNDED] = _fp16_rounding_runner(engine)
-        context.reusable = recording.record(variants, batches, corners=True)
+        context.reusable = recording.record(variants(engine, runner), batches, corners=True)
         errors = _probe(engine, runner, first, independent=recording.reference.description.independent)
         made_up, telling = made_up_samples(exact, batches, engine.description.replay_limit)
     if made_up:
@@ -213,7 +216,7 @@ def _with_pictures(verdict: Verdict, folder: Path) -> Verdict:
 
 
 def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
-    recording, engine = _open_recording(options, artifacts, artifacts["gate"].folder), artifacts["engine"].engine
+    recording, engine = open_recording(options, artifacts, artifacts["gate"].folder), artifacts["engine"].engine
     verdict, caveats = _with_pictures(recording.verdict(), recording.folder), []
     if (error := artifacts["gate"].meta.get("cache_error")) is not None:
         limit = engine.description.tolerance.kl

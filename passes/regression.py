@@ -19,10 +19,12 @@ from pydantic import PositiveFloat
 
 from calibration.precisions import INT8
 from optimizer.api import Artifact, Context, Gate, Pass, Setting, Uses, Verdict
-from optimizer.backends import timing
+from optimizer.backends import jobs, timing
 from optimizer.backends.description import EngineDescription
 from optimizer.backends.engine import BuiltEngine
 from optimizer.core.tensors import feeds
+from optimizer.data import DataSet
+from optimizer.data.images import Images
 from optimizer.data.raw import RawDataSet
 from optimizer.evaluation import reference
 from optimizer.evaluation.limits import Floor, NonNegative
@@ -31,11 +33,12 @@ from optimizer.evaluation.reference import Reference
 from optimizer.evaluation.tolerances import TOLERANCES
 from optimizer.release.manifest import EngineEntry
 from optimizer.release.reading import published_engine, read_manifest
-from optimizer.runtime import Feed, InputError, np
+from optimizer.runtime import Feed, InputError, Signature, np
 from optimizer.runtime.batching import batch_size, rebatch
 from optimizer.runtime.engines import Runner
+from optimizer.runtime.job import JobSettings
 from optimizer.runtime.manifest import engine_problems, pick
-from optimizer.runtime.preprocess import Batch
+from optimizer.runtime.preprocess import Batch, decoders
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import narrow_inputs
 from optimizer.runtime.tasks import Task
@@ -55,7 +58,8 @@ class RegressionOptions(AccuracyOptions):
     metrics: Metrics | None = None
     """`max_drop` is from the baseline's score. The default is one point, on the scores that `parity` gates."""
     max_slowdown: NonNegative | None = 0.1
-    """The most that median latency may grow, as a share of the baseline's. `null` turns this gate off."""
+    """The most that median latency may grow, and the whole job's time for raw items, as a share of the baseline's.
+    `null` turns both gates off."""
     max_growth: NonNegative | None = 0.1
     """The same for the size of the engine's files."""
     engine: str | None = None
@@ -75,6 +79,8 @@ class RegressionFacts:
     measuring: MeasurementKey | None = None
     # The folder of its `Processor`, which releases before the `task` key lack.
     task: Path | None = None
+    # Its `JobSettings` as JSON, if it was tuned.
+    job: dict[str, Any] | None = None
 
 
 def inherit(options: RegressionOptions, gate: ParityOptions) -> RegressionOptions:
@@ -113,7 +119,9 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     target = replace(BuiltEngine.at(folder, described).target, node=setting.targets[0].node)
     tools = [*uses.tools, *target.definition.tools]
     task = (setting.baseline / engine.task).absolute() if engine.task else None
-    facts = RegressionFacts(folder, engine.id, described, uses.facts, task)
+    facts = RegressionFacts(
+        folder, engine.id, described, uses.facts, task, engine.job.to_json() if engine.job else None
+    )
     return replace(uses, facts=facts, tools=tools, alone=True, require=target.require)
 
 
@@ -155,9 +163,14 @@ def _baseline_processor(context: Context[RegressionFacts]) -> Processor | None:
             "the baseline holds no preprocessing, so it is fed as this engine is, and a change to that goes unseen"
         )
         return None
-    ours = context.inputs["fold" if context.inputs["engine"].engine.description.folded else "task"].processor
     theirs = Processor.load(folder)
-    return theirs if theirs != ours and theirs.preprocessor.kind == data.kind else None
+    return theirs if theirs != context.processor and theirs.preprocessor.kind == data.kind else None
+
+
+def _baseline_job(baseline: BuiltEngine, context: Context[RegressionFacts]) -> JobSettings:
+    """Return the settings that `predict` would run the baseline under on this host."""
+    job = JobSettings.from_json(context.facts.job) if context.facts.job else baseline.untuned_job
+    return replace(job, decoder="pillow") if decoders.install_command(job.decoder) else job
 
 
 def _baseline_batches(
@@ -165,6 +178,7 @@ def _baseline_batches(
 ) -> Iterator[Batch]:
     """Yield the samples as the baseline prepares them, with their classes in its order."""
     data = cast("RawDataSet", context.data["validation"]).with_preprocessor(processor.preprocessor)
+    data = jobs.with_decoder(data, _baseline_job(baseline, context), baseline)
     ours, theirs = (list(getattr(p.task, "labels", ())) for p in (context.inputs["task"].processor, processor))
     order = np.array([theirs.index(name) for name in ours]) if ours != theirs and set(ours) == set(theirs) else None
     for batch in data.batches(narrow_inputs(baseline.inputs, baseline.profiles)):
@@ -212,6 +226,34 @@ def _measure_latencies(
     return [1000 * median(times) for times in timing.time_interleaved(timers, seconds=seconds, warmup=3)]
 
 
+def _as_shipped(
+    run: Callable[[Feed], Feed], engine: BuiltEngine, job: JobSettings, data: DataSet, inputs: Signature
+) -> Callable[[Feed], Feed]:
+    """Return `run`, which is given the data's batches in turn, on the pixels of the job's own decoder instead."""
+    if job.decoder == "pillow" or not isinstance(data, Images):
+        return run
+    batches = jobs.with_decoder(data, job, engine).batches(inputs)
+    return lambda _: run(next(batches).feed)
+
+
+def _measure_jobs(
+    baseline: BuiltEngine, options: RegressionOptions, context: Context[RegressionFacts]
+) -> dict[str, Any]:
+    """Return both jobs' items a second, where both take the data's raw items and neither generates."""
+    engine, data = context.inputs["engine"].engine, context.data["validation"]
+    if not isinstance(data, RawDataSet) or context.facts.task is None or engine.generation or baseline.generation:
+        return {}
+    if (processor := Processor.load(context.facts.task)).preprocessor.kind != data.kind:
+        return {}
+    with jobs.load_job(engine, context.processor, data) as new, jobs.load_job(baseline, processor, data) as old:
+        count = new.run_size(context.job)
+        calls = new.call(context.job, count), old.call(_baseline_job(baseline, context), count)
+        ours, theirs = jobs.time_jobs(calls, count, options.seconds or 1)
+    rates = list(map(jobs.items_per_second, (ours, theirs)))
+    same_work = processor == context.processor and _baseline_job(baseline, context).decoder == context.job.decoder
+    return {"items_per_second": rates, "job_differs": timing.clearly_faster(theirs, ours), "same_work": same_work}
+
+
 def _blame_baseline(run: Callable[[Feed], Feed]) -> Callable[[Feed], Feed]:
     def call(feed: Feed) -> Feed:
         try:
@@ -242,11 +284,12 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
 
     with ExitStack() as stack:
         runners = [stack.enter_context(closing(engine.load())) for engine in engines]
-        sides = {"engine": engines[0].batched_runner(runners[0])}
+        inputs = recording.reference.inputs
+        sides = {"engine": _as_shipped(engines[0].batched_runner(runners[0]), engines[0], context.job, data, inputs)}
         old = _blame_baseline(engines[1].batched_runner(runners[1]))
         first = theirs = next(batches())
         if processor is None:
-            sides[_ALIKE] = old
+            sides[_ALIKE] = _as_shipped(old, engines[1], _baseline_job(engines[1], context), data, inputs)
         else:
             prepared = _baseline_batches(engines[1], processor, context)
             theirs = next(_baseline_batches(engines[1], processor, context)).feed
@@ -259,7 +302,9 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
         latencies = _measure_latencies(engines, runners, (first, theirs), options.seconds)
     same = (own.sha256, own.bytes, own.settings) == (baseline.sha256, baseline.bytes, baseline.settings)
     measured = {"id": context.facts.id, "sha256": baseline.sha256, "bytes": baseline.bytes, "latency_ms": latencies[1]}
-    context.describe("gate", baseline=measured, latency_ms=latencies[0], same=same)
+    context.describe(
+        "gate", baseline=measured, latency_ms=latencies[0], same=same, **_measure_jobs(engines[1], options, context)
+    )
 
 
 def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
@@ -277,6 +322,16 @@ def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verd
         if (limit := getattr(options, f"max_{name}")) is not None:
             judged.append(Gate.limit(f"baseline_{name}", value, "max", limit, f"regression.max_{name}"))
     measured = found["baseline"] | accuracy.measured | {"engine_latency_ms": found["latency_ms"]}
+    if "items_per_second" in found:
+        ours, theirs = found["items_per_second"]
+        measured |= {"items_per_second": theirs, "engine_items_per_second": ours}
+        if options.max_slowdown is not None:
+            gate = Gate.limit(
+                "baseline_job_slowdown", theirs / ours - 1, "max", options.max_slowdown, "regression.max_slowdown"
+            )
+            # Threads make a job's time noisier than an engine's, so it must be slower nearly throughout.
+            certain = found["job_differs"] and not (found["same"] and found["same_work"])
+            judged.append(gate if certain else replace(gate, judged=min(gate.value, 0)))
     return Verdict(judged, {"baseline": measured}, accuracy.caveats)
 
 
@@ -284,7 +339,7 @@ PASS = Pass(
     RegressionOptions,
     run,
     takes=("engine",),
-    may_take=("fold",),
+    may_take=("fold", "job"),
     gives=("gate",),
     traits=parity.traits,
     prepare=prepare,

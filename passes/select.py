@@ -4,23 +4,27 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from statistics import median
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self, cast
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from calibration.precisions import PRECISIONS
-from optimizer.api import Context, Options, Pass, Setting, Uses
-from optimizer.backends import timing
+from optimizer.api import Context, Options, Pass, Setting, Uses, job_name
+from optimizer.backends import jobs, timing
 from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.timing import Timing
 from optimizer.core.options import AnyCase
 from optimizer.core.tensors import feeds
+from optimizer.data.raw import RawDataSet
+from optimizer.runtime import InputError
 from optimizer.runtime.batching import batch_size
 
 
 class SelectOptions(Options):
     minimize: Annotated[Literal["latency", "size"], AnyCase] = "latency"
     """A gain in latency that is within the timing noise goes to the more precise engine."""
+    maximize: Annotated[Literal["throughput"], AnyCase] | None = None
+    """In place of `minimize`: the whole job's items a second, from raw items. Each engine needs a `tune`."""
     timing: Timing = "device"
     """Among GPU engines: whether to leave out the copies, or to time whole calls from NumPy arrays."""
     batch_size: PositiveInt | None = None
@@ -30,9 +34,20 @@ class SelectOptions(Options):
     data: str | None = None
     """The data set whose first batch is timed. The default is `tuning`, `calibration` or `validation`."""
 
+    @model_validator(mode="after")
+    def _check_one_aim(self) -> Self:
+        if self.maximize and (others := sorted(self.model_fields_set & {"minimize", "timing", "batch_size"})):
+            raise ValueError(f"`{others[0]}` does not go with `maximize`, which times the whole job. Remove one.")
+        return self
+
 
 def prepare(options: SelectOptions, setting: Setting) -> Uses:
-    return replace(setting.engine_uses(sample=options.data or setting.tuning_data or "validation"), alone=True)
+    name = options.data or setting.tuning_data or "validation"
+    if options.maximize:
+        name = setting.data_set(options.data) if options.data else setting.job_data
+        if not setting.data[name].raw:
+            raise InputError(f"`maximize` times raw items, and data.{name} has none. Use `minimize: latency`.")
+    return replace(setting.engine_uses(sample=name), alone=True)
 
 
 def _mean_bits(engine: BuiltEngine) -> float:
@@ -66,15 +81,38 @@ def _time_each(engines: Mapping[str, BuiltEngine], options: SelectOptions, conte
     return {name: [run / size for run in runs] for name, runs, size in zip(engines, samples, sizes, strict=True)}
 
 
+def _time_jobs(engines: Mapping[str, BuiltEngine], options: SelectOptions, context: Context) -> dict[str, list[float]]:
+    """Return the seconds an item, for each run of each engine's job."""
+    if untuned := [name for name in engines if job_name(name) not in context.inputs]:
+        raise InputError(f"`maximize` compares tuned jobs, and {untuned[0]} has none. Put `tune` after its `build`.")
+    context.notes["timed"] = "from raw items"
+    with ExitStack() as stack:
+        loaded = []
+        for name, engine in engines.items():
+            tuned, data = context.inputs[job_name(name)], cast("RawDataSet", context.data["sample"])
+            job = stack.enter_context(jobs.load_job(engine, tuned.processor, data))
+            loaded.append((job, tuned.job or engine.untuned_job))
+        count = max(job.run_size(settings) for job, settings in loaded)
+        samples = jobs.time_jobs([job.call(settings, count) for job, settings in loaded], count, options.seconds or 2)
+    return dict(zip(engines, samples, strict=True))
+
+
 def run(options: SelectOptions, context: Context) -> None:
-    by_precision = sorted(context.inputs, key=lambda name: -_mean_bits(context.inputs[name].engine))
+    names = context.inputs.keys() - set(map(job_name, context.inputs))
+    by_precision = sorted(
+        (n for n in context.inputs if n in names), key=lambda n: -_mean_bits(context.inputs[n].engine)
+    )
     engines = {name: context.inputs[name].engine for name in by_precision}
-    seconds = _time_each(engines, options, context)
+    seconds = (_time_jobs if options.maximize else _time_each)(engines, options, context)
     smallest = min(engines, key=lambda name: engines[name].description.bytes)
-    context.unchanged["engine"] = smallest if options.minimize == "size" else fastest(seconds)
+    winner = context.unchanged["engine"] = smallest if options.minimize == "size" else fastest(seconds)
+    if job_name(winner) in context.inputs:
+        context.unchanged["job"] = job_name(winner)
+    else:
+        context.describe("job")
     # By digest, since a cached result must hold whatever the engines are called next time.
     context.notes["milliseconds"] = {context.inputs[name].digest: 1000 * median(runs) for name, runs in seconds.items()}
-    context.notes["minimized"] = options.minimize
+    context.notes["minimized"] = "job" if options.maximize else options.minimize
 
 
-PASS = Pass(SelectOptions, run, gives=("engine",), gathers=True, prepare=prepare, unkeyed=("data",))
+PASS = Pass(SelectOptions, run, gives=("engine", "job"), gathers=True, prepare=prepare, unkeyed=("data",))

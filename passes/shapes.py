@@ -1,6 +1,6 @@
 """`shapes`: min/opt/max profiles, written or inferred from the data; or fixed shapes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, PositiveInt, model_validator
@@ -11,8 +11,11 @@ from optimizer.core.tensors import profiles
 from optimizer.core.tensors.generation_setup import generation_profile
 from optimizer.core.tensors.profiles import WrittenProfile
 from optimizer.data import DataSet
+from optimizer.data.audio import Audio
+from optimizer.data.text import Text
 from optimizer.runtime import InputError, Signature
 from optimizer.runtime.generation import GenerationConfig
+from optimizer.runtime.preprocess import token_mask
 from optimizer.runtime.profiles import Profile, contains_sizes, narrow_inputs, sizes_outside
 from optimizer.runtime.tensors import tensors_from_json
 
@@ -24,7 +27,8 @@ class ShapesOptions(Options):
             lambda v: v if isinstance(v, list) else [v], json_schema_input_type=list[WrittenProfile] | WrittenProfile
         ),
     ] = ()
-    """Each maps inputs to `{min, opt, max}`. trtexec's `x:1x3x224x224` is understood. The default spans the data."""
+    """Each maps inputs to `{min, opt, max}`. trtexec's `x:1x3x224x224` is understood. The default spans the data,
+    with larger batches beside it where raw items run on GPUs."""
     fix: WrittenProfile | None = None
     """One shape for each dynamic input, written into the model."""
     data: Names = ()
@@ -62,7 +66,10 @@ def traits(options: ShapesOptions) -> Traits:
 
 def prepare(options: ShapesOptions, setting: Setting) -> Uses:
     names = () if options.profiles or options.fix else options.data or setting.data
-    return Uses(data={str(number): setting.data_set(name) for number, name in enumerate(names)})
+    data = {str(number): setting.data_set(name) for number, name in enumerate(names)}
+    sets = [setting.data[name] for name in data.values()]
+    free = sets and not options.batch_size and all(each.raw and not each.fixed_batches for each in sets)
+    return Uses(data=data, facts={"throughput": bool(free) and all(t.definition.gpu for t in setting.targets)})
 
 
 def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, DataSet]) -> None:
@@ -99,6 +106,15 @@ def _give_fixed_model(fixed: list[Profile], context: Context) -> None:
     context.give_model(model, example=shapes if len(shapes) == len(context.inputs["model"].inputs) else {}, accepted={})
 
 
+def _admit_shortest_text(profile: Profile, inputs: Signature, sets: Collection[DataSet]) -> None:
+    """Lower the least length from a padded batch's to a text's, in place, since `predict` sorts texts by length."""
+    if all(isinstance(data, Text) and data.preprocessing.model_dump()["pad"] == "longest" for data in sets):
+        masks = (mask for data in sets for batch in data.batches(inputs) for mask in token_mask(batch.feed).values())
+        if shortest := min((max(int(mask.sum(axis=1).min()), 1) for mask in masks), default=None):
+            for tensor in (t for t in inputs if t.shape and isinstance(t.shape[-1], str)):
+                profile[tensor.name]["min"][-1] = shortest
+
+
 def run(options: ShapesOptions, context: Context) -> None:
     inputs = context.inputs["model"].inputs
     generating = context.inputs["model"].model.generation
@@ -108,6 +124,10 @@ def run(options: ShapesOptions, context: Context) -> None:
         found = [generation_profile(profiles.infer(measured, inputs), inputs, generating, options.batch_size or 1)]
     if not found and any(tensor.dynamic or profiles.may_be_shape_tensor(tensor) for tensor in inputs):
         found = [profiles.infer(measured, inputs, options.batch_size)]
+        if text := all(isinstance(data, Text) for data in context.data.values()):
+            _admit_shortest_text(found[0], inputs, context.data.values())
+        if context.facts["throughput"] and not any(isinstance(data, Audio) for data in context.data.values()):
+            found += profiles.for_throughput(found[0], inputs, context.inputs["model"].model.outputs, text=text)
     context.describe("profiles", profiles=found)
     context.notes["profiles"] = found
     context.give_fp32()

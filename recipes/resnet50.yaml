@@ -38,10 +38,12 @@ passes:
       metrics:
         top1: {max_drop: 0.01}
         agreement: {min: 0.95}
+  - tune
   - benchmark: {min_speedup: 1.5, batch_sizes: [1, 32]}
 
   - fp16: {needs: stats, target: [onnxruntime-cuda, tensorrt, tensorrt-rtx]}
   - build: {id: fp16-engine}
   - inspect
   - parity
+  - tune
   - benchmark: {batch_sizes: [1, 32]}

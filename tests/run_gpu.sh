@@ -4,6 +4,6 @@
 cd "$(dirname "$0")/.." || exit
 status=0
 for target in ${*:-onnxruntime-cuda tensorrt tensorrt-rtx}; do
-  OPTIMIZE_GPU_TARGET=$target python -X faulthandler -m pytest -q -m gpu -p no:cacheprovider tests/optimizer/backends/test_gpu.py || status=1
+  OPTIMIZE_GPU_TARGET=$target python -X faulthandler -m pytest -q -m gpu -p no:cacheprovider tests/optimizer/backends/test_gpu*.py || status=1
 done
 exit $status

@@ -64,7 +64,7 @@ class GraphIOEditor:
         value = next(value for value in self.model.graph.outputs if value.name == name)
         return value if value.dtype == FLOAT else self.add("Cast", value, to=FLOAT)
 
-    def give(self, value: ir.Value, name: str, sizes: Sequence[int] | None = None) -> None:
+    def give(self, value: ir.Value, name: str, sizes: Sequence[Any] | None = None) -> None:
         """Make `value` the one output, of these `sizes` after the batch. Without them, it replaces `name`."""
         outputs = self.model.graph.outputs
         value.dtype = FLOAT

@@ -15,6 +15,9 @@ Timer = Callable[[int], list[float]]
 
 Timing = Annotated[Literal["device", "end-to-end"], AnyCase]
 
+ENGINE = "engine"
+STAGES = ("preprocessing", ENGINE, "postprocessing")
+
 _TURN_SECONDS = 0.025
 _MIN_TURNS = 4
 _DEFAULT_TURNS = 20
@@ -68,6 +71,16 @@ class Benchmark(Measurement):
     memory_mb: float
     # At each of its `batch_sizes`.
     sweep: list[Measurement]
+    # The whole job, from raw items to results. None if the data is arrays.
+    items_per_second: float | None = None
+    # The share of `preprocessing`, `engine` and `postprocessing` in the time that they take one after the other.
+    stages: dict[str, float] = {}
+
+    @property
+    def bottleneck(self) -> str | None:
+        """The stage that takes longest, if that is not the engine."""
+        slowest = max(self.stages, key=self.stages.__getitem__, default=ENGINE)
+        return None if slowest == ENGINE else slowest
 
 
 class LayerTime(Record):

@@ -38,6 +38,10 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _top_k(text: str) -> int | None:
+    return None if text == "all" else _positive(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parents = (argparse.ArgumentParser(add_help=False) for _ in range(9))
     as_json, cached, recipe, adjusted, working, release, compared, encrypted, replacing = parents
@@ -106,7 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--out", metavar="DIR", help="with --run, write the validated release here")
     verify.add_argument("--trust-code", action="store_true", help="with --run and no --key, load its native code")
     predict = add("predict", "run a release on raw items, and print a line of JSON for each", release, encrypted)
-    items = predict.add_argument("items", nargs="+", metavar="ITEM", help="a text, or an image, audio or .npy file")
+    items = predict.add_argument("items", nargs="+", metavar="ITEM", help="a text, a file or a folder of files")
     # With nargs="*", argparse would refuse items that follow an option.
     items.required = False
     predict.add_argument(
@@ -114,6 +118,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     predict.add_argument("--lines", metavar="FILE", help="read a text or a path from each line. - is standard input")
     predict.add_argument("--jsonl", metavar="FILE", help='read a JSON value from each line, such as ["A", "B"]')
+    predict.add_argument(
+        "--named", action="store_true", help="print each item with its result, as for a folder or video"
+    )
+    predict.add_argument("--keep-going", action="store_true", help="go on past bad items, and exit with 2 at the end")
+    predict.add_argument(
+        "--draw", type=Path, metavar="FOLDER", help="save each picture there, with its boxes and masks"
+    )
+    predict.add_argument("--batch-size", type=_positive, metavar="N", help="the most items that run together")
+    predict.add_argument("--top-k", type=_top_k, default=..., metavar="N", help="classes to give, or all (default: 5)")
     predict.add_argument("--max-new-tokens", type=int, metavar="N", help="end a generated text after so many tokens")
     predict.add_argument("--key", metavar="KEY", help="first check that this public key signed it")
     predict.add_argument("--engine", metavar="ID", help="an engine's id or target, if there are several")
@@ -176,7 +189,7 @@ def _run_command(argv: Sequence[str] | None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
-        print("Stopped. Finished steps are cached.", file=sys.stderr)
+        print("Stopped." if arguments.command == "predict" else "Stopped. Finished steps are cached.", file=sys.stderr)
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

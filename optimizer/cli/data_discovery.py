@@ -8,10 +8,11 @@ import numpy as np
 
 from optimizer.cli import table_columns
 from optimizer.cli.table_columns import LABELS, Spec
-from optimizer.data import audio, conll, images, masks, records
+from optimizer.data import conll, masks, records
 from optimizer.data.annotations import YAML_SUFFIXES, read_yolo_config, yolo_folder
 from optimizer.runtime import InputError, digests
 from optimizer.runtime.files import read_text
+from optimizer.runtime.preprocess import audio, image_files
 
 _ROLES = {"calibration": ("calib", "train"), "validation": ("val", "dev", "test", "eval")}
 _TEXTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", *conll.SUFFIXES)
@@ -54,13 +55,13 @@ def _find_annotations(folder: Path, homes: list[Path]) -> Spec:
     if coco := _find_coco(folder, homes):
         return {"annotations": coco}
     labels = Path(yolo_folder(str(folder)))
-    stems = {path.stem for path in digests.files_in(folder) if path.suffix.lower() in images.EXTENSIONS}
+    stems = {path.stem for path in digests.files_in(folder) if path.suffix.lower() in image_files.EXTENSIONS}
     if labels.is_dir() and any(path.suffix == ".txt" and path.stem in stems for path in digests.files_in(labels)):
         config = next(filter(None, map(_find_yolo_config, homes)), None)
         return {"annotations": labels} | ({"classes": config} if config else {})
     for home in homes:
         for child in (child for child in _children(home) if child.name.lower() in _MASK_FOLDERS):
-            if _holds(own := child / folder.name if (child / folder.name).is_dir() else child, images.EXTENSIONS):
+            if _holds(own := child / folder.name if (child / folder.name).is_dir() else child, image_files.EXTENSIONS):
                 return {"masks": own}
     return {"masks": folder} if any(masks.MASK_SUFFIX.sub("", stem) in stems - {stem} for stem in stems) else {}
 
@@ -90,7 +91,7 @@ def _npz_spec(path: Path, given: str | None) -> Spec:
 
 
 def _data_spec(path: Path, root: Path, label: str | None) -> Spec | None:
-    if _holds(path, images.EXTENSIONS):
+    if _holds(path, image_files.EXTENSIONS):
         return _image_spec(path, root, label)
     if _holds(path, audio.EXTENSIONS):
         return {"audio": path} | ({"label": label} if label else {})
@@ -125,7 +126,7 @@ def _sets_from_yolo_config(config: Path) -> dict[str, Spec]:
         parts = Path(str(stated.get(key)).replace("\\", "/")).parts
         homes = (config.parent / str(stated.get("path", "")), config.parent)
         places = (home.joinpath(*parts[start:]) for start in range(len(parts)) for home in homes)
-        if folder := next((place for place in places if _holds(place, images.EXTENSIONS)), None):
+        if folder := next((place for place in places if _holds(place, image_files.EXTENSIONS)), None):
             sets[role] = {"images": folder, "annotations": config}
     return sets
 

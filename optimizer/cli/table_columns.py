@@ -6,9 +6,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from optimizer.data import conll, images, records, tables
+from optimizer.data import conll, records, tables
 from optimizer.data.file_names import FileFinder
 from optimizer.runtime import InputError, suggest
+from optimizer.runtime.preprocess import image_files
 
 Spec = dict[str, Any]
 LABELS = ("label", "labels", "class", "target", "y", "score", "relevance", "answers", "ner_tags", "tags", "entities")
@@ -46,7 +47,7 @@ def label_column(path: Path, names: Sequence[str], given: str | None) -> str | N
 
 def image_table_spec(path: Path, folder: Path, given: str | None) -> Spec:
     """Return the options that name a table of the folder's labels. They are empty if it has none."""
-    names, finder = tables.header(path), FileFinder(folder, images.EXTENSIONS)
+    names, finder = tables.header(path), FileFinder(folder, image_files.EXTENSIONS)
     cells = tables.read(path, names, nested=names).columns if len(names) > 1 else {}
     # A column of numbers may match by chance, where the files are named by numbers.
     listed = {name: len({*chain(*map(finder.matches, own[:_PROBED_ROWS]))}) for name, own in cells.items()}

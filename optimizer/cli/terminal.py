@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -14,6 +15,8 @@ from optimizer.runtime.errors import printable
 if TYPE_CHECKING:
     from optimizer.pipeline.planning.steps import Result, Step
     from optimizer.pipeline.scheduler import Listener
+
+_BAR = 20
 
 
 class PrintableStream:
@@ -66,9 +69,41 @@ def _style(result: Result) -> str:
     return "green" if result.status == "ran" else "dim"
 
 
+def _is_live() -> bool:
+    return sys.stderr.isatty() and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
+
+
+@contextmanager
+def item_progress(count: Callable[[], int | None]) -> Iterator[Callable[[str | None], None]]:
+    """Yield a function to call for each item, with any line to print. It draws without `rich`, for servers."""
+    # Results on the same terminal show progress themselves.
+    screen = sys.__stderr__ if _is_live() and not sys.stdout.isatty() else None
+    total, done, start = count() if screen else None, 0, time.monotonic()
+    drawn = start
+
+    def advance(line: str | None) -> None:
+        nonlocal done, drawn
+        done += 1
+        if line:
+            print("\r\x1b[K" * bool(screen) + printable(line), file=screen or sys.stderr)
+        if screen and (now := time.monotonic()) > drawn + 0.1:
+            rate, drawn = done / (now - start), now
+            text = f"{done:,} items, {rate:,.1f} a second"
+            if total and done <= total:
+                bar = ("#" * (_BAR * done // total)).ljust(_BAR, "-")
+                text = f"[{bar}] {done:,} of {total:,}, {rate:,.1f} a second, {(total - done) / rate:,.0f} s left"
+            print(f"\r\x1b[K{text}", end="", file=screen, flush=True)
+
+    try:
+        yield advance
+    finally:
+        if screen:
+            print("\r\x1b[K", end="", file=screen, flush=True)
+
+
 @contextmanager
 def progress() -> Iterator[Listener]:
-    if not sys.stderr.isatty() or os.environ.get("CI") or os.environ.get("TERM") == "dumb":
+    if not _is_live():
         yield lambda step, result: print(_line(step, result), file=sys.stderr, flush=True)
         return
     from rich.console import Console

@@ -15,8 +15,8 @@ from optimizer.data.preprocessing import AudioOptions
 from optimizer.data.raw import Listing, RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.runtime.files import numbered_lines, read_text
+from optimizer.runtime.preprocess.audio import EXTENSIONS
 
-EXTENSIONS = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"})
 _METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path", "audio", "audio_filepath")
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence", "normalized_text")

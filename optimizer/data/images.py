@@ -24,9 +24,9 @@ from optimizer.data.raw import Listing, RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.runtime import Array, InputError, Signature, Tensor, np
 from optimizer.runtime.preprocess import image_files
+from optimizer.runtime.preprocess.image_files import EXTENSIONS
 from optimizer.runtime.preprocess.images import same_proportions
 
-EXTENSIONS = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
 _THUMBNAIL_SIDE, _DEPTH_PROBES = 256, 8
 _UNREAD_EXTENSIONS = frozenset({".avif", ".dcm", ".exr", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jxl", ".pnm"})
 

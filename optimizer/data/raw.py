@@ -13,9 +13,14 @@ from optimizer.data.base import DataSet
 from optimizer.data.preprocessing import PreprocessorOptions, TextOptions
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.runtime import Array, InputError, Signature, np
+from optimizer.runtime.batcher import read_ahead
 from optimizer.runtime.batching import batch_size
+from optimizer.runtime.cpu import cores
 from optimizer.runtime.preprocess import ANNOTATIONS, GROUPS, ITEMS, NAMES, Batch, Preprocessor
 from optimizer.runtime.preprocess.text import TOKENIZER
+
+# More threads only wait for Python's lock.
+_READERS = 8
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,10 @@ class RawDataSet(DataSet):
             raise InputError(self._question)
         listing, preprocessor = self.listing(), self.build_preprocessor()
         (rows, items), size = self._choose_samples(listing), self.batch_size_for(inputs)
-        for start in range(0, len(rows), size):
+
+        def read_part(start: int) -> list[Batch]:
             part = slice(start, start + size)
-            yield from self._make_batches(preprocessor, listing, rows[part], items[part], inputs)
+            return list(self._make_batches(preprocessor, listing, rows[part], items[part], inputs))
+
+        for batches in read_ahead(read_part, range(0, len(rows), size), min(cores(), _READERS)):
+            yield from batches

@@ -150,7 +150,7 @@ class Text(LabelColumn, RawDataSet):
         """Yield the batches. A decoder also gets the targets, after a place for the token that it starts with."""
         for batch in super()._make_batches(preprocessor, listing, rows, items, inputs):
             if self.target and generation.cache_inputs(inputs):
-                tokenizer = cast("TextPreprocessor", preprocessor).tokenizer()
+                tokenizer = cast("TextPreprocessor", preprocessor).tokenizer
                 targets = tokenizer.encode_batch([json.loads(each)["text"] for each in batch.extras[ANNOTATIONS]])
                 ids = np.array([[0, *target.ids] for target in targets])
                 batch.feed[generation.DECODER_IDS] = ids[:, : tokenizer.truncation["max_length"]]

@@ -1,13 +1,12 @@
 """A result as the report draws it. The form of its JSON says how, so a task needs no code for this."""
 
 import json
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from optimizer.core.storage.records import Record
 from optimizer.data.masks import to_base64_png
-from optimizer.runtime import np
+from optimizer.runtime.drawing import overlay
 
 _SHOWN_CLASSES, _SHOWN_NUMBERS, _SHOWN_CHARACTERS, _MASK_SIDE = 5, 6, 300, 240
 
@@ -26,16 +25,10 @@ class View(Record):
     mask: str | None = None
 
 
-def _overlay(segments: Sequence[Mapping[str, Any]]) -> str:
-    """Return masks in run lengths as a PNG, with a colour for each label but the background."""
-    from PIL import Image, ImageColor
+def _small_overlay(segments: Sequence[Mapping[str, Any]]) -> str:
+    from PIL import Image
 
-    height, width = segments[0]["mask"]["size"]
-    pixels = np.zeros((width * height, 4), np.uint8)
-    for segment in (each for each in segments if each["label"] not in ("0", "background")):
-        counts, hue = segment["mask"]["counts"], zlib.crc32(segment["label"].encode()) % 360
-        pixels[np.repeat(np.arange(len(counts)) % 2 == 1, counts)] = *ImageColor.getrgb(f"hsv({hue},100%,100%)"), 130
-    image = Image.fromarray(pixels.reshape(width, height, 4).transpose(1, 0, 2))
+    image = overlay(segments)
     image.thumbnail((_MASK_SIDE, _MASK_SIDE), Image.Resampling.NEAREST)
     return to_base64_png(image)
 
@@ -47,7 +40,7 @@ def view_of(result: Any, texts: Sequence[str]) -> View:
         case [{"box": _, "label": _, "score": _}, *_]:
             return View(boxes=result)
         case [{"mask": {"size": _, "counts": _}, "label": str()}, *_]:
-            return View(mask=_overlay(result))
+            return View(mask=_small_overlay(result))
         case [{"start": _, "end": _, "label": _}, *_] | [] if texts:
             return View(text=texts[0], spans=[{key: each[key] for key in ("start", "end", "label")} for each in result])
         case []:

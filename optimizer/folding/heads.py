@@ -9,12 +9,14 @@ from optimizer.runtime import Array, Feed, InputError, boxes, np
 from optimizer.runtime.tasks import Task, split_batch
 from optimizer.runtime.tasks.classification import Classification
 from optimizer.runtime.tasks.detection import CANDIDATES, Detection
+from optimizer.runtime.tasks.embedding import Embedding
 
 if TYPE_CHECKING:
     from calibration.rewrites.graph_io import GraphIOEditor
 
 # The outputs of a folded detector, or of one for DeepStream's own parser, and how many boxes a DETR's has.
 DETECTIONS, GRID_OUTPUTS, _QUERIES = "detections", ("cov", "bbox"), 100
+POOLED = "pooled_embedding"
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class ClassifierHead:
             is_softmax = self.task.activation == "softmax"
             editor.give(editor.add("Softmax", scores, axis=1) if is_softmax else editor.add("Sigmoid", scores), name)
 
-    def apply(self, outputs: Feed) -> Feed:
+    def apply(self, outputs: Feed, extras: Feed) -> Feed:
         """Return what `append_to`'s nodes should make of the model's outputs."""
         name = self.task.output or ""
         return outputs | {name: self.task.activate(outputs[name].astype(np.float32))}
@@ -83,7 +85,7 @@ class DetectorHead:
         else:
             editor.give(rows, DETECTIONS, (self._rows, 6))
 
-    def apply(self, outputs: Feed) -> Feed:
+    def apply(self, outputs: Feed, extras: Feed) -> Feed:
         task = self.task
         final = np.zeros((len(outputs[task.outputs[0]]), self._rows, 6), np.float32)
         for own, sample in zip(final, split_batch(outputs, {}, None, len(final)), strict=True):
@@ -98,9 +100,38 @@ class DetectorHead:
         return {name: grid[:, :, None].astype(np.float32) for name, grid in zip(GRID_OUTPUTS, (cov, bbox), strict=True)}
 
 
-def head_of(task: Task) -> ClassifierHead | DetectorHead:
+@dataclass(frozen=True)
+class PoolingHead:
+    task: Embedding
+
+    def folded_task(self) -> Task:
+        return replace(self.task, output=POOLED, pooling=None)
+
+    def append_to(self, editor: GraphIOEditor) -> None:
+        from calibration.rewrites.graph_io import FLOAT
+
+        add, tokens = editor.add, editor.output(self.task.output or "")
+        width = (next(v for v in editor.model.graph.outputs if v.name == self.task.output).shape or (None,))[-1]
+        masks = [v for v in editor.model.graph.inputs if "mask" in str(v.name).lower() and len(v.shape or ()) == 2]
+        if masks:
+            weights = add("Unsqueeze", add("Cast", min(masks, key=lambda value: str(value.name)), to=FLOAT), [2])
+        else:
+            weights = add("Add", add("Mul", editor.columns(tokens, 0, 1), 0.0), 1.0)
+        if self.task.pooling == "cls":
+            weights = add("Mul", weights, add("Relu", add("Sub", 2.0, add("CumSum", weights, 1))))
+        total, count = (add("ReduceSum", value, [1], keepdims=0) for value in (add("Mul", tokens, weights), weights))
+        editor.give(add("Div", total, add("Max", count, 1.0)), POOLED, (width,))
+
+    def apply(self, outputs: Feed, extras: Feed) -> Feed:
+        samples = split_batch(outputs, extras, None, len(outputs[self.task.output or ""]))
+        return {POOLED: np.stack(list(map(self.task.decode, samples)))}
+
+
+def head_of(task: Task) -> ClassifierHead | DetectorHead | PoolingHead:
     if isinstance(task, Classification):
         return ClassifierHead(task)
     if isinstance(task, Detection):
         return DetectorHead(task)
+    if isinstance(task, Embedding) and task.pooling:
+        return PoolingHead(task)
     raise InputError(f"the task `{task.name}` has no decoding that a graph can hold. Set `postprocess: false`.")

@@ -14,6 +14,13 @@ Size = TypeVar("Size")
 PLAIN_PIXELS: dict[str, Any] = {"scale": 1.0, "mean": (0.0,), "std": (1.0,), "layout": "nhwc", "color": "rgb"}
 
 
+def obstacle(preprocessor: ImagePreprocessor) -> str | None:
+    """Return why plain pixels cannot stand for what it gives, as the end of a sentence on its data set."""
+    if preprocessor.pixel_range:
+        return "has a `pixel_range`, whose levels uint8 pixels lack"
+    return "is padded after it is normalised, and pixels cannot be" if preprocessor.pads else None
+
+
 class Pixels(Record):
     """The model takes `(pixels * scale - mean) / std`, with its channels in this order and place."""
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from optimizer.evaluation.reference import CORNER_INPUTS, CORNER_OUTPUTS, INPUTS, OUTPUTS, Reference
+from optimizer.evaluation.reference import CORNER_INPUTS, CORNER_OUTPUTS, EXTRAS, INPUTS, OUTPUTS, Reference
 from optimizer.folding.heads import head_of
 from optimizer.folding.pixels import Pixels
 from optimizer.runtime import Feed, Signature
+from optimizer.runtime.preprocess import token_mask
 from optimizer.runtime.tasks import Task
 
 
@@ -28,5 +29,6 @@ class FoldedReference(Reference):
         if self.pixels and file in (INPUTS, CORNER_INPUTS):
             return map(self.pixels.recover, stored)
         if (task := self.task) and file in (OUTPUTS, CORNER_OUTPUTS):
-            return (outputs and head_of(task).apply(outputs) for outputs in stored)
+            extras = super().read(EXTRAS) if file == OUTPUTS else map(token_mask, super().read(CORNER_INPUTS))
+            return (outputs and head_of(task).apply(outputs, own) for outputs, own in zip(stored, extras, strict=False))
         return stored

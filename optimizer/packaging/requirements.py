@@ -7,6 +7,8 @@ from optimizer.backends.description import EngineDescription
 from optimizer.core.system import tools
 from optimizer.runtime import plugins
 from optimizer.runtime.engines import Backend
+from optimizer.runtime.job import JobSettings
+from optimizer.runtime.preprocess import decoders
 from optimizer.runtime.processor import preprocessor_class
 
 REQUIREMENTS = "requirements.txt"
@@ -27,6 +29,10 @@ def processor_requirements(processor: Mapping[str, Any], *, generates: bool) -> 
     """Return what reads a `Processor`'s items, given its JSON. Each is pinned, since another version may differ."""
     names = [*preprocessor_class(processor["preprocessing"]["kind"]).packages, *["tokenizers"] * generates]
     return [_pin(name, tools.version(name)) for name in names] + _plugin_requirement(plugins.TASKS, processor["name"])
+
+
+def decoder_requirements(job: JobSettings | None) -> list[str]:
+    return [_pin(package.name, package.version()) for package in (decoders.PACKAGES[job.decoder] if job else ())]
 
 
 def engine_requirements(engine: EngineDescription) -> list[str]:

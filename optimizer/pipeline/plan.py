@@ -28,7 +28,8 @@ def available_inputs(step: Step, steps: dict[str, Step], results: Mapping[str, R
     if step.after:
         gates = ((x.step, g) for x in links.values() for g in gates_of(x.step, steps) if not g.deferred)
         failed = {engine for engine, gate in gates if gate.id in results and not results[gate.id].passed}
-        links = {name: link for name, link in links.items() if link.step not in failed}
+        left_out = failed | {gate.id for engine in failed for gate in gates_of(engine, steps)}
+        links = {name: link for name, link in links.items() if link.step not in left_out}
     return {name: results[link.step].outputs[link.kind] for name, link in links.items()}
 
 

@@ -17,6 +17,10 @@ def can_calibrate(data: Mapping[str, DataSet]) -> bool:
     return "calibration" in data and not data["calibration"].synthetic
 
 
+def tunes_job(data: Mapping[str, DataSet]) -> bool:
+    return "validation" in data and data["validation"].raw
+
+
 def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet]) -> list[Any]:
     """Return passes that build one engine a target, in its preferred precision. INT8 needs real calibration data."""
     calibrated = can_calibrate(data)
@@ -34,5 +38,10 @@ def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet]) -> list[Any
             entries += [{precision: start}, {"build": {"id": f"{precision}-engine"}}]
         else:
             entries.append({"build": {"id": f"{FP32.name}-engine"} | start})
-        entries += ["inspect", ACCURACY_GATE, {"benchmark": {"baseline": precision is not None}}]
+        entries += [
+            "inspect",
+            ACCURACY_GATE,
+            *["tune"] * tunes_job(data),
+            {"benchmark": {"baseline": precision is not None}},
+        ]
     return entries

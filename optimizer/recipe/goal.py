@@ -1,10 +1,10 @@
 """`goal`: the entries that build a candidate in each precision for each target, and select one of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, field_validator
+from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
 from calibration.precisions import FP8, FP16, FP32, INT4, INT8, PRECISIONS
 from calibration.quantize.schemes import SCHEMES
@@ -13,12 +13,16 @@ from optimizer.core.options import AnyCase, Options, Share
 from optimizer.core.system.targets import Target
 from optimizer.data import DataSet
 from optimizer.data.audio import Audio
+from optimizer.data.images import Images
 from optimizer.data.text import Text
 from optimizer.evaluation.metrics import Metrics
+from optimizer.frameworks.model_files import ModelFiles
 from optimizer.recipe import registry
-from optimizer.recipe.defaults import ACCURACY_GATE, SOURCE, can_calibrate
+from optimizer.recipe.defaults import ACCURACY_GATE, SOURCE, can_calibrate, tunes_job
 from optimizer.recipe.document import Document
 from optimizer.recipe.entries import Entry, unique_id
+from optimizer.runtime.tasks import Task
+from optimizer.runtime.tasks.embedding import Embedding
 
 PLACE = ("goal",)
 _DEFAULT_WITHIN = 0.01
@@ -33,6 +37,8 @@ class Goal(Options):
     """Limits as in `parity`, to meet beside `within` or in its place."""
     minimize: Annotated[Literal["latency", "size"], AnyCase] = "latency"
     """What the published engine has least of."""
+    maximize: Annotated[Literal["throughput"], AnyCase] | None = None
+    """In place of `minimize`: the whole job's items a second. Candidates are then also tried with `fold`."""
     timing: Timing = "device"
     """On GPUs: whether latency leaves out the copies, or is that of a whole call from NumPy arrays."""
     batch_size: PositiveInt | None = None
@@ -46,6 +52,12 @@ class Goal(Options):
         if isinstance(value, int | float) and value >= 1:
             raise ValueError(f"{value} would allow any engine. Write `{value}%` for that many points.")
         return value
+
+    @model_validator(mode="after")
+    def _check_one_aim(self) -> Self:
+        if self.maximize and (others := sorted(self.model_fields_set & {"minimize", "timing"})):
+            raise ValueError(f"`{others[0]}` does not go with `maximize`, which times the whole job. Remove one.")
+        return self
 
     @property
     def drop(self) -> float | None:
@@ -97,15 +109,38 @@ def _search_options(goal: Goal, data: DataSet) -> dict[str, Any]:
     return {"budget": measurable, "within": min(*drops, 1)}
 
 
+def _may_fold(written: Iterable[Entry], data: DataSet, task: Task | None, model: ModelFiles) -> bool:
+    """Whether an engine might take over some of the job: normalising images, or pooling a text's tokens."""
+    if any(entry.name == "fold" or entry.traits.package_format == "deepstream" for entry in written):
+        return False
+    has_head = model.modules or "For" in str(model.settings("config.json").get("architectures"))
+    return isinstance(data, Images) or (isinstance(data, Text) and isinstance(task, Embedding | None) and not has_head)
+
+
 def _add_candidates(
-    goal: Goal, trunk: str, targets: Sequence[Target], data: Mapping[str, DataSet], builder: _EntryBuilder
+    goal: Goal,
+    trunk: str,
+    fold: str | None,
+    targets: Sequence[Target],
+    data: Mapping[str, DataSet],
+    builder: _EntryBuilder,
 ) -> list[str]:
     """Add each candidate's entries, and return the ids of their engines, the most exact first."""
+    folded: dict[str, str] = {}
+    graph_readers = [target.name for target in targets if target.definition.reads_onnx]
+
+    def gated(name: str, needs: Sequence[str], only: Sequence[str], *, exact: bool) -> str:
+        built = builder.add("build", needs, id=f"{name}-engine", only=only, max_float=1)
+        last = builder.add(ACCURACY_GATE, [built], id=f"{name}-parity", within=goal.drop, metrics=goal.metrics)
+        if tunes_job(data):
+            last = builder.add("tune", [last], id=f"{name}-tune", batch_size=goal.batch_size)
+        builder.add("benchmark", [last], id=f"{name}-benchmark", baseline=not exact, timing=goal.timing)
+        return built
 
     def engine(name: str, model: str, *, exact: bool = False) -> str:
-        built = builder.add("build", [model], id=f"{name}-engine", max_float=1)
-        gate = builder.add(ACCURACY_GATE, [built], id=f"{name}-parity", within=goal.drop, metrics=goal.metrics)
-        builder.add("benchmark", [gate], id=f"{name}-benchmark", baseline=not exact, timing=goal.timing)
+        built = gated(name, [model], (), exact=exact)
+        if fold and graph_readers:
+            folded[built] = gated(f"{name}-folded", [model, fold], graph_readers, exact=exact)
         return built
 
     engines = [engine(FP32.name, trunk, exact=True)]
@@ -128,11 +163,17 @@ def _add_candidates(
         if worth_it and (able := [target.name for target in targets if SCHEMES[target.definition.scheme].blocks]):
             narrow = builder.add(INT4.name, [trunk], only=able, purpose=goal.minimize, margin="lenient", **search)
             engines.append(engine(INT4.name, narrow))
-    return engines
+    return [name for plain in engines for name in (plain, folded.get(plain)) if name]
 
 
 def expand(
-    goal: Goal, written: Mapping[str, Entry], targets: Sequence[Target], data: Mapping[str, DataSet], document: Document
+    goal: Goal,
+    written: Mapping[str, Entry],
+    targets: Sequence[Target],
+    data: Mapping[str, DataSet],
+    document: Document,
+    task: Task | None,
+    model: ModelFiles,
 ) -> dict[str, Entry]:
     """Return all the entries. `written` ones that take an engine follow the selection, and the others come first."""
     for previous, entry in zip([(), *((name,) for name in written)], written.values(), strict=False):
@@ -140,12 +181,17 @@ def expand(
             raise document.error(entry.place, " is for `goal` to decide. Remove one of them.")
         if entry.needs != previous or entry.only:
             raise document.error(entry.place, " cannot have `needs` or `target` beside `goal`, which has one chain.")
+    if goal.maximize and not tunes_job(data):
+        raise document.error((*PLACE, "maximize"), " times raw items. Validate on images, audio or text, or remove it.")
     builder = _EntryBuilder({}, set(written))
     after = [entry for entry in written.values() if "engine" in entry.definition.takes]
     before = [entry for entry in written.values() if entry not in after]
     trunk = _add_trunk(goal, before, builder, calibrated=can_calibrate(data))
-    candidates = _add_candidates(goal, trunk, targets, data, builder)
-    last = builder.add("select", candidates, minimize=goal.minimize, batch_size=goal.batch_size, timing=goal.timing)
+    folds = goal.maximize and _may_fold(written.values(), data["validation"], task, model)
+    fold = builder.add("fold", [trunk], preprocess="auto", postprocess="auto") if folds else None
+    candidates = _add_candidates(goal, trunk, fold, targets, data, builder)
+    aim = {"maximize"} if goal.maximize else {"minimize", "batch_size", "timing"}
+    last = builder.add("select", candidates, **goal.model_dump(include=aim))
     for entry in after:
         last = builder.follow(entry, last)
     return builder.entries

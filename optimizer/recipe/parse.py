@@ -156,8 +156,6 @@ def _parse_recipe(document: Document, only: Sequence[str]) -> Recipe:
     entries = _parse_entries(top.passes or usual, document, [*named, *plugins.names(plugins.BACKENDS)], errors)
     if errors:
         raise combine_errors(errors)
-    if wanted:
-        entries = goal.expand(wanted, entries, targets, data, document)
     try:
         url = remote.without_credentials(top.model) if remote.is_url(top.model) else None
         pinned = str(remote.localize(top.model)) if url else hub.pin_reference(top.model)
@@ -172,6 +170,8 @@ def _parse_recipe(document: Document, only: Sequence[str]) -> Recipe:
         if variables_in([document.written_at(("data", name, kind)) for kind in SOURCES]):
             data_set.hide_file_name()
     task = None if top.task is None else _parse_task(top.task, document)
+    if wanted:
+        entries = goal.expand(wanted, entries, targets, data, document, task, model)
     name = top.name or path.stem
     store = top.store_samples
     return Recipe(document, name, model.reference, targets, data, entries, store, url=url, task=task, goal=wanted)

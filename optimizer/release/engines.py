@@ -82,6 +82,8 @@ def _selection_reason(
         reason = f"within the timing noise of {winner.id}, and no more precise"
     else:
         reason = f"slower than {winner.id}"
+    if own and minimized == "job":
+        return f"{reason}: {figure(1000 / own)} items a second"
     return f"{reason}: {figure(own)} ms a sample" if own else reason
 
 
@@ -91,7 +93,7 @@ def lost_candidates(
     """Return the steps that failed with an `excusable` error, by the id of each candidate that a selection so lost."""
     lost = {}
     for selection in (step for step in steps.values() if step.definition.gathers and results[step.id].done):
-        for name in (link.step for link in selection.inputs.values() if not steps[link.step].definition.gathers):
+        for name in (link.step for link in selection.inputs.values() if steps[link.step].builds_engine):
             needed = (x for step in (steps[name], *gates_of(name, steps)) for x in ancestors(step.id, steps))
             if failed := [x for x in dict.fromkeys(needed) if isinstance(results[x].error, excusable)]:
                 lost[name] = failed

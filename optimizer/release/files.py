@@ -65,7 +65,7 @@ class ReleaseFiles:
             engine.files |= self._add_artifact(task, engine.task, meta=False)
             processor = json.loads((task.folder / TASK_FILE).read_bytes())
             needed += requirements.processor_requirements(processor, generates=bool(engine.generation))
-        self._requirements += needed
+        self._requirements += needed + requirements.decoder_requirements(engine.job)
         self.by_path[requirements.REQUIREMENTS] = File.of(requirements.requirements_text(self._requirements).encode())
         if samples := self._add_gate_file(gates, SAMPLES if self._recipe.store_samples else MADE_UP, "samples"):
             engine.samples = samples

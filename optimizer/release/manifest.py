@@ -8,6 +8,7 @@ from optimizer.backends.description import EngineDescription, LayerTable
 from optimizer.backends.timing import Benchmark, LayerTime
 from optimizer.core.storage.records import Digest, Record
 from optimizer.recipe.document import format_place
+from optimizer.runtime.job import JobSettings
 
 Status = Literal["validated", "unvalidated", "failed"]
 RelativePath = Annotated[str, Field(description="Relative to the folder.")]
@@ -87,6 +88,8 @@ class Measurements(Record):
     # The samples whose outputs changed most. Without `store_samples`, all but `index` and `error` is null.
     changed: list[dict[str, Any]] = []
     benchmark: Benchmark | None = None
+    # How `predict` runs it, as `tune` chose. Without these, it goes by the device.
+    job: JobSettings | None = None
     # In the order in which they run.
     profile: list[LayerTime] = []
     # The engine in production, as it was measured beside this one.

@@ -11,6 +11,7 @@ from optimizer.runtime.activations import sigmoid, softmax
 PLAIN, DETR = ("boxes", "scores", "labels"), ("logits", "pred_boxes")
 # DeepStream's nvinfer measures a box from its cell's corner, in units of so many pixels.
 _GRID_UNIT = 35.0
+_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -55,20 +56,32 @@ class Boxes:
         ranked = self.best_first()
         kept: list[int] = []
         alive = np.ones(len(ranked), bool)
-        while alive.any() and len(kept) < most:
-            best = int(alive.argmax())
-            kept.append(best)
-            rivals = np.flatnonzero(alive & (ranked.classes == ranked.classes[best]))
-            alive[rivals] = overlaps(ranked.corners[[best]], ranked.corners[rivals])[0] <= iou
-            alive[best] = False
+        # Each block of candidates is compared with all that follow at once, since a call costs more than its numbers.
+        for start in range(0, len(ranked), _BLOCK):
+            own = start + np.flatnonzero(alive[start : start + _BLOCK])
+            rivals = start + np.flatnonzero(alive[start:])
+            apart = overlaps(ranked.corners[own], ranked.corners[rivals]) <= iou
+            repeats = ~apart & (ranked.classes[own, None] == ranked.classes[rivals])
+            for best, suppresses in zip(own.tolist(), repeats, strict=True):
+                if alive[best] and len(kept) < most:
+                    kept.append(best)
+                    alive[rivals[suppresses]] = False
+            if len(kept) == most:
+                break
         return ranked[np.array(kept, int)]
 
 
 def overlaps(first: Array, second: Array, crowds: Array | bool = False) -> Array:
     """Return each pair's IoU. With a crowd in `second`, it is the share of the first box that lies in it."""
-    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-    shared = sides.clip(0).prod(axis=-1)
-    own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (first, second))
+    width, height = (
+        (
+            np.minimum(first[:, None, axis + 2], second[:, axis + 2])
+            - np.maximum(first[:, None, axis], second[:, axis])
+        ).clip(0)
+        for axis in (0, 1)
+    )
+    shared = width * height
+    own, other = ((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]) for boxes in (first, second))
     return np.asarray(shared / np.maximum(own[:, None] + np.where(crowds, 0, other - shared), 1e-12))
 
 
@@ -85,6 +98,8 @@ def from_plain(corners: Array, scores: Array, classes: Array) -> Boxes:
 
 def from_candidates(rows: Array, *, objectness: bool, least: float) -> Boxes:
     """Read YOLO's rows: a centre and a size, perhaps an objectness, and a score for each class. The best class wins."""
+    # No class scores above its box's objectness.
+    rows = rows[rows[:, 4] >= least] if objectness else rows
     probabilities = rows[:, 5:] * rows[:, 4:5] if objectness else rows[:, 4:]
     scores = probabilities.max(axis=1)
     keep = scores >= least

@@ -1,22 +1,32 @@
 """Opens one engine of a release, to run arrays and to predict from raw items."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from optimizer.runtime import Feed, GateError, InputError, digests, generation, np, oci, suggest
+from optimizer.runtime import Array, Feed, GateError, InputError, digests, generation, np, oci, suggest
 from optimizer.runtime.encryption import decrypted, matching_key
-from optimizer.runtime.engines import Engine, cuda
+from optimizer.runtime.engines import Engine, cuda, dlpack
 from optimizer.runtime.engines.runners import RunnerPool, load_runner
+from optimizer.runtime.items import number_items
 from optimizer.runtime.manifest import EngineFiles, damaged, engine_problems, pick, read_index
 from optimizer.runtime.predictor import Predictor
+from optimizer.runtime.preprocess import decoders
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import contains, outside
 from optimizer.runtime.signatures import signature_problem
 from optimizer.runtime.tensors import is_on_gpu, spell
+
+
+def _to_host(array: dlpack.DeviceArray) -> Array:
+    from optimizer.runtime.engines import streams
+
+    return streams.to_host(array)
 
 
 class LoadedEngine:
@@ -26,6 +36,7 @@ class LoadedEngine:
     """
 
     def __init__(self, engine: Engine, read_processor: Callable[[], Processor], guessed: Sequence[str] = ()) -> None:
+        self._job = engine.job or engine.untuned_job
         self._engine, self._read_processor = engine, read_processor
         # The settings of its preprocessing that nobody has confirmed.
         self.guessed = guessed
@@ -34,29 +45,35 @@ class LoadedEngine:
         self.description = dict(engine.stored)
         self._gpu = engine.gpu_index
         self._profiles = engine.profiles if engine.definition.gpu else []
+        self._names = [tensor.name for tensor in self.inputs]
+        self._shape_inputs = {name for profile in self._profiles for name in profile if profile[name].get("values")}
+        self._checked: object = None
         with cuda.using(self._gpu):
-            self._runner = RunnerPool(load_runner(engine), self._gpu)
+            self._runner = RunnerPool(load_runner(replace(engine, job=self._job)), self._gpu)
 
     def _to_array(self, name: str, given: Any) -> Any:
         if isinstance(given, np.ndarray) or not is_on_gpu(given):
             return np.asarray(given, order="C")
-        from optimizer.runtime.engines import dlpack, streams
-
-        array, device = dlpack.view_of(given, name, streams.to_host), self._gpu
+        array, device = dlpack.view_of(given, name, _to_host), self._gpu
         if array.device != device:
             where = "the CPU" if device is None else f"GPU {device}"
             raise InputError(f"`{name}` is on GPU {array.device}, and the engine runs on {where}. Move it there.")
-        is_shape = any(profile.get(name, {}).get("values") for profile in self._profiles)
-        return np.asarray(array) if is_shape or self._engine.generation else array
+        return np.asarray(array) if name in self._shape_inputs or self._engine.generation else array
 
     def run(self, feed: Mapping[str, Any]) -> Feed:
         """Return the outputs for these inputs, by name. If an input is on the GPU, through DLPack, so are they."""
-        names = [tensor.name for tensor in self.inputs]
-        if unknown := [name for name in feed if name not in names]:
-            raise InputError(f"the engine has no input `{unknown[0]}`. {suggest(unknown[0], names)}")
+        if unknown := [name for name in feed if name not in self._names]:
+            raise InputError(f"the engine has no input `{unknown[0]}`. {suggest(unknown[0], self._names)}")
         arrays = {name: self._to_array(name, given) for name, given in feed.items()}
         if self._engine.generation:
             arrays = generation.with_empty_cache(arrays, self.inputs)
+        # The checks take a few percent of a fast engine's time, and most calls have the last one's shapes.
+        if (form := [(name, a.shape, a.dtype) for name, a in arrays.items()]) != self._checked or self._shape_inputs:
+            self._check_shapes(arrays)
+            self._checked = form
+        return self._runner.run(arrays)
+
+    def _check_shapes(self, arrays: Feed) -> None:
         for tensor in self.inputs:
             if (array := arrays.get(tensor.name)) is None:
                 raise InputError(f"the input {tensor} is missing.")
@@ -64,17 +81,42 @@ class LoadedEngine:
                 raise InputError(f"the engine takes {tensor}, and was given {array.dtype.name}, {spell(array.shape)}.")
         if self._profiles and not any(contains(profile, arrays) for profile in self._profiles):
             raise InputError(f"{outside(arrays, self._profiles)}.")
-        return self._runner.run(arrays)
 
     @cached_property
     def predictor(self) -> Predictor:
         """Made on first use, so that `run` needs nothing that reads items."""
-        return Predictor.of_engine(self._read_processor(), self._engine, self._runner)
+        job = self._job
+        if command := decoders.install_command(job.decoder):
+            warnings.warn(
+                f"{job.decoder} is missing, so Pillow decodes images, more slowly. Run: {command}", stacklevel=4
+            )
+            job = replace(job, decoder="pillow")
+        return Predictor.of_engine(self._read_processor(), self._engine, self._runner, job)
 
-    def predict(self, items: Iterable[Any], *, max_new_tokens: int | None = None) -> list[Any]:
-        """Return one plain JSON value for each raw item, in the form of the release's task."""
+    def predict(self, items: Iterable[Any], **options: Any) -> list[Any]:
+        """Return one plain JSON value for each raw item, in the form of the release's task. See `predict_iter`."""
+        return list(self.predict_iter(items, **options))
+
+    def predict_iter(
+        self,
+        items: Iterable[Any],
+        *,
+        batch_size: int | None = None,
+        errors: Literal["raise", "return"] = "raise",
+        top_k: Any = ...,
+        max_new_tokens: int | None = None,
+    ) -> Iterator[Any]:
+        """Yield each item's result, in order, and take items only a little ahead of that.
+
+        `batch_size` is the most items that run together. With `errors="return"`, a bad item's result is
+        `{"error": "..."}`. `top_k` is how many classes a classifier gives, or None for all.
+        """
         self._runner.require_open()
-        return list(self.predictor.with_token_limit(max_new_tokens).predict(self.predictor.check_items(items)))
+        if errors not in ("raise", "return"):
+            raise InputError(f"`errors` cannot be {errors!r}. {suggest(errors, ('raise', 'return'))}")
+        predictor = self.predictor.with_options(batch_size=batch_size, top_k=top_k, max_new_tokens=max_new_tokens)
+        outcomes = predictor.predict(number_items(items, self.inputs), live=not hasattr(items, "__len__"))
+        return _results(outcomes, raises=errors == "raise")
 
     def close(self) -> None:
         self._runner.close()
@@ -84,6 +126,14 @@ class LoadedEngine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _results(outcomes: Generator[Any, None, None], *, raises: bool) -> Iterator[Any]:
+    with closing(outcomes):
+        for outcome in outcomes:
+            if raises and isinstance(outcome, InputError):
+                raise outcome
+            yield {"error": str(outcome)} if isinstance(outcome, InputError) else outcome
 
 
 def _no_processor() -> Processor:

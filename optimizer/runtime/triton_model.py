@@ -1,6 +1,5 @@
 """Runs inside Triton's Python backend: `predict`, with the engine behind a call to its own model in that server."""
 
-import io
 import json
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,9 @@ from optimizer.runtime import Array, EngineError, Feed, InputError
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.engines import Engine, Runner
 from optimizer.runtime.engines.runners import join_stages
-from optimizer.runtime.predictor import Item, Predictor
+from optimizer.runtime.items import Item
+from optimizer.runtime.job import JobSettings
+from optimizer.runtime.predictor import Predictor
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.triton_layout import ITEM, RESULT, SERVED, TASK_FOLDER, Served, ServedGraph
 
@@ -60,7 +61,9 @@ class TritonPythonModel:
         engine = Engine.at(folder, served.engine)
         models = {graph.folder: model for graph, model in zip(engine.stages, served.graphs, strict=True)}
         runner = join_stages(engine, lambda graph: _ServerRunner(graph, models[graph.folder]))
-        self._predictor = Predictor.of_engine(Processor.load(folder / TASK_FOLDER), engine, runner)
+        self._predictor = Predictor.of_engine(
+            Processor.load(folder / TASK_FOLDER), engine, runner, JobSettings(tokens=4096)
+        )
 
     def _read_item(self, parts: Array) -> Any:
         """Return a row as an item. A client's bytes are a file's content, and never its name."""
@@ -72,13 +75,16 @@ class TritonPythonModel:
             return texts[0] if len(texts) == 1 else texts
         if len(parts) != 1:
             raise InputError(f"a row of `{ITEM}` holds {len(parts)} files. Give each a row of its own.")
-        return io.BytesIO(parts[0])
+        return bytes(parts[0])
 
     def execute(self, requests: list[Any]) -> list[Any]:
         batches = [server.get_input_tensor_by_name(request, ITEM).as_numpy() for request in requests]
         try:
             items = [Item(self._read_item(row), f"{ITEM}[{n}]") for batch in batches for n, row in enumerate(batch)]
-            results = np.array([[json.dumps(result).encode()] for result in self._predictor.predict(items)], object)
+            found = list(self._predictor.predict(items))
+            if bad := next((outcome for outcome in found if isinstance(outcome, InputError)), None):
+                raise bad
+            results = np.array([[json.dumps(result).encode()] for result in found], object)
         except EngineError as error:
             return [server.InferenceResponse([], server.TritonError(str(error))) for _ in requests]
         except InputError as error:

@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from calibration.graphs import graph, precision
+from calibration.rewrites import qdq_pairs
 from optimizer.backends import BuildRequest
 from optimizer.backends.engine import PARSED
 from optimizer.backends.tensorrt import versions
@@ -48,8 +49,15 @@ def _unsupported_operators(model: ir.Model, parser: Any, trt: Any) -> list[str]:
     return [f"{op_type} at {', '.join(map(str, names))}" for op_type, names in nodes.items()]
 
 
-def _qdq_advice(lowered: LoweredModel) -> str:
-    return _FOREIGN_QDQ if precision.is_quantized(lowered.model) else ""
+def _qdq_advice(lowered: LoweredModel, request: _Request, library: TensorRtLibrary) -> str:
+    if not precision.is_quantized(lowered.model):
+        return ""
+    if library.rtx and any(node.op_type in ("Conv", "ConvTranspose") for node in qdq_pairs.readers(lowered.model)):
+        return (
+            f"\n  {library.name} cannot build an INT8 convolution on every GPU. Use `fp16`, or the target `tensorrt`."
+        )
+    # A precision is asked only of a model that one of our passes has lowered.
+    return "" if request.precision else _FOREIGN_QDQ
 
 
 def _parse(lowered: LoweredModel, path: Path, library: TensorRtLibrary, request: _Request) -> tuple[Any, Any, Any]:
@@ -66,7 +74,9 @@ def _parse(lowered: LoweredModel, path: Path, library: TensorRtLibrary, request:
             name = error.node_name() if hasattr(error, "node_name") else f"node {error.node()}"
             if not (name and any(name in problem for problem in problems)):
                 problems.append(f"{name}: {error.desc()}")
-        listed = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems)) + _qdq_advice(lowered)
+        listed = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems)) + _qdq_advice(
+            lowered, request, library
+        )
         raise InputError(f"{library.name} cannot build these. Replace them in the model, or give `plugins`:{listed}")
     return builder, network, parser
 
@@ -168,7 +178,7 @@ def _build_plan(lowered: LoweredModel, request: _Request, library: TensorRtLibra
         plan = tools.engine_bytes_from_network((builder, network, parser), config, cache and str(cache))
     except PolygraphyException as error:
         message = f"{library.name} could not build the engine ({error}). Its own reason is in this step's log."
-        raise StepError(message + _qdq_advice(lowered)) from error
+        raise StepError(message + _qdq_advice(lowered, request, library)) from error
     (folder / FILE).write_bytes(plan)
     notes = {"trtexec": trtexec_command(request, lowered, library, profiles, pinned)}
     if cache and cache.exists():

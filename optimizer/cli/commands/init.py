@@ -105,16 +105,19 @@ def _task_lines(task: Artifact) -> Iterator[str]:
         yield f"task: {name}"
 
 
-def _goal_lines(found: DiscoveredData, profile: Profile | None) -> Iterator[str]:
+def _goal_lines(found: DiscoveredData, spans: Sequence[Profile]) -> Iterator[str]:
     validation = found.sets["validation"]
     if validation.get("pairs") and "label" in validation:
         yield "goal: {within: 1%, metrics: {spearman: {max_drop: 1%}}}"
     else:
         yield "goal: {within: 1%}      # the fastest engine that keeps the task's score; or add `minimize: size`"
-    if profile:
+    if spans:
         yield from ("passes:", "  - shapes:", "      profiles:")
-        for name, span in profile.items():
-            yield f"        {_yaml_value(name, Path())}: {{{', '.join(f'{key}: {span[key]}' for key in CORNERS)}}}"
+    for profile in spans:
+        for number, (name, span) in enumerate(profile.items()):
+            start = "" if len(spans) == 1 else "  " if number else "- "
+            corners = ", ".join(f"{key}: {span[key]}" for key in CORNERS)
+            yield f"        {start}{_yaml_value(name, Path())}: {{{corners}}}"
 
 
 @contextmanager
@@ -148,7 +151,7 @@ def _compose(arguments: Namespace, listener: Listener) -> tuple[str, list[str]]:
     found = discover(arguments.data, arguments.label) if arguments.data else None
     if arguments.label and not (found and "label" in found.sets["validation"]):
         raise InputError("--label names a column, and `--data` holds no table. Remove it.")
-    profile = None
+    spans: list[Profile] = []
     with _draft_recipe(path, [*head, *(_data_lines(found.sets, home) if found else ())]) as recipe:
         steps = plan_steps(recipe)
         wanted = [SOURCE, *(name for name, step in steps.items() if step.name == TASK)]
@@ -164,7 +167,7 @@ def _compose(arguments: Namespace, listener: Listener) -> tuple[str, list[str]]:
             with _draft_recipe(path, [*head, *body]) as recipe:
                 if raw := [data for data in recipe.data.values() if isinstance(data, RawDataSet)]:
                     sets = [data.completed(meta, defaults.folder) for data in raw]
-                    profile = serving_shapes.infer_profile(sets, exported.inputs)
+                    spans = serving_shapes.infer_profiles(sets, exported.model, gpu=recipe.targets[0].definition.gpu)
     if learnt.get("chosen"):
         found.remarks.append(
             "the model does not say how its input is prepared. Of the usual ways, this does best on the labels"
@@ -177,7 +180,7 @@ def _compose(arguments: Namespace, listener: Listener) -> tuple[str, list[str]]:
         )
     ports = [f"# {side:<6} {' '.join(str(tensor).split())}" for side, tensors in sides.items() for tensor in tensors]
     notes = [f"# {line}" for remark in found.remarks for line in textwrap.wrap(f"Note: {remark}.", 110)]
-    return "\n".join([*ports, *head, *notes, *body, *_goal_lines(found, profile), ""]), found.remarks
+    return "\n".join([*ports, *head, *notes, *body, *_goal_lines(found, spans), ""]), found.remarks
 
 
 def main(arguments: Namespace) -> None:

@@ -1,49 +1,66 @@
 """`optimize predict`"""
 
 import json
-import sys
+import warnings
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any
 
 from optimizer import load
+from optimizer.cli.inputs import Entry, Inputs
+from optimizer.cli.terminal import item_progress, warn
 from optimizer.runtime import InputError
-from optimizer.runtime.files import decode_text, read_text
-from optimizer.runtime.predictor import Item
-from optimizer.runtime.processor import Processor
+from optimizer.runtime.items import Item
+from optimizer.runtime.predictor import Predictor
 
 
-def _read_lines(file: str) -> list[Item]:
-    name = "stdin" if file == "-" else file
-    text = decode_text(sys.stdin.buffer.read(), name) if file == "-" else read_text(Path(file))
-    lines = text.removesuffix("\n").split("\n") if text else []
-    return [Item(line, f"{name}:{number}") for number, line in enumerate(lines, 1)]
+def _outcomes(predictor: Predictor, inputs: Inputs, *, live: bool) -> Generator[tuple[Entry, Any], None, None]:
+    taken: deque[Entry] = deque()
+
+    def items() -> Iterator[Item]:
+        for entry in inputs:
+            taken.append(entry)
+            if entry.item:
+                yield entry.item
+
+    with closing(predictor.predict(items(), live=live)) as outcomes:
+        for outcome in outcomes:
+            while not (entry := taken.popleft()).item:
+                yield entry, None
+            yield entry, outcome
 
 
-def _parse_json(line: Item) -> Item:
-    try:
-        return Item(json.loads(line.value), line.place)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{line.place}: this line is not JSON ({error}). For plain lines, use --lines.") from error
+def _print_results(predictor: Predictor, arguments: Namespace) -> None:
+    inputs = Inputs(arguments, predictor.processor)
+    pictures = None
+    if arguments.draw:
+        from optimizer.cli.pictures import Pictures
 
-
-def _with_gaps(lines: list[Item], parse: Callable[[Item], Item]) -> list[Item | None]:
-    """Return None for each blank line, which is no item and still has a place. Those at the end have none."""
-    while lines and not lines[-1].value.strip():
-        lines.pop()
-    return [parse(line) if line.value.strip() else None for line in lines]
-
-
-def _read_items(arguments: Namespace, processor: Processor) -> Sequence[Item | None]:
-    if arguments.jsonl:
-        return _with_gaps(_read_lines(arguments.jsonl), _parse_json)
-    if arguments.lines:
-        lines = _read_lines(arguments.lines)
-        if processor.preprocessor.kind != "text":
-            return _with_gaps(lines, lambda line: Item(line.value.strip(), line.place))
-        # A blank line is a text like any other, but no prompt.
-        return _with_gaps(lines, lambda line: line) if processor.task.generates else lines
-    return [Item(value, f"item {number}") for number, value in enumerate(arguments.items or arguments.pair, 1)]
+        pictures = Pictures(arguments, predictor.processor)
+    live, done, bad = "-" in (arguments.lines, arguments.jsonl), 0, 0
+    with item_progress(inputs.count) as advance, closing(_outcomes(predictor, inputs, live=live)) as outcomes:
+        for entry, result in outcomes:
+            if isinstance(result, InputError):
+                if not arguments.keep_going:
+                    raise result
+                advance(f"error: {result}")
+                result, bad = {"error": str(result)}, bad + 1
+            else:
+                advance(None)
+                if pictures and entry.item:
+                    pictures.save(entry, result)
+            if inputs.named:
+                result = (
+                    {"item": entry.name} | ({} if entry.frame is None else {"frame": entry.frame}) | {"result": result}
+                )
+            print(json.dumps(result), flush=live)
+            done += 1
+    if inputs.passed_over:
+        warn(f"files of other kinds were passed over ({inputs.passed_over}). One is {inputs.example}")
+    if bad:
+        raise InputError(f"{bad} of {done} items failed. Each has an `error` in place of its result.")
 
 
 def main(arguments: Namespace) -> None:
@@ -52,12 +69,12 @@ def main(arguments: Namespace) -> None:
     if arguments.items == ["-"]:
         raise InputError("to read items from standard input, write `--lines -` or `--jsonl -`.")
     keys = {"key": arguments.decrypt, "public_key": arguments.key}
+    options = {name: getattr(arguments, name) for name in ("batch_size", "top_k", "max_new_tokens")}
     with load(arguments.folder, arguments.engine, allow_unvalidated=arguments.allow_unvalidated, **keys) as engine:
-        predictor = engine.predictor.with_token_limit(arguments.max_new_tokens)
-        items = _read_items(arguments, predictor.processor)
+        with warnings.catch_warnings(record=True) as raised:
+            predictor = engine.predictor.with_options(**options)
+        for warning in raised:
+            warn(str(warning.message))
         if engine.guessed:
-            guessed = ", ".join(engine.guessed)
-            print(f"warning: the release's preprocessing of raw items is a guess ({guessed}).", file=sys.stderr)
-        results = predictor.predict([item for item in items if item])
-        for item in items:
-            print(json.dumps(item and next(results)))
+            warn(f"the release's preprocessing of raw items is a guess ({', '.join(engine.guessed)}).")
+        _print_results(predictor, arguments)

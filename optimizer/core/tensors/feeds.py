@@ -46,13 +46,13 @@ def at_corner(feed: Feed, profile: Profile, corner: str) -> Feed:
 
 
 def corners(feed: Feed, profiles: Sequence[Profile]) -> Iterator[tuple[str, Feed]]:
-    """Yield a label and inputs for each distinct corner of each profile."""
+    """Yield a label and inputs for each distinct corner of the profiles."""
+    seen: set[str] = set()
     for number, profile in enumerate(profiles):
-        if not profile:
-            continue
-        distinct = {repr([span[corner] for span in profile.values()]): corner for corner in CORNERS}
-        for corner in distinct.values():
+        distinct = {repr([span[corner] for span in profile.values()]): corner for corner in CORNERS if profile}
+        for corner in (corner for shapes, corner in distinct.items() if shapes not in seen):
             yield f"profile {number} {corner}", at_corner(feed, profile, corner)
+        seen |= distinct.keys()
 
 
 def typical_feed(feed: Feed, inputs: Signature, profiles: Sequence[Profile], batch: int | None = None) -> Feed:

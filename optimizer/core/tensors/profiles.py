@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from math import prod
 from statistics import mode
 from typing import Annotated, Any, Self
 
@@ -11,6 +12,9 @@ from optimizer.core.options import Options
 from optimizer.runtime import Feed, InputError, Signature, Tensor, suggest
 from optimizer.runtime.profiles import CORNERS, Profile
 from optimizer.runtime.tensors import batch_axis, spell
+
+# The bounds on a batch for throughput: its rows, its tokens, and the values of any one input or output.
+_MOST_ROWS, _MOST_TOKENS, _MOST_VALUES = 256, 2**14, 2**24
 
 
 def _sizes(value: Any) -> Any:
@@ -124,3 +128,27 @@ def infer(seen: Iterable[Mapping[str, Sequence[int]]], inputs: Signature, opt_ba
                 span["min"][0] = span["opt"][0] = span["max"][0] = tensor.shape[0]
             profile[tensor.name] = span
     return profile
+
+
+def for_throughput(profile: Profile, inputs: Signature, outputs: Signature, *, text: bool) -> list[Profile]:
+    """Return profiles of the larger batches that keep a GPU busy, for texts or for samples of one size."""
+    tensors, spans = (*inputs, *outputs), list(profile.values())
+    if len(spans) != len(inputs) or not all(t.shape and isinstance(t.shape[0], str) for t in tensors):
+        return []
+    if any(span.get("values") or span["min"][0] != 1 for span in spans):
+        return []
+    if not text and any(span["min"][1:] != span["max"][1:] for span in spans):
+        return []
+    found = []
+    shortest, longest = spans[0]["min"][-1], spans[0]["max"][-1]
+    for length in (longest, longest // 4) if text and longest // 4 >= max(shortest, 32) else (longest,):
+        # An axis that the model does not fix is taken to be as long as a text, or an image's width.
+        values = max(prod(n if isinstance(n, int) else length for n in (t.shape or ())[1:]) for t in tensors)
+        rows = min(_MOST_ROWS, _MOST_VALUES // values, _MOST_TOKENS // length if text else _MOST_ROWS)
+        if rows >= 2 * spans[0]["max"][0]:
+            rows = 1 << (rows.bit_length() - 1)
+            largest = {name: [rows, length] if text else [rows, *span["max"][1:]] for name, span in profile.items()}
+            found.append(
+                {name: {"min": profile[name]["min"], "opt": shape, "max": shape} for name, shape in largest.items()}
+            )
+    return found

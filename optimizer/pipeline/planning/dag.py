@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from optimizer.api import Implied, Pass, Setting, Uses
+from optimizer.api import Implied, Pass, Setting, Uses, job_name
 from optimizer.core.options import Options, paths_in, usercode
 from optimizer.core.options.implied import ForData
 from optimizer.core.system.targets import Target
@@ -55,7 +55,9 @@ class _Planner:
         definition, targets = entry.definition, self.chain.targets[entry.id]
         if not targets:
             return
-        producers = [self.chain.producer(entry, kind) for kind in (*definition.takes, *definition.may_take)]
+        producers = [
+            self.chain.producer(entry, kind) for kind in (*definition.takes, *definition.may_take) if kind != "job"
+        ]
         fans_out = definition.per_target or any(producer and producer.id not in self.steps for producer in producers)
         for target in targets if fans_out and not definition.gathers else [None]:
             step = self._make_step(entry, entry.name, entry.options, target, {})
@@ -67,7 +69,9 @@ class _Planner:
 
     def _setting(self, entry: Entry, target: Target | None) -> Setting:
         recipe = self.recipe
-        engines = [self._link(build, "engine", target).step for build in self.chain.producers(entry.needs, "engine")]
+        builds = self.chain.producers(entry.needs, "engine")
+        engines = [self._link(build, "engine", target).step for build in builds]
+        judging = (e for e in recipe.entries.values() if e.traits.gated_data and target in self.chain.targets[e.id])
         kinds = {kind for other in recipe.entries.values() for kind in other.definition.gives}
         return Setting(
             folder=recipe.folder,
@@ -81,6 +85,7 @@ class _Planner:
             name=recipe.name,
             baseline=recipe.baseline,
             engine=next(iter(engines), ""),
+            accuracy_gates=sum(self.chain.producers(gate.needs, "engine") == builds for gate in judging),
             task=recipe.task,
             guesses=gates.may_guess_preprocessing(recipe),
             tensors=any(other.traits.reads_tensors for other in recipe.entries.values()),
@@ -115,6 +120,8 @@ class _Planner:
             if kind in known:
                 if link := known[kind]:
                     inputs[kind] = link
+            elif kind == "job" and "engine" in inputs:
+                inputs |= {job.kind: job for job in self._job_of(inputs["engine"])}
             elif producer := self.chain.producer(entry, kind):
                 inputs[kind] = self._link(producer, kind, target)
             elif kind in required:
@@ -183,7 +190,13 @@ class _Planner:
             raise self.recipe.document.error(entry.place, " has no engines to choose from. List them in `needs`.")
         if waiting := [link.step for link in links if self.steps[link.step].uses.deferred]:
             raise self.recipe.document.error(entry.place, f" cannot time {waiting[0]}, which has `validate: deferred`.")
-        return {link.step: link for link in links}
+        jobs = {job_name(link.step): job for link in links for job in self._job_of(link)}
+        return {link.step: link for link in links} | jobs
+
+    def _job_of(self, engine: Link) -> list[Link]:
+        """Return the last job that has been planned for this very engine, on whichever branch, if there is one."""
+        giving = (step for step in self.steps.values() if "job" in step.definition.gives)
+        return [Link(s.id, "job") for s in giving if s.id == engine.step or s.inputs.get(engine.kind) == engine][-1:]
 
     def _add_implied(
         self,

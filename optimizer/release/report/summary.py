@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from optimizer.backends.timing import Benchmark
+from optimizer.backends.timing import ENGINE, Benchmark
 from optimizer.release.manifest import EngineEntry, FidelityEntry, GateEntry, Manifest
 
-COLUMNS = ("Engine", "Size", "Precision", "Accuracy", "Latency", "Judge", "Verdict")
+COLUMNS = ("Engine", "Size", "Precision", "Accuracy", "Latency", "Job", "Judge", "Verdict")
 GATE_COLUMNS = ("Step", "Gate", "Value", "Interval", "Threshold", "Result")
 # In each, the one that says most of a model comes first.
 _TASK_SCORES = (
@@ -75,10 +75,36 @@ def _format_latency(benchmark: Benchmark | None) -> str:
     return text
 
 
+def _format_job(benchmark: Benchmark | None) -> str:
+    if benchmark is None or benchmark.items_per_second is None:
+        return "-"
+    bound = f", bound by {benchmark.bottleneck}" if benchmark.bottleneck else ""
+    return f"{figure(benchmark.items_per_second)} items/s{bound}"
+
+
+def job_remark(engine: EngineEntry) -> str | None:
+    """Return a sentence on what limits the engine's job, if the engine does not."""
+    if not (engine.benchmark and (stage := engine.benchmark.bottleneck)):
+        return None
+    shares = engine.benchmark.stages
+    found = f"the engine is not the bottleneck: it takes {shares[ENGINE]:.0%} of the job's time"
+    found += f", and {stage} {shares[stage]:.0%}"
+    return found if engine.job else f"{found}. Add `tune` before `benchmark`"
+
+
 def _row(engine: EngineEntry, judge: str, verdict: str) -> tuple[str, ...]:
     precision = format_shares(engine.precision)
     accuracy, latency = _format_accuracy(engine), _format_latency(engine.benchmark)
-    return engine.id, format_size(engine.bytes), precision, accuracy, latency, judge, verdict
+    return (
+        engine.id,
+        format_size(engine.bytes),
+        precision,
+        accuracy,
+        latency,
+        _format_job(engine.benchmark),
+        judge,
+        verdict,
+    )
 
 
 def rows(manifest: Manifest) -> list[tuple[str, ...]]:
@@ -90,7 +116,7 @@ def rows(manifest: Manifest) -> list[tuple[str, ...]]:
             verdict = "not selected" if engine.status == "validated" else "failed, not selected"
             found.append(_row(engine, judge, verdict))
         else:
-            found.append((engine.id, "-", "-", "-", "-", "-", "not built"))
+            found.append((engine.id, "-", "-", "-", "-", "-", "-", "not built"))
     return found
 
 
@@ -120,6 +146,7 @@ def figures(engine: EngineEntry) -> dict[str, float]:
         times = timed.times
         found |= {"latency_ms": times.p50_ms, "p99_ms": times.p99_ms, "throughput": times.throughput}
         found |= {"batch": timed.batch, "speedup": timed.speedup, "memory_mb": timed.memory_mb}
+        found |= {"items_per_second": timed.items_per_second}
     return {name: value for name, value in found.items() if value is not None}
 
 
@@ -144,6 +171,7 @@ def remarks(manifest: Manifest) -> list[str]:
     lines += [f"warning: {warning}" for warning in manifest.warnings]
     for engine in manifest.engines:
         lines += [f"warning: {engine.id}: {caveat}" for caveat in engine.caveats]
+        lines += [f"{engine.id}: {remark}"] if (remark := job_remark(engine)) else []
     candidates = [*manifest.engines, *manifest.rejected]
     return lines + [f"{engine.id}: {engine.selection}" for engine in candidates if engine.selection]
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypeVar
 from optimizer.runtime import Feed, InputError, SetupError, Tensor, packages, plugins
 from optimizer.runtime.engines import cuda
 from optimizer.runtime.generation import GenerationConfig
+from optimizer.runtime.job import JobSettings
 from optimizer.runtime.packages import Package, too_new_for
 from optimizer.runtime.profiles import Profile
 from optimizer.runtime.settings import NOT_A_SETTING, Settings
@@ -38,6 +39,10 @@ class Runner:
 
     def fork(self) -> Runner | None:
         """Return a runner that another thread may call meanwhile, or this very one. With None, calls take turns."""
+        return None
+
+    def for_streams(self, streams: int) -> Runner | None:
+        """Return another runner that is faster for so many calls at once, such as one that divides the cores."""
         return None
 
     def close(self) -> None:
@@ -135,6 +140,8 @@ class Engine(Settings):
     accepted: dict[str, list[int]] = field(default_factory=dict)
     folded: tuple[str, ...] = ()
     graphs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # How raw items go through it. None where only its arrays are run.
+    job: JobSettings | None = None
 
     @classmethod
     def at(cls, folder: Path, description: Mapping[str, Any]) -> Self:
@@ -146,6 +153,12 @@ class Engine(Settings):
     def path(self) -> Path:
         """The file that its library opens."""
         return self.folder / self.file
+
+    @property
+    def untuned_job(self) -> JobSettings:
+        return JobSettings.untuned(
+            gpu=self.definition.gpu, generates=bool(self.generation), size=self.stored.get("bytes", 0)
+        )
 
     @property
     def file_names(self) -> list[str]:

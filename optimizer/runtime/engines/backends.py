@@ -6,7 +6,7 @@ from optimizer.runtime.engines import Backend
 from optimizer.runtime.packages import GPU_RUNTIME, Package
 
 ONNXRUNTIME_CPU = Backend(
-    runner="optimizer.runtime.engines.onnxruntime:load",
+    runner="optimizer.runtime.engines.onnxruntime:CpuRunner",
     builder="optimizer.backends.onnxruntime.cpu_builder:BUILDER",
     packages=(Package("onnxruntime", alternatives=("onnxruntime-gpu",)),),
     fp8="simulated",

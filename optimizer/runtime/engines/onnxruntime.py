@@ -7,6 +7,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from optimizer.runtime import Feed, InputError, SetupError
+from optimizer.runtime.cpu import cores
 from optimizer.runtime.engines import Engine, Runner
 from optimizer.runtime.settings import Settings
 
@@ -62,6 +63,22 @@ class SessionRunner(Runner):
         self._session = None
 
 
-def load(engine: Engine) -> Runner:
-    settings = engine.read_settings(CpuSettings)
-    return SessionRunner(start_session(engine.path, session_options(settings.threads, simulate=settings.simulate)))
+class CpuRunner(SessionRunner):
+    def __init__(self, engine: Engine) -> None:
+        self._settings = settings = engine.read_settings(CpuSettings)
+        super().__init__(start_session(engine.path, session_options(settings.threads, simulate=settings.simulate)))
+        # A session's threads are fixed, so streams need a second one, and the file may be gone by then.
+        divides = engine.job and engine.job.streams > 1 and not settings.threads
+        self._model = engine.path.read_bytes() if divides and not any(engine.folder.glob("*.data")) else None
+
+    def for_streams(self, streams: int) -> Runner | None:
+        if self._model is None:
+            return None
+        # Each caller works too, beside the session's threads, which they share.
+        options = session_options(max(cores() - streams + 1, 1), simulate=self._settings.simulate)
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        return SessionRunner(start_session(self._model, options))
+
+    def close(self) -> None:
+        super().close()
+        self._model = None

@@ -45,9 +45,9 @@ def read_model(engine: Engine) -> Any:
         raise InputError(f"OpenVINO cannot read the model: {' '.join(str(error).split())}") from error
 
 
-def compiler_for(engine: Engine, **more: str) -> Callable[[Feed], Any]:
+def compiler_for(engine: Engine, model: Any = None, **more: str) -> Callable[[Feed], Any]:
     """Return a function from inputs to the compiled model that runs them: one for all, unless that would crash."""
-    model, config = read_model(engine), engine.read_settings(OpenVinoSettings).config | more
+    model, config = read_model(engine) if model is None else model, engine.read_settings(OpenVinoSettings).config | more
     compiled = compile_model(model, config)
     layers = compiled.get_runtime_model().get_ordered_ops()
     kernels = (layer.get_rt_info()["primitiveType"].astype(str) for layer in layers)
@@ -62,7 +62,8 @@ class OpenVinoRunner(Runner):
 
     def __init__(self, engine: Engine, compiler: Callable[[Feed], Any] | None = None) -> None:
         self._engine = engine
-        self._compiler: Any = compiler or compiler_for(engine)
+        self._model = None if compiler else read_model(engine)
+        self._compiler: Any = compiler or compiler_for(engine, self._model)
         self._compiled: Any = None
         self._request: Any = None
         self._outputs = [tensor.name for tensor in engine.outputs]
@@ -75,5 +76,11 @@ class OpenVinoRunner(Runner):
     def fork(self) -> Runner:
         return OpenVinoRunner(self._engine, self._compiler)
 
+    def for_streams(self, streams: int) -> Runner | None:
+        if self._engine.read_settings(OpenVinoSettings).config.get("INFERENCE_NUM_THREADS"):
+            return None
+        divided = {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(streams)}
+        return OpenVinoRunner(self._engine, compiler_for(self._engine, self._model, **divided))
+
     def close(self) -> None:
-        self._request = self._compiled = self._compiler = None
+        self._request = self._compiled = self._compiler = self._model = None

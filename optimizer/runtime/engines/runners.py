@@ -5,8 +5,7 @@ from threading import Condition, local
 
 from optimizer.runtime import EngineError, Feed, generation, plugins
 from optimizer.runtime.engines import Engine, Runner, cuda
-
-_MOST_AT_ONCE = 8
+from optimizer.runtime.job import MAX_STREAMS
 
 
 def load_runner(engine: Engine) -> Runner:
@@ -52,6 +51,7 @@ class RunnerPool(Runner):
         self._all, self._idle = [first], [first]
         self._changed = Condition()
         self._closed = False
+        self._divided: dict[int, RunnerPool | None] = {}
 
     def require_open(self) -> None:
         if self._closed:
@@ -60,7 +60,7 @@ class RunnerPool(Runner):
     def _take(self) -> Runner:
         with self._changed:
             self.require_open()
-            if not self._idle and len(self._all) < _MOST_AT_ONCE and (another := self._all[0].fork()):
+            if not self._idle and len(self._all) < MAX_STREAMS and (another := self._all[0].fork()):
                 self._all.append(another)
                 return another
             self._changed.wait_for(lambda: self._idle or self._closed)
@@ -77,9 +77,19 @@ class RunnerPool(Runner):
                     self._idle.append(runner)
                     self._changed.notify_all()
 
+    def for_streams(self, streams: int) -> Runner | None:
+        with self._changed:
+            self.require_open()
+            if streams not in self._divided:
+                runner = self._all[0].for_streams(streams)
+                self._divided[streams] = RunnerPool(runner, self._gpu_index) if runner else None
+            return self._divided[streams]
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
+            for pool in filter(None, self._divided.values()):
+                pool.close()
             self._changed.wait_for(lambda: len(self._idle) == len(self._all))
             runners, self._all, self._idle = self._all, [], []
         with cuda.using(self._gpu_index):

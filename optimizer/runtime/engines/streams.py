@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from optimizer.runtime.engines.dlpack import LEGACY_STREAM, DeviceArray
 _PIECE, _PARALLEL_FROM, _THREADS = 2**20, 2**23, 4
 
 
-def _check(returned: tuple[Any, ...]) -> Any:
+def check(returned: tuple[Any, ...]) -> Any:
     status, *results = returned
     if status:
         raise SetupError(f"the NVIDIA driver refused a call: {driver.cuGetErrorString(status)[1].decode()}.")
@@ -30,7 +31,7 @@ def _check(returned: tuple[Any, ...]) -> Any:
 
 
 def memory_in_use() -> int:
-    free, total = _check(driver.cuMemGetInfo())
+    free, total = check(driver.cuMemGetInfo())
     return int(total - free)
 
 
@@ -38,7 +39,7 @@ def to_host(array: DeviceArray) -> Array:
     copy = np.empty(array.shape, array.dtype)
     if copy.nbytes:
         with cuda.using(array.device):
-            _check(driver.cuMemcpyDtoH(copy.ctypes.data, array.address, copy.nbytes))
+            check(driver.cuMemcpyDtoH(copy.ctypes.data, array.address, copy.nbytes))
     return copy
 
 
@@ -58,30 +59,41 @@ class Buffer:
         if size > self._size or not self.address:
             size = max(size, self._size * 3 // 2, 1)
             self._free_device()
-            self.address, self._size = int(_check(driver.cuMemAlloc(size))), size
+            self.address, self._size = int(check(driver.cuMemAlloc(size))), size
         return self.address
 
     def staging(self, size: int) -> Array:
         if size > len(self._pinned):
             room = max(size, len(self._pinned) * 3 // 2)
             self._free_pinned()
-            memory = (ctypes.c_uint8 * room).from_address(_check(driver.cuMemHostAlloc(room, 0)))
+            memory = (ctypes.c_uint8 * room).from_address(check(driver.cuMemHostAlloc(room, 0)))
             self._pinned = np.ctypeslib.as_array(memory)
         return self._pinned[:size]
 
     def _free_device(self) -> None:
         if self.address:
-            _check(driver.cuMemFree(self.address))
+            check(driver.cuMemFree(self.address))
         self.address, self._size = 0, 0
 
     def _free_pinned(self) -> None:
         if len(self._pinned):
-            _check(driver.cuMemFreeHost(self._pinned.ctypes.data))
+            check(driver.cuMemFreeHost(self._pinned.ctypes.data))
         self._pinned = np.empty(0, np.uint8)
 
     def free(self) -> None:
         self._free_device()
         self._free_pinned()
+
+
+def free_with(owner: object, device: int, *buffers: Buffer) -> None:
+    """Free the buffers when `owner` is gone."""
+
+    def free() -> None:
+        with cuda.using(device):
+            for buffer in buffers:
+                buffer.free()
+
+    weakref.finalize(owner, free).atexit = False
 
 
 @dataclass(frozen=True)
@@ -92,10 +104,10 @@ class Graph:
     stream: Any
 
     def launch(self) -> None:
-        _check(driver.cuGraphLaunch(self.handle, self.stream))
+        check(driver.cuGraphLaunch(self.handle, self.stream))
 
     def free(self) -> None:
-        _check(driver.cuGraphExecDestroy(self.handle))
+        check(driver.cuGraphExecDestroy(self.handle))
 
 
 class _ResultPool:
@@ -116,8 +128,8 @@ class _ResultPool:
         self._idle[size].append(address)
 
     def new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
-        size = 1 << (int(np.prod(shape)) * dtype.itemsize).bit_length()
-        address = self._idle[size].pop() if self._idle[size] else int(_check(driver.cuMemAlloc(size)))
+        size = 1 << (prod(shape) * dtype.itemsize).bit_length()
+        address = self._idle[size].pop() if self._idle[size] else int(check(driver.cuMemAlloc(size)))
         array = DeviceArray(address, shape, dtype, self._device, to_host)
         weakref.finalize(array, self._take_back, size, address)
         return array
@@ -126,22 +138,22 @@ class _ResultPool:
 class Stream:
     def __init__(self, device: int) -> None:
         cuda.use(device)
-        self._handle = _check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self._produced = _check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._produced = check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self._results = _ResultPool(device)
         self.address = int(self._handle)
 
     def await_producers(self) -> None:
         """Order what follows after the work that makes the `DeviceArray`s taken so far."""
-        _check(driver.cuEventRecord(self._produced, LEGACY_STREAM))
-        _check(driver.cuStreamWaitEvent(self._handle, self._produced, 0))
+        check(driver.cuEventRecord(self._produced, LEGACY_STREAM))
+        check(driver.cuStreamWaitEvent(self._handle, self._produced, 0))
 
     def upload(self, array: Array | DeviceArray, buffer: Buffer) -> int:
         """Copy a contiguous array to `buffer`, and return its address. `wait` must precede its next upload."""
         address, size = buffer.reserve(array.nbytes), array.nbytes
         if isinstance(array, DeviceArray):
             self.await_producers()
-            _check(driver.cuMemcpyDtoDAsync(address, array.address, size, self._handle))
+            check(driver.cuMemcpyDtoDAsync(address, array.address, size, self._handle))
             return address
         source, pinned = array.reshape(-1).view(np.uint8), buffer.staging(size)
 
@@ -151,20 +163,27 @@ class Stream:
 
         origin, each = pinned.ctypes.data, _copiers().map if size >= _PARALLEL_FROM else map
         for start in each(stage, range(0, size, _PIECE)):
-            _check(driver.cuMemcpyHtoDAsync(address + start, origin + start, min(_PIECE, size - start), self._handle))
+            check(driver.cuMemcpyHtoDAsync(address + start, origin + start, min(_PIECE, size - start), self._handle))
         return address
+
+    def copy_to(self, address: int, array: Array) -> None:
+        """Copy a contiguous array to the device, through the driver's own staging."""
+        check(driver.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self._handle))
+
+    def new_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
+        return self._results.new(shape, dtype)
 
     def download(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Return a view of the buffer's staging, which holds the values after `wait` and until its next use."""
-        pinned = buffer.staging(int(np.prod(shape)) * dtype.itemsize)
+        pinned = buffer.staging(prod(shape) * dtype.itemsize)
         if len(pinned):
-            _check(driver.cuMemcpyDtoHAsync(pinned.ctypes.data, buffer.address, len(pinned), self._handle))
+            check(driver.cuMemcpyDtoHAsync(pinned.ctypes.data, buffer.address, len(pinned), self._handle))
         return pinned.view(dtype).reshape(shape)
 
     def duplicate(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
         """Return an array of the caller's own, which holds the values after `wait`."""
         array = self._results.new(shape, dtype)
-        _check(driver.cuMemcpyDtoDAsync(array.address, buffer.address, array.nbytes, self._handle))
+        check(driver.cuMemcpyDtoDAsync(array.address, buffer.address, array.nbytes, self._handle))
         return array
 
     def to_device(self, array: Array) -> DeviceArray:
@@ -176,29 +195,29 @@ class Stream:
         return copy
 
     def wait(self) -> None:
-        _check(driver.cuStreamSynchronize(self._handle))
+        check(driver.cuStreamSynchronize(self._handle))
 
     def capture(self, enqueue: Callable[[], object]) -> Graph:
         """Record what `enqueue` launches, without running it."""
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        _check(driver.cuStreamBeginCapture(self._handle, mode))
+        check(driver.cuStreamBeginCapture(self._handle, mode))
         try:
             enqueue()
         finally:
-            recorded = _check(driver.cuStreamEndCapture(self._handle))
+            recorded = check(driver.cuStreamEndCapture(self._handle))
         try:
-            return Graph(_check(driver.cuGraphInstantiate(recorded, 0)), self._handle)
+            return Graph(check(driver.cuGraphInstantiate(recorded, 0)), self._handle)
         finally:
-            _check(driver.cuGraphDestroy(recorded))
+            check(driver.cuGraphDestroy(recorded))
 
     def time(self, enqueue: Callable[[], object], count: int) -> list[float]:
         """Return the seconds that each of `count` calls takes on the device, queued back to back."""
-        events = [_check(driver.cuEventCreate(0)) for _ in range(count + 1)]
+        events = [check(driver.cuEventCreate(0)) for _ in range(count + 1)]
         for event in events:
             enqueue()
-            _check(driver.cuEventRecord(event, self._handle))
+            check(driver.cuEventRecord(event, self._handle))
         self.wait()
-        seconds = [_check(driver.cuEventElapsedTime(start, end)) / 1000 for start, end in pairwise(events)]
+        seconds = [check(driver.cuEventElapsedTime(start, end)) / 1000 for start, end in pairwise(events)]
         for event in events:
-            _check(driver.cuEventDestroy(event))
+            check(driver.cuEventDestroy(event))
         return seconds

@@ -1,9 +1,10 @@
 """From raw items to batches of a model's inputs."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from itertools import groupby
+from typing import Any, ClassVar, NamedTuple
 
 from optimizer.runtime import Array, Feed, InputError, Signature, Tensor, generation, np
 from optimizer.runtime.settings import NOT_A_SETTING, Settings
@@ -31,6 +32,17 @@ class Batch:
         return [hashlib.sha256(b"".join(part.tobytes() for part in row)).hexdigest()[:16] for row in rows]
 
 
+class Encoded(NamedTuple):
+    """An item that has been read, and is in no batch yet."""
+
+    value: Any
+    # Items of equal forms may share a batch.
+    form: Hashable
+    # Of a text: its length, and how many windows it is read in.
+    tokens: int = 0
+    rows: int = 1
+
+
 class Preprocessor(Settings):
     """Takes arrays as they are. Its subclasses take images, audio and text, and their fields are a data set's keys."""
 
@@ -43,14 +55,25 @@ class Preprocessor(Settings):
     def files_to_save(self) -> Mapping[str, bytes]:
         return self.files
 
+    def read(self, items: Sequence[Any], inputs: Signature) -> list[Encoded]:
+        """Do all that an item needs by itself. Here each is an array or a dict of them, and is a batch already."""
+        if len(inputs) > 1 and not all(isinstance(item, Mapping) for item in items):
+            raise InputError(f"an item must be a dict of arrays for {', '.join(map(str, inputs))}.")
+        ranks = {tensor.name: len(tensor.shape or ()) for tensor in inputs}
+        named = (item if isinstance(item, Mapping) else {inputs[0].name: item} for item in items)
+        feeds = ({name: np.array(value, ndmin=ranks.get(name, 0)) for name, value in own.items()} for own in named)
+        return [Encoded(feed, form=object()) for feed in feeds]
+
+    def collate(self, items: Sequence[Encoded], inputs: Signature, length: int = 0) -> Batch:
+        """Join items of one form. Texts are padded to at least `length`."""
+        (item,) = items
+        return Batch(item.value)
+
     def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
-        """Yield `items` in order, in as few batches as their shapes allow. Each is an array, or a dict of them."""
-        for item in items:
-            if len(inputs) > 1 and not isinstance(item, Mapping):
-                raise InputError(f"an item must be a dict of arrays for {', '.join(map(str, inputs))}.")
-            named = item if isinstance(item, Mapping) else {inputs[0].name: item}
-            ranks = {tensor.name: len(tensor.shape or ()) for tensor in inputs}
-            yield Batch({name: np.array(value, ndmin=ranks.get(name, 0)) for name, value in named.items()})
+        """Yield `items` in order and in the host's memory, in as few batches as their forms allow."""
+        for _, group in groupby(self.read(items, inputs), key=lambda item: item.form):
+            batch = self.collate(list(group), inputs)
+            yield replace(batch, feed={name: np.asarray(array) for name, array in batch.feed.items()})
 
 
 def conform(batch: Batch, inputs: Signature, start: int = 0) -> Batch:
@@ -71,6 +94,8 @@ def _cast(array: Array, tensor: Tensor, start: int) -> Array:
         raise InputError("a folded engine takes uint8 pixels. Give its entries an `images` data set, with `data`.")
     if not tensor.admits(array.shape, any_batch=True):
         raise InputError(f"a batch of shape {spell(array.shape)} does not fit the model's input {tensor}.")
+    if array.dtype == dtype and not isinstance(array, np.ndarray):
+        return array
     if dtype.kind == "O" and array.dtype.kind in "UO":
         return array.astype(str)
     if array.dtype.kind not in "fiub" or dtype.kind == "O":

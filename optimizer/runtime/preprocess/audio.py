@@ -1,16 +1,17 @@
 """From an audio file to a model's input: decoding, resampling and normalising."""
 
+import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from optimizer.runtime import Array, InputError, Signature, Tensor, generation, np
 from optimizer.runtime.packages import require
-from optimizer.runtime.preprocess import Batch, Preprocessor
+from optimizer.runtime.preprocess import Batch, Encoded, Preprocessor
 from optimizer.runtime.settings import Count
 
+EXTENSIONS = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"})
 # The longest clip, for a model that takes any length.
 MAX_SECONDS = 600
 
@@ -50,9 +51,10 @@ class AudioPreprocessor(Preprocessor):
         import soundfile
 
         if isinstance(item, Mapping):
-            if not item.keys() >= {"array", "sampling_rate"}:
-                raise InputError("a dict of audio has the keys `array` and `sampling_rate`.")
-            item = item["array"], item["sampling_rate"]
+            if (key := "raw" if "raw" in item else "array") not in item or "sampling_rate" not in item:
+                raise InputError("a dict of audio has the keys `raw` or `array`, and `sampling_rate`.")
+            item = np.asarray(item[key]), item["sampling_rate"]
+        item = io.BytesIO(item) if isinstance(item, bytes) else item
         if isinstance(item, str | os.PathLike) or hasattr(item, "read"):
             try:
                 if hasattr(item, "seek"):
@@ -63,7 +65,7 @@ class AudioPreprocessor(Preprocessor):
             except soundfile.LibsndfileError as error:
                 missing = isinstance(item, str | os.PathLike) and not Path(item).exists()
                 cause = "does not exist" if missing else f"cannot be read as audio ({error.error_string})"
-                raise InputError(f"{item} {cause}. Give a WAV, FLAC, OGG or MP3 file.") from error
+                raise InputError(f"{_name(item)} {cause}. Give a WAV, FLAC, OGG or MP3 file.") from error
         with_rate = isinstance(item, tuple | list) and len(item) == 2 and np.ndim(item[0]) > 0
         samples, rate = (np.asarray(item[0]), int(item[1])) if with_rate else (np.asarray(item), self.sampling_rate)
         if samples.dtype in (np.int16, np.int32):
@@ -99,12 +101,15 @@ class AudioPreprocessor(Preprocessor):
             return log_mel(padded, bins, self.window, self.hop, self.sampling_rate), real[:: self.hop]
         return padded.reshape(*[1] * (len(shape) - 2), length), real
 
-    def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
-        """Yield batches. An item is a file's path, an array of samples at the model's rate, or one and its rate."""
+    def read(self, items: Sequence[Any], inputs: Signature) -> list[Encoded]:
+        """An item is a file's path or bytes, an array of samples at the model's rate, or one and its rate."""
         if (tensor := audio_input(inputs)) is None:
             listed = ", ".join(map(str, inputs))
             raise InputError(f"audio feeds one float input, and the model has {listed}. Use `npz` or `loader`.")
         # Padding changes what most speech models hear, so clips of different lengths share no batch.
-        for _, group in groupby((self._to_input(item, tensor) for item in items), key=lambda clip: clip[0].shape):
-            clips, masks = map(np.stack, zip(*group, strict=True))
-            yield Batch({each.name: clips if each is tensor else masks for each in generation.prompt_inputs(inputs)})
+        return [Encoded(clip, clip[0].shape) for clip in (self._to_input(item, tensor) for item in items)]
+
+    def collate(self, items: Sequence[Encoded], inputs: Signature, length: int = 0) -> Batch:
+        clips, masks = map(np.stack, zip(*(item.value for item in items), strict=True))
+        tensor = audio_input(inputs)
+        return Batch({each.name: clips if each is tensor else masks for each in generation.prompt_inputs(inputs)})

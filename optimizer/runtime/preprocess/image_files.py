@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import islice
@@ -14,10 +16,13 @@ from optimizer.runtime import Array, InputError, np
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+EXTENSIONS = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
 MAX_PIXELS = 150_000_000
 # Tags of TIFF and EXIF.
 _SUBFILE_TYPE, _BITS_PER_SAMPLE, _ORIENTATION = 254, 258, 274
 _PREVIEW_OR_MASK = 0b101
+# A caller's image or open file may be several items, and two threads must not read it at once.
+_CALLERS_OBJECTS = threading.RLock()
 
 
 def is_path(item: Any) -> bool:
@@ -50,23 +55,36 @@ def _from_array(array: Array) -> Image:
 
 @contextmanager
 def open_image(item: Any) -> Iterator[Image]:
-    """Open a path, an open file, a PIL image or an array of pixels."""
-    from PIL import Image
+    """Open a path, a file's bytes, an open file, a PIL image or an array of pixels."""
+    from PIL import Image, UnidentifiedImageError
 
-    stored = is_path(item) or hasattr(item, "read")
-    if not stored and not isinstance(item, Image.Image):
+    shared = hasattr(item, "read") or isinstance(item, Image.Image)
+    stored = is_path(item) or isinstance(item, bytes) or hasattr(item, "read")
+    if not stored and not shared:
         if not hasattr(item, "__array__"):
-            raise InputError(f"{_name(item)} is not an image. Give a path, a PIL image or an array of pixels.")
+            raise InputError(f"{_name(item)} is not an image. Give a path, bytes, a PIL image or an array of pixels.")
         item = _from_array(np.asarray(item))
+    source = io.BytesIO(item) if isinstance(item, bytes) else item
     try:
-        with Image.open(item) if stored else nullcontext(item) as image:
+        with (
+            _CALLERS_OBJECTS if shared else nullcontext(),
+            Image.open(source) if stored else nullcontext(item) as image,
+        ):
             if not 0 < image.width * image.height <= MAX_PIXELS:
                 raise ValueError(f"it is {image.width} x {image.height}, and the limit is {MAX_PIXELS:,} pixels")
             yield image
     except FileNotFoundError as error:
         raise InputError(f"{item} does not exist. Give the path of an image.") from error
+    except UnidentifiedImageError as error:
+        raise InputError(f"{_name(item)} cannot be read as an image (unknown format). Repair or remove it.") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Warning) as error:
         raise InputError(f"{_name(item)} cannot be read as an image ({error}). Repair or remove it.") from error
+
+
+def orientation(item: Any) -> int:
+    """Return EXIF's number for how the stored pixels are turned. 1 is upright."""
+    with open_image(item) as image:
+        return int(found) if (found := image.getexif().get(_ORIENTATION, 1)) in range(1, 9) else 1
 
 
 def upright_size(path: Path) -> tuple[int, int]:
@@ -90,37 +108,45 @@ def peak_of_16_bits(path: Path) -> int | None:
         return int(cast(float, image.convert("I").getextrema()[1]))
 
 
-def _has_several_pages(image: Image) -> bool:
-    """Whether it is a document or an animation. The previews in a phone's JPEG or in a TIFF are no pages."""
+def pages(image: Image) -> Iterator[Image]:
+    """Yield `image` at each of its pages or frames. The previews in a phone's JPEG or in a TIFF are none."""
     from PIL import ImageSequence
 
+    for page in ImageSequence.Iterator(image):
+        if not getattr(page, "tag_v2", {}).get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+            yield page
+
+
+def has_several_pages(image: Image) -> bool:
     if image.format == "MPO" or not getattr(image, "is_animated", False):
         return False
     shown = image.tell()
-    pages = (
-        not getattr(page, "tag_v2", {}).get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK
-        for page in ImageSequence.Iterator(image)
-    )
-    several = len(list(islice(filter(None, pages), 2))) > 1
+    several = len(list(islice(pages(image), 2))) > 1
     image.seek(shown)
     return several
 
 
 def decode(item: Any, mode: str, *, pixel_range: tuple[float, float] | None) -> Image:
     """Return the upright image in `mode`. A deep one with a `pixel_range` is grey floats, to keep every level."""
+    with open_image(item) as stored:
+        if has_several_pages(stored):
+            raise InputError(
+                f"{_name(item)} has several pages or frames. Give each as a file, or as a `copy()`, of its own. "
+                "`optimize predict` does that for a file that is its argument."
+            )
+        return upright(stored, mode, pixel_range, _name(item))
+
+
+def upright(stored: Image, mode: str, pixel_range: tuple[float, float] | None, name: str) -> Image:
+    """Return a copy of an open image's current page, as `decode` gives it. `name` is for errors."""
     from PIL import Image, ImageOps
 
-    name = _name(item)
-    with open_image(item) as stored:
-        if _has_several_pages(stored):
-            raise InputError(f"{name} has several pages or frames. Give each as a file, or as a `copy()`, of its own.")
-        bits = _stated_bits(stored)
-        image = ImageOps.exif_transpose(stored)
-        if not image.mode.startswith(("I", "F")):
-            # Pillow warns of a palette's transparency, which no mode here keeps.
-            image.info.pop("transparency", None)
-            return image.convert(mode)
-        pixels = np.asarray(image)
+    bits, image = _stated_bits(stored), ImageOps.exif_transpose(stored)
+    if not image.mode.startswith(("I", "F")):
+        # Pillow warns of a palette's transparency, which no mode here keeps.
+        image.info.pop("transparency", None)
+        return image if image.mode == mode else image.convert(mode)
+    pixels = np.asarray(image)
     if bits and pixel_range is None:
         return Image.fromarray((pixels >> (bits - 8)).astype(np.uint8)).convert(mode)
     if not np.isfinite(pixels).all():

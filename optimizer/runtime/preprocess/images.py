@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from optimizer.runtime import Array, InputError, Signature, Tensor, np
-from optimizer.runtime.cpu import cores
-from optimizer.runtime.preprocess import Batch, image_files, resampling
+from optimizer.runtime.preprocess import Batch, Encoded, image_files, resampling
 from optimizer.runtime.preprocess.image_sizes import ImageGeometry, pair
 from optimizer.runtime.settings import Numbers, Range
 
@@ -33,13 +29,15 @@ class Placement(NamedTuple):
     shift_x: float
     shift_y: float
 
+    def moved(self, x: float, y: float) -> Placement:
+        return self._replace(shift_x=self.shift_x + x, shift_y=self.shift_y + y)
+
     def to_image(self, corners: Array) -> Array:
         """Move rows of x1, y1, x2, y2 from the input's pixels to the image's own."""
         return np.asarray((corners - (self.shift_x, self.shift_y) * 2) / ((self.zoom_x, self.zoom_y) * 2))
 
 
-@dataclass(frozen=True)
-class _PreparedImage:
+class _PreparedImage(NamedTuple):
     pixels: Array
     placement: Placement
     # False for what was added after normalising.
@@ -107,21 +105,43 @@ class ImagePreprocessor(ImageGeometry):
         stated = tensor.pixels or self.layout == "nhwc"
         return stated or (self.layout is None and shape[1] not in (1, 3) and shape[3] in (1, 3))
 
-    def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
-        """Yield batches. An item is an image's path, a PIL image, or an array of its pixels in RGB."""
+    def channels(self, tensor: Tensor) -> int:
+        return 1 if tensor.shape and tensor.shape[3 if self.channels_last(tensor) else 1] == 1 else 3
+
+    def target_size(self, height: int, width: int, tensor: Tensor) -> tuple[int, int]:
+        """Return the size that an image is resized to, before it is cropped or padded."""
+        decides = self.resize or self.crop or self.letterbox or self.pad_to
+        return (None if decides else self.input_size(tensor)) or self.resized_size(height, width)
+
+    @property
+    def margin_color(self) -> tuple[int, ...]:
+        return (((self.fill,) if self.letterbox else self.crop_fill) * 3)[:3]
+
+    def frame_of(self, height: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Return the height and width of a resized image's crop or letterbox, and the x and y of its corner there."""
+        frame = pair(self.letterbox or self.crop or (height, width))
+        return frame, (self.offset(width, frame[1]), self.offset(height, frame[0]))
+
+    def placement_in(self, size: Sequence[int], exact: Placement) -> Placement:
+        """Return where an image counts as lying in an input of this height and width."""
+        if self.placement == "exact":
+            return exact
+        return Placement(exact.height, exact.width, size[1] / exact.width, size[0] / exact.height, 0, 0)
+
+    def read(self, items: Sequence[Any], inputs: Signature) -> list[Encoded]:
+        """An item is an image's path or bytes, a PIL image, or an array of its pixels in RGB."""
         if (tensor := image_input(inputs)) is None:
             listed = ", ".join(map(str, inputs))
             raise InputError(f"images feed one input of four axes, and the model has {listed}. Use `npz` or `loader`.")
-        # A PIL image reads its file when it is first used, which two threads must not do at once.
-        with ThreadPoolExecutor(min(cores(), 8) if all(map(image_files.is_path, items)) else 1) as pool:
-            prepared = list(pool.map(lambda item: self._prepare_one(item, tensor), items))
-        # Images of different sizes cannot share a batch.
-        for _, group in groupby(prepared, key=lambda image: image.pixels.shape):
-            images = list(group)
-            sizes = np.array([image.real.shape for image in images])
-            extras = {INPUT_SIZES: sizes, PLACEMENTS: np.array([image.placement for image in images], float)}
-            feed = {mask.name: _pixel_mask(mask, images) for mask in inputs if mask.name == PIXEL_MASK}
-            yield Batch({tensor.name: np.stack([image.pixels for image in images])} | feed, extras=extras)
+        return [Encoded(image, image.pixels.shape) for image in (self._prepare_one(item, tensor) for item in items)]
+
+    def collate(self, items: Sequence[Encoded], inputs: Signature, length: int = 0) -> Batch:
+        images: list[_PreparedImage] = [item.value for item in items]
+        sizes = np.array([image.real.shape for image in images])
+        extras = {INPUT_SIZES: sizes, PLACEMENTS: np.array([image.placement for image in images], float)}
+        pixels = np.stack([image.pixels for image in images]) if images[1:] else images[0].pixels[None]
+        feed = {t.name: _pixel_mask(t, images) if t.name == PIXEL_MASK else pixels for t in inputs}
+        return Batch(feed, extras=extras)
 
     def _resize(self, image: Image, height: int, width: int) -> Image:
         from PIL import Image
@@ -130,25 +150,29 @@ class ImagePreprocessor(ImageGeometry):
             raise InputError(
                 f"an image of {image.width} x {image.height} would become {width} x {height}. Set `max_side`."
             )
+        if image.size == (width, height):
+            return image
         if self.antialias and self.interpolation != "nearest-exact":
             return image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         return Image.fromarray(resampling.resize(np.asarray(image), height, width, self.interpolation))
 
-    def _frame(self, image: Image, height: int, width: int) -> tuple[Image, Array]:
-        """Return the image centred in a crop or a letterbox of this size, and where its corner is there."""
-        from PIL import Image
+    def _frame(self, pixels: Array, size: tuple[int, int], corner: tuple[int, int]) -> Array:
+        """Return `[height, width, channels]` of this size, with the image's corner at this x and y."""
+        (left, top), (height, width) = corner, size
+        inside = pixels[max(-top, 0) :, max(-left, 0) :][:height, :width]
+        if inside.shape[:2] == size:
+            return inside
+        framed = np.empty((height, width, pixels.shape[2]), pixels.dtype)
+        framed[:] = np.tile(self.margin_color[: pixels.shape[2]], (width, 1)).astype(pixels.dtype)
+        framed[max(top, 0) :, max(left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
+        return framed
 
-        fill = (self.fill,) if self.letterbox else self.crop_fill
-        canvas = Image.new(image.mode, (width, height), (fill * 3)[: len(image.mode)])
-        canvas.paste(image, shift := (self.offset(image.width, width), self.offset(image.height, height)))
-        return canvas, np.array(shift)
-
-    def _normalise(self, image: Image, tensor: Tensor, channels: int | str) -> Array:
-        """Return the values that the input takes, with the channels first."""
-        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-        if image.mode == "F":
+    def normalise(self, pixels: Array, tensor: Tensor) -> Array:
+        """Return the values that the input takes for `[height, width, channels]`, with the channels first."""
+        pixels = pixels.transpose(2, 0, 1)
+        if pixels.dtype.kind == "f":
             # Filters overshoot, which 8-bit pixels cannot.
-            pixels = pixels.clip(0, 255).repeat(1 if channels == 1 else 3, axis=0)
+            pixels = pixels.clip(0, 255).repeat(self.channels(tensor), axis=0)
             if not tensor.dtype.startswith("float"):
                 pixels = np.rint(pixels).astype(np.uint8)
         if self.color == "bgr" and not tensor.pixels:
@@ -157,8 +181,15 @@ class ImagePreprocessor(ImageGeometry):
             raise InputError(f"`mean` and `std` need 1 or {len(pixels)} values for the model's input {tensor}.")
         if not tensor.dtype.startswith("float"):
             return pixels
-        mean, std = (np.array(values, np.float32)[:, None, None] for values in (self.mean, self.std))
-        return (pixels.astype(np.float32, order="C") * np.float32(self.scale) - mean) / std
+        values = pixels.astype(np.float32, order="C")
+        for step, numbers, neutral in (
+            (np.multiply, [self.scale], 1),
+            (np.subtract, self.mean, 0),
+            (np.divide, self.std, 1),
+        ):
+            if set(numbers) != {neutral}:
+                step(values, np.array(numbers, np.float32)[:, None, None], out=values)
+        return values
 
     def _pad(self, pixels: Array) -> tuple[Array, Array, Array]:
         """Return normalised pixels with their padding, which of those are real, and where the real ones start."""
@@ -172,28 +203,31 @@ class ImagePreprocessor(ImageGeometry):
         mode: Literal["symmetric", "constant"] = "symmetric" if self.mirror_multiple else "constant"
         return np.pad(pixels, [(0, 0), *margins], mode), np.pad(np.ones(own, bool), margins), before[::-1]
 
-    def _prepare_one(self, item: Any, tensor: Tensor) -> _PreparedImage:
-        shape = tensor.shape or ("?", 3, "?", "?")
-        last = self.channels_last(tensor)
-        channels = shape[3 if last else 1]
-        image = original = image_files.decode(item, "L" if channels == 1 else "RGB", pixel_range=self.pixel_range)
-        shift = np.zeros(2)
+    def _resized(self, item: Any, tensor: Tensor) -> tuple[Array, Placement]:
+        """Return the pixels after resizing, as `[height, width, channels]`, and where the image lies in them."""
+        mode = "L" if self.channels(tensor) == 1 else "RGB"
+        image = original = image_files.decode(item, mode, pixel_range=self.pixel_range)
+        left = top = 0
         if self.precrop:
             side = max(int(self.precrop * min(image.size)), 1)
-            image, shift = self._frame(image, side, side)
-        decides = self.resize or self.crop or self.letterbox or self.pad_to
-        height, width = (None if decides else self.input_size(tensor)) or self.resized_size(image.height, image.width)
-        resized = self._resize(image, height, width)
+            left, top = self.offset(image.width, side), self.offset(image.height, side)
+            image = image.crop((-left, -top, side - left, side - top))
+        size = self.target_size(image.height, image.width, tensor)
+        resized = self._resize(image, *size)
         if self.thumbnail:
-            resized = self._resize(resized, *self.thumbnail_size(height, width))
-        zoom = np.array(resized.size) / image.size
-        image, shift = resized, shift * zoom
-        if frame := self.letterbox or self.crop:
-            image, corner = self._frame(image, *pair(frame))
-            shift = shift + corner
-        pixels, real, corner = self._pad(self._normalise(image, tensor, channels))
-        shift = shift + corner
-        if self.placement == "stretch":
-            zoom, shift = np.array(real.shape[::-1]) / original.size, 0 * shift
-        placement = Placement(original.height, original.width, *zoom, *shift)
-        return _PreparedImage(pixels.transpose(1, 2, 0) if last else pixels, placement, real)
+            resized = self._resize(resized, *self.thumbnail_size(*size))
+        zoom_x, zoom_y = resized.width / image.width, resized.height / image.height
+        placement = Placement(original.height, original.width, zoom_x, zoom_y, left * zoom_x, top * zoom_y)
+        return np.atleast_3d(np.asarray(resized)), placement
+
+    def framed(self, item: Any, tensor: Tensor) -> tuple[Array, Placement]:
+        """Return the same after cropping or letterboxing."""
+        pixels, placement = self._resized(item, tensor)
+        size, corner = self.frame_of(*pixels.shape[:2])
+        return self._frame(pixels, size, corner), placement.moved(*corner)
+
+    def _prepare_one(self, item: Any, tensor: Tensor) -> _PreparedImage:
+        pixels, placement = self.framed(item, tensor)
+        values, real, corner = self._pad(self.normalise(pixels, tensor))
+        placement = self.placement_in(real.shape, placement.moved(*corner))
+        return _PreparedImage(values.transpose(1, 2, 0) if self.channels_last(tensor) else values, placement, real)

@@ -3,6 +3,8 @@
 from optimizer.runtime import Array, np
 
 _CUBIC = -0.75
+# OpenCV weighs 8-bit pixels by whole multiples of one over this.
+_UNIT = 2048
 
 
 def _taps(old: int, new: int, interpolation: str) -> tuple[Array, Array]:
@@ -28,10 +30,34 @@ def _resize_rows(pixels: Array, count: int, interpolation: str) -> Array:
     return np.asarray(sum(pixels[rows] * weights.reshape(-1, *[1] * (pixels.ndim - 1)) for rows, weights in taps))
 
 
+def _whole_taps(old: int, new: int, *, clamps: bool) -> tuple[Array, Array]:
+    """Return bilinear taps as OpenCV rounds them. It `clamps` columns at the edges, and not rows."""
+    centres = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
+    centres = centres.clip(0, old - 1) if clamps else centres
+    first = np.floor(centres)
+    weights = np.rint(np.stack([1 - (centres - first), centres - first]) * _UNIT).astype(np.int32)
+    return np.stack([first, first + 1]).clip(0, old - 1).astype(int), weights
+
+
+def _bilinear_8_bit(pixels: Array, height: int, width: int) -> Array:
+    """Return the very levels that OpenCV does."""
+    channels = pixels[0, 0].size
+    rows, down = _whole_taps(len(pixels), height, clamps=False)
+    columns, across = _whole_taps(pixels.shape[1], width, clamps=True)
+    needed, rows = np.unique(rows, return_inverse=True)
+    flat, across = pixels[needed].reshape(len(needed), -1), across.repeat(channels, axis=1)
+    columns = (channels * columns[..., None] + np.arange(channels)).reshape(2, -1)
+    lines = (flat.take(columns[0], axis=1) * across[0] + flat.take(columns[1], axis=1) * across[1]) >> 4
+    upper, lower = ((lines[rows[tap]] * down[tap][:, None]) >> 16 for tap in (0, 1))
+    return np.asarray((upper + lower + 2) >> 2, np.uint8).reshape(height, width, *pixels.shape[2:])
+
+
 def resize(pixels: Array, height: int, width: int, interpolation: str) -> Array:
     """Resize `[height, width]` or `[height, width, channels]`, keeping the type."""
     if pixels.shape[:2] == (height, width):
         return pixels
+    if interpolation == "bilinear" and pixels.dtype == np.uint8:
+        return _bilinear_8_bit(pixels, height, width)
     columns = np.ascontiguousarray(_resize_rows(pixels, height, interpolation).swapaxes(0, 1))
     resized = _resize_rows(columns, width, interpolation).swapaxes(0, 1)
     return resized if pixels.dtype.kind == "f" else (resized + 0.5).clip(0, 255).astype(np.uint8)

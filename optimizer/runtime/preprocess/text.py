@@ -1,14 +1,14 @@
 """From a text, or a pair of texts, to a model's input, through its tokenizer."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from optimizer.runtime import Array, InputError, Signature, Tensor, generation, np
+from optimizer.runtime import Array, Feed, InputError, Signature, Tensor, generation, np
+from optimizer.runtime.files import decode_text
 from optimizer.runtime.packages import require
-from optimizer.runtime.preprocess import ITEMS, Batch, Preprocessor
+from optimizer.runtime.preprocess import ITEMS, Batch, Encoded, Preprocessor
 from optimizer.runtime.settings import Count, Index, Range
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -23,6 +23,7 @@ TEXTS, OFFSETS, WORDS, SEQUENCES = "texts", "offsets", "words", "sequences"
 # For a model that generates: whether each text was cut to `max_length`.
 TRUNCATED = "cut"
 _FIELDS = {"mask": "attention_mask", "type": "type_ids", "segment": "type_ids", "position": "positions", "ids": "ids"}
+_SPAN_FIELDS = {OFFSETS: "offsets", WORDS: "word_ids", SEQUENCES: "sequence_ids"}
 
 
 class TextPreprocessor(Preprocessor):
@@ -56,40 +57,54 @@ class TextPreprocessor(Preprocessor):
 
     @cached_property
     def _tokenizers(self) -> dict[tuple[int | None, bool], Any]:
-        """One for each way of cutting and padding, since threads share them and none may be set up anew."""
+        """One for each way of cutting, since threads share them and none may be set up anew."""
         return {}
 
-    def tokenizer(self, fixed: int | None = None, *, pairs: bool = False) -> Any:
-        """Return a `tokenizers.Tokenizer`. `fixed` is the length that the model's input states, if it does."""
+    def _unpadded(self, fixed: int | None = None, *, pairs: bool = False) -> Any:
+        """Return a tokenizer that does not pad. `fixed` is the length that the model's input states, if it does."""
         key = fixed, pairs and self.stride is not None
         if key not in self._tokenizers:
             self._tokenizers[key] = self._configure(*key)
         return self._tokenizers[key]
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A `tokenizers.Tokenizer` that cuts and pads by itself."""
+        tokenizer = self._configure(None, False)
+        if self.pad != "none":
+            whole = tokenizer.truncation["max_length"] if self.pad == "max_length" else None
+            tokenizer.enable_padding(pad_id=self._pad_token, length=whole, direction=self.pad_side)
+        return tokenizer
+
     def files_to_save(self) -> Mapping[str, bytes]:
         """Return its files, with the tokenizer set up to cut and pad, for other programs to use as it is."""
-        return {**self.files, TOKENIZER: self.tokenizer().to_str().encode()}
+        return {**self.files, TOKENIZER: self.tokenizer.to_str().encode()}
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        return dict(json.loads(self.files.get(TOKENIZER_CONFIG, "{}")))
+
+    @cached_property
+    def _pad_token(self) -> int:
+        names = (self._config.get("pad_token"), "[PAD]", "<pad>")
+        usual = (self._unpadded().token_to_id(str(name)) for name in names)
+        return next((number for number in usual if number is not None), 0) if self.pad_id is None else self.pad_id
 
     def _configure(self, fixed: int | None, pairs: bool) -> Any:
-        tokenizer, settings = load_tokenizer(self.files), json.loads(self.files.get(TOKENIZER_CONFIG, "{}"))
-        length = fixed or self.max_length or int(min(settings.get("model_max_length") or LONGEST, LONGEST))
-        padding = (tokenizer.token_to_id(str(token)) for token in (settings.get("pad_token"), "[PAD]", "<pad>"))
+        tokenizer = load_tokenizer(self.files)
+        length = fixed or self.max_length or int(min(self._config.get("model_max_length") or LONGEST, LONGEST))
         if self.stride is None:
             tokenizer.enable_truncation(length, direction=self.cut_side)
         else:
             # What a window shares must leave it room for something new.
             strategy = "only_second" if pairs else "longest_first"
             tokenizer.enable_truncation(length, stride=min(self.stride, length // 3), strategy=strategy)
-        pad_id = next((number for number in (self.pad_id, *padding) if number is not None), 0)
-        whole = length if fixed or self.pad == "max_length" else None
         tokenizer.no_padding()
-        if whole or self.pad != "none":
-            tokenizer.enable_padding(pad_id=pad_id, length=whole, direction=self.pad_side)
         return tokenizer
 
-    def _part_to_read(self, text: str, tokenizer: Any) -> str:
+    def _part_to_read(self, text: str, tokenizer: Any, length: int) -> str:
         """Return enough of a text that is cut to give the same tokens. Tokenising takes 60 bytes for a character."""
-        size = _CHARACTERS_A_TOKEN * tokenizer.truncation["max_length"] if self.stride is None else MAX_CHARACTERS
+        size = _CHARACTERS_A_TOKEN * length if self.stride is None else MAX_CHARACTERS
         while size < len(text):
             part = text[:size] if self.cut_side == "right" else text[-size:]
             # Twice the tokens that are kept leave those far from the cut.
@@ -100,24 +115,45 @@ class TextPreprocessor(Preprocessor):
             size = min(4 * size, MAX_CHARACTERS)
         return text
 
-    def prepare(self, items: Sequence[Any], inputs: Signature) -> Iterator[Batch]:
-        """Yield one batch, unless `pad` is `none`. An item is a text or a pair of texts."""
+    def read(self, items: Sequence[Any], inputs: Signature) -> list[Encoded]:
+        """An item is a text or a pair. It becomes its texts, whether it was cut, and its windows' arrays by field."""
         generates, inputs = bool(generation.cache_inputs(inputs)), generation.prompt_inputs(inputs)
         if odd := [tensor for tensor in inputs if not encoding_field(tensor)]:
             raise InputError(f"text gives token ids, a mask and token types, and not {odd[0]}. Use `npz` or `loader`.")
         texts = [(self.prefix + first, *others) for first, *others in map(texts_of, items)]
         fixed = next((t.shape[1] for t in inputs if t.shape and isinstance(t.shape[1], int)), None)
-        tokenizer = self.tokenizer(fixed, pairs=all(len(item) == 2 for item in texts))
+        tokenizer = self._unpadded(fixed, pairs=all(len(item) == 2 for item in texts))
+        length = tokenizer.truncation["max_length"]
+        encode = tokenizer.encode_batch_fast if self.stride is None else tokenizer.encode_batch
         try:
-            texts = [tuple(self._part_to_read(text, tokenizer) for text in item) for item in texts]
-            encodings = tokenizer.encode_batch([item[0] if len(item) == 1 else item for item in texts])
+            texts = [tuple([self._part_to_read(text, tokenizer, length) for text in item]) for item in texts]
+            encodings = encode([item[0] if len(item) == 1 else item for item in texts])
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"the text cannot be tokenised ({error}). Shorten it, or raise `max_length`.") from error
-        for _, group in groupby(zip(texts, encodings, strict=True), key=lambda each: len(each[1])):
-            own, encoded = zip(*group, strict=True)
-            yield self._make_batch(own, encoded, inputs, generates=generates)
+        typed = self.token_types and "type_ids" in map(encoding_field, inputs)
+        found = []
+        for own, first in zip(texts, encodings, strict=True):
+            # A blank text may have no token.
+            tokens = length if fixed or self.pad == "max_length" else max(len(first), not generates)
+            encoded = [first] if self.stride is None else [first, *first.overflowing]
+            windows = [self._arrays_of(window, len(own), typed=typed) for window in encoded]
+            value = (*own, "")[:2], generates and bool(first.overflowing), windows
+            found.append(Encoded(value, tokens if self.pad == "none" else tokens > 0, tokens, len(windows)))
+        return found
+
+    def _arrays_of(self, window: Any, texts: int, *, typed: bool) -> dict[str, Array]:
+        arrays = {"ids": np.array(window.ids, np.int32)}
+        if typed:
+            arrays["type_ids"] = np.array(window.type_ids, np.int32)
+        if self.stride is not None:
+            for name, field in _SPAN_FIELDS.items():
+                arrays[name] = np.array([-1 if value is None else value for value in getattr(window, field)], np.int32)
+            arrays[OFFSETS] = arrays[OFFSETS].reshape(-1, 2)
+            # Without a post-processor, a later window does not say which text its words are from.
+            arrays[SEQUENCES][(arrays[SEQUENCES] < 0) & (arrays[WORDS] >= 0)] = texts - 1
+        return arrays
 
     @cached_property
     def _unknown_token(self) -> int:
@@ -129,49 +165,60 @@ class TextPreprocessor(Preprocessor):
         encoding = load_tokenizer(self.files).encode(self.prefix)
         return len(encoding) - sum(encoding.special_tokens_mask[-1:]) if self.prefix else 0
 
-    def _input(self, tensor: Tensor, encodings: Sequence[Any]) -> Array:
+    def _input(self, tensor: Tensor, windows: Sequence[Feed], real: Array) -> Array:
         field = encoding_field(tensor)
-        values = np.array([getattr(encoding, field.replace("positions", "attention_mask")) for encoding in encodings])
         if field == "positions":
-            return np.asarray(np.arange(values.shape[1]) - values.argmax(axis=1)[:, None]).clip(0)
-        if field == "ids" and self.known_tokens:
-            return np.where(values < self.known_tokens, values, self._unknown_token)
-        if tensor.name == POOLING_MASK:
-            return np.where(values.cumsum(axis=1) > self._prefix_length, values, 0)
-        return 0 * values if field == "type_ids" and not self.token_types else values
+            return np.asarray(np.arange(real.shape[1]) - real.argmax(axis=1)[:, None]).clip(0)
+        if field == "attention_mask":
+            pooled = real & (real.cumsum(axis=1) > self._prefix_length) if tensor.name == POOLING_MASK else real
+            return pooled.astype(np.int64)
+        if field == "type_ids":
+            return _padded(windows, field, real, 0, np.int64) if self.token_types else np.zeros(real.shape, np.int64)
+        ids = _padded(windows, field, real, self._pad_token, np.int64)
+        return np.where(ids < self.known_tokens, ids, self._unknown_token) if self.known_tokens else ids
 
-    def _make_batch(
-        self, texts: Sequence[tuple[str, ...]], encodings: Sequence[Any], inputs: Signature, *, generates: bool
-    ) -> Batch:
-        windows = ([first] if self.stride is None else [first, *first.overflowing] for first in encodings)
-        rows = [(number, window) for number, own in enumerate(windows) for window in own]
-        # A text's last window is shorter than its others, and has to share their batch. A blank text may have no token.
-        for _, window in rows:
-            window.pad(max(len(encodings[0]), not generates), pad_id=self.pad_id or 0)
-        feed = {tensor.name: self._input(tensor, [window for _, window in rows]) for tensor in inputs}
-        extras = {TEXTS: np.array([(*item, "")[:2] for item in texts])}
-        if generates:
-            extras[TRUNCATED] = np.array([bool(window.overflowing) for _, window in rows])
+    def collate(self, items: Sequence[Encoded], inputs: Signature, length: int = 0) -> Batch:
+        texts, cut, windows = zip(*(item.value for item in items), strict=True)
+        rows = [window for own in windows for window in own]
+        real = np.arange(max(length, *(item.tokens for item in items))) < np.array([[len(row["ids"])] for row in rows])
+        real = real[:, ::-1] if self.pad_side == "left" and self.pad != "none" else real
+        feed = {tensor.name: self._input(tensor, rows, real) for tensor in generation.prompt_inputs(inputs)}
+        extras = {TEXTS: np.array(texts)}
+        numbers = np.arange(len(items)).repeat([item.rows for item in items])
+        if generation.cache_inputs(inputs):
+            extras[TRUNCATED] = np.array(cut)[numbers]
         if self.stride is not None:
-            extras[ITEMS] = np.array([number for number, _ in rows])
-            for name, field in ((OFFSETS, "offsets"), (WORDS, "word_ids"), (SEQUENCES, "sequence_ids")):
-                extras[name] = np.array([_values(window, field) for _, window in rows], np.int32)
-            # Without a post-processor, a later window does not say which text its words are from.
-            unplaced = (extras[SEQUENCES] < 0) & (extras[WORDS] >= 0)
-            extras[SEQUENCES][unplaced] = min(map(len, texts)) - 1
+            extras[ITEMS] = numbers
+            extras |= {name: _padded(rows, name, real, 0 if name == OFFSETS else -1, np.int32) for name in _SPAN_FIELDS}
         return Batch(feed, extras=extras)
+
+
+def _padded(windows: Sequence[Feed], field: str, real: Array, fill: int, dtype: Any) -> Array:
+    """Return the windows' values of a field where `real` is true, and `fill` elsewhere."""
+    values = np.concatenate([window[field] for window in windows])
+    padded = np.full((*real.shape, *values.shape[1:]), fill, dtype)
+    padded[real] = values
+    return padded
+
+
+def is_question(item: Any) -> bool:
+    return isinstance(item, Mapping) and item.keys() >= {"question", "context"}
 
 
 def texts_of(item: Any) -> tuple[str, ...]:
     """Return an item's one text or two."""
-    texts = (item,) if isinstance(item, str) else tuple(item) if isinstance(item, list | tuple | np.ndarray) else ()
+    if isinstance(item, str):
+        return (item,)
+    if isinstance(item, bytes):
+        return (decode_text(item, "its bytes"),)
+    given = (item["question"], item["context"]) if is_question(item) else item
+    texts = tuple(given) if isinstance(given, list | tuple | np.ndarray) else ()
     if len(texts) not in (1, 2) or not all(isinstance(text, str) for text in texts):
-        raise InputError(f"an item must be a text, or a pair of texts, and this is a {type(item).__name__}.")
+        raise InputError(
+            f"an item must be a text, a pair of texts, or a `question` and its `context`, "
+            f"and this is a {type(item).__name__}."
+        )
     return texts
-
-
-def _values(encoding: Any, field: str) -> Sequence[Any]:
-    return [-1 if value is None else value for value in getattr(encoding, field)]
 
 
 def encoding_field(tensor: Tensor) -> str:

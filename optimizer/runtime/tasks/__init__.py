@@ -19,7 +19,7 @@ __all__ += ["Mean", "Measure", "Metric", "NanMean", "Pooled", "Ratio", "SampleSt
 __all__ += ["mean", "ratio"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sample:
     """One item of a batch. It has one row there, or one for each window of a long text."""
 
@@ -62,8 +62,11 @@ class Sample:
 
 def split_batch(outputs: Mapping[str, Any], extras: Feed, labels: Array | None, size: int) -> Iterator[Sample]:
     """Yield the items of a batch of `size` rows."""
+    if ITEMS not in extras:
+        yield from (Sample(outputs, extras, labels, slice(row, row + 1), size) for row in range(size))
+        return
     start = 0
-    for _, rows in groupby(extras.get(ITEMS, range(size))):
+    for _, rows in groupby(extras[ITEMS]):
         end = start + len(list(rows))
         yield Sample(outputs, extras, labels, slice(start, end), size)
         start = end
@@ -113,6 +116,10 @@ class Task(Settings):
         """Return what `predict` gives for it: JSON values, among which arrays and NumPy's numbers are converted."""
         return result
 
+    def results(self, samples: Sequence[Sample]) -> list[Any]:
+        """Return what `predict` gives for the items of one batch. A task may find the same values a faster way."""
+        return [to_plain(self.format_result(self.decode(sample))) for sample in samples]
+
     def read_label(self, sample: Sample) -> Any:
         """Return what the data expects of a sample, for the metrics against labels. None if it does not say."""
         return sample.label
@@ -144,4 +151,13 @@ def task_named(name: str) -> type[Task]:
 
 def to_plain(result: Any) -> Any:
     """Return it as JSON values. JSON has no NaN or infinity, so they become None."""
+    if isinstance(result, np.ndarray) and result.dtype.kind in "fiub" and np.isfinite(result).all():
+        return result.tolist()
     return json.loads(json.dumps(result, default=lambda array: array.tolist()), parse_constant=lambda _: None)
+
+
+def batch_output(samples: Sequence[Sample], name: str) -> Array | None:
+    """Return a row of an output for each of the first samples of a batch, if each has one and all is finite."""
+    array, last = samples[0].outputs[name], samples[-1]
+    usual = isinstance(array, np.ndarray) and array.shape[:1] == (last.size,) and last.rows.stop == len(samples)
+    return rows if usual and np.isfinite(rows := array[: len(samples)].reshape(len(samples), -1)).all() else None

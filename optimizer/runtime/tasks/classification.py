@@ -11,9 +11,10 @@ from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.activations import sigmoid, softmax
 from optimizer.runtime.metrics import Metric, f1_agreement_limit, f1_drop_limit, ratio
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
-from optimizer.runtime.tasks import Count, Names, Sample, Share, Task
+from optimizer.runtime.tasks import Count, Names, Sample, Share, Task, batch_output
 
 _NAMED_SCORES = re.compile("logit|prob|class|softmax", re.IGNORECASE)
+_USUAL_TOP_K = 5
 _LINEAR = ("Gemm", "MatMul", "Add", "Conv")
 
 
@@ -103,7 +104,7 @@ class Classification(Task):
     activation: Literal["softmax", "sigmoid", "none"] | None = None
     """What makes probabilities of the output. The default is `none` where the model has done that itself."""
     top_k: Count | None = None
-    """How many classes `predict` gives. The default is all."""
+    """How many classes `predict` gives. The default is 5, and with `multi_label` any more that reach `threshold`."""
 
     @classmethod
     def recognise(cls, model: ModelInfo) -> Certainty:
@@ -142,16 +143,36 @@ class Classification(Task):
             return softmax(scores, axis=1)
         return sigmoid(scores) if self.activation == "sigmoid" else scores
 
+    def _probabilities(self, rows: Array) -> Array:
+        scores = self.activate(rows.astype(float))
+        # One score is a choice between two classes, unless it has a name of its own.
+        binary = scores.shape[1] == 1 and len(self.labels) != 1 and not self.multi_label
+        return np.hstack([1 - scores, scores]) if binary else scores
+
     def decode(self, sample: Sample) -> Array:
         """Return each class's probability."""
-        scores = self.activate(np.ravel(sample.output(self.output or "")).astype(float)[None])[0]
-        # One score is a choice between two classes, unless it has a name of its own.
-        binary = len(scores) == 1 and len(self.labels) != 1 and not self.multi_label
-        return np.concatenate([1 - scores, scores]) if binary else scores
+        return np.asarray(self._probabilities(np.ravel(sample.output(self.output or ""))[None])[0])
+
+    def _name(self, number: int) -> str:
+        return self.labels[number] if self.labels else str(number)
 
     def format_result(self, result: Array) -> list[dict[str, Any]]:
-        best = np.argsort(-result, kind="stable")[: self.top_k]
-        return [{"label": self.labels[n] if self.labels else str(n), "score": result[n]} for n in best]
+        present = int((result >= self.threshold).sum()) if self.multi_label else 0
+        best = np.argsort(-result, kind="stable")[: self.top_k or max(_USUAL_TOP_K, present)]
+        return [{"label": self._name(number), "score": result[number]} for number in best]
+
+    def results(self, samples: Sequence[Sample]) -> list[Any]:
+        count, rows = self.top_k or _USUAL_TOP_K, batch_output(samples, self.output or "")
+        if rows is None or self.multi_label or count > _USUAL_TOP_K**2:
+            return super().results(samples)
+        scores, each, found = self._probabilities(rows), np.arange(len(rows)), []
+        # A few passes for the best take less than a sort.
+        for _ in range(min(count, scores.shape[1])):
+            best = scores.argmax(axis=1)
+            pairs = zip(best.tolist(), scores[each, best].tolist(), strict=True)
+            found.append([{"label": self._name(number), "score": score} for number, score in pairs])
+            scores[each, best] = -np.inf
+        return list(map(list, zip(*found, strict=True)))
 
     def found_classes(self, result: Array, label: Array | None) -> list[int] | None:
         if not self.multi_label:

@@ -12,7 +12,7 @@ from optimizer.runtime.metrics import SampleStats, box_matching
 from optimizer.runtime.preprocess.images import INPUT_SIZES, PLACEMENTS, Placement, same_proportions
 from optimizer.runtime.recognition import Certainty, ModelInfo, box_layouts
 from optimizer.runtime.recognition.box_layouts import Layout
-from optimizer.runtime.tasks import Count, Index, Names, Sample, Share, Task
+from optimizer.runtime.tasks import Count, Index, Names, Sample, Share, Task, to_plain
 
 # In a row of these, how many numbers come before the classes' scores. Their boxes need non-maximum suppression.
 CANDIDATES = {"yolov5": 5, "yolov8": 4}
@@ -175,11 +175,11 @@ class Detection(Task):
     def _candidates(self, output: Array) -> Array:
         return output.T if self.channels_first else output
 
-    def read_boxes(self, sample: Sample) -> Boxes:
-        """Return its boxes in the model's own coordinates."""
+    def read_boxes(self, sample: Sample, least: float = _MIN_SCORE) -> Boxes:
+        """Return its boxes in the model's own coordinates. Candidates below `least` and the threshold are dropped."""
         arrays = list(map(sample.output, self.outputs))
         if self.layout in _SUPPRESSED:
-            least, rows = min(_MIN_SCORE, self.threshold), self._candidates(arrays[0])
+            least, rows = min(least, self.threshold), self._candidates(arrays[0])
             if self.layout == "ssd":
                 found = boxes.from_priors(rows, arrays[1], least)
             else:
@@ -200,7 +200,15 @@ class Detection(Task):
 
     def decode(self, sample: Sample) -> Boxes:
         """Return boxes below the threshold too, for mAP."""
-        found = self.read_boxes(sample).best_first()[: self.max_detections]
+        return self._in_image(self.read_boxes(sample), sample)
+
+    def results(self, samples: Sequence[Sample]) -> list[Any]:
+        # A faint box suppresses no better one, so those that are not shown need not be read.
+        found = (self._in_image(self.read_boxes(sample, self.threshold), sample) for sample in samples)
+        return [self.format_result(f) if np.isfinite(f.rows).all() else to_plain(self.format_result(f)) for f in found]
+
+    def _in_image(self, found: Boxes, sample: Sample) -> Boxes:
+        found = found.best_first()[: self.max_detections]
         if self.normalized and INPUT_SIZES in sample.extras:
             found = found.scaled(*sample.extra(INPUT_SIZES))
         if PLACEMENTS not in sample.extras:

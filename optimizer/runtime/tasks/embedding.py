@@ -1,12 +1,24 @@
 """embedding: a vector for each text or image."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from optimizer.runtime import Array, InputError, np, suggest
 from optimizer.runtime.preprocess import TOKEN_MASK
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
-from optimizer.runtime.tasks import Count, Mean, Measure, Metric, Sample, SampleStats, Task, Thresholds, Tolerance
+from optimizer.runtime.tasks import (
+    Count,
+    Mean,
+    Measure,
+    Metric,
+    Sample,
+    SampleStats,
+    Task,
+    Thresholds,
+    Tolerance,
+    batch_output,
+)
 
 _TOKENS = ("last_hidden_state", "token_embeddings")
 # A neighbour that is less near than the last by this share of the similarities' deviation ties with it.
@@ -95,6 +107,10 @@ class Embedding(Task):
             tokens = values[real] if real.shape == values.shape[:1] and real.any() else values
             values = tokens.mean(axis=0) if self.pooling == "mean" else tokens[0]
         return values.ravel()
+
+    def results(self, samples: Sequence[Sample]) -> list[Any]:
+        rows = None if self.pooling else batch_output(samples, self.output or "")
+        return super().results(samples) if rows is None else list(rows.astype(np.float32, copy=False).tolist())
 
     def distance(self, result: Array, reference: Array) -> float:
         return float(np.linalg.norm(result - reference) / (np.linalg.norm(reference) or 1))

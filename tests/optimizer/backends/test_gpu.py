@@ -67,6 +67,12 @@ def test_sums_do_not_overflow_at_a_real_depth(project, lowering):
     assert project.step(manifest, "build")["notes"]["trials"]
 
 
+@only("tensorrt-rtx")
+def test_a_lack_of_int8_convolutions_is_named(project):
+    error = project.fails(optimizer.OptimizeError, "an INT8 convolution", "[calibrate, int8, build]", target=TARGET)
+    assert "start from" not in str(error)
+
+
 def test_a_timestep_is_not_bound_to_the_values_that_were_seen(project):
     net = graphs.Net()
     step = net.op("Cast", net.input("step", [1], np.int64), to=onnx.TensorProto.FLOAT)

@@ -50,10 +50,10 @@ def test_a_blank_line_keeps_its_place(project):
 
 def test_an_item_of_another_type_is_refused(project):
     use_words(project, "embedding")
-    for item in ({"text": "good"}, {"good"}, b"good", 7, None, ["good", 7], ("good", "film"), project.path):
+    for item in ({"text": "good"}, {"good"}, 7, None, ["good", 7], ("good", "film"), project.path):
         with pytest.raises(InputError, match=r"items\[1\].*: an item"):
             predict(project, "bad", item)
-    with pytest.raises(InputError, match="has the keys `array` and `sampling_rate`"):
+    with pytest.raises(InputError, match="has the keys `raw` or `array`, and `sampling_rate`"):
         AudioPreprocessor().waveform({"path": "a.wav"})
 
 
@@ -91,7 +91,7 @@ def test_only_the_end_of_a_long_text_that_is_kept_is_tokenised(project, side, ga
     preprocessor = TextPreprocessor(files=files, max_length=8, cut_side=side)
     text = (" " * gap).join(np.random.default_rng(0).choice(raw.WORDS[2:], 2000))
     (batch,) = preprocessor.prepare([text], IDS)
-    assert batch.feed["input_ids"].tolist() == [preprocessor.tokenizer().encode(text).ids]
+    assert batch.feed["input_ids"].tolist() == [preprocessor.tokenizer.encode(text).ids]
     assert len(batch.extras[TEXTS][0, 0]) < len(text) / 20
     with pytest.raises(InputError, match="1,000,000 are read at most"):
         next(preprocessor.prepare(["x" * (MAX_CHARACTERS + 1)], IDS))

@@ -43,7 +43,7 @@ print(json.dumps({{name: getattr(module, "__file__", None) for name, module in s
     assert not {"pydantic", "yaml", "onnx", "calibration", "passes", "rich", "psutil", "filelock"} & modules.keys()
     ours = {name: file for name, file in modules.items() if name.split(".")[0] == "optimizer"}
     assert {name.split(".")[1] for name in ours if "." in name} == {"cli", "runtime"}
-    assert sum(len((ROOT / file).read_text().splitlines()) for file in ours.values()) < 5000
+    assert sum(len((ROOT / file).read_text().splitlines()) for file in ours.values()) < 6000
 
 
 @pytest.mark.parametrize("target", ["onnxruntime-cpu", "openvino"])

@@ -1,0 +1,154 @@
+"""What users run in place of `predict`. Each prints its items a second and its CPU seconds an item, as JSON.
+
+    python benchmarks/job_peers.py PEER MODEL ITEMS.txt
+
+`jobs.py` starts each in a process of its own, with whichever interpreter has its packages. All give plain values.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+
+def optimize(release, items):
+    import optimizer
+
+    engine = optimizer.load(release)
+    return lambda: engine.predict(items)
+
+
+class _Files:
+    def __init__(self, paths, transform):
+        self.paths, self.transform = paths, transform
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        from PIL import Image
+
+        return self.transform(Image.open(self.paths[index]).convert("RGB"))
+
+
+def data_loader(name, paths):
+    """PyTorch eager in FP16, with 14 workers that are kept between runs. The weights are random."""
+    import timm
+    import torch
+    from torchvision import transforms as t
+
+    torch.backends.cudnn.benchmark = True
+    model = timm.create_model(name).eval().half().cuda().to(memory_format=torch.channels_last)
+    steps = [t.Resize(256, t.InterpolationMode.BICUBIC), t.CenterCrop(224), t.ToTensor()]
+    files = _Files(paths, t.Compose([*steps, t.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]))
+    loader = torch.utils.data.DataLoader(files, 64, num_workers=14, pin_memory=True, persistent_workers=True)
+
+    @torch.inference_mode()
+    def run():
+        found = []
+        for batch in loader:
+            pixels = batch.cuda(non_blocking=True).to(torch.half, memory_format=torch.channels_last)
+            scores, classes = model(pixels).softmax(1).topk(5)
+            found += zip(scores.tolist(), classes.tolist(), strict=True)
+        return found
+
+    return run
+
+
+def sentence_transformers(folder, texts):
+    """In FP16 on the GPU, at batch 256. It gives one array, which spares it our conversion to lists."""
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(folder, device="cuda").half()
+    return lambda: model.encode(texts, batch_size=256)
+
+
+def _sentence_backend(backend, folder, texts):
+    """The back end in FP32 and, by the library's own dynamic quantiser, in INT8 for ONNX."""
+    import sentence_transformers as library
+
+    model = library.SentenceTransformer(folder, backend=backend.removesuffix("-int8"), device="cpu")
+    if backend == "onnx-int8":
+        model.save(saved := f"{folder}-int8")
+        library.export_dynamic_quantized_onnx_model(model, "avx512_vnni", saved)
+        named = {"file_name": "onnx/model_qint8_avx512_vnni.onnx"}
+        model = library.SentenceTransformer(saved, backend="onnx", device="cpu", model_kwargs=named)
+    return lambda: model.encode(texts)
+
+
+def sentence_onnx(folder, texts):
+    return _sentence_backend("onnx", folder, texts)
+
+
+def sentence_onnx_int8(folder, texts):
+    return _sentence_backend("onnx-int8", folder, texts)
+
+
+def sentence_openvino(folder, texts):
+    return _sentence_backend("openvino", folder, texts)
+
+
+def opencv_loop(model, paths):
+    """A YOLOv5 at 320, in a default ONNX Runtime session."""
+    import cv2
+    import numpy as np
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(model)
+
+    def detect(path):
+        image = cv2.imread(path)
+        zoom = 320 / max(image.shape[:2])
+        height, width = (round(side * zoom) for side in image.shape[:2])
+        top, left = (320 - height) // 2, (320 - width) // 2
+        margins = top, 320 - height - top, left, 320 - width - left
+        boxed = cv2.copyMakeBorder(cv2.resize(image, (width, height)), *margins, cv2.BORDER_CONSTANT, value=(114,) * 3)
+        rows = session.run(None, {"images": cv2.dnn.blobFromImage(boxed, 1 / 255, swapRB=True)})[0][0]
+        rows = rows[rows[:, 4] > 0.25]
+        scores, classes = rows[:, 5:].max(axis=1) * rows[:, 4], rows[:, 5:].argmax(axis=1)
+        boxes = np.column_stack([rows[:, :2] - rows[:, 2:4] / 2 - (left, top), rows[:, 2:4]]) / zoom
+        kept = cv2.dnn.NMSBoxesBatched(boxes, scores, classes, 0.25, 0.45)
+        return [(int(classes[n]), float(scores[n]), boxes[n].tolist()) for n in kept]
+
+    return lambda: list(map(detect, paths))
+
+
+def ultralytics(model, paths):
+    """It reads only its own layout, so the graph gets the few nodes that turn YOLOv5's into that."""
+    import onnx
+    from onnx import compose, parser
+    from ultralytics import YOLO
+
+    graph = onnx.load(model)
+    head = parser.parse_model(f"""<ir_version: {graph.ir_version}, opset_import: ["": 13]>
+        head (float[1, 6300, 85] rows) => (float[1, 84, 6300] columns) <int64[3] sizes = {{4, 1, 80}}> {{
+            boxes, objectness, classes = Split<axis = 2>(rows, sizes)
+            scores = Mul(objectness, classes)
+            joined = Concat<axis = 2>(boxes, scores)
+            columns = Transpose<perm = [0, 2, 1]>(joined)
+        }}""")
+    del head.opset_import[:]
+    head.opset_import.extend(graph.opset_import)
+    onnx.save(
+        compose.merge_models(graph, head, [("output0", "rows")]), turned := Path(sys.argv[3]).with_suffix(".onnx")
+    )
+    detector = YOLO(turned, task="detect")
+    settings = {"imgsz": 320, "iou": 0.45, "verbose": False, "stream": True}
+    return lambda: [found.boxes.data.tolist() for found in detector.predict(sys.argv[3], **settings)]
+
+
+def main():
+    peer, model, listing = sys.argv[1:]
+    items = Path(listing).read_text().splitlines()
+    run, times = globals()[peer](model, items), []
+    for _ in range(4):
+        start = time.perf_counter(), time.process_time()
+        assert len(run()) == len(items)
+        times.append((time.perf_counter() - start[0], time.process_time() - start[1]))
+    wall, cpu = (median(own[1:]) / len(items) for own in zip(*times, strict=True))
+    print(json.dumps({"items/s": 1 / wall, "first run": len(items) / times[0][0], "CPU ms an item": 1000 * cpu}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,193 @@
+"""Whole jobs, from JPEGs and sentences to results, beside what users would run instead.
+
+    python benchmarks/jobs.py --data DIR --work DIR [--peers PYTHON] [--target T] [ROW ...]
+
+The rows for a CPU are yolo, e5-int8 and memory. Those for a GPU are resnet50, e5 and calls. A release is built by the
+default pipeline. Each contender has a process of its own, and its figure is the median of three runs after a first.
+"""
+
+import json
+import random
+import shutil
+import subprocess
+import sys
+from argparse import Namespace
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import measuring
+import numpy as np
+import workloads
+from PIL import Image
+
+import optimizer
+from optimizer.backends import timing
+
+E5 = "intfloat/e5-small-v2"
+_STREAM = """import sys, optimizer
+with optimizer.load(sys.argv[1]) as engine:
+    print(sum(1 for _ in engine.predict_iter(f"{n}" for n in range(int(sys.argv[2])))))"""
+
+
+def _listing(path: Path, items: Any, count: int) -> Path:
+    path.write_text("".join(f"{item}\n" for item in islice(cycle(items), count)))
+    return path
+
+
+def _release(folder: Path, name: str, **recipe: Any) -> Path:
+    path = workloads.write_recipe(folder / f"{name}.yaml", **recipe)
+    (engine,) = measuring.optimize(path)[0]["engines"]
+    print(f"{name}: {engine['id']}, {engine.get('job')}, {engine['caveats']}", flush=True)
+    return path.with_suffix("")
+
+
+def _row(title: str, peer: str, model: Any, items: Path, python: str = sys.executable) -> dict[str, Any]:
+    command = [python, Path(__file__).with_name("job_peers.py"), peer, model, items]
+    done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=False)
+    return {"job": title} | (json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else {})
+
+
+def _compare(ours: dict[str, Any], *peers: tuple[dict[str, Any], str]) -> None:
+    """Each peer comes with the target for our speed over its own."""
+    rows = [ours]
+    for peer, target in peers:
+        both = "items/s" in ours and "items/s" in peer
+        rows.append(peer | ({"our speed": ours["items/s"] / peer["items/s"], "target": target} if both else {}))
+    measuring.print_table(rows)
+    print()
+
+
+def _texts(data: Path) -> list[str]:
+    """Two film reviews' sentences to each abstract, shuffled: 85 tokens on average, and from 5 to 512."""
+    sentences = [line.split("\t")[0] for line in (data / "sst2/dev.tsv").read_text().splitlines()[1:]]
+    abstracts = [json.loads(line)["text"] for line in (data / "cranfield/corpus.jsonl").read_text().splitlines()]
+    chooser = random.Random(0)
+    texts = chooser.sample(sentences, 800) + chooser.sample(list(filter(None, abstracts)), 400)
+    return [" ".join(text.split()) for text in chooser.sample(texts, len(texts))]
+
+
+def _e5(given: Namespace, target: str, *, calibrated: bool) -> tuple[Path, Path, list[str]]:
+    """Return its release, its library's folder, and 1,000 texts that the recipe has not seen."""
+    folder, texts = given.work / "e5", _texts(given.data)
+    if not (folder / "model.onnx").exists():
+        from huggingface_hub import snapshot_download
+
+        own = snapshot_download(E5, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["onnx/*"])
+        shutil.copytree(own, folder / "library", dirs_exist_ok=True)
+        workloads.export({"model": f"hf://{E5}"}, folder)
+    parts = {"validation": texts[1000:1100]} | ({"calibration": texts[1100:]} if calibrated else {})
+    data = {n: {"text": _listing(folder / f"{n}.txt", own, 100), "tokenizer": "library"} for n, own in parts.items()}
+    return _release(folder, target, model="model.onnx", target=target, data=data), folder / "library", texts[:1000]
+
+
+def e5_int8(given: Namespace) -> None:
+    release, library, texts = _e5(given, given.target or "onnxruntime-cpu", calibrated=True)
+    mixed = _listing(given.work / "mixed.txt", texts, 1000)
+    ordered = _listing(given.work / "sorted.txt", sorted(texts, key=len), 1000)
+    backends = {"ONNX": "sentence_onnx", "ONNX, INT8": "sentence_onnx_int8", "OpenVINO": "sentence_openvino"}
+    _compare(
+        _row("e5 INT8, texts as they come", "optimize", release, mixed),
+        (_row("the same, sorted", "optimize", release, ordered), "0.91"),
+        *(
+            (_row(f"Sentence Transformers, {n}", peer, library, mixed, given.peers), "1")
+            for n, peer in backends.items()
+        ),
+    )
+
+
+def e5(given: Namespace) -> None:
+    release, library, texts = _e5(given, given.target or "onnxruntime-cuda", calibrated=False)
+    items = _listing(given.work / "texts.txt", texts, 20_000)
+    peer = _row("Sentence Transformers", "sentence_transformers", library, items, given.peers)
+    _compare(_row("e5 FP16", "optimize", release, items), (peer, "1.5"))
+
+
+def yolo(given: Namespace) -> None:
+    data = {"validation": {"images": given.data / "coco/images", "annotations": given.data / "coco/instances.json"}}
+    release = _release(given.work / "yolo", "yolo", model=given.data / "yolo/yolov5n.onnx", data=data)
+    engine = measuring.engine_of(release.with_suffix(".yaml")).path
+    items = _listing(given.work / "coco.txt", sorted((given.data / "coco/images").glob("*.jpg")), 578)
+    _compare(
+        _row("YOLOv5n", "optimize", release, items),
+        (_row("an OpenCV loop", "opencv_loop", engine, items), "no more CPU time"),
+        (_row("Ultralytics", "ultralytics", engine, items), "1"),
+    )
+
+
+def _resnet(given: Namespace, name: str, target: str, **more: Any) -> Path:
+    folder, workload = given.work / "resnet50", workloads.WORKLOADS["resnet50"]
+    if not (folder / "model.onnx").exists():
+        workloads.export(workload, folder)
+    data = {role: own | {"interpolation": "bicubic"} for role, own in workload["data"].items()}
+    return _release(folder, name, vars={"data": given.data}, model="model.onnx", target=target, data=data, **more)
+
+
+def _full_hd(small: list[Path], folder: Path) -> list[Path]:
+    """Return 1080p JPEGs that are tiled with small ones, so that they have a photograph's detail."""
+    folder.mkdir(exist_ok=True)
+    for number in range(64):
+        picture, tiles = Image.new("RGB", (1920, 1080)), random.Random(number).sample(small, 40)
+        for place, tile in enumerate(tiles):
+            picture.paste(Image.open(tile), (place % 8 * 256, place // 8 * 256))
+        picture.save(folder / f"{number}.jpg", quality=90)
+    return sorted(folder.iterdir())
+
+
+def resnet50(given: Namespace) -> None:
+    release = _resnet(given, target := given.target or "onnxruntime-cuda", target)
+    small = sorted(path for path in (given.data / "imagenet/validation").rglob("*") if path.is_file())
+    sets = {"small JPEGs": (small, 16_000, "1.5"), "1080p": (_full_hd(small, given.work / "1080p"), 1792, "3")}
+    for title, (paths, count, least) in sets.items():
+        items = _listing(given.work / "images.txt", paths, count)
+        peer = _row("PyTorch, with a DataLoader", "data_loader", "resnet50", items, given.peers)
+        _compare(_row(f"ResNet-50 FP16, {title}", "optimize", release, items), (peer, least))
+
+
+def calls(given: Namespace) -> None:
+    """One call of 32 images through `load(...).run`, over the kernels' own time."""
+    from optimizer.runtime.engines import streams
+
+    target, rows = given.target or "tensorrt", []
+    lowering = ["calibrate", "int8"] if target == "tensorrt" else ["fp16"]
+    pixels = np.random.default_rng(0).integers(0, 256, (32, 224, 224, 3), np.uint8)
+    resident = streams.Stream(0).to_device(pixels.transpose(0, 3, 1, 2).astype(np.float32) / 255)
+    for title, fold, array, most in (("uint8", ["fold"], pixels, 1.25), ("device", [], resident, 1.05)):
+        passes = [{"shapes": {"batch_size": 32}}, *lowering, *fold, {"build": {"max_float": 0}}]
+        release = _resnet(given, f"{title}-{target}", target, passes=passes)
+        built = measuring.engine_of(release.with_suffix(".yaml"))
+        feed = {built.inputs[0].name: array}
+        with optimizer.load(release) as engine:
+            timers = [built.load().device_timer(feed), timing.wall_clock(partial(engine.run, feed))]
+            kernels, whole = map(median, timing.time_interleaved(timers, seconds=3, warmup=10))
+        row = {"call": f"{target}, from {title}", "ms": 1000 * whole, "over the kernels": whole / kernels}
+        rows.append(row | {"target": most})
+    measuring.print_table(rows)
+
+
+def memory(given: Namespace) -> None:
+    """The peak of a process that streams short texts through e5."""
+    release, rows = _e5(given, given.target or "onnxruntime-cpu", calibrated=True)[0], []
+    for count in (10_000, 1_000_000):
+        peak = measuring.measured(sys.executable, "-c", _STREAM, release, count)[1]
+        rows.append({"items": count, "MiB": peak / 2**20})
+    measuring.print_ratios(rows)
+
+
+def main() -> None:
+    parser = measuring.arguments(__doc__, ["yolo", "e5-int8", "memory"])
+    parser.add_argument(
+        "--peers", default=sys.executable, metavar="PYTHON", help="runs PyTorch and Sentence Transformers"
+    )
+    parser.add_argument("--target", metavar="T", help="default: ONNX Runtime, and tensorrt for calls")
+    given = parser.parse_args()
+    given.data, given.work = given.data.absolute(), given.work.absolute()
+    given.work.mkdir(exist_ok=True)
+    for name in given.models:
+        globals()[name.replace("-", "_")](given)
+
+
+if __name__ == "__main__":
+    main()

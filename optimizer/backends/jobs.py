@@ -1,0 +1,106 @@
+"""Times an engine's whole job, from raw items to results, as `predict` runs it."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain, cycle, islice, repeat
+from statistics import median
+from typing import Any
+
+from optimizer.backends import timing
+from optimizer.backends.engine import BuiltEngine
+from optimizer.data.raw import RawDataSet
+from optimizer.runtime import InputError
+from optimizer.runtime.engines.runners import RunnerPool, load_runner
+from optimizer.runtime.items import Item
+from optimizer.runtime.job import JobSettings
+from optimizer.runtime.predictor import Predictor
+from optimizer.runtime.preprocess import Encoded, decoders
+from optimizer.runtime.processor import Processor
+from optimizer.runtime.profiles import narrow_inputs
+
+# The most items that one run takes. A GPU needs many windows to reach its pace.
+_MOST_ON_A_CPU, _MOST_ON_A_GPU = 64, 8192
+_FIRST_ITEMS, _RUN_SECONDS = 8, 0.3
+
+
+@dataclass(frozen=True)
+class LoadedJob:
+    engine: BuiltEngine
+    runner: RunnerPool
+    processor: Processor
+    values: Sequence[Any]
+
+    def predictor(self, job: JobSettings) -> Predictor:
+        return Predictor.of_engine(self.processor, self.engine, self.runner, job)
+
+    def items(self, count: int) -> list[Item]:
+        """Return so many of the data's items, from its start again if it has fewer."""
+        return [Item(value, f"sample {number}") for number, value in enumerate(islice(cycle(self.values), count))]
+
+    def call(self, job: JobSettings, count: int) -> Callable[[], None]:
+        """Return a function that runs the job on so many items."""
+        predictor, items = self.predictor(job), self.items(count)
+
+        def run() -> None:
+            for outcome in predictor.predict(items):
+                if isinstance(outcome, InputError):
+                    raise InputError(f"`predict` fails on the data, so the job cannot be timed: {outcome}")
+
+        return run
+
+    def run_size(self, job: JobSettings) -> int:
+        """Return how many items make a run that is long enough to time."""
+        count, most = _FIRST_ITEMS, _MOST_ON_A_GPU if self.engine.definition.gpu else _MOST_ON_A_CPU
+        while count < most and not self.engine.generation:
+            seconds = min(timing.wall_clock(self.call(job, count))(2))
+            if seconds > _RUN_SECONDS / 2:
+                break
+            count = min(count * 2 ** max(int(math.log2(_RUN_SECONDS / seconds)), 1), most)
+        return count
+
+    def stage_seconds(self, job: JobSettings, count: int) -> dict[str, float]:
+        """Return the seconds an item that each stage takes by itself, with as many threads as it has in the job."""
+        predictor = self.predictor(job)
+        items = self.items(min(count, 2 * predictor.streams * predictor.window))
+        runs = []
+        with ThreadPoolExecutor(predictor.threads) as readers, ThreadPoolExecutor(predictor.streams) as streams:
+            for _ in range(1 if self.engine.generation else 4):
+                start = time.perf_counter()
+                read = chain(*readers.map(predictor.read, predictor.parts(items)))
+                encoded = {place: item for place, item in enumerate(read) if isinstance(item, Encoded)}
+                groups = predictor.group(encoded)
+                batches = list(streams.map(predictor.collate, groups, repeat(encoded)))
+                call, prepared = predictor.call_for(crowded=len(groups) > 1), time.perf_counter()
+                samples = list(streams.map(predictor.infer, batches, groups, repeat(call)))
+                computed = time.perf_counter()
+                list(streams.map(self.processor.task.results, samples))
+                runs.append((prepared - start, computed - prepared, time.perf_counter() - computed))
+        return {name: min(own) / len(items) for name, own in zip(timing.STAGES, zip(*runs, strict=True), strict=True)}
+
+
+@contextmanager
+def load_job(engine: BuiltEngine, processor: Processor, data: RawDataSet) -> Iterator[LoadedJob]:
+    """Load an engine so that it can run the job under any settings."""
+    divisible = replace(engine, job=JobSettings(streams=2))
+    with closing(RunnerPool(load_runner(divisible), engine.gpu_index)) as runner:
+        yield LoadedJob(engine, runner, processor, data.some_items(_MOST_ON_A_GPU))
+
+
+def with_decoder(data: RawDataSet, job: JobSettings, engine: BuiltEngine) -> RawDataSet:
+    """Return the data set as the job reads it for this engine."""
+    inputs = narrow_inputs(engine.inputs, engine.profiles)
+    return data.with_preprocessor(decoders.with_decoder(data.build_preprocessor(), job, inputs, engine.gpu_index))
+
+
+def time_jobs(calls: Sequence[Callable[[], None]], count: int, seconds: float | None) -> list[list[float]]:
+    """Return the seconds an item, for each run of each job of `count` items. They take turns."""
+    samples = timing.time_interleaved(list(map(timing.wall_clock, calls)), seconds=seconds or 0.2, warmup=0)
+    return [[run / count for run in runs] for runs in samples]
+
+
+def items_per_second(seconds: Sequence[float]) -> float:
+    return 1 / median(seconds)

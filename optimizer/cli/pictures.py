@@ -1,0 +1,47 @@
+"""`optimize predict --draw`"""
+
+import os
+from argparse import Namespace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from optimizer.cli.inputs import Entry
+from optimizer.runtime import InputError, SetupError, drawing
+from optimizer.runtime.preprocess import image_files
+from optimizer.runtime.processor import Processor
+
+
+class Pictures:
+    """Saves each item's picture with its result drawn on it, under a name that no other has."""
+
+    def __init__(self, arguments: Namespace, processor: Processor) -> None:
+        self._folder: Path = arguments.draw
+        self._range = getattr(processor.preprocessor, "pixel_range", None)
+        self._taken: set[str] = set()
+        if processor.preprocessor.kind != "images":
+            raise InputError(f"--draw is for images, and this release takes {processor.preprocessor.kind}. Remove it.")
+        for given in map(Path, arguments.items or ()):
+            if given.is_dir() and given.resolve().is_relative_to(self._folder.resolve()):
+                raise self._refusal(given)
+
+    def _refusal(self, given: Path) -> InputError:
+        return InputError(f"--draw {self._folder} holds {given}, which pictures might overwrite. Name another folder.")
+
+    def save(self, entry: Entry, result: Any) -> None:
+        assert entry.item is not None
+        if not entry.relative or entry.relative.lower().endswith((".npy", ".npz")):
+            raise InputError(f"{entry.item.place}: --draw needs an image's file. Remove it, or give one.")
+        if (source := Path(entry.name)).resolve().is_relative_to(self._folder.resolve()):
+            raise self._refusal(source)
+        stem, suffix = os.path.splitext(entry.relative)  # noqa: PTH122  It keeps the folders.
+        stem += "" if entry.frame is None else f"-{entry.frame:06}"
+        suffix = suffix if suffix.lower() in (".jpg", ".jpeg", ".png") else ".jpg"
+        names = (f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in count(1))
+        self._taken.add((name := next(n for n in names if n.lower() not in self._taken)).lower())
+        picture = drawing.draw(image_files.decode(entry.item.value, "RGB", pixel_range=self._range), result)
+        try:
+            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            picture.save(self._folder / name, quality=90)
+        except OSError as error:
+            raise SetupError(f"{self._folder / name} cannot be written ({error.strerror}).") from error

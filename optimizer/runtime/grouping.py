@@ -1,0 +1,86 @@
+"""Which items share a batch, and the shape that it is padded to."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from optimizer.runtime import Signature
+from optimizer.runtime.job import JobSettings
+from optimizer.runtime.preprocess import Encoded
+from optimizer.runtime.profiles import Profile
+
+# Where texts have no buckets, a batch ends before its padding exceeds this share of the budget.
+_PADDING = 1 / 16
+
+
+class Group(NamedTuple):
+    """The items of one batch, by their places in the window."""
+
+    places: list[int]
+    # The tokens of each row, or 0 if the items are no texts.
+    length: int
+    # The most rows that it may have.
+    limit: int
+
+
+@dataclass(frozen=True)
+class Grouper:
+    job: JobSettings
+    inputs: Signature
+    profiles: Sequence[Profile]
+    # Whether texts may be padded beyond the longest of them.
+    extends: bool
+
+    @property
+    def _spans(self) -> list[dict[str, list[int]]]:
+        """Each profile's span of the first input that has a batch."""
+        name = next((tensor.name for tensor in self.inputs if tensor.shape), None)
+        return [profile[name] for profile in self.profiles if name in profile and not profile[name].get("values")]
+
+    def length_for(self, tokens: int) -> int:
+        """Return the length to pad a text to: its bucket's, or the nearest to that in a profile."""
+        if not (tokens and self.extends):
+            return tokens
+        bucket = next(iter(self.job.buckets[bisect_left(self.job.buckets, tokens) :]), tokens)
+        spans = [span for span in self._spans if span["max"][-1] >= tokens]
+        allowed = (min(max(bucket, span["min"][-1]), span["max"][-1]) for span in spans)
+        return min(allowed, key=lambda length: abs(length - bucket), default=tokens if self._spans else bucket)
+
+    def limit_for(self, length: int = 0) -> int:
+        """Return the most rows of a batch of this length."""
+        fixed = next((tensor.shape[0] for tensor in self.inputs if tensor.shape), None)
+        spans = [s for s in self._spans if not length or s["min"][-1] <= length <= s["max"][-1]]
+        if isinstance(fixed, int):
+            return min(fixed, self.job.batch_size)
+        # Below a profile's least batch, fewer items would only mean more padding.
+        budget = max(self.job.tokens // length, min((s["min"][0] for s in spans), default=1), 1) if length else None
+        limits = self.job.batch_size, budget, max((span["max"][0] for span in spans), default=None)
+        return min(filter(None, limits))
+
+    def padded_rows(self, group: Group) -> int:
+        """Return how many rows the engine gets for items of one row each."""
+        count = len(group.places)
+        return min(1 << (count - 1).bit_length(), group.limit) if self.job.pad_batches else count
+
+    def group(self, items: Mapping[int, Encoded]) -> list[Group]:
+        """Return the batches of items, which are given by their places. Texts go from the longest to the shortest."""
+        by_form: dict[Hashable, list[int]] = defaultdict(list)
+        for place in sorted(items, key=lambda place: -items[place].tokens):
+            by_form[items[place].form].append(place)
+        allowed = float("inf") if self.job.buckets else self.job.tokens * _PADDING
+        groups: list[Group] = []
+        for places in by_form.values():
+            room = padding = longest = 0
+            for place in places:
+                _, _, tokens, rows = items[place]
+                padding += (longest - tokens) * rows
+                if rows > room or padding > allowed:
+                    length = self.length_for(tokens)
+                    groups.append(Group([], length, room := self.limit_for(length)))
+                    # Padding that a profile forces on it is no reason to end the batch.
+                    padding, longest = 0, tokens if length == tokens else 0
+                groups[-1].places.append(place)
+                room -= rows
+        return groups

@@ -1,0 +1,69 @@
+"""Tells the JPEGs that every decoder reads alike from those that are left to Pillow."""
+
+import os
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from optimizer.runtime.preprocess import image_files
+
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_BASELINE, _PROGRESSIVE, _SCAN, _EXIF, _ADOBE = 0xC0, 0xC2, 0xDA, 0xE1, 0xEE
+# The brightness at the resolution of the colours, at twice their width, or at twice both sides.
+_SAMPLINGS = (b"\x11", b"\x21", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
+_MAX_SIDE = 8192
+
+
+class Jpeg(NamedTuple):
+    content: bytes
+    # As it is stored.
+    height: int
+    width: int
+    # EXIF's number, from 1 to 8.
+    orientation: int
+    progressive: bool
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
+
+    @property
+    def turns(self) -> tuple[bool, bool, bool]:
+        """What makes it upright, in this order: reversing its rows, reversing its columns, and transposing it."""
+        return self.orientation in (3, 4, 6, 7), self.orientation in (2, 3, 7, 8), self.orientation > 4
+
+
+def _segments(content: bytes) -> dict[int, bytes]:
+    """Return the start of each segment before the scan, by its marker. Empty if they do not lead there."""
+    found, place = dict[int, bytes](), len(_START)
+    while place + 4 < len(content) and content[place] == 0xFF:
+        if (marker := content[place + 1]) == _SCAN:
+            return found
+        found[marker] = content[place + 4 : place + 19]
+        place += 2 + (content[place + 2] << 8 | content[place + 3])
+    return {}
+
+
+def read_jpeg(item: Any) -> Jpeg | None:
+    """Return the item if it is a whole JPEG of 8 bits, in grey or YCbCr, given by its path or its bytes."""
+    if image_files.is_path(item) and os.fspath(item).lower().endswith((".jpg", ".jpeg")):
+        try:
+            with Path(item).open("rb", buffering=0) as file:
+                item = file.read()
+        except (OSError, ValueError):
+            return None
+    # Other decoders fill a truncated file with grey, where Pillow refuses it.
+    if not (isinstance(item, bytes) and item.startswith(_START) and item.endswith(_END)):
+        return None
+    segments = _segments(item)
+    if len(frame := segments.get(_BASELINE) or segments.get(_PROGRESSIVE, b"")) < 15:
+        return None
+    bits, height, width, count = struct.unpack_from(">BHHB", frame)
+    components = frame[6 : 6 + 3 * count]
+    is_rgb = components[::3] == b"RGB" or (count == 3 and segments.get(_ADOBE, b"")[11:12] == b"\0")
+    if bits != 8 or count > 3 or is_rgb or components[1::3] not in _SAMPLINGS:
+        return None
+    if not (0 < height <= _MAX_SIDE and 0 < width <= _MAX_SIDE):
+        return None
+    orientation = image_files.orientation(item) if _EXIF in segments else 1
+    return Jpeg(item, height, width, orientation, _PROGRESSIVE in segments)
