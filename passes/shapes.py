@@ -1,7 +1,7 @@
 """`shapes`: min/opt/max profiles, written or inferred from the data; or fixed shapes."""
 
-from collections.abc import Collection, Mapping
-from typing import Annotated, Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self, cast
 
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
@@ -16,8 +16,11 @@ from optimizer.data.text import Text
 from optimizer.runtime import InputError, Signature
 from optimizer.runtime.generation import GenerationConfig
 from optimizer.runtime.preprocess import token_mask
+from optimizer.runtime.preprocess.text import LONGEST, TextPreprocessor
 from optimizer.runtime.profiles import Profile, contains_sizes, narrow_inputs, sizes_outside
 from optimizer.runtime.tensors import tensors_from_json
+
+_MOST_VALUES = 2**21
 
 
 class ShapesOptions(Options):
@@ -106,13 +109,18 @@ def _give_fixed_model(fixed: list[Profile], context: Context) -> None:
     context.give_model(model, example=shapes if len(shapes) == len(context.inputs["model"].inputs) else {}, accepted={})
 
 
-def _admit_shortest_text(profile: Profile, inputs: Signature, sets: Collection[DataSet]) -> None:
-    """Lower the least length from a padded batch's to a text's, in place, since `predict` sorts texts by length."""
-    if all(isinstance(data, Text) and data.preprocessing.model_dump()["pad"] == "longest" for data in sets):
-        masks = (mask for data in sets for batch in data.batches(inputs) for mask in token_mask(batch.feed).values())
-        if shortest := min((max(int(mask.sum(axis=1).min()), 1) for mask in masks), default=None):
-            for tensor in (t for t in inputs if t.shape and isinstance(t.shape[-1], str)):
-                profile[tensor.name]["min"][-1] = shortest
+def _span_texts(profile: Profile, model: ModelDescription, sets: Sequence[Text]) -> None:
+    """Widen the lengths in place: from the shortest text, since `predict` sorts them, to where texts are cut."""
+    preprocessors = [cast("TextPreprocessor", data.build_preprocessor()) for data in sets]
+    if any(each.pad != "longest" for each in preprocessors):
+        return
+    masks = (m for data in sets for batch in data.batches(model.signature) for m in token_mask(batch.feed).values())
+    shortest = min((max(int(mask.sum(axis=1).min()), 1) for mask in masks), default=None)
+    # The gates run the longest batch, which must not take the memory of a long context, or of a vocabulary's logits.
+    longest = min(*(each.max_length or 0 for each in preprocessors), LONGEST)
+    longest *= profiles.values_per_sample(model.outputs, longest) <= _MOST_VALUES
+    for span in (profile[t.name] for t in model.inputs if t.shape and isinstance(t.shape[-1], str)):
+        span["min"][-1], span["max"][-1] = shortest or span["min"][-1], max(span["max"][-1], longest)
 
 
 def run(options: ShapesOptions, context: Context) -> None:
@@ -124,8 +132,9 @@ def run(options: ShapesOptions, context: Context) -> None:
         found = [generation_profile(profiles.infer(measured, inputs), inputs, generating, options.batch_size or 1)]
     if not found and any(tensor.dynamic or profiles.may_be_shape_tensor(tensor) for tensor in inputs):
         found = [profiles.infer(measured, inputs, options.batch_size)]
-        if text := all(isinstance(data, Text) for data in context.data.values()):
-            _admit_shortest_text(found[0], inputs, context.data.values())
+        texts = [data for data in context.data.values() if isinstance(data, Text)]
+        if text := len(texts) == len(context.data):
+            _span_texts(found[0], context.inputs["model"].model, texts)
         if context.facts["throughput"] and not any(isinstance(data, Audio) for data in context.data.values()):
             found += profiles.for_throughput(found[0], inputs, context.inputs["model"].model.outputs, text=text)
     context.describe("profiles", profiles=found)

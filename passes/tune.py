@@ -14,7 +14,7 @@ from typing import Any, cast
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from optimizer.api import Artifact, Context, Options, Pass, Setting, Uses, Verdict
-from optimizer.backends import jobs, timing
+from optimizer.backends import jobs
 from optimizer.backends.jobs import LoadedJob
 from optimizer.core.options import usercode
 from optimizer.data.raw import RawDataSet
@@ -29,6 +29,7 @@ from passes import parity
 from passes.parity import ParityOptions
 
 _VERDICT = "verdict.json"
+_MIN_GAIN = 1.05
 _GIVEN = ("batch_size", "tokens", "streams", "threads")
 
 
@@ -87,7 +88,7 @@ def _powers(base: int, most: int) -> list[int]:
 
 
 class _Tuner:
-    """Changes one setting at a time, and keeps what is clearly faster."""
+    """Changes one setting at a time, and keeps what is faster."""
 
     def __init__(self, loaded: LoadedJob, options: TuneOptions) -> None:
         self._loaded, self._gpu = loaded, loaded.engine.definition.gpu
@@ -99,37 +100,35 @@ class _Tuner:
         self.trials: list[dict[str, Any]] = []
 
     def faster(self, name: str, values: Sequence[Any]) -> list[tuple[JobSettings, float]]:
-        """Return the settings with each value that is clearly faster, and by how much. The fastest is first."""
+        """Return the settings with each value that is faster, and by how much. The fastest is first."""
         start, changes = time.monotonic(), [{name: value} for value in values if value != getattr(self.best, name)]
         if not changes or self._time_left <= 0 or name in self._given:
             return []
         others = [replace(self.best, **change) for change in changes]
         self._count = self._count or self._loaded.run_size(self.best)
         count = max(self._count, *(job.streams * min(job.batch_size, 8) for job in (self.best, *others)))
-        own, *theirs = jobs.time_jobs([self._loaded.call(job, count) for job in (self.best, *others)], count, None)
-        rates = [jobs.items_per_second(seconds) for seconds in (own, *theirs)]
+        timed = jobs.time_jobs([self._loaded.call(job, count) for job in (self.best, *others)], count, None)
+        rates = list(map(jobs.items_per_second, timed))
         tried = (getattr(job, name) for job in (self.best, *others))
         shown = (len(value) if isinstance(value, tuple) else value for value in tried)
         self.trials.append({"setting": name, "items_per_second": dict(zip(map(str, shown), rates, strict=True))})
         self._time_left -= time.monotonic() - start
-        gains = zip(others, theirs, rates[1:], strict=True)
-        return sorted(
-            ((job, rate / rates[0]) for job, runs, rate in gains if timing.clearly_faster(runs, own)),
-            key=lambda found: -found[1],
-        )
+        gains = ((job, rate / rates[0]) for job, rate in zip(others, rates[1:], strict=True))
+        return sorted((found for found in gains if found[1] >= _MIN_GAIN), key=lambda found: -found[1])
 
     def adopt(self, job: JobSettings) -> None:
-        self.best, self._count = job, 0 if job.decoder != self.best.decoder else self._count
+        self.best, self._count = job, 0
 
     def _choices(self) -> Iterator[tuple[str, Sequence[Any]]]:
         kind, largest = self._loaded.processor.preprocessor.kind, self.best.batch_size
-        yield "streams", (1, 2, 3, 4) if self._gpu else _powers(2, min(cores(), MAX_STREAMS))
+        if self._gpu and kind != "text":
+            yield "threads", _powers(2, min(cores(), 4 if self.best.decoder == "nvjpeg" else MAX_THREADS))
+        yield "streams", (1, 2, 3) if self._gpu else _powers(2, min(cores(), MAX_STREAMS))
         if kind == "text":
-            yield "tokens", (4096, 8192, 16384, 32768) if self._gpu else (256, 1024, 4096)
-            yield "buckets", [length_buckets(steps) for steps in (1, 2, 4) if self._gpu]
+            yield "tokens", (8192, 16384, 32768) if self._gpu else (256, 1024, 4096)
+            yield "buckets", [length_buckets(steps) for steps in (2, 4) if self._gpu]
         else:
-            yield "batch_size", _powers(2, largest)[-3:] if self._gpu else _powers(4, largest)
-            yield "threads", [count for count in _powers(2, min(cores(), MAX_THREADS)) if self._gpu]
+            yield "batch_size", _powers(2, largest)[-2:] if self._gpu else _powers(4, largest)
 
     def search(self) -> None:
         for name, values in self._choices():

@@ -10,7 +10,7 @@ ImageDecoder = Literal["pillow", "opencv", "nvjpeg"]
 MAX_STREAMS, MAX_THREADS = 8, 16
 # A larger engine is not loaded a second time, unless `tune` has found that to pay.
 _LOADED_TWICE_BYTES = 2**28
-_LONGEST = 2**15
+_LONGEST = 2**13
 
 
 def length_buckets(steps: int) -> tuple[int, ...]:
@@ -43,5 +43,5 @@ class JobSettings(Settings):
         if generates:
             return cls(tokens=4096)
         if gpu:
-            return cls(batch_size=256, tokens=16384, buckets=length_buckets(2), pad_batches=True, streams=2, threads=8)
+            return cls(batch_size=256, tokens=16384, buckets=length_buckets(2), pad_batches=True, streams=2)
         return cls(batch_size=32, streams=min(cores(), 4) if size <= _LOADED_TWICE_BYTES else 1)

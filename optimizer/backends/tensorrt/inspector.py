@@ -22,6 +22,7 @@ _TYPES = {
 _OPERANDS = {"i8": INT8.name, "f16": FP16.name, "bf16": BF16.name, "f32": FP32.name, "e4m3": FP8.name}
 _COMPUTES = re.compile("conv|gemm|matrix|fullyconnected|correlation", re.IGNORECASE)
 _PRODUCT_KERNEL = re.compile("gemm|gemv|fprop|mha", re.IGNORECASE)
+_FUSED_PRODUCT = re.compile("(Corr|Fc)(?![a-z])")
 _QUANTIZED = (INT8.name, FP8.name)
 _LATER_PROFILE = re.compile(r" \[profile \d+\]")
 
@@ -47,7 +48,10 @@ def _tensor_types(layer: dict[str, Any], side: str) -> list[str]:
 
 
 def _multiplies(layer: dict[str, Any]) -> bool:
-    return bool(_COMPUTES.search(layer.get("LayerType", "")) or _PRODUCT_KERNEL.search(layer.get("TacticName", "")))
+    kind = layer.get("LayerType", "")
+    # TensorRT for RTX has no kernel yet for such a fusion, and names it after its operators.
+    fused = kind == "runtime_fusion" and _FUSED_PRODUCT.search(layer["Name"])
+    return bool(fused or _COMPUTES.search(kind) or _PRODUCT_KERNEL.search(layer.get("TacticName", "")))
 
 
 def _precision(layer: dict[str, Any]) -> str:

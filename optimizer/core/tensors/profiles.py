@@ -130,6 +130,11 @@ def infer(seen: Iterable[Mapping[str, Sequence[int]]], inputs: Signature, opt_ba
     return profile
 
 
+def values_per_sample(tensors: Signature, length: int) -> int:
+    """Return the size of the largest one's row, if each axis that the model does not fix has this length."""
+    return max(prod(n if isinstance(n, int) else length for n in (tensor.shape or ())[1:]) for tensor in tensors)
+
+
 def for_throughput(profile: Profile, inputs: Signature, outputs: Signature, *, text: bool) -> list[Profile]:
     """Return profiles of the larger batches that keep a GPU busy, for texts or for samples of one size."""
     tensors, spans = (*inputs, *outputs), list(profile.values())
@@ -142,8 +147,7 @@ def for_throughput(profile: Profile, inputs: Signature, outputs: Signature, *, t
     found = []
     shortest, longest = spans[0]["min"][-1], spans[0]["max"][-1]
     for length in (longest, longest // 4) if text and longest // 4 >= max(shortest, 32) else (longest,):
-        # An axis that the model does not fix is taken to be as long as a text, or an image's width.
-        values = max(prod(n if isinstance(n, int) else length for n in (t.shape or ())[1:]) for t in tensors)
+        values = values_per_sample(tensors, length)
         rows = min(_MOST_ROWS, _MOST_VALUES // values, _MOST_TOKENS // length if text else _MOST_ROWS)
         if rows >= 2 * spans[0]["max"][0]:
             rows = 1 << (rows.bit_length() - 1)

@@ -1,15 +1,20 @@
-"""Runs an ONNX file on ONNX Runtime's CUDA provider, with a captured CUDA graph for the shapes that have one."""
+"""Runs an ONNX file on ONNX Runtime's CUDA provider, with a captured CUDA graph for the shapes that have one.
+
+The provider keeps its cuDNN plans for each thread apart, so one thread of the runner's own makes every call to it. Its
+own graphs would be that thread's too, and capturing them would fail any other thread's CUDA calls. Ours do neither.
+"""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
-from optimizer.runtime import Feed
+from optimizer.runtime import Feed, SetupError
 from optimizer.runtime.engines import Engine, Runner, cuda, streams
 from optimizer.runtime.engines.dlpack import DeviceArray
 from optimizer.runtime.engines.onnxruntime import REFUSALS, SessionRunner, session_options, start_session
@@ -17,6 +22,7 @@ from optimizer.runtime.settings import Settings
 
 # Below this, pinned memory saves less than binding takes.
 _STAGED_BYTES = 2**20
+_RUNS_BEFORE_CAPTURE = 2
 
 
 class CudaSettings(Settings):
@@ -40,6 +46,7 @@ class _BoundSession:
     """A session with its inputs and outputs at fixed addresses on the device, as graph capture needs."""
 
     def __init__(self, started: Any, feed: Feed, outputs: Feed, stream: streams.Stream, index: int) -> None:
+        self.graph: streams.Graph | None = None
         self._session = started
         self._stream = stream
         self._binding = started.io_binding()
@@ -53,6 +60,7 @@ class _BoundSession:
                 bind(name, "cuda", index, array.dtype.type, list(array.shape), self.buffers[name].reserve(array.nbytes))
         self._options = ort.RunOptions()
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._options.add_run_config_entry("gpu_graph_id", "-1")
 
     def upload(self, feed: Feed) -> None:
         for name, array in feed.items():
@@ -60,6 +68,14 @@ class _BoundSession:
 
     def enqueue(self) -> None:
         self._session.run_with_iobinding(self._binding, self._options)
+
+    def capture(self) -> None:
+        """Record its kernels, once they have all their memory. If that fails, they go on starting one by one."""
+        for _ in range(_RUNS_BEFORE_CAPTURE):
+            self.enqueue()
+        self._stream.wait()
+        with suppress(SetupError, RuntimeError, *REFUSALS):
+            self.graph = self._stream.capture(self.enqueue)
 
     def results(self, *, on_device: bool) -> dict[str, Any]:
         fetch = self._stream.duplicate if on_device else self._stream.download
@@ -77,11 +93,12 @@ class CudaRunner(Runner):
         self._weights = {file.name: file.read_bytes() for file in path.parent.glob("*.data") if settings.graphs}
         self._index = index
         self._stream = streams.Stream(index)
+        self._thread = ThreadPoolExecutor(1, "optimize-onnxruntime", cuda.use, (index,))
         self._provider = {**settings.provider, "device_id": index, "user_compute_stream": str(self._stream.address)}
         self._session = start_session(path, session_options(1), self._provider)
         self._plain = SessionRunner(self._session)
         self._graphs = settings.graphs
-        self._bound: dict[str, _BoundSession] = {}
+        self._bound: dict[object, _BoundSession] = {}
         self._staged = {tensor.name: streams.Buffer() for tensor in self._session.get_inputs()}
 
     def _start_for_shapes(self, shapes: Mapping[str, list[int]]) -> Any:
@@ -96,6 +113,7 @@ class CudaRunner(Runner):
         if files := self._weights:
             sizes = list(map(len, files.values()))
             options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
+        # With this option it refuses a model that it would run in part on the CPU.
         return start_session(self._model, options, self._provider | {"enable_cuda_graph": 1})
 
     def _run_unbound(self, feed: Feed) -> dict[str, Any]:
@@ -125,29 +143,43 @@ class CudaRunner(Runner):
         owners = (value, self._session)
         return DeviceArray(value.data_ptr(), tuple(value.shape()), dtype, self._index, streams.to_host, owners)
 
+    def _start_bound(self, feed: Feed) -> _BoundSession:
+        captures = _shapes(feed) in self._graphs
+        started = self._start_for_shapes(_shapes(feed)) if captures else self._session
+        bound = _BoundSession(started, feed, self._run_unbound(feed), self._stream, self._index)
+        if captures:
+            bound.capture()
+        return bound
+
     def _bind(self, feed: Feed) -> _BoundSession:
-        shapes = _shapes(feed)
-        if (key := repr(sorted(shapes.items()))) not in self._bound:
-            started = self._start_for_shapes(shapes) if shapes in self._graphs else self._session
-            self._bound[key] = _BoundSession(started, feed, self._run_unbound(feed), self._stream, self._index)
+        if (key := frozenset((name, array.shape) for name, array in feed.items())) not in self._bound:
+            self._bound[key] = self._thread.submit(self._start_bound, feed).result()
         self._bound[key].upload(feed)
         return self._bound[key]
 
     def run(self, feed: Feed) -> Feed:
-        cuda.use(self._index)
         if _shapes(feed) not in self._graphs:
-            return self._run_unbound(feed)
-        bound = self._bind(feed)
-        bound.enqueue()
+            return self._thread.submit(self._run_unbound, feed).result()
+        cuda.use(self._index)
+        if (bound := self._bind(feed)).graph:
+            bound.graph.launch()
+        else:
+            self._thread.submit(bound.enqueue).result()
         return bound.results(on_device=_on_device(feed))
 
     def device_timer(self, feed: Feed) -> Callable[[int], list[float]]:
         cuda.use(self._index)
-        return partial(self._stream.time, self._bind(feed).enqueue)
+        bound = self._bind(feed)
+        enqueue = bound.graph.launch if bound.graph else bound.enqueue
+        return lambda count: self._thread.submit(self._stream.time, enqueue, count).result()
 
     def close(self) -> None:
         cuda.use(self._index)
+        # A call that was interrupted may still be running there.
+        self._thread.shutdown()
         self._stream.wait()
+        for graph in filter(None, (bound.graph for bound in self._bound.values())):
+            graph.free()
         buffers = [buffer for bound in self._bound.values() for buffer in bound.buffers.values()]
         self._bound.clear()
         self._plain.close()

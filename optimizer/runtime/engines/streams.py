@@ -3,12 +3,14 @@
 import ctypes
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from math import prod
+from threading import Condition, Lock
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,8 @@ from optimizer.runtime.cpu import cores
 from optimizer.runtime.engines import cuda
 from optimizer.runtime.engines.dlpack import LEGACY_STREAM, DeviceArray
 
-# An array is staged in pieces, each of which travels while the next is copied. Large ones take several threads.
-_PIECE, _PARALLEL_FROM, _THREADS = 2**20, 2**23, 4
+# The driver stages a small array fastest. Threads copy a large one in pieces, each of which travels once it is staged.
+_STAGED_FROM, _PIECE, _THREADS = 2**23, 2**21, 4
 
 
 def check(returned: tuple[Any, ...]) -> Any:
@@ -46,6 +48,33 @@ def to_host(array: DeviceArray) -> Array:
 @cache
 def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(_THREADS, cores()))
+
+
+class _SharedLock:
+    def __init__(self) -> None:
+        self._entrance, self._left, self._inside = Lock(), Condition(), 0
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        with self._entrance, self._left:
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._left:
+                self._inside -= 1
+                self._left.notify_all()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        with self._entrance:
+            with self._left:
+                self._left.wait_for(lambda: not self._inside)
+            yield
+
+
+# A library that may wait for the whole device shares this, since such a wait fails while any stream is being captured.
+CAPTURE_LOCK = _SharedLock()
 
 
 class Buffer:
@@ -155,20 +184,24 @@ class Stream:
             self.await_producers()
             check(driver.cuMemcpyDtoDAsync(address, array.address, size, self._handle))
             return address
+        if size < _STAGED_FROM or not driver.cuMemHostGetFlags(array.ctypes.data)[0]:
+            self.copy_to(address, array)
+            return address
         source, pinned = array.reshape(-1).view(np.uint8), buffer.staging(size)
 
         def stage(start: int) -> int:
             pinned[start : start + _PIECE] = source[start : start + _PIECE]
             return start
 
-        origin, each = pinned.ctypes.data, _copiers().map if size >= _PARALLEL_FROM else map
-        for start in each(stage, range(0, size, _PIECE)):
+        origin = pinned.ctypes.data
+        for start in _copiers().map(stage, range(0, size, _PIECE)):
             check(driver.cuMemcpyHtoDAsync(address + start, origin + start, min(_PIECE, size - start), self._handle))
         return address
 
     def copy_to(self, address: int, array: Array) -> None:
-        """Copy a contiguous array to the device, through the driver's own staging."""
-        check(driver.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self._handle))
+        """Copy a contiguous array to the device. The driver stages it, unless it is in pinned memory already."""
+        if array.nbytes:
+            check(driver.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self._handle))
 
     def new_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
         return self._results.new(shape, dtype)
@@ -200,11 +233,12 @@ class Stream:
     def capture(self, enqueue: Callable[[], object]) -> Graph:
         """Record what `enqueue` launches, without running it."""
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        check(driver.cuStreamBeginCapture(self._handle, mode))
-        try:
-            enqueue()
-        finally:
-            recorded = check(driver.cuStreamEndCapture(self._handle))
+        with CAPTURE_LOCK.exclusive():
+            check(driver.cuStreamBeginCapture(self._handle, mode))
+            try:
+                enqueue()
+            finally:
+                recorded = check(driver.cuStreamEndCapture(self._handle))
         try:
             return Graph(check(driver.cuGraphInstantiate(recorded, 0)), self._handle)
         finally:

@@ -148,7 +148,7 @@ class GpuPreprocessor(ImagePreprocessor):
     def collate(self, items: Sequence[Encoded], inputs: Signature, length: int = 0) -> Batch:
         sources: list[_Source] = [item.value for item in items]
         shape = (len(items), *self._size, 3) if self.channels_last(self.tensor) else (len(items), 3, *self._size)
-        with cuda.using(self.device):
+        with cuda.using(self.device), streams.CAPTURE_LOCK.shared():
             try:
                 lane = self._idle_lanes.pop()
             except IndexError:

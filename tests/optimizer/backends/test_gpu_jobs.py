@@ -65,4 +65,4 @@ def test_texts_in_buckets_give_what_each_gives_alone(project):
         together, alone = engine.predict(texts[:64] * 8), engine.predict(texts[:64], batch_size=1)
     for got, wanted in zip(together, alone * 8, strict=True):
         for name, values in wanted.items():
-            assert np.allclose(np.array(got[name])[: len(values)], values, atol=0.02)
+            assert np.allclose(got[name], values, atol=0.02)

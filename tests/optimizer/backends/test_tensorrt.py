@@ -244,3 +244,14 @@ def test_every_call_exists_in_the_bindings_of_tensorrt_10_and_11(tmp_path, versi
         check=False,
     )
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
+
+
+def test_a_cast_that_rtx_names_after_a_convolution_is_not_its_precision():
+    def layer(name, kind, given):
+        tensors = {"Inputs": [{"Datatype": given}], "Outputs": [{"Datatype": "Half"}]}
+        return {"Name": name, "LayerType": kind, "TacticName": "", "Metadata": "[ONNX Layer: stem]"} | tensors
+
+    cast, product = "__myl_CastReplConc_myl0_1", "__myl_CorrSilu_myl0_2"
+    for given, wanted in (("Half", "fp16"), ("Float", "fp32")):
+        text = json.dumps([layer(cast, "kgen", "Float"), layer(product, "runtime_fusion", given)])
+        assert inspector.inspect(inspector.parse(text)).precisions == {"stem": wanted}
