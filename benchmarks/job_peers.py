@@ -2,7 +2,7 @@
 
     python benchmarks/job_peers.py PEER MODEL ITEMS.txt
 
-`jobs.py` starts each in a process of its own, with whichever interpreter has its packages. All give plain values.
+`jobs.py` starts each in a process of its own, with whichever interpreter has its packages.
 """
 
 import json
@@ -17,6 +17,13 @@ def optimize(release, items):
 
     engine = optimizer.load(release)
     return lambda: engine.predict(items)
+
+
+def optimize_arrays(release, texts):
+    import optimizer
+
+    engine = optimizer.load(release)
+    return lambda: engine.predict(texts, as_arrays=True)
 
 
 class _Files:
@@ -57,7 +64,7 @@ def data_loader(name, paths):
 
 
 def sentence_transformers(folder, texts):
-    """In FP16 on the GPU, at batch 256. It gives one array, which spares it our conversion to lists."""
+    """In FP16 on the GPU, at batch 256. It gives one array."""
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer(folder, device="cuda").half()

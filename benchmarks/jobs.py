@@ -2,8 +2,8 @@
 
     python benchmarks/jobs.py --data DIR --work DIR [--peers PYTHON] [--target T] [ROW ...]
 
-The rows for a CPU are yolo, e5-int8 and memory. Those for a GPU are resnet50, e5 and calls. A release is built by the
-default pipeline. Each contender has a process of its own, and its figure is the median of three runs after a first.
+The rows for a CPU are yolo, e5-int8 and memory. Those for a GPU are resnet50, resnet50-1080p, e5 and calls.
+Each contender has a process of its own, and its figure is the median of three runs after a first.
 """
 
 import json
@@ -27,6 +27,8 @@ import optimizer
 from optimizer.backends import timing
 
 E5 = "intfloat/e5-small-v2"
+# The default pipeline, without the steps that only report.
+_GPU_PASSES = ["simplify", "shapes", "fp16", "build", "parity", "tune"]
 _STREAM = """import sys, optimizer
 with optimizer.load(sys.argv[1]) as engine:
     print(sum(1 for _ in engine.predict_iter(f"{n}" for n in range(int(sys.argv[2])))))"""
@@ -38,7 +40,8 @@ def _listing(path: Path, items: Any, count: int) -> Path:
 
 
 def _release(folder: Path, name: str, **recipe: Any) -> Path:
-    path = workloads.write_recipe(folder / f"{name}.yaml", **recipe)
+    on_gpu = recipe.get("target", "").endswith(("cuda", "rtx", "tensorrt"))
+    path = workloads.write_recipe(folder / f"{name}.yaml", **{"passes": _GPU_PASSES if on_gpu else None} | recipe)
     (engine,) = measuring.optimize(path)[0]["engines"]
     print(f"{name}: {engine['id']}, {engine.get('job')}, {engine['caveats']}", flush=True)
     return path.with_suffix("")
@@ -102,7 +105,8 @@ def e5(given: Namespace) -> None:
     release, library, texts = _e5(given, given.target or "onnxruntime-cuda", calibrated=False)
     items = _listing(given.work / "texts.txt", texts, 20_000)
     peer = _row("Sentence Transformers", "sentence_transformers", library, items, given.peers)
-    _compare(_row("e5 FP16", "optimize", release, items), (peer, "1.5"))
+    for title, way in (("e5 FP16", "optimize"), ("e5 FP16, as arrays", "optimize_arrays")):
+        _compare(_row(title, way, release, items), (peer, "1.5"))
 
 
 def yolo(given: Namespace) -> None:
@@ -136,21 +140,24 @@ def _full_hd(small: list[Path], folder: Path) -> list[Path]:
     return sorted(folder.iterdir())
 
 
-def resnet50(given: Namespace) -> None:
+def resnet50(given: Namespace, *, large: bool = False) -> None:
     release = _resnet(given, target := given.target or "onnxruntime-cuda", target)
     small = sorted(path for path in (given.data / "imagenet/validation").rglob("*") if path.is_file())
-    sets = {"small JPEGs": (small, 16_000, "1.5"), "1080p": (_full_hd(small, given.work / "1080p"), 1792, "3")}
-    for title, (paths, count, least) in sets.items():
-        items = _listing(given.work / "images.txt", paths, count)
-        peer = _row("PyTorch, with a DataLoader", "data_loader", "resnet50", items, given.peers)
-        _compare(_row(f"ResNet-50 FP16, {title}", "optimize", release, items), (peer, least))
+    title, count, least = ("1080p", 1792, "3") if large else ("small JPEGs", 16_000, "1.5")
+    items = _listing(given.work / "images.txt", _full_hd(small, given.work / "1080p") if large else small, count)
+    peer = _row("PyTorch, with a DataLoader", "data_loader", "resnet50", items, given.peers)
+    _compare(_row(f"ResNet-50 FP16, {title}", "optimize", release, items), (peer, least))
+
+
+def resnet50_1080p(given: Namespace) -> None:
+    resnet50(given, large=True)
 
 
 def calls(given: Namespace) -> None:
     """One call of 32 images through `load(...).run`, over the kernels' own time."""
     from optimizer.runtime.engines import streams
 
-    target, rows = given.target or "tensorrt", []
+    target, rows = given.target or "onnxruntime-cuda", []
     lowering = ["calibrate", "int8"] if target == "tensorrt" else ["fp16"]
     pixels = np.random.default_rng(0).integers(0, 256, (32, 224, 224, 3), np.uint8)
     resident = streams.Stream(0).to_device(pixels.transpose(0, 3, 1, 2).astype(np.float32) / 255)
@@ -181,7 +188,7 @@ def main() -> None:
     parser.add_argument(
         "--peers", default=sys.executable, metavar="PYTHON", help="runs PyTorch and Sentence Transformers"
     )
-    parser.add_argument("--target", metavar="T", help="default: ONNX Runtime, and tensorrt for calls")
+    parser.add_argument("--target", metavar="T", help="default: ONNX Runtime, on the CPU or on CUDA")
     given = parser.parse_args()
     given.data, given.work = given.data.absolute(), given.work.absolute()
     given.work.mkdir(exist_ok=True)

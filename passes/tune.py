@@ -123,7 +123,7 @@ class _Tuner:
         kind, largest = self._loaded.processor.preprocessor.kind, self.best.batch_size
         if self._gpu and kind != "text":
             yield "threads", _powers(2, min(cores(), 4 if self.best.decoder == "nvjpeg" else MAX_THREADS))
-        yield "streams", (1, 2, 3) if self._gpu else _powers(2, min(cores(), MAX_STREAMS))
+        yield "streams", (2, 4, 6) if self._gpu else _powers(2, min(cores(), MAX_STREAMS))
         if kind == "text":
             yield "tokens", (8192, 16384, 32768) if self._gpu else (256, 1024, 4096)
             yield "buckets", [length_buckets(steps) for steps in (2, 4) if self._gpu]

@@ -42,7 +42,7 @@ def run_batched(run: Callable[[Feed], Feed], feed: Feed, inputs: Signature, prof
     """Return the outputs for `feed`, however the engine needs it split or padded."""
     parts = []
     for part, real in rebatch(feed, inputs, profiles):
-        outputs = _on_host(run(part))
+        outputs = on_host(run(part))
         if part is feed:
             return outputs
         if odd := [name for name, array in outputs.items() if array.shape[:1] != (batch_size(part),)]:
@@ -54,6 +54,6 @@ def run_batched(run: Callable[[Feed], Feed], feed: Feed, inputs: Signature, prof
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _on_host(arrays: Mapping[str, Array]) -> Feed:
-    """Return NumPy's arrays, without the Python objects that runtimes give for strings, which cannot be stored."""
+def on_host(arrays: Mapping[str, Array]) -> Feed:
+    """Return NumPy's arrays, with no strings as Python objects, which can be neither stored nor compared."""
     return {name: array.astype(str) if array.dtype == object else np.asarray(array) for name, array in arrays.items()}

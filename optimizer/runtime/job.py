@@ -43,5 +43,5 @@ class JobSettings(Settings):
         if generates:
             return cls(tokens=4096)
         if gpu:
-            return cls(batch_size=256, tokens=16384, buckets=length_buckets(2), pad_batches=True, streams=2)
+            return cls(batch_size=256, tokens=16384, buckets=length_buckets(2), pad_batches=True, streams=4, threads=2)
         return cls(batch_size=32, streams=min(cores(), 4) if size <= _LOADED_TWICE_BYTES else 1)

@@ -105,16 +105,20 @@ class LoadedEngine:
         errors: Literal["raise", "return"] = "raise",
         top_k: Any = ...,
         max_new_tokens: int | None = None,
+        as_arrays: bool = False,
     ) -> Iterator[Any]:
         """Yield each item's result, in order, and take items only a little ahead of that.
 
         `batch_size` is the most items that run together. With `errors="return"`, a bad item's result is
-        `{"error": "..."}`. `top_k` is how many classes a classifier gives, or None for all.
+        `{"error": "..."}`. `top_k` is how many classes a classifier gives, or None for all. With `as_arrays`, an
+        embedder gives NumPy's arrays, which take an eighth of a list's memory.
         """
         self._runner.require_open()
         if errors not in ("raise", "return"):
             raise InputError(f"`errors` cannot be {errors!r}. {suggest(errors, ('raise', 'return'))}")
-        predictor = self.predictor.with_options(batch_size=batch_size, top_k=top_k, max_new_tokens=max_new_tokens)
+        predictor = self.predictor.with_options(
+            batch_size=batch_size, top_k=top_k, max_new_tokens=max_new_tokens, as_arrays=as_arrays
+        )
         outcomes = predictor.predict(number_items(items, self.inputs), live=not hasattr(items, "__len__"))
         return _results(outcomes, raises=errors == "raise")
 

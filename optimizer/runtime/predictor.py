@@ -59,6 +59,8 @@ class Predictor:
     # No two items share a batch.
     alone: bool = False
     max_new_tokens: int | None = None
+    # An embedder's results are NumPy's arrays.
+    as_arrays: bool = False
 
     @classmethod
     def of_engine(cls, processor: Processor, engine: Engine, runner: Runner, job: JobSettings) -> Self:
@@ -73,12 +75,19 @@ class Predictor:
         return cls(processor, runner.run, *described, job, runner.for_streams, alone=engine.dynamic_int8)
 
     def with_options(
-        self, *, batch_size: int | None = None, top_k: Any = ..., max_new_tokens: int | None = None
+        self,
+        *,
+        batch_size: int | None = None,
+        top_k: Any = ...,
+        max_new_tokens: int | None = None,
+        as_arrays: bool = False,
     ) -> Self:
         """Return a copy with a caller's options. `top_k` is None for all classes, and `...` for the release's own."""
         job, processor, task = self.job, self.processor, self.processor.task
         if max_new_tokens is not None and (self.generation is None or max_new_tokens < 1):
             raise InputError("`max_new_tokens` is a positive number, for a release that generates text.")
+        if as_arrays and task.name != "embedding":
+            raise InputError(f"`as_arrays` is for an embedder, and the task is `{task.name}`. Remove it.")
         if batch_size is not None:
             _check_count("batch_size", batch_size)
             job = replace(job, batch_size=int(batch_size))
@@ -89,9 +98,13 @@ class Predictor:
                 raise InputError(f"`top_k` is for a classifier, and the task is `{task.name}`. Remove it.")
             settings: dict[str, Any] = {"top_k": int(top_k or 2**31)}
             processor = replace(processor, task=replace(task, **settings))
-        if (job, max_new_tokens) == (self.job, self.max_new_tokens) and processor is self.processor:
+        if (job, max_new_tokens, as_arrays) == (
+            self.job,
+            self.max_new_tokens,
+            self.as_arrays,
+        ) and processor is self.processor:
             return self
-        return replace(self, job=job, processor=processor, max_new_tokens=max_new_tokens)
+        return replace(self, job=job, processor=processor, max_new_tokens=max_new_tokens, as_arrays=as_arrays)
 
     def predict(self, items: Iterable[Item], *, live: bool = False) -> Generator[Outcome, None, None]:
         """Yield a plain JSON value for each item, or the InputError that it caused, in order."""
@@ -111,7 +124,7 @@ class Predictor:
 
     @property
     def threads(self) -> int:
-        # A tokenizer has threads of its own.
+        # A tokenizer has threads of its own, and one more here keeps them busy.
         return min(self.job.threads, 2 if self.processor.preprocessor.kind == "text" else cores())
 
     @property
@@ -222,7 +235,8 @@ class Predictor:
             return self.call_for(crowded=crowded)(feed)
 
         try:
-            return self.processor.task.results(self.infer(self.collate(group, items), group, call))
+            samples, task = self.infer(self.collate(group, items), group, call), self.processor.task
+            return list(map(task.decode, samples)) if self.as_arrays else task.results(samples)
         except InputError as error:
             if len(group.places) == 1:
                 return [error]

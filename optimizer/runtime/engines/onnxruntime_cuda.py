@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import field
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,10 @@ class CudaSettings(Settings):
 
 def _on_device(feed: Feed) -> bool:
     return any(isinstance(array, DeviceArray) for array in feed.values())
+
+
+def _large(feed: Feed) -> Feed:
+    return {name: a for name, a in feed.items() if isinstance(a, DeviceArray) or a.nbytes >= _STAGED_BYTES}
 
 
 def _contiguous(array: Any) -> Any:
@@ -77,11 +82,29 @@ class _BoundSession:
         with suppress(SetupError, RuntimeError, *REFUSALS):
             self.graph = self._stream.capture(self.enqueue)
 
-    def results(self, *, on_device: bool) -> dict[str, Any]:
-        fetch = self._stream.duplicate if on_device else self._stream.download
-        arrays: dict[str, Any] = {name: fetch(self.buffers[name], *form) for name, form in self._outputs.items()}
+    def download(self) -> Feed:
+        arrays = {name: self._stream.download(self.buffers[name], *form) for name, form in self._outputs.items()}
         self._stream.wait()
-        return arrays if on_device else {name: array.copy() for name, array in arrays.items()}
+        return {name: array.copy() for name, array in arrays.items()}
+
+    def duplicate(self) -> dict[str, Any]:
+        """Return outputs on the device, which have their values once the stream has got there."""
+        return {name: self._stream.duplicate(self.buffers[name], *form) for name, form in self._outputs.items()}
+
+
+class _Queued(Runner):
+    """Leaves small inputs to the session's own copies, so that batches follow each other with no Python between."""
+
+    input_errors = REFUSALS
+
+    def __init__(self, run: Callable[[Feed], Feed], run_unbound: Callable[[Feed], Feed]) -> None:
+        self._run, self._run_unbound = run, run_unbound
+
+    def run(self, feed: Feed) -> Feed:
+        return self._run(feed) if _large(feed) else self._run_unbound(feed)
+
+    def fork(self) -> Runner:
+        return self
 
 
 class CudaRunner(Runner):
@@ -97,7 +120,7 @@ class CudaRunner(Runner):
         self._provider = {**settings.provider, "device_id": index, "user_compute_stream": str(self._stream.address)}
         self._session = start_session(path, session_options(1), self._provider)
         self._plain = SessionRunner(self._session)
-        self._graphs = settings.graphs
+        self._graphs, self._buffers_in_use = settings.graphs, Lock()
         self._bound: dict[object, _BoundSession] = {}
         self._staged = {tensor.name: streams.Buffer() for tensor in self._session.get_inputs()}
 
@@ -119,8 +142,7 @@ class CudaRunner(Runner):
     def _run_unbound(self, feed: Feed) -> dict[str, Any]:
         """Run at any shapes, with outputs that the session allocates."""
         on_device = _on_device(feed)
-        large = {n: a for n, a in feed.items() if isinstance(a, DeviceArray) or a.nbytes >= _STAGED_BYTES}
-        if not large:
+        if not (large := _large(feed)):
             return self._plain.run(feed)
         addresses = {name: self._stream.upload(_contiguous(array), self._staged[name]) for name, array in large.items()}
         self._stream.wait()
@@ -157,15 +179,30 @@ class CudaRunner(Runner):
         self._bound[key].upload(feed)
         return self._bound[key]
 
+    def _queue(self, feed: Feed) -> Feed:
+        return self._thread.submit(self._run_unbound, feed).result()
+
     def run(self, feed: Feed) -> Feed:
         if _shapes(feed) not in self._graphs:
-            return self._thread.submit(self._run_unbound, feed).result()
+            return self._queue(feed)
         cuda.use(self._index)
-        if (bound := self._bind(feed)).graph:
-            bound.graph.launch()
-        else:
-            self._thread.submit(bound.enqueue).result()
-        return bound.results(on_device=_on_device(feed))
+        with self._buffers_in_use:
+            if (bound := self._bind(feed)).graph:
+                bound.graph.launch()
+            else:
+                self._thread.submit(bound.enqueue).result()
+            if not _on_device(feed):
+                return bound.download()
+            outputs, wait = bound.duplicate(), self._stream.mark()
+        # Meanwhile another thread may queue its batch behind this one.
+        wait()
+        return outputs
+
+    def fork(self) -> Runner:
+        return self
+
+    def for_streams(self, streams: int) -> Runner:
+        return _Queued(self.run, self._queue)
 
     def device_timer(self, feed: Feed) -> Callable[[int], list[float]]:
         cuda.use(self._index)

@@ -158,7 +158,10 @@ class _ResultPool:
 
     def new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
         size = 1 << (prod(shape) * dtype.itemsize).bit_length()
-        address = self._idle[size].pop() if self._idle[size] else int(check(driver.cuMemAlloc(size)))
+        try:
+            address = self._idle[size].pop()
+        except IndexError:
+            address = int(check(driver.cuMemAlloc(size)))
         array = DeviceArray(address, shape, dtype, self._device, to_host)
         weakref.finalize(array, self._take_back, size, address)
         return array
@@ -229,6 +232,19 @@ class Stream:
 
     def wait(self) -> None:
         check(driver.cuStreamSynchronize(self._handle))
+
+    def mark(self) -> Callable[[], None]:
+        """Return a function that waits for the work so far, and for none that is queued later."""
+        event = check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        check(driver.cuEventRecord(event, self._handle))
+
+        def wait() -> None:
+            try:
+                check(driver.cuEventSynchronize(event))
+            finally:
+                driver.cuEventDestroy(event)
+
+        return wait
 
     def capture(self, enqueue: Callable[[], object]) -> Graph:
         """Record what `enqueue` launches, without running it."""

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any, ClassVar, NamedTuple
 
 from optimizer.runtime import Array, Feed, InputError, Signature, Tensor, generation, np
+from optimizer.runtime.batching import on_host
 from optimizer.runtime.settings import NOT_A_SETTING, Settings
 from optimizer.runtime.tensors import spell
 
@@ -73,7 +74,7 @@ class Preprocessor(Settings):
         """Yield `items` in order and in the host's memory, in as few batches as their forms allow."""
         for _, group in groupby(self.read(items, inputs), key=lambda item: item.form):
             batch = self.collate(list(group), inputs)
-            yield replace(batch, feed={name: np.asarray(array) for name, array in batch.feed.items()})
+            yield Batch(on_host(batch.feed), extras=on_host(batch.extras))
 
 
 def conform(batch: Batch, inputs: Signature, start: int = 0) -> Batch:

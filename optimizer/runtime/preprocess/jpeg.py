@@ -2,7 +2,6 @@
 
 import os
 import struct
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from optimizer.runtime.preprocess import image_files
@@ -12,6 +11,7 @@ _BASELINE, _PROGRESSIVE, _SCAN, _EXIF, _ADOBE = 0xC0, 0xC2, 0xDA, 0xE1, 0xEE
 # The brightness at the resolution of the colours, at twice their width, or at twice both sides.
 _SAMPLINGS = (b"\x11", b"\x21", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
 _MAX_SIDE = 8192
+_TO_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 class Jpeg(NamedTuple):
@@ -47,9 +47,13 @@ def _segments(content: bytes) -> dict[int, bytes]:
 def read_jpeg(item: Any) -> Jpeg | None:
     """Return the item if it is a whole JPEG of 8 bits, in grey or YCbCr, given by its path or its bytes."""
     if image_files.is_path(item) and os.fspath(item).lower().endswith((".jpg", ".jpeg")):
+        # Each call to the system lets go of Python's lock, so it makes as few as it can.
         try:
-            with Path(item).open("rb", buffering=0) as file:
-                item = file.read()
+            descriptor = os.open(item, _TO_READ)
+            try:
+                item = os.read(descriptor, os.fstat(descriptor).st_size)
+            finally:
+                os.close(descriptor)
         except (OSError, ValueError):
             return None
     # Other decoders fill a truncated file with grey, where Pillow refuses it.

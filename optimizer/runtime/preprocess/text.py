@@ -1,11 +1,13 @@
 """From a text, or a pair of texts, to a model's input, through its tokenizer."""
 
 import json
+import struct
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Annotated, Any, Literal
 
-from optimizer.runtime import Array, Feed, InputError, Signature, Tensor, generation, np
+from optimizer.runtime import Array, InputError, Signature, Tensor, generation, np
 from optimizer.runtime.files import decode_text
 from optimizer.runtime.packages import require
 from optimizer.runtime.preprocess import ITEMS, Batch, Encoded, Preprocessor
@@ -23,7 +25,8 @@ TEXTS, OFFSETS, WORDS, SEQUENCES = "texts", "offsets", "words", "sequences"
 # For a model that generates: whether each text was cut to `max_length`.
 TRUNCATED = "cut"
 _FIELDS = {"mask": "attention_mask", "type": "type_ids", "segment": "type_ids", "position": "positions", "ids": "ids"}
-_SPAN_FIELDS = {OFFSETS: "offsets", WORDS: "word_ids", SEQUENCES: "sequence_ids"}
+# A row's int32 values by field. Bytes take less of Python's time than arrays do, and that limits a GPU's job.
+_Window = dict[str, bytes]
 
 
 class TextPreprocessor(Preprocessor):
@@ -116,44 +119,51 @@ class TextPreprocessor(Preprocessor):
         return text
 
     def read(self, items: Sequence[Any], inputs: Signature) -> list[Encoded]:
-        """An item is a text or a pair. It becomes its texts, whether it was cut, and its windows' arrays by field."""
+        """An item is a text or a pair. It becomes its texts, whether it was cut, and its windows."""
         generates, inputs = bool(generation.cache_inputs(inputs)), generation.prompt_inputs(inputs)
         if odd := [tensor for tensor in inputs if not encoding_field(tensor)]:
             raise InputError(f"text gives token ids, a mask and token types, and not {odd[0]}. Use `npz` or `loader`.")
-        texts = [(self.prefix + first, *others) for first, *others in map(texts_of, items)]
+        texts = list(map(texts_of, items))
+        texts = [(self.prefix + first, *others) for first, *others in texts] if self.prefix else texts
         fixed = next((t.shape[1] for t in inputs if t.shape and isinstance(t.shape[1], int)), None)
         tokenizer = self._unpadded(fixed, pairs=all(len(item) == 2 for item in texts))
         length = tokenizer.truncation["max_length"]
         encode = tokenizer.encode_batch_fast if self.stride is None else tokenizer.encode_batch
         try:
-            texts = [tuple([self._part_to_read(text, tokenizer, length) for text in item]) for item in texts]
+            if max(map(len, chain(*texts)), default=0) > min(_CHARACTERS_A_TOKEN * length, MAX_CHARACTERS):
+                texts = [tuple(self._part_to_read(text, tokenizer, length) for text in item) for item in texts]
             encodings = encode([item[0] if len(item) == 1 else item for item in texts])
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"the text cannot be tokenised ({error}). Shorten it, or raise `max_length`.") from error
         typed = self.token_types and "type_ids" in map(encoding_field, inputs)
-        found = []
+        typed = typed and (self._types_a_lone_text or any(len(own) == 2 for own in texts))
+        whole, found = length if fixed or self.pad == "max_length" else 0, []
         for own, first in zip(texts, encodings, strict=True):
             # A blank text may have no token.
-            tokens = length if fixed or self.pad == "max_length" else max(len(first), not generates)
-            encoded = [first] if self.stride is None else [first, *first.overflowing]
-            windows = [self._arrays_of(window, len(own), typed=typed) for window in encoded]
+            tokens = whole or len(first) or int(not generates)
+            encoded = (first,) if self.stride is None else (first, *first.overflowing)
+            windows = [self._pack(window, len(own), typed=typed) for window in encoded]
             value = (*own, "")[:2], generates and bool(first.overflowing), windows
             found.append(Encoded(value, tokens if self.pad == "none" else tokens > 0, tokens, len(windows)))
         return found
 
-    def _arrays_of(self, window: Any, texts: int, *, typed: bool) -> dict[str, Array]:
-        arrays = {"ids": np.array(window.ids, np.int32)}
-        if typed:
-            arrays["type_ids"] = np.array(window.type_ids, np.int32)
+    @cached_property
+    def _types_a_lone_text(self) -> bool:
+        """Whether a text that is in no pair has any token type but 0, as XLNet's have."""
+        tokenizer = self._unpadded()
+        return any(tokenizer.encode(tokenizer.id_to_token(self._pad_token) or "").type_ids)
+
+    def _pack(self, window: Any, texts: int, *, typed: bool) -> _Window:
+        fields = {"ids": window.ids, "type_ids": window.type_ids if typed else ()}
         if self.stride is not None:
-            for name, field in _SPAN_FIELDS.items():
-                arrays[name] = np.array([-1 if value is None else value for value in getattr(window, field)], np.int32)
-            arrays[OFFSETS] = arrays[OFFSETS].reshape(-1, 2)
+            fields[OFFSETS] = [place for span in window.offsets for place in span]
+            fields[WORDS] = [-1 if word is None else word for word in window.word_ids]
             # Without a post-processor, a later window does not say which text its words are from.
-            arrays[SEQUENCES][(arrays[SEQUENCES] < 0) & (arrays[WORDS] >= 0)] = texts - 1
-        return arrays
+            pairs = zip(window.sequence_ids, fields[WORDS], strict=True)
+            fields[SEQUENCES] = [text if text is not None else texts - 1 if word >= 0 else -1 for text, word in pairs]
+        return {name: struct.pack(f"{len(values)}i", *values) for name, values in fields.items()}
 
     @cached_property
     def _unknown_token(self) -> int:
@@ -165,37 +175,47 @@ class TextPreprocessor(Preprocessor):
         encoding = load_tokenizer(self.files).encode(self.prefix)
         return len(encoding) - sum(encoding.special_tokens_mask[-1:]) if self.prefix else 0
 
-    def _input(self, tensor: Tensor, windows: Sequence[Feed], real: Array) -> Array:
+    def _input(self, tensor: Tensor, windows: Sequence[_Window], real: Array) -> Array:
         field = encoding_field(tensor)
         if field == "positions":
             return np.asarray(np.arange(real.shape[1]) - real.argmax(axis=1)[:, None]).clip(0)
         if field == "attention_mask":
             pooled = real & (real.cumsum(axis=1) > self._prefix_length) if tensor.name == POOLING_MASK else real
             return pooled.astype(np.int64)
+        if field == "type_ids" and not any(window[field] for window in windows):
+            return np.zeros(real.shape, np.int64)
         if field == "type_ids":
-            return _padded(windows, field, real, 0, np.int64) if self.token_types else np.zeros(real.shape, np.int64)
+            filled = [{field: window[field] or bytes(len(window["ids"]))} for window in windows]
+            return _padded(filled, field, real, 0, np.int64)
         ids = _padded(windows, field, real, self._pad_token, np.int64)
         return np.where(ids < self.known_tokens, ids, self._unknown_token) if self.known_tokens else ids
 
     def collate(self, items: Sequence[Encoded], inputs: Signature, length: int = 0) -> Batch:
         texts, cut, windows = zip(*(item.value for item in items), strict=True)
         rows = [window for own in windows for window in own]
-        real = np.arange(max(length, *(item.tokens for item in items))) < np.array([[len(row["ids"])] for row in rows])
+        real = (
+            np.arange(max(length, *(item.tokens for item in items)))
+            < np.array([len(row["ids"]) // 4 for row in rows])[:, None]
+        )
         real = real[:, ::-1] if self.pad_side == "left" and self.pad != "none" else real
         feed = {tensor.name: self._input(tensor, rows, real) for tensor in generation.prompt_inputs(inputs)}
-        extras = {TEXTS: np.array(texts)}
+        extras = {TEXTS: np.array(texts, object)}
         numbers = np.arange(len(items)).repeat([item.rows for item in items])
         if generation.cache_inputs(inputs):
             extras[TRUNCATED] = np.array(cut)[numbers]
         if self.stride is not None:
             extras[ITEMS] = numbers
-            extras |= {name: _padded(rows, name, real, 0 if name == OFFSETS else -1, np.int32) for name in _SPAN_FIELDS}
+            extras |= {
+                name: _padded(rows, name, real, 0 if name == OFFSETS else -1, np.int32)
+                for name in (OFFSETS, WORDS, SEQUENCES)
+            }
         return Batch(feed, extras=extras)
 
 
-def _padded(windows: Sequence[Feed], field: str, real: Array, fill: int, dtype: Any) -> Array:
+def _padded(windows: Sequence[_Window], field: str, real: Array, fill: int, dtype: Any) -> Array:
     """Return the windows' values of a field where `real` is true, and `fill` elsewhere."""
-    values = np.concatenate([window[field] for window in windows])
+    values = np.frombuffer(b"".join([window[field] for window in windows]), np.int32)
+    values = values.reshape(-1, 2) if field == OFFSETS else values
     padded = np.full((*real.shape, *values.shape[1:]), fill, dtype)
     padded[real] = values
     return padded
