@@ -148,7 +148,10 @@ def run(options: BenchmarkOptions, context: Context) -> None:
     if isinstance(data := context.data["validation"], RawDataSet) and (
         context.facts["gates_job"] or not engine.generation
     ):
-        found.items_per_second, found.stages = _measure_job(engine, data, options, context)
+        try:
+            found.items_per_second, found.stages = _measure_job(engine, data, options, context)
+        except jobs.JobError as error:
+            context.warnings.append(str(error))
     context.describe("gate", **found.to_json())
 
 
@@ -179,6 +182,8 @@ def judge(options: BenchmarkOptions, artifacts: Mapping[str, Artifact]) -> Verdi
     gates = []
     for option, value in measured.items():
         if limit := getattr(options, option):
+            if value is None and option == "min_items_per_second":
+                raise InputError(f"`{option}` needs a job that `predict` can run on the data. Try it on a sample.")
             if value is None:
                 raise InputError(f"`{option}` is for a model that generates. Remove it.")
             bound, _, name = option.partition("_")

@@ -170,7 +170,7 @@ def _baseline_processor(context: Context[RegressionFacts]) -> Processor | None:
 def _baseline_job(baseline: BuiltEngine, context: Context[RegressionFacts]) -> JobSettings:
     """Return the settings that `predict` would run the baseline under on this host."""
     job = JobSettings.from_json(context.facts.job) if context.facts.job else baseline.untuned_job
-    return replace(job, decoder="pillow") if decoders.install_command(job.decoder) else job
+    return replace(job, decoder="pillow") if decoders.unavailable(job.decoder) else job
 
 
 def _baseline_batches(
@@ -302,9 +302,12 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
         latencies = _measure_latencies(engines, runners, (first, theirs), options.seconds)
     same = (own.sha256, own.bytes, own.settings) == (baseline.sha256, baseline.bytes, baseline.settings)
     measured = {"id": context.facts.id, "sha256": baseline.sha256, "bytes": baseline.bytes, "latency_ms": latencies[1]}
-    context.describe(
-        "gate", baseline=measured, latency_ms=latencies[0], same=same, **_measure_jobs(engines[1], options, context)
-    )
+    try:
+        timed = _measure_jobs(engines[1], options, context)
+    except jobs.JobError as error:
+        timed = {}
+        context.warnings.append(str(error))
+    context.describe("gate", baseline=measured, latency_ms=latencies[0], same=same, **timed)
 
 
 def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verdict:

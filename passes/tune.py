@@ -174,14 +174,14 @@ def _choose_decoder(options: TuneOptions, tuner: _Tuner, loaded: LoadedJob, cont
     if options.decoder:
         if options.decoder not in suitable:
             raise InputError(f"{options.decoder} cannot do this preprocessing for this engine. Remove `decoder`.")
-        if command := decoders.install_command(options.decoder):
-            raise SetupError(f"the decoder {options.decoder} is not installed. Run: {command}")
+        if problem := decoders.unavailable(options.decoder):
+            raise SetupError(f"the decoder {problem}")
         tuner.adopt(replace(tuner.best, decoder=options.decoder))
         return _judge_decoder(tuner.best, gates, loaded, context)
     caveats = []
-    if "nvjpeg" in suitable and (command := decoders.install_command("nvjpeg")):
-        caveats.append(f"JPEGs are decoded on the CPU. To try the GPU, run: {command}")
-    for job, gain in tuner.faster("decoder", [name for name in suitable if not decoders.install_command(name)]):
+    if "nvjpeg" in suitable and (problem := decoders.unavailable("nvjpeg")):
+        caveats.append(f"JPEGs are decoded on the CPU, since {problem}")
+    for job, gain in tuner.faster("decoder", [name for name in suitable if not decoders.unavailable(name)]):
         verdict = _judge_decoder(job, gates, loaded, context)
         if verdict.passed and not (verdict.gates and context.facts.other_gates):
             tuner.adopt(job)
@@ -198,10 +198,14 @@ def run(options: TuneOptions, context: Context[TuneFacts]) -> None:
     engine, processor = context.inputs["engine"].engine, context.processor
     with jobs.load_job(engine, processor, cast("RawDataSet", context.data["timed"])) as loaded:
         tuner = _Tuner(loaded, options)
-        verdict = _choose_decoder(options, tuner, loaded, context)
-        # A text takes as long as the model goes on with it, which no short run can time.
-        if not engine.generation:
-            tuner.search()
+        verdict = Verdict([])
+        try:
+            verdict = _choose_decoder(options, tuner, loaded, context)
+            # A text takes as long as the model goes on with it, which no short run can time.
+            if not engine.generation:
+                tuner.search()
+        except jobs.JobError as error:
+            context.warnings.append(str(error))
     processor.save(context.output("job"))
     context.describe("job", job=tuner.best.to_json())
     verdict = replace(verdict, measured=verdict.measured | {"job": tuner.best.to_json()})

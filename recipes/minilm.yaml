@@ -19,4 +19,5 @@ passes:
   - build
   - inspect
   - parity
+  - tune
   - benchmark

@@ -12,6 +12,7 @@ from typing import Any
 
 from optimizer.backends import timing
 from optimizer.backends.engine import BuiltEngine
+from optimizer.data.base import EXAMPLE
 from optimizer.data.raw import RawDataSet
 from optimizer.runtime import InputError
 from optimizer.runtime.engines.runners import RunnerPool, load_runner
@@ -25,6 +26,10 @@ from optimizer.runtime.profiles import narrow_inputs
 # The most items that one run takes. A GPU needs many windows to reach its pace.
 _MOST_ON_A_CPU, _MOST_ON_A_GPU = 64, 8192
 _FIRST_ITEMS, _RUN_SECONDS = 8, 0.3
+
+
+class JobError(InputError):
+    """The gates took a sample, and `predict` does not."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class LoadedJob:
         def run() -> None:
             for outcome in predictor.predict(items):
                 if isinstance(outcome, InputError):
-                    raise InputError(f"`predict` fails on the data, so the job cannot be timed: {outcome}")
+                    raise JobError(f"the job cannot be timed, since `predict` refuses a sample{EXAMPLE}{outcome}")
 
         return run
 

@@ -86,10 +86,8 @@ class LoadedEngine:
     def predictor(self) -> Predictor:
         """Made on first use, so that `run` needs nothing that reads items."""
         job = self._job
-        if command := decoders.install_command(job.decoder):
-            warnings.warn(
-                f"{job.decoder} is missing, so Pillow decodes images, more slowly. Run: {command}", stacklevel=4
-            )
+        if problem := decoders.unavailable(job.decoder):
+            warnings.warn(f"Pillow decodes the images, more slowly, since {problem}", stacklevel=4)
             job = replace(job, decoder="pillow")
         return Predictor.of_engine(self._read_processor(), self._engine, self._runner, job)
 

@@ -86,7 +86,7 @@ def test_a_faster_decoder_ships_once_the_gates_have_passed_its_pixels(project, l
     with optimizer.load(project.out) as loaded, pytest.warns(UserWarning, match="pip install opencv-python-headless"):
         plain = loaded.predict(files)
     assert fast != plain and [r[0]["label"] for r in fast] == [r[0]["label"] for r in plain]
-    assert "warning: opencv is missing" in project.main("predict", project.out, files[0])[2]
+    assert "since opencv is missing" in project.main("predict", project.out, files[0])[2]
 
 
 def test_a_decoder_that_fails_the_gates_is_left_or_fails_the_run(project, later_is_faster):
@@ -175,3 +175,15 @@ def test_the_default_profile_takes_any_text_up_to_the_cut(project):
     data["validation"]["max_length"] = 100
     (engine,) = project.run("[shapes, build]", data=data)["engines"]
     assert [engine["profiles"][0]["input_ids"][corner][1] for corner in ("min", "max")] == [3, 100]
+
+
+def test_data_that_predict_refuses_is_no_failure_unless_the_job_is_gated(project):
+    data = raw.use_moods(project)
+    project.file("reviews.csv", "text,more\n" + "a film,good\nbad,a film\n" * 8)
+    data = {"validation": {"text": "reviews.csv", "column": ["text", "more"], "tokenizer": "tokenizer.json"}}
+    manifest = project.run("[build, tune, benchmark: {baseline: false, seconds: 0.05}]", data=data, task="embedding")
+    assert sum("`predict` refuses a sample" in warning for warning in manifest["warnings"]) == 2
+    assert "film" not in str(manifest["warnings"])
+    project.fails(
+        InputError, "needs a job", "[build, benchmark: {min_items_per_second: 1}]", data=data, task="embedding"
+    )

@@ -21,14 +21,14 @@ _REFUSALS = (2, 3, 4, 9, 10)
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def load_library() -> ctypes.CDLL:
     return ctypes.CDLL(load_nvidia_dynamic_lib("nvjpeg").abs_path)
 
 
 def _destroy(device: int, handle: c_void_p, state: c_void_p) -> None:
     with cuda.using(device):
-        _library().nvjpegJpegStateDestroy(state)
-        _library().nvjpegDestroy(handle)
+        load_library().nvjpegJpegStateDestroy(state)
+        load_library().nvjpegDestroy(handle)
 
 
 class JpegDecoder:
@@ -36,10 +36,10 @@ class JpegDecoder:
 
     def __init__(self, device: int) -> None:
         self._handle, self._state, self._count = c_void_p(), c_void_p(), 0
-        create = _library().nvjpegCreateEx
+        create = load_library().nvjpegCreateEx
         if all(create(way, None, None, _INTERPOLATES, byref(self._handle)) for way in (_HARDWARE, _ON_THE_CORES)):
             raise SetupError(f"nvJPEG does not start on {cuda.gpus()[device]}. Check its version against the driver's.")
-        self._check(_library().nvjpegJpegStateCreate(self._handle, byref(self._state)))
+        self._check(load_library().nvjpegJpegStateCreate(self._handle, byref(self._state)))
         weakref.finalize(self, _destroy, device, self._handle, self._state).atexit = False
 
     @staticmethod
@@ -50,7 +50,7 @@ class JpegDecoder:
     def decode(self, jobs: Sequence[tuple[bytes, int, int]], stream: int) -> bool:
         """Start to write each file's RGB rows at an address, so many bytes apart. Returns False if one is refused."""
         files, addresses, pitches = zip(*jobs, strict=True)
-        library, count = _library(), len(files)
+        library, count = load_library(), len(files)
         if count != self._count:
             self._check(library.nvjpegDecodeBatchedInitialize(self._handle, self._state, count, 1, _INTERLEAVED_RGB))
         # Each is an `nvjpegImage_t`: four addresses, and then their pitches.

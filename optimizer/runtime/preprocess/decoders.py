@@ -18,10 +18,20 @@ PACKAGES: Mapping[ImageDecoder, tuple[Package, ...]] = {
 }
 
 
-def install_command(decoder: ImageDecoder) -> str | None:
-    """Return the command that installs what the decoder lacks here, if anything."""
-    missing = [package.name for package in PACKAGES[decoder] if package.version() is None]
-    return f"pip install {' '.join(missing)}" if missing else None
+def unavailable(decoder: ImageDecoder) -> str | None:
+    """Return why the decoder cannot be used here and the way out, if it cannot."""
+    if missing := [package.name for package in PACKAGES[decoder] if package.version() is None]:
+        return f"{decoder} is missing. Run: pip install {' '.join(missing)}"
+    try:
+        if decoder == "opencv":
+            import cv2  # noqa: F401
+        elif decoder == "nvjpeg":
+            from optimizer.runtime.engines import nvjpeg
+
+            nvjpeg.load_library()
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"{decoder} does not load ({error}). Install {PACKAGES[decoder][0].name} again"
+    return None
 
 
 def suitable(preprocessor: Preprocessor, inputs: Signature, *, gpu: bool) -> list[ImageDecoder]:
