@@ -20,6 +20,7 @@ from typing import Any
 
 import measuring
 import numpy as np
+import onnx
 import workloads
 from PIL import Image
 
@@ -175,8 +176,17 @@ def calls(given: Namespace) -> None:
 
 
 def memory(given: Namespace) -> None:
-    """The peak of a process that streams short texts through e5."""
-    release, rows = _e5(given, given.target or "onnxruntime-cpu", calibrated=True)[0], []
+    """The peak of a process that streams short texts through an embedder that only looks its tokens up."""
+    folder, rows = given.work / "table", []
+    folder.mkdir(exist_ok=True)
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 17]>
+        table (int64[batch, tokens] input_ids, int64[batch, tokens] attention_mask)
+            => (float[batch, tokens, 384] last_hidden_state) { last_hidden_state = Gather(vectors, input_ids) }""")
+    vectors = np.random.default_rng(0).standard_normal((30522, 384), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(vectors, "vectors"))
+    onnx.save(model, folder / "model.onnx")
+    texts = {"text": _listing(folder / "texts.txt", _texts(given.data), 100), "tokenizer": f"hf://{E5}"}
+    release = _release(folder, "table", model="model.onnx", task="embedding", data={"validation": texts})
     for count in (10_000, 1_000_000):
         peak = measuring.measured(sys.executable, "-c", _STREAM, release, count)[1]
         rows.append({"items": count, "MiB": peak / 2**20})

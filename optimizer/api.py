@@ -308,7 +308,7 @@ class Setting:
     baseline: Path | None = None
     # The id of the step that gives the engine.
     engine: str = ""
-    # How many entries judge that engine's accuracy.
+    # How many different gates judge that engine's accuracy.
     accuracy_gates: int = 1
     # The task that the recipe names, and whether a task may choose how images are prepared.
     task: Task | None = None

@@ -194,7 +194,9 @@ def _record_apart(recording: Recording, task: Task, run: Callable[[Feed], Feed],
 
     with tempfile.TemporaryDirectory() as scratch:
         sizes = reference.write(Path(scratch), run, batches)
-        own = Reference(Path(scratch), recording.reference.description.model_copy(update={"sizes": sizes}))
+        own = Reference(
+            Path(scratch), recording.reference.description.model_copy(update={"sizes": sizes, "corners": []})
+        )
         outputs = own.read(reference.OUTPUTS)
         apart = Recording(recording.folder, own, replace(recording.request, task=task), recording.judge)
         apart.record({_APART: lambda _: next(outputs)}, lambda: [{}] * len(sizes), corners=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,12 +19,12 @@ from optimizer.backends import jobs
 from optimizer.backends.jobs import LoadedJob
 from optimizer.core.options import usercode
 from optimizer.data.raw import RawDataSet
-from optimizer.evaluation.reference import EXTRAS
-from optimizer.runtime import Feed, InputError, SetupError, np
+from optimizer.runtime import Feed, InputError, SetupError, Tensor, np
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.job import MAX_STREAMS, MAX_THREADS, ImageDecoder, JobSettings, length_buckets
 from optimizer.runtime.preprocess import decoders
-from optimizer.runtime.preprocess.images import PLACEMENTS, Placement
+from optimizer.runtime.preprocess.images import ImagePreprocessor, image_input
+from optimizer.runtime.preprocess.jpeg import read_jpeg, with_stray_markers
 from optimizer.runtime.profiles import narrow_inputs
 from passes import parity
 from passes.parity import ParityOptions
@@ -136,11 +137,13 @@ class _Tuner:
                 self.adopt(job)
 
 
-def _largest_shrink(context: Context[TuneFacts]) -> float:
-    """Return the most that an image of the gates' data is shrunk by, up to the next power of two."""
-    batches = parity.reference_for(context.inputs).read(EXTRAS)
-    placements = (Placement(*row) for extras in batches for row in extras[PLACEMENTS])
-    return float(2 ** max(math.ceil(-math.log2(min(min(each.zoom_x, each.zoom_y) for each in placements))), 0))
+def _jpeg_shrinks(loaded: LoadedJob, data: RawDataSet) -> list[float]:
+    """Return how much each image of the gates' data is shrunk. Empty unless faster decoders would read most of them."""
+    preprocessor, items = cast("ImagePreprocessor", loaded.processor.preprocessor), data.some_items(sys.maxsize)
+    tensor = cast("Tensor", image_input(narrow_inputs(loaded.engine.inputs, loaded.engine.profiles)))
+    sizes = [jpeg.upright_size for jpeg in map(read_jpeg, items) if jpeg and not with_stray_markers([jpeg])]
+    shrinks = [max(np.divide(size, preprocessor.target_size(*size, tensor))) for size in sizes]
+    return shrinks if 2 * len(shrinks) > len(items) else []
 
 
 def _judge_decoder(job: JobSettings, gates: ParityOptions, loaded: LoadedJob, context: Context[TuneFacts]) -> Verdict:
@@ -168,12 +171,16 @@ def _choose_decoder(options: TuneOptions, tuner: _Tuner, loaded: LoadedJob, cont
     engine, gates = loaded.engine, options.gates or ParityOptions()
     inputs = narrow_inputs(engine.inputs, engine.profiles)
     suitable = decoders.suitable(loaded.processor.preprocessor, inputs, gpu=engine.definition.gpu)
-    if options.decoder == "pillow" or not (suitable or options.decoder):
+    if options.decoder not in (None, "pillow", *suitable):
+        raise InputError(f"{options.decoder} cannot do this preprocessing for this engine. Remove `decoder`.")
+    if options.decoder == "pillow" or not suitable:
         return Verdict([])
-    tuner.adopt(replace(tuner.best, max_shrink=_largest_shrink(context)))
+    if not (shrinks := _jpeg_shrinks(loaded, cast("RawDataSet", context.data["validation"]))):
+        if options.decoder:
+            raise InputError(f"no gate can judge {options.decoder}. Validate on JPEGs, or remove `decoder`.")
+        return Verdict([])
+    tuner.adopt(replace(tuner.best, max_shrink=float(2 ** max(math.ceil(math.log2(max(shrinks))), 0))))
     if options.decoder:
-        if options.decoder not in suitable:
-            raise InputError(f"{options.decoder} cannot do this preprocessing for this engine. Remove `decoder`.")
         if problem := decoders.unavailable(options.decoder):
             raise SetupError(f"the decoder {problem}")
         tuner.adopt(replace(tuner.best, decoder=options.decoder))

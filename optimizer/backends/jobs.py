@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, cycle, islice, repeat
 from statistics import median
 from typing import Any
@@ -38,9 +38,14 @@ class LoadedJob:
     runner: RunnerPool
     processor: Processor
     values: Sequence[Any]
+    # One for each decoder, since that may take time to start and hold memory.
+    _processors: dict[tuple[str, float], Processor] = field(default_factory=dict)
 
     def predictor(self, job: JobSettings) -> Predictor:
-        return Predictor.of_engine(self.processor, self.engine, self.runner, job)
+        if (key := (job.decoder, job.max_shrink)) not in self._processors:
+            self._processors[key] = Predictor.of_engine(self.processor, self.engine, self.runner, job).processor
+        plain = Predictor.of_engine(self.processor, self.engine, self.runner, replace(job, decoder="pillow"))
+        return replace(plain, processor=self._processors[key])
 
     def items(self, count: int) -> list[Item]:
         """Return so many of the data's items, from its start again if it has fewer."""

@@ -17,6 +17,7 @@ from optimizer.runtime import InputError, media
 from optimizer.runtime.items import ARRAY_FILES, Item
 from optimizer.runtime.preprocess import audio, image_files
 from optimizer.runtime.processor import Processor
+from optimizer.runtime.tasks import to_plain
 
 _SUFFIXES = {"images": {*image_files.EXTENSIONS, *media.VIDEOS, media.PDF}, "audio": audio.EXTENSIONS}
 # A NUL, or a byte that did not decode.
@@ -62,6 +63,10 @@ def _parse_json(line: Item) -> Item:
         return Item(InputError(f"this line is not JSON ({error}). For plain lines, use --lines."), line.place)
 
 
+def _shown(value: Any) -> Any:
+    return value if isinstance(value, str) else None if isinstance(value, InputError) else to_plain(value)
+
+
 @dataclass
 class Inputs:
     arguments: Namespace
@@ -100,9 +105,7 @@ class Inputs:
         """Yield the item, or all those of the folder, the video or the document that it names."""
         path = self._path(item.value)
         if path is None or not (self.named and self._is_several(item.value)):
-            yield Entry(
-                item, None if isinstance(item.value, InputError) else item.value, None, path.name if path else ""
-            )
+            yield Entry(item, _shown(item.value), None, path.name if path else "")
         elif not path.is_dir():
             yield from self._in_file(path, item.value, path.name)
         else:

@@ -2,14 +2,25 @@
 
 import os
 from argparse import Namespace
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
+
+from PIL.PngImagePlugin import PngInfo
 
 from optimizer.cli.inputs import Entry
 from optimizer.runtime import InputError, SetupError, drawing
 from optimizer.runtime.preprocess import image_files
 from optimizer.runtime.processor import Processor
+
+_MARK = "drawn by optimize"
+
+
+def _is_drawing(path: Path) -> bool:
+    with suppress(InputError), image_files.open_image(path) as image:
+        return image.info.get("comment") in (_MARK, _MARK.encode())
+    return False
 
 
 class Pictures:
@@ -19,10 +30,8 @@ class Pictures:
         self._folder: Path = arguments.draw
         self._range = getattr(processor.preprocessor, "pixel_range", None)
         self._taken: set[str] = set()
-        if processor.preprocessor.kind != "images":
-            raise InputError(f"--draw is for images, and this release takes {processor.preprocessor.kind}. Remove it.")
         for given in map(Path, arguments.items or ()):
-            if given.is_dir() and given.resolve().is_relative_to(self._folder.resolve()):
+            if given.resolve().is_relative_to(self._folder.resolve()):
                 raise self._refusal(given)
 
     def _refusal(self, given: Path) -> InputError:
@@ -39,9 +48,12 @@ class Pictures:
         suffix = suffix if suffix.lower() in (".jpg", ".jpeg", ".png") else ".jpg"
         names = (f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in count(1))
         self._taken.add((name := next(n for n in names if n.lower() not in self._taken)).lower())
+        if (path := self._folder / name).exists() and not _is_drawing(path):
+            raise InputError(f"--draw would overwrite {path}, which it did not draw. Name another folder.")
         picture = drawing.draw(image_files.decode(entry.item.value, "RGB", pixel_range=self._range), result)
+        (text := PngInfo()).add_text("comment", _MARK)
         try:
-            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-            picture.save(self._folder / name, quality=90)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            picture.save(path, quality=90, comment=_MARK, pnginfo=text)
         except OSError as error:
-            raise SetupError(f"{self._folder / name} cannot be written ({error.strerror}).") from error
+            raise SetupError(f"{path} cannot be written ({error.strerror}).") from error

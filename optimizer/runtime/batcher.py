@@ -7,7 +7,7 @@ under way at a time, which bounds the memory.
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import partial
 from itertools import chain
@@ -88,9 +88,10 @@ class Batcher:
         """Yield the outcomes in order. Items are taken in the caller's thread, and `live` ones may be slow to come."""
         pending: deque[Future[list[Outcome]]] = deque()
         window: list[Item] = []
-        size, deadline, failure = 0, 0.0, None
+        size, began, failure = 0, 0.0, None
         source = iter(items)
         while True:
+            began = began if window else time.monotonic()
             try:
                 window.append(next(source))
             except StopIteration:
@@ -100,12 +101,13 @@ class Batcher:
                 failure = error
                 break
             size += window[-1].size
-            if live and len(window) == 1:
-                deadline = time.monotonic() + _PATIENCE
-            waiting = live and not pending and time.monotonic() > deadline
-            if len(window) == self._stages.window or size >= _WINDOW_BYTES or waiting:
+            starved = live and not pending and (took := time.monotonic() - began) > _PATIENCE
+            if len(window) == self._stages.window or size >= _WINDOW_BYTES or starved:
                 pending.append(self.submit(window))
                 window, size = [], 0
+            if starved:
+                # Once it asks for the next item, these results have to wait for that.
+                wait(pending, took / 4)
             while pending and (len(pending) == self._depth or ((live or not window) and pending[0].done())):
                 yield from pending.popleft().result()
         if window and not pending:

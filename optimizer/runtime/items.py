@@ -37,22 +37,29 @@ class Item(NamedTuple):
             shortened = reprlib.Repr()
             shortened.maxstring, shortened.maxlevel = 80, 1
             name += f" ({shortened.repr(value)})"
-        found = InputError(f"{name}: {error}")
-        found.__cause__ = error
-        return found
+        return InputError(f"{name}: {error}")
 
 
 def _snapshot(value: Any) -> Any:
-    """Return what stays as it is when its generator goes on, and fills the same array or closes the file."""
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if hasattr(value, "read"):
-        if value.seekable():
-            value.seek(0)
-        return value.read()
-    if hasattr(value, "getbands") and not getattr(value, "is_animated", False):
-        with suppress(OSError, ValueError, SyntaxError):
+    """Return what stays as it is when its source goes on, and fills the same buffer or closes the file."""
+    if isinstance(value, str | bytes | os.PathLike):
+        return value
+    if isinstance(value, list | tuple):
+        return [part if isinstance(part, float | int) else _snapshot(part) for part in value]
+    if isinstance(value, Mapping):
+        return {key: _snapshot(part) for key, part in value.items()}
+    if isinstance(value, np.ndarray | bytearray | memoryview):
+        return value.copy() if isinstance(value, np.ndarray) else bytes(value)
+    # What cannot be read here is refused, in its place, when it is read again.
+    with suppress(OSError, ValueError, SyntaxError):
+        if hasattr(value, "read"):
+            if value.seekable():
+                value.seek(0)
+            return value.read()
+        if hasattr(value, "getbands") and not getattr(value, "is_animated", False):
             value.load()
+            # A copy would forget the depth that its file states.
+            return value if value.mode.startswith("I") and value.format else value.copy()
     return value
 
 
@@ -65,7 +72,7 @@ def number_items(items: Iterable[Any], inputs: Signature) -> Iterator[Item]:
         raise InputError("`predict` takes a list of items, not a table. Give one column, or a list of its rows.")
     if single:
         raise InputError(f"`predict` takes a list of items, not a {type(items).__name__}. Write `predict([item])`.")
-    values = items if hasattr(items, "__len__") else map(_snapshot, items)
+    values = items if isinstance(items, list | tuple | np.ndarray) else map(_snapshot, items)
     return (Item(value, f"items[{number}]") for number, value in enumerate(values))
 
 

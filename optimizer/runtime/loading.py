@@ -122,6 +122,8 @@ class LoadedEngine:
 
     def close(self) -> None:
         self._runner.close()
+        # It may hold a decoder's memory on the GPU.
+        vars(self).pop("predictor", None)
 
     def __enter__(self) -> Self:
         return self

@@ -194,7 +194,8 @@ class Predictor:
             return list(self._encode([item.value for item in items]))
         except InputError as error:
             if len(items) == 1:
-                return [error]
+                # Its traceback would keep all that was decoded.
+                return [InputError(str(error))]
         # Halving finds the items to blame.
         return self.read(items[: len(items) // 2]) + self.read(items[len(items) // 2 :])
 
@@ -239,7 +240,7 @@ class Predictor:
             return list(map(task.decode, samples)) if self.as_arrays else task.results(samples)
         except InputError as error:
             if len(group.places) == 1:
-                return [error]
+                return [InputError(str(error))]
         # One at a time finds the item to blame. There is none if they only do not fit into one batch.
         singles = (self.group({place: items[place]})[0] for place in group.places)
         return [self.run(single, items, crowded=crowded, stopped=stopped)[0] for single in singles]

@@ -187,3 +187,21 @@ def test_data_that_predict_refuses_is_no_failure_unless_the_job_is_gated(project
     project.fails(
         InputError, "needs a job", "[build, benchmark: {min_items_per_second: 1}]", data=data, task="embedding"
     )
+
+
+def test_no_decoder_ships_that_a_gate_has_not_seen(project, later_is_faster):
+    data = use_jpegs(project)
+    strict = "[parity: {metrics: {relative_error: {max: 0.00001}}}]"
+    assert project.run(strict, data=data, goal="{}")["engines"][0]["job"]["decoder"] == "pillow"
+    data["calibration"] = data["validation"] | {"images": "jpegs"}
+    (project.folder / "images").rename(project.folder / "jpegs")
+    raw.write_colours(project)
+    assert project.run(f"[build, {BY_LABELS}, tune]", data=data)["engines"][0]["job"]["decoder"] == "pillow"
+    project.fails(InputError, "no gate can judge opencv", "[build, tune: {decoder: opencv}]", data=data)
+
+
+def test_a_folded_engine_is_held_to_a_baseline_that_prepares_otherwise(project):
+    data, baseline = use_jpegs(project), project.folder / "baseline"
+    project.run("[shapes, build]", {"out": baseline}, data=data)
+    passes = "[shapes, fold: {postprocess: true}, build, regression: {max_slowdown: null, max_growth: null}]"
+    assert project.gates(project.run(passes, {"baseline": baseline}, data=data))["baseline_top1"]["passed"]

@@ -1,5 +1,6 @@
 """`optimize predict`"""
 
+import gc
 import json
 import warnings
 from argparse import Namespace
@@ -36,6 +37,8 @@ def _print_results(predictor: Predictor, arguments: Namespace) -> None:
     inputs = Inputs(arguments, predictor.processor)
     pictures = None
     if arguments.draw:
+        if (kind := predictor.processor.preprocessor.kind) != "images":
+            raise InputError(f"--draw is for images, and this release takes {kind}. Remove it.")
         from optimizer.cli.pictures import Pictures
 
         pictures = Pictures(arguments, predictor.processor)
@@ -68,6 +71,8 @@ def main(arguments: Namespace) -> None:
         raise InputError("give the items in exactly one way: as arguments, or with --pair, --lines or --jsonl.")
     if arguments.items == ["-"]:
         raise InputError("to read items from standard input, write `--lines -` or `--jsonl -`.")
+    # A job of any length must collect its garbage.
+    gc.set_threshold(10_000)
     keys = {"key": arguments.decrypt, "public_key": arguments.key}
     options = {name: getattr(arguments, name) for name in ("batch_size", "top_k", "max_new_tokens")}
     with load(arguments.folder, arguments.engine, allow_unvalidated=arguments.allow_unvalidated, **keys) as engine:

@@ -71,7 +71,6 @@ class _Planner:
         recipe = self.recipe
         builds = self.chain.producers(entry.needs, "engine")
         engines = [self._link(build, "engine", target).step for build in builds]
-        judging = (e for e in recipe.entries.values() if e.traits.gated_data and target in self.chain.targets[e.id])
         kinds = {kind for other in recipe.entries.values() for kind in other.definition.gives}
         return Setting(
             folder=recipe.folder,
@@ -85,12 +84,22 @@ class _Planner:
             name=recipe.name,
             baseline=recipe.baseline,
             engine=next(iter(engines), ""),
-            accuracy_gates=sum(self.chain.producers(gate.needs, "engine") == builds for gate in judging),
+            accuracy_gates=self._accuracy_gates(builds, target),
             task=recipe.task,
             guesses=gates.may_guess_preprocessing(recipe),
             tensors=any(other.traits.reads_tensors for other in recipe.entries.values()),
             formats=frozenset(filter(None, (other.traits.package_format for other in recipe.entries.values()))),
         )
+
+    def _accuracy_gates(self, builds: list[Entry], target: Target | None) -> int:
+        """Return how many different gates may judge the accuracy of what these give, before a selection or after it."""
+        found = set()
+        for gate in (entry for entry in self.recipe.entries.values() if entry.traits.gated_data):
+            judged = self.chain.producers(gate.needs, "engine")
+            related = judged == builds or any(entry.definition.gathers for entry in (*judged, *builds))
+            if related and target in (None, *self.chain.targets[gate.id]):
+                found.add(repr(gate.options))
+        return len(found)
 
     def _make_step(self, entry: Entry, name: str, options: Options, target: Target | None, known: KnownInputs) -> Step:
         """Return a step of the pass `name`, with the inputs that it would have at `entry`'s place in the chain."""

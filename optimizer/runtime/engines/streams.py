@@ -114,13 +114,13 @@ class Buffer:
         self._free_pinned()
 
 
-def free_with(owner: object, device: int, *buffers: Buffer) -> None:
-    """Free the buffers when `owner` is gone."""
+def free_with(owner: object, device: int, *held: "Buffer | Stream") -> None:
+    """Free these when `owner` is gone."""
 
     def free() -> None:
         with cuda.using(device):
-            for buffer in buffers:
-                buffer.free()
+            for each in held:
+                each.free()
 
     weakref.finalize(owner, free).atexit = False
 
@@ -174,6 +174,10 @@ class Stream:
         self._produced = check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self._results = _ResultPool(device)
         self.address = int(self._handle)
+
+    def free(self) -> None:
+        check(driver.cuEventDestroy(self._produced))
+        check(driver.cuStreamDestroy(self._handle))
 
     def await_producers(self) -> None:
         """Order what follows after the work that makes the `DeviceArray`s taken so far."""

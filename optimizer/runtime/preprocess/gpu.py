@@ -1,8 +1,8 @@
 """Decodes, resizes and normalises JPEGs on the GPU, where the engine then finds them. Pillow reads other images."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from importlib.resources import files
 from math import prod
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from optimizer.runtime.engines.kernels import Kernel
 from optimizer.runtime.engines.nvjpeg import JpegDecoder
 from optimizer.runtime.preprocess import Batch, Encoded
 from optimizer.runtime.preprocess.images import INPUT_SIZES, PLACEMENTS, ImagePreprocessor, Placement
-from optimizer.runtime.preprocess.jpeg import Jpeg, read_jpeg
+from optimizer.runtime.preprocess.jpeg import Jpeg, read_jpeg, with_stray_markers
 from optimizer.runtime.settings import NOT_A_SETTING
 
 _RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
@@ -24,13 +24,14 @@ _RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 _DECODED_BYTES = 2**29
 # The hardware decoder writes fastest to rows that start at a multiple of this.
 _ROW_ALIGNMENT = 256
+_LAYOUTS_KEPT = 4096
 
 
 class _Source(NamedTuple):
     """What the kernel makes an image's input from."""
 
     # A file, or pixels that have their final size.
-    content: bytes | Array
+    content: Jpeg | Array
     # Of its rows on the device: the bytes from one to the next, and of them all.
     pitch: int
     size: int
@@ -54,7 +55,7 @@ class _Lane:
         self.stream, self.decoder = streams.Stream(device), JpegDecoder(device)
         self.decoded, self.images = streams.Buffer(), streams.Buffer()
         self.table = self.stream.to_device(table)
-        streams.free_with(self, device, self.decoded, self.images)
+        streams.free_with(self, device, self.decoded, self.images, self.stream)
 
 
 class GpuPreprocessor(ImagePreprocessor):
@@ -93,22 +94,20 @@ class GpuPreprocessor(ImagePreprocessor):
         return np.ascontiguousarray(self.normalise(levels, self.tensor), self.tensor.dtype)
 
     @cached_property
-    def _layout(self) -> Callable[[Jpeg], tuple[int, int, tuple[int, ...], Placement]]:
-        """A function from a JPEG without its content to the rest of its `_Source`."""
+    def _layouts(self) -> dict[Any, tuple[int, int, tuple[int, ...], Placement]]:
+        """The results of `_lay_out`, by height, width and orientation."""
+        return {}
 
-        @lru_cache(4096)
-        def layout(jpeg: Jpeg) -> tuple[int, int, tuple[int, ...], Placement]:
-            pitch, own = 3 * jpeg.width + -3 * jpeg.width % _ROW_ALIGNMENT, jpeg.upright_size
-            rows, columns, transposed = jpeg.turns
-            origin = rows * (jpeg.height - 1) * pitch + columns * (jpeg.width - 1) * 3
-            steps = (-pitch if rows else pitch, -3 if columns else 3)[:: -1 if transposed else 1]
-            resized = self.target_size(*own, self.tensor)
-            corner = self.frame_of(*resized)[1]
-            placement = Placement(*own, resized[1] / own[1], resized[0] / own[0], *corner)
-            image = origin, *steps, *own, *resized, *corner
-            return pitch, pitch * jpeg.height, image, self.placement_in(self._size, placement)
-
-        return layout
+    def _lay_out(self, jpeg: Jpeg) -> tuple[int, int, tuple[int, ...], Placement]:
+        """Return the rest of its `_Source`."""
+        pitch, own = 3 * jpeg.width + -3 * jpeg.width % _ROW_ALIGNMENT, jpeg.upright_size
+        rows, columns, transposed = jpeg.turns
+        origin = rows * (jpeg.height - 1) * pitch + columns * (jpeg.width - 1) * 3
+        steps = (-pitch if rows else pitch, -3 if columns else 3)[:: -1 if transposed else 1]
+        resized = self.target_size(*own, self.tensor)
+        corner = self.frame_of(*resized)[1]
+        placement = self.placement_in(self._size, Placement(*own, resized[1] / own[1], resized[0] / own[0], *corner))
+        return pitch, pitch * jpeg.height, (origin, *steps, *own, *resized, *corner), placement
 
     def _read_on_host(self, item: Any) -> _Source:
         pixels, placement = self.framed(item, self.tensor)
@@ -117,9 +116,13 @@ class GpuPreprocessor(ImagePreprocessor):
         return _Source(np.ascontiguousarray(pixels), pitch, size, image, self.placement_in(self._size, placement))
 
     def _read_one(self, item: Any) -> _Source:
-        if (jpeg := read_jpeg(item)) is None or jpeg.progressive:
+        if (jpeg := read_jpeg(item)) is None:
             return self._read_on_host(item)
-        return _Source(jpeg.content, *self._layout(Jpeg(b"", *jpeg[1:])))
+        if (layout := self._layouts.get(key := jpeg[1:4])) is None:
+            layout = self._lay_out(jpeg)
+            if len(self._layouts) < _LAYOUTS_KEPT:
+                self._layouts[key] = layout
+        return _Source(jpeg, *layout)
 
     def read(self, items: Sequence[Any], inputs: Signature) -> list[Encoded]:
         return [Encoded(self._read_one(item), self._size) for item in items]
@@ -129,15 +132,15 @@ class GpuPreprocessor(ImagePreprocessor):
         ends = np.cumsum([source.size for source in sources])
         addresses = (lane.decoded.reserve(int(ends[-1])) + np.concatenate([[0], ends[:-1]])).tolist()
         placed = list(zip(sources, addresses, strict=True))
-        jpegs = [(s.content, address, s.pitch) for s, address in placed if isinstance(s.content, bytes)]
+        jpegs = [(s.content.content, at, s.pitch) for s, at in placed if isinstance(s.content, Jpeg)]
         if jpegs and not lane.decoder.decode(jpegs, lane.stream.address):
             lane.stream.wait()
             # One at a time finds the file that it refuses. Pillow then reads that, or says what is wrong with it.
-            for number, source in enumerate(sources if sources[1:] else [self._read_on_host(sources[0].content)]):
+            for number, source in enumerate(sources if sources[1:] else [self._read_on_host(jpegs[0][0])]):
                 self._write(lane, [source], destination + number * 3 * prod(self._size) * self.table.itemsize)
             return
         for source, address in placed:
-            if not isinstance(source.content, bytes):
+            if not isinstance(source.content, Jpeg):
                 lane.stream.copy_to(address, source.content)
         images = np.array([source.image for source in sources], np.int64)
         images[:, 0] += addresses
@@ -147,6 +150,9 @@ class GpuPreprocessor(ImagePreprocessor):
 
     def collate(self, items: Sequence[Encoded], inputs: Signature, length: int = 0) -> Batch:
         sources: list[_Source] = [item.value for item in items]
+        jpegs = [(n, source.content) for n, source in enumerate(sources) if isinstance(source.content, Jpeg)]
+        for number, jpeg in (jpegs[place] for place in with_stray_markers([jpeg for _, jpeg in jpegs])):
+            sources[number] = self._read_on_host(jpeg.content)
         shape = (len(items), *self._size, 3) if self.channels_last(self.tensor) else (len(items), 3, *self._size)
         with cuda.using(self.device), streams.CAPTURE_LOCK.shared():
             try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,6 +22,8 @@ MAX_PIXELS = 150_000_000
 # Tags of TIFF and EXIF.
 _SUBFILE_TYPE, _BITS_PER_SAMPLE, _ORIENTATION = 254, 258, 274
 _PREVIEW_OR_MASK = 0b101
+# What Pillow's readers raise for a damaged file.
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, struct.error)
 # A caller's image or open file may be several items, and two threads must not read it at once.
 _CALLERS_OBJECTS = threading.RLock()
 
@@ -77,7 +80,7 @@ def open_image(item: Any) -> Iterator[Image]:
         raise InputError(f"{item} does not exist. Give the path of an image.") from error
     except UnidentifiedImageError as error:
         raise InputError(f"{_name(item)} cannot be read as an image (unknown format). Repair or remove it.") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Warning) as error:
+    except (*_DAMAGE, Image.DecompressionBombError, Warning) as error:
         raise InputError(f"{_name(item)} cannot be read as an image ({error}). Repair or remove it.") from error
 
 

@@ -2,12 +2,14 @@
 
 import os
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from optimizer.runtime import np
 from optimizer.runtime.preprocess import image_files
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
-_BASELINE, _PROGRESSIVE, _SCAN, _EXIF, _ADOBE = 0xC0, 0xC2, 0xDA, 0xE1, 0xEE
+_BASELINE, _RESTART, _SCAN, _EXIF, _ADOBE = 0xC0, 0xD0, 0xDA, 0xE1, 0xEE
 # The brightness at the resolution of the colours, at twice their width, or at twice both sides.
 _SAMPLINGS = (b"\x11", b"\x21", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
 _MAX_SIDE = 8192
@@ -21,7 +23,8 @@ class Jpeg(NamedTuple):
     width: int
     # EXIF's number, from 1 to 8.
     orientation: int
-    progressive: bool
+    # Where its coded pixels start.
+    scan: int
 
     @property
     def upright_size(self) -> tuple[int, int]:
@@ -33,19 +36,20 @@ class Jpeg(NamedTuple):
         return self.orientation in (3, 4, 6, 7), self.orientation in (2, 3, 7, 8), self.orientation > 4
 
 
-def _segments(content: bytes) -> dict[int, bytes]:
-    """Return the start of each segment before the scan, by its marker. Empty if they do not lead there."""
+def _segments(content: bytes) -> tuple[dict[int, bytes], int]:
+    """Return the start of each segment by its marker, and where the scan is. There are none if they lead to no scan."""
     found, place = dict[int, bytes](), len(_START)
     while place + 4 < len(content) and content[place] == 0xFF:
-        if (marker := content[place + 1]) == _SCAN:
-            return found
+        marker = content[place + 1]
         found[marker] = content[place + 4 : place + 19]
         place += 2 + (content[place + 2] << 8 | content[place + 3])
-    return {}
+        if marker == _SCAN:
+            return found, place
+    return {}, 0
 
 
 def read_jpeg(item: Any) -> Jpeg | None:
-    """Return the item if it is a whole JPEG of 8 bits, in grey or YCbCr, given by its path or its bytes."""
+    """Return the item if it is a whole baseline JPEG of 8 bits, in grey or YCbCr, given by its path or its bytes."""
     if image_files.is_path(item) and os.fspath(item).lower().endswith((".jpg", ".jpeg")):
         # Each call to the system lets go of Python's lock, so it makes as few as it can.
         try:
@@ -59,8 +63,8 @@ def read_jpeg(item: Any) -> Jpeg | None:
     # Other decoders fill a truncated file with grey, where Pillow refuses it.
     if not (isinstance(item, bytes) and item.startswith(_START) and item.endswith(_END)):
         return None
-    segments = _segments(item)
-    if len(frame := segments.get(_BASELINE) or segments.get(_PROGRESSIVE, b"")) < 15:
+    segments, scan = _segments(item)
+    if len(frame := segments.get(_BASELINE, b"")) < 15:
         return None
     bits, height, width, count = struct.unpack_from(">BHHB", frame)
     components = frame[6 : 6 + 3 * count]
@@ -70,4 +74,14 @@ def read_jpeg(item: Any) -> Jpeg | None:
     if not (0 < height <= _MAX_SIDE and 0 < width <= _MAX_SIDE):
         return None
     orientation = image_files.orientation(item) if _EXIF in segments else 1
-    return Jpeg(item, height, width, orientation, _PROGRESSIVE in segments)
+    return Jpeg(item, height, width, orientation, scan)
+
+
+def with_stray_markers(jpegs: Sequence[Jpeg]) -> set[int]:
+    """Return the places of those that have a marker among their pixels. Only Pillow refuses that damage."""
+    scans = [memoryview(jpeg.content)[jpeg.scan : -len(_END)] for jpeg in jpegs]
+    coded = np.frombuffer(b"".join(scans), np.uint8)
+    places = np.flatnonzero(coded[:-1] == 0xFF)
+    after = coded[places + 1]
+    stray = places[(after != 0) & (after & 0xF8 != _RESTART)]
+    return set(np.searchsorted(np.cumsum(list(map(len, scans))), stray, "right").tolist()) if len(stray) else set()

@@ -8,7 +8,7 @@ import numpy as np
 
 from optimizer.runtime import Array, Tensor
 from optimizer.runtime.preprocess.images import ImagePreprocessor, Placement
-from optimizer.runtime.preprocess.jpeg import Jpeg, read_jpeg
+from optimizer.runtime.preprocess.jpeg import Jpeg, read_jpeg, with_stray_markers
 from optimizer.runtime.settings import NOT_A_SETTING
 
 _FILTERS = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC, "lanczos": cv2.INTER_LANCZOS4}
@@ -31,7 +31,7 @@ class OpenCvPreprocessor(ImagePreprocessor):
         return pixels.swapaxes(0, 1) if transposed else pixels
 
     def _resized(self, item: Any, tensor: Tensor) -> tuple[Array, Placement]:
-        if (jpeg := read_jpeg(item)) is None:
+        if (jpeg := read_jpeg(item)) is None or with_stray_markers([jpeg]):
             return super()._resized(item, tensor)
         own = jpeg.upright_size
         height, width = self.target_size(*own, tensor)

@@ -101,6 +101,8 @@ def test_boxes_are_drawn_and_no_input_is_overwritten(project):
         assert (before != after)[bottom - 1, left:right].any(axis=-1).mean() > 0.9 and top < bottom
     for given in (images, images / "0.png"):
         assert "might overwrite" in predict(project, given, "--draw", images)[2]
+    mine = project.file("mine/0.png", (images / "1.png").read_bytes())
+    assert "did not draw" in predict(project, images / "0.png", "--draw", mine.parent)[2]
     assert np.array_equal(before, Image.open(images / "0.png"))
 
 

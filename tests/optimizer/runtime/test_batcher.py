@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import tracemalloc
+import warnings
 
 import numpy as np
 import onnx
@@ -15,11 +16,13 @@ import pytest
 import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import optimizer
 from optimizer import InputError
 from optimizer.runtime.engines.onnxruntime import SessionRunner
 from optimizer.runtime.grouping import Grouper
+from optimizer.runtime.items import Item
 from optimizer.runtime.job import JobSettings, length_buckets
 from optimizer.runtime.preprocess import Encoded
 from optimizer.runtime.preprocess.audio import AudioPreprocessor
@@ -27,7 +30,7 @@ from optimizer.runtime.preprocess.text import texts_of
 from optimizer.runtime.tasks import split_batch, to_plain
 from optimizer.runtime.tasks.classification import Classification
 from optimizer.runtime.tensors import Tensor
-from tests.support import detector, graphs, raw
+from tests.support import detector, graphs, photos, raw
 
 IDS = [Tensor("input_ids", "int64", ("batch", "sequence"))]
 LONG = "shapes: {profiles: {input_ids: &s {min: 1x1, opt: 8x8, max: 8x200}, attention_mask: *s}}"
@@ -183,16 +186,30 @@ def test_a_generator_may_use_its_buffer_again_or_close_its_file(project):
     project.run("[build]", data=raw.colour_data())
 
     def frames():
-        frame = np.zeros((16, 16, 3), np.uint8)
+        frame, picture = np.zeros((16, 16, 3), np.uint8), Image.new("RGB", (16, 16))
         for number, path in enumerate(files):
             frame[:] = 200 * np.eye(3)[number % 3]
-            yield frame
+            picture.paste(Image.fromarray(frame))
+            yield from (frame, picture)
             with path.open("rb") as file:
                 yield file
 
     with optimizer.load(project.out) as engine:
         labels = [result[0]["label"] for result in engine.predict_iter(frames())]
-    assert labels == [raw.COLOURS[number // 2 % 3] for number in range(48)]
+    assert labels == [raw.COLOURS[number // 3 % 3] for number in range(72)]
+
+
+@pytest.mark.parametrize("format", ["JPEG", "GIF", "TIFF"])
+def test_a_file_that_is_cut_anywhere_is_a_bad_item_which_holds_no_memory(project, format):
+    raw.save_colour_model(project)
+    raw.write_colours(project)
+    project.run("[build]", data=raw.colour_data())
+    more = {} if format == "JPEG" else {"save_all": True, "append_images": [photos.photo(20, 20, 1)]}
+    whole = photos.encoded(photos.photo(20, 20), format, **more)
+    with optimizer.load(project.out) as engine, warnings.catch_warnings(action="ignore"):
+        items = [Item(whole[:end], "cut") for end in range(0, len(whole), 3)]
+        errors = [outcome for outcome in engine.predictor.predict(items) if isinstance(outcome, InputError)]
+    assert len(errors) > len(items) / 2 and not any(error.__cause__ or error.__traceback__ for error in errors)
 
 
 def test_the_forms_of_items_that_pipelines_take(tmp_path):

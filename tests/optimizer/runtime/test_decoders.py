@@ -16,7 +16,7 @@ from optimizer import InputError
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.preprocess import decoders, image_files, resampling
 from optimizer.runtime.preprocess.images import PLACEMENTS, ImagePreprocessor
-from optimizer.runtime.preprocess.jpeg import read_jpeg
+from optimizer.runtime.preprocess.jpeg import Jpeg, read_jpeg, with_stray_markers
 from optimizer.runtime.tensors import Tensor
 from tests.support import photos
 
@@ -68,6 +68,16 @@ def test_opencv_is_near_pillow_and_places_boxes_alike(way):
         next(fast.prepare([items[0][:-200]], [tensor]))
 
 
+def test_damage_that_pillow_refuses_is_refused_by_any_decoder():
+    whole, restarted = photos.plain_jpegs()[3], photos.encoded(photos.photo(90, 90), restart_marker_blocks=2)
+    damaged = whole[:-2000] + b"\xff\xc7" + whole[-1998:]
+    assert with_stray_markers(list(map(read_jpeg, (whole, damaged, restarted, damaged)))) == {1, 3}
+    own, fast, tensor, _ = both("cropped", "opencv", [whole])
+    for preprocessor in (own, fast):
+        with pytest.raises(InputError, match="broken data stream"):
+            next(preprocessor.prepare([damaged], [tensor]))
+
+
 def test_opencv_shrinks_no_more_than_the_gates_saw():
     items = [photos.encoded(photos.photo(side, side)) for side in (100, 400)]
     _, fast, tensor, wanted = both("cropped", "opencv", items, max_shrink=2)
@@ -89,8 +99,8 @@ def test_the_kernel_compiles_for_a_gpu_and_gives_pillows_levels_on_the_host(way,
     sources, memory = [item.value for item in fast.read(items, [tensor])], []
     for source in sources:
         rows = source.content
-        if isinstance(rows, bytes):
-            with image_files.open_image(rows) as stored:
+        if isinstance(rows, Jpeg):
+            with image_files.open_image(rows.content) as stored:
                 rows = np.asarray(Image.Image.convert(stored, "RGB"))
         memory.append(np.pad(rows.reshape(len(rows), -1), [(0, 0), (0, source.pitch - rows[0].size)]))
     images = np.array([source.image for source in sources], np.int64)
