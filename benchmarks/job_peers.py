@@ -1,15 +1,16 @@
-"""What users run in place of `predict`. Each prints its items a second and its CPU seconds an item, as JSON.
+"""What users run in place of `predict`. For each line that it is sent, one runs and prints its seconds an item.
 
     python benchmarks/job_peers.py PEER MODEL ITEMS.txt
 
-`jobs.py` starts each in a process of its own, with whichever interpreter has its packages.
+`jobs.py` starts each in a process of its own, with whichever interpreter has its packages. The second number
+is the CPU time of that process.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
-from statistics import median
 
 
 def optimize(release, items):
@@ -148,13 +149,18 @@ def ultralytics(model, paths):
 def main():
     peer, model, listing = sys.argv[1:]
     items = Path(listing).read_text().splitlines()
-    run, times = globals()[peer](model, items), []
-    for _ in range(4):
+    # Libraries print to standard output too.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    run = globals()[peer](model, items)
+    print("ready", file=answers, flush=True)
+    for _ in sys.stdin:
         start = time.perf_counter(), time.process_time()
-        assert len(run()) == len(items)
-        times.append((time.perf_counter() - start[0], time.process_time() - start[1]))
-    wall, cpu = (median(own[1:]) / len(items) for own in zip(*times, strict=True))
-    print(json.dumps({"items/s": 1 / wall, "first run": len(items) / times[0][0], "CPU ms an item": 1000 * cpu}))
+        results = run()
+        seconds = time.perf_counter() - start[0], time.process_time() - start[1]
+        assert len(results) == len(items)
+        del results
+        print(json.dumps([own / len(items) for own in seconds]), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python benchmarks/jobs.py --data DIR --work DIR [--peers PYTHON] [--target T] [ROW ...]
 
 The rows for a CPU are yolo, e5-int8 and memory. Those for a GPU are resnet50, resnet50-1080p, e5 and calls.
-Each contender has a process of its own, and its figure is the median of three runs after a first.
+Each contender has a process of its own. They take turns, and a figure is the median of the runs after the first.
 """
 
 import json
@@ -27,6 +27,7 @@ from PIL import Image
 import optimizer
 from optimizer.backends import timing
 
+Contender = tuple[str, Any]
 E5 = "intfloat/e5-small-v2"
 # The default pipeline, without the steps that only report.
 _GPU_PASSES = ["simplify", "shapes", "fp16", "build", "parity", "tune"]
@@ -48,18 +49,27 @@ def _release(folder: Path, name: str, **recipe: Any) -> Path:
     return path.with_suffix("")
 
 
-def _row(title: str, peer: str, model: Any, items: Path, python: str = sys.executable) -> dict[str, Any]:
+def _start(title: str, peer: str, model: Any, items: Path, python: str = sys.executable) -> Contender:
     command = [python, Path(__file__).with_name("job_peers.py"), peer, model, items]
-    done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=False)
-    return {"job": title} | (json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else {})
+    return title, subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def _compare(ours: dict[str, Any], *peers: tuple[dict[str, Any], str]) -> None:
-    """Each peer comes with the target for our speed over its own."""
-    rows = [ours]
-    for peer, target in peers:
-        both = "items/s" in ours and "items/s" in peer
-        rows.append(peer | ({"our speed": ours["items/s"] / peer["items/s"], "target": target} if both else {}))
+def _compare(ours: Contender, *peers: tuple[Contender, str], turns: int = 3) -> None:
+    """Each peer comes with the target for our speed over its own. One that fails to start is left out."""
+    targets = {ours: ""} | dict(peers)
+    runs: dict[Contender, list[list[float]]] = {each: [] for each in targets if each[1].stdout.readline()}
+    for _ in range(turns + 1):
+        for (_, process), own in runs.items():
+            print(file=process.stdin, flush=True)
+            own.append(json.loads(process.stdout.readline()))
+    rows = []
+    for (title, process), (first, *others) in runs.items():
+        process.communicate()
+        wall, cpu = map(median, zip(*others, strict=True))
+        row = {"job": title, "items/s": 1 / wall, "in the first run": 1 / first[0], "CPU ms an item": 1000 * cpu}
+        rows.append(
+            row | {"the first row's speed": (rows or [row])[0]["items/s"] * wall, "target": targets[title, process]}
+        )
     measuring.print_table(rows)
     print()
 
@@ -93,10 +103,10 @@ def e5_int8(given: Namespace) -> None:
     ordered = _listing(given.work / "sorted.txt", sorted(texts, key=len), 1000)
     backends = {"ONNX": "sentence_onnx", "ONNX, INT8": "sentence_onnx_int8", "OpenVINO": "sentence_openvino"}
     _compare(
-        _row("e5 INT8, texts as they come", "optimize", release, mixed),
-        (_row("the same, sorted", "optimize", release, ordered), "0.91"),
+        _start("e5 INT8, texts as they come", "optimize", release, mixed),
+        (_start("the same, sorted", "optimize", release, ordered), "0.91"),
         *(
-            (_row(f"Sentence Transformers, {n}", peer, library, mixed, given.peers), "1")
+            (_start(f"Sentence Transformers, {n}", peer, library, mixed, given.peers), "1")
             for n, peer in backends.items()
         ),
     )
@@ -105,20 +115,21 @@ def e5_int8(given: Namespace) -> None:
 def e5(given: Namespace) -> None:
     release, library, texts = _e5(given, given.target or "onnxruntime-cuda", calibrated=False)
     items = _listing(given.work / "texts.txt", texts, 20_000)
-    peer = _row("Sentence Transformers", "sentence_transformers", library, items, given.peers)
-    for title, way in (("e5 FP16", "optimize"), ("e5 FP16, as arrays", "optimize_arrays")):
-        _compare(_row(title, way, release, items), (peer, "1.5"))
+    peer = _start("Sentence Transformers", "sentence_transformers", library, items, given.peers)
+    arrays = _start("the same, as arrays", "optimize_arrays", release, items)
+    _compare(_start("e5 FP16", "optimize", release, items), (arrays, ""), (peer, "1.5"))
 
 
 def yolo(given: Namespace) -> None:
     data = {"validation": {"images": given.data / "coco/images", "annotations": given.data / "coco/instances.json"}}
     release = _release(given.work / "yolo", "yolo", model=given.data / "yolo/yolov5n.onnx", data=data)
     engine = measuring.engine_of(release.with_suffix(".yaml")).path
-    items = _listing(given.work / "coco.txt", sorted((given.data / "coco/images").glob("*.jpg")), 578)
+    items = _listing(given.work / "coco.txt", sorted((given.data / "coco/images").glob("*.jpg")), 289)
     _compare(
-        _row("YOLOv5n", "optimize", release, items),
-        (_row("an OpenCV loop", "opencv_loop", engine, items), "no more CPU time"),
-        (_row("Ultralytics", "ultralytics", engine, items), "1"),
+        _start("YOLOv5n", "optimize", release, items),
+        (_start("an OpenCV loop", "opencv_loop", engine, items), "no more CPU time"),
+        (_start("Ultralytics", "ultralytics", engine, items), "1"),
+        turns=9,
     )
 
 
@@ -146,8 +157,8 @@ def resnet50(given: Namespace, *, large: bool = False) -> None:
     small = sorted(path for path in (given.data / "imagenet/validation").rglob("*") if path.is_file())
     title, count, least = ("1080p", 1792, "3") if large else ("small JPEGs", 16_000, "1.5")
     items = _listing(given.work / "images.txt", _full_hd(small, given.work / "1080p") if large else small, count)
-    peer = _row("PyTorch, with a DataLoader", "data_loader", "resnet50", items, given.peers)
-    _compare(_row(f"ResNet-50 FP16, {title}", "optimize", release, items), (peer, least))
+    peer = _start("PyTorch, with a DataLoader", "data_loader", "resnet50", items, given.peers)
+    _compare(_start(f"ResNet-50 FP16, {title}", "optimize", release, items), (peer, least))
 
 
 def resnet50_1080p(given: Namespace) -> None:

@@ -70,7 +70,8 @@ class Predictor:
                 processor, preprocessor=with_decoder(processor.preprocessor, job, inputs, engine.gpu_index)
             )
         # On a GPU, streams wait for the device more than they work.
-        job = job if engine.definition.gpu else replace(job, streams=min(job.streams, cores()))
+        if job.streams > cores() and not engine.definition.gpu:
+            job = replace(job, streams=cores())
         described = engine.inputs, engine.profiles, engine.generation, runner.input_errors
         return cls(processor, runner.run, *described, job, runner.for_streams, alone=engine.dynamic_int8)
 

@@ -48,7 +48,7 @@ def _bilinear_8_bit(pixels: Array, height: int, width: int) -> Array:
     flat, across = pixels[needed].reshape(len(needed), -1), across.repeat(channels, axis=1)
     columns = (channels * columns[..., None] + np.arange(channels)).reshape(2, -1)
     lines = (flat.take(columns[0], axis=1) * across[0] + flat.take(columns[1], axis=1) * across[1]) >> 4
-    upper, lower = ((lines[rows[tap]] * down[tap][:, None]) >> 16 for tap in (0, 1))
+    upper, lower = ((lines[rows.reshape(2, -1)[tap]] * down[tap][:, None]) >> 16 for tap in (0, 1))
     return np.asarray((upper + lower + 2) >> 2, np.uint8).reshape(height, width, *pixels.shape[2:])
 
 

@@ -90,7 +90,7 @@ def test_a_hugging_face_folder_brings_its_task_tokenizer_and_classes(project):
     data = "{validation: {text: texts.csv, column: sentence, label: label, batch_size: 2}}"
     engine = project.run("[shapes, build]", model="bert", data=data)["engines"][0]
     assert [tensor["name"] for tensor in engine["inputs"]] == ["input_ids", "attention_mask", "token_type_ids"]
-    assert (engine["profiles"][0]["input_ids"]["min"], engine["profiles"][0]["input_ids"]["max"]) == ([1, 3], [2, 7])
+    assert (engine["profiles"][0]["input_ids"]["min"], engine["profiles"][0]["input_ids"]["max"]) == ([1, 3], [2, 512])
     assert engine["metrics"]["top1"] == engine["metrics"]["reference_top1"]
 
 
