@@ -125,7 +125,7 @@ class TextPreprocessor(Preprocessor):
             raise InputError(f"text gives token ids, a mask and token types, and not {odd[0]}. Use `npz` or `loader`.")
         texts = list(map(texts_of, items))
         texts = [(self.prefix + first, *others) for first, *others in texts] if self.prefix else texts
-        fixed = next((t.shape[1] for t in inputs if t.shape and isinstance(t.shape[1], int)), None)
+        fixed = _fixed_length(inputs)
         tokenizer = self._unpadded(fixed, pairs=all(len(item) == 2 for item in texts))
         length = tokenizer.truncation["max_length"]
         encode = tokenizer.encode_batch_fast if self.stride is None else tokenizer.encode_batch
@@ -197,8 +197,10 @@ class TextPreprocessor(Preprocessor):
             np.arange(max(length, *(item.tokens for item in items)))
             < np.array([len(row["ids"]) // 4 for row in rows])[:, None]
         )
-        real = real[:, ::-1] if self.pad_side == "left" and self.pad != "none" else real
-        feed = {tensor.name: self._input(tensor, rows, real) for tensor in generation.prompt_inputs(inputs)}
+        prompt = generation.prompt_inputs(inputs)
+        if self.pad_side == "left" and (self.pad != "none" or _fixed_length(prompt)):
+            real = real[:, ::-1]
+        feed = {tensor.name: self._input(tensor, rows, real) for tensor in prompt}
         extras = {TEXTS: np.array(texts, object)}
         numbers = np.arange(len(items)).repeat([item.rows for item in items])
         if generation.cache_inputs(inputs):
@@ -210,6 +212,10 @@ class TextPreprocessor(Preprocessor):
                 for name in (OFFSETS, WORDS, SEQUENCES)
             }
         return Batch(feed, extras=extras)
+
+
+def _fixed_length(inputs: Signature) -> int | None:
+    return next((t.shape[1] for t in inputs if t.shape and isinstance(t.shape[1], int)), None)
 
 
 def _padded(windows: Sequence[_Window], field: str, real: Array, fill: int, dtype: Any) -> Array:

@@ -97,6 +97,17 @@ def test_only_the_end_of_a_long_text_that_is_kept_is_tokenised(project, side, ga
         next(preprocessor.prepare(["x" * (MAX_CHARACTERS + 1)], IDS))
 
 
+@pytest.mark.parametrize("pad", ["longest", "max_length", "none"])
+@pytest.mark.parametrize(("side", "mask"), [("left", [0, 0, 0, 1, 1]), ("right", [1, 1, 0, 0, 0])])
+def test_a_fixed_input_is_padded_on_the_tokenizers_side(project, pad, side, mask):
+    raw.save_tokenizer(project)
+    files = {TOKENIZER: (project.folder / TOKENIZER).read_bytes()}
+    inputs = [Tensor(name, "int64", ("batch", 5)) for name in ("input_ids", "attention_mask")]
+    (batch,) = TextPreprocessor(files=files, pad=pad, pad_side=side).prepare(["a film"], inputs)
+    assert batch.feed["attention_mask"].tolist() == [mask]
+    assert (batch.feed["input_ids"] != 0).tolist() == [mask]
+
+
 def test_a_text_in_many_windows_is_held_once_and_has_a_limit(project):
     use_words(project, {"name": "token-classification", "labels": ["O", "O", "B-BAD", "O", "O", "O"]})
     tracemalloc.start()
