@@ -237,9 +237,13 @@ class Context(Generic[Facts]):
         return list(self.inputs["profiles"].meta["profiles"]) if "profiles" in self.inputs else []
 
     @property
-    def processor(self) -> Processor:
+    def task(self) -> Artifact:
         """The one that ships with the input engine. The step must take "task", and may take "fold"."""
-        return self.inputs["fold" if self.inputs["engine"].engine.description.folded else "task"].processor
+        return self.inputs["fold" if self.inputs["engine"].engine.description.folded else "task"]
+
+    @property
+    def processor(self) -> Processor:
+        return self.task.processor
 
     @property
     def job(self) -> JobSettings:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from calibration.precisions import INT8
-from optimizer.api import Artifact, Context, Pass, Setting, Traits, Uses
+from optimizer.api import Context, Pass, Setting, Traits, Uses
 from optimizer.backends import builder_of
 from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.tensorrt.options import TensorRtOptions
@@ -109,12 +109,6 @@ def check(options: PackageOptions, model: Mapping[str, Any], data: object) -> No
         deepstream.check_inputs(tensors_from_json(model["inputs"]))
 
 
-def _task_artifact(engine: BuiltEngine, context: Context[PackageFacts]) -> Artifact | None:
-    if "task" not in context.inputs:
-        return None
-    return context.inputs["fold" if engine.description.folded else "task"]
-
-
 def _require_fixed_outputs(engine: BuiltEngine, context: Context[PackageFacts]) -> None:
     from calibration.graphs.graph import DATA_DEPENDENT
 
@@ -131,9 +125,7 @@ def _write_nvinfer(options: PackageOptions, engine: BuiltEngine, context: Contex
     if engine.description.asked == INT8.name and not engine.definition.gpu:
         raise InputError("TensorRT cannot parse INT8 that was made for a CPU. Use the target `tensorrt`.")
     _require_fixed_outputs(engine, context)
-    task = _task_artifact(engine, context)
-    assert task is not None
-    files, warnings = deepstream.configure(engine, task.processor, context.facts.classes, options)
+    files, warnings = deepstream.configure(engine, context.processor, context.facts.classes, options)
     context.warnings += warnings
     for path in engine.files:
         shutil.copyfile(path, folder / path.name)
@@ -142,8 +134,9 @@ def _write_nvinfer(options: PackageOptions, engine: BuiltEngine, context: Contex
 
 
 def _write_triton(options: PackageOptions, engine: BuiltEngine, context: Context[PackageFacts], folder: Path) -> None:
-    task, models = _task_artifact(engine, context), folder / "models" if options.format == "oci" else folder
-    context.warnings += repository.write(models, engine, context.facts.name, task.folder if task else None, options)
+    task = context.task.folder if "task" in context.inputs else None
+    models = folder / "models" if options.format == "oci" else folder
+    context.warnings += repository.write(models, engine, context.facts.name, task, options)
     if options.format == "oci":
         release = options.server or versions.latest_compatible(engine, versions.TRITON)
         text = repository.dockerfile(models, release, engine.description.runtime)

@@ -11,6 +11,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from optimizer.cli.inputs import Entry
 from optimizer.runtime import InputError, SetupError, drawing
+from optimizer.runtime.items import is_array_file
 from optimizer.runtime.preprocess import image_files
 from optimizer.runtime.processor import Processor
 
@@ -39,7 +40,7 @@ class Pictures:
 
     def save(self, entry: Entry, result: Any) -> None:
         assert entry.item is not None
-        if not entry.relative or entry.relative.lower().endswith((".npy", ".npz")):
+        if not entry.relative or is_array_file(entry.relative):
             raise InputError(f"{entry.item.place}: --draw needs an image's file. Remove it, or give one.")
         if (source := Path(entry.name)).resolve().is_relative_to(self._folder.resolve()):
             raise self._refusal(source)

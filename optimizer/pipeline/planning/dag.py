@@ -130,7 +130,8 @@ class _Planner:
                 if link := known[kind]:
                     inputs[kind] = link
             elif kind == "job" and "engine" in inputs:
-                inputs |= {job.kind: job for job in self._job_of(inputs["engine"])}
+                if job := self._job_of(inputs["engine"]):
+                    inputs[kind] = job
             elif producer := self.chain.producer(entry, kind):
                 inputs[kind] = self._link(producer, kind, target)
             elif kind in required:
@@ -199,13 +200,15 @@ class _Planner:
             raise self.recipe.document.error(entry.place, " has no engines to choose from. List them in `needs`.")
         if waiting := [link.step for link in links if self.steps[link.step].uses.deferred]:
             raise self.recipe.document.error(entry.place, f" cannot time {waiting[0]}, which has `validate: deferred`.")
-        jobs = {job_name(link.step): job for link in links for job in self._job_of(link)}
+        jobs = {job_name(link.step): job for link in links if (job := self._job_of(link))}
         return {link.step: link for link in links} | jobs
 
-    def _job_of(self, engine: Link) -> list[Link]:
+    def _job_of(self, engine: Link) -> Link | None:
         """Return the last job that has been planned for this very engine, on whichever branch, if there is one."""
-        giving = (step for step in self.steps.values() if "job" in step.definition.gives)
-        return [Link(s.id, "job") for s in giving if s.id == engine.step or s.inputs.get(engine.kind) == engine][-1:]
+        for step in reversed(self.steps.values()):
+            if "job" in step.definition.gives and (step.id == engine.step or step.inputs.get(engine.kind) == engine):
+                return Link(step.id, "job")
+        return None
 
     def _add_implied(
         self,
