@@ -26,6 +26,7 @@ from PIL import Image
 
 import optimizer
 from optimizer.backends import timing
+from optimizer.runtime.loading import LoadedEngine
 
 Contender = tuple[str, Any]
 E5 = "intfloat/e5-small-v2"
@@ -173,16 +174,27 @@ def calls(given: Namespace) -> None:
     lowering = ["calibrate", "int8"] if target == "tensorrt" else ["fp16"]
     pixels = np.random.default_rng(0).integers(0, 256, (32, 224, 224, 3), np.uint8)
     resident = streams.Stream(0).to_device(pixels.transpose(0, 3, 1, 2).astype(np.float32) / 255)
-    for title, fold, array, most in (("uint8", ["fold"], pixels, 1.25), ("device", [], resident, 1.05)):
+    pinned = streams.Buffer().staging(pixels.nbytes).reshape(pixels.shape)
+    pinned[:] = pixels
+
+    def awaited(engine: Any, feed: dict[str, Any]) -> None:
+        for output in engine.run(feed).values():
+            output.wait(None)
+
+    run = LoadedEngine.run
+    from_host = [("uint8", run, pixels, 1.25), ("pinned uint8", run, pinned, "")]
+    from_device = [("the device", run, resident, 1.05), ("the device, each result awaited", awaited, resident, "")]
+    for name, fold, ways in (("uint8", ["fold"], from_host), ("device", [], from_device)):
         passes = [{"shapes": {"batch_size": 32}}, *lowering, *fold, {"build": {"max_float": 0}}]
-        release = _resnet(given, f"{title}-{target}", target, passes=passes)
+        release = _resnet(given, f"{name}-{target}", target, passes=passes)
         built = measuring.engine_of(release.with_suffix(".yaml"))
-        feed = {built.inputs[0].name: array}
-        with optimizer.load(release) as engine:
-            timers = [built.load().device_timer(feed), timing.wall_clock(partial(engine.run, feed))]
-            kernels, whole = map(median, timing.time_interleaved(timers, seconds=3, warmup=10))
-        row = {"call": f"{target}, from {title}", "ms": 1000 * whole, "over the kernels": whole / kernels}
-        rows.append(row | {"target": most})
+        for title, call, array, most in ways:
+            feed = {built.inputs[0].name: array}
+            with optimizer.load(release) as engine:
+                timers = [built.load().device_timer(feed), timing.wall_clock(partial(call, engine, feed))]
+                kernels, whole = map(median, timing.time_interleaved(timers, seconds=3, warmup=10))
+            row = {"call": f"{target}, from {title}", "ms": 1000 * whole, "over the kernels": whole / kernels}
+            rows.append(row | {"target": most})
     measuring.print_table(rows)
 
 

@@ -51,6 +51,8 @@ class DeviceArray:
     to_host: Callable[[DeviceArray], Array]
     # What keeps its memory alive.
     owner: Any = None
+    # If its values are still being computed: makes a stream wait for them, or with None this thread.
+    wait: Callable[[int | None], None] = lambda stream: None
 
     @property
     def nbytes(self) -> int:
@@ -73,8 +75,9 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CUDA, self.device
 
-    def __dlpack__(self, **_: Any) -> Any:
-        """Its values are complete, so no stream need wait. NumPy writes the capsule, and reads nothing to do so."""
+    def __dlpack__(self, *, stream: int | None = None, **_: Any) -> Any:
+        """NumPy writes the capsule, and reads nothing to do so. A consumer that names no stream waits here."""
+        self.wait(stream if stream and stream > 0 else None)
         interface = {"data": (self.address, False), "shape": self.shape, "typestr": self.dtype.str, "version": 3}
         capsule = np.asarray(SimpleNamespace(__array_interface__=interface, array=self)).__dlpack__()
         tensor = _read_capsule(capsule)

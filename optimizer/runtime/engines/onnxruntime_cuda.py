@@ -88,7 +88,6 @@ class _BoundSession:
         return {name: array.copy() for name, array in arrays.items()}
 
     def duplicate(self) -> dict[str, Any]:
-        """Return outputs on the device, which have their values once the stream has got there."""
         return {name: self._stream.duplicate(self.buffers[name], *form) for name, form in self._outputs.items()}
 
 
@@ -187,15 +186,17 @@ class CudaRunner(Runner):
             return self._queue(feed)
         cuda.use(self._index)
         with self._buffers_in_use:
-            if (bound := self._bind(feed)).graph:
+            bound = self._bind(feed)
+            uploaded = self._stream.mark() if _on_device(feed) else None
+            if bound.graph:
                 bound.graph.launch()
             else:
                 self._thread.submit(bound.enqueue).result()
-            if not _on_device(feed):
+            if not uploaded:
                 return bound.download()
-            outputs, wait = bound.duplicate(), self._stream.mark()
-        # Meanwhile another thread may queue its batch behind this one.
-        wait()
+            outputs = bound.duplicate()
+            # The caller may now change its inputs. The kernels run on, so that the next call is queued behind them.
+            uploaded.wait()
         return outputs
 
     def fork(self) -> Runner:

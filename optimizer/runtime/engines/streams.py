@@ -40,6 +40,7 @@ def memory_in_use() -> int:
 def to_host(array: DeviceArray) -> Array:
     copy = np.empty(array.shape, array.dtype)
     if copy.nbytes:
+        array.wait(None)
         with cuda.using(array.device):
             check(driver.cuMemcpyDtoH(copy.ctypes.data, array.address, copy.nbytes))
     return copy
@@ -139,6 +140,24 @@ class Graph:
         check(driver.cuGraphExecDestroy(self.handle))
 
 
+class Event:
+    """The point that a stream's queue has reached."""
+
+    def __init__(self, stream: Any, device: int) -> None:
+        self._device = device
+        self._handle = check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        weakref.finalize(self, driver.cuEventDestroy, self._handle).atexit = False
+        check(driver.cuEventRecord(self._handle, stream))
+
+    def wait(self, stream: int | None = None) -> None:
+        """Make that stream wait for the work before this point, or with None this thread."""
+        with cuda.using(self._device):
+            if stream is None:
+                check(driver.cuEventSynchronize(self._handle))
+            else:
+                check(driver.cuStreamWaitEvent(stream, self._handle, 0))
+
+
 class _ResultPool:
     """Device memory for the arrays that callers are given. It is used again once they have let go of it."""
 
@@ -172,23 +191,24 @@ class Stream:
         cuda.use(device)
         self._handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._produced = check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        self._results = _ResultPool(device)
+        self._device, self._results = device, _ResultPool(device)
         self.address = int(self._handle)
 
     def free(self) -> None:
         check(driver.cuEventDestroy(self._produced))
         check(driver.cuStreamDestroy(self._handle))
 
-    def await_producers(self) -> None:
-        """Order what follows after the work that makes the `DeviceArray`s taken so far."""
+    def _await_producers(self) -> None:
+        """Order what follows after the work that makes the other libraries' arrays taken so far."""
         check(driver.cuEventRecord(self._produced, LEGACY_STREAM))
         check(driver.cuStreamWaitEvent(self._handle, self._produced, 0))
 
     def upload(self, array: Array | DeviceArray, buffer: Buffer) -> int:
-        """Copy a contiguous array to `buffer`, and return its address. `wait` must precede its next upload."""
+        """Copy a contiguous array to `buffer`, and return its address. The copy must end before the next starts."""
         address, size = buffer.reserve(array.nbytes), array.nbytes
         if isinstance(array, DeviceArray):
-            self.await_producers()
+            array.wait(self.address)
+            self._await_producers()
             check(driver.cuMemcpyDtoDAsync(address, array.address, size, self._handle))
             return address
         if size < _STAGED_FROM or not driver.cuMemHostGetFlags(array.ctypes.data)[0]:
@@ -221,9 +241,10 @@ class Stream:
         return pinned.view(dtype).reshape(shape)
 
     def duplicate(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
-        """Return an array of the caller's own, which holds the values after `wait`."""
+        """Return an array of the caller's own, whose readers wait for the work that is queued so far."""
         array = self._results.new(shape, dtype)
         check(driver.cuMemcpyDtoDAsync(array.address, buffer.address, array.nbytes, self._handle))
+        array.wait = self.mark().wait
         return array
 
     def to_device(self, array: Array) -> DeviceArray:
@@ -237,18 +258,8 @@ class Stream:
     def wait(self) -> None:
         check(driver.cuStreamSynchronize(self._handle))
 
-    def mark(self) -> Callable[[], None]:
-        """Return a function that waits for the work so far, and for none that is queued later."""
-        event = check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        check(driver.cuEventRecord(event, self._handle))
-
-        def wait() -> None:
-            try:
-                check(driver.cuEventSynchronize(event))
-            finally:
-                driver.cuEventDestroy(event)
-
-        return wait
+    def mark(self) -> Event:
+        return Event(self._handle, self._device)
 
     def capture(self, enqueue: Callable[[], object]) -> Graph:
         """Record what `enqueue` launches, without running it."""

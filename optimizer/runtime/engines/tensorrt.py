@@ -158,6 +158,7 @@ class PlanRunner(Runner):
         self._bound = shapes
 
     def _unbind(self) -> None:
+        self._stream.wait()
         if self._graph:
             self._graph.free()
         self._graph = self._bound = None
@@ -182,14 +183,18 @@ class PlanRunner(Runner):
 
     def run(self, feed: Feed) -> dict[str, Any]:
         self._bind(feed)
+        uploaded = self._stream.mark() if any(isinstance(array, DeviceArray) for array in feed.values()) else None
         self._enqueue()
         if self._sized_by_data:
             self._stream.wait()
-        on_device = any(isinstance(array, DeviceArray) for array in feed.values())
-        fetch = self._stream.duplicate if on_device else self._stream.download
+        fetch = self._stream.duplicate if uploaded else self._stream.download
         arrays: dict[str, Any] = {n: fetch(self._buffers[n], self._shapes[n], self._dtypes[n]) for n in self._outputs}
+        if uploaded:
+            # The caller may now change its inputs. The kernels run on, so that its next call is queued behind them.
+            uploaded.wait()
+            return arrays
         self._stream.wait()
-        return arrays if on_device else {name: array.astype(self._outputs[name]) for name, array in arrays.items()}
+        return {name: array.astype(self._outputs[name]) for name, array in arrays.items()}
 
     def layer_times(self, feed: Feed, runs: int) -> dict[str, list[float]]:
         """Return each layer's milliseconds in each run."""
@@ -216,7 +221,6 @@ class PlanRunner(Runner):
 
     def close(self) -> None:
         cuda.use(self._index)
-        self._stream.wait()
         self._unbind()
         self._context = self._plan = None
         for buffer in self._buffers.values():

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -94,6 +95,27 @@ def test_threads_device_arrays_and_the_profiler(project):
         results = [engine.run({"x": streams.Stream(0).to_device(part)})["y"] for part in np.split(images, 8)]
         assert all(result.__dlpack_device__() == (2, 0) for result in results)
         assert distance({"y": wanted}, {"y": np.concatenate(list(map(np.asarray, results)))}) < 0.03
+
+
+def test_a_result_on_the_device_is_whole_for_any_reader_and_its_input_may_be_overwritten(project):
+    from optimizer.runtime.engines import streams
+
+    project.run("[shapes: {batch_size: 4}, fp16, build]", target=TARGET)
+    parts, wanted = (
+        array[:32].reshape(8, 4, *array.shape[1:]) for array in (project.samples["x"], project.expected["y"])
+    )
+    other, results = streams.Stream(0), []
+    reused = other.to_device(parts[0])
+    with optimizer.load(project.out) as engine:
+        for part in parts:
+            other.copy_to(reused.address, part)
+            other.wait()
+            result = engine.run({"x": reused})["y"]
+            result.__dlpack__(stream=other.address)
+            # The stream alone now knows what to wait for.
+            other.upload(replace(result, wait=lambda _: None), buffer := streams.Buffer())
+            results.append(other.duplicate(buffer, result.shape, result.dtype))
+    assert distance({"y": wanted}, {"y": np.stack(list(map(np.asarray, results)))}) < 0.03
 
 
 def test_layers_kept_in_fp32_stay_so(project):
