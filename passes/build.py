@@ -49,7 +49,8 @@ class BuildFacts:
     index: int | None
     # The engine is for a GPU elsewhere.
     offline: bool
-    ties_to_first: bool = False
+    # A server's own copy of the runtime, which may be older, is to load it.
+    served: bool = False
 
 
 def _with_device(target: Target | None, options: BuildOptions) -> Target:
@@ -72,12 +73,12 @@ def prepare(options: BuildEntry, setting: Setting) -> Uses:
     deferred = options.validation == "deferred" and runtime.gpu
     offline = deferred and runtime.offline_tools is not None
     tuning = setting.tuning_data if runtime.tunes and options.tune and not deferred else None
-    ties_to_first = runtime.gpu and bool({"triton", "oci"} & setting.formats)
+    served = bool({"triton", "oci"} & setting.formats)
     return Uses(
         data={"tuning": tuning} if tuning else {},
         tools=(runtime.offline_tools or ()) if offline else runtime.tools,
         device=None if offline else target.hardware(),
-        facts=BuildFacts(target.backend, target.gpu, target.device, offline, ties_to_first),
+        facts=BuildFacts(target.backend, target.gpu, target.device, offline, served),
         implied={"profiles": Implied("shapes")} if runtime.gpu and "profiles" not in setting.upstream else {},
         # A GPU build picks kernels by timing them.
         alone=runtime.gpu,
@@ -125,7 +126,7 @@ def _build_graph(request: BuildRequest[Any], interface: Interface, asked: str) -
     if target.definition.gpu:
         settings |= {"gpu": target.gpu, "device": target.device}
     description = EngineDescription(
-        **interface.to_json(),
+        **interface.to_json() | dict(built.ports),
         **dict(layers.as_built([], Inspection())),
         backend=target.backend,
         file=built.file,
@@ -172,9 +173,14 @@ def _build_stages(request: BuildRequest[Any], interface: Interface, asked: str) 
     for name, model in zip(STAGES, stages.split(request.model, once), strict=True):
         own = Interface(**describe_model(model))
         spans = [_stage_profile(p, interface, own.inputs) for p in request.profiles if request.target.definition.gpu]
-        part = replace(request, model=model, folder=request.folder / name, profiles=spans)
+        context = request.context if name == STAGES[-1] else None
+        part = replace(request, model=model, folder=request.folder / name, profiles=spans, context=context)
         graphs[name], built = _build_graph(part, own, asked)
-    return graphs["."].model_copy(update=dict(interface, graphs=graphs, profiles=list(request.profiles))), built
+    decoder = graphs[STAGES[-1]]
+    # The build may have given the cache another type.
+    ports = {tensor.name: tensor for tensor in (*decoder.inputs, *decoder.outputs)}
+    whole = {side: [ports.get(t.name, t) for t in getattr(interface, side)] for side in ("inputs", "outputs")}
+    return decoder.model_copy(update=dict(interface, **whole, graphs=graphs, profiles=list(request.profiles))), built
 
 
 def _require_buildable(model: ModelDescription, target: Target, *, folded: bool) -> None:
@@ -221,9 +227,10 @@ def build_engine(options: BuildOptions, context: Context[BuildFacts], source: st
         program=context.inputs["original"].folder / PROGRAM,
         precision=given.model.precision,
         shares={layer.name: layer.share for layer in asked_layers},
-        ties_to_first=context.facts.ties_to_first,
+        ties_to_first=context.facts.served and target.definition.gpu,
         hints=context.hints,
         offline=offline,
+        context=generating.context if generating and options.tune and not context.facts.served else None,
     )
     staged = generating is not None and generating.start is not None
     description, built = (_build_stages if staged else _build_graph)(request, interface, asked.name)

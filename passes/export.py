@@ -56,7 +56,7 @@ _ADAPTED: dict[str | None, str] = {"CAUSAL_LM": "ForCausalLM", "SEQ_2_SEQ_LM": "
 _ADAPTED |= dict.fromkeys(("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION"), "")
 # In the exported model's folder: the files that a generative engine needs beside it.
 TOKENIZER_FOLDER = "companions"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,8 @@ class ExportFacts:
     generates: bool = False
     needs_onnx: bool = True
     needs_program: bool = False
+    # The keys of `generation` that the recipe's task gives.
+    speech: dict[str, str] = field(default_factory=dict)
 
 
 def identify(options: ExportOptions, setting: Setting) -> ModelSource:
@@ -201,6 +203,10 @@ def source_uses(options: ExportOptions, setting: Setting) -> Uses:
     generates, is_transformers = _generates(options, setting, source), source.framework == "huggingface"
     if options.generation and not generates:
         raise InputError("`export.generation` is for a model that is exported to generate. Remove it.")
+    speaks = generates and setting.task is not None and setting.task.name == "speech-recognition"
+    speech = {key: value for key in ("language", "task") if (value := getattr(setting.task, key, None)) and speaks}
+    if twice := sorted(speech.keys() & options.generation.keys()):
+        raise InputError(f"`{twice[0]}` is in both `task` and `export.generation`. Remove one.")
     takes_images = is_transformers and all(
         getattr(data, "kind", "images") == "images" for data in setting.data.values()
     )
@@ -217,6 +223,7 @@ def source_uses(options: ExportOptions, setting: Setting) -> Uses:
         generates=generates,
         needs_onnx=any(target.definition.reads_onnx for target in setting.targets),
         needs_program=not all(target.definition.reads_onnx for target in setting.targets),
+        speech=speech,
     )
     if facts.needs_program:
         _require_program(facts, source)
@@ -239,7 +246,7 @@ def request_for(options: ExportOptions, facts: ExportFacts, context: Context[Any
     files = ModelFiles(facts.reference or (facts.source.reference if facts.source else ""), context.folder)
     return ExportRequest(
         facts.source or sources.identify(files, options),
-        options,
+        options.model_copy(update={"generation": options.generation | facts.speech}),
         context.folder,
         files,
         hints=context.hints,

@@ -93,7 +93,7 @@ def _other_shapes(context: Context[Any]) -> Iterator[tuple[str, Feed]]:
         and isinstance(preprocessor, ImagePreprocessor)
         and not (context.profiles or preprocessor.input_size(image))
     ):
-        for name, item in choose_items(preprocessor, [], "", generates=False).items():
+        for name, item in choose_items(preprocessor, [], "", inputs).items():
             yield name, conform(next(preprocessor.prepare([item], inputs)), inputs).feed
 
 

@@ -12,13 +12,15 @@ from optimizer.evaluation.library.items import choose_items
 from optimizer.frameworks import judges
 from optimizer.frameworks.stated import PREPROCESSING, RESULTS, Unread
 from optimizer.runtime import Feed, InputError, Signature
+from optimizer.runtime.engines.runners import FunctionRunner
 from optimizer.runtime.generation import GenerationConfig
 from optimizer.runtime.predictor import Predictor
+from optimizer.runtime.preprocess.text import TextPreprocessor
 
 _ITEMS = 3
 
 
-@dataclass(frozen=True)
+@dataclass
 class LibraryCheck:
     case: judges.Case
     # One call of the FP32 model, and what that takes.
@@ -29,14 +31,19 @@ class LibraryCheck:
     data_name: str
     unread: Sequence[Unread]
 
+    def __post_init__(self) -> None:
+        ours = self.case.processor.preprocessor
+        if isinstance(ours, TextPreprocessor) and self.generation and self.generation.start is None:
+            # As in `predict`, no prompt is cut.
+            self.case = replace(self.case, processor=replace(self.case.processor, preprocessor=ours.uncut))
+
     def _compare(self, judge: judges.Judge) -> Findings:
         case = self.case
         processor = replace(judge.processor or case.processor, raw=True)
-        predictor = Predictor(processor, self.call, self.inputs, (), self.generation).with_options(
-            max_new_tokens=case.new_tokens
-        )
+        predictor = Predictor.of_model(processor, FunctionRunner(self.call), self.inputs, generation=self.generation)
+        predictor = predictor.with_options(max_new_tokens=case.new_tokens)
         own = self.data.some_items(_ITEMS) if isinstance(self.data, RawDataSet) else []
-        items = choose_items(processor.preprocessor, own, self.data_name, generates=bool(self.generation))
+        items = choose_items(processor.preprocessor, own, self.data_name, self.inputs)
         return Comparison(judge, predictor, self.inputs, case.stated, case.request.options.tolerance).run(items)
 
     def _refuse_difference(self, findings: Findings, library: str) -> None:

@@ -177,11 +177,12 @@ def variants(engine: BuiltEngine, runner: Runner) -> dict[str, Callable[[Feed], 
 
 def _probe(engine: BuiltEngine, runner: Runner, feed: Feed, *, independent: bool) -> dict[str, float]:
     """Return what the data does not show: the errors that a batch's other samples cause, and that the KV cache does."""
-    found = {}
+    found, run = dict[str, float | None](), runner.run
+    if engine.generation:
+        decoder = engine.description.decoder(runner, engine.profiles)
+        found["cache_error"], run = decoder.cache_error(feed), decoder.logits
     if independent:
-        found["neighbour_error"] = neighbour_error(runner.run, feed, engine.description.signature, engine.profiles)
-    if engine.description.generation:
-        found["cache_error"] = engine.description.decoder(runner.run, engine.profiles).cache_error(feed)
+        found["neighbour_error"] = neighbour_error(run, feed, engine.description.signature, engine.profiles)
     return {name: min(error, 1e9) for name, error in found.items() if error is not None}
 
 

@@ -15,6 +15,7 @@ from optimizer.backends.timing import LayerTime
 from optimizer.core.system.targets import Target
 from optimizer.core.tensors import feeds
 from optimizer.runtime import Feed, InputError
+from optimizer.runtime.generation import with_decoder_mask
 
 
 class ProfileOptions(Options):
@@ -46,7 +47,7 @@ def _time_layers(engine: BuiltEngine, feed: Feed, runs: int) -> list[LayerTime]:
         found += measure(graph, own, runs)
         if graph.folder != engine.stages[-1].folder:
             with closing(graph.load()) as runner:
-                feed = feed | runner.run(own)
+                feed = with_decoder_mask(feed) | runner.run(own)
     return found
 
 

@@ -13,14 +13,16 @@ from optimizer.core.tensors.profiles import WrittenProfile
 from optimizer.data import DataSet
 from optimizer.data.audio import Audio
 from optimizer.data.text import Text
-from optimizer.runtime import InputError, Signature
+from optimizer.runtime import InputError, Signature, np
 from optimizer.runtime.generation import GenerationConfig
 from optimizer.runtime.preprocess import token_mask
+from optimizer.runtime.preprocess.audio import AudioPreprocessor
 from optimizer.runtime.preprocess.text import LONGEST, TextPreprocessor
 from optimizer.runtime.profiles import Profile, contains_sizes, narrow_inputs, sizes_outside
+from optimizer.runtime.speech.windows import Window
 from optimizer.runtime.tensors import tensors_from_json
 
-_MOST_VALUES = 2**21
+_MOST_VALUES, _GPU_WINDOWS = 2**21, 4
 
 
 class ShapesOptions(Options):
@@ -72,7 +74,9 @@ def prepare(options: ShapesOptions, setting: Setting) -> Uses:
     data = {str(number): setting.data_set(name) for number, name in enumerate(names)}
     sets = [setting.data[name] for name in data.values()]
     free = sets and not options.batch_size and all(each.raw and not each.fixed_batches for each in sets)
-    return Uses(data=data, facts={"throughput": bool(free) and all(t.definition.gpu for t in setting.targets)})
+    backends = [target.definition for target in setting.targets]
+    throughput, wide = bool(free) and all(b.gpu for b in backends), not any(b.reserves_memory for b in backends)
+    return Uses(data=data, facts={"throughput": throughput, "wide": wide})
 
 
 def check(options: ShapesOptions, model: Mapping[str, Any], data: Mapping[str, DataSet]) -> None:
@@ -123,19 +127,35 @@ def _span_texts(profile: Profile, model: ModelDescription, sets: Sequence[Text])
         span["min"][-1], span["max"][-1] = shortest or span["min"][-1], max(span["max"][-1], longest)
 
 
+def _span_windows(profile: Profile, inputs: Signature, data: Audio, batch: int) -> None:
+    """Widen the shapes in place, to a batch of the windows that a long recording is heard in."""
+    preprocessor = cast("AudioPreprocessor", data.build_preprocessor())
+    if not preprocessor.split:
+        return
+    window = Window(np.zeros(preprocessor.window_length(inputs), np.float32), preprocessor.sampling_rate)
+    for name, array in preprocessor.collate([preprocessor.encode(window, inputs)] * batch, inputs).feed.items():
+        tensor = next(tensor for tensor in inputs if tensor.name == name)
+        if name in profile and tensor.shape:
+            axes = zip(tensor.shape, profile[name]["max"], array.shape, strict=True)
+            profile[name]["max"] = [seen if isinstance(size, int) else max(seen, own) for size, seen, own in axes]
+
+
 def run(options: ShapesOptions, context: Context) -> None:
     inputs = context.inputs["model"].inputs
     generating = context.inputs["model"].model.generation
     found = options.written_profiles(inputs, generating)
     measured = (shapes for data in context.data.values() for shapes in data.batch_shapes(inputs))
     if generating and not found:
-        found = [generation_profile(profiles.infer(measured, inputs), inputs, generating, options.batch_size or 1)]
+        seen, batch = profiles.infer(measured, inputs), options.batch_size or 1
+        found = [generation_profile(seen, inputs, generating, batch, wide=context.facts["wide"])]
     if not found and any(tensor.dynamic or profiles.may_be_shape_tensor(tensor) for tensor in inputs):
         found = [profiles.infer(measured, inputs, options.batch_size)]
         texts = [data for data in context.data.values() if isinstance(data, Text)]
         if text := len(texts) == len(context.data):
             _span_texts(found[0], context.inputs["model"].model, texts)
-        if context.facts["throughput"] and not any(isinstance(data, Audio) for data in context.data.values()):
+        if clips := [data for data in context.data.values() if isinstance(data, Audio)]:
+            _span_windows(found[0], inputs, clips[0], _GPU_WINDOWS if context.facts["throughput"] else 1)
+        elif context.facts["throughput"]:
             found += profiles.for_throughput(found[0], inputs, context.inputs["model"].model.outputs, text=text)
     context.describe("profiles", profiles=found)
     context.notes["profiles"] = found

@@ -21,6 +21,7 @@ from optimizer.data.raw import RawDataSet
 from optimizer.evaluation.usual_preprocessing import as_yaml
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.frameworks.stated import Stated
+from optimizer.frameworks.stated.tokenizer import read_chat
 from optimizer.frameworks.stated.ultralytics import read_metadata
 from optimizer.recipe import registry
 from optimizer.runtime import Array, Feed, InputError, plugins
@@ -200,6 +201,7 @@ def run(options: ForData, context: Context[TaskFacts]) -> None:
         (path := context.output("preprocessing") / TOKENIZER).write_bytes(tokenizer)
         given = given.with_tokenizer(tokenizer)
     model = _model_info(data, files, given.settings_type.kind, graph, path, context)
+    stated |= read_chat(given.home(files)) if model.generation and isinstance(given, TextOptions) else Stated()
     stated |= read_metadata(model) if model.items == "images" else Stated()
     task, choices = _choose_task(model, stated.tasks, graph, context)
     if choices and not data.synthetic:

@@ -9,7 +9,7 @@ from calibration.graphs.graph import Editor, attribute, producer_of
 _LAST_TWO_SWAPPED = (0, 1, 3, 2)
 
 
-def _before_repeat(value: ir.Value | None) -> ir.Value | None:
+def before_repeat(value: ir.Value | None) -> ir.Value | None:
     """Return the `[batch, groups, length, size]` tensor whose heads `value` repeats, if there is one."""
     merged = producer_of(value, "Reshape")
     expanded = merged and producer_of(merged.inputs[0], "Expand")
@@ -32,7 +32,7 @@ def share_heads(editor: Editor, product: ir.Node) -> bool:
     transpose = producer_of(right, "Transpose")
     if transpose and tuple(attribute(transpose, "perm", ())) != _LAST_TWO_SWAPPED:
         return False
-    shared = _before_repeat(transpose.inputs[0] if transpose else right)
+    shared = before_repeat(transpose.inputs[0] if transpose else right)
     if shared is None or left is None or right is None or not (shared.shape and left.shape and right.shape):
         return False
     if len(left.shape) != 4 or left.shape[1] != right.shape[1]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import Array, Editor, name_of, opset
+from calibration.graphs.graph import MOVEMENT, Array, Editor, name_of, opset
 from calibration.graphs.layers import ConvWindow
 from calibration.statistics import RequiredStats
 
@@ -16,6 +16,8 @@ SAMPLED_VALUES = 24576
 MIN_POSITIONS = 32
 # Padding tokens rarely reach an output that anyone reads, yet can be most of a batch.
 _PADDING_WEIGHT = 0.05
+# The extremes of no values, which the CUDA provider refuses to compute.
+_EMPTY = {"ReduceMin": np.inf, "ReduceMax": -np.inf}
 
 
 class Positions(NamedTuple):
@@ -70,6 +72,14 @@ def _window_positions(window: ConvWindow, size: list[int], random: np.random.Gen
     return Positions(np.ravel_multi_index(tuple(places.reshape(-1, rank).T), size, mode="clip"), inside)
 
 
+def _may_be_empty(value: ir.Value) -> bool:
+    """Whether it is an input with a free axis besides the batch, such as a decoder's cache, or is one rearranged."""
+    if (node := value.producer()) is None:
+        return value.is_graph_input() and not all(isinstance(size, int) for size in list(value.shape or "??")[1:])
+    source = node.inputs[0] if node.op_type in (MOVEMENT - {"Concat"}) | {"Cast"} else None
+    return source is not None and _may_be_empty(source)
+
+
 class InstrumentedModel:
     """A copy of a model with an output for each of `needs`."""
 
@@ -116,17 +126,20 @@ class InstrumentedModel:
             return self.editor.add(op_type, [value], name, axes=axes, keepdims=0)
         return self.editor.add(op_type, [value, self.int_list(*axes)], name, keepdims=0)
 
+    def _extreme(self, op_type: str, value: ir.Value, flat: ir.Value, axis: int | None) -> ir.Value:
+        if axis is None and _may_be_empty(value):
+            neutral = self.editor.constant("probe/neutral", np.array([_EMPTY[op_type]], np.float32))
+            flat = self.editor.add("Concat", [flat, neutral], f"{value.name}/padded", axis=0)
+        # One axis at a time: ONNX Runtime's fast reductions are those over the first or the last.
+        return self.reduce(op_type, self.reduce(op_type, flat, [2]) if axis == 1 else flat, [0])
+
     def _probe(
         self, value: ir.Value, needs: RequiredStats, windows: list[tuple[int | None, ConvWindow | None]]
     ) -> None:
         name, axis = name_of(value), needs.histograms.get(name_of(value))
         self.shapes[name] = self.add_output(self.editor.add("Shape", [value], f"{name}/shape", ir.DataType.INT64))
         flat = self._flatten(value, axis)
-        # One axis at a time: ONNX Runtime's fast reductions are those over the first or the last.
-        low, high = (
-            self.add_output(self.reduce(op, self.reduce(op, flat, [2]) if axis == 1 else flat, [0]))
-            for op in ("ReduceMin", "ReduceMax")
-        )
+        low, high = (self.add_output(self._extreme(op, value, flat, axis)) for op in _EMPTY)
         self.extremes[name] = (low, high)
         if name in needs.histograms:
             windows = [(axis, None), *windows]

@@ -43,7 +43,8 @@ class BuildOptions(Options):
     threads: int | None = Field(None, ge=1)
     """CPUs: threads for one inference. The default is one a core."""
     tune: bool = True
-    """GPUs: use CUDA graphs and faster forms of the layers. Where there is a choice, each is timed and checked."""
+    """GPUs: use CUDA graphs and faster forms of the layers. Where there is a choice, each is timed and checked. On ONNX
+    Runtime, also fuse a decoder's attention."""
     tf32: bool = False
     """GPUs: let FP32 layers multiply in TF32."""
     device: int | None = Field(None, ge=0)
@@ -76,6 +77,8 @@ class BuildRequest(Generic[OwnOptions]):
     hints: Path | None = None
     # The engine is for a GPU elsewhere.
     offline: bool = False
+    # For a decoder that may be rewritten for this version of its runtime: the most tokens of a text.
+    context: int | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,8 @@ class Built:
     # Quantised nodes that the build has moved to float, with why.
     in_float: Mapping[str, str] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    # Its `inputs` and `outputs` as JSON, if they are not the model's. Only a decoder's cache and mask may differ.
+    ports: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

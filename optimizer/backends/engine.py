@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from itertools import islice
 from pathlib import Path
 
 from optimizer.backends.description import EngineDescription
@@ -49,15 +48,15 @@ class BuiltEngine(Engine):
 
     def batched_runner(self, runner: Runner) -> Callable[[Feed], Feed]:
         """Return a function that runs batches of any size, split or padded as the engine needs."""
-        return self.description.batched_runner(runner.run, self.profiles)
+        return self.description.batched_runner(runner, self.profiles)
 
     def timed_call(self, runner: Runner, feed: Feed, tokens: int = TIMED_TOKENS) -> Callable[[], object]:
         """Return the work whose time counts: one call, or generating so many tokens."""
         if self.generation is None:
             return partial(runner.run, feed)
-        decoder = self.description.decoder(runner.run, self.profiles)
+        decoder = self.description.decoder(runner, self.profiles)
         feed = feed | {MASK: np.ones_like(feed[MASK])} if MASK in feed else feed
-        return lambda: sum(1 for _ in islice(decoder.steps(feed), len(decoder.settings.forced) + tokens))
+        return lambda: len(decoder.write_exactly(feed, tokens)[0])
 
     def device_timer(self, runner: Runner, feed: Feed) -> Timer | None:
         return None if self.generation else runner.device_timer(feed)

@@ -8,7 +8,7 @@ import numpy as np
 
 from optimizer.cli import table_columns
 from optimizer.cli.table_columns import LABELS, Spec
-from optimizer.data import conll, masks, records
+from optimizer.data import conll, corpora, masks, records
 from optimizer.data.annotations import YAML_SUFFIXES, read_yolo_config, yolo_folder
 from optimizer.runtime import InputError, digests
 from optimizer.runtime.files import read_text
@@ -100,6 +100,8 @@ def _data_spec(path: Path, root: Path, label: str | None) -> Spec | None:
         return {"npy": path} if len(files) > 2 else None
     if re.match("readme|license|classes|labels|synset|y\\b", path.name.lower()):
         return None
+    if corpora.chat_column(path, ()):
+        return {"text": path}
     match path.suffix.lower():
         case ".npz":
             return _npz_spec(path, label)

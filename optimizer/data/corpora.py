@@ -1,7 +1,8 @@
-"""Texts with annotations: entities or answers in a table of records, and answers in SQuAD's JSON."""
+"""Texts with a structure: entities, answers or chats in a table of records, and answers in SQuAD's JSON."""
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -11,7 +12,9 @@ from optimizer.data import records
 from optimizer.runtime import InputError
 from optimizer.runtime.entities import entity_runs
 from optimizer.runtime.files import read_text
+from optimizer.runtime.preprocess import chat
 
+MESSAGES = "messages"
 # The keys of a span, in each tool's spelling.
 _SPAN_KEYS = (("start", "start_offset"), ("end", "end_offset"), ("label", "type", "entity"))
 
@@ -20,8 +23,8 @@ _SPAN_KEYS = (("start", "start_offset"), ("end", "end_offset"), ("label", "type"
 class AnnotatedText:
     # Its line, or its id.
     place: str
-    # A text, or a question and its context.
-    item: str | tuple[str, str]
+    # A text, a question and its context, or a chat.
+    item: str | tuple[str, str] | dict[str, Any]
     # `{"entities": [[start, end, label], ...]}` or `{"answers": [text, ...]}`. None if it has no annotations.
     annotations: dict[str, Any] | None
 
@@ -109,3 +112,27 @@ def read_nested(path: Path, columns: Sequence[str], label: str | None, classes: 
                 f"context with their answers ({error}). Correct it, or give one text or number in each column."
             ) from error
     return entries
+
+
+def chat_column(path: Path, columns: Sequence[str]) -> str | None:
+    """Return the column that holds chats, if the first record's does. With none named, that may be `messages`."""
+    if len(columns) > 1 or (path.suffix.lower() not in records.SUFFIXES and not path.is_dir()):
+        return None
+    name = columns[0] if columns else MESSAGES
+    with suppress(InputError):
+        for _, (value,) in records.read_values(path, [name]):
+            return name if isinstance(value, list) and chat.is_chat(value) else None
+    return None
+
+
+def read_chats(path: Path, column: str) -> list[AnnotatedText]:
+    found = []
+    for number, record in records.read_records(path):
+        given = {records.fold_case(key): value for key, value in record.items()}
+        item = {MESSAGES: given.get(records.fold_case(column)), "tools": given.get("tools")}
+        try:
+            chat.messages_of(item)
+        except InputError as error:
+            raise InputError(f"{path}:{number}: in `{column}`, {error}") from error
+        found.append(AnnotatedText(str(number), item, None))
+    return found

@@ -12,7 +12,7 @@ from optimizer.core.system import tools
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.frameworks.stated.audio import read_audio
 from optimizer.frameworks.stated.images import read_images
-from optimizer.frameworks.stated.tokenizer import read_tokenizer, tokenizer_files
+from optimizer.frameworks.stated.tokenizer import CHAT_TEMPLATE, read_tokenizer, tokenizer_files
 from optimizer.runtime import InputError, Signature, digests, generation
 from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.preprocess.audio import AudioPreprocessor, audio_input
@@ -128,7 +128,7 @@ class AudioOptions(_AudioKeys):
 
     @property
     def states_values(self) -> bool:
-        return bool(self.model_fields_set)
+        return bool(self.model_fields_set - {"split"})
 
     def with_model_defaults(self, model: ModelFiles) -> Self:
         return self.with_defaults(read_audio(model).preprocessing)
@@ -160,7 +160,7 @@ class TextOptions(_TextKeys):
             if home.modules[:1] and (first := home.modules[0][0]) in ("BoW", "WordEmbeddings"):
                 raise InputError(f"`{first}` in modules.json splits words in Python, which a release cannot hold.")
             raise InputError(f"{home.reference} comes with no tokenizer. Add `tokenizer: hf://org/name`, or a folder.")
-        vocabulary = tuple(path for path in (*files, home.file(TOKENIZER_CONFIG)) if path)
+        vocabulary = tuple(path for path in (*files, home.file(TOKENIZER_CONFIG), home.file(CHAT_TEMPLATE)) if path)
         # A local tokenizer counts by its files' content, and not by where they lie.
         copy = self.model_copy(
             update={"vocabulary": vocabulary, "tokenizer": self.tokenizer if home.repository else None}

@@ -23,9 +23,10 @@ _LINE_COLUMN = "text"
 
 class Text(LabelColumn, RawDataSet):
     text: InputPath
-    """A CSV, TSV, Parquet, JSON or JSON Lines file. Without `column`: plain lines, CoNLL columns, or SQuAD's JSON."""
+    """A CSV, TSV, Parquet, JSON or JSON Lines file. Without `column`: plain lines, CoNLL columns, SQuAD's JSON, or
+    records that have a chat under `messages`."""
     column: Names = Field((), max_length=2)
-    """The column that holds the text or its words, or two for sentence pairs."""
+    """The column that holds the text, its words or a chat, or two for sentence pairs."""
     pairs: Annotated[Literal["joined", "separate"], AnyCase] = "joined"
     """`joined` makes one input of a pair. `separate` makes two samples, as `spearman` needs of an embedding model."""
     label: str | None = None
@@ -49,6 +50,9 @@ class Text(LabelColumn, RawDataSet):
         if self._format == "conll":
             if self.group or self.target or len(self.column) > 1:
                 raise ValueError("CoNLL columns have one `column` of words and one `label`. Remove the other keys.")
+        elif self._format == "chat":
+            if self.label or self.target or self.group:
+                raise ValueError("a chat holds its own answers. Remove `label`, `target` and `group`.")
         elif not self.column and (self.label or self.group or self.target or table):
             raise ValueError("name the column that holds the text, with `column`.")
         if self.pairs == "separate" and len(self.column) != 2:
@@ -58,8 +62,10 @@ class Text(LabelColumn, RawDataSet):
         return self
 
     @property
-    def _format(self) -> Literal["table", "nested", "squad", "conll", "lines"]:
+    def _format(self) -> Literal["table", "nested", "squad", "conll", "chat", "lines"]:
         try:
+            if corpora.chat_column(self.text, self.column):
+                return "chat"
             if self.text.suffix.lower() not in records.SUFFIXES and conll.is_conll(self.text, self.column):
                 return "conll"
             if self.column:
@@ -127,6 +133,8 @@ class Text(LabelColumn, RawDataSet):
         match self._format:
             case "squad":
                 return self._make_listing(corpora.read_squad(self.text))
+            case "chat":
+                return self._make_listing(corpora.read_chats(self.text, next(iter(self.column), corpora.MESSAGES)))
             case "conll":
                 return self._make_listing(conll.read_conll(self.text, next(iter(self.column), None), self.label))
             case "nested":

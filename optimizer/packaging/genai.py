@@ -7,6 +7,8 @@ from optimizer.backends.description import EngineDescription
 from optimizer.runtime import generation
 from optimizer.runtime.generation import IDS, LOGITS, MASK, PAST, POSITIONS, PRESENT
 
+_SAME_NAMES = ("min_length", "repetition_penalty", "no_repeat_ngram_size", "num_beams", "length_penalty")
+
 
 def write_config(folder: Path, engine: EngineDescription) -> None:
     settings, cache = engine.generation, generation.cache_inputs(engine.inputs)
@@ -33,12 +35,19 @@ def write_config(folder: Path, engine: EngineDescription) -> None:
     model = {
         "type": "decoder",
         "context_length": settings.context,
-        "vocab_size": next(tensor.shape[-1] for tensor in engine.outputs if tensor.name == LOGITS and tensor.shape),
+        "vocab_size": generation.vocabulary_size(engine.outputs),
         "eos_token_id": settings.stop or [settings.pad],
         "pad_token_id": settings.pad,
         "decoder": decoder,
     }
-    search = {"max_length": settings.context, "past_present_share_buffer": False}
-    search |= {key: getattr(settings, key) for key in ("min_length", "repetition_penalty", "no_repeat_ngram_size")}
+    # Its own limits count the prompt, so it has none for new tokens. It samples only when asked, as `predict` does.
+    search = {key: getattr(settings, key) for key in _SAME_NAMES} | {
+        "max_length": min(settings.max_length or settings.context, settings.context),
+        "early_stopping": settings.early_stopping is True,
+        "do_sample": False,
+        "top_k": settings.top_k or 0,
+        "top_p": settings.top_p or 1.0,
+        "past_present_share_buffer": bool(engine.settings.get("in_place")) and settings.num_beams == 1,
+    }
     config = {"model": model, "search": search}
     (folder / "genai_config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")

@@ -8,7 +8,7 @@ from optimizer.core.system import tools
 from optimizer.runtime import plugins
 from optimizer.runtime.engines import Backend
 from optimizer.runtime.job import JobSettings
-from optimizer.runtime.preprocess import decoders
+from optimizer.runtime.preprocess import chat, decoders
 from optimizer.runtime.processor import preprocessor_class
 
 REQUIREMENTS = "requirements.txt"
@@ -28,6 +28,7 @@ def _plugin_requirement(group: str, name: str) -> list[str]:
 def processor_requirements(processor: Mapping[str, Any], *, generates: bool) -> list[str]:
     """Return what reads a `Processor`'s items, given its JSON. Each is pinned, since another version may differ."""
     names = [*preprocessor_class(processor["preprocessing"]["kind"]).packages, *["tokenizers"] * generates]
+    names += [chat.PACKAGE] if processor["preprocessing"].get("chat_template") else []
     return [_pin(name, tools.version(name)) for name in names] + _plugin_requirement(plugins.TASKS, processor["name"])
 
 

@@ -41,7 +41,7 @@ class JobSettings(Settings):
     def untuned(cls, *, gpu: bool, generates: bool, size: int) -> Self:
         """Return the settings of an engine of `size` bytes that no `tune` has measured."""
         if generates:
-            return cls(tokens=4096)
+            return cls(batch_size=64, tokens=2**15, threads=2) if gpu else cls(tokens=4096)
         if gpu:
             return cls(batch_size=256, tokens=16384, buckets=length_buckets(2), pad_batches=True, streams=4, threads=2)
         return cls(batch_size=32, streams=min(cores(), 4) if size <= _LOADED_TWICE_BYTES else 1)

@@ -13,7 +13,7 @@ from optimizer.runtime import Array, Feed, GateError, InputError, digests, gener
 from optimizer.runtime.encryption import decrypted, matching_key
 from optimizer.runtime.engines import Engine, cuda, dlpack
 from optimizer.runtime.engines.runners import RunnerPool, load_runner
-from optimizer.runtime.items import number_items
+from optimizer.runtime.items import Item, number_items
 from optimizer.runtime.manifest import EngineFiles, damaged, engine_problems, pick, read_index
 from optimizer.runtime.predictor import Predictor
 from optimizer.runtime.preprocess import decoders
@@ -102,23 +102,49 @@ class LoadedEngine:
         batch_size: int | None = None,
         errors: Literal["raise", "return"] = "raise",
         top_k: Any = ...,
-        max_new_tokens: int | None = None,
         as_arrays: bool = False,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        language: str | None = None,
+        task: str | None = None,
+        timestamps: bool | None = None,
     ) -> Iterator[Any]:
         """Yield each item's result, in order, and take items only a little ahead of that.
 
         `batch_size` is the most items that run together. With `errors="return"`, a bad item's result is
         `{"error": "..."}`. `top_k` is how many classes a classifier gives, or None for all. With `as_arrays`, an
         embedder gives NumPy's arrays, which take an eighth of a list's memory.
+
+        A model that generates samples only at a `temperature`, among its `top_k` and `top_p` likeliest tokens. A text
+        ends before the first `stop` string in it. `language`, `task` and `timestamps` are for speech.
         """
         self._runner.require_open()
         if errors not in ("raise", "return"):
             raise InputError(f"`errors` cannot be {errors!r}. {suggest(errors, ('raise', 'return'))}")
+        text = {
+            "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_p": top_p,
+            "seed": seed,
+            "stop": stop,
+        }
+        speech = {"language": language, "task": task, "timestamps": timestamps}
         predictor = self.predictor.with_options(
-            batch_size=batch_size, top_k=top_k, max_new_tokens=max_new_tokens, as_arrays=as_arrays
+            batch_size=batch_size, top_k=top_k, as_arrays=as_arrays, **text, **speech
         )
         outcomes = predictor.predict(number_items(items, self.inputs), live=not hasattr(items, "__len__"))
         return _results(outcomes, raises=errors == "raise")
+
+    def stream(self, item: Any, **options: Any) -> Generator[str, None, None]:
+        """Yield one item's text in pieces, as it is written. Joined, they are what `predict` gives with these options.
+
+        Closing the generator ends the work.
+        """
+        self._runner.require_open()
+        return self.predictor.with_options(**options).stream(Item(item, "the item"))
 
     def close(self) -> None:
         self._runner.close()

@@ -1,31 +1,32 @@
 """The stages of a job, from raw items to results, with a release's own engine and processor."""
 
 import re
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
+from pkgutil import resolve_name
 from threading import Event
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from optimizer.runtime import EngineError, Feed, InputError, OptimizeError, Signature, np
+from optimizer.runtime import EngineError, Feed, InputError, OptimizeError, Signature, np, suggest
 from optimizer.runtime.batcher import Outcome, run_job
-from optimizer.runtime.batching import batch_size, rebatch, run_batched
+from optimizer.runtime.batching import batch_size, run_batched
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.engines import Engine, Runner
-from optimizer.runtime.generation import GENERATED, GenerationConfig
+from optimizer.runtime.generation import PAST, GenerationConfig
 from optimizer.runtime.grouping import Group, Grouper
 from optimizer.runtime.items import Item, is_array_file, read_arrays
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.preprocess import ITEMS, Batch, Encoded, Preprocessor, conform, token_mask
+from optimizer.runtime.preprocess.chat import is_chat
 from optimizer.runtime.preprocess.decoders import with_decoder
 from optimizer.runtime.preprocess.text import TRUNCATED, encoding_field, is_question, texts_of
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import Profile, narrow_inputs
 from optimizer.runtime.tasks import Sample, split_batch
-
-Run = Callable[[Feed], Feed]
 
 # Libraries raise one type of error for inputs that they cannot compute, and for these faults of their own.
 _ENGINE_FAULT = re.compile(
@@ -37,33 +38,66 @@ _SORTED_BATCHES, _FEWEST_SORTED, _MOST_SORTED = 16, 256, 4096
 _FEWEST_IN_A_WINDOW = 16
 _TEXTS_A_PART, _FILES_A_PART = 512, 32
 _ARRAYS = Preprocessor()
+# By whether the model generates, and whether it transcribes.
+_KINDS = {
+    (True, False): "optimizer.runtime.predictors.text:TextPredictor",
+    (True, True): "optimizer.runtime.predictors.whisper:WhisperPredictor",
+    (False, True): "optimizer.runtime.predictors.ctc:CtcPredictor",
+}
+# What each option of a call is for.
+_OPTIONS = {
+    "as_arrays": "an embedder",
+    "top_k": "a classifier or a release that generates text",
+    "timestamps": "speech recognition",
+    **dict.fromkeys(("language", "task"), "a speech model that generates, as Whisper does"),
+    **dict.fromkeys(("max_new_tokens", "temperature", "top_p", "seed", "stop"), "a release that generates text"),
+}
 
 
-def _check_count(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise InputError(f"`{name}` is {value!r}. Give a whole number from 1.")
+def checked_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"`{name}` is {value!r}. Give a whole number from {least}.")
+    return int(value)
+
+
+class Call(NamedTuple):
+    """How one batch reaches the engine."""
+
+    runner: Runner
+    stopped: Event | None = None
+
+    def check(self) -> None:
+        if self.stopped and self.stopped.is_set():
+            raise CancelledError
+
+    def run(self, feed: Feed) -> Feed:
+        self.check()
+        return self.runner.run(feed)
 
 
 @dataclass(frozen=True)
 class Predictor:
     processor: Processor
-    # One call of the model, which raises `input_errors` for inputs that it cannot compute.
-    call: Run
+    runner: Runner
     inputs: Signature
     profiles: Sequence[Profile] = ()
     generation: GenerationConfig | None = None
-    input_errors: tuple[type[Exception], ...] = ()
     job: JobSettings = field(default_factory=JobSettings)
-    # Returns the runner for so many batches at once, where that is another than `call`'s.
-    for_streams: Callable[[int], Runner | None] = lambda _: None
     # No two items share a batch.
     alone: bool = False
-    max_new_tokens: int | None = None
     # An embedder's results are NumPy's arrays.
     as_arrays: bool = False
 
-    @classmethod
-    def of_engine(cls, processor: Processor, engine: Engine, runner: Runner, job: JobSettings) -> Self:
+    @staticmethod
+    def of_model(processor: Processor, runner: Runner, inputs: Signature, **others: Any) -> "Predictor":
+        """Return the kind of predictor that the model needs. Those for text and speech are imported only then."""
+        generates, speech = others.get("generation"), processor.task.name == "speech-recognition"
+        kind = _KINDS.get((bool(generates), speech and processor.preprocessor.kind == "audio"))
+        found: Predictor = (resolve_name(kind) if kind else Predictor)(processor, runner, inputs, **others)
+        return found
+
+    @staticmethod
+    def of_engine(processor: Processor, engine: Engine, runner: Runner, job: JobSettings) -> "Predictor":
         if job.decoder != "pillow":
             inputs = narrow_inputs(engine.inputs, engine.profiles)
             processor = replace(
@@ -72,44 +106,34 @@ class Predictor:
         # On a GPU, streams wait for the device more than they work.
         if job.streams > cores() and not engine.definition.gpu:
             job = replace(job, streams=cores())
-        described = engine.inputs, engine.profiles, engine.generation, runner.input_errors
-        return cls(processor, runner.run, *described, job, runner.for_streams, alone=engine.dynamic_int8)
+        described = {"profiles": engine.profiles, "generation": engine.generation, "alone": engine.dynamic_int8}
+        return Predictor.of_model(processor, runner, engine.inputs, job=job, **described)
 
-    def with_options(
-        self,
-        *,
-        batch_size: int | None = None,
-        top_k: Any = ...,
-        max_new_tokens: int | None = None,
-        as_arrays: bool = False,
-    ) -> Self:
-        """Return a copy with a caller's options. `top_k` is None for all classes, and `...` for the release's own."""
-        job, processor, task = self.job, self.processor, self.processor.task
-        if max_new_tokens is not None and (self.generation is None or max_new_tokens < 1):
-            raise InputError("`max_new_tokens` is a positive number, for a release that generates text.")
-        if as_arrays and task.name != "embedding":
-            raise InputError(f"`as_arrays` is for an embedder, and the task is `{task.name}`. Remove it.")
+    def with_options(self, *, batch_size: int | None = None, top_k: Any = ..., **others: Any) -> Self:
+        """Return it with a caller's options. `top_k` is None for no limit, and `...` for the release's own."""
+        changed, task = self, self.processor.task
+        if task.name == "embedding" and others.pop("as_arrays", False):
+            changed = replace(changed, as_arrays=True)
+        if top_k is not ... and hasattr(task, "top_k"):
+            settings: dict[str, Any] = {"top_k": 2**31 if top_k is None else checked_count("top_k", top_k)}
+            changed = replace(changed, processor=replace(self.processor, task=replace(task, **settings)))
+        elif top_k is not ...:
+            others["top_k"] = top_k
+        if unknown := sorted(others.keys() - _OPTIONS.keys()):
+            raise InputError(f"`{unknown[0]}` is not an option. {suggest(unknown[0], _OPTIONS)}")
+        if name := next((name for name, value in others.items() if value is not None and value is not False), None):
+            raise InputError(f"`{name}` is for {_OPTIONS[name]}, and the task is `{task.name}`. Remove it.")
         if batch_size is not None:
-            _check_count("batch_size", batch_size)
-            job = replace(job, batch_size=int(batch_size))
-        if top_k not in (..., None):
-            _check_count("top_k", top_k)
-        if top_k is not ... and (hasattr(task, "top_k") or top_k is not None):
-            if not hasattr(task, "top_k"):
-                raise InputError(f"`top_k` is for a classifier, and the task is `{task.name}`. Remove it.")
-            settings: dict[str, Any] = {"top_k": int(top_k or 2**31)}
-            processor = replace(processor, task=replace(task, **settings))
-        if (job, max_new_tokens, as_arrays) == (
-            self.job,
-            self.max_new_tokens,
-            self.as_arrays,
-        ) and processor is self.processor:
-            return self
-        return replace(self, job=job, processor=processor, max_new_tokens=max_new_tokens, as_arrays=as_arrays)
+            changed = replace(changed, job=replace(self.job, batch_size=checked_count("batch_size", batch_size)))
+        return changed
 
     def predict(self, items: Iterable[Item], *, live: bool = False) -> Generator[Outcome, None, None]:
         """Yield a plain JSON value for each item, or the InputError that it caused, in order."""
         return run_job(self, items, live=live)
+
+    def stream(self, item: Item) -> Generator[str, None, None]:
+        """Yield the pieces of one item's text, as they are written."""
+        raise InputError(f"`stream` is for a release that writes text, and the task is `{self.processor.task.name}`.")
 
     @cached_property
     def _inputs(self) -> Signature:
@@ -119,7 +143,7 @@ class Predictor:
     def _grouper(self) -> Grouper:
         masked = any(encoding_field(tensor) == "attention_mask" for tensor in self._inputs)
         fixed = any(tensor.shape and isinstance(tensor.shape[-1], int) for tensor in self._inputs)
-        padded = getattr(self.processor.preprocessor, "pad", "none") != "none"
+        padded = getattr(self._preprocessor, "pad", "none") != "none"
         job = replace(self.job, batch_size=1) if self.alone else self.job
         return Grouper(job, self._inputs, self.profiles, masked and padded and not (fixed or self.generation))
 
@@ -152,10 +176,14 @@ class Predictor:
         )
         return [items[start : start + size] for start in range(0, len(items), size)]
 
+    @property
+    def _preprocessor(self) -> Preprocessor:
+        return self.processor.preprocessor
+
     def _choose_preprocessor(self, value: Any) -> Preprocessor:
         """Return the release's, or one that changes nothing for arrays like those that it was validated on."""
-        own = self.processor.preprocessor
-        if self.processor.raw:
+        own = self._preprocessor
+        if self.processor.raw or is_chat(value):
             return own
         if isinstance(value, np.ndarray):
             pixels = value.dtype == np.uint8 and self._inputs[0].dtype != "uint8"
@@ -176,7 +204,8 @@ class Predictor:
         value = bytes(value) if isinstance(value, bytearray | memoryview) else value
         if kind != "text":
             return read_arrays(value, self._inputs) if kind == _ARRAYS.kind or is_array_file(value) else value
-        if self._choose_preprocessor(value).kind == kind and (count := len(texts_of(value))) not in task.text_counts:
+        raw = self._choose_preprocessor(value).kind == kind and not is_chat(value)
+        if raw and (count := len(texts_of(value))) not in task.text_counts:
             wanted = "a pair of texts, and this is one" if count == 1 else "one text, and this is a pair"
             raise InputError(f"an item of the task `{task.name}` is {wanted}.")
         return value
@@ -207,7 +236,7 @@ class Predictor:
         own = [items[place] for place in group.places]
         if all(item.rows == 1 for item in own):
             own += own[-1:] * (self._grouper.padded_rows(group) - len(own))
-        preprocessor = _ARRAYS if isinstance(own[0].value, dict) else self.processor.preprocessor
+        preprocessor = _ARRAYS if isinstance(own[0].value, dict) else self._preprocessor
         batch = conform(preprocessor.collate(own, self._inputs, group.length), self._inputs)
         if TRUNCATED in batch.extras and batch.extras[TRUNCATED].any():
             raise InputError("it has more tokens than the release's `max_length`. Shorten it, or build with more.")
@@ -215,7 +244,7 @@ class Predictor:
             raise InputError(f"it holds {count} samples. Give each sample as an item of its own.")
         return batch
 
-    def infer(self, batch: Batch, group: Group, call: Run) -> list[Sample]:
+    def infer(self, batch: Batch, group: Group, call: Call) -> list[Sample]:
         """Return the samples of the group's items. One long text may have hundreds of windows, which run in parts."""
         feed, rows = batch.feed, batch_size(batch.feed)
         if ITEMS in batch.extras and rows > group.limit:
@@ -226,19 +255,17 @@ class Predictor:
             outputs = self._outputs(feed, call)
         return list(split_batch(outputs, batch.extras | token_mask(feed), None, rows))[: len(group.places)]
 
-    def call_for(self, *, crowded: bool) -> Run:
-        runner = self.for_streams(self.streams) if crowded and self.streams > 1 else None
-        return runner.run if runner else self.call
+    def call_for(self, *, crowded: bool, stopped: Event | None = None) -> Call:
+        divided = self.runner.for_streams(self.streams) if crowded and self.streams > 1 else None
+        return Call(divided or self.runner, stopped)
+
+    def _results(self, group: Group, items: Mapping[int, Encoded], call: Call) -> list[Any]:
+        samples, task = self.infer(self.collate(group, items), group, call), self.processor.task
+        return list(map(task.decode, samples)) if self.as_arrays else task.results(samples)
 
     def run(self, group: Group, items: dict[int, Encoded], *, crowded: bool, stopped: Event) -> list[Outcome]:
-        def call(feed: Feed) -> Feed:
-            if stopped.is_set():
-                raise CancelledError
-            return self.call_for(crowded=crowded)(feed)
-
         try:
-            samples, task = self.infer(self.collate(group, items), group, call), self.processor.task
-            return list(map(task.decode, samples)) if self.as_arrays else task.results(samples)
+            return self._results(group, items, self.call_for(crowded=crowded, stopped=stopped))
         except InputError as error:
             if len(group.places) == 1:
                 return [InputError(str(error))]
@@ -250,27 +277,24 @@ class Predictor:
         """Return the task's results, not yet formatted, for items that run together, whatever the padding."""
         items, found = dict(enumerate(self._encode(values))), dict[int, Any]()
         for group in replace(self._grouper, job=replace(self.job, tokens=2**31)).group(items):
-            samples = self.infer(self.collate(group, items), group, self.call)
+            samples = self.infer(self.collate(group, items), group, Call(self.runner))
             found |= dict(zip(group.places, map(self.processor.task.decode, samples), strict=True))
         return [found[place] for place in items]
 
-    def _generate(self, feed: Feed, call: Run, settings: GenerationConfig) -> Feed:
-        from optimizer.runtime.generation.decoder import Decoder, join_rows
+    def _outputs(self, feed: Feed, call: Call) -> Feed:
+        with self._explain_failure(feed):
+            return run_batched(call.run, feed, self.inputs, self.profiles)
 
-        decoder, feeds = Decoder(call, self.inputs, settings, self.profiles), rebatch(feed, self._inputs, self.profiles)
-        rows = [row for part, real in feeds for row in decoder.generate(part, self.max_new_tokens)[GENERATED][:real]]
-        return {GENERATED: join_rows(rows)}
-
-    def _outputs(self, feed: Feed, call: Run) -> Feed:
+    @contextmanager
+    def _explain_failure(self, feed: Feed) -> Iterator[None]:
+        """Turn a library's error into one that blames the input or the engine."""
         try:
-            if self.generation:
-                return self._generate(feed, call, self.generation)
-            return run_batched(call, feed, self.inputs, self.profiles)
+            yield
         except (OptimizeError, CancelledError):
             raise
         except Exception as error:
-            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
-            if isinstance(error, self.input_errors) and not _ENGINE_FAULT.search(str(error)):
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items() if PAST not in name)
+            if isinstance(error, self.runner.input_errors) and not _ENGINE_FAULT.search(str(error)):
                 raise InputError(f"the engine fails on {shapes}: {error}") from error
             problem = f"the engine failed on {shapes} ({type(error).__name__}: {error})"
             raise EngineError(f"{problem}. Check its memory and its device.") from error

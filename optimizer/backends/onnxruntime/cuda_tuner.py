@@ -17,10 +17,12 @@ from calibration.graphs import graph, precision
 from calibration.precisions import FP32
 from calibration.rewrites import one_token, packed
 from optimizer.backends import BuildOptions, BuildRequest, Built, timing
-from optimizer.backends.onnxruntime import cuda_biases, cuda_kernels, fusion
+from optimizer.backends.onnxruntime import cuda_biases, cuda_kernels, decoders, fusion
 from optimizer.backends.onnxruntime.cpu_builder import FILE
+from optimizer.backends.onnxruntime.decoders import norms
 from optimizer.core.tensors import feeds
 from optimizer.core.tensors.comparison import distance
+from optimizer.core.tensors.description import describe_model
 from optimizer.runtime import Feed
 from optimizer.runtime.engines.onnxruntime_cuda import CudaRunner, CudaSettings
 
@@ -141,8 +143,20 @@ class _CudaTuner:
         self.best = replace(self.best, graphs=kept)
 
 
+def _build_decoder(request: BuildRequest[BuildOptions], context: int, provider: dict[str, Any]) -> Built:
+    decoder = decoders.rewrite(request.model, context, ir.DataType.FLOAT16, joins_projections=True)
+    model = packed.rewrite(norms.fuse(decoder.model), gpu=True)
+    graph.save(model, request.folder / FILE, single_file=True)
+    settings = CudaSettings(
+        provider=provider, merged=decoder.merged, in_place=not decoder.unfused, static=decoder.static
+    )
+    return Built(FILE, f"onnxruntime {ort.__version__}", settings, decoder.notes, ports=describe_model(model))
+
+
 def build(request: BuildRequest[BuildOptions]) -> Built:
     provider = {"use_tf32": int(request.options.tf32), "cudnn_conv_algo_search": "HEURISTIC"}
+    if request.context:
+        return _build_decoder(request, request.context, provider)
     notes = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         best = _CudaConfig(packed.rewrite(request.model, gpu=True), Path(folder, "plain.onnx"), provider)

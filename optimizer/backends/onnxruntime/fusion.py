@@ -16,16 +16,16 @@ _MASKED_SCORE = -30000.0
 Rewritten = tuple[ir.Model, dict[str, list[str]]]
 
 
-def _skip_casts(value: ir.Value | None) -> ir.Value | None:
+def skip_casts(value: ir.Value | None) -> ir.Value | None:
     while cast := producer_of(value, "Cast"):
         value = cast.inputs[0]
     return value
 
 
-def _split_scale(value: ir.Value | None) -> tuple[ir.Value | None, float]:
+def split_scale(value: ir.Value | None) -> tuple[ir.Value | None, float]:
     """Return `value` before any casts and multiplications by a number, and that number."""
     factor = 1.0
-    while node := producer_of(value := _skip_casts(value), "Mul", "Div"):
+    while node := producer_of(value := skip_casts(value), "Mul", "Div"):
         number = constant(node.inputs[1])
         if number is None or number.size != 1:
             break
@@ -34,7 +34,7 @@ def _split_scale(value: ir.Value | None) -> tuple[ir.Value | None, float]:
     return value, factor
 
 
-def _split_bias(value: ir.Value | None) -> tuple[ir.Value | None, Array | None]:
+def split_bias(value: ir.Value | None) -> tuple[ir.Value | None, Array | None]:
     add = producer_of(value, "Add")
     if add is None:
         return value, None
@@ -58,7 +58,7 @@ class _Projection:
     def match(cls, value: ir.Value | None, wanted: list[int]) -> Self | None:
         order, factor = [0, 1, 2, 3], 1.0
         while True:
-            value, number = _split_scale(value)
+            value, number = split_scale(value)
             factor *= number
             if not (transpose := producer_of(value, "Transpose")):
                 break
@@ -67,7 +67,7 @@ class _Projection:
         split = producer_of(value, "Reshape")
         if split is None or order != wanted:
             return None
-        product, bias = _split_bias(split.inputs[0])
+        product, bias = split_bias(split.inputs[0])
         node = producer_of(product, "MatMul")
         weight = constant(node.inputs[1]) if node else None
         if node is None or weight is None or weight.ndim != 2 or len(data_input(node).shape or ()) != 3:
@@ -86,7 +86,7 @@ def _head_size(split: ir.Node, width: int) -> int | None:
     return int(sizes[3] if sizes[3] > 0 else width // sizes[2])
 
 
-def _next_node(value: ir.Value, op_type: str) -> ir.Node | None:
+def next_node(value: ir.Value, op_type: str) -> ir.Node | None:
     while cast := sole_consumer(value, "Cast"):
         value = cast.outputs[0]
     return sole_consumer(value, op_type)
@@ -114,13 +114,13 @@ class _Fuser:
         return self._mask_biases[mask]
 
     def fuse_attention(self, softmax: ir.Node) -> None:
-        mixing = _next_node(softmax.outputs[0], "MatMul")
-        joining = mixing and _next_node(mixing.outputs[0], "Transpose")
-        merging = joining and _next_node(joining.outputs[0], "Reshape")
+        mixing = next_node(softmax.outputs[0], "MatMul")
+        joining = mixing and next_node(mixing.outputs[0], "Transpose")
+        merging = joining and next_node(joining.outputs[0], "Reshape")
         if not (mixing and joining and merging) or attribute(softmax, "axis", -1) not in (-1, 3):
             return
-        masking = producer_of(_skip_casts(softmax.inputs[0]), "Add")
-        scores, factor = _split_scale(masking.inputs[0] if masking else softmax.inputs[0])
+        masking = producer_of(skip_casts(softmax.inputs[0]), "Add")
+        scores, factor = split_scale(masking.inputs[0] if masking else softmax.inputs[0])
         product = producer_of(scores, "MatMul")
         merges_heads = list(attribute(joining, "perm", ())) == [0, 2, 1, 3] and len(merging.outputs[0].shape or ()) == 3
         if product is None or not merges_heads:
@@ -171,7 +171,7 @@ class _Fuser:
         if layer is None or add is None:
             return False
         weight = constant(layer.inputs[1])
-        _, own = _split_bias(add.outputs[0])
+        _, own = split_bias(add.outputs[0])
         if weight is None or own is None or weight.ndim != 2:
             return False
         joined = own + bias.astype(np.float32) @ weight.astype(np.float32)
@@ -185,7 +185,7 @@ class _Fuser:
             return
         for index in (0, 1):
             # Only a projection's result is known to have the whole shape of the stream that it is added to.
-            product, bias = _split_bias(add.inputs[index])
+            product, bias = split_bias(add.inputs[index])
             skip = data_input(add, 1 - index)
             if producer_of(product, "MatMul") and len(source.shape or ()) == len(skip.shape or ()) == 3:
                 break

@@ -15,6 +15,7 @@ from optimizer.backends import Inspection
 from optimizer.backends.description import Conversion, ConversionKind
 
 _FUSED = frozenset({"FusedConv", "FusedGemm", "FusedMatMul", "NhwcConv", "NhwcFusedConv"})
+_KERNELS = COMPUTE | {"GroupQueryAttention"}
 _CONVERSIONS: dict[str, ConversionKind] = {
     "QuantizeLinear": "quantize",
     "DequantizeLinear": "quantize",
@@ -51,7 +52,7 @@ def inspect(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequen
     conversions = []
     for node in optimized.graph.all_nodes():
         integer = precision.is_integer_kernel(node)
-        if integer or node.op_type in COMPUTE | _FUSED:
+        if integer or node.op_type in _KERNELS | _FUSED:
             name = graph.name_of(node)
             # A fusion appends its own name to that of the node it replaces.
             prefixes = [f"node {name[:end]}" for end, letter in enumerate(name) if letter == "/"]
@@ -64,7 +65,7 @@ def inspect(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequen
     original = graph.normalize(graph.load(path))
     precisions: dict[str, str] = {}
     fallen: list[str] = []
-    for node in (node for node in original.graph.all_nodes() if node.op_type in COMPUTE):
+    for node in (node for node in original.graph.all_nodes() if node.op_type in _KERNELS):
         types = next((found[mark] for mark in _aliases(node) if len(found.get(mark, ())) == 1), {UNKNOWN})
         names = merged.get(graph.name_of(node), [graph.name_of(node)])
         precisions.update(dict.fromkeys(names, next(iter(types))))

@@ -11,6 +11,8 @@ from optimizer.core.storage.records import Record
 from optimizer.core.tensors.scoring_decoder import ScoringDecoder
 from optimizer.runtime import Feed, InputError, Tensor
 from optimizer.runtime.batching import rebatch, run_batched
+from optimizer.runtime.engines import Runner
+from optimizer.runtime.engines.runners import FunctionRunner
 from optimizer.runtime.generation import GenerationConfig, prompt_inputs
 from optimizer.runtime.profiles import Profile
 from optimizer.runtime.tensors import with_hints
@@ -58,15 +60,18 @@ class Interface(Record):
 
         return StagedSession(session, [tensor.name for tensor in prompt_inputs(self.inputs)]).run
 
-    def decoder(self, run: Callable[[Feed], Feed], profiles: Sequence[Profile] = ()) -> ScoringDecoder:
-        """Return the decoder of a model that generates. `run` is one call of that model."""
+    def decoder(self, model: Runner | Callable[[Feed], Feed], profiles: Sequence[Profile] = ()) -> ScoringDecoder:
+        """Return the decoder of a model that generates, given its runner or one call of it."""
         assert self.generation is not None
-        return ScoringDecoder(run, self.signature, self.generation, profiles)
+        runner = model if isinstance(model, Runner) else FunctionRunner(model)
+        return ScoringDecoder(runner, self.signature, self.generation, profiles)
 
-    def batched_runner(self, run: Callable[[Feed], Feed], profiles: Sequence[Profile] = ()) -> Callable[[Feed], Feed]:
+    def batched_runner(
+        self, model: Runner | Callable[[Feed], Feed], profiles: Sequence[Profile] = ()
+    ) -> Callable[[Feed], Feed]:
         """Return a function from a batch of any size to its outputs, or to `ScoringDecoder.observe`'s."""
-        call = self.decoder(run, profiles).observe if self.generation else run
-        inputs = self.signature
+        run = model.run if isinstance(model, Runner) else model
+        call, inputs = self.decoder(model, profiles).observe if self.generation else run, self.signature
         return lambda feed: run_batched(call, feed, inputs, profiles)
 
     def calibration_feeds(self, feeds: Iterable[Feed], open_model: Callable[[], Session]) -> Iterable[Feed]:

@@ -8,22 +8,23 @@ from optimizer.runtime.profiles import Profile
 
 # A profile that the recipe does not write reaches this far, or as far as the data does.
 _USUAL_LENGTH, _TIMED_PROMPT = 1024, 64
+# Where a wide profile costs nothing, it reaches the model's context, and this batch.
+_WIDE_BATCH = 256
 
 
 def _span(least: list[int], usual: list[int], most: list[int]) -> dict[str, Any]:
     return {"min": least, "opt": usual, "max": most}
 
 
-def generation_profile(found: Profile, inputs: Signature, generation: GenerationConfig, batch: int | None) -> Profile:
+def generation_profile(
+    found: Profile, inputs: Signature, generation: GenerationConfig, batch: int | None, *, wide: bool = False
+) -> Profile:
     """Return `found` with all that generating adds. `batch` is the one to time, or None if the recipe wrote `found`."""
     first = next(iter(found.values()))
-    low, usual, high = (
-        1,
-        batch or first["opt"][0],
-        max(first["max"][0], batch or 1, generation.num_beams if batch else 1),
-    )
+    low, usual = 1, batch or first["opt"][0]
+    high = max(first["max"][0], usual, generation.num_beams, _WIDE_BATCH if wide else 1)
     own = found.get(IDS) if generation.start is None else None
-    longest = min(generation.context, _USUAL_LENGTH)
+    longest = generation.context if wide else min(generation.context, _USUAL_LENGTH)
     if own:
         longest = max(own["max"][1], longest) if batch else own["max"][1]
     prompt = min(own["opt"][1], _TIMED_PROMPT if batch else longest) if own else 1

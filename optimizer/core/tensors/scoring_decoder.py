@@ -1,7 +1,8 @@
 """Runs a generative model for the gates, which keep a few log-probabilities of each token in place of its logits."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count
 
 from optimizer.runtime import Array, Feed, np
 from optimizer.runtime.activations import log_softmax
@@ -16,6 +17,7 @@ from optimizer.runtime.generation import (
     TOP_TOKENS,
 )
 from optimizer.runtime.generation.decoder import NEW_TOKENS, Decoder
+from optimizer.runtime.generation.rules import has_rules
 
 _TOP_K = 128
 # The gates have a decoder alone continue so many tokens of a text by so many.
@@ -44,11 +46,38 @@ class ScoringDecoder(Decoder):
         ids = self.decoder_tokens(feed)[0]
         if self.settings.start is None or ids.shape[1] > 1:
             return feed | {self.settings.tokens: ids}
-        for tokens, _ in islice(self.steps(feed), NEW_TOKENS):
-            ids = np.column_stack([ids, tokens])
-            if np.isin(ids[:, 1:], self.settings.stop).any(axis=1).all():
-                break
+        with self.start(feed, NEW_TOKENS) as sequences:
+            self.add_forced(sequences)
+            ids = sequences.ids
+            for tokens, _ in self.steps(sequences, NEW_TOKENS):
+                ids = np.column_stack([ids, tokens])
+                if np.isin(ids[:, 1:], self.settings.stop).any(axis=1).all():
+                    break
         return feed | {self.settings.tokens: ids[:, : self.max_length]}
+
+    def steps_until_stop(self, feed: Feed, most: int) -> Iterator[tuple[Array, Array]]:
+        """Yield the steps that are not forced, with -1 for a row after the token that ends it."""
+        with self.start(feed, most) as sequences:
+            self.add_forced(sequences)
+            ended = np.zeros(len(sequences), bool)
+            for tokens, logits in self.steps(sequences, most):
+                yield np.where(ended, -1, tokens), logits
+                ended = ended | np.isin(tokens, self.settings.stop)
+                if ended.all():
+                    return
+
+    def write_exactly(self, feed: Feed, most: int) -> list[list[int]]:
+        """Return so many tokens for each text, or as many as there is room for, the way that `predict` does."""
+        endless = replace(self, settings=replace(self.settings, stop=[], num_beams=1))
+        with endless.start(feed, most) as sequences:
+            endless.add_forced(sequences)
+            *_, texts = endless.write(sequences, most)
+        return texts
+
+    def logits(self, feed: Feed) -> Feed:
+        """Return the logits of one call. Padding has those of whatever token an engine puts there, so they are 0."""
+        ids, mask = self.decoder_tokens(feed)
+        return {LOGITS: np.where(mask[..., None] != 0, self.forward(feed, ids, mask)[LOGITS], 0)}
 
     def prefix(self, feed: Feed) -> Feed:
         """Return the start of each text, which the gates have a decoder alone continue."""
@@ -92,13 +121,18 @@ class ScoringDecoder(Decoder):
         error, vocabulary = self._cache_error(feed, short)
         errors = [error, self._cache_error(feed, min(self.max_length, _LONG, _MOST_LOGITS // (2 * vocabulary)))[0]]
         if any(tensor.name == POSITIONS for tensor in self.inputs):
-            late = replace(
-                self, run=lambda given: self.run(given | {POSITIONS: given[POSITIONS] + self.max_length - short})
-            )
-            errors.append(late._cache_error(feed, short)[0])
-        return max(errors)
+            errors.append(self._cache_error(feed, short, self.max_length - short)[0])
+        return max(errors) if self._device_chooses_alike(self.prefix(feed)) else np.inf
 
-    def _cache_error(self, feed: Feed, length: int) -> tuple[float, int]:
+    def _device_chooses_alike(self, feed: Feed) -> bool:
+        """Whether a device that chooses tokens by itself takes those that the host does, from the same kernels."""
+        with self.start(feed, _CONTINUATION) as sequences:
+            if not sequences.cache.chooses or has_rules(self.settings):
+                return True
+            wanted = np.column_stack([tokens for tokens, _ in self.steps(sequences, _CONTINUATION)])
+        return np.array_equal(self.write_exactly(feed, _CONTINUATION), wanted)
+
+    def _cache_error(self, feed: Feed, length: int, first_position: int = 0) -> tuple[float, int]:
         """Return the error on texts of `length` tokens, and the size of the vocabulary.
 
         The second of two rows is padded. The empty cache takes one token, most of the rest, and then single ones.
@@ -109,9 +143,11 @@ class ScoringDecoder(Decoder):
         if self.settings.start is None:
             mask[1:, : length // 4] = 0
         ends = sorted({1, *range(max(length - _STEPS, 1), length + 1)})
-        whole, outputs, errors = self.forward(feed, ids, mask)[LOGITS][:, np.subtract(ends, 1)], None, []
-        for index, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-            outputs = self.forward(feed, ids[:, start:end], mask[:, :end], outputs)
-            wanted, got = _log_softmax32(whole[:, index]), _log_softmax32(outputs.pop(LOGITS)[:, -1])
-            errors += list((np.exp(wanted) * (wanted - got)).sum(axis=1)[mask[:, end - 1] != 0])
+        whole, errors = self.forward(feed, ids, mask, first_position)[LOGITS][:, np.subtract(ends, 1)], []
+        with self.start(feed, length) as started:
+            sequences = replace(started, first_position=first_position)
+            for index, end in enumerate(ends):
+                sequences.ids, sequences.mask = ids[:, :end], mask[:, :end]
+                wanted, got = _log_softmax32(whole[:, index]), _log_softmax32(sequences.logits())
+                errors += list((np.exp(wanted) * (wanted - got)).sum(axis=1)[mask[:, end - 1] != 0])
         return float(np.nan_to_num(np.mean(errors), nan=np.inf)), whole.shape[-1]

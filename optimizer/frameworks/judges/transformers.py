@@ -10,9 +10,11 @@ from optimizer.core.system import tools
 from optimizer.frameworks.judges import Case, Judge
 from optimizer.frameworks.stated.tokenizer import library_tokenizer
 from optimizer.runtime import Feed
+from optimizer.runtime.preprocess import chat
 from optimizer.runtime.preprocess.audio import AudioPreprocessor
 from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.preprocess.text import TOKENIZER, TextPreprocessor
+from optimizer.runtime.speech.recordings import Recording
 
 
 def _arrays(features: Any) -> Feed:
@@ -48,6 +50,14 @@ def _prepare_text(case: Case, ours: TextPreprocessor, tokenizer: Any) -> Callabl
     prefix = ours.prefix if "prefix" in case.stated else ""
 
     def prepare(item: Any) -> Feed:
+        if chat.is_chat(item):
+            messages = chat.messages_of(item)
+            continues = messages[-1]["role"] == "assistant"
+            own = {key: getattr(ours, key) for key in ("chat_template",) if key in case.stated}
+            own |= ours.special_tokens if "special_tokens" in case.stated else {}
+            ending = {"continue_final_message": continues, "add_generation_prompt": not continues}
+            text = tokenizer.apply_chat_template(messages, tokenize=False, **ending, **own)
+            return _arrays(tokenizer(text, add_special_tokens=False, truncation=True, **settings))
         first, *second = (item,) if isinstance(item, str) else item
         strategy = "only_second" if second and ours.stride is not None else "longest_first"
         return _arrays(tokenizer(prefix + first, *second, truncation=strategy, **settings))
@@ -61,13 +71,12 @@ def _prepare_audio(case: Case, ours: AudioPreprocessor) -> Callable[[Any], Feed]
     names = {"sampling_rate": "sampling_rate", "normalize": "do_normalize", "window": "n_fft", "hop": "hop_length"}
     stated = {theirs: getattr(ours, key) for key, theirs in names.items() if key in case.stated}
     extractor = transformers.AutoFeatureExtractor.from_pretrained(**case.files.location, **stated)
-    reader = AudioPreprocessor(sampling_rate=extractor.sampling_rate)
     settings = {
-        "sampling_rate": reader.sampling_rate,
+        "sampling_rate": extractor.sampling_rate,
         "do_normalize": stated.get("do_normalize"),
         "return_tensors": "np",
     }
-    return lambda item: _arrays(extractor(reader.waveform(item), **settings))
+    return lambda item: _arrays(extractor(Recording(item, extractor.sampling_rate).whole(), **settings))
 
 
 def load(case: Case) -> Judge:

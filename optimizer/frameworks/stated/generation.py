@@ -7,7 +7,7 @@ from optimizer.core.system import tools
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.frameworks.stated import RESULTS, Keys, Unread
 from optimizer.runtime import InputError, np, suggest
-from optimizer.runtime.generation import GenerationConfig
+from optimizer.runtime.generation import GenerationConfig, named_token
 from optimizer.runtime.generation.decoder import NEW_TOKENS
 
 _CONTEXTS = ("max_target_positions", "max_position_embeddings", "n_positions")
@@ -15,17 +15,18 @@ _USUAL_CONTEXT = 512
 _SAME_NAMES = (
     *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size"),
     *("bad_words_ids", "forced_bos_token_id", "num_beams", "length_penalty", "early_stopping", "renormalize_logits"),
+    *("top_k", "top_p"),
 )
 _INERT = (
-    # Nothing is sampled.
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+    # Only a call's own `temperature` samples.
+    *("do_sample", "temperature", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
     # How fast, and what else is returned.
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "compile_config", "disable_compile"),
     *("low_memory", "prefill_chunk_size", "remove_invalid_values", "num_assistant_tokens", "assistant_lookbehind"),
     *("num_assistant_tokens_schedule", "assistant_confidence_threshold", "target_lookbehind", "output_attentions"),
     *("output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
-    # For timestamps and long recordings.
-    *("alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id"),
+    # For the times of single words, and for a prompt of earlier text.
+    *("alignment_heads", "prev_sot_token_id"),
 )
 _OFF = {"encoder_repetition_penalty": 1, "guidance_scale": 1, "num_beam_groups": 1, "num_return_sequences": 1}
 # In a `config.json`, all other keys are the network's.
@@ -36,16 +37,14 @@ _LEGACY = (
 _TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
-def _language_token(keys: Keys) -> int:
-    name, tokens = str(keys["language"]).lower(), keys.get("lang_to_id", {})
-    if name not in tokens and f"<|{name}|>" not in tokens and tools.version("transformers"):
-        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+def _languages(keys: Keys) -> dict[str, int]:
+    """Return each language's token by its code, and by its English name where Transformers is there to say."""
+    tokens = {name.strip("<|>"): token for name, token in keys.get("lang_to_id", {}).items()}
+    if not (tokens and tools.version("transformers")):
+        return tokens
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-        name = TO_LANGUAGE_CODE.get(name, name)
-    if (token := tokens.get(name, tokens.get(f"<|{name}|>"))) is None:
-        hint = suggest(name, [code.strip("<|>") for code in tokens])
-        raise InputError(f"{keys.file}: the model has no `language` `{name}`. Give its code. {hint}")
-    return int(token)
+    return tokens | {name: tokens[code] for name, code in TO_LANGUAGE_CODE.items() if code in tokens}
 
 
 def _speech_prompt(keys: Keys, config: Mapping[str, Any]) -> list[list[int]]:
@@ -54,9 +53,8 @@ def _speech_prompt(keys: Keys, config: Mapping[str, Any]) -> list[list[int]]:
     forced = keys.get("forced_decoder_ids", config.get("forced_decoder_ids")) or []
     keys.get("is_multilingual")
     if "language" in keys or "task" in keys:
-        if (task := keys.get("task", "transcribe")) not in tasks:
-            raise InputError(f"{keys.file}: the model has no `task` `{task}`. {suggest(task, tasks)}")
-        choices = [[_language_token(keys)] if "language" in keys else languages, [tasks[task]]]
+        language = [named_token("language", keys["language"], _languages(keys))] if "language" in keys else languages
+        choices = [language, [named_token("task", keys.get("task", "transcribe"), tasks)]]
     else:
         choices = [languages if token is None else [token] for _, token in forced] or [languages]
     last = [keys["no_timestamps_token_id"]]
@@ -87,6 +85,8 @@ def read_generation(
     }
     if has_encoder and ("no_timestamps_token_id" in keys):
         found["forced"] = _speech_prompt(keys, config)
+        found |= {"languages": _languages(keys), "tasks": keys.get("task_to_id", {})}
+        found |= {key: keys.get(key) for key in ("no_timestamps_token_id", "max_initial_timestamp_index")}
         # Its `max_length` does not count those.
         found.setdefault("max_new_tokens", found.pop("max_length", None))
     if not (found.get("max_length") or found.get("max_new_tokens")):

@@ -14,6 +14,7 @@ from optimizer.frameworks.model_files import ModelFiles, read_settings
 from optimizer.frameworks.stated import Keys, Stated
 from optimizer.frameworks.stated.sentence_transformers import ENCODER_FILE
 from optimizer.runtime import InputError, OptimizeError
+from optimizer.runtime.files import read_text
 from optimizer.runtime.preprocess.text import TOKENIZER, TOKENIZER_CONFIG
 
 # Each tokenizer is one of these sets of files. The first two need no more than the `tokenizers` package.
@@ -21,6 +22,7 @@ _FORMS = (
     *((TOKENIZER,), ("vocab.txt",), ("vocab.json", "merges.txt"), ("source.spm", "target.spm", "vocab.json")),
     *(("spiece.model",), ("sentencepiece.bpe.model",), ("spm.model",), ("tokenizer.model",)),
 )
+CHAT_TEMPLATE = "chat_template.jinja"
 # Transformers saves a far greater `model_max_length` to mean none.
 NO_LIMIT = 10**7
 # RoBERTa and its relatives number their positions from after the padding token's.
@@ -159,3 +161,17 @@ def read_tokenizer(home: ModelFiles, files: Sequence[Path], model: ModelFiles) -
     inert = [*_INERT, *(key for key in keys if key.endswith(("_token", "_tokens")) and "split" not in key)]
     options = {key: value for key, value in found.items() if value is not None}
     return tokenizer.to_str().encode(), Stated(options, tasks, keys.unread(inert))
+
+
+def read_chat(home: ModelFiles) -> Stated:
+    """Return the tokenizer's chat template, with the special tokens that it may name."""
+    config, file = home.settings(TOKENIZER_CONFIG), home.file(CHAT_TEMPLATE)
+    template = read_text(file) if file else config.get("chat_template")
+    if isinstance(template, list):
+        template = next((each["template"] for each in template if each["name"] == "default"), None)
+    # A tokenizer's class may have special tokens that its files leave out.
+    library = library_tokenizer(home) if template else None
+    given = library.special_tokens_map if library else home.settings("special_tokens_map.json") | config
+    texts = {key: token.get("content") if isinstance(token, dict) else token for key, token in given.items()}
+    tokens = {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+    return Stated({"chat_template": template, "special_tokens": tokens} if template else {"special_tokens": tokens})

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from optimizer.runtime import Feed, InputError, SetupError, Tensor, packages, plugins
+from optimizer.runtime import Array, Feed, InputError, SetupError, Tensor, packages, plugins
 from optimizer.runtime.engines import cuda
 from optimizer.runtime.generation import GenerationConfig
+from optimizer.runtime.generation.cache import Cache
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.packages import Package, too_new_for
 from optimizer.runtime.profiles import Profile
@@ -45,6 +46,14 @@ class Runner:
         """Return another runner that is faster for so many calls at once, such as one that divides the cores."""
         return None
 
+    def to_device(self, array: Array) -> Array:
+        """On a GPU: return it as a `DeviceArray`, so that the outputs of a call that takes it stay there."""
+        return array
+
+    def open_cache(self, fixed: Feed, capacity: int) -> Cache | None:
+        """For a decoder: return a faster cache than the one that goes through `run`, for texts of so many tokens."""
+        return None
+
     def close(self) -> None:
         """Free what it holds."""
 
@@ -76,6 +85,8 @@ class Backend:
     # Whether the build tries settings out on samples, and whether random ones will do.
     tunes: bool = False
     tunes_on_noise: bool = False
+    # Whether an engine holds memory for the largest shapes of its profiles, so that wide ones cost it.
+    reserves_memory: bool = True
     # Whether it multiplies in FP8, given a GPU that can, or else computes FP8's values exactly and slowly.
     fp8: Literal["kernels", "simulated"] | None = None
     # `target: auto` takes the installed backend of the lowest rank whose family is in the GPU's name,

@@ -9,6 +9,7 @@ ONNXRUNTIME_CPU = Backend(
     runner="optimizer.runtime.engines.onnxruntime:CpuRunner",
     builder="optimizer.backends.onnxruntime.cpu_builder:BUILDER",
     packages=(Package("onnxruntime", alternatives=("onnxruntime-gpu",)),),
+    reserves_memory=False,
     fp8="simulated",
     deepstream="onnx-file",
 )
@@ -22,6 +23,7 @@ ONNXRUNTIME_CUDA = Backend(
     precisions=("fp16",),
     tunes=True,
     tunes_on_noise=True,
+    reserves_memory=False,
     gpu_rank=3,
     deepstream="onnx-file",
 )
@@ -55,6 +57,7 @@ OPENVINO = Backend(
     builder="optimizer.backends.openvino:BUILDER",
     packages=(Package("openvino"),),
     scheme="openvino",
+    reserves_memory=False,
     cpu_maker="Intel",
     triton_batches=False,
 )

@@ -1,7 +1,7 @@
 """Compiles a CUDA kernel of our own for the GPU at hand, with NVRTC, and launches it."""
 
 from collections.abc import Mapping, Sequence
-from ctypes import c_int, c_void_p
+from ctypes import c_float, c_int, c_void_p
 from typing import Any
 
 from cuda.bindings import driver, nvrtc
@@ -30,12 +30,14 @@ def compile_kernel(source: str, macros: Mapping[str, Any], capability: str) -> b
 class Kernel:
     """It is loaded on the current GPU, which must be `device`."""
 
-    def __init__(self, source: str, name: str, macros: Mapping[str, Any], device: int) -> None:
+    def __init__(self, source: str, name: str, macros: Mapping[str, Any], device: int, block: int = _BLOCK) -> None:
+        self._block = block
         module = check(driver.cuModuleLoadData(compile_kernel(source, macros, cuda.gpus()[device].capability)))
         self._function = check(driver.cuModuleGetFunction(module, name.encode()))
 
-    def launch(self, stream: Stream, grid: tuple[int, int], pointers: Sequence[int], numbers: Sequence[int]) -> None:
+    def launch(self, stream: Stream, grid: tuple[int, int], pointers: Sequence[int], numbers: Sequence[float]) -> None:
         """Start at least `grid[0]` threads in each of `grid[1]` rows of blocks. The pointers are given first."""
-        arguments = (*pointers, *numbers), (c_void_p,) * len(pointers) + (c_int,) * len(numbers)
-        blocks = -(-grid[0] // _BLOCK), grid[1], 1
-        check(driver.cuLaunchKernel(self._function, *blocks, _BLOCK, 1, 1, 0, stream.address, arguments, 0))
+        kinds = (c_float if isinstance(number, float) else c_int for number in numbers)
+        arguments = (*pointers, *numbers), (*[c_void_p] * len(pointers), *kinds)
+        blocks = -(-grid[0] // self._block), grid[1], 1
+        check(driver.cuLaunchKernel(self._function, *blocks, self._block, 1, 1, 0, stream.address, arguments, 0))

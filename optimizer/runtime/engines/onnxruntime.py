@@ -1,14 +1,17 @@
 """Runs an ONNX file in an ONNX Runtime session."""
 
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
-from optimizer.runtime import Feed, InputError, SetupError
+from optimizer.runtime import Array, Feed, InputError, SetupError, np
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.engines import Engine, Runner
+from optimizer.runtime.generation import LOGITS, LOGITS_START, present, vocabulary_size
+from optimizer.runtime.generation.cache import Cache
 from optimizer.runtime.settings import Settings
 
 REFUSALS = (state.Fail, state.InvalidGraph, state.InvalidArgument, state.NotImplemented, state.RuntimeException)
@@ -18,6 +21,10 @@ class CpuSettings(Settings):
     threads: int | None = None
     # Q/DQ is computed as it is written, since the integer kernels that it would be fused into take no FP8.
     simulate: bool = False
+    # A decoder's attention is fused, and can write its cache in place.
+    in_place: bool = False
+    # The source model's nodes that each of the build's own fusions replaced.
+    merged: dict[str, list[str]] = field(default_factory=dict)
 
 
 def session_options(threads: int | None, *, simulate: bool = False) -> Any:
@@ -49,12 +56,12 @@ def start_session(model: Path | bytes, options: Any, cuda: dict[str, Any] | None
 class SessionRunner(Runner):
     input_errors = REFUSALS
 
-    def __init__(self, session: Any) -> None:
-        self._session = session
+    def __init__(self, session: Any, run_options: Any = None) -> None:
+        self._session, self._run_options = session, run_options
         self._outputs = [output.name for output in session.get_outputs()]
 
     def run(self, feed: Feed) -> Feed:
-        return dict(zip(self._outputs, self._session.run(None, feed), strict=True))
+        return dict(zip(self._outputs, self._session.run(None, feed, self._run_options), strict=True))
 
     def fork(self) -> Runner:
         return self
@@ -63,13 +70,63 @@ class SessionRunner(Runner):
         self._session = None
 
 
+def with_last_logits(session: Any, fixed: Feed) -> Feed:
+    """Return a cache's fixed inputs, with the one that spares all logits but the last, if the graph has it."""
+    optional = [tensor.name for tensor in session.get_overridable_initializers()]
+    return fixed | {LOGITS_START: np.array([-1], np.int64)} if LOGITS_START in optional else fixed
+
+
+class _InPlaceCache(Cache):
+    """Has one buffer for each layer's keys or values, which is both an input and an output."""
+
+    def __init__(self, runner: Runner, engine: Engine, session: Any, fixed: Feed, capacity: int) -> None:
+        super().__init__(runner, engine.inputs, fixed)
+        self._session, self._length, self._vocabulary = session, 0, vocabulary_size(engine.outputs)
+        self._past = {n: np.zeros((*a.shape[:2], capacity, a.shape[3]), a.dtype) for n, a in self._past.items()}
+        self._binding: Any = None
+
+    def _bind(self) -> Any:
+        binding = self._session.io_binding()
+        for name, array in (self._fixed | self._past).items():
+            value = ort.OrtValue.ortvalue_from_numpy(array)
+            binding.bind_ortvalue_input(name, value)
+            if name in self._past:
+                binding.bind_ortvalue_output(present(name), value)
+        return binding
+
+    def step(self, feed: Feed) -> Array:
+        binding = self._binding = self._binding or self._bind()
+        feed, logits = self._typed(feed), np.empty((len(self._origins), 1, self._vocabulary), np.float32)
+        self._length = max(array.shape[1] for array in feed.values())
+        for name, array in feed.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output(LOGITS, "cpu", 0, logits.dtype.type, logits.shape, logits.ctypes.data)
+        self._session.run_with_iobinding(binding)
+        return logits[:, 0]
+
+    def keep(self, rows: Array) -> None:
+        before, same_size = self._origins, len(rows) == len(self._origins)
+        self._keep_fixed(rows)
+        moved = np.flatnonzero(rows != np.arange(len(rows))) if same_size else slice(None)
+        for name, old in self._past.items():
+            new = self._past[name] = old if same_size else np.zeros((len(rows), *old.shape[1:]), old.dtype)
+            new[moved, :, : self._length] = old[rows[moved], :, : self._length]
+        if self._origins is not before:
+            self._binding = None
+
+    def close(self) -> None:
+        super().close()
+        self._session = self._binding = None
+
+
 class CpuRunner(SessionRunner):
     def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._settings = settings = engine.read_settings(CpuSettings)
         super().__init__(start_session(engine.path, session_options(settings.threads, simulate=settings.simulate)))
         # A session's threads are fixed, so streams need a second one, and the file may be gone by then.
         divides = engine.job and engine.job.streams > 1 and not settings.threads
-        self._model = engine.path.read_bytes() if divides and not any(engine.folder.glob("*.data")) else None
+        self._model = engine.path.read_bytes() if divides and not any(engine.folder.rglob("*.data")) else None
 
     def for_streams(self, streams: int) -> Runner | None:
         if self._model is None:
@@ -78,6 +135,12 @@ class CpuRunner(SessionRunner):
         options = session_options(max(cores() - streams + 1, 1), simulate=self._settings.simulate)
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         return SessionRunner(start_session(self._model, options))
+
+    def open_cache(self, fixed: Feed, capacity: int) -> Cache:
+        fixed = with_last_logits(self._session, fixed)
+        if self._settings.in_place:
+            return _InPlaceCache(self, self._engine, self._session, fixed, capacity)
+        return Cache(self, self._engine.inputs, fixed)
 
     def close(self) -> None:
         super().close()

@@ -15,15 +15,23 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from optimizer.runtime import Feed, SetupError
+from optimizer.runtime import Array, Feed, InputError, SetupError
 from optimizer.runtime.engines import Engine, Runner, cuda, streams
 from optimizer.runtime.engines.dlpack import DeviceArray
-from optimizer.runtime.engines.onnxruntime import REFUSALS, SessionRunner, session_options, start_session
+from optimizer.runtime.engines.onnxruntime import (
+    REFUSALS,
+    SessionRunner,
+    session_options,
+    start_session,
+    with_last_logits,
+)
+from optimizer.runtime.engines.onnxruntime_cuda_cache import RUNS_BEFORE_CAPTURE, DeviceCache, DeviceDecoder
+from optimizer.runtime.generation import cache_inputs
+from optimizer.runtime.generation.cache import Cache
 from optimizer.runtime.settings import Settings
 
 # Below this, pinned memory saves less than binding takes.
 _STAGED_BYTES = 2**20
-_RUNS_BEFORE_CAPTURE = 2
 
 
 class CudaSettings(Settings):
@@ -33,6 +41,17 @@ class CudaSettings(Settings):
     graphs: list[dict[str, list[int]]] = field(default_factory=list)
     # The source model's nodes that each of the build's own fusions replaced.
     merged: dict[str, list[str]] = field(default_factory=dict)
+    # A decoder's attention is fused, and can write its cache in place. If it is `static`, one graph serves every step.
+    in_place: bool = False
+    static: bool = False
+
+
+def _run_options(*, waits: bool) -> Any:
+    """Return the options of a run that the provider does not capture by itself."""
+    options = ort.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not waits)))
+    options.add_run_config_entry("gpu_graph_id", "-1")
+    return options
 
 
 def _on_device(feed: Feed) -> bool:
@@ -63,9 +82,7 @@ class _BoundSession:
         for bind, arrays in ((self._binding.bind_input, feed), (self._binding.bind_output, outputs)):
             for name, array in arrays.items():
                 bind(name, "cuda", index, array.dtype.type, list(array.shape), self.buffers[name].reserve(array.nbytes))
-        self._options = ort.RunOptions()
-        self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        self._options.add_run_config_entry("gpu_graph_id", "-1")
+        self._options = _run_options(waits=False)
 
     def upload(self, feed: Feed) -> None:
         for name, array in feed.items():
@@ -76,7 +93,7 @@ class _BoundSession:
 
     def capture(self) -> None:
         """Record its kernels, once they have all their memory. If that fails, they go on starting one by one."""
-        for _ in range(_RUNS_BEFORE_CAPTURE):
+        for _ in range(RUNS_BEFORE_CAPTURE):
             self.enqueue()
         self._stream.wait()
         with suppress(SetupError, RuntimeError, *REFUSALS):
@@ -117,11 +134,19 @@ class CudaRunner(Runner):
         self._stream = streams.Stream(index)
         self._thread = ThreadPoolExecutor(1, "optimize-onnxruntime", cuda.use, (index,))
         self._provider = {**settings.provider, "device_id": index, "user_compute_stream": str(self._stream.address)}
-        self._session = start_session(path, session_options(1), self._provider)
-        self._plain = SessionRunner(self._session)
+        self._session, self._static = self._start(path, static=settings.static)
+        self._options = _run_options(waits=True)
+        self._plain = SessionRunner(self._session, self._options)
         self._graphs, self._buffers_in_use = settings.graphs, Lock()
         self._bound: dict[object, _BoundSession] = {}
         self._staged = {tensor.name: streams.Buffer() for tensor in self._session.get_inputs()}
+
+    def _start(self, path: Path, *, static: bool) -> tuple[Any, bool]:
+        """Return the session, and whether a graph can hold it. With this option, it refuses what one cannot."""
+        if static:
+            with suppress(InputError):
+                return start_session(path, session_options(1), self._provider | {"enable_cuda_graph": 1}), True
+        return start_session(path, session_options(1), self._provider), False
 
     def _start_for_shapes(self, shapes: Mapping[str, list[int]]) -> Any:
         """Return a session with its axes fixed, so that the shape arithmetic that would bar capture folds away."""
@@ -153,7 +178,7 @@ class CudaRunner(Runner):
                 binding.bind_cpu_input(name, _contiguous(array))
         for name in names:
             binding.bind_output(name, "cuda" if on_device else "cpu", self._index if on_device else 0)
-        self._session.run_with_iobinding(binding)
+        self._session.run_with_iobinding(binding, self._options)
         self._stream.wait()
         outputs = zip(names, binding.get_outputs(), strict=True)
         return {name: self._as_device_array(value) if on_device else value.numpy() for name, value in outputs}
@@ -199,6 +224,10 @@ class CudaRunner(Runner):
             uploaded.wait()
         return outputs
 
+    def to_device(self, array: Array) -> Any:
+        cuda.use(self._index)
+        return self._stream.to_device(array)
+
     def fork(self) -> Runner:
         return self
 
@@ -226,9 +255,29 @@ class CudaRunner(Runner):
             buffer.free()
 
 
+class _DecoderRunner(CudaRunner):
+    def __init__(self, engine: Engine, settings: CudaSettings) -> None:
+        super().__init__(engine.path, settings, engine.gpu_index or 0)
+        self._inputs, self._in_place = engine.inputs, settings.in_place
+        shared = self._session, _run_options(waits=False), self._stream, self._thread
+        self._decoder = DeviceDecoder(engine, *shared, static=self._static)
+
+    def open_cache(self, fixed: Feed, capacity: int) -> Cache:
+        if self._in_place:
+            return DeviceCache(self, self._decoder, fixed, capacity)
+        return Cache(self, self._inputs, with_last_logits(self._session, fixed))
+
+    def close(self) -> None:
+        super().close()
+        self._decoder.close()
+
+
 def _shapes(feed: Feed) -> dict[str, list[int]]:
     return {name: list(array.shape) for name, array in feed.items()}
 
 
 def load(engine: Engine) -> Runner:
-    return CudaRunner(engine.path, engine.read_settings(CudaSettings), engine.gpu_index or 0)
+    settings = engine.read_settings(CudaSettings)
+    if cache_inputs(engine.inputs):
+        return _DecoderRunner(engine, settings)
+    return CudaRunner(engine.path, settings, engine.gpu_index or 0)

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from threading import Condition, local
+from typing import Any, TypeVar
 
-from optimizer.runtime import EngineError, Feed, generation, plugins
+from optimizer.runtime import Array, EngineError, Feed, generation, plugins
 from optimizer.runtime.engines import Engine, Runner, cuda
+from optimizer.runtime.generation.cache import Cache, open_cache
 from optimizer.runtime.job import MAX_STREAMS
+
+T = TypeVar("T")
 
 
 def load_runner(engine: Engine) -> Runner:
@@ -18,21 +22,39 @@ def join_stages(engine: Engine, load_stage: Callable[[Engine], Runner]) -> Runne
     return _EncoderDecoder(engine.stages, load_stage) if engine.graphs else load_stage(engine)
 
 
+class FunctionRunner(Runner):
+    """A model that is only a function, such as a reference."""
+
+    def __init__(self, call: Callable[[Feed], Feed]) -> None:
+        self._call = call
+
+    def run(self, feed: Feed) -> Feed:
+        return self._call(feed)
+
+
 class _EncoderDecoder(Runner):
     """Runs as the one graph that both were cut from. A text's first call, whose cache is empty, runs the encoder."""
 
     def __init__(self, stages: Sequence[Engine], load_stage: Callable[[Engine], Runner]) -> None:
         self._stages = stages
-        self._runners = [RunnerPool(load_stage(stage)) for stage in stages]
+        self._runners = [RunnerPool(load_stage(stage), stage.gpu_index) for stage in stages]
         self._thread = local()
         self.input_errors = self._runners[0].input_errors
 
+    def _encode(self, feed: Feed) -> Feed:
+        return self._runners[0].run({tensor.name: feed[tensor.name] for tensor in self._stages[0].inputs})
+
     def run(self, feed: Feed) -> Feed:
-        encoder, decoder = self._stages
+        decoder = self._stages[1]
         if not feed[generation.cache_inputs(decoder.inputs)[0].name].size:
-            self._thread.encoded = self._runners[0].run({tensor.name: feed[tensor.name] for tensor in encoder.inputs})
-        given = feed | self._thread.encoded
+            self._thread.encoded = self._encode(feed)
+        given = generation.with_decoder_mask(feed) | self._thread.encoded
         return self._runners[1].run({tensor.name: given[tensor.name] for tensor in decoder.inputs})
+
+    def open_cache(self, fixed: Feed, capacity: int) -> Cache:
+        (encoder, decoder), inputs = self._runners, self._stages[1].inputs
+        fixed = fixed | self._encode({t.name: encoder.to_device(fixed[t.name]) for t in self._stages[0].inputs})
+        return open_cache(decoder, inputs, fixed, capacity)
 
     def fork(self) -> Runner:
         return self
@@ -67,15 +89,26 @@ class RunnerPool(Runner):
             self.require_open()
             return self._idle.pop()
 
-    def run(self, feed: Feed) -> Feed:
+    def call(self, function: Callable[[Runner], T]) -> T:
+        """Return the function of an idle runner, on its GPU."""
         with cuda.using(self._gpu_index):
             runner = self._take()
             try:
-                return runner.run(feed)
+                return function(runner)
             finally:
                 with self._changed:
                     self._idle.append(runner)
                     self._changed.notify_all()
+
+    def run(self, feed: Feed) -> Feed:
+        return self.call(lambda runner: runner.run(feed))
+
+    def to_device(self, array: Array) -> Array:
+        return self.call(lambda runner: runner.to_device(array))
+
+    def open_cache(self, fixed: Feed, capacity: int) -> Cache | None:
+        cache = self.call(lambda runner: runner.open_cache(fixed, capacity))
+        return cache and _PooledCache(self, cache)
 
     def for_streams(self, streams: int) -> Runner | None:
         with self._changed:
@@ -95,3 +128,23 @@ class RunnerPool(Runner):
         with cuda.using(self._gpu_index):
             for runner in dict.fromkeys(reversed(runners)):
                 runner.close()
+
+
+class _PooledCache(Cache):
+    """Makes each step a call of the pool, so that `close` waits for it, and none follows."""
+
+    def __init__(self, pool: RunnerPool, cache: Cache) -> None:
+        self._pool, self._cache = pool, cache
+        self.shrinks, self.chooses = cache.shrinks, cache.chooses
+
+    def step(self, feed: Feed) -> Array:
+        return self._pool.call(lambda _: self._cache.step(feed))
+
+    def run_ahead(self, *arguments: Any, **options: Any) -> Array:
+        return self._pool.call(lambda _: self._cache.run_ahead(*arguments, **options))
+
+    def keep(self, rows: Array) -> None:
+        self._pool.call(lambda _: self._cache.keep(rows))
+
+    def close(self) -> None:
+        self._cache.close()

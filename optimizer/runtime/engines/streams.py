@@ -247,12 +247,14 @@ class Stream:
         array.wait = self.mark().wait
         return array
 
-    def to_device(self, array: Array) -> DeviceArray:
-        buffer = Buffer()
-        self.upload(np.ascontiguousarray(array), buffer)
-        copy = self.duplicate(buffer, array.shape, array.dtype)
-        self.wait()
-        buffer.free()
+    def to_device(self, array: Array | DeviceArray) -> Any:
+        """Return a `DeviceArray`, which stands in for NumPy's wherever a runner takes one."""
+        if isinstance(array, DeviceArray):
+            return array
+        copy = self._results.new(array.shape, array.dtype)
+        if array.size:
+            self.copy_to(copy.address, array := np.ascontiguousarray(array))
+            self.wait()
         return copy
 
     def wait(self) -> None:

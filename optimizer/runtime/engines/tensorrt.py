@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from optimizer.runtime import EngineError, Feed, InputError, SetupError
+from optimizer.runtime import Array, EngineError, Feed, InputError, SetupError
 from optimizer.runtime.engines import Engine, Runner, cuda, streams
 from optimizer.runtime.engines.dlpack import DeviceArray
 from optimizer.runtime.engines.tensorrt_library import TensorRtLibrary, TensorRtSettings, import_tensorrt
@@ -210,6 +210,9 @@ class PlanRunner(Runner):
         for _ in range(runs):
             self.run(feed)
         return times
+
+    def to_device(self, array: Array) -> Any:
+        return self._stream.to_device(array)
 
     def fork(self) -> Runner:
         # In TensorRT 8.6 a profile serves one context at a time.

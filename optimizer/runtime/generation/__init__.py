@@ -3,14 +3,19 @@
 Such a model is one ordinary graph for every pass. With an empty cache, it reads a whole text in one call.
 """
 
+from collections.abc import Mapping
 from dataclasses import field
-from typing import Literal
+from typing import Any, Literal
 
-from optimizer.runtime import Feed, Signature, Tensor, np
-from optimizer.runtime.settings import Settings
+from optimizer.runtime import Feed, InputError, Signature, Tensor, np, suggest
+from optimizer.runtime.settings import NOT_A_SETTING, Settings
 
 PAST, PRESENT = "past_key_values.", "present."
 IDS, DECODER_IDS, MASK, POSITIONS, LOGITS = "input_ids", "decoder_input_ids", "attention_mask", "position_ids", "logits"
+# A decoder after an encoder takes this once its attention is fused, since its cache may then be longer than its text.
+DECODER_MASK = "decoder_attention_mask"
+# An optional input: the first position to compute logits for. It is 0 unless it is given, and -1 is the last.
+LOGITS_START = "logits_start"
 # What gates keep in place of the logits. Each next token's log-probability in the given text, or 1 where there is none.
 TOKEN_LOGPROBS = "likelihoods"
 # At each of those places, and then at each step of generating: the likeliest tokens, with their log-probabilities.
@@ -45,16 +50,48 @@ class GenerationConfig(Settings):
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
     renormalize_logits: bool = False
+    # For a call that samples, unless it gives its own.
+    top_k: int | None = None
+    top_p: float | None = None
+    # Whisper's tokens: those that `forced` may start with, by name, and the one that all timestamps come after.
+    languages: dict[str, int] = field(default_factory=dict)
+    tasks: dict[str, int] = field(default_factory=dict)
+    no_timestamps_token_id: int | None = None
+    max_initial_timestamp_index: int | None = None
+    # Whether timestamps are written. Only a call sets this.
+    timestamps: bool = field(default=False, metadata=NOT_A_SETTING)
 
     @property
     def tokens(self) -> str:
         """The input that takes the decoder's tokens."""
         return IDS if self.start is None else DECODER_IDS
 
+    @property
+    def has_timestamps(self) -> bool:
+        return self.no_timestamps_token_id is not None
+
+    @property
+    def mask(self) -> str:
+        """The input that says which of the decoder's tokens, cached and new, are not padding."""
+        return MASK if self.start is None else DECODER_MASK
+
+
+def named_token(setting: str, name: Any, tokens: Mapping[str, int]) -> int:
+    """Return the token of Whisper's `language` or `task`."""
+    if not tokens:
+        raise InputError(f"the model has no choice of `{setting}`, or an earlier version built it. Remove `{setting}`.")
+    if (token := tokens.get(str(name).lower().strip("<|>"))) is None:
+        raise InputError(f"the model has no `{setting}` `{name}`. {suggest(str(name), tokens)}")
+    return token
+
 
 def cache_inputs(inputs: Signature) -> list[Tensor]:
     """Return the inputs of the KV cache, each `[batch, heads, past, head size]`."""
     return [tensor for tensor in inputs if tensor.name.startswith(PAST) and len(tensor.shape or ()) == 4]
+
+
+def vocabulary_size(outputs: Signature) -> int:
+    return next(int(tensor.shape[-1]) for tensor in outputs if tensor.name == LOGITS and tensor.shape)
 
 
 def present(past: str) -> str:
@@ -66,6 +103,13 @@ def prompt_inputs(inputs: Signature) -> list[Tensor]:
     """Return the inputs that a raw item has to fill."""
     own = {DECODER_IDS, *(tensor.name for tensor in cache_inputs(inputs))} if cache_inputs(inputs) else set()
     return [tensor for tensor in inputs if tensor.name not in own]
+
+
+def with_decoder_mask(feed: Feed) -> Feed:
+    """Return the inputs of one call after an encoder, with the mask that its decoder may take."""
+    size, new = feed[DECODER_IDS].shape
+    past = next(array.shape[2] for name, array in feed.items() if name.startswith(PAST))
+    return feed | {DECODER_MASK: np.ones((size, past + new), np.int64)}
 
 
 def with_empty_cache(feed: Feed, inputs: Signature) -> Feed:

@@ -1,17 +1,22 @@
-"""Decoding through a model's KV cache."""
+"""Writes texts with a model, through its KV cache."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import islice
 
-from optimizer.runtime import Array, Feed, InputError, Signature, generation, np
-from optimizer.runtime.batching import run_batched
-from optimizer.runtime.generation import GENERATED, LOGITS, MASK, POSITIONS, GenerationConfig, beams
-from optimizer.runtime.generation.rules import apply_rules
+from optimizer.runtime import Array, Feed, InputError, Signature, np
+from optimizer.runtime.generation import MASK, GenerationConfig, beams, cache_inputs
+from optimizer.runtime.generation.cache import Model, open_cache
+from optimizer.runtime.generation.rules import apply_rules, has_rules
+from optimizer.runtime.generation.sampling import Sampler
+from optimizer.runtime.generation.sequences import Sequences, token_inputs
 from optimizer.runtime.profiles import Profile
 
 NEW_TOKENS = 128
+# A device that chooses tokens runs so many steps before the host looks at them.
+_AHEAD = 8
+# Texts share a batch while their cache stays under this.
+_CACHE_BYTES = 2**32
 
 
 def _pad_left(ids: Array, mask: Array) -> tuple[Array, Array]:
@@ -27,10 +32,16 @@ def join_rows(rows: Sequence[Sequence[int] | Array]) -> Array:
 
 @dataclass(frozen=True)
 class Decoder:
-    run: Callable[[Feed], Feed]
+    runner: Model
     inputs: Signature
     settings: GenerationConfig
     profiles: Sequence[Profile] = ()
+    # With none, the best token is taken, or the best beam.
+    sampler: Sampler | None = None
+    # Whether a text is over, given its new tokens.
+    is_stopped: Callable[[list[int]], bool] | None = None
+    # Called before each call of the model, to raise if the job has been stopped.
+    check: Callable[[], None] = lambda: None
 
     @property
     def max_length(self) -> int:
@@ -38,15 +49,14 @@ class Decoder:
         spans = (profile[self.settings.tokens]["max"][1] for profile in self.profiles)
         return min(max(spans, default=self.settings.context), self.settings.context)
 
-    def forward(self, feed: Feed, ids: Array, mask: Array, outputs: Feed | None = None) -> Feed:
-        """Run the model on `ids`, after the cache that `outputs` hold. `mask` covers both."""
-        positions = np.maximum(mask.cumsum(axis=1) - 1, 0)[:, -ids.shape[1] :]
-        given = feed | {self.settings.tokens: ids, POSITIONS: positions}
-        if self.settings.start is None:
-            given[MASK] = mask
-        if outputs:
-            given |= {t.name: outputs[generation.present(t.name)] for t in generation.cache_inputs(self.inputs)}
-        return self.run({t.name: np.ascontiguousarray(given[t.name], t.dtype) for t in self.inputs})
+    @property
+    def searches_beams(self) -> bool:
+        return self.settings.num_beams > 1 and not self.sampler
+
+    def forward(self, feed: Feed, ids: Array, mask: Array, first_position: int = 0) -> Feed:
+        """Run the model on whole texts, in one call."""
+        given = feed | token_inputs(self.settings, ids, mask, first_position)
+        return self.runner.run({t.name: np.ascontiguousarray(given[t.name], t.dtype) for t in self.inputs})
 
     def decoder_tokens(self, feed: Feed) -> tuple[Array, Array]:
         """Return the decoder's tokens that `feed` holds, and which of them are not padding."""
@@ -61,52 +71,80 @@ class Decoder:
         ids, mask = self.decoder_tokens(feed)
         return _pad_left(ids, mask) if self.settings.start is None else (ids[:, :1], mask[:, :1])
 
-    def _choose(self, logits: Array, text: list[int], step: int, most: int | None) -> int:
-        forced = self.settings.forced
-        if step < len(forced):
-            return forced[step][int(logits[forced[step]].argmax())]
-        return int(apply_rules(self.settings, logits, text, step - len(forced), most).argmax())
-
-    def steps(self, feed: Feed, most: int | None = None) -> Iterator[tuple[Array, Array]]:
-        """Yield each row's best next token with its logits, for as long as there is room. Forced ones come first."""
+    @contextmanager
+    def start(self, feed: Feed, most: int) -> Iterator[Sequences]:
+        """Yield the prompts of `feed`, with a cache that has room for `most` tokens after the forced ones."""
         ids, mask = self._prompts(feed)
-        texts, outputs = [row[real != 0].tolist() for row, real in zip(ids, mask, strict=True)], None
-        for step in range(self.max_length - ids.shape[1] + 1):
-            outputs = self.forward(feed, ids, mask, outputs)
-            logits = outputs[LOGITS][:, -1]
-            for text, row in zip(texts, logits, strict=True):
-                text.append(self._choose(row, text, step, most))
-            ids = np.array([text[-1:] for text in texts])
-            mask = np.column_stack([mask, np.ones_like(ids)])
-            yield ids[:, 0], logits
+        changing = token_inputs(self.settings, ids, mask)
+        fixed = {name: np.ascontiguousarray(array) for name, array in feed.items() if name not in changing}
+        capacity = min(ids.shape[1] + len(self.settings.forced) + most, self.max_length)
+        self.check()
+        with closing(open_cache(self.runner, self.inputs, fixed, capacity)) as cache:
+            yield Sequences(cache, self.settings, ids, mask, self.check)
 
-    def steps_until_stop(self, feed: Feed, most: int) -> Iterator[tuple[Array, Array]]:
-        """Yield the steps that are not forced, with -1 for a row after the token that ends it."""
-        ended, skipped = np.zeros(len(feed[self.settings.tokens]), bool), len(self.settings.forced)
-        for tokens, logits in islice(self.steps(feed, most), skipped, skipped + most):
-            yield np.where(ended, -1, tokens), logits
-            ended = ended | np.isin(tokens, self.settings.stop)
-            if ended.all():
-                return
+    def add_forced(self, sequences: Sequences) -> None:
+        """Add the tokens that a text must begin with, each the best of its choices."""
+        for choices in map(np.array, self.settings.forced):
+            best = sequences.logits()[:, choices].argmax(axis=1) if len(choices) > 1 else [0] * len(sequences)
+            sequences.add(choices[best])
 
-    def _search_beams(self, feed: Feed, most: int) -> list[int]:
-        """Return the new tokens of a feed of one row."""
-        forced = [int(tokens[0]) for tokens, _ in islice(self.steps(feed), len(self.settings.forced))]
-        prompt = [*self._prompts(feed)[0][0].tolist(), *forced]
-        tiled = {name: array.repeat(self.settings.num_beams, axis=0) for name, array in feed.items()}
-        decoder = replace(self, run=partial(run_batched, self.run, inputs=self.inputs, profiles=self.profiles))
-        outputs: Feed = {}
+    def _choose(self, sequences: Sequences, sampler: Sampler | None, step: int, most: int) -> Array:
+        scores = sequences.logits()
+        if has_rules(self.settings):
+            rows = enumerate(scores)
+            scores = np.stack([apply_rules(self.settings, own, sequences.text(n), step, most) for n, own in rows])
+        if sampler is None:
+            return np.asarray(scores.argmax(axis=1))
+        return np.array([sampler.draw(own, row, step) for row, own in enumerate(scores)])
 
-        def advance(texts: list[list[int]], parents: Array) -> Array:
-            ids, cache = np.array(texts), {name: array[parents] for name, array in outputs.items()}
-            outputs.update(decoder.forward(tiled, ids[:, -1:] if cache else ids, np.ones_like(ids), cache))
-            return outputs.pop(LOGITS)[:, -1]
+    def _room(self, sequences: Sequences, most: int) -> int:
+        return min(most, self.max_length - sequences.ids.shape[1] + 1)
 
-        return beams.search(self.settings, advance, prompt, most)
+    def steps(self, sequences: Sequences, most: int) -> Iterator[tuple[Array, Array]]:
+        """Yield each row's best next token with its logits, past any that ends it, for as long as there is room."""
+        for step in range(self._room(sequences, most)):
+            yield (tokens := self._choose(sequences, None, step, most)), sequences.logits()
+            sequences.add(tokens)
 
-    def _token_limit(self, used: int, asked: int | None) -> int:
+    def write(self, sequences: Sequences, most: int) -> Iterator[list[list[int]]]:
+        """Yield each text's new tokens so far, whenever there are more. The lists grow in place."""
+        if self.searches_beams:
+            yield beams.search(self.settings, sequences, most)
+            return
+        sampler = self.sampler and self.sampler.for_prompts(list(map(sequences.text, range(len(sequences)))))
+        texts: list[list[int]] = [[] for _ in range(len(sequences))]
+        # The text of each row of the batch, or None once it has ended.
+        rows: list[list[int] | None] = list(texts)
+        ahead, step, room = sequences.cache.chooses and not has_rules(self.settings), 0, self._room(sequences, most)
+        while step < room and any(text is not None for text in rows):
+            if sequences.cache.shrinks and None in rows:
+                going = [row for row, text in enumerate(rows) if text is not None]
+                sequences.keep(np.array(going))
+                rows = [rows[row] for row in going]
+                sampler = sampler and replace(sampler, seeds=[sampler.seeds[row] for row in going])
+            if ahead and step:
+                tokens = sequences.run_ahead(min(_AHEAD, room - step), sampler, step)
+            else:
+                sequences.add(tokens := self._choose(sequences, sampler, step, most)[:, None])
+            step += tokens.shape[1]
+            rows = [text if self._extend(text, new) else None for text, new in zip(rows, tokens.tolist(), strict=True)]
+            yield texts
+
+    def _extend(self, text: list[int] | None, tokens: list[int]) -> bool:
+        """Add tokens to a text, up to one that ends it. Return whether it goes on."""
+        if text is None:
+            return False
+        for token in tokens:
+            text.append(token)
+            if token in self.settings.stop:
+                return False
+        return not (self.is_stopped and self.is_stopped(text))
+
+    def token_limit(self, used: int, asked: int | None) -> int:
         """Return how many tokens may follow a prompt. Where a number is `asked` for, there must be room for it."""
         settings, room = self.settings, self.max_length - used + 1
+        if not used:
+            raise InputError("the prompt has no tokens. Give it a text to continue.")
         if (asked or 1) > room:
             raise InputError(
                 f"a prompt of {used} tokens and {asked or 1} new ones are more than the {self.max_length} that the "
@@ -118,19 +156,30 @@ class Decoder:
             raise InputError(f"a prompt of {used} tokens fills the model's own `max_length`. Give `max_new_tokens`.")
         return min(most, room)
 
-    def generate(self, feed: Feed, most: int | None = None) -> Feed:
-        """Return the new tokens, with -1 after a row's last."""
+    def most_texts(self, length: int) -> int:
+        """Return how many texts of up to so many tokens share a batch."""
+        cache = ((t.shape, np.dtype(t.dtype).itemsize) for t in cache_inputs(self.inputs) if t.shape)
+        rows = _CACHE_BYTES // (length * sum(int(shape[1]) * int(shape[3]) * size for shape, size in cache))
+        rows = min(rows, max((profile[self.settings.tokens]["max"][0] for profile in self.profiles), default=rows))
+        return max(rows // (self.settings.num_beams if self.searches_beams else 1), 1)
+
+    def stream(self, feed: Feed, asked: int | None = None) -> Iterator[list[list[int]]]:
+        """Yield each text's new tokens so far, whenever there are more. `asked` is the most for one text."""
         lengths = self._prompts(feed)[1].sum(axis=1) + len(self.settings.forced)
-        limits = np.array([self._token_limit(int(used), most) for used in lengths])
-        if not (self.settings.max_length or self.settings.max_new_tokens):
-            # A release that stores no limit ends a batch when its longest text fills the engine.
-            limits[:] = limits.min()
-        found: dict[int, list[int]] = {}
-        for limit in np.unique(limits).tolist():
-            rows = np.flatnonzero(limits == limit).tolist()
-            if self.settings.num_beams > 1:
-                found |= {row: self._search_beams({n: a[[row]] for n, a in feed.items()}, limit) for row in rows}
-            else:
-                steps = self.steps_until_stop({name: array[rows] for name, array in feed.items()}, limit)
-                found |= zip(rows, np.column_stack([tokens for tokens, _ in steps]).tolist(), strict=True)
-        return {GENERATED: join_rows([found[row] for row in sorted(found)])}
+        limits = np.array([self.token_limit(int(used), asked) for used in lengths])
+        found: list[list[int]] = [[] for _ in limits]
+        for most in np.unique(limits).tolist():
+            alike = np.flatnonzero(limits == most)
+            size = self.most_texts(int(lengths[alike].max()) + most)
+            for rows in np.split(alike, range(size, len(alike), size)):
+                with self.start({name: array[rows] for name, array in feed.items()}, most) as sequences:
+                    self.add_forced(sequences)
+                    for texts in self.write(sequences, most):
+                        for row, text in zip(rows.tolist(), texts, strict=True):
+                            found[row] = text
+                        yield found
+
+    def generate(self, feed: Feed, asked: int | None = None) -> list[list[int]]:
+        """Return each text's new tokens."""
+        *_, texts = self.stream(feed, asked)
+        return texts

@@ -3,14 +3,15 @@
 import json
 import struct
 from collections.abc import Mapping, Sequence
+from dataclasses import field, replace
 from functools import cached_property
-from itertools import chain
-from typing import Annotated, Any, Literal
+from itertools import chain, groupby
+from typing import Annotated, Any, Literal, Self
 
 from optimizer.runtime import Array, InputError, Signature, Tensor, generation, np
 from optimizer.runtime.files import decode_text
 from optimizer.runtime.packages import require
-from optimizer.runtime.preprocess import ITEMS, Batch, Encoded, Preprocessor
+from optimizer.runtime.preprocess import ITEMS, Batch, Encoded, Preprocessor, chat
 from optimizer.runtime.settings import Count, Index, Range
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -53,6 +54,10 @@ class TextPreprocessor(Preprocessor):
     stride: Index | None = None
     """Read a long text, or the second of a pair, in windows that share so many tokens, and do not cut it. The tasks
     that find spans do so by default."""
+    chat_template: str | None = None
+    """The Jinja template that makes a prompt of a list of messages. The default is the tokenizer's."""
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    """The texts of `bos_token` and its like, for that template. The default is the tokenizer's."""
 
     def __post_init__(self) -> None:
         if self.stride is not None and self.prefix:
@@ -78,6 +83,11 @@ class TextPreprocessor(Preprocessor):
             whole = tokenizer.truncation["max_length"] if self.pad == "max_length" else None
             tokenizer.enable_padding(pad_id=self._pad_token, length=whole, direction=self.pad_side)
         return tokenizer
+
+    @cached_property
+    def uncut(self) -> Self:
+        """A copy that cuts no text."""
+        return replace(self, max_length=2**31, pad="longest" if self.pad == "max_length" else self.pad)
 
     def files_to_save(self) -> Mapping[str, bytes]:
         """Return its files, with the tokenizer set up to cut and pad, for other programs to use as it is."""
@@ -107,7 +117,7 @@ class TextPreprocessor(Preprocessor):
 
     def _part_to_read(self, text: str, tokenizer: Any, length: int) -> str:
         """Return enough of a text that is cut to give the same tokens. Tokenising takes 60 bytes for a character."""
-        size = _CHARACTERS_A_TOKEN * length if self.stride is None else MAX_CHARACTERS
+        size = min(_CHARACTERS_A_TOKEN * length, MAX_CHARACTERS) if self.stride is None else MAX_CHARACTERS
         while size < len(text):
             part = text[:size] if self.cut_side == "right" else text[-size:]
             # Twice the tokens that are kept leave those far from the cut.
@@ -119,12 +129,24 @@ class TextPreprocessor(Preprocessor):
         return text
 
     def read(self, items: Sequence[Any], inputs: Signature) -> list[Encoded]:
-        """An item is a text or a pair. It becomes its texts, whether it was cut, and its windows."""
+        """An item is a text, a pair or a chat. It becomes its texts, whether it was cut, and its windows."""
+        found = []
+        for is_chat, alike in groupby(items, chat.is_chat):
+            if is_chat:
+                texts: list[tuple[str, ...]] = [
+                    (chat.render(c, self.chat_template, self.special_tokens),) for c in alike
+                ]
+            else:
+                texts = list(map(texts_of, alike))
+                texts = [(self.prefix + first, *others) for first, *others in texts] if self.prefix else texts
+            # A template writes the special tokens itself.
+            found += self._tokenise(texts, inputs, add_special_tokens=not is_chat)
+        return found
+
+    def _tokenise(self, texts: list[tuple[str, ...]], inputs: Signature, *, add_special_tokens: bool) -> list[Encoded]:
         generates, inputs = bool(generation.cache_inputs(inputs)), generation.prompt_inputs(inputs)
         if odd := [tensor for tensor in inputs if not encoding_field(tensor)]:
             raise InputError(f"text gives token ids, a mask and token types, and not {odd[0]}. Use `npz` or `loader`.")
-        texts = list(map(texts_of, items))
-        texts = [(self.prefix + first, *others) for first, *others in texts] if self.prefix else texts
         fixed = _fixed_length(inputs)
         tokenizer = self._unpadded(fixed, pairs=all(len(item) == 2 for item in texts))
         length = tokenizer.truncation["max_length"]
@@ -132,7 +154,8 @@ class TextPreprocessor(Preprocessor):
         try:
             if max(map(len, chain(*texts)), default=0) > min(_CHARACTERS_A_TOKEN * length, MAX_CHARACTERS):
                 texts = [tuple(self._part_to_read(text, tokenizer, length) for text in item) for item in texts]
-            encodings = encode([item[0] if len(item) == 1 else item for item in texts])
+            given = [item[0] if len(item) == 1 else item for item in texts]
+            encodings = encode(given, add_special_tokens=add_special_tokens)
         except InputError:
             raise
         except Exception as error:
@@ -176,18 +199,18 @@ class TextPreprocessor(Preprocessor):
         return len(encoding) - sum(encoding.special_tokens_mask[-1:]) if self.prefix else 0
 
     def _input(self, tensor: Tensor, windows: Sequence[_Window], real: Array) -> Array:
-        field = encoding_field(tensor)
-        if field == "positions":
+        kind = encoding_field(tensor)
+        if kind == "positions":
             return np.asarray(np.arange(real.shape[1]) - real.argmax(axis=1)[:, None]).clip(0)
-        if field == "attention_mask":
+        if kind == "attention_mask":
             pooled = real & (real.cumsum(axis=1) > self._prefix_length) if tensor.name == POOLING_MASK else real
             return pooled.astype(np.int64)
-        if field == "type_ids" and not any(window[field] for window in windows):
+        if kind == "type_ids" and not any(window[kind] for window in windows):
             return np.zeros(real.shape, np.int64)
-        if field == "type_ids":
-            filled = [{field: window[field] or bytes(len(window["ids"]))} for window in windows]
-            return _padded(filled, field, real, 0, np.int64)
-        ids = _padded(windows, field, real, self._pad_token, np.int64)
+        if kind == "type_ids":
+            filled = [{kind: window[kind] or bytes(len(window["ids"]))} for window in windows]
+            return _padded(filled, kind, real, 0, np.int64)
+        ids = _padded(windows, kind, real, self._pad_token, np.int64)
         return np.where(ids < self.known_tokens, ids, self._unknown_token) if self.known_tokens else ids
 
     def collate(self, items: Sequence[Encoded], inputs: Signature, length: int = 0) -> Batch:
@@ -218,10 +241,10 @@ def _fixed_length(inputs: Signature) -> int | None:
     return next((t.shape[1] for t in inputs if t.shape and isinstance(t.shape[1], int)), None)
 
 
-def _padded(windows: Sequence[_Window], field: str, real: Array, fill: int, dtype: Any) -> Array:
+def _padded(windows: Sequence[_Window], kind: str, real: Array, fill: int, dtype: Any) -> Array:
     """Return the windows' values of a field where `real` is true, and `fill` elsewhere."""
-    values = np.frombuffer(b"".join([window[field] for window in windows]), np.int32)
-    values = values.reshape(-1, 2) if field == OFFSETS else values
+    values = np.frombuffer(b"".join([window[kind] for window in windows]), np.int32)
+    values = values.reshape(-1, 2) if kind == OFFSETS else values
     padded = np.full((*real.shape, *values.shape[1:]), fill, dtype)
     padded[real] = values
     return padded
@@ -251,7 +274,7 @@ def encoding_field(tensor: Tensor) -> str:
     """Return the attribute of an `Encoding` that feeds this input, or an empty text if none does."""
     if (tensor.shape and len(tensor.shape) != 2) or "decoder" in tensor.name.lower():
         return ""
-    return next((field for word, field in _FIELDS.items() if word in tensor.name.lower()), "")
+    return next((kind for word, kind in _FIELDS.items() if word in tensor.name.lower()), "")
 
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Any:

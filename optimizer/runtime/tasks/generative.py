@@ -1,10 +1,11 @@
 """What the tasks that generate share: the tokenizer that turns new tokens into text."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from optimizer.runtime import InputError
 from optimizer.runtime.generation import GENERATED
@@ -13,6 +14,7 @@ from optimizer.runtime.preprocess.text import TOKENIZER, load_tokenizer
 from optimizer.runtime.tasks import ModelInfo, Sample, Task
 
 _SPACED = re.compile(r" ([.?!,]|n't|'(?:m|s|ve|re))| (') ")
+_OPEN_END = re.compile(r"(?: (?:n'?|'[vr]?)?)+$")
 
 
 class GenerativeTask(Task):
@@ -37,10 +39,20 @@ class GenerativeTask(Task):
     def tidy(self, text: str) -> str:
         return _SPACED.sub(r"\1\2", text) if self.clean_up_spaces else text
 
+    def token_named(self, name: str) -> int | None:
+        return cast("int | None", self._detokenizer.token_to_id(name))
+
+    def text_of(self, tokens: Iterable[int]) -> str:
+        return self.tidy(self._detokenizer.decode([token for token in tokens if token >= 0]))
+
+    def settled_text(self, tokens: Iterable[int]) -> str:
+        """Return the text without an end that more tokens may change: part of a character, or a space that may go."""
+        text = self._detokenizer.decode(list(tokens)).rstrip("\N{REPLACEMENT CHARACTER}")
+        return self.tidy(_OPEN_END.sub("", text)) if self.clean_up_spaces else str(text)
+
     def decode(self, sample: Sample) -> Generated:
         arrays = {name: sample.output(name) for name in sample.outputs}
-        tokens = [token for token in arrays[GENERATED].tolist() if token >= 0]
-        return Generated(self.tidy(self._detokenizer.decode(tokens)), arrays)
+        return Generated(self.text_of(arrays[GENERATED].tolist()), arrays)
 
     def format_result(self, result: Generated) -> str:
         return result.text

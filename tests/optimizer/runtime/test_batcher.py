@@ -25,8 +25,8 @@ from optimizer.runtime.grouping import Grouper
 from optimizer.runtime.items import Item
 from optimizer.runtime.job import JobSettings, length_buckets
 from optimizer.runtime.preprocess import Encoded
-from optimizer.runtime.preprocess.audio import AudioPreprocessor
 from optimizer.runtime.preprocess.text import texts_of
+from optimizer.runtime.speech.recordings import Recording
 from optimizer.runtime.tasks import split_batch, to_plain
 from optimizer.runtime.tasks.classification import Classification
 from optimizer.runtime.tensors import Tensor
@@ -214,11 +214,11 @@ def test_a_file_that_is_cut_anywhere_is_a_bad_item_which_holds_no_memory(project
 
 def test_the_forms_of_items_that_pipelines_take(tmp_path):
     assert texts_of({"context": "c", "question": "q", "id": 3}) == ("q", "c") and texts_of("é".encode()) == ("é",)
-    samples, audio = np.sin(np.arange(800) / 9).astype(np.float32), AudioPreprocessor()
+    samples = np.sin(np.arange(800) / 9).astype(np.float32)
     soundfile.write(tmp_path / "clip.wav", samples, 8000, "FLOAT")
-    wanted = audio.waveform(tmp_path / "clip.wav")
+    wanted = Recording(tmp_path / "clip.wav", 16000).whole()
     for item in ({"raw": samples, "sampling_rate": 8000}, (tmp_path / "clip.wav").read_bytes()):
-        assert np.array_equal(audio.waveform(item), wanted)
+        assert np.array_equal(Recording(item, 16000).whole(), wanted)
 
 
 def test_an_embedder_gives_arrays_when_asked(project):

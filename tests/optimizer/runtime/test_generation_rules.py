@@ -9,6 +9,7 @@ from optimizer.frameworks import pytorch
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.frameworks.stated.generation import read_generation
 from optimizer.runtime import Tensor, generation
+from optimizer.runtime.engines.runners import FunctionRunner
 from optimizer.runtime.generation.decoder import Decoder
 from tests.support import generative
 
@@ -51,10 +52,10 @@ def test_each_text_of_a_batch_is_what_transformers_writes_for_it_alone(saved, se
     outputs = [generation.LOGITS, *(generation.present(tensor.name) for tensor in generation.cache_inputs(inputs))]
     run = pytorch.runner(wrapping.KvCacheWrapper(model, names), names)
     config, _ = read_generation(ModelFiles(".", folder), settings, has_encoder=model.config.is_encoder_decoder)
-    decoder = Decoder(lambda feed: dict(zip(outputs, run(feed), strict=True)), inputs, config)
+    decoder = Decoder(FunctionRunner(lambda feed: dict(zip(outputs, run(feed), strict=True))), inputs, config)
     ids, lengths = np.random.default_rng(0).integers(8, 96, (3, 8)), (1, 8, 4)
     mask = (np.arange(8) < np.array(lengths)[:, None]).astype(np.int64)
     found = decoder.generate(generation.with_empty_cache({"input_ids": ids * mask, "attention_mask": mask}, inputs))
-    for row, length, got in zip(ids, lengths, found[generation.GENERATED].tolist(), strict=True):
+    for row, length, got in zip(ids, lengths, found, strict=True):
         wanted = model.generate(torch.tensor(row[None, :length]), **settings)[0].tolist()
-        assert [token for token in got if token >= 0] == wanted[1 if model.config.is_encoder_decoder else length :]
+        assert got == wanted[1 if model.config.is_encoder_decoder else length :]

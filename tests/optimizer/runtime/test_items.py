@@ -18,6 +18,7 @@ from optimizer.runtime.metrics.box_matching import best_matches
 from optimizer.runtime.preprocess import image_files
 from optimizer.runtime.preprocess.audio import AudioPreprocessor
 from optimizer.runtime.preprocess.text import MAX_CHARACTERS, TEXTS, TOKENIZER, TextPreprocessor
+from optimizer.runtime.speech.recordings import Recording
 from optimizer.runtime.tasks.detection import Detection
 from optimizer.runtime.tensors import Tensor
 from tests.support import graphs, raw
@@ -54,7 +55,7 @@ def test_an_item_of_another_type_is_refused(project):
         with pytest.raises(InputError, match=r"items\[1\].*: an item"):
             predict(project, "bad", item)
     with pytest.raises(InputError, match="has the keys `raw` or `array`, and `sampling_rate`"):
-        AudioPreprocessor().waveform({"path": "a.wav"})
+        Recording({"path": "a.wav"}, 16000)
 
 
 def test_a_table_is_not_read_as_its_columns_names(project):

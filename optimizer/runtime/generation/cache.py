@@ -1,0 +1,74 @@
+"""What a decoder has read of a batch of texts, and the calls that add to it."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from optimizer.runtime import Array, Feed, Signature, np
+from optimizer.runtime.generation import LOGITS, LOGITS_START, cache_inputs, present
+from optimizer.runtime.generation.sampling import Sampler
+
+
+class Model(Protocol):
+    """What generating needs of a `Runner`."""
+
+    def run(self, feed: Feed) -> Feed: ...
+
+    def to_device(self, array: Array) -> Array: ...
+
+    def open_cache(self, fixed: Feed, capacity: int) -> Cache | None: ...
+
+
+class Cache:
+    """Feeds each call's keys and values to the next, wherever the runner leaves them. One thread uses it at a time.
+
+    `fixed` has an empty cache, and the inputs that stay the same for a text, such as an encoder's outputs.
+    """
+
+    # Whether a step takes less time once rows are dropped, and whether it has `run_ahead`.
+    shrinks, chooses = True, False
+
+    def __init__(self, runner: Model, inputs: Signature, fixed: Feed) -> None:
+        self._runner, self._inputs = runner, inputs
+        self._past = {t.name: runner.to_device(fixed[t.name].astype(t.dtype)) for t in cache_inputs(inputs)}
+        names = {LOGITS_START, *(tensor.name for tensor in inputs)} - self._past.keys()
+        self._fixed = {name: array for name, array in fixed.items() if name in names}
+        first = next(iter(self._past.values()))
+        self.shrinks = isinstance(first, np.ndarray)
+        # The row of `fixed` that each row began as.
+        self._origins = np.arange(len(first))
+
+    def _typed(self, feed: Feed) -> Feed:
+        return {t.name: np.ascontiguousarray(feed[t.name], t.dtype) for t in self._inputs if t.name in feed}
+
+    def step(self, feed: Feed) -> Array:
+        """Read new tokens, given with their positions and the mask of all so far. Return the last one's logits."""
+        outputs = self._runner.run(self._fixed | self._past | self._typed(feed))
+        self._past = {name: outputs[present(name)] for name in self._past}
+        return outputs[LOGITS][:, -1]
+
+    def run_ahead(self, feed: Feed, count: int, sampler: Sampler | None, step: int) -> Array:
+        """Read one token, and return the `count` that follow, as `[rows, count]`. All but the last are read too."""
+        raise NotImplementedError
+
+    def _take(self, arrays: Feed, rows: Array) -> Feed:
+        return {name: self._runner.to_device(array[rows]) for name, array in arrays.items()}
+
+    def _keep_fixed(self, rows: Array) -> None:
+        # Beams change places at every step, and an encoder's outputs are the same for all those of one text.
+        if not np.array_equal(origins := self._origins[rows], self._origins):
+            self._fixed |= self._take({name: a for name, a in self._fixed.items() if name != LOGITS_START}, rows)
+            self._origins = origins
+
+    def keep(self, rows: Array) -> None:
+        """Go on with these rows, in this order. One may be named several times."""
+        self._keep_fixed(rows)
+        self._past = self._take(self._past, rows)
+
+    def close(self) -> None:
+        self._past = self._fixed = {}
+
+
+def open_cache(runner: Model, inputs: Signature, fixed: Feed, capacity: int) -> Cache:
+    """Return the runner's own kind of cache if it has one, for texts of up to `capacity` tokens."""
+    return runner.open_cache(fixed, capacity) or Cache(runner, inputs, fixed)

@@ -1,0 +1,72 @@
+"""A batch of texts that grow together."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from optimizer.runtime import Array, Feed, np
+from optimizer.runtime.generation import POSITIONS, GenerationConfig
+from optimizer.runtime.generation.cache import Cache
+from optimizer.runtime.generation.sampling import Sampler
+
+# A long prompt is read so many tokens at a time, since attention's memory grows with their square.
+_CHUNK = 256
+
+
+def token_inputs(settings: GenerationConfig, ids: Array, mask: Array, first_position: int = 0) -> Feed:
+    """Return the decoder's inputs for `ids`, which are the last of the tokens that `mask` covers."""
+    before = mask[:, : -ids.shape[1]].sum(axis=1, keepdims=True)
+    positions = np.maximum(before + mask[:, -ids.shape[1] :].cumsum(axis=1) - 1, 0) + first_position
+    return {settings.tokens: ids, settings.mask: mask, POSITIONS: positions}
+
+
+@dataclass
+class Sequences:
+    """The texts are padded on the left. The model reads new tokens only when logits are asked for."""
+
+    cache: Cache
+    settings: GenerationConfig
+    ids: Array
+    mask: Array
+    # Called before each call of the model, to raise if the job has been stopped.
+    check: Callable[[], None]
+    first_position: int = 0
+    # How many columns the cache holds, and the logits after the last of them.
+    _read: int = 0
+    _logits: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def text(self, row: int) -> list[int]:
+        return list(self.ids[row, self.mask[row] != 0].tolist())
+
+    def add(self, tokens: Array) -> None:
+        """Add a token to each text, or a row of several."""
+        self.ids = np.column_stack([self.ids, tokens])
+        self.mask = np.column_stack([self.mask, np.ones_like(tokens, self.mask.dtype)])
+
+    def _next_inputs(self) -> Feed:
+        self.check()
+        start, self._read = self._read, min(self._read + _CHUNK, self.ids.shape[1])
+        ids, mask = self.ids[:, start : self._read], self.mask[:, : self._read]
+        return token_inputs(self.settings, ids, mask, self.first_position)
+
+    def logits(self) -> Array:
+        """Return the logits of each text's next token."""
+        while self._read < self.ids.shape[1]:
+            self._logits = self.cache.step(self._next_inputs())
+        assert self._logits is not None
+        return self._logits
+
+    def run_ahead(self, count: int, sampler: Sampler | None, step: int) -> Array:
+        """Have the cache choose so many tokens, and add them. Only the last token so far may be unread."""
+        tokens = self.cache.run_ahead(self._next_inputs(), count, sampler, step)
+        self.add(tokens)
+        self._read += count - 1
+        return tokens
+
+    def keep(self, rows: Array) -> None:
+        """Go on with these texts, in this order. One may be named several times."""
+        self.cache.keep(rows)
+        self.ids, self.mask = self.ids[rows], self.mask[rows]
+        self._logits = None if self._logits is None else self._logits[rows]

@@ -1,0 +1,143 @@
+"""Transcribes with a model that writes its text, as Whisper does: its language, its timestamps, and its silences."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from optimizer.runtime import Array, Feed, InputError, np
+from optimizer.runtime.activations import log_softmax
+from optimizer.runtime.generation import LOGITS, GenerationConfig, named_token
+from optimizer.runtime.generation.decoder import Decoder
+from optimizer.runtime.predictor import Call
+from optimizer.runtime.predictors.speech import SpeechPredictor
+from optimizer.runtime.predictors.text import TextPredictor
+from optimizer.runtime.preprocess import Encoded
+from optimizer.runtime.speech.joining import Segment, join_segments
+from optimizer.runtime.speech.recordings import Recording
+from optimizer.runtime.speech.windows import Window
+
+_NO_SPEECH_TOKENS = ("<|nospeech|>", "<|nocaptions|>")
+# Whisper's authors take a window for silence if it says so with this chance, and is this unsure of what it writes.
+_NO_SPEECH, _UNSURE = 0.6, -1.0
+# From one timestamp to the next, and the least that is worth hearing again after a window's last whole segment.
+_TICK, _LEAST_REST = 0.02, 0.3
+
+
+def _with_prompt(settings: GenerationConfig, language: str | None, task: str | None) -> GenerationConfig:
+    """Return the settings with this language and task forced. A named language is transcribed, unless told."""
+    languages, tasks = sorted(set(settings.languages.values())), set(settings.tasks.values())
+    spoken = next((own for own in settings.forced if own[0] in languages), languages)
+    spoken = spoken if language is None else [named_token("language", language, settings.languages)]
+    asked = [own for own in settings.forced if own[0] in tasks]
+    if task is not None or (not asked and tasks):
+        asked = [[named_token("task", task or "transcribe", settings.tasks)]]
+    return replace(settings, forced=[spoken, *asked, *settings.forced[-1:]])
+
+
+@dataclass(frozen=True)
+class WhisperPredictor(SpeechPredictor, TextPredictor):
+    def with_options(self, *, language: str | None = None, task: str | None = None, **options: Any) -> Self:
+        changed, settings = super().with_options(**options), self.generation
+        assert settings is not None
+        if changed.stops:
+            raise InputError("`stop` is for a text that is continued, and not for a transcript. Remove it.")
+        if changed._speech.timestamps and not settings.has_timestamps:
+            raise InputError("the model writes no timestamps, or an earlier version built it. Remove `timestamps`.")
+        if language is None and task is None:
+            return changed
+        return replace(changed, generation=_with_prompt(settings, language, task))
+
+    def _transcriber(self, call: Call) -> Decoder:
+        decoder = self._decoder(call)
+        if not self._speech.timestamps:
+            return decoder
+        # The last forced token is the one that asks for none.
+        return replace(
+            decoder, settings=replace(decoder.settings, forced=decoder.settings.forced[:-1], timestamps=True)
+        )
+
+    def _no_speech(self, logits: Array) -> Array:
+        """Return whether the model says of each window, before it writes anything, that nobody speaks."""
+        token = next(filter(None, map(self._speech.token_named, _NO_SPEECH_TOKENS)), None)
+        return np.exp(log_softmax(logits)[:, token]) > _NO_SPEECH if token else np.zeros(len(logits), bool)
+
+    def _is_unsure(self, decoder: Decoder, feed: Feed, prompt: list[int], tokens: list[int]) -> bool:
+        ids = np.array([prompt + tokens])
+        logits = decoder.forward(feed, ids[:, :-1], np.ones_like(ids[:, :-1]))[LOGITS][0, len(prompt) - 1 :]
+        return bool(log_softmax(logits)[np.arange(len(tokens)), tokens].mean() < _UNSURE)
+
+    def _write_batch(
+        self, decoder: Decoder, batch: Sequence[Encoded], *, shared: bool
+    ) -> tuple[list[list[int]], Decoder]:
+        """Return each window's tokens. If they have a `shared` language, the decoder that is returned is set to it."""
+        feed, windows, settings = self._batch(batch).feed, [each.value[0].window for each in batch], decoder.settings
+        most, found = decoder.token_limit(1 + len(settings.forced), self.max_new_tokens), [list[int]() for _ in batch]
+        with self._explain_failure(feed):
+            with decoder.start(feed, most) as sequences:
+                doubted = self._no_speech(sequences.logits())
+                rows = np.flatnonzero([not (no and each.is_steady) for no, each in zip(doubted, windows, strict=True)])
+                if not len(rows):
+                    return found, decoder
+                if len(rows) < len(batch):
+                    sequences.keep(rows)
+                if shared and settings.forced and not doubted[rows].all():
+                    choices = np.array(settings.forced[0])
+                    votes = np.exp(log_softmax(sequences.logits()[~doubted[rows]][:, choices])).sum(axis=0)
+                    forced = [[int(choices[votes.argmax()])], *settings.forced[1:]]
+                    decoder = replace(decoder, settings=replace(settings, forced=forced))
+                decoder.add_forced(sequences)
+                prompts = sequences.ids.tolist()
+                *_, texts = decoder.write(sequences, most)
+            for row, prompt, tokens in zip(rows.tolist(), prompts, texts, strict=True):
+                own = {name: array[row : row + 1] for name, array in feed.items()}
+                found[row] = [] if doubted[row] and self._is_unsure(decoder, own, prompt, tokens) else tokens
+        return found, decoder
+
+    def _segments(self, window: Window, tokens: list[int]) -> tuple[list[Segment], float | None]:
+        """Return a window's segments, and the time in it from which the model has left the rest for another window."""
+        assert self.generation is not None
+        tokens = [token for token in tokens if token not in self.generation.stop]
+        zero = (self.generation.no_timestamps_token_id or 0) + 1 if self._speech.timestamps else np.inf
+        found, words, start = [], list[int](), 0.0
+        for token in tokens:
+            if token < zero:
+                words.append(token)
+                continue
+            time = min((token - zero) * _TICK, window.seconds)
+            if words:
+                found.append(Segment(window.start + start, window.start + time, self._speech.text_of(words)))
+            words, start = [], time
+        # One timestamp at the very end says that all was written. Two, or words after the last, say that more follows.
+        left_off = bool(words) or (len(tokens) > 1 and min(tokens[-2:]) >= zero)
+        if found and left_off and _LEAST_REST <= start < window.seconds - _LEAST_REST:
+            return found, found[-1].end - window.start
+        if words:
+            found.append(Segment(window.start + start, window.start + window.seconds, self._speech.text_of(words)))
+        return found, None
+
+    def _hear(self, decoder: Decoder, batch: Sequence[Encoded], *, shared: bool) -> tuple[list[list[Segment]], Decoder]:
+        """Return each window's segments. What the model leaves at a window's end is heard in one more."""
+        found: list[list[Segment]] = [[] for _ in batch]
+        waiting, size = list(enumerate(batch)), decoder.most_texts(decoder.max_length)
+        while waiting := [(place, each) for place, each in waiting if not each.value[0].window.is_empty]:
+            running, waiting = waiting[:size], waiting[size:]
+            texts, decoder = self._write_batch(decoder, [each for _, each in running], shared=shared)
+            for (place, each), tokens in zip(running, texts, strict=True):
+                segments, rest = self._segments(window := each.value[0].window, tokens)
+                found[place] += segments
+                if rest:
+                    samples = window.samples[round(rest * window.rate) :]
+                    waiting.append((place, self._encode_window(Window(samples, window.rate, window.start + rest))))
+        return found, decoder
+
+    def _hear_clips(self, clips: Sequence[Encoded], call: Call) -> list[Iterable[Segment]]:
+        return list(self._hear(self._transcriber(call), clips, shared=False)[0])
+
+    def _hear_recording(self, recording: Recording, call: Call) -> Iterator[Segment]:
+        def windows() -> Iterator[tuple[float, list[Segment]]]:
+            decoder = self._transcriber(call)
+            for batch in self._batches(recording):
+                heard, decoder = self._hear(decoder, batch, shared=True)
+                yield from zip((each.value[0].window.shared for each in batch), heard, strict=True)
+
+        return join_segments(windows())

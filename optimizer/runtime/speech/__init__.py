@@ -1,0 +1,1 @@
+"""Recordings of any length: how they are read, cut into windows, and their transcripts joined."""
