@@ -32,6 +32,7 @@ from optimizer.core.options.usercode import Function
 from optimizer.core.tensors import arrays
 from optimizer.core.tensors.made_up import made_up_samples
 from optimizer.data.images import Images
+from optimizer.evaluation import long_recording
 from optimizer.evaluation.limits import Confidence
 from optimizer.evaluation.metrics import Metrics
 from optimizer.evaluation.neighbours import neighbour_error, neighbour_gate
@@ -175,7 +176,7 @@ def variants(engine: BuiltEngine, runner: Runner) -> dict[str, Callable[[Feed], 
     return {EXACT: engine.batched_runner(runner)} | rounded
 
 
-def _probe(engine: BuiltEngine, runner: Runner, feed: Feed, *, independent: bool) -> dict[str, float]:
+def _probe(engine: BuiltEngine, runner: Runner, feed: Feed, *, independent: bool) -> dict[str, float | None]:
     """Return what the data does not show: the errors that a batch's other samples cause, and that the KV cache does."""
     found, run = dict[str, float | None](), runner.run
     if engine.generation:
@@ -200,6 +201,10 @@ def run(options: ParityOptions, context: Context[Any]) -> None:
         arrays.write_all(folder / SAMPLES, [first, exact(first)])
         context.reusable = recording.record(variants(engine, runner), batches, corners=True)
         errors = _probe(engine, runner, first, independent=recording.reference.description.independent)
+        if (wanted := recording.reference.description.long_transcript) is not None:
+            job = context.inputs["task"].processor, runner, engine.description, engine.profiles
+            got = long_recording.transcribe(*job, context.data.get("validation"))
+            errors[long_recording.NAME] = long_recording.error(got, wanted)
         made_up, telling = made_up_samples(exact, batches, engine.description.replay_limit)
     if made_up:
         arrays.write_all(folder / MADE_UP, made_up)
@@ -225,7 +230,8 @@ def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
         verdict = replace(verdict, gates=[*verdict.gates, Gate("cache_error", error, "max", limit, failure)])
     if (error := artifacts["gate"].meta.get("neighbour_error")) is not None:
         verdict = replace(verdict, gates=[*verdict.gates, neighbour_gate(error)])
-    failed = fidelity.failed_gates(artifacts)
+    long = long_recording.gates(artifacts["gate"].meta.get(long_recording.NAME), verdict.measured["metrics"])
+    verdict, failed = replace(verdict, gates=[*verdict.gates, *long]), fidelity.failed_gates(artifacts)
     if options.metrics and not (options.keep_defaults or options.within is not None or options.metrics.reads_labels()):
         # The recipe gates on tensors alone, so its folders or columns need not be this model's classes.
         caveats += [gate.failure.removesuffix(".") for gate in failed if gate.name == fidelity.ABOVE_CHANCE]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from optimizer.api import MODEL, Context, InputPath, Options, Pass, Setting, Uses
@@ -10,12 +10,14 @@ from optimizer.core.storage import onnx_files
 from optimizer.core.tensors import arrays
 from optimizer.core.tensors.comparison import distance
 from optimizer.core.tensors.corners import CornerRun, CornerSamples
-from optimizer.evaluation import reference
+from optimizer.data.audio import Audio
+from optimizer.evaluation import long_recording, reference
 from optimizer.evaluation.neighbours import MODEL_LIMIT, neighbour_error
 from optimizer.evaluation.reference import CORNER_INPUTS, CORNER_OUTPUTS, INPUTS, ReferenceDescription, write
 from optimizer.pipeline import devices
 from optimizer.runtime import Array, Feed, InputError, np
 from optimizer.runtime.batching import batch_size
+from optimizer.runtime.engines.runners import FunctionRunner
 from optimizer.runtime.preprocess import Batch
 from optimizer.runtime.profiles import narrow_inputs
 from passes.export import model_caller, open_program
@@ -49,7 +51,9 @@ def prepare(options: ReferenceOptions, setting: Setting) -> Uses:
     device = devices.resolve(options.device, setting)
     data = {"validation": setting.data_set(options.data)}
     local = options.source is not None and options.source.suffix.lower() == ".onnx"
-    return Uses(data=data, device=device.name, facts=ReferenceFacts(device.kind), require=device.require, local=local)
+    uses = Uses(data=data, device=device.name, facts=ReferenceFacts(device.kind), require=device.require, local=local)
+    hears = isinstance(setting.data[options.data], Audio) and not (options.source or options.keep_inputs)
+    return replace(uses, implied=setting.task_step(options.data)) if hears else uses
 
 
 @contextmanager
@@ -165,6 +169,9 @@ def run(options: ReferenceOptions, context: Context[ReferenceFacts]) -> None:
         # A cache's corners depend on each other, so `parity` decodes up to them instead.
         spans = [] if original.model.generation else context.profiles
         _write_corners(samples.run((lambda _: {}) if stored else compute, spans), described, folder)
+    if "task" in context.inputs:
+        job = context.inputs["task"].processor, FunctionRunner(call), original.model
+        described.long_transcript = long_recording.transcribe(*job, context.profiles, data)
     context.describe("reference", **described.model_dump(mode="json"))
     context.notes["samples"] = sum(described.sizes)
 

@@ -16,14 +16,16 @@ def before_repeat(value: ir.Value | None) -> ir.Value | None:
     widened = expanded and producer_of(expanded.inputs[0], "Unsqueeze")
     if merged is None or expanded is None or widened is None or (source := widened.inputs[0]) is None:
         return None
-    shapes = [list(node.outputs[0].shape or ()) for node in (widened, expanded, merged)]
-    if [len(shape) for shape in shapes] != [5, 5, 4] or len(source.shape or ()) != 4:
+    # A free axis may have another name in each tensor.
+    values = source, *(node.outputs[0] for node in (widened, expanded, merged))
+    shapes = [[size if isinstance(size, int) else None for size in each.shape or ()] for each in values]
+    if [len(shape) for shape in shapes] != [4, 5, 5, 4]:
         return None
-    batch, groups, repeats, length, size = shapes[1]
-    if not (isinstance(groups, int) and isinstance(repeats, int)):
+    batch, groups, repeats, length, size = shapes.pop(2)
+    if groups is None or repeats is None:
         return None
-    wanted = [batch, groups, length, size], [batch, groups, 1, length, size], [batch, groups * repeats, length, size]
-    return source if (list(source.shape or ()), shapes[0], shapes[2]) == wanted else None
+    wanted = [[batch, groups, length, size], [batch, groups, 1, length, size], [batch, groups * repeats, length, size]]
+    return source if shapes == wanted else None
 
 
 def share_heads(editor: Editor, product: ir.Node) -> bool:

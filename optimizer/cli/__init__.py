@@ -42,6 +42,24 @@ def _top_k(text: str) -> int | None:
     return None if text == "all" else _positive(text)
 
 
+def _add_generating_options(predict: argparse.ArgumentParser) -> None:
+    text = predict.add_argument_group("models that generate").add_argument
+    text("--chat", action="store_true", help="take each text as a user's message, in the model's chat template")
+    text("--system", metavar="TEXT", help="the same, after this system message")
+    text("--max-new-tokens", type=int, metavar="N", help="end a text after so many tokens")
+    text("--stop", action="append", metavar="TEXT", help="end a text before this. It may be given several times")
+    text("--temperature", type=float, metavar="T", help="sample the tokens, and do not take the best")
+    text("--top-p", type=float, metavar="P", help="sample among the likeliest tokens that have this chance together")
+    text("--seed", type=int, metavar="N", help="sample the same text each time")
+    text("--stream", action="store_true", help="print each text as it is written, and not as JSON")
+    speech = predict.add_argument_group("speech").add_argument
+    speech("--language", metavar="CODE", help="the language that is spoken (default: the release's, or detect it)")
+    speech("--task", metavar="TASK", help="transcribe, or translate into English")
+    speech("--timestamps", action=argparse.BooleanOptionalAction, help="give segments with their times")
+    speech("--format", choices=("json", "srt", "vtt"), default="json", help="write subtitles in place of JSON")
+    speech("--out", type=Path, metavar="FOLDER", help="save each recording's subtitles there, and do not print them")
+
+
 def _parser() -> argparse.ArgumentParser:
     parents = (argparse.ArgumentParser(add_help=False) for _ in range(9))
     as_json, cached, recipe, adjusted, working, release, compared, encrypted, replacing = parents
@@ -126,8 +144,14 @@ def _parser() -> argparse.ArgumentParser:
         "--draw", type=Path, metavar="FOLDER", help="save each picture there, with its boxes and masks"
     )
     predict.add_argument("--batch-size", type=_positive, metavar="N", help="the most items that run together")
-    predict.add_argument("--top-k", type=_top_k, default=..., metavar="N", help="classes to give, or all (default: 5)")
-    predict.add_argument("--max-new-tokens", type=int, metavar="N", help="end a generated text after so many tokens")
+    predict.add_argument(
+        "--top-k",
+        type=_top_k,
+        default=...,
+        metavar="N",
+        help="classes to give (default: 5), or tokens to sample among. Or `all`",
+    )
+    _add_generating_options(predict)
     predict.add_argument("--key", metavar="KEY", help="first check that this public key signed it")
     predict.add_argument("--engine", metavar="ID", help="an engine's id or target, if there are several")
     predict.add_argument("--allow-unvalidated", action="store_true", help="run an engine whose gates were deferred")

@@ -101,11 +101,24 @@ class Inputs:
         for number, frame in enumerate(media.frames(path, keeps_levels=keeps_levels)):
             yield Entry(Item(frame, f"{name}, frame {number}"), name, number, relative)
 
+    def _as_chat(self, item: Item) -> Item:
+        """Return a text as a user's message, if the flags say so, and any chat after the system message."""
+        system, value = self.arguments.system, item.value
+        if not self.arguments.chat and system is None:
+            return item
+        if self._kind != "text":
+            raise InputError(f"--chat and --system are for texts, and this release takes {self._kind}. Remove it.")
+        value = [{"role": "user", "content": value}] if isinstance(value, str) else value
+        first = [] if system is None else [{"role": "system", "content": system}]
+        if isinstance(value, dict) and isinstance(value.get("messages"), list):
+            return Item(value | {"messages": first + value["messages"]}, item.place)
+        return Item(first + value if isinstance(value, list) else value, item.place)
+
     def _expand(self, item: Item) -> Iterator[Entry]:
         """Yield the item, or all those of the folder, the video or the document that it names."""
         path = self._path(item.value)
         if path is None or not (self.named and self._is_several(item.value)):
-            yield Entry(item, _shown(item.value), None, path.name if path else "")
+            yield Entry(self._as_chat(item), _shown(item.value), None, path.name if path else "")
         elif not path.is_dir():
             yield from self._in_file(path, item.value, path.name)
         else:

@@ -79,6 +79,8 @@ class ReferenceDescription(Record):
     input_bytes: int = 0
     # A sample's outputs were seen not to depend on the others in its batch.
     independent: bool = False
+    # For speech: of the first clips as one long recording.
+    long_transcript: str | None = None
 
 
 def _migrate_boxes(extras: Feed) -> Feed:

@@ -35,7 +35,7 @@ class Item(NamedTuple):
             name += f" ({os.fspath(value)!r})"
         elif isinstance(value, str | list | tuple):
             shortened = reprlib.Repr()
-            shortened.maxstring, shortened.maxlevel = 80, 1
+            shortened.maxstring, shortened.maxlevel = 80, 2
             name += f" ({shortened.repr(value)})"
         return InputError(f"{name}: {error}")
 

@@ -15,6 +15,7 @@ from optimizer.runtime.generation.cache import Cache
 from optimizer.runtime.settings import Settings
 
 REFUSALS = (state.Fail, state.InvalidGraph, state.InvalidArgument, state.NotImplemented, state.RuntimeException)
+LAST_LOGITS = np.array([-1], np.int64)
 
 
 class CpuSettings(Settings):
@@ -73,7 +74,7 @@ class SessionRunner(Runner):
 def with_last_logits(session: Any, fixed: Feed) -> Feed:
     """Return a cache's fixed inputs, with the one that spares all logits but the last, if the graph has it."""
     optional = [tensor.name for tensor in session.get_overridable_initializers()]
-    return fixed | {LOGITS_START: np.array([-1], np.int64)} if LOGITS_START in optional else fixed
+    return fixed | {LOGITS_START: LAST_LOGITS} if LOGITS_START in optional else fixed
 
 
 class _InPlaceCache(Cache):

@@ -171,11 +171,14 @@ class CudaRunner(Runner):
         addresses = {name: self._stream.upload(_contiguous(array), self._staged[name]) for name, array in large.items()}
         self._stream.wait()
         binding, names = self._session.io_binding(), [tensor.name for tensor in self._session.get_outputs()]
-        for name, array in feed.items():
-            if name in large:
-                binding.bind_input(name, "cuda", self._index, array.dtype.type, list(array.shape), addresses[name])
-            else:
-                binding.bind_cpu_input(name, _contiguous(array))
+        # As values, since an optional input cannot be bound as an array.
+        small = {
+            name: ort.OrtValue.ortvalue_from_numpy(_contiguous(a)) for name, a in feed.items() if name not in large
+        }
+        for name, array in large.items():
+            binding.bind_input(name, "cuda", self._index, array.dtype.type, list(array.shape), addresses[name])
+        for name, value in small.items():
+            binding.bind_ortvalue_input(name, value)
         for name in names:
             binding.bind_output(name, "cuda" if on_device else "cpu", self._index if on_device else 0)
         self._session.run_with_iobinding(binding, self._options)

@@ -8,11 +8,12 @@ from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
+import onnxruntime as ort
 from cuda.bindings import driver
 
 from optimizer.runtime import Array, Feed, SetupError
 from optimizer.runtime.engines import Engine, Runner, kernels, next_token, streams
-from optimizer.runtime.engines.onnxruntime import REFUSALS
+from optimizer.runtime.engines.onnxruntime import LAST_LOGITS, REFUSALS
 from optimizer.runtime.generation import (
     DECODER_IDS,
     DECODER_MASK,
@@ -66,7 +67,7 @@ class _Batch:
             self.binding.bind_output(present(past.name), *place)
         logits = [rows, 1, decoder.vocabulary]
         self.binding.bind_output(LOGITS, "cuda", decoder.index, np.float32, logits, self._at[LOGITS])
-        self.binding.bind_cpu_input(LOGITS_START, np.array([-1], np.int64))
+        self.binding.bind_ortvalue_input(LOGITS_START, ort.OrtValue.ortvalue_from_numpy(LAST_LOGITS))
 
     def _upload(self, name: str, array: Array) -> Array:
         """Copy it to its buffer, with its last row repeated in the batch's spare ones."""

@@ -1,5 +1,6 @@
 """Transcribes with a model that writes its text, as Whisper does: its language, its timestamps, and its silences."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,7 +13,7 @@ from optimizer.runtime.predictor import Call
 from optimizer.runtime.predictors.speech import SpeechPredictor
 from optimizer.runtime.predictors.text import TextPredictor
 from optimizer.runtime.preprocess import Encoded
-from optimizer.runtime.speech.joining import Segment, join_segments
+from optimizer.runtime.speech.joining import Segment, join_segments, text_of
 from optimizer.runtime.speech.recordings import Recording
 from optimizer.runtime.speech.windows import Window
 
@@ -21,6 +22,12 @@ _NO_SPEECH_TOKENS = ("<|nospeech|>", "<|nocaptions|>")
 _NO_SPEECH, _UNSURE = 0.6, -1.0
 # From one timestamp to the next, and the least that is worth hearing again after a window's last whole segment.
 _TICK, _LEAST_REST = 0.02, 0.3
+# Its authors take a text that compresses by more than this for a loop. A window of so many seconds is kept whole.
+_LOOPING, _LEAST_DIVIDED = 2.4, 5
+
+
+def _loops(text: str) -> bool:
+    return len(text.encode()) > _LOOPING * len(zlib.compress(text.encode()))
 
 
 def _with_prompt(settings: GenerationConfig, language: str | None, task: str | None) -> GenerationConfig:
@@ -47,9 +54,9 @@ class WhisperPredictor(SpeechPredictor, TextPredictor):
             return changed
         return replace(changed, generation=_with_prompt(settings, language, task))
 
-    def _transcriber(self, call: Call) -> Decoder:
+    def _transcriber(self, call: Call, *, timed: bool) -> Decoder:
         decoder = self._decoder(call)
-        if not self._speech.timestamps:
+        if not (timed and decoder.settings.has_timestamps):
             return decoder
         # The last forced token is the one that asks for none.
         return replace(
@@ -93,51 +100,54 @@ class WhisperPredictor(SpeechPredictor, TextPredictor):
                 found[row] = [] if doubted[row] and self._is_unsure(decoder, own, prompt, tokens) else tokens
         return found, decoder
 
-    def _segments(self, window: Window, tokens: list[int]) -> tuple[list[Segment], float | None]:
-        """Return a window's segments, and the time in it from which the model has left the rest for another window."""
-        assert self.generation is not None
-        tokens = [token for token in tokens if token not in self.generation.stop]
-        zero = (self.generation.no_timestamps_token_id or 0) + 1 if self._speech.timestamps else np.inf
-        found, words, start = [], list[int](), 0.0
+    def _segments(self, window: Window, tokens: list[int], settings: GenerationConfig) -> tuple[list[Segment], float]:
+        """Return a window's segments, and the time in it from which the model has left the rest unwritten, or 0."""
+        tokens = [token for token in tokens if token not in settings.stop]
+        zero = (settings.no_timestamps_token_id or 0) + 1 if settings.timestamps else np.inf
+        spans, words, start = [], list[int](), 0.0
         for token in tokens:
             if token < zero:
                 words.append(token)
                 continue
             time = min((token - zero) * _TICK, window.seconds)
-            if words:
-                found.append(Segment(window.start + start, window.start + time, self._speech.text_of(words)))
+            spans += [(start, time, words)] if words else []
             words, start = [], time
         # One timestamp at the very end says that all was written. Two, or words after the last, say that more follows.
-        left_off = bool(words) or (len(tokens) > 1 and min(tokens[-2:]) >= zero)
-        if found and left_off and _LEAST_REST <= start < window.seconds - _LEAST_REST:
-            return found, found[-1].end - window.start
-        if words:
-            found.append(Segment(window.start + start, window.start + window.seconds, self._speech.text_of(words)))
-        return found, None
+        left_off = spans and (words or min(tokens[-2:]) >= zero)
+        rest = spans[-1][1] if left_off and _LEAST_REST <= spans[-1][1] < window.seconds - _LEAST_REST else 0
+        spans += [(start, window.seconds, words)] if words and not rest else []
+        timed = ((window.start + start, window.start + end, own) for start, end, own in spans)
+        return [Segment(window.onset(start, end), end, self._speech.text_of(own)) for start, end, own in timed], rest
 
-    def _hear(self, decoder: Decoder, batch: Sequence[Encoded], *, shared: bool) -> tuple[list[list[Segment]], Decoder]:
-        """Return each window's segments. What the model leaves at a window's end is heard in one more."""
-        found: list[list[Segment]] = [[] for _ in batch]
+    def _hear(self, decoder: Decoder, batch: Sequence[Encoded], *, whole: bool) -> tuple[list[list[Segment]], Decoder]:
+        """Return each window's segments. Unless they are `whole` recordings, they are parts of one.
+
+        What the model leaves at a window's end is heard in one more, and a part that it loops on is heard in two.
+        """
+        heard: list[list[tuple[float, float, list[Segment]]]] = [[] for _ in batch]
         waiting, size = list(enumerate(batch)), decoder.most_texts(decoder.max_length)
         while waiting := [(place, each) for place, each in waiting if not each.value[0].window.is_empty]:
             running, waiting = waiting[:size], waiting[size:]
-            texts, decoder = self._write_batch(decoder, [each for _, each in running], shared=shared)
+            texts, decoder = self._write_batch(decoder, [each for _, each in running], shared=not whole)
             for (place, each), tokens in zip(running, texts, strict=True):
-                segments, rest = self._segments(window := each.value[0].window, tokens)
-                found[place] += segments
-                if rest:
-                    samples = window.samples[round(rest * window.rate) :]
-                    waiting.append((place, self._encode_window(Window(samples, window.rate, window.start + rest))))
-        return found, decoder
+                segments, rest = self._segments(window := each.value[0].window, tokens, decoder.settings)
+                again = [window.after(rest)] if rest else []
+                if not whole and window.seconds > _LEAST_DIVIDED and _loops(text_of(segments)):
+                    again = window.divided()
+                else:
+                    heard[place].append((window.start, window.shared, segments))
+                waiting += [(place, self._encode_window(part)) for part in again]
+        return [list(join_segments(part[1:] for part in sorted(own))) for own in heard], decoder
 
     def _hear_clips(self, clips: Sequence[Encoded], call: Call) -> list[Iterable[Segment]]:
-        return list(self._hear(self._transcriber(call), clips, shared=False)[0])
+        return list(self._hear(self._transcriber(call, timed=self._speech.timestamps), clips, whole=True)[0])
 
     def _hear_recording(self, recording: Recording, call: Call) -> Iterator[Segment]:
         def windows() -> Iterator[tuple[float, list[Segment]]]:
-            decoder = self._transcriber(call)
+            # Timestamps say how far the model has got, and keep it from looping.
+            decoder = self._transcriber(call, timed=True)
             for batch in self._batches(recording):
-                heard, decoder = self._hear(decoder, batch, shared=True)
+                heard, decoder = self._hear(decoder, batch, whole=False)
                 yield from zip((each.value[0].window.shared for each in batch), heard, strict=True)
 
         return join_segments(windows())

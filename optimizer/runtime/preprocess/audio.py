@@ -11,9 +11,9 @@ from optimizer.runtime.speech.recordings import Recording
 from optimizer.runtime.speech.windows import Window, cut_at_pauses, cut_evenly
 
 EXTENSIONS = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"})
-# For a model that takes any length: the longest clip, and the length of a window.
+# For a model that takes any length: the longest clip that is read at once, and the length of a window.
 MAX_SECONDS, WINDOW_SECONDS = 600, 30
-# The gates run all of a recording's windows at once, so a data set's may fill only so many.
+# The gates run all of a recording's windows at once, so a data set's may fill a fixed input only so many times.
 _MOST_WINDOWS = 8
 # A clip may be so much longer than an input, and loses that.
 _SLACK = 0.05
@@ -92,8 +92,8 @@ class AudioPreprocessor(Preprocessor):
 
     def _read_one(self, item: Any, inputs: Signature) -> Encoded:
         recording, fixed = Recording(item, self.sampling_rate), self._form(inputs)[1]
-        length = self.window_length(inputs) if self.split else fixed or MAX_SECONDS * self.sampling_rate
-        most = length * _MOST_WINDOWS if self.split else length
+        most = fixed * (_MOST_WINDOWS if self.split else 1) if fixed else MAX_SECONDS * self.sampling_rate
+        length = self.window_length(inputs) if self.split else most
         if self.is_long(recording, most):
             taker = "a data set" if self.split else "the model"
             raise InputError(

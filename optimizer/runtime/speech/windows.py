@@ -28,6 +28,13 @@ class Window(NamedTuple):
     def seconds(self) -> float:
         return len(self.samples) / self.rate
 
+    def after(self, seconds: float) -> "Window":
+        return Window(self.samples[round(seconds * self.rate) :], self.rate, self.start + seconds)
+
+    def divided(self) -> list["Window"]:
+        parts = cut_at_pauses([self.samples], len(self.samples) * 2 // 3, self.rate)
+        return [part._replace(start=self.start + part.start) for part in parts]
+
     def loudness(self, seconds: float) -> Array:
         """Return the loudness over so many seconds from each frame on, for as long as they fit."""
         size = min(round(_FRAME * self.rate), len(self.samples))
@@ -44,6 +51,16 @@ class Window(NamedTuple):
     def is_steady(self) -> bool:
         loudness = self.loudness(0.1)
         return bool(loudness.max() - np.median(loudness) < _STEADY)
+
+    def onset(self, start: float, end: float) -> float:
+        """Return the time at which sound begins between these two of the recording, past a long and quiet start."""
+        first, last = (round((time - self.start) * self.rate) for time in (start, end))
+        if len(samples := self.samples[first:last]) < 2 * self.rate:
+            return start
+        loudness = Window(samples, self.rate).loudness(0.1)
+        floor = max(np.median(loudness[: round(1 / _FRAME)]), _NOTHING)
+        seconds = float((loudness > floor + _STEADY).argmax()) * _FRAME
+        return start + seconds if seconds > 1 and loudness.max() > floor + _PAUSE_DEPTH else start
 
 
 def _find_cut(window: Window) -> tuple[int, int]:

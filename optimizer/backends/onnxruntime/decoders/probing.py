@@ -27,6 +27,7 @@ def read_inputs(value: ir.Value) -> set[str]:
 
 @dataclass(frozen=True)
 class Prober:
+    # A copy that stays as it was exported. Its tensors are found by their names.
     model: ir.Model
     # The most tokens that a text has.
     context: int
@@ -66,7 +67,8 @@ class Prober:
 
     def rotary_tables(self, cos: ir.Value, sin: ir.Value) -> list[Array] | None:
         """Return each as `[positions, half a head]`, if a position alone decides it and its two halves are equal."""
-        if read_inputs(cos) | read_inputs(sin) != {POSITIONS}:
+        own = (value for node in self.model.graph for value in node.outputs if value.name in (cos.name, sin.name))
+        if set().union(*map(read_inputs, own)) != {POSITIONS}:
             return None
         lengths = self.context, min(_UNPADDED, self.context)
         whole, start = (self._compute([cos, sin], np.ones((1, length), np.int64), length) for length in lengths)

@@ -1,4 +1,4 @@
-"""Each architecture is exported once, into a cache that its tests share."""
+"""Releases of models that generate, and their gates."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -9,47 +9,14 @@ import pytest
 import soundfile
 import transformers
 
-import optimizer
 from optimizer.release.reading import published_engine, read_manifest
 from optimizer.runtime.errors import GateError, InputError
 from optimizer.runtime.generation import with_empty_cache
 from tests.support import generative
-from tests.support.generative import texts
+from tests.support.generative import PLAIN, greedy, predict, texts
 
 pytestmark = pytest.mark.xdist_group("generation")
-DATA = {name: {"text": f"{name}.txt"} for name in ("calibration", "validation")}
-PLAIN = "[simplify, build, parity]"
 ROUGH = "parity: {metrics: {token_kl: {max: 0.5}}}"
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    home = tmp_path_factory.mktemp("generative")
-    return home, {name: generative.save(name, home / name) for name in generative.MODELS}
-
-
-@pytest.fixture
-def run(project, saved):
-    project.cache = saved[0] / "cache"
-    for seed, name in enumerate(DATA):
-        project.file(f"{name}.txt", "\n".join(texts(32, seed)))
-    return lambda name, passes=PLAIN, **recipe: project.run(
-        passes, **{"model": str(saved[0] / name), "data": DATA} | recipe
-    )
-
-
-def predict(project, items, **options):
-    with optimizer.load(project.out) as engine:
-        return engine.predict(items, **options)
-
-
-def greedy(saved, name, prompts, most):
-    tokenizer, found = transformers.AutoTokenizer.from_pretrained(saved[0] / name), []
-    for prompt in prompts:
-        ids = tokenizer(prompt, return_tensors="pt").input_ids
-        tokens = saved[1][name].generate(ids, max_new_tokens=most, do_sample=False)[0]
-        found.append(tokenizer.decode(tokens[0 if name == "t5" else ids.shape[1] :], skip_special_tokens=True))
-    return found
 
 
 @pytest.mark.parametrize("target", ["onnxruntime-cpu", "openvino"])
@@ -64,10 +31,10 @@ def test_a_padded_batch_is_continued_as_transformers_continues_each_text(project
     assert predict(project, texts(3, 5), max_new_tokens=8) == greedy(saved, name, texts(3, 5), 8)
 
 
-def test_a_llama_engine_copies_no_heads_and_divides_as_the_runtimes_fusion_needs(project, run):
-    nodes = onnx.load(project.out / run("llama")["engines"][0]["path"]).graph.node
+def test_a_plain_llama_engine_copies_no_heads_and_divides_as_the_runtimes_fusion_needs(project, run):
+    nodes = onnx.load(project.out / run("llama", "[simplify, build: {tune: false}]")["engines"][0]["path"]).graph.node
     operators = [node.op_type for node in nodes]
-    assert (operators.count("Sqrt"), operators.count("Reciprocal")) == (5, 0)
+    assert (operators.count("Sqrt"), operators.count("Reciprocal"), operators.count("Softmax")) == (5, 0, 2)
     assert not [node for node in nodes if node.op_type == "Unsqueeze" and node.input[0].startswith("present")]
 
 
@@ -157,7 +124,7 @@ def test_a_cache_that_forgets_fails_although_one_full_pass_is_right(project, run
 
 
 def test_the_cache_of_a_long_context_is_checked_on_a_bounded_text_and_at_its_last_positions(project, run):
-    manifest = run("llama")
+    manifest = run("llama", "[simplify, build: {tune: false}, parity]")
     engine = published_engine(project.out, read_manifest(project.out).engines[0])
     with closing(engine.load()) as runner:
         seen = []
@@ -186,7 +153,7 @@ def test_a_prompt_that_leaves_no_room_is_refused(project, run):
     run("gpt2")
     with pytest.raises(InputError, match="more than the 96 that the engine holds"):
         predict(project, ["w1 " * 90], max_new_tokens=20)
-    with pytest.raises(InputError, match="more tokens than the release's `max_length`"):
+    with pytest.raises(InputError, match="a prompt of 200 tokens"):
         predict(project, ["w1 " * 200])
 
 

@@ -1,0 +1,111 @@
+"""Decoders whose attention ONNX Runtime fuses, and whose cache is written in place."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import optimizer
+from calibration.graphs.graph import Editor, tidy
+from calibration.rewrites import fusable
+from optimizer import GateError
+from optimizer.runtime.engines import onnxruntime
+from tests.support.generative import greedy, predict, texts
+
+pytestmark = pytest.mark.xdist_group("generation")
+
+
+def operators(project, manifest):
+    return [node.op_type for node in onnx.load(project.out / manifest["engines"][0]["path"]).graph.node]
+
+
+def cache_note(manifest):
+    return next(step["notes"]["cache"] for step in manifest["steps"] if step["pass"] == "build")
+
+
+@pytest.mark.parametrize(("name", "layers"), [("gpt2", 2), ("llama", 2), ("t5", 1)])
+def test_every_layer_is_fused_and_its_precision_known(project, run, name, layers):
+    manifest = run(name)
+    found = operators(project, manifest)
+    assert (found.count("GroupQueryAttention"), found.count("Cos"), cache_note(manifest)) == (
+        layers,
+        0,
+        "written in place",
+    )
+    assert manifest["engines"][0]["precision"] == {"fp32": 1}
+
+
+def test_a_sliding_window_and_prompts_of_several_chunks(project, saved, run):
+    assert cache_note(run("mistral")) == "written in place"
+    prompts = [" ".join(texts(40, 1)).split(" ")[:count] for count in (300, 2, 257, 290)]
+    prompts = list(map(" ".join, prompts))
+    assert predict(project, prompts, max_new_tokens=9) == greedy(saved, "mistral", prompts, 9)
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_beams_move_within_the_buffer(project, saved, run, name):
+    run(name, "[export: {generation: {num_beams: 3}}, simplify, build, parity]")
+    assert predict(project, texts(4, 5), max_new_tokens=8) == greedy(saved, name, texts(4, 5), 8, num_beams=3)
+
+
+def test_a_program_that_pads_on_any_side_and_passes_the_cache_on_gets_the_plain_graphs_logits(project, run):
+    ids = np.random.default_rng(0).integers(8, 96, (4, 7))
+    mask = np.array([[1] * 7, [0, 0, 0, 0, 0, 1, 1], [1, 1, 1, 0, 0, 1, 1], [1, 0, 1, 0, 1, 0, 1]])
+    positions, found = np.maximum(mask.cumsum(axis=1) - 1, 0), []
+    for tune in ("false", "true"):
+        run("llama", f"[simplify, build: {{tune: {tune}}}, parity]")
+        with optimizer.load(project.out) as engine:
+            past, logits = {}, []
+            for start, end in ((0, 4), (4, 6), (6, 7)):
+                new = {"input_ids": ids[:, start:end], "position_ids": positions[:, start:end]}
+                outputs = engine.run(new | past | {"attention_mask": mask[:, :end]})
+                logits.append(outputs.pop("logits"))
+                past = {name.replace("present", "past_key_values"): array for name, array in outputs.items()}
+        found.append(np.concatenate(logits, axis=1)[mask != 0])
+    assert np.allclose(*found, atol=1e-4)
+
+
+def test_attention_that_is_not_only_causal_keeps_its_graph_and_still_spares_the_logits(project, run, monkeypatch):
+    def tilt(model):
+        editor = Editor(model)
+        mask = next(node for node in model.graph if node.op_type == "Where").outputs[0]
+        editor.redirect_uses(mask, editor.add("Add", [mask, editor.constant("tilt", np.float32(0.5))], "tilted"))
+        return tidy(model)
+
+    monkeypatch.setattr(fusable, "rewrite", tilt)
+    manifest = run("gpt2", "[simplify: {tolerance: 0.5}, build, parity]")
+    assert "its mask is not a plain causal one" in cache_note(manifest)
+    shapes, call = [], onnxruntime.SessionRunner.run
+    monkeypatch.setattr(
+        onnxruntime.SessionRunner, "run", lambda *given: shapes.append((out := call(*given))["logits"].shape) or out
+    )
+    predict(project, texts(1, 5), max_new_tokens=2)
+    assert shapes == [(1, 1, 96)] * 2
+
+
+def test_a_buffer_that_loses_its_tokens_fails_the_gate(run, monkeypatch):
+    step = onnxruntime._InPlaceCache.step
+
+    def forgetful(cache, feed):
+        next(iter(cache._past.values()))[:] = 0
+        return step(cache, feed)
+
+    monkeypatch.setattr(onnxruntime._InPlaceCache, "step", forgetful)
+    with pytest.raises(GateError, match="decoding through the cache differs"):
+        run("llama", "[simplify, build: {threads: 1}, parity]")
+
+
+def test_a_server_with_a_runtime_of_its_own_gets_the_plain_graph(project, run):
+    assert "GroupQueryAttention" not in operators(
+        project, run("llama", "[simplify, build, parity, package: {format: triton}]")
+    )
+
+
+def test_genai_gets_the_same_settings_and_the_shared_buffer(project, run):
+    manifest = run("llama", "[export: {generation: {top_p: 0.8, repetition_penalty: 1.2}}, simplify, build, parity]")
+    search = json.loads((project.out / manifest["engines"][0]["path"]).with_name("genai_config.json").read_text())[
+        "search"
+    ]
+    wanted = {"top_p": 0.8, "repetition_penalty": 1.2, "do_sample": False, "past_present_share_buffer": True}
+    assert wanted.items() <= search.items()
