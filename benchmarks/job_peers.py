@@ -2,7 +2,7 @@
 
     python benchmarks/job_peers.py PEER MODEL ITEMS.txt
 
-`jobs.py` starts each in a process of its own, with whichever interpreter has its packages. The second number
+`contenders.py` starts each in a process of its own, with whichever interpreter has its packages. The second number
 is the CPU time of that process.
 """
 
@@ -11,6 +11,8 @@ import os
 import sys
 import time
 from pathlib import Path
+
+NEW_TOKENS = 128
 
 
 def optimize(release, items):
@@ -144,6 +146,99 @@ def ultralytics(model, paths):
     detector = YOLO(turned, task="detect")
     settings = {"imgsz": 320, "iou": 0.45, "verbose": False, "stream": True}
     return lambda: [found.boxes.data.tolist() for found in detector.predict(sys.argv[3], **settings)]
+
+
+def optimize_tokens(release, prompts):
+    import optimizer
+
+    engine = optimizer.load(release)
+    tokenizer = engine.predictor.processor.preprocessor.uncut.tokenizer
+    # A text that ended early would flatter the rate.
+    assert len(tokenizer.encode(engine.predict(prompts[:1], max_new_tokens=NEW_TOKENS)[0])) > NEW_TOKENS - 3
+    return lambda: engine.predict(prompts, max_new_tokens=NEW_TOKENS)
+
+
+def genai_tokens(folder, prompts):
+    """onnxruntime-genai's own loop, one prompt at a time."""
+    import onnxruntime_genai as genai
+
+    model = genai.Model(folder)
+    tokenizer = genai.Tokenizer(model)
+
+    def generate(prompt):
+        ids, parameters = tokenizer.encode(prompt), genai.GeneratorParams(model)
+        parameters.set_search_options(max_length=len(ids) + NEW_TOKENS)
+        generator = genai.Generator(model, parameters)
+        generator.append_tokens(ids)
+        while not generator.is_done():
+            generator.generate_next_token()
+        return tokenizer.decode(generator.get_sequence(0)[len(ids) :])
+
+    return lambda: list(map(generate, prompts))
+
+
+def transformers_tokens(name, prompts):
+    """In FP16 on a GPU, with a static cache, for which `generate` compiles the model."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16).cuda()
+    settings = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "cache_implementation": "static"}
+
+    def run():
+        given = tokenizer(prompts, return_tensors="pt").to("cuda")
+        return tokenizer.batch_decode(model.generate(**given, **settings)[:, given.input_ids.shape[1] :])
+
+    return run
+
+
+def _saving(transcribe, recordings, name):
+    """Each transcript is left beside its recording, to be scored."""
+    return lambda: [Path(f"{path}.{name}.txt").write_text(transcribe(path)) for path in recordings]
+
+
+def optimize_speech(release, recordings):
+    import optimizer
+
+    engine = optimizer.load(release)
+    return _saving(lambda path: engine.predict([path])[0], recordings, "optimize")
+
+
+def faster_whisper(name, recordings):
+    """In INT8 with one beam, and otherwise with its defaults."""
+    import ctranslate2
+    import faster_whisper as peer
+
+    folder = Path(sys.argv[3]).with_name("ctranslate2")
+    converter = ctranslate2.converters.TransformersConverter(name, copy_files=["tokenizer.json"])
+    model = peer.WhisperModel(
+        converter.convert(str(folder), quantization="int8", force=True),
+        "cpu",
+        compute_type="int8",
+        cpu_threads=os.cpu_count(),
+    )
+
+    def transcribe(path):
+        return "".join(segment.text for segment in model.transcribe(path, beam_size=1)[0])
+
+    return _saving(transcribe, recordings, "faster-whisper")
+
+
+def transformers_speech(name, recordings):
+    """Its long-form decoding, in FP32."""
+    import soundfile
+    import transformers
+
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    settings = {"truncation": False, "padding": "longest", "return_attention_mask": True, "return_tensors": "pt"}
+
+    def transcribe(path):
+        given = processor(soundfile.read(path)[0], sampling_rate=16000, **settings)
+        return processor.batch_decode(model.generate(**given, return_timestamps=True), skip_special_tokens=True)[0]
+
+    return _saving(transcribe, recordings, "Transformers")
 
 
 def main():

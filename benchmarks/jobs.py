@@ -9,11 +9,9 @@ Each contender has a process of its own. They take turns, and a figure is the me
 import json
 import random
 import shutil
-import subprocess
 import sys
 from argparse import Namespace
 from functools import partial
-from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -22,13 +20,13 @@ import measuring
 import numpy as np
 import onnx
 import workloads
+from contenders import compare, listing, start
 from PIL import Image
 
 import optimizer
 from optimizer.backends import timing
 from optimizer.runtime.loading import LoadedEngine
 
-Contender = tuple[str, Any]
 E5 = "intfloat/e5-small-v2"
 # The default pipeline, without the steps that only report.
 _GPU_PASSES = ["simplify", "shapes", "fp16", "build", "parity", "tune"]
@@ -37,42 +35,12 @@ with optimizer.load(sys.argv[1]) as engine:
     print(sum(1 for _ in engine.predict_iter(f"{n}" for n in range(int(sys.argv[2])))))"""
 
 
-def _listing(path: Path, items: Any, count: int) -> Path:
-    path.write_text("".join(f"{item}\n" for item in islice(cycle(items), count)))
-    return path
-
-
 def _release(folder: Path, name: str, **recipe: Any) -> Path:
     on_gpu = recipe.get("target", "").endswith(("cuda", "rtx", "tensorrt"))
     path = workloads.write_recipe(folder / f"{name}.yaml", **{"passes": _GPU_PASSES if on_gpu else None} | recipe)
     (engine,) = measuring.optimize(path)[0]["engines"]
     print(f"{name}: {engine['id']}, {engine.get('job')}, {engine['caveats']}", flush=True)
     return path.with_suffix("")
-
-
-def _start(title: str, peer: str, model: Any, items: Path, python: str = sys.executable) -> Contender:
-    command = [python, Path(__file__).with_name("job_peers.py"), peer, model, items]
-    return title, subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-def _compare(ours: Contender, *peers: tuple[Contender, str], turns: int = 3) -> None:
-    """Each peer comes with the target for our speed over its own. One that fails to start is left out."""
-    targets = {ours: ""} | dict(peers)
-    runs: dict[Contender, list[list[float]]] = {each: [] for each in targets if each[1].stdout.readline()}
-    for _ in range(turns + 1):
-        for (_, process), own in runs.items():
-            print(file=process.stdin, flush=True)
-            own.append(json.loads(process.stdout.readline()))
-    rows = []
-    for (title, process), (first, *others) in runs.items():
-        process.communicate()
-        wall, cpu = map(median, zip(*others, strict=True))
-        row = {"job": title, "items/s": 1 / wall, "in the first run": 1 / first[0], "CPU ms an item": 1000 * cpu}
-        rows.append(
-            row | {"the first row's speed": (rows or [row])[0]["items/s"] * wall, "target": targets[title, process]}
-        )
-    measuring.print_table(rows)
-    print()
 
 
 def _texts(data: Path) -> list[str]:
@@ -94,20 +62,20 @@ def _e5(given: Namespace, target: str, *, calibrated: bool) -> tuple[Path, Path,
         shutil.copytree(own, folder / "library", dirs_exist_ok=True)
         workloads.export({"model": f"hf://{E5}"}, folder)
     parts = {"validation": texts[1000:1100]} | ({"calibration": texts[1100:]} if calibrated else {})
-    data = {n: {"text": _listing(folder / f"{n}.txt", own, 100), "tokenizer": "library"} for n, own in parts.items()}
+    data = {n: {"text": listing(folder / f"{n}.txt", own, 100), "tokenizer": "library"} for n, own in parts.items()}
     return _release(folder, target, model="model.onnx", target=target, data=data), folder / "library", texts[:1000]
 
 
 def e5_int8(given: Namespace) -> None:
     release, library, texts = _e5(given, given.target or "onnxruntime-cpu", calibrated=True)
-    mixed = _listing(given.work / "mixed.txt", texts, 1000)
-    ordered = _listing(given.work / "sorted.txt", sorted(texts, key=len), 1000)
+    mixed = listing(given.work / "mixed.txt", texts, 1000)
+    ordered = listing(given.work / "sorted.txt", sorted(texts, key=len), 1000)
     backends = {"ONNX": "sentence_onnx", "ONNX, INT8": "sentence_onnx_int8", "OpenVINO": "sentence_openvino"}
-    _compare(
-        _start("e5 INT8, texts as they come", "optimize", release, mixed),
-        (_start("the same, sorted", "optimize", release, ordered), "0.91"),
+    compare(
+        start("e5 INT8, texts as they come", "optimize", release, mixed),
+        (start("the same, sorted", "optimize", release, ordered), "0.91"),
         *(
-            (_start(f"Sentence Transformers, {n}", peer, library, mixed, given.peers), "1")
+            (start(f"Sentence Transformers, {n}", peer, library, mixed, given.peers), "1")
             for n, peer in backends.items()
         ),
     )
@@ -115,21 +83,21 @@ def e5_int8(given: Namespace) -> None:
 
 def e5(given: Namespace) -> None:
     release, library, texts = _e5(given, given.target or "onnxruntime-cuda", calibrated=False)
-    items = _listing(given.work / "texts.txt", texts, 20_000)
-    peer = _start("Sentence Transformers", "sentence_transformers", library, items, given.peers)
-    arrays = _start("the same, as arrays", "optimize_arrays", release, items)
-    _compare(_start("e5 FP16", "optimize", release, items), (arrays, ""), (peer, "1.5"))
+    items = listing(given.work / "texts.txt", texts, 20_000)
+    peer = start("Sentence Transformers", "sentence_transformers", library, items, given.peers)
+    arrays = start("the same, as arrays", "optimize_arrays", release, items)
+    compare(start("e5 FP16", "optimize", release, items), (arrays, ""), (peer, "1.5"))
 
 
 def yolo(given: Namespace) -> None:
     data = {"validation": {"images": given.data / "coco/images", "annotations": given.data / "coco/instances.json"}}
     release = _release(given.work / "yolo", "yolo", model=given.data / "yolo/yolov5n.onnx", data=data)
     engine = measuring.engine_of(release.with_suffix(".yaml")).path
-    items = _listing(given.work / "coco.txt", sorted((given.data / "coco/images").glob("*.jpg")), 289)
-    _compare(
-        _start("YOLOv5n", "optimize", release, items),
-        (_start("an OpenCV loop", "opencv_loop", engine, items), "no more CPU time"),
-        (_start("Ultralytics", "ultralytics", engine, items), "1"),
+    items = listing(given.work / "coco.txt", sorted((given.data / "coco/images").glob("*.jpg")), 289)
+    compare(
+        start("YOLOv5n", "optimize", release, items),
+        (start("an OpenCV loop", "opencv_loop", engine, items), "no more CPU time"),
+        (start("Ultralytics", "ultralytics", engine, items), "1"),
         turns=9,
     )
 
@@ -157,9 +125,9 @@ def resnet50(given: Namespace, *, large: bool = False) -> None:
     release = _resnet(given, target := given.target or "onnxruntime-cuda", target)
     small = sorted(path for path in (given.data / "imagenet/validation").rglob("*") if path.is_file())
     title, count, least = ("1080p", 1792, "3") if large else ("small JPEGs", 16_000, "1.5")
-    items = _listing(given.work / "images.txt", _full_hd(small, given.work / "1080p") if large else small, count)
-    peer = _start("PyTorch, with a DataLoader", "data_loader", "resnet50", items, given.peers)
-    _compare(_start(f"ResNet-50 FP16, {title}", "optimize", release, items), (peer, least))
+    items = listing(given.work / "images.txt", _full_hd(small, given.work / "1080p") if large else small, count)
+    peer = start("PyTorch, with a DataLoader", "data_loader", "resnet50", items, given.peers)
+    compare(start(f"ResNet-50 FP16, {title}", "optimize", release, items), (peer, least))
 
 
 def resnet50_1080p(given: Namespace) -> None:
@@ -208,7 +176,7 @@ def memory(given: Namespace) -> None:
     vectors = np.random.default_rng(0).standard_normal((30522, 384), np.float32)
     model.graph.initializer.append(onnx.numpy_helper.from_array(vectors, "vectors"))
     onnx.save(model, folder / "model.onnx")
-    texts = {"text": _listing(folder / "texts.txt", _texts(given.data), 100), "tokenizer": f"hf://{E5}"}
+    texts = {"text": listing(folder / "texts.txt", _texts(given.data), 100), "tokenizer": f"hf://{E5}"}
     release = _release(folder, "table", model="model.onnx", task="embedding", data={"validation": texts})
     for count in (10_000, 1_000_000):
         peak = measuring.measured(sys.executable, "-c", _STREAM, release, count)[1]

@@ -23,7 +23,7 @@ from optimizer.core.tensors.description import SPARSE, Interface, ModelDescripti
 from optimizer.data.random import Random, RandomOptions
 from optimizer.packaging import genai
 from optimizer.runtime import Feed, InputError, SetupError, Signature, digests, generation
-from optimizer.runtime.engines import STAGES, all_backends
+from optimizer.runtime.engines import SHARED_WEIGHTS, STAGES, all_backends
 from optimizer.runtime.profiles import CORNERS, Profile
 from passes.export import TOKENIZER_FOLDER
 from passes.fold import Fold
@@ -176,6 +176,12 @@ def _build_stages(request: BuildRequest[Any], interface: Interface, asked: str) 
         context = request.context if name == STAGES[-1] else None
         part = replace(request, model=model, folder=request.folder / name, profiles=spans, context=context)
         graphs[name], built = _build_graph(part, own, asked)
+    paths = [request.folder / name / graph.file for name, graph in graphs.items()]
+    # With no `context`, a server may load each graph as a model of its own, and needs it whole.
+    if request.context and built.file.endswith(".onnx") and not any(request.folder.rglob("*.data")):
+        stages.share_weights(paths, request.folder / STAGES[0] / SHARED_WEIGHTS)
+        for graph, path in zip(graphs.values(), paths, strict=True):
+            graph.sha256 = digests.of_file(path)
     decoder = graphs[STAGES[-1]]
     # The build may have given the cache another type.
     ports = {tensor.name: tensor for tensor in (*decoder.inputs, *decoder.outputs)}

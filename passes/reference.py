@@ -52,7 +52,7 @@ def prepare(options: ReferenceOptions, setting: Setting) -> Uses:
     data = {"validation": setting.data_set(options.data)}
     local = options.source is not None and options.source.suffix.lower() == ".onnx"
     uses = Uses(data=data, device=device.name, facts=ReferenceFacts(device.kind), require=device.require, local=local)
-    hears = isinstance(setting.data[options.data], Audio) and not (options.source or options.keep_inputs)
+    hears = isinstance(setting.data[options.data], Audio) and (local or not options.source) and not options.keep_inputs
     return replace(uses, implied=setting.task_step(options.data)) if hears else uses
 
 

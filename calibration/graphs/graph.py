@@ -44,15 +44,20 @@ def inline(weights: Iterable[ir.Value]) -> None:
             value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
 
 
-def deduplicate(model: ir.Model) -> ir.Model:
-    """Store large weights that are equal once, in place. Returns `model`."""
-    first: dict[tuple[Any, ...], ir.Value] = {}
+def large_weights(model: ir.Model) -> Iterator[tuple[ir.Value, tuple[Any, ...]]]:
+    """Yield each with a key that equal ones share."""
     for value in list(model.graph.initializers.values()):
         tensor = value.const_value
         if tensor is not None and tensor.nbytes > _INLINE_BYTES and not value.is_graph_output():
-            kept = first.setdefault((tensor.dtype, *tensor.shape, hashlib.sha256(tensor.tobytes()).digest()), value)
-            if kept is not value:
-                value.replace_all_uses_with(kept)
+            yield value, (tensor.dtype, *tensor.shape, hashlib.sha256(tensor.tobytes()).digest())
+
+
+def deduplicate(model: ir.Model) -> ir.Model:
+    """Store large weights that are equal once, in place. Returns `model`."""
+    first: dict[tuple[Any, ...], ir.Value] = {}
+    for value, key in large_weights(model):
+        if (kept := first.setdefault(key, value)) is not value:
+            value.replace_all_uses_with(kept)
     return tidy(model)
 
 

@@ -1,12 +1,13 @@
 """Cuts a graph in two: what some of its inputs alone decide, which can be computed once, and the rest."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs.cost import COMPUTE
-from calibration.graphs.graph import Feed, load, name_of, normalize, tidy
+from calibration.graphs.graph import Feed, large_weights, load, name_of, normalize, tidy
 from calibration.graphs.session import Session
 
 ENCODED = "encoded."
@@ -64,6 +65,26 @@ def split(model: ir.Model, once: Collection[str]) -> tuple[ir.Model, ir.Model]:
         taken.replace_all_uses_with(port)
         second.graph.inputs.append(port)
     return _drop_unused_inputs(first), _drop_unused_inputs(second)
+
+
+def share_weights(paths: Sequence[Path], file: Path) -> None:
+    """Move the weights that all these models hold into one `file`, which must lie in or under each one's folder."""
+    models = list(map(load, paths))
+    weights = [{key: value for value, key in large_weights(model)} for model in models]
+    tensors = {key: value.const_value for key, value in weights[0].items() if all(key in own for own in weights)}
+    if not tensors:
+        return
+    with file.open("wb") as data:
+        for key, tensor in tensors.items():
+            assert tensor is not None
+            place = data.tell(), data.write(tensor.tobytes())
+            for path, own in zip(paths, weights, strict=True):
+                where, shape = file.relative_to(path.parent).as_posix(), ir.Shape(tensor.shape.numpy())
+                own[key].const_value = ir.ExternalTensor(
+                    where, *place, tensor.dtype, shape=shape, name=name_of(own[key])
+                )
+    for path, model in zip(paths, models, strict=True):
+        ir.save(model, path)
 
 
 class StagedSession:

@@ -84,6 +84,8 @@ def save(name, folder):
         for key, weights in model.named_parameters():
             if weights.ndim > 1:
                 weights.normal_(0, 0.2 if "embed" in key or "wte" in key or "shared" in key else 0.25)
+    if name == "llama":
+        model.generation_config.update(do_sample=True, top_p=0.95)
     if name == "whisper":
         model.generation_config = hf.GenerationConfig(
             lang_to_id={"<|en|>": 4, "<|de|>": 5},

@@ -22,6 +22,8 @@ __all__ = ["Backend", "Engine", "Package", "Runner", "Settings"]
 
 # The folders of an encoder and of its decoder.
 STAGES = ("encoder", ".")
+# In the first: the weights that both of their ONNX graphs read, such as an embedding table.
+SHARED_WEIGHTS = "shared.data"
 
 
 class Runner:

@@ -9,7 +9,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from optimizer.runtime import Array, Feed, InputError, SetupError, np
 from optimizer.runtime.cpu import cores
-from optimizer.runtime.engines import Engine, Runner
+from optimizer.runtime.engines import SHARED_WEIGHTS, Engine, Runner
 from optimizer.runtime.generation import LOGITS, LOGITS_START, present, vocabulary_size
 from optimizer.runtime.generation.cache import Cache
 from optimizer.runtime.settings import Settings
@@ -124,7 +124,12 @@ class CpuRunner(SessionRunner):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._settings = settings = engine.read_settings(CpuSettings)
-        super().__init__(start_session(engine.path, session_options(settings.threads, simulate=settings.simulate)))
+        options = session_options(settings.threads, simulate=settings.simulate)
+        # The runtime would map these, and so read their file again.
+        shared = {p.relative_to(engine.folder).as_posix(): p.read_bytes() for p in engine.folder.rglob(SHARED_WEIGHTS)}
+        for name, content in shared.items():
+            options.add_external_initializers_from_files_in_memory([name], [content], [len(content)])
+        super().__init__(start_session(engine.path, options))
         # A session's threads are fixed, so streams need a second one, and the file may be gone by then.
         divides = engine.job and engine.job.streams > 1 and not settings.threads
         self._model = engine.path.read_bytes() if divides and not any(engine.folder.rglob("*.data")) else None

@@ -20,6 +20,8 @@ from optimizer.runtime.speech.windows import Window
 _NO_SPEECH_TOKENS = ("<|nospeech|>", "<|nocaptions|>")
 # Whisper's authors take a window for silence if it says so with this chance, and is this unsure of what it writes.
 _NO_SPEECH, _UNSURE = 0.6, -1.0
+# Of a sound whose loudness is steady, this chance is enough. Speech under a louder hum or hiss gets less.
+_NO_SPEECH_IF_STEADY = 0.4
 # From one timestamp to the next, and the least that is worth hearing again after a window's last whole segment.
 _TICK, _LEAST_REST = 0.02, 0.3
 # Its authors take a text that compresses by more than this for a loop. A window of so many seconds is kept whole.
@@ -64,9 +66,9 @@ class WhisperPredictor(SpeechPredictor, TextPredictor):
         )
 
     def _no_speech(self, logits: Array) -> Array:
-        """Return whether the model says of each window, before it writes anything, that nobody speaks."""
+        """Return the chance that nobody speaks in each window, which the model gives before it writes anything."""
         token = next(filter(None, map(self._speech.token_named, _NO_SPEECH_TOKENS)), None)
-        return np.exp(log_softmax(logits)[:, token]) > _NO_SPEECH if token else np.zeros(len(logits), bool)
+        return np.exp(log_softmax(logits)[:, token]) if token else np.zeros(len(logits))
 
     def _is_unsure(self, decoder: Decoder, feed: Feed, prompt: list[int], tokens: list[int]) -> bool:
         ids = np.array([prompt + tokens])
@@ -81,8 +83,8 @@ class WhisperPredictor(SpeechPredictor, TextPredictor):
         most, found = decoder.token_limit(1 + len(settings.forced), self.max_new_tokens), [list[int]() for _ in batch]
         with self._explain_failure(feed):
             with decoder.start(feed, most) as sequences:
-                doubted = self._no_speech(sequences.logits())
-                rows = np.flatnonzero([not (no and each.is_steady) for no, each in zip(doubted, windows, strict=True)])
+                chances, steady = self._no_speech(sequences.logits()), np.array([each.is_steady for each in windows])
+                doubted, rows = chances > _NO_SPEECH, np.flatnonzero(~steady | (chances <= _NO_SPEECH_IF_STEADY))
                 if not len(rows):
                     return found, decoder
                 if len(rows) < len(batch):

@@ -45,8 +45,11 @@ def _meeting_point(before: str, after: str, shared: float) -> tuple[int, int]:
     reach = max(round(shared * _CHARACTERS_A_SECOND), 2 * _SAME)
     (tail, in_before), (head, in_after) = _letters(before, len(before) - reach, len(before)), _letters(after, 0, reach)
     first, second, size = SequenceMatcher(None, tail, head, autojunk=False).find_longest_match()
-    # A few letters that end one text and start the other are a short word, and no chance.
-    if size < _SAME and not (size > 1 and first + size == len(tail) and not second):
+    if size < _SAME:
+        # A few letters that end one text and start the other are a short word, and no chance.
+        size = max((count for count in range(2, _SAME) if tail[-count:] == head[:count]), default=0)
+        first, second = len(tail) - size, 0
+    if not size or first < 0:
         return len(before), 0
     pairs = [(in_before[first + n], in_after[second + n]) for n in range(size)]
     starts = [(a - 1, b - 1) for a, b in pairs if a and b and before[a - 1] == after[b - 1] == " "]

@@ -1,6 +1,7 @@
 """Decoders whose attention ONNX Runtime fuses, and whose cache is written in place."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -45,8 +46,10 @@ def test_a_sliding_window_and_prompts_of_several_chunks(project, saved, run):
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_beams_move_within_the_buffer(project, saved, run, name):
-    run(name, "[export: {generation: {num_beams: 3}}, simplify, build, parity]")
-    assert predict(project, texts(4, 5), max_new_tokens=8) == greedy(saved, name, texts(4, 5), 8, num_beams=3)
+    run(name)
+    with optimizer.load(project.out) as engine:
+        engine.predictor = replace(engine.predictor, generation=replace(engine.predictor.generation, num_beams=3))
+        assert engine.predict(texts(4, 5), max_new_tokens=8) == greedy(saved, name, texts(4, 5), 8, num_beams=3)
 
 
 def test_a_program_that_pads_on_any_side_and_passes_the_cache_on_gets_the_plain_graphs_logits(project, run):
@@ -103,9 +106,18 @@ def test_a_server_with_a_runtime_of_its_own_gets_the_plain_graph(project, run):
 
 
 def test_genai_gets_the_same_settings_and_the_shared_buffer(project, run):
-    manifest = run("llama", "[export: {generation: {top_p: 0.8, repetition_penalty: 1.2}}, simplify, build, parity]")
+    manifest = run("llama")
     search = json.loads((project.out / manifest["engines"][0]["path"]).with_name("genai_config.json").read_text())[
         "search"
     ]
-    wanted = {"top_p": 0.8, "repetition_penalty": 1.2, "do_sample": False, "past_present_share_buffer": True}
+    wanted = {"top_p": 0.95, "top_k": 0, "do_sample": False, "past_present_share_buffer": True}
     assert wanted.items() <= search.items()
+
+
+def test_a_table_that_both_halves_read_is_stored_once_and_not_read_again(project, saved, run):
+    folder = (project.out / run("t5")["engines"][0]["path"]).parent
+    table = saved[1]["t5"].shared.weight.detach().numpy().tobytes()
+    assert sum(path.read_bytes().count(table) for path in folder.rglob("*") if path.is_file()) == 1
+    with optimizer.load(project.out) as engine:
+        (folder / "encoder/shared.data").write_bytes(bytes(len(table)))
+        assert engine.predict(texts(3, 5), max_new_tokens=8) == greedy(saved, "t5", texts(3, 5), 8)

@@ -56,12 +56,16 @@ def test_whisper_hears_what_transformers_hears_and_runs_its_encoder_apart(projec
     clips = [np.sin(np.arange(4000 + 900 * n) * (n + 1) / 9).astype(np.float32) for n in range(6)]
     for number, clip in enumerate(clips):
         soundfile.write(project.file(f"clips/{number}.wav", b""), clip, 16000, "FLOAT")
-    engine = run("whisper", data={"validation": {"audio": "clips"}})["engines"][0]
+    task = {"name": "speech-recognition", "language": "german"}
+    engine = run("whisper", data={"validation": {"audio": "clips"}}, task=task)["engines"][0]
     assert not any(node.op_type == "Conv" for node in onnx.load(project.out / engine["path"]).graph.node)
     features = transformers.WhisperFeatureExtractor(chunk_length=1)(clips, sampling_rate=16000, return_tensors="pt")
-    wanted = saved[1]["whisper"].generate(features.input_features, max_new_tokens=8)[:, :8]
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(saved[0] / "whisper")
-    assert predict(project, clips, max_new_tokens=8) == tokenizer.batch_decode(wanted, skip_special_tokens=True)
+    for theirs, ours in (({"language": "de"}, {}), ({"language": "en", "task": "translate"},) * 2):
+        wanted = saved[1]["whisper"].generate(features.input_features, max_new_tokens=8, **theirs)[:, :8]
+        assert predict(project, clips, max_new_tokens=8, **ours) == tokenizer.batch_decode(
+            wanted, skip_special_tokens=True
+        )
 
 
 @pytest.mark.parametrize("passes", [PLAIN, f"[simplify, calibrate, int4, build, {ROUGH}]"])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 
+import optimizer
 from optimizer.runtime.errors import InputError
 from tests.support.graphs import Net
 from tests.support.heads import AGAINST_RIGHT, PLAIN
@@ -17,12 +18,15 @@ RECIPE = {
 }
 
 
-def listener(levels=(0, 1, 2, 3, 4), late=False):
+def listener(levels=(0, 1, 2, 3, 4), late=False, frames=None):
     net = Net()
-    frames = net.op("Reshape", net.input("input_values", ["batch", "samples"]), [0, -1, 1600])
+    heard = net.op("Reshape", net.input("input_values", ["batch", "samples"]), [0, -1, 1600])
     if late:
-        frames = net.op("Pad", frames, [0, 1, 0, 0, -1, 0])
-    distances = net.op("Sub", net.op("ReduceMean", frames, [2]), np.array(levels) / 10)
+        heard = net.op("Pad", heard, [0, 1, 0, 0, -1, 0])
+    if frames:
+        counts = net.op("CumSum", net.op("Add", net.op("Mul", heard, 0.0), 1.0), 1)
+        heard = net.op("Mul", heard, net.op("Clip", net.op("Sub", float(frames), counts), 0.0, 1.0))
+    distances = net.op("Sub", net.op("ReduceMean", heard, [2]), np.array(levels) / 10)
     return net.model(logits=net.op("Mul", net.op("Abs", distances), -100.0))
 
 
@@ -72,3 +76,42 @@ def test_a_row_for_a_missing_clip_is_named(project):
     validated(project, listener(), **RECIPE)
     project.file("clips/metadata.csv", "file_name,transcription\ngone.wav,a\n")
     project.fails(InputError, r"metadata.csv:2: `gone.wav` is not a file", PLAIN, **RECIPE)
+
+
+def test_a_recording_of_any_length_loses_and_doubles_no_letter_where_windows_meet(project):
+    manifest, _ = validated(project, listener(), "[shapes, build, parity]", **RECIPE)
+    assert project.gates(manifest)["long_recording_error"]["value"] == 0
+    text = " ".join(np.random.default_rng(0).choice([*TEXTS, "AAAA"], 200))
+    long, short = write_clip(project.folder / "long.wav", text, 8000, 2), write_clip(project.folder / "short.wav", "A")
+    with optimizer.load(project.out) as engine:
+        assert engine.predict([short, long, np.zeros(16000 * 70)]) == ["A", text, ""]
+        assert "".join(engine.stream(long)) == text
+        (timed,) = engine.predict([long], timestamps=True)
+    segments = timed["segments"]
+    assert " ".join(segment["text"] for segment in segments) == timed["text"] == text
+    # A letter lasts 0.3 s, the last third of which is blank.
+    assert (segments[1]["start"], segments[-1]["end"]) == pytest.approx(
+        (0.3 * len(segments[0]["text"]) + 0.3, 0.3 * len(text) - 0.1)
+    )
+
+
+def test_an_engine_that_goes_deaf_late_in_a_window_fails_although_every_clip_is_right(project):
+    failure = rejected(project, listener(), listener(frames=100), **RECIPE)
+    assert "on a long recording" in failure and "wer rose" not in failure
+
+
+def test_the_command_writes_subtitles_and_overwrites_none(project):
+    validated(project, listener(), **RECIPE | {"task": RECIPE["task"] | {"timestamps": True}})
+    clip = write_clip(project.folder / "talks/one.wav", "AB   C")
+    cues = "1\n00:00:00,000 --> 00:00:00,500\nAB\n\n2\n00:00:01,500 --> 00:00:01,700\nC\n"
+    assert project.main("predict", project.out, clip, "--format", "srt")[:2] == (0, cues)
+    assert project.main("predict", project.out, clip, "--no-timestamps")[1] == '"AB C"\n'
+    words = "predict", project.out, clip.parent, "--format", "vtt", "--out", project.folder / "subtitles"
+    assert project.main(*words)[0] == 0
+    assert (project.folder / "subtitles/one.vtt").read_text() == "WEBVTT\n\n" + cues.replace(",", ".")
+    assert "would overwrite" in project.main(*words)[2]
+    assert "add --out" in project.main("predict", project.out, clip, clip, "--format", "srt")[2]
+    assert (
+        "`language` is for a speech model that generates"
+        in project.main("predict", project.out, clip, "--language", "en")[2]
+    )

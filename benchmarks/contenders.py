@@ -1,0 +1,48 @@
+"""Times the jobs of `job_peers.py` against each other. Each has a process of its own, and they take turns."""
+
+import json
+import subprocess
+import sys
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import measuring
+
+Contender = tuple[str, Any]
+
+
+def listing(path: Path, items: Any, count: int) -> Path:
+    path.write_text("".join(f"{item}\n" for item in islice(cycle(items), count)))
+    return path
+
+
+def start(title: str, peer: str, model: Any, items: Path, python: str = sys.executable) -> Contender:
+    command = [python, Path(__file__).with_name("job_peers.py"), peer, model, items]
+    return title, subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def compare(
+    ours: Contender, *peers: tuple[Contender, str], turns: int = 3, unit: tuple[str, float] = ("items", 1)
+) -> None:
+    """Each peer comes with the target for our speed over its own. One that fails to start is left out.
+
+    `unit` names what the rate counts, and says how many of it an item is.
+    """
+    targets = {ours: ""} | dict(peers)
+    runs: dict[Contender, list[list[float]]] = {each: [] for each in targets if each[1].stdout.readline()}
+    for _ in range(turns + 1):
+        for (_, process), own in runs.items():
+            print(file=process.stdin, flush=True)
+            own.append(json.loads(process.stdout.readline()))
+    rows, rate, size = [], f"{unit[0]}/s", unit[1]
+    for (title, process), (first, *others) in runs.items():
+        process.communicate()
+        wall, cpu = map(median, zip(*others, strict=True))
+        row = {"job": title, rate: size / wall, "in the first run": size / first[0], "CPU ms an item": 1000 * cpu}
+        rows.append(
+            row | {"the first row's speed": (rows or [row])[0][rate] * wall / size, "target": targets[title, process]}
+        )
+    measuring.print_table(rows)
+    print()
