@@ -35,7 +35,7 @@ def write_config(folder: Path, engine: EngineDescription) -> None:
     model = {
         "type": "decoder",
         "context_length": settings.context,
-        "vocab_size": generation.vocabulary_size(engine.outputs),
+        "vocab_size": next(tensor.shape[-1] for tensor in engine.outputs if tensor.name == LOGITS and tensor.shape),
         "eos_token_id": settings.stop or [settings.pad],
         "pad_token_id": settings.pad,
         "decoder": decoder,

@@ -261,18 +261,19 @@ class CudaRunner(Runner):
 class _DecoderRunner(CudaRunner):
     def __init__(self, engine: Engine, settings: CudaSettings) -> None:
         super().__init__(engine.path, settings, engine.gpu_index or 0)
-        self._inputs, self._in_place = engine.inputs, settings.in_place
+        self._inputs = engine.inputs
         shared = self._session, _run_options(waits=False), self._stream, self._thread
-        self._decoder = DeviceDecoder(engine, *shared, static=self._static)
+        self._decoder = DeviceDecoder(engine, *shared, static=self._static) if settings.in_place else None
 
     def open_cache(self, fixed: Feed, capacity: int) -> Cache:
-        if self._in_place:
+        if self._decoder:
             return DeviceCache(self, self._decoder, fixed, capacity)
         return Cache(self, self._inputs, with_last_logits(self._session, fixed))
 
     def close(self) -> None:
         super().close()
-        self._decoder.close()
+        if self._decoder:
+            self._decoder.close()
 
 
 def _shapes(feed: Feed) -> dict[str, list[int]]:

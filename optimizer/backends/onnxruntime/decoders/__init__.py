@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from calibration.graphs.graph import tidy
 from optimizer.backends.onnxruntime.decoders import attention, tokens
+from optimizer.runtime.generation import DECODER_IDS, IDS, LOGITS, MASK, POSITIONS
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,21 @@ class FastDecoder:
         return {"cache": f"copied at each step, since {self.unfused}" if self.unfused else "written in place"}
 
 
+def _has_usual_ports(model: ir.Model) -> bool:
+    logits = next(value for value in model.graph.outputs if value.name == LOGITS)
+    sized = [isinstance(size, int) for size in logits.shape or ()][2:] == [True]
+    types = {value.dtype for value in model.graph.inputs if value.name in (IDS, DECODER_IDS, MASK, POSITIONS)}
+    return sized and logits.dtype == ir.DataType.FLOAT and types == {ir.DataType.INT64}
+
+
 def rewrite(model: ir.Model, context: int, dtype: ir.DataType, *, joins_projections: bool) -> FastDecoder:
-    """Return the decoder for texts of up to `context` tokens. `dtype` is the one that the device fuses attention in."""
+    """Return a decoder for up to `context` tokens, which replaces `model`. The device fuses attention in `dtype`."""
+    if not _has_usual_ports(model):
+        return FastDecoder(model, unfused="its tokens are not int64, or its logits are not FP32 rows of a known size")
     try:
         fused = attention.fuse(model.clone(), context, dtype, joins_projections=joins_projections)
     except attention.NoMatch as reason:
-        tokens.narrow_logits(plain := model.clone(), None)
-        return FastDecoder(tidy(plain), unfused=str(reason))
+        tokens.narrow_logits(model, None)
+        return FastDecoder(tidy(model), unfused=str(reason))
     tokens.narrow_logits(fused.model, fused.places)
     return FastDecoder(tidy(fused.model), fused.merged, static=fused.static)

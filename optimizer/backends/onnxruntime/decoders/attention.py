@@ -14,6 +14,7 @@ from optimizer.backends.onnxruntime.decoders.layers import HEADS_FIRST, Attentio
 from optimizer.backends.onnxruntime.decoders.probing import Prober, read_inputs
 from optimizer.backends.onnxruntime.decoders.tokens import Nodes, move_padding_last
 from optimizer.backends.onnxruntime.fusion import DOMAIN, skip_casts, split_bias
+from optimizer.runtime.engines.onnxruntime import REFUSALS
 from optimizer.runtime.generation import DECODER_IDS, DECODER_MASK, IDS, MASK, PAST, POSITIONS, present
 
 _OPERATOR = "GroupQueryAttention"
@@ -211,4 +212,7 @@ class _Fuser:
 
 def fuse(model: ir.Model, context: int, dtype: ir.DataType, *, joins_projections: bool) -> Fused:
     """Fuse in place, with the cache in `dtype`. Raises NoMatch, after which `model` is of no use."""
-    return _Fuser(model, context, dtype, joins_projections=joins_projections).finish()
+    try:
+        return _Fuser(model, context, dtype, joins_projections=joins_projections).finish()
+    except REFUSALS as error:
+        raise NoMatch("its mask or its angles cannot be computed for its whole context") from error

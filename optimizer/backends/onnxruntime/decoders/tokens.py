@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import Editor, is_constant, name_of, sole_consumer
+from calibration.graphs.graph import Editor, is_constant, name_of, producer_of, sole_consumer
 from optimizer.runtime.generation import LOGITS, LOGITS_START
 
 _END = np.iinfo(np.int64).max
@@ -74,7 +74,7 @@ def move_padding_last(editor: Editor, mask: ir.Value, given: list[ir.Value]) -> 
 
 
 def _is_weight(value: ir.Value | None) -> bool:
-    node = value.producer() if value else None
+    node = producer_of(value, "Transpose", "Cast", "DequantizeLinear")
     return value is None or is_constant(value) or (node is not None and all(map(_is_weight, node.inputs)))
 
 
@@ -83,9 +83,12 @@ def _head(logits: ir.Value) -> list[ir.Value]:
     found = [logits]
     while (node := found[-1].producer()) and node.op_type in _BY_TOKEN:
         first, *others = node.inputs
-        # `_is_weight` would walk the whole graph from an activation, and weights have no axis of tokens.
-        weights = all(len(getattr(value, "shape", None) or ()) < 3 and _is_weight(value) for value in others)
-        if not weights or first is None or len(first.shape or ()) != 3 or not sole_consumer(first, node.op_type):
+        if (
+            not all(map(_is_weight, others))
+            or first is None
+            or len(first.shape or ()) != 3
+            or not sole_consumer(first, node.op_type)
+        ):
             break
         found.append(first)
     return found
