@@ -143,8 +143,6 @@ class Decoder:
     def token_limit(self, used: int, asked: int | None) -> int:
         """Return how many tokens may follow a prompt. Where a number is `asked` for, there must be room for it."""
         settings, room = self.settings, self.max_length - used + 1
-        if not used:
-            raise InputError("the prompt has no tokens. Give it a text to continue.")
         if (asked or 1) > room:
             raise InputError(
                 f"a prompt of {used} tokens and {asked or 1} new ones are more than the {self.max_length} that the "

@@ -84,6 +84,12 @@ class TextPredictor(Predictor):
             raise InputError(f"the task `{task.name}` gives no text, which `stop` and `stream` need.")
         return task
 
+    def _encode(self, values: Sequence[Any]) -> list[Encoded]:
+        found = super()._encode(values)
+        if any(isinstance(item.value, tuple) and not item.tokens for item in found):
+            raise InputError("it has no tokens. Give a text to go on from.")
+        return found
+
     def _decoder(self, call: Call) -> Decoder:
         assert self.generation is not None
 

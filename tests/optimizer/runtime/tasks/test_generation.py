@@ -159,6 +159,8 @@ def test_a_prompt_that_leaves_no_room_is_refused(project, run):
         predict(project, ["w1 " * 90], max_new_tokens=20)
     with pytest.raises(InputError, match="a prompt of 200 tokens"):
         predict(project, ["w1 " * 200])
+    with pytest.raises(InputError, match="it has no tokens"):
+        predict(project, ["w1", " "])
 
 
 def test_a_recipe_that_gates_the_logits_keeps_one_plain_call(run):
