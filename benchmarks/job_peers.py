@@ -159,10 +159,12 @@ def optimize_tokens(release, prompts):
 
 
 def genai_tokens(folder, prompts):
-    """onnxruntime-genai's own loop, one prompt at a time."""
+    """onnxruntime-genai's own loop, one prompt at a time, on all cores. By default it takes half of them."""
     import onnxruntime_genai as genai
 
-    model = genai.Model(folder)
+    config = genai.Config(folder)
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": os.cpu_count()}}}}))
+    model = genai.Model(config)
     tokenizer = genai.Tokenizer(model)
 
     def generate(prompt):

@@ -17,7 +17,7 @@ from optimizer.runtime.generation import (
     TOP_TOKENS,
 )
 from optimizer.runtime.generation.decoder import NEW_TOKENS, Decoder
-from optimizer.runtime.generation.rules import has_rules
+from optimizer.runtime.generation.sampling import Sampler
 
 _TOP_K = 128
 # The gates have a decoder alone continue so many tokens of a text by so many.
@@ -26,6 +26,7 @@ _PREFIX, _CONTINUATION = 32, 16
 _STEPS = 4
 # Its short text, and the most tokens and logits of its long one, whose one full pass must fit in memory.
 _SHORT, _LONG, _MOST_LOGITS = 12, 1024, 2**26
+_SAMPLER = Sampler(1.0, top_k=50, top_p=0.9, seed=0)
 
 
 def _log_softmax32(logits: Array) -> Array:
@@ -127,10 +128,11 @@ class ScoringDecoder(Decoder):
     def _device_chooses_alike(self, feed: Feed) -> bool:
         """Whether a device that chooses tokens by itself takes those that the host does, from the same kernels."""
         with self.start(feed, _CONTINUATION) as sequences:
-            if not sequences.cache.chooses or has_rules(self.settings):
+            if not sequences.cache.chooses:
                 return True
-            wanted = np.column_stack([tokens for tokens, _ in self.steps(sequences, _CONTINUATION)])
-        return np.array_equal(self.write_exactly(feed, _CONTINUATION), wanted)
+        ways = [self, replace(self, sampler=_SAMPLER)]
+        on_host = [replace(way, runs_ahead=False).write_exactly(feed, _CONTINUATION) for way in ways]
+        return on_host == [way.write_exactly(feed, _CONTINUATION) for way in ways]
 
     def _cache_error(self, feed: Feed, length: int, first_position: int = 0) -> tuple[float, int]:
         """Return the error on texts of `length` tokens, and the size of the vocabulary.

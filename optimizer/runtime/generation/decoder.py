@@ -42,6 +42,8 @@ class Decoder:
     is_stopped: Callable[[list[int]], bool] | None = None
     # Called before each call of the model, to raise if the job has been stopped.
     check: Callable[[], None] = lambda: None
+    # Whether a device that can choose the tokens does so.
+    runs_ahead: bool = True
 
     @property
     def max_length(self) -> int:
@@ -115,7 +117,8 @@ class Decoder:
         texts: list[list[int]] = [[] for _ in range(len(sequences))]
         # The text of each row of the batch, or None once it has ended.
         rows: list[list[int] | None] = list(texts)
-        ahead, step, room = sequences.cache.chooses and not has_rules(self.settings), 0, self._room(sequences, most)
+        ahead = self.runs_ahead and sequences.cache.chooses and not has_rules(self.settings)
+        step, room = 0, self._room(sequences, most)
         while step < room and any(text is not None for text in rows):
             if sequences.cache.shrinks and None in rows:
                 going = [row for row, text in enumerate(rows) if text is not None]
