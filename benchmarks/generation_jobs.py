@@ -51,7 +51,7 @@ def genai(given: Namespace) -> None:
         release = _smol(given, name, lowering, parity)
         folder = measuring.engine_of(release.with_suffix(".yaml")).folder
         peer = start("onnxruntime-genai, on the same engine", "genai_tokens", folder, prompts)
-        compare(start(f"SmolLM2 {name}", "optimize_tokens", release, prompts), (peer, "0.95"), turns=7, unit=TOKENS)
+        compare(start(f"SmolLM2 {name}", "optimize_tokens", release, prompts), (peer, "0.95"), turns=21, unit=TOKENS)
 
 
 def gpu(given: Namespace) -> None:

@@ -10,7 +10,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 from optimizer.runtime import Array, Feed, InputError, SetupError, np
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.engines import SHARED_WEIGHTS, Engine, Runner
-from optimizer.runtime.generation import LOGITS, LOGITS_START, present, vocabulary_size
+from optimizer.runtime.generation import LOGITS, LOGITS_START, cache_inputs, present, vocabulary_size
 from optimizer.runtime.generation.cache import Cache
 from optimizer.runtime.settings import Settings
 
@@ -28,12 +28,13 @@ class CpuSettings(Settings):
     merged: dict[str, list[str]] = field(default_factory=dict)
 
 
-def session_options(threads: int | None, *, simulate: bool = False) -> Any:
+def session_options(threads: int | None, *, simulate: bool = False, decodes: bool = False) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = threads or 0
-    # Idle threads that spin would take the cores from preprocessing, and from other engines.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Idle threads that spin would take the cores from preprocessing, and from other engines. But a decoder's next
+    # step follows at once, and waking them for it takes a twentieth of its time.
+    options.add_session_config_entry("session.force_spinning_stop", str(int(not decodes)))
     options.add_session_config_entry("session.disable_quant_qdq", str(int(simulate)))
     return options
 
@@ -124,7 +125,9 @@ class CpuRunner(SessionRunner):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._settings = settings = engine.read_settings(CpuSettings)
-        options = session_options(settings.threads, simulate=settings.simulate)
+        options = session_options(
+            settings.threads, simulate=settings.simulate, decodes=bool(cache_inputs(engine.inputs))
+        )
         # The runtime would map these, and so read their file again.
         shared = {p.relative_to(engine.folder).as_posix(): p.read_bytes() for p in engine.folder.rglob(SHARED_WEIGHTS)}
         for name, content in shared.items():

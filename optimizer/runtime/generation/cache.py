@@ -29,9 +29,9 @@ class Cache:
     shrinks, chooses = True, False
 
     def __init__(self, runner: Model, inputs: Signature, fixed: Feed) -> None:
-        self._runner, self._inputs = runner, inputs
+        self._runner, self._types = runner, {tensor.name: np.dtype(tensor.dtype) for tensor in inputs}
         self._past = {t.name: runner.to_device(fixed[t.name].astype(t.dtype)) for t in cache_inputs(inputs)}
-        names = {LOGITS_START, *(tensor.name for tensor in inputs)} - self._past.keys()
+        names = {LOGITS_START, *self._types} - self._past.keys()
         self._fixed = {name: array for name, array in fixed.items() if name in names}
         first = next(iter(self._past.values()))
         self.shrinks = isinstance(first, np.ndarray)
@@ -39,7 +39,7 @@ class Cache:
         self._origins = np.arange(len(first))
 
     def _typed(self, feed: Feed) -> Feed:
-        return {t.name: np.ascontiguousarray(feed[t.name], t.dtype) for t in self._inputs if t.name in feed}
+        return {name: np.ascontiguousarray(a, self._types[name]) for name, a in feed.items() if name in self._types}
 
     def step(self, feed: Feed) -> Array:
         """Read new tokens, given with their positions and the mask of all so far. Return the last one's logits."""

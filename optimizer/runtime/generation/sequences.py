@@ -14,8 +14,7 @@ _CHUNK = 256
 
 def token_inputs(settings: GenerationConfig, ids: Array, mask: Array, first_position: int = 0) -> Feed:
     """Return the decoder's inputs for `ids`, which are the last of the tokens that `mask` covers."""
-    before = mask[:, : -ids.shape[1]].sum(axis=1, keepdims=True)
-    positions = np.maximum(before + mask[:, -ids.shape[1] :].cumsum(axis=1) - 1, 0) + first_position
+    positions = np.maximum(mask.cumsum(axis=1)[:, -ids.shape[1] :] + (first_position - 1), first_position)
     return {settings.tokens: ids, settings.mask: mask, POSITIONS: positions}
 
 
@@ -42,8 +41,9 @@ class Sequences:
 
     def add(self, tokens: Array) -> None:
         """Add a token to each text, or a row of several."""
-        self.ids = np.column_stack([self.ids, tokens])
-        self.mask = np.column_stack([self.mask, np.ones_like(tokens, self.mask.dtype)])
+        tokens = tokens.reshape(len(tokens), -1)
+        self.ids = np.concatenate([self.ids, tokens], axis=1)
+        self.mask = np.concatenate([self.mask, np.ones(tokens.shape, self.mask.dtype)], axis=1)
 
     def _next_inputs(self) -> Feed:
         self.check()
