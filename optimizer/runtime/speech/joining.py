@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from optimizer.runtime import Array, np
 
-# Speech has at most so many characters a second. Two windows have heard the same if so many agree in a row.
-_CHARACTERS_A_SECOND, _SAME = 30, 8
+# Speech has at most so many characters a second. Two windows have heard the same if so many agree in a row, or fewer
+# at the very end of the first or the start of the second.
+_CHARACTERS_A_SECOND, _SAME, _SAME_AT_SEAM = 30, 8, 6
 
 
 class Segment(NamedTuple):
@@ -45,7 +46,8 @@ def _meeting_point(before: str, after: str, shared: float) -> tuple[int, int]:
     reach = max(round(shared * _CHARACTERS_A_SECOND), 2 * _SAME)
     (tail, in_before), (head, in_after) = _letters(before, len(before) - reach, len(before)), _letters(after, 0, reach)
     first, second, size = SequenceMatcher(None, tail, head, autojunk=False).find_longest_match()
-    if size < _SAME:
+    at_seam = first + size == len(tail) or not second
+    if size < (_SAME_AT_SEAM if at_seam else _SAME):
         # A few letters that end one text and start the other are a short word, and no chance.
         size = max((count for count in range(2, _SAME) if tail[-count:] == head[:count]), default=0)
         first, second = len(tail) - size, 0

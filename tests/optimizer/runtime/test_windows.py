@@ -43,6 +43,7 @@ def test_even_windows_have_one_length_and_cover_all(seconds):
     [
         (" We met on the old brid", " in the Old Bridge, at noon.", " We met on the Old Bridge, at noon."),
         (" It is over, she said. So", " So we left.", " It is over, she said. So we left."),
+        (" Missy, how can I...", " Let me see, how can I begin?", " Missy, how can I begin?"),
         (" The music began.", " Then he spoke.", " The music began. Then he spoke."),
         ("今天我们在老桥上见面然后一起去吃", "老桥上见面然后一起去吃午饭", "今天我们在老桥上见面然后一起去吃午饭"),
     ],
