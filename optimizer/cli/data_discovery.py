@@ -12,7 +12,8 @@ from optimizer.data import conll, corpora, masks, records
 from optimizer.data.annotations import YAML_SUFFIXES, read_yolo_config, yolo_folder
 from optimizer.runtime import InputError, digests
 from optimizer.runtime.files import read_text
-from optimizer.runtime.preprocess import audio, image_files
+from optimizer.runtime.media import AUDIO
+from optimizer.runtime.preprocess import image_files
 
 _ROLES = {"calibration": ("calib", "train"), "validation": ("val", "dev", "test", "eval")}
 _TEXTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", *conll.SUFFIXES)
@@ -93,7 +94,7 @@ def _npz_spec(path: Path, given: str | None) -> Spec:
 def _data_spec(path: Path, root: Path, label: str | None) -> Spec | None:
     if _holds(path, image_files.EXTENSIONS):
         return _image_spec(path, root, label)
-    if _holds(path, audio.EXTENSIONS):
+    if _holds(path, AUDIO):
         return {"audio": path} | ({"label": label} if label else {})
     if path.is_dir():
         files = [file for file in digests.files_in(path) if file.suffix.lower() == ".npy"]

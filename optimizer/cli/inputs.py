@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, cast
 
 from optimizer.runtime import InputError, media
 from optimizer.runtime.items import ARRAY_FILES, Item
-from optimizer.runtime.preprocess import audio, image_files
+from optimizer.runtime.preprocess import image_files
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.tasks import to_plain
 
-_SUFFIXES = {"images": {*image_files.EXTENSIONS, *media.VIDEOS, media.PDF}, "audio": audio.EXTENSIONS}
+_SUFFIXES = {"images": {*image_files.EXTENSIONS, *media.VIDEOS, media.PDF}, "audio": media.AUDIO}
 # A NUL, or a byte that did not decode.
 _NO_TEXT = re.compile("[\0\udc80-\udcff]")
 

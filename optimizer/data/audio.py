@@ -15,7 +15,7 @@ from optimizer.data.preprocessing import AudioOptions
 from optimizer.data.raw import Listing, RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.runtime.files import numbered_lines, read_text
-from optimizer.runtime.preprocess.audio import EXTENSIONS
+from optimizer.runtime.media import AUDIO
 
 _METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path", "audio", "audio_filepath")
@@ -65,7 +65,7 @@ class Audio(LabelColumn, RawDataSet):
         if self._table is None or self._table.suffix.lower() not in (".csv", ".txt"):
             return False
         name, bar, _ = read_text(self._table).lstrip().partition("\n")[0].partition("|")
-        return bool(bar and FileFinder(self.audio, EXTENSIONS).matches(name))
+        return bool(bar and FileFinder(self.audio, AUDIO).matches(name))
 
     def _read_table(self, path: Path, *columns: str | None) -> tables.Table:
         if not self._is_ljspeech:
@@ -106,16 +106,16 @@ class Audio(LabelColumn, RawDataSet):
         return data.model_copy(update={"classes": self.classes or model.classes()}) if self.label else data
 
     def listing(self) -> Listing:
-        clips = find_files(self.audio, EXTENSIONS)
+        clips = find_files(self.audio, AUDIO)
         if not clips:
-            raise self.error(f"there are no clips in {self.audio} ({', '.join(sorted(EXTENSIONS))}).")
+            raise self.error(f"there are no clips in {self.audio} ({', '.join(sorted(AUDIO))}).")
         names = {clip: clip.relative_to(self.audio).as_posix() for clip in clips}
         if (path := self._table) is None:
             return Listing(clips, list(names.values()))
         if (column := self.column or self._find_column(_FILE_COLUMNS)) is None:
             raise self.error(f"{path} has no column `file_name`. Give it a header, or name the column with `column`.")
         text = self._transcript_column
-        table, finder = self._read_table(path, column, text, self.label, self.group), FileFinder(self.audio, EXTENSIONS)
+        table, finder = self._read_table(path, column, text, self.label, self.group), FileFinder(self.audio, AUDIO)
         with self._prefix_errors():
             files = [finder.find(cell, f"{path}:{line}") for line, cell in table.cells(column)]
         if others := [(line, file) for line, file in zip(table.lines, files, strict=True) if file not in names]:
@@ -129,4 +129,4 @@ class Audio(LabelColumn, RawDataSet):
         )
 
     def files_read(self, folder: Path) -> list[Path]:
-        return [*find_files(self.audio, EXTENSIONS), *filter(None, [None if self.labels else self._table])]
+        return [*find_files(self.audio, AUDIO), *filter(None, [None if self.labels else self._table])]

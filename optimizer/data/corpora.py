@@ -13,6 +13,7 @@ from optimizer.runtime import InputError
 from optimizer.runtime.entities import entity_runs
 from optimizer.runtime.files import read_text
 from optimizer.runtime.preprocess import chat
+from optimizer.runtime.preprocess.text_items import is_chat
 
 MESSAGES = "messages"
 # The keys of a span, in each tool's spelling.
@@ -121,7 +122,7 @@ def chat_column(path: Path, columns: Sequence[str]) -> str | None:
     name = columns[0] if columns else MESSAGES
     with suppress(InputError):
         for _, (value,) in records.read_values(path, [name]):
-            return name if isinstance(value, list) and chat.is_chat(value) else None
+            return name if isinstance(value, list) and is_chat(value) else None
     return None
 
 

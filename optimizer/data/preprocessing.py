@@ -17,7 +17,8 @@ from optimizer.runtime import InputError, Signature, digests, generation
 from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.preprocess.audio import AudioPreprocessor, audio_input
 from optimizer.runtime.preprocess.images import ImagePreprocessor, image_input
-from optimizer.runtime.preprocess.text import TOKENIZER, TOKENIZER_CONFIG, TextPreprocessor, encoding_field
+from optimizer.runtime.preprocess.text import TOKENIZER, TOKENIZER_CONFIG, TextPreprocessor
+from optimizer.runtime.preprocess.text_items import encoding_field
 
 # The recipe states each of these groups of an image's options, or leaves it to the model, as a whole.
 SIZES = (

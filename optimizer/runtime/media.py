@@ -8,6 +8,7 @@ from typing import Any
 from optimizer.runtime import Array, InputError, np, packages
 from optimizer.runtime.preprocess import image_files
 
+AUDIO = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"})
 VIDEOS = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".mts"})
 PDF = ".pdf"
 # A page is drawn at 200 dots an inch, from PDF's 72.

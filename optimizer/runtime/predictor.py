@@ -21,9 +21,8 @@ from optimizer.runtime.grouping import Group, Grouper
 from optimizer.runtime.items import Item, is_array_file, read_arrays
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.preprocess import ITEMS, Batch, Encoded, Preprocessor, conform, token_mask
-from optimizer.runtime.preprocess.chat import is_chat
 from optimizer.runtime.preprocess.decoders import with_decoder
-from optimizer.runtime.preprocess.text import TRUNCATED, encoding_field, is_question, texts_of
+from optimizer.runtime.preprocess.text_items import TRUNCATED, encoding_field, is_chat, is_question, texts_of
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import Profile, narrow_inputs
 from optimizer.runtime.tasks import Sample, split_batch

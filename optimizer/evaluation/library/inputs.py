@@ -9,7 +9,8 @@ from optimizer.frameworks.stated import PREPROCESSING
 from optimizer.runtime import Array, Feed, Signature, np
 from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.preprocess.images import PIXEL_MASK, PIXELS, ImagePreprocessor, image_input
-from optimizer.runtime.preprocess.text import TextPreprocessor, encoding_field
+from optimizer.runtime.preprocess.text import TextPreprocessor
+from optimizer.runtime.preprocess.text_items import encoding_field
 from optimizer.runtime.tensors import spell
 
 # In levels of 255: the mean and the largest difference that two implementations of one resize have by rounding.

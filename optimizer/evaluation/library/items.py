@@ -8,6 +8,7 @@ from optimizer.runtime.preprocess import Preprocessor, chat, image_files
 from optimizer.runtime.preprocess.audio import AudioPreprocessor
 from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.preprocess.text import TextPreprocessor
+from optimizer.runtime.preprocess.text_items import is_chat
 from optimizer.runtime.speech.recordings import Recording
 
 # Width and height. Their margins are odd, one shrinks and one grows, and neither is a multiple of anything.
@@ -43,9 +44,9 @@ def _short_chat(item: Any) -> list[dict[str, Any]]:
 
 
 def _texts(preprocessor: TextPreprocessor, given: dict[str, Any], *, generates: bool) -> dict[str, Any]:
-    chats = {f"the start of {name}": _short_chat(item) for name, item in given.items() if chat.is_chat(item)}
+    chats = {f"the start of {name}": _short_chat(item) for name, item in given.items() if is_chat(item)}
     chats |= {"a chat": [{"role": "user", "content": _PLAIN_TEXT}]} if preprocessor.chat_template else {}
-    given = {name: item for name, item in given.items() if not chat.is_chat(item)}
+    given = {name: item for name, item in given.items() if not is_chat(item)}
     first = next(iter(given.values()), "")
     given = given | {"a text with punctuation": _PLAIN_TEXT if isinstance(first, str) else (first[0], _PLAIN_TEXT)}
     if generates:

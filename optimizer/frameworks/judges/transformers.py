@@ -14,6 +14,7 @@ from optimizer.runtime.preprocess import chat
 from optimizer.runtime.preprocess.audio import AudioPreprocessor
 from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.preprocess.text import TOKENIZER, TextPreprocessor
+from optimizer.runtime.preprocess.text_items import is_chat
 from optimizer.runtime.speech.recordings import Recording
 
 
@@ -50,7 +51,7 @@ def _prepare_text(case: Case, ours: TextPreprocessor, tokenizer: Any) -> Callabl
     prefix = ours.prefix if "prefix" in case.stated else ""
 
     def prepare(item: Any) -> Feed:
-        if chat.is_chat(item):
+        if is_chat(item):
             messages = chat.messages_of(item)
             continues = messages[-1]["role"] == "assistant"
             own = {key: getattr(ours, key) for key in ("chat_template",) if key in case.stated}

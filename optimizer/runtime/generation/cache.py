@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from optimizer.runtime import Array, Feed, Signature, np
 from optimizer.runtime.generation import LOGITS, LOGITS_START, cache_inputs, present
-from optimizer.runtime.generation.sampling import Sampler
+
+if TYPE_CHECKING:
+    from optimizer.runtime.generation.sampling import Sampler
 
 
 class Model(Protocol):

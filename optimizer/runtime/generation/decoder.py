@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
 from optimizer.runtime import Array, Feed, InputError, Signature, np
-from optimizer.runtime.generation import MASK, GenerationConfig, beams, cache_inputs
+from optimizer.runtime.generation import MASK, GenerationConfig, beams, cache_inputs, prompt_inputs
 from optimizer.runtime.generation.cache import Model, open_cache
 from optimizer.runtime.generation.rules import apply_rules, has_rules
 from optimizer.runtime.generation.sampling import Sampler
@@ -158,7 +158,7 @@ class Decoder:
         return min(most, room)
 
     def most_texts(self, length: int) -> int:
-        """Return how many texts of up to so many tokens share a batch."""
+        """Return how many texts share a batch, if each attends to so many tokens, an encoder's included."""
         cache = ((t.shape, np.dtype(t.dtype).itemsize) for t in cache_inputs(self.inputs) if t.shape)
         rows = _CACHE_BYTES // (length * sum(int(shape[1]) * int(shape[3]) * size for shape, size in cache))
         rows = min(rows, max((profile[self.settings.tokens]["max"][0] for profile in self.profiles), default=rows))
@@ -168,10 +168,14 @@ class Decoder:
         """Yield each text's new tokens so far, whenever there are more. `asked` is the most for one text."""
         lengths = self._prompts(feed)[1].sum(axis=1) + len(self.settings.forced)
         limits = np.array([self.token_limit(int(used), asked) for used in lengths])
+        if not (self.settings.max_length or self.settings.max_new_tokens):
+            # A release that stores no limit ends a batch when its longest text fills the engine.
+            limits[:] = limits.min()
         found: list[list[int]] = [[] for _ in limits]
+        source = 0 if self.settings.start is None else max(feed[t.name].shape[-1] for t in prompt_inputs(self.inputs))
         for most in np.unique(limits).tolist():
             alike = np.flatnonzero(limits == most)
-            size = self.most_texts(int(lengths[alike].max()) + most)
+            size = self.most_texts(int(lengths[alike].max()) + most + source)
             for rows in np.split(alike, range(size, len(alike), size)):
                 with self.start({name: array[rows] for name, array in feed.items()}, most) as sequences:
                     self.add_forced(sequences)

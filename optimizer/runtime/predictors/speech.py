@@ -112,6 +112,8 @@ class SpeechPredictor(Predictor):
         """Yield the transcript a segment at a time."""
         try:
             value, call = (encoded := self._encode_one(item.value)).value, Call(self.runner)
+            if isinstance(value, dict):
+                raise InputError("`stream` needs a recording, and this is a model's input already.")
             heard = (
                 self._hear_recording(value, call)
                 if isinstance(value, Recording)

@@ -127,7 +127,7 @@ class WhisperPredictor(SpeechPredictor, TextPredictor):
         What the model leaves at a window's end is heard in one more, and a part that it loops on is heard in two.
         """
         heard: list[list[tuple[float, float, list[Segment]]]] = [[] for _ in batch]
-        waiting, size = list(enumerate(batch)), decoder.most_texts(decoder.max_length)
+        waiting, size = list(enumerate(batch)), decoder.most_texts(decoder.max_length + len(batch[0].value[0].real))
         while waiting := [(place, each) for place, each in waiting if not each.value[0].window.is_empty]:
             running, waiting = waiting[:size], waiting[size:]
             texts, decoder = self._write_batch(decoder, [each for _, each in running], shared=not whole)

@@ -10,7 +10,6 @@ from optimizer.runtime.speech import recordings
 from optimizer.runtime.speech.recordings import Recording
 from optimizer.runtime.speech.windows import Window, cut_at_pauses, cut_evenly
 
-EXTENSIONS = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"})
 # For a model that takes any length: the longest clip that is read at once, and the length of a window.
 MAX_SECONDS, WINDOW_SECONDS = 600, 30
 # The gates run all of a recording's windows at once, so a data set's may fill a fixed input only so many times.

@@ -14,13 +14,6 @@ PACKAGE = "jinja2"
 _END = "\N{OBJECT REPLACEMENT CHARACTER}END\N{OBJECT REPLACEMENT CHARACTER} "
 
 
-def is_chat(item: Any) -> bool:
-    """Whether it is a list of messages, or a dict that has one under `messages`, perhaps beside `tools`."""
-    if isinstance(item, Mapping):
-        return "messages" in item or "role" in item
-    return isinstance(item, list | tuple) and bool(item) and isinstance(item[0], Mapping)
-
-
 def messages_of(chat: Any) -> list[dict[str, Any]]:
     messages = chat.get("messages") if isinstance(chat, Mapping) else chat
     if not isinstance(messages, list | tuple) or not messages:

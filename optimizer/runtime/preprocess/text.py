@@ -9,9 +9,9 @@ from itertools import chain, groupby
 from typing import Annotated, Any, Literal, Self
 
 from optimizer.runtime import Array, InputError, Signature, Tensor, generation, np
-from optimizer.runtime.files import decode_text
 from optimizer.runtime.packages import require
 from optimizer.runtime.preprocess import ITEMS, Batch, Encoded, Preprocessor, chat
+from optimizer.runtime.preprocess.text_items import TRUNCATED, encoding_field, is_chat, texts_of
 from optimizer.runtime.settings import Count, Index, Range
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -23,9 +23,6 @@ MAX_CHARACTERS, _CHARACTERS_A_TOKEN = 1_000_000, 16
 POOLING_MASK = "pooling_mask"
 # Among a batch's extras: each item's two texts, and for each token, its characters, its word and its text, or -1.
 TEXTS, OFFSETS, WORDS, SEQUENCES = "texts", "offsets", "words", "sequences"
-# For a model that generates: whether each text was cut to `max_length`.
-TRUNCATED = "cut"
-_FIELDS = {"mask": "attention_mask", "type": "type_ids", "segment": "type_ids", "position": "positions", "ids": "ids"}
 # A row's int32 values by field. Bytes take less of Python's time than arrays do, and that limits a GPU's job.
 _Window = dict[str, bytes]
 
@@ -131,8 +128,8 @@ class TextPreprocessor(Preprocessor):
     def read(self, items: Sequence[Any], inputs: Signature) -> list[Encoded]:
         """An item is a text, a pair or a chat. It becomes its texts, whether it was cut, and its windows."""
         found = []
-        for is_chat, alike in groupby(items, chat.is_chat):
-            if is_chat:
+        for chats, alike in groupby(items, is_chat):
+            if chats:
                 texts: list[tuple[str, ...]] = [
                     (chat.render(c, self.chat_template, self.special_tokens),) for c in alike
                 ]
@@ -140,7 +137,7 @@ class TextPreprocessor(Preprocessor):
                 texts = list(map(texts_of, alike))
                 texts = [(self.prefix + first, *others) for first, *others in texts] if self.prefix else texts
             # A template writes the special tokens itself.
-            found += self._tokenise(texts, inputs, add_special_tokens=not is_chat)
+            found += self._tokenise(texts, inputs, add_special_tokens=not chats)
         return found
 
     def _tokenise(self, texts: list[tuple[str, ...]], inputs: Signature, *, add_special_tokens: bool) -> list[Encoded]:
@@ -248,33 +245,6 @@ def _padded(windows: Sequence[_Window], kind: str, real: Array, fill: int, dtype
     padded = np.full((*real.shape, *values.shape[1:]), fill, dtype)
     padded[real] = values
     return padded
-
-
-def is_question(item: Any) -> bool:
-    return isinstance(item, Mapping) and item.keys() >= {"question", "context"}
-
-
-def texts_of(item: Any) -> tuple[str, ...]:
-    """Return an item's one text or two."""
-    if isinstance(item, str):
-        return (item,)
-    if isinstance(item, bytes):
-        return (decode_text(item, "its bytes"),)
-    given = (item["question"], item["context"]) if is_question(item) else item
-    texts = tuple(given) if isinstance(given, list | tuple | np.ndarray) else ()
-    if len(texts) not in (1, 2) or not all(isinstance(text, str) for text in texts):
-        raise InputError(
-            f"an item must be a text, a pair of texts, or a `question` and its `context`, "
-            f"and this is a {type(item).__name__}."
-        )
-    return texts
-
-
-def encoding_field(tensor: Tensor) -> str:
-    """Return the attribute of an `Encoding` that feeds this input, or an empty text if none does."""
-    if (tensor.shape and len(tensor.shape) != 2) or "decoder" in tensor.name.lower():
-        return ""
-    return next((kind for word, kind in _FIELDS.items() if word in tensor.name.lower()), "")
 
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Any:

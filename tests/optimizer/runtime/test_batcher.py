@@ -25,7 +25,7 @@ from optimizer.runtime.grouping import Grouper
 from optimizer.runtime.items import Item
 from optimizer.runtime.job import JobSettings, length_buckets
 from optimizer.runtime.preprocess import Encoded
-from optimizer.runtime.preprocess.text import texts_of
+from optimizer.runtime.preprocess.text_items import texts_of
 from optimizer.runtime.speech.recordings import Recording
 from optimizer.runtime.tasks import split_batch, to_plain
 from optimizer.runtime.tasks.classification import Classification
