@@ -37,7 +37,7 @@ class _EncoderDecoder(Runner):
 
     def __init__(self, stages: Sequence[Engine], load_stage: Callable[[Engine], Runner]) -> None:
         self._stages = stages
-        self._runners = [RunnerPool(load_stage(stage), stage.gpu_index) for stage in stages]
+        self._runners = [RunnerPool(load_stage(stage)) for stage in stages]
         self._thread = local()
         self.input_errors = self._runners[0].input_errors
 

@@ -212,6 +212,7 @@ class PlanRunner(Runner):
         return times
 
     def to_device(self, array: Array) -> Any:
+        cuda.use(self._index)
         return self._stream.to_device(array)
 
     def fork(self) -> Runner:
