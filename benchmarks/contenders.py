@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from argparse import ArgumentParser
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
@@ -11,6 +12,16 @@ from typing import Any
 import measuring
 
 Contender = tuple[str, Any]
+
+
+def run_rows(parser: ArgumentParser, rows: dict[str, Any]) -> None:
+    """Call the function of each row that the command line names."""
+    parser.add_argument("--peers", default=sys.executable, metavar="PYTHON", help="runs peers that are installed apart")
+    given = parser.parse_args()
+    given.data, given.work = given.data.absolute(), given.work.absolute()
+    given.work.mkdir(exist_ok=True)
+    for name in given.models:
+        rows[name.replace("-", "_")](given)
 
 
 def listing(path: Path, items: Any, count: int) -> Path:

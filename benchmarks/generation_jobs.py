@@ -7,7 +7,6 @@ text to text.
 """
 
 import csv
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import measuring
 import numpy as np
 import soundfile
-from contenders import compare, listing, start
+from contenders import compare, listing, run_rows, start
 from job_peers import NEW_TOKENS
 from workloads import write_recipe
 
@@ -97,15 +96,8 @@ def long_form(given: Namespace) -> None:
 
 def main() -> None:
     parser = measuring.arguments(__doc__, ["genai", "long-form"])
-    parser.add_argument(
-        "--peers", default=sys.executable, metavar="PYTHON", help="runs faster-whisper, or PyTorch on a GPU"
-    )
     parser.add_argument("--model", metavar="FOLDER", help="SmolLM2, for a host that cannot download it")
-    given = parser.parse_args()
-    given.data, given.work = given.data.absolute(), given.work.absolute()
-    given.work.mkdir(exist_ok=True)
-    for name in given.models:
-        globals()[name.replace("-", "_")](given)
+    run_rows(parser, globals())
 
 
 if __name__ == "__main__":

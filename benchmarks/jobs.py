@@ -20,7 +20,7 @@ import measuring
 import numpy as np
 import onnx
 import workloads
-from contenders import compare, listing, start
+from contenders import compare, listing, run_rows, start
 from PIL import Image
 
 import optimizer
@@ -186,15 +186,8 @@ def memory(given: Namespace) -> None:
 
 def main() -> None:
     parser = measuring.arguments(__doc__, ["yolo", "e5-int8", "memory"])
-    parser.add_argument(
-        "--peers", default=sys.executable, metavar="PYTHON", help="runs PyTorch and Sentence Transformers"
-    )
     parser.add_argument("--target", metavar="T", help="default: ONNX Runtime, on the CPU or on CUDA")
-    given = parser.parse_args()
-    given.data, given.work = given.data.absolute(), given.work.absolute()
-    given.work.mkdir(exist_ok=True)
-    for name in given.models:
-        globals()[name.replace("-", "_")](given)
+    run_rows(parser, globals())
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from calibration.graphs.graph import Editor, attribute, producer_of
 
-_LAST_TWO_SWAPPED = (0, 1, 3, 2)
+LAST_TWO_SWAPPED = (0, 1, 3, 2)
 
 
 def before_repeat(value: ir.Value | None) -> ir.Value | None:
@@ -32,7 +32,7 @@ def share_heads(editor: Editor, product: ir.Node) -> bool:
     """Have this MatMul take a group's heads as further rows, if its right side is repeated. Returns whether it is."""
     left, right = product.inputs
     transpose = producer_of(right, "Transpose")
-    if transpose and tuple(attribute(transpose, "perm", ())) != _LAST_TWO_SWAPPED:
+    if transpose and tuple(attribute(transpose, "perm", ())) != LAST_TWO_SWAPPED:
         return False
     shared = before_repeat(transpose.inputs[0] if transpose else right)
     if shared is None or left is None or right is None or not (shared.shape and left.shape and right.shape):
@@ -46,7 +46,7 @@ def share_heads(editor: Editor, product: ir.Node) -> bool:
 
     product.replace_input_with(0, with_heads(left, shared.shape[1], "grouped"))
     if transpose:
-        shared = editor.add("Transpose", [shared], f"{product.name}/keys", shared.dtype, perm=_LAST_TWO_SWAPPED)
+        shared = editor.add("Transpose", [shared], f"{product.name}/keys", shared.dtype, perm=LAST_TWO_SWAPPED)
     product.replace_input_with(1, shared)
     result = product.outputs[0]
     editor.redirect_uses(result, with_heads(result, left.shape[1], "apart"))

@@ -6,11 +6,10 @@ from typing import Self
 import onnx_ir as ir
 
 from calibration.graphs.graph import attribute, constant, data_input, operand, producer_of
-from calibration.rewrites.grouped_attention import before_repeat
+from calibration.rewrites.grouped_attention import LAST_TWO_SWAPPED, before_repeat
 from optimizer.backends.onnxruntime.fusion import next_node, skip_casts, split_scale
 
 HEADS_FIRST = (0, 2, 1, 3)
-_LAST_TWO_SWAPPED = (0, 1, 3, 2)
 
 
 def before_transpose(value: ir.Value | None, order: tuple[int, ...]) -> ir.Value | None:
@@ -58,7 +57,7 @@ class Attention:
         ) is None:
             return None
         (query, query_scale), (turned, key_scale) = map(split_scale, scoring.inputs)
-        keys, values = _extension(before_transpose(turned, _LAST_TWO_SWAPPED)), _extension(mixing.inputs[1])
+        keys, values = _extension(before_transpose(turned, LAST_TWO_SWAPPED)), _extension(mixing.inputs[1])
         if query is None or keys is None or values is None:
             return None
         return cls(scoring, mixing, keys, values, query, scale * query_scale * key_scale, biases, joining.outputs[0])
