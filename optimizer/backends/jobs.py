@@ -81,7 +81,8 @@ class LoadedJob:
             for _ in range(1 if self.engine.generation else 4):
                 start = time.perf_counter()
                 read = chain(*readers.map(predictor.read, predictor.parts(items)))
-                encoded = {place: item for place, item in enumerate(read) if isinstance(item, Encoded)}
+                pieces = (predictor.pieces(item) for item in read if isinstance(item, Encoded))
+                encoded = dict(enumerate(chain.from_iterable(pieces)))
                 groups = predictor.group(encoded)
                 batches = list(streams.map(predictor.collate, groups, repeat(encoded)))
                 call, prepared = predictor.call_for(crowded=len(groups) > 1), time.perf_counter()

@@ -228,6 +228,10 @@ class Predictor:
         # Halving finds the items to blame.
         return self.read(items[: len(items) // 2]) + self.read(items[len(items) // 2 :])
 
+    def pieces(self, item: Encoded) -> Iterable[Encoded]:
+        """Return what the engine takes for this item, ready for `group` and `collate`."""
+        return [item]
+
     def group(self, items: dict[int, Encoded]) -> list[Group]:
         return self._grouper.group(items)
 

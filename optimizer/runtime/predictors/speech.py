@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Self, cast
 
 from optimizer.runtime import InputError
@@ -75,6 +75,9 @@ class SpeechPredictor(Predictor):
         windows = self._audio.cut(recording, self._inputs, self._lengths[1])
         parts = iter(lambda: list(islice(windows, self._windows_at_once)), [])
         return read_ahead(lambda part: list(map(self._encode_window, part)), parts, 1)
+
+    def pieces(self, item: Encoded) -> Iterable[Encoded]:
+        return chain.from_iterable(self._batches(item.value)) if isinstance(item.value, Recording) else [item]
 
     @property
     def _windows_at_once(self) -> int:

@@ -115,3 +115,11 @@ def test_the_command_writes_subtitles_and_overwrites_none(project):
         "`language` is for a speech model that generates"
         in project.main("predict", project.out, clip, "--language", "en")[2]
     )
+
+
+def test_a_job_is_timed_on_recordings_that_are_longer_than_a_window(project):
+    text = " ".join(TEXTS * 3)
+    write_clip(project.folder / "clips" / "long.wav", text)
+    project.file("clips/metadata.csv", f"file_name,transcription\nlong.wav,{text}\n")
+    (engine,) = validated(project, listener(), "[shapes, build, parity, benchmark]", **RECIPE)[0]["engines"]
+    assert sum(engine["benchmark"]["stages"].values()) == pytest.approx(1)
