@@ -7,6 +7,8 @@ text to text.
 """
 
 import csv
+import subprocess
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -55,15 +57,18 @@ def genai(given: Namespace) -> None:
 
 def gpu(given: Namespace) -> None:
     release = _smol(given, "FP16", ["calibrate", "fp16"], "parity", target="onnxruntime-cuda")
-    for count in (1, 8, 64):
+    if not (built := given.work / "builder").exists():
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", SMOL, "-o", built, "-p", "fp16"]
+        options = ["-c", given.work / "hub", "--extra_options", "enable_cuda_graph=true", "hf_token=false"]
+        subprocess.run([*builder, "-e", "cuda", *options], check=True)
+    for count, least in ((1, "0.92"), (8, "0.89"), (64, "0.83")):
         prompts = listing(given.work / "prompts.txt", [PROMPT], count)
+        peers = [(start("A bare loop on the builder's graph", "bare_loop", built, prompts), least)]
+        if count == 1:
+            compiled = start("Transformers, compiled", "transformers_tokens", given.model or SMOL, prompts, given.peers)
+            peers.append((compiled, "2"))
         ours = start(f"SmolLM2 FP16, {count} prompts", "optimize_tokens", release, prompts)
-        peers = (
-            [start("Transformers, compiled", "transformers_tokens", given.model or SMOL, prompts, given.peers)]
-            if count == 1
-            else []
-        )
-        compare(ours, *((peer, "2") for peer in peers), turns=5, unit=TOKENS)
+        compare(ours, *peers, turns=7, unit=TOKENS)
 
 
 def long_form(given: Namespace) -> None:

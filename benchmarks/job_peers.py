@@ -179,6 +179,52 @@ def genai_tokens(folder, prompts):
     return lambda: list(map(generate, prompts))
 
 
+def bare_loop(folder, prompts):
+    """The graph of onnxruntime-genai's builder in plain ONNX Runtime, with one cache buffer and a CUDA graph.
+
+    It reads a prompt token by token, and each of those steps counts as a new token.
+    """
+    import numpy as np
+    import onnx
+    import onnxruntime as ort
+    from tokenizers import Tokenizer
+
+    model, rows, capacity = onnx.load(f"{folder}/model.onnx"), len(prompts), 2 * NEW_TOKENS
+    model.graph.node.append(onnx.helper.make_node("ArgMax", ["logits"], ["best"], axis=-1, keepdims=0))
+    logits = next(output for output in model.graph.output if output.name == "logits")
+    logits.CopyFrom(onnx.helper.make_tensor_value_info("best", onnx.TensorProto.INT64, None))
+    ort.preload_dlls()
+    provider = "CUDAExecutionProvider", {"enable_cuda_graph": 1}
+    session = ort.InferenceSession(model.SerializeToString(), providers=[provider])
+    binding, values = session.io_binding(), {}
+    sizes = json.loads(Path(folder, "genai_config.json").read_text())["model"]["decoder"]
+    for tensor in session.get_inputs():
+        if tensor.name.startswith("past"):
+            zeros = np.zeros((rows, sizes["num_key_value_heads"], capacity, sizes["head_size"]), np.float16)
+        else:
+            zeros = np.zeros((rows, capacity if tensor.name == "attention_mask" else 1), np.int64)
+        values[tensor.name] = value = ort.OrtValue.ortvalue_from_numpy(zeros, "cuda")
+        binding.bind_ortvalue_input(tensor.name, value)
+        if tensor.name.startswith("past"):
+            binding.bind_ortvalue_output(tensor.name.replace("past_key_values", "present"), value)
+    binding.bind_ortvalue_output("best", values["input_ids"])
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+
+    def run():
+        given = np.array([each.ids for each in tokenizer.encode_batch(prompts)])
+        mask, written = np.zeros((rows, capacity), np.int64), []
+        for step in range(NEW_TOKENS):
+            if step < given.shape[1]:
+                values["input_ids"].update_inplace(given[:, step : step + 1].copy())
+            mask[:, step] = 1
+            values["attention_mask"].update_inplace(mask)
+            session.run_with_iobinding(binding)
+            written.append(values["input_ids"].numpy())
+        return tokenizer.decode_batch(np.hstack(written)[:, given.shape[1] - 1 :].tolist())
+
+    return run
+
+
 def transformers_tokens(name, prompts):
     """In FP16 on a GPU, with a static cache, for which `generate` compiles the model."""
     import torch
