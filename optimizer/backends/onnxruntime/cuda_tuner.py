@@ -19,7 +19,7 @@ from calibration.rewrites import one_token, packed
 from optimizer.backends import BuildOptions, BuildRequest, Built, timing
 from optimizer.backends.onnxruntime import cuda_biases, cuda_kernels, decoders, fusion
 from optimizer.backends.onnxruntime.cpu_builder import FILE
-from optimizer.backends.onnxruntime.decoders import norms
+from optimizer.backends.onnxruntime.decoders import attention, norms, products, step
 from optimizer.core.tensors import feeds
 from optimizer.core.tensors.comparison import distance
 from optimizer.core.tensors.description import describe_model
@@ -145,10 +145,15 @@ class _CudaTuner:
 
 def _build_decoder(request: BuildRequest[BuildOptions], context: int, provider: dict[str, Any]) -> Built:
     decoder = decoders.rewrite(request.model, context, ir.DataType.FLOAT16, joins_projections=True)
-    model = packed.rewrite(norms.fuse(decoder.model), gpu=True)
-    graph.save(model, request.folder / FILE, single_file=True)
+    model = norms.fuse(decoder.model)
+    if not decoder.unfused and attention.operator_inputs(products.GATED):
+        model = products.join_gates(model, decoder.merged)
+    model = packed.rewrite(model, gpu=True)
+    graph.save(model, request.folder / FILE, single_file=not decoder.static)
+    if decoder.static:
+        step.write(request.folder / FILE)
     settings = CudaSettings(
-        provider=provider, merged=decoder.merged, in_place=not decoder.unfused, static=decoder.static
+        provider=provider, merged=decoder.merged, in_place=not decoder.unfused, has_step=decoder.static
     )
     return Built(FILE, f"onnxruntime {ort.__version__}", settings, decoder.notes, ports=describe_model(model))
 

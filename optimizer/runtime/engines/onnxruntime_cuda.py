@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from optimizer.runtime import Array, Feed, InputError, SetupError
+from optimizer.runtime import Array, Feed, InputError
 from optimizer.runtime.engines import Engine, Runner, cuda, streams
 from optimizer.runtime.engines.dlpack import DeviceArray
 from optimizer.runtime.engines.onnxruntime import (
@@ -25,7 +25,8 @@ from optimizer.runtime.engines.onnxruntime import (
     start_session,
     with_last_logits,
 )
-from optimizer.runtime.engines.onnxruntime_cuda_cache import RUNS_BEFORE_CAPTURE, DeviceCache, DeviceDecoder
+from optimizer.runtime.engines.onnxruntime_cuda_cache import DeviceCache, DeviceDecoder, capture
+from optimizer.runtime.engines.onnxruntime_cuda_weights import STEP, DeviceWeights
 from optimizer.runtime.generation import cache_inputs
 from optimizer.runtime.generation.cache import Cache
 from optimizer.runtime.settings import Settings
@@ -41,9 +42,9 @@ class CudaSettings(Settings):
     graphs: list[dict[str, list[int]]] = field(default_factory=list)
     # The source model's nodes that each of the build's own fusions replaced.
     merged: dict[str, list[str]] = field(default_factory=dict)
-    # A decoder's attention is fused, and can write its cache in place. If it is `static`, one graph serves every step.
+    # A decoder's attention is fused, and can write its cache in place. It may have a graph of its own for each step.
     in_place: bool = False
-    static: bool = False
+    has_step: bool = False
 
 
 def _run_options(*, waits: bool) -> Any:
@@ -91,14 +92,6 @@ class _BoundSession:
     def enqueue(self) -> None:
         self._session.run_with_iobinding(self._binding, self._options)
 
-    def capture(self) -> None:
-        """Record its kernels, once they have all their memory. If that fails, they go on starting one by one."""
-        for _ in range(RUNS_BEFORE_CAPTURE):
-            self.enqueue()
-        self._stream.wait()
-        with suppress(SetupError, RuntimeError, *REFUSALS):
-            self.graph = self._stream.capture(self.enqueue)
-
     def download(self) -> Feed:
         arrays = {name: self._stream.download(self.buffers[name], *form) for name, form in self._outputs.items()}
         self._stream.wait()
@@ -134,19 +127,15 @@ class CudaRunner(Runner):
         self._stream = streams.Stream(index)
         self._thread = ThreadPoolExecutor(1, "optimize-onnxruntime", cuda.use, (index,))
         self._provider = {**settings.provider, "device_id": index, "user_compute_stream": str(self._stream.address)}
-        self._session, self._static = self._start(path, static=settings.static)
+        self._session = self._start(path, settings)
         self._options = _run_options(waits=True)
         self._plain = SessionRunner(self._session, self._options)
         self._graphs, self._buffers_in_use = settings.graphs, Lock()
         self._bound: dict[object, _BoundSession] = {}
         self._staged = {tensor.name: streams.Buffer() for tensor in self._session.get_inputs()}
 
-    def _start(self, path: Path, *, static: bool) -> tuple[Any, bool]:
-        """Return the session, and whether a graph can hold it. With this option, it refuses what one cannot."""
-        if static:
-            with suppress(InputError):
-                return start_session(path, session_options(1), self._provider | {"enable_cuda_graph": 1}), True
-        return start_session(path, session_options(1), self._provider), False
+    def _start(self, path: Path, settings: CudaSettings) -> Any:
+        return start_session(path, session_options(1), self._provider)
 
     def _start_for_shapes(self, shapes: Mapping[str, list[int]]) -> Any:
         """Return a session with its axes fixed, so that the shape arithmetic that would bar capture folds away."""
@@ -197,7 +186,7 @@ class CudaRunner(Runner):
         started = self._start_for_shapes(_shapes(feed)) if captures else self._session
         bound = _BoundSession(started, feed, self._run_unbound(feed), self._stream, self._index)
         if captures:
-            bound.capture()
+            bound.graph = capture(self._stream, bound.enqueue)
         return bound
 
     def _bind(self, feed: Feed) -> _BoundSession:
@@ -260,10 +249,23 @@ class CudaRunner(Runner):
 
 class _DecoderRunner(CudaRunner):
     def __init__(self, engine: Engine, settings: CudaSettings) -> None:
+        self._inputs, self._step = engine.inputs, None
+        self._shared: DeviceWeights | None = None
         super().__init__(engine.path, settings, engine.gpu_index or 0)
-        self._inputs = engine.inputs
-        shared = self._session, _run_options(waits=False), self._stream, self._thread
-        self._decoder = DeviceDecoder(engine, *shared, static=self._static) if settings.in_place else None
+        self._decoder: DeviceDecoder | None = None
+        if settings.in_place:
+            options = _run_options(waits=False)
+            self._decoder = DeviceDecoder(engine, self._session, self._step, options, self._stream, self._thread)
+
+    def _start(self, path: Path, settings: CudaSettings) -> Any:
+        if not settings.has_step:
+            return super()._start(path, settings)
+        self._shared = DeviceWeights(path, self._stream, self._index)
+        # With this option, it refuses what a CUDA graph cannot hold.
+        with suppress(InputError):
+            capturing = self._provider | {"enable_cuda_graph": 1}
+            self._step = start_session(path.with_name(STEP), self._shared.session_options(), capturing)
+        return start_session(path, self._shared.session_options(), self._provider)
 
     def open_cache(self, fixed: Feed, capacity: int) -> Cache:
         if self._decoder:
@@ -274,6 +276,9 @@ class _DecoderRunner(CudaRunner):
         super().close()
         if self._decoder:
             self._decoder.close()
+        self._step = None
+        if self._shared:
+            self._shared.free()
 
 
 def _shapes(feed: Feed) -> dict[str, list[int]]:

@@ -1,6 +1,6 @@
 """Loads an engine's runner, joins an encoder to its decoder, and lets several threads share one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from threading import Condition, local
 from typing import Any, TypeVar
 
@@ -140,8 +140,10 @@ class _PooledCache(Cache):
     def step(self, feed: Feed) -> Array:
         return self._pool.call(lambda _: self._cache.step(feed))
 
-    def run_ahead(self, *arguments: Any, **options: Any) -> Array:
-        return self._pool.call(lambda _: self._cache.run_ahead(*arguments, **options))
+    def run_ahead(self, *arguments: Any, **options: Any) -> Iterator[Array]:
+        pieces = self._cache.run_ahead(*arguments, **options)
+        while (tokens := self._pool.call(lambda _: next(pieces, None))) is not None:
+            yield tokens
 
     def keep(self, rows: Array) -> None:
         self._pool.call(lambda _: self._cache.keep(rows))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from optimizer.runtime import Array, Feed, Signature, np
@@ -49,8 +50,8 @@ class Cache:
         self._past = {name: outputs[present(name)] for name in self._past}
         return outputs[LOGITS][:, -1]
 
-    def run_ahead(self, feed: Feed, count: int, sampler: Sampler | None, step: int) -> Array:
-        """Read one token, and return the `count` that follow, as `[rows, count]`. All but the last are read too."""
+    def run_ahead(self, feed: Feed, count: int, sampler: Sampler | None, step: int) -> Iterator[Array]:
+        """Read one token, and yield the `count` that follow, a few columns at a time. Only `close` may follow."""
         raise NotImplementedError
 
     def _take(self, arrays: Feed, rows: Array) -> Feed:

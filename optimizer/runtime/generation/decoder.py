@@ -13,8 +13,6 @@ from optimizer.runtime.generation.sequences import Sequences, token_inputs
 from optimizer.runtime.profiles import Profile
 
 NEW_TOKENS = 128
-# A device that chooses tokens runs so many steps before the host looks at them.
-_AHEAD = 8
 # Texts share a batch while their cache stays under this.
 _CACHE_BYTES = 2**32
 
@@ -119,6 +117,7 @@ class Decoder:
         rows: list[list[int] | None] = list(texts)
         ahead = self.runs_ahead and sequences.cache.chooses and not has_rules(self.settings)
         step, room = 0, self._room(sequences, most)
+        chosen: Iterator[Array] | None = None
         while step < room and any(text is not None for text in rows):
             if sequences.cache.shrinks and None in rows:
                 going = [row for row, text in enumerate(rows) if text is not None]
@@ -126,7 +125,8 @@ class Decoder:
                 rows = [rows[row] for row in going]
                 sampler = sampler and replace(sampler, seeds=[sampler.seeds[row] for row in going])
             if ahead and step:
-                tokens = sequences.run_ahead(min(_AHEAD, room - step), sampler, step)
+                chosen = chosen or sequences.run_ahead(room - step, sampler, step)
+                tokens = next(chosen)
             else:
                 sequences.add(tokens := self._choose(sequences, sampler, step, most)[:, None])
             step += tokens.shape[1]

@@ -1,6 +1,6 @@
 """A batch of texts that grow together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from optimizer.runtime import Array, Feed, np
@@ -58,12 +58,11 @@ class Sequences:
         assert self._logits is not None
         return self._logits
 
-    def run_ahead(self, count: int, sampler: Sampler | None, step: int) -> Array:
-        """Have the cache choose so many tokens, and add them. Only the last token so far may be unread."""
-        tokens = self.cache.run_ahead(self._next_inputs(), count, sampler, step)
-        self.add(tokens)
-        self._read += count - 1
-        return tokens
+    def run_ahead(self, count: int, sampler: Sampler | None, step: int) -> Iterator[Array]:
+        """Yield the last `count` tokens of each text, as the cache chooses them. Only one so far may be unread."""
+        for tokens in self.cache.run_ahead(self._next_inputs(), count, sampler, step):
+            yield tokens
+            self.check()
 
     def keep(self, rows: Array) -> None:
         """Go on with these texts, in this order. One may be named several times."""

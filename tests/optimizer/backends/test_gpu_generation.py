@@ -70,6 +70,18 @@ def test_the_device_samples_what_the_host_would_and_runs_one_graph(project, run,
 
 
 @fused
+def test_texts_that_end_early_leave_no_trace_in_the_next_call(project, run):
+    run("llama", f"[simplify, fp16, build, {PARITY}]")
+    with optimizer.load(project.out) as engine:
+        wanted = engine.predict(TEXTS[4:5], max_new_tokens=50)
+        for most in (1, 2, 5, 6):
+            next(engine.stream(TEXTS[9], max_new_tokens=60))
+            (start,) = engine.predict(TEXTS[4:5], max_new_tokens=most)
+            assert start.split() == wanted[0].split()[: len(start.split())] and len(start.split()) <= most
+        assert engine.predict(TEXTS[4:5], max_new_tokens=50) == wanted
+
+
+@fused
 def test_a_device_that_chooses_otherwise_fails(run, monkeypatch):
     from optimizer.runtime.engines import next_token
 

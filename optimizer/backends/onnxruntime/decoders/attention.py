@@ -5,19 +5,19 @@ from functools import cache, reduce
 from math import prod
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
-from calibration.graphs.graph import Editor, attribute, constant, data_input, name_of, producer_of, tidy
+from calibration.graphs.graph import Editor, attribute, data_input, name_of, producer_of, tidy
 from optimizer.backends.onnxruntime.decoders.layers import HEADS_FIRST, Attention, before_rotation, before_transpose
 from optimizer.backends.onnxruntime.decoders.probing import Prober, read_inputs
+from optimizer.backends.onnxruntime.decoders.products import join_products
 from optimizer.backends.onnxruntime.decoders.tokens import Nodes, move_padding_last
-from optimizer.backends.onnxruntime.fusion import DOMAIN, skip_casts, split_bias
+from optimizer.backends.onnxruntime.fusion import DOMAIN, skip_casts
 from optimizer.runtime.engines.onnxruntime import REFUSALS
 from optimizer.runtime.generation import DECODER_IDS, DECODER_MASK, IDS, MASK, PAST, POSITIONS, present
 
-_OPERATOR = "GroupQueryAttention"
+OPERATOR = "GroupQueryAttention"
 # The kernels take heads of such multiples, without and with rotary embedding.
 _HEAD_MULTIPLE, _ROTARY_MULTIPLE, _LARGEST_HEAD = 8, 16, 256
 
@@ -36,9 +36,10 @@ class Fused:
 
 
 @cache
-def _operator_inputs() -> list[str]:
-    schema = next(each for each in state.get_all_operator_schema() if each.name == _OPERATOR)
-    return [each.name for each in schema.inputs]
+def operator_inputs(operator: str = OPERATOR) -> list[str]:
+    """Return the inputs of one of ONNX Runtime's own operators, or none if this version lacks it."""
+    schemas = (each for each in state.get_all_operator_schema() if (each.domain, each.name) == (DOMAIN, operator))
+    return next(([each.name for each in schema.inputs] for schema in schemas), [])
 
 
 def _heads(value: ir.Value) -> tuple[int, int]:
@@ -54,7 +55,7 @@ def _cache_of(extension: ir.Node) -> ir.Value:
 
 
 def _match_all(model: ir.Model, dtype: ir.DataType) -> list[Attention]:
-    if "query_seqlens" not in _operator_inputs():
+    if "query_seqlens" not in operator_inputs():
         raise NoMatch("this ONNX Runtime's fused attention takes no padded batches")
     layers = list(filter(None, (Attention.match(node) for node in model.graph if node.op_type == "Softmax")))
     matched = [_cache_of(node) for layer in layers for node in (layer.keys, layer.values)]
@@ -119,22 +120,6 @@ class _Fuser:
             return data_input(split)
         return add("Reshape", apart, [0, 0, -1], dtype=self._dtype)
 
-    def _join(self, parts: list[ir.Value], add: Nodes) -> ir.Value | None:
-        """Return queries, keys and values side by side from one MatMul, if they are three products of one tensor."""
-        pairs = [split_bias(part) for part in parts]
-        products = list(filter(None, (producer_of(product, "MatMul") for product, _ in pairs)))
-        weights = [weight for node in products if (weight := constant(node.inputs[1])) is not None]
-        if len(weights) != len(parts) or len({node.inputs[0] for node in products}) > 1:
-            return None
-        name = name_of(products[0])
-        wide = self._editor.constant(f"{name}/joined", np.concatenate(weights, axis=1))
-        joined = add("MatMul", data_input(products[0]), wide, dtype=self._dtype)
-        self.merged[name_of(joined.producer())] = list(map(name_of, products))
-        if all(bias is None for _, bias in pairs):
-            return joined
-        biases = [np.zeros_like(w[0]) if bias is None else bias for (_, bias), w in zip(pairs, weights, strict=True)]
-        return add("Add", joined, self._editor.constant(f"{name}/biases", np.concatenate(biases)), dtype=self._dtype)
-
     def _projections(self, layer: Attention, add: Nodes) -> dict[str, ir.Value]:
         """Return the operator's inputs for the new tokens, with the tables if it can rotate them itself."""
         heads, found = [layer.query, data_input(layer.keys, 1), data_input(layer.values, 1)], {}
@@ -144,9 +129,21 @@ class _Fuser:
             heads[:2] = query[0], key[0]
             found = {"cos_cache": tables[0], "sin_cache": tables[1], "position_ids": self._positions}
         parts = [self._by_token(value, add) for value in heads]
-        if self._joins_projections and (joined := self._join(parts, add)):
+        if self._joins_projections and (joined := join_products(parts, add, self.merged)):
             return found | {"query": joined}
         return found | dict(zip(("query", "key", "value"), parts, strict=True))
+
+    def _replace_result(self, result: ir.Value, mixed: ir.Value, heads: int, add: Nodes) -> None:
+        """The operator gives a token's heads side by side, which is what the graph usually makes of them next."""
+        if result.dtype != self._dtype:
+            mixed = add("Cast", mixed, dtype=result.dtype, to=result.dtype)
+        mixed.shape = result.shape and ir.Shape([*result.shape[:2], heads * self._size])
+        for node in result.consumers():
+            if node.op_type == "Reshape" and mixed.shape and node.outputs[0].shape == mixed.shape:
+                node.outputs[0].replace_all_uses_with(mixed)
+        apart = add("Reshape", mixed, [0, 0, heads, self._size], dtype=result.dtype)
+        apart.shape = result.shape
+        result.replace_all_uses_with(apart)
 
     def fuse(self, layer: Attention) -> None:
         name = name_of(layer.scoring)
@@ -166,14 +163,10 @@ class _Fuser:
         attributes: dict[str, Any] = {"num_heads": heads, "kv_num_heads": self._groups, "scale": layer.scale}
         attributes |= {"do_rotary": int("cos_cache" in given), "local_window_size": windows[0]}
         outputs = [ir.val(self._editor.fresh(f"{name}/{part}"), self._dtype) for part in ("mixed", "keys", "values")]
-        inputs, label = list(map(given.get, _operator_inputs())), self._editor.fresh(f"{name}/{_OPERATOR}")
-        self._model.graph.append(ir.node(_OPERATOR, inputs, attributes, domain=DOMAIN, outputs=outputs, name=label))
+        inputs, label = list(map(given.get, operator_inputs())), self._editor.fresh(f"{name}/{OPERATOR}")
+        self._model.graph.append(ir.node(OPERATOR, inputs, attributes, domain=DOMAIN, outputs=outputs, name=label))
         self.merged[label] = [name, name_of(layer.mixing)]
-        apart = add("Reshape", outputs[0], [0, 0, heads, self._size], dtype=self._dtype)
-        wanted = layer.result.dtype
-        apart = apart if wanted == self._dtype else add("Cast", apart, dtype=wanted, to=wanted)
-        apart.shape = layer.result.shape
-        layer.result.replace_all_uses_with(apart)
+        self._replace_result(layer.result, outputs[0], heads, add)
         for past, extended in zip(pasts, outputs[1:], strict=True):
             past.dtype = self._dtype
             self._editor.detach_output(self._outputs[present(name_of(past))], extended)

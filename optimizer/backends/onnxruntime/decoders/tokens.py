@@ -9,6 +9,7 @@ import onnx_ir as ir
 from calibration.graphs.graph import Editor, is_constant, name_of, producer_of, sole_consumer
 from optimizer.runtime.generation import LOGITS, LOGITS_START
 
+_TOKENS, _HEAD = "tokens", "head"
 _END = np.iinfo(np.int64).max
 _INT32, _INT64 = ir.DataType.INT32, ir.DataType.INT64
 # Given one input that is no weight, each token's result needs only its own row.
@@ -47,7 +48,7 @@ class Lengths:
 
 def move_padding_last(editor: Editor, mask: ir.Value, given: list[ir.Value]) -> Lengths:
     """Have the graph read the inputs `given` with each row's padding at its end, where the kernel expects it."""
-    add, readers = Nodes(editor, "tokens"), {value: list(value.uses()) for value in given}
+    add, readers = Nodes(editor, _TOKENS), {value: list(value.uses()) for value in given}
     width = add("Shape", mask, start=1, end=2)
     past = add("Sub", width, add("Shape", given[0], start=1, end=2))
     real = add("Slice", mask, past, [_END], [1])
@@ -97,7 +98,7 @@ def _head(logits: ir.Value) -> list[ir.Value]:
 def narrow_logits(model: ir.Model, places: ir.Value | None) -> None:
     """Compute logits from the optional input `logits_start` on, in place. `places` says where each token's row is."""
     editor = Editor(model)
-    add, start = Nodes(editor, "head"), editor.constant(LOGITS_START, np.zeros(1, np.int64))
+    add, start = Nodes(editor, _HEAD), editor.constant(LOGITS_START, np.zeros(1, np.int64))
     model.graph.inputs.append(start)
     *after, rows = _head(next(value for value in model.graph.outputs if value.name == LOGITS))
     readers, shape = [use for use in rows.uses() if use.node.op_type != "Shape"], list(rows.shape or ())
@@ -115,3 +116,8 @@ def narrow_logits(model: ir.Model, places: ir.Value | None) -> None:
     # The runtime shares memory between tensors whose axes have the same names.
     for value in (*after, kept):
         value.shape = value.shape and ir.Shape([value.shape[0], "kept", value.shape[2]])
+
+
+def moves_rows(node: ir.Node) -> bool:
+    """Whether it is a node from here that moves padding or picks rows, and so changes nothing for a single token."""
+    return name_of(node).startswith((f"{_TOKENS}/scatterelements", f"{_HEAD}/gatherelements"))

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 
 import optimizer
 from calibration.graphs.graph import Editor, tidy
 from calibration.rewrites import fusable
 from optimizer import GateError
+from optimizer.backends.onnxruntime.decoders import products
 from optimizer.runtime.engines import onnxruntime
-from tests.support.generative import greedy, predict, texts
+from tests.support.generative import export, greedy, predict, texts
 
 pytestmark = pytest.mark.xdist_group("generation")
 
@@ -35,6 +37,40 @@ def test_every_layer_is_fused_and_its_precision_known(project, run, name, layers
         "written in place",
     )
     assert manifest["engines"][0]["precision"] == {"fp32": 1}
+
+
+def test_a_decoder_for_cuda_gets_a_lean_graph_for_its_steps_that_computes_the_same(project, run, monkeypatch):
+    passes = "[simplify, fp16, build: {validate: deferred}]"
+    found = operators(project, run("llama", passes, target="onnxruntime-cuda"))
+    assert [found.count(name) for name in ("SwiGLU", "Sigmoid", "Reshape", "MatMul")] == [2, 0, 0, 9]
+    # The CPU has no kernel for it.
+    monkeypatch.setattr(products, "GATED", "None")
+    manifest = run("llama", passes.replace("}", ", tf32: true}"), target="onnxruntime-cuda")
+    path = project.out / manifest["engines"][0]["path"]
+    whole, step = (ort.InferenceSession(each) for each in (path, path.with_name("step.onnx")))
+    ids, mask = np.array([[9, 20, 31], [0, 40, 12]]), np.array([[1, 1, 1], [0, 1, 1]])
+    past = {tensor.name: np.zeros((2, 2, 0, 16), np.float16) for tensor in whole.get_inputs() if "past" in tensor.name}
+
+    def feed(start, end):
+        positions = np.maximum(mask.cumsum(axis=1) - 1, 0)[:, start:end]
+        return {"input_ids": ids[:, start:end], "position_ids": positions, "attention_mask": mask[:, :end]} | past
+
+    past = dict(zip(past, whole.run(None, feed(0, 2))[1:], strict=True))
+    assert np.allclose(step.run(None, feed(2, 3))[0], whole.run(None, feed(2, 3))[0], atol=1e-2)
+    lean = onnx.load(path.with_name("step.onnx")).graph
+    assert not {"CumSum", "ScatterElements", "GatherElements"} & {node.op_type for node in lean.node}
+    weights = json.loads(path.with_name("weights.json").read_text())
+    assert len(weights) > 8
+    for tensor in (tensor for tensor in lean.initializer if tensor.name in weights):
+        offset, dtype, shape = weights[tensor.name]
+        stored = np.fromfile(f"{path}.data", dtype, np.prod(shape), offset=offset).reshape(shape)
+        assert np.array_equal(stored, onnx.numpy_helper.to_array(tensor))
+
+
+def test_a_decoder_that_comes_as_onnx_is_simplified(project, run):
+    export("llama", folder := project.folder / "llama")
+    manifest = run("llama", model=str(folder))
+    assert next(step["notes"] for step in manifest["steps"] if step["pass"] == "simplify")["relative_error"] < 1e-5
 
 
 def test_a_sliding_window_and_prompts_of_several_chunks(project, saved, run):
