@@ -22,7 +22,7 @@ from optimizer.core.tensors import feeds
 from optimizer.core.tensors.description import SPARSE, Interface, ModelDescription, describe_model
 from optimizer.data.random import Random, RandomOptions
 from optimizer.packaging import genai
-from optimizer.runtime import Feed, InputError, SetupError, Signature, digests, generation
+from optimizer.runtime import Feed, InputError, SetupError, Signature, Tensor, digests, generation
 from optimizer.runtime.engines import SHARED_WEIGHTS, STAGES, all_backends
 from optimizer.runtime.profiles import CORNERS, Profile
 from passes.export import TOKENIZER_FOLDER
@@ -145,23 +145,30 @@ def _build_graph(request: BuildRequest[Any], interface: Interface, asked: str) -
     return description, built
 
 
+def _evaluate_size(size: int | str, known: dict[str, int]) -> int | None:
+    """Return the size of an axis, whose name may be a formula of those that are `known`."""
+    import onnx_ir as ir
+
+    try:
+        found = size if isinstance(size, int) else known.get(size) or ir.SymbolicDim(size).evaluate(known)
+    except ValueError:
+        return None
+    return found if isinstance(found, int) else None
+
+
 def _stage_profile(whole: Profile, interface: Interface, ports: Signature) -> Profile:
-    """Return a stage's profile. What one stage hands the next has axes of the same names as the model's inputs."""
-    spans = {
-        size: {corner: whole[tensor.name][corner][axis] for corner in CORNERS}
-        for tensor in interface.inputs
-        for axis, size in enumerate(tensor.shape or ())
-        if tensor.name in whole
-    }
-    if unknown := [t for t in ports if any(isinstance(size, str) and size not in spans for size in t.shape or "?")]:
-        raise InputError(
-            f"the sizes of {unknown[0]}, which the encoder gives the decoder, do not follow from the inputs'."
-        )
-    return {
-        t.name: whole.get(t.name)
-        or {c: [n if isinstance(n, int) else spans[n][c] for n in t.shape or ()] for c in CORNERS}
-        for t in ports
-    }
+    """Return a stage's profile. The axes of what one stage hands the next follow from those of the model's inputs."""
+    axes = [(n, t.name, axis) for t in interface.inputs if t.name in whole for axis, n in enumerate(t.shape or ())]
+
+    def shape(port: Tensor, corner: str) -> list[Any]:
+        known = {size: whole[name][corner][axis] for size, name, axis in axes if isinstance(size, str)}
+        if None in (sizes := [_evaluate_size(size, known) for size in port.shape or "?"]):
+            raise InputError(
+                f"the sizes of {port}, which the encoder gives the decoder, do not follow from the inputs'."
+            )
+        return sizes
+
+    return {port.name: whole.get(port.name) or {corner: shape(port, corner) for corner in CORNERS} for port in ports}
 
 
 def _build_stages(request: BuildRequest[Any], interface: Interface, asked: str) -> tuple[EngineDescription, Built]:

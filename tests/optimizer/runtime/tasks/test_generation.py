@@ -68,6 +68,13 @@ def test_whisper_hears_what_transformers_hears_and_runs_its_encoder_apart(projec
         )
 
 
+def test_whisper_builds_for_a_gpu_although_its_encoders_length_is_named_by_a_formula(project, run):
+    soundfile.write(project.file("clips/0.wav", b""), np.sin(np.arange(4000) / 9), 16000)
+    passes, data = "[shapes, build: {validate: deferred}]", {"validation": {"audio": "clips"}}
+    (engine,) = run("whisper", passes, data=data, target="onnxruntime-cuda")["engines"]
+    assert 50 in engine["graphs"]["."]["profiles"][0]["encoded.0"]["max"]
+
+
 @pytest.mark.parametrize("passes", [PLAIN, f"[simplify, calibrate, int4, build, {ROUGH}]"])
 def test_onnxruntime_genai_opens_the_engines_folder(project, run, passes):
     import onnxruntime_genai as genai
