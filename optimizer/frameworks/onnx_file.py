@@ -14,6 +14,7 @@ from optimizer.core.tensors.description import describe_model
 from optimizer.frameworks import Exported, ExportRequest
 from optimizer.frameworks.hub import Repository
 from optimizer.runtime import Tensor, digests
+from optimizer.runtime.generation import cache_inputs
 from optimizer.runtime.tensors import tensors_from_json
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ def export(request: ExportRequest) -> Exported:
     inputs = input_tensors(model)
     old = graph.opset(model) < _MIN_OPSET
     free = any(isinstance(size, str) for tensor in inputs for size in (tensor.shape or ())[1:])
+    free = free and not cache_inputs(inputs)
     check = trials.find(path, inputs) if old or free else None
     shapes = {name: list(array.shape) for name, array in check[0].items()} if check else {}
     _untie_axes(model)

@@ -8,6 +8,7 @@ from math import prod
 
 from optimizer.runtime import Array, Feed, InputError, Signature, np
 from optimizer.runtime.batching import batch_size, rebatch
+from optimizer.runtime.generation import cache_inputs
 from optimizer.runtime.profiles import CORNERS, Profile, contains
 from optimizer.runtime.tensors import batch_axis
 
@@ -93,4 +94,6 @@ def trial_feeds(inputs: Signature) -> Iterator[Feed]:
     """Yield seeded inputs at one plausible shape after another, for a model that says nothing of its axes."""
     candidates = {repr(shapes := fill_shapes(inputs, batch, size)): shapes for size in _TRIAL_SIZES for batch in (2, 1)}
     for shapes in candidates.values():
-        yield random_feed(inputs, shapes, np.random.default_rng(0))
+        feed = random_feed(inputs, shapes, np.random.default_rng(0))
+        # A decoder's mask covers its cache and its new tokens, so it is as long as those only if the cache is empty.
+        yield feed | {tensor.name: feed[tensor.name][:, :, :0] for tensor in cache_inputs(inputs)}
