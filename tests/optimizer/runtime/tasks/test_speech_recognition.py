@@ -95,6 +95,15 @@ def test_a_recording_of_any_length_loses_and_doubles_no_letter_where_windows_mee
     )
 
 
+def test_a_release_that_is_not_to_split_refuses_a_long_recording(project):
+    data = {"validation": RECIPE["data"]["validation"] | {"split": False}}
+    validated(project, listener(), "[build, parity]", **RECIPE | {"data": data})
+    with optimizer.load(project.out) as engine:
+        assert engine.predict([write_clip(project.folder / "short.wav", "AB")]) == ["AB"]
+        with pytest.raises(InputError, match="Cut it into shorter clips"):
+            engine.predict([np.zeros(16000 * 3600, np.float32)])
+
+
 def test_an_engine_that_goes_deaf_late_in_a_window_fails_although_every_clip_is_right(project):
     failure = rejected(project, listener(), listener(frames=100), **RECIPE)
     assert "on a long recording" in failure and "wer rose" not in failure
