@@ -14,7 +14,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from calibration.graphs import graph, precision
-from calibration.precisions import FP32
+from calibration.graphs.cost import COMPUTE
+from calibration.precisions import BF16, FP16, FP32
 from calibration.rewrites import one_token, packed
 from optimizer.backends import BuildOptions, BuildRequest, Built, timing
 from optimizer.backends.onnxruntime import cuda_biases, cuda_kernels, decoders, fusion
@@ -158,8 +159,14 @@ def _build_decoder(request: BuildRequest[BuildOptions], context: int, provider: 
     return Built(FILE, f"onnxruntime {ort.__version__}", settings, decoder.notes, ports=describe_model(model))
 
 
+def _allows_tf32(request: BuildRequest[BuildOptions]) -> bool:
+    """Barring it also keeps FP16 convolutions off the tensor cores, so it is barred only where a layer is FP32."""
+    layers = (node for node in request.model.graph.all_nodes() if node.op_type in COMPUTE)
+    return request.options.tf32 or all(precision.float_type(n.inputs[0]) in (FP16.name, BF16.name) for n in layers)
+
+
 def build(request: BuildRequest[BuildOptions]) -> Built:
-    provider = {"use_tf32": int(request.options.tf32), "cudnn_conv_algo_search": "HEURISTIC"}
+    provider = {"use_tf32": int(_allows_tf32(request)), "cudnn_conv_algo_search": "HEURISTIC"}
     if request.context:
         return _build_decoder(request, request.context, provider)
     notes = {}

@@ -126,7 +126,9 @@ class CudaRunner(Runner):
         self._index = index
         self._stream = streams.Stream(index)
         self._thread = ThreadPoolExecutor(1, "optimize-onnxruntime", cuda.use, (index,))
-        self._provider = {**settings.provider, "device_id": index, "user_compute_stream": str(self._stream.address)}
+        # The runtime prints a warning about plugins whenever a device is named.
+        device = {"device_id": index} if index else {}
+        self._provider = settings.provider | device | {"user_compute_stream": str(self._stream.address)}
         self._session = self._start(path, settings)
         self._options = _run_options(waits=True)
         self._plain = SessionRunner(self._session, self._options)

@@ -96,3 +96,10 @@ def test_patches_become_a_product_unless_they_overlap(strides, rewritten):
     if result:
         assert (count(result[0], "Conv"), list(result[1].values())) == (0, [["embed"]])
         assert rewrite_error(model, result[0], graphs.images(3, 0)) < 1e-5
+
+
+@pytest.mark.parametrize(("lowering", "allowed"), [("fp16, ", 1), ("fp16: {exclude: [Conv]}, ", 0), ("", 0)])
+def test_tf32_is_barred_only_where_a_layer_is_fp32(project, lowering, allowed):
+    project.use(graphs.cnn(), graphs.images)
+    manifest = project.run(f"[{lowering}build: {{validate: deferred}}]", target="onnxruntime-cuda")
+    assert manifest["engines"][0]["settings"]["provider"]["use_tf32"] == allowed
