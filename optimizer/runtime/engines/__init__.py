@@ -52,6 +52,10 @@ class Runner:
         """On a GPU: return it as a `DeviceArray`, so that the outputs of a call that takes it stay there."""
         return array
 
+    def take_rows(self, array: Array, rows: Array) -> Array:
+        """Return these rows of an array that `to_device` or `run` gave, in the same memory."""
+        return self.to_device(array[rows])
+
     def open_cache(self, fixed: Feed, capacity: int) -> Cache | None:
         """For a decoder: return a faster cache than the one that goes through `run`, for texts of so many tokens."""
         return None

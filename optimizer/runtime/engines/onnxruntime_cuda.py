@@ -222,6 +222,10 @@ class CudaRunner(Runner):
         cuda.use(self._index)
         return self._stream.to_device(array)
 
+    def take_rows(self, array: Any, rows: Array) -> Any:
+        cuda.use(self._index)
+        return self._stream.take_rows(self._stream.to_device(array), rows)
+
     def fork(self) -> Runner:
         return self
 

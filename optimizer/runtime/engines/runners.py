@@ -106,6 +106,9 @@ class RunnerPool(Runner):
     def to_device(self, array: Array) -> Array:
         return self.call(lambda runner: runner.to_device(array))
 
+    def take_rows(self, array: Array, rows: Array) -> Array:
+        return self.call(lambda runner: runner.take_rows(array, rows))
+
     def open_cache(self, fixed: Feed, capacity: int) -> Cache | None:
         cache = self.call(lambda runner: runner.open_cache(fixed, capacity))
         return cache and _PooledCache(self, cache)

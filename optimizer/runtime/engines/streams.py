@@ -257,6 +257,16 @@ class Stream:
             self.wait()
         return copy
 
+    def take_rows(self, array: DeviceArray, rows: Array) -> DeviceArray:
+        taken, size = self._results.new((len(rows), *array.shape[1:]), array.dtype), array.nbytes // len(array)
+        array.wait(self.address)
+        for row, origin in enumerate(rows.tolist() if size else ()):
+            check(
+                driver.cuMemcpyDtoDAsync(taken.address + row * size, array.address + origin * size, size, self._handle)
+            )
+        self.wait()
+        return taken
+
     def wait(self) -> None:
         check(driver.cuStreamSynchronize(self._handle))
 

@@ -215,6 +215,10 @@ class PlanRunner(Runner):
         cuda.use(self._index)
         return self._stream.to_device(array)
 
+    def take_rows(self, array: Any, rows: Array) -> Any:
+        cuda.use(self._index)
+        return self._stream.take_rows(self._stream.to_device(array), rows)
+
     def fork(self) -> Runner:
         # In TensorRT 8.6 a profile serves one context at a time.
         return PlanRunner(self._file, self._plan if self._file.found.strongly_typed else None)

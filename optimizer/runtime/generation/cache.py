@@ -19,6 +19,8 @@ class Model(Protocol):
 
     def to_device(self, array: Array) -> Array: ...
 
+    def take_rows(self, array: Array, rows: Array) -> Array: ...
+
     def open_cache(self, fixed: Feed, capacity: int) -> Cache | None: ...
 
 
@@ -55,7 +57,7 @@ class Cache:
         raise NotImplementedError
 
     def _take(self, arrays: Feed, rows: Array) -> Feed:
-        return {name: self._runner.to_device(array[rows]) for name, array in arrays.items()}
+        return {name: self._runner.take_rows(array, rows) for name, array in arrays.items()}
 
     def _keep_fixed(self, rows: Array) -> None:
         # Beams change places at every step, and an encoder's outputs are the same for all those of one text.

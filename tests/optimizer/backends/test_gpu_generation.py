@@ -42,13 +42,19 @@ def agreement(got, wanted):
 
 
 @pytest.mark.parametrize(("name", "beams"), [("llama", 1), ("gpt2", 3), ("t5", 3)])
-def test_an_fp16_decoder_writes_what_fp32_does(project, run, name, beams):
+def test_an_fp16_decoder_writes_what_fp32_does(project, run, monkeypatch, name, beams):
+    from optimizer.runtime.engines import streams
+
     export = f"export: {{generation: {{num_beams: {beams}}}}}, simplify"
     run(name, f"[{export}, build, parity]", "onnxruntime-cpu")
     wanted = predict(project, max_new_tokens=12)
     manifest = run(name, f"[{export}, calibrate, fp16, build, {PARITY}]")
     assert manifest["engines"][0]["settings"].get("in_place", True)
+    fetched, to_host = [], streams.to_host
+    monkeypatch.setattr(streams, "to_host", lambda array: fetched.append(array.shape) or to_host(array))
     assert agreement(predict(project, max_new_tokens=12), wanted) > 0.7
+    # Keys and values have four axes, and stay on the device.
+    assert not [shape for shape in fetched if len(shape) == 4]
 
 
 @fused
