@@ -9,7 +9,7 @@ from optimizer.runtime import np
 from optimizer.runtime.preprocess import image_files
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
-_BASELINE, _RESTART, _SCAN, _EXIF, _ADOBE = 0xC0, 0xD0, 0xDA, 0xE1, 0xEE
+_BASELINE, _RESTART, _SCAN, _QUANTISATION, _EXIF, _ADOBE = 0xC0, 0xD0, 0xDA, 0xDB, 0xE1, 0xEE
 # The brightness at the resolution of the colours, at twice their width, or at twice both sides.
 _SAMPLINGS = (b"\x11", b"\x21", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
 _MAX_SIDE = 8192
@@ -64,7 +64,8 @@ def read_jpeg(item: Any) -> Jpeg | None:
     if not (isinstance(item, bytes) and item.startswith(_START) and item.endswith(_END)):
         return None
     segments, scan = _segments(item)
-    if len(frame := segments.get(_BASELINE, b"")) < 15:
+    # Some versions of nvJPEG decode a file that has lost its tables, with no complaint.
+    if len(frame := segments.get(_BASELINE, b"")) < 15 or _QUANTISATION not in segments:
         return None
     bits, height, width, count = struct.unpack_from(">BHHB", frame)
     components = frame[6 : 6 + 3 * count]

@@ -42,7 +42,7 @@ def test_images_go_from_files_to_results_on_the_device(project, fold):
     assert max(span["max"][0] for profile in built["profiles"] for span in profile.values()) == 256
     assert "nvidia-nvjpeg==" in (project.out / "requirements.txt").read_text()
     whole = files[0].read_bytes()
-    # Its tables are gone, which only a decoder finds out.
+    # Its tables are gone.
     broken = whole[:2] + whole[whole.index(b"\xff\xc0") :]
     items = files * 20 + [broken, whole[:-50], files[1]]
     with optimizer.load(project.out) as engine:

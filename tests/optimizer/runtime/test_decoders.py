@@ -52,7 +52,8 @@ def test_only_plain_and_whole_jpegs_leave_pillow():
     for content in photos.plain_jpegs():
         assert read_jpeg(content).upright_size == image_files.decode(content, "RGB", pixel_range=None).size[::-1]
     whole = photos.plain_jpegs()[0]
-    for content in [*photos.other_files(), whole[:-40], whole[:30] + whole[-2:], b"", "missing.jpg"]:
+    without_tables = whole[:2] + whole[whole.index(b"\xff\xc0") :]
+    for content in [*photos.other_files(), whole[:-40], whole[:30] + whole[-2:], without_tables, b"", "missing.jpg"]:
         assert read_jpeg(content) is None
 
 
