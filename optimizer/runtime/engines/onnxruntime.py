@@ -39,12 +39,26 @@ def session_options(threads: int | None, *, simulate: bool = False, decodes: boo
     return options
 
 
+def _add_weight_files(model: Path, options: Any) -> list[Array]:
+    """Hand over the files that the runtime must not open itself, and return what must outlive the session's start.
+
+    It cannot follow a decrypted engine's links. And it would map shared weights, and so read their file again.
+    """
+    files = list(model.parent.rglob("*.data" if model.is_symlink() else SHARED_WEIGHTS))
+    contents: list[Array] = [np.memmap(file, mode="r") for file in files]
+    if files:
+        names = [file.relative_to(model.parent).as_posix() for file in files]
+        options.add_external_initializers_from_files_in_memory(names, contents, list(map(len, contents)))
+    return contents
+
+
 def start_session(model: Path | bytes, options: Any, cuda: dict[str, Any] | None = None) -> Any:
     """Return a session on the CPU, or on the GPU given provider options. It never falls back from one to the other."""
     providers: list[Any] = ["CPUExecutionProvider"]
     if cuda is not None:
         ort.preload_dlls()
         providers.insert(0, ("CUDAExecutionProvider", cuda))
+    _held = _add_weight_files(model, options) if isinstance(model, Path) else []
     try:
         session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
     except REFUSALS as error:
@@ -128,10 +142,6 @@ class CpuRunner(SessionRunner):
         options = session_options(
             settings.threads, simulate=settings.simulate, decodes=bool(cache_inputs(engine.inputs))
         )
-        # The runtime would map these, and so read their file again.
-        shared = {p.relative_to(engine.folder).as_posix(): p.read_bytes() for p in engine.folder.rglob(SHARED_WEIGHTS)}
-        for name, content in shared.items():
-            options.add_external_initializers_from_files_in_memory([name], [content], [len(content)])
         super().__init__(start_session(engine.path, options))
         # A session's threads are fixed, so streams need a second one, and the file may be gone by then.
         divides = engine.job and engine.job.streams > 1 and not settings.threads

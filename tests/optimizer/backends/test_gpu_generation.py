@@ -1,6 +1,7 @@
 """Models that generate, on a GPU. `tests/run_gpu.sh` runs these."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -22,12 +23,12 @@ PARITY = "parity: {metrics: {token_kl: {max: 0.01}}}"
 def run(project):
     project.file("texts.txt", "\n".join(TEXTS))
 
-    def build(name, passes, target=TARGET):
+    def build(name, passes, target=TARGET, **options):
         if not (folder := Path(os.environ.get("OPTIMIZE_TEST_MODELS", project.folder), name)).exists():
             from tests.support import generative
 
             generative.export(name, folder)
-        return project.run(passes, model=str(folder), data=DATA, target=target)
+        return project.run(passes, options, model=str(folder), data=DATA, target=target)
 
     return build
 
@@ -85,6 +86,16 @@ def test_texts_that_end_early_leave_no_trace_in_the_next_call(project, run):
             (start,) = engine.predict(TEXTS[4:5], max_new_tokens=most)
             assert start.split() == wanted[0].split()[: len(start.split())] and len(start.split()) <= most
         assert engine.predict(TEXTS[4:5], max_new_tokens=50) == wanted
+
+
+@fused
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_an_encrypted_decoder_loads_and_reads_no_file_again(project, run, name):
+    key = project.file("release.key", "5e" * 32)
+    run(name, f"[simplify, fp16, build, {PARITY}]", encrypt=key)
+    with optimizer.load(project.out, key=key) as engine:
+        shutil.rmtree(project.out)
+        assert any(engine.predict(TEXTS[:5], max_new_tokens=9))
 
 
 @fused

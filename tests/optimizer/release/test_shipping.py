@@ -104,6 +104,19 @@ def key(project):
     return project.file("release.key", f"{SECRET.upper()}\r\n".encode("utf-16"))
 
 
+def test_an_encrypted_engine_may_have_its_weights_in_a_file_of_their_own(project, key, monkeypatch):
+    monkeypatch.setattr("calibration.graphs.graph._SINGLE_FILE_LIMIT", 0)
+    monkeypatch.setattr("calibration.graphs.graph._INLINE_BYTES", 64)
+    manifest = project.run("[build: {validate: deferred}]", {"encrypt": key}, target="onnxruntime-cuda")
+    assert any(name.endswith(".data") for name in manifest["engines"][0]["files"])
+    # The engine is an ONNX file, so the CPU can stand for the GPU that it was built for.
+    manifest["engines"][0]["backend"] = "onnxruntime-cpu"
+    (project.out / "manifest.json").write_text(json.dumps(manifest))
+    optimizer.verify(project.out, run=True, out=(promoted := project.folder / "promoted"), decrypt=key)
+    with optimizer.load(promoted, key=key) as loaded:
+        np.testing.assert_allclose(loaded.run(project.samples)["y"], project.expected["y"], atol=1e-3)
+
+
 @pytest.mark.parametrize("target", ["onnxruntime-cpu", "openvino", "litert"])
 def test_an_encrypted_release_holds_nothing_in_clear_and_loads_with_its_key(project, key, target, monkeypatch):
     plain = project.run(OCI, target=target)["engines"][0]
