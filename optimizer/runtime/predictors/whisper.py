@@ -1,14 +1,16 @@
 """Transcribes with a model that writes its text, as Whisper does: its language, its timestamps, and its silences."""
 
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from optimizer.runtime import Array, Feed, InputError, np
-from optimizer.runtime.activations import log_softmax
+from optimizer.runtime.activations import log_softmax, softmax
 from optimizer.runtime.generation import LOGITS, GenerationConfig, named_token
 from optimizer.runtime.generation.decoder import Decoder
+from optimizer.runtime.generation.sequences import Sequences
 from optimizer.runtime.predictor import Call
 from optimizer.runtime.predictors.speech import SpeechPredictor
 from optimizer.runtime.predictors.text import TextPredictor
@@ -24,8 +26,18 @@ _NO_SPEECH, _UNSURE = 0.6, -1.0
 _NO_SPEECH_IF_STEADY = 0.4
 # From one timestamp to the next, and the least that is worth hearing again after a window's last whole segment.
 _TICK, _LEAST_REST = 0.02, 0.3
+# What lies outside every segment is heard again if it has so many seconds of sound. Less may be a timestamp's error.
+_LEAST_SKIPPED = 1.5
+_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 # Its authors take a text that compresses by more than this for a loop. A window of so many seconds is kept whole.
 _LOOPING, _LEAST_DIVIDED = 2.4, 5
+
+
+class Heard(NamedTuple):
+    # In seconds: where it starts in the recording, and how much of its start was heard before too.
+    start: float
+    shared: float
+    segments: list[Segment]
 
 
 def _loops(text: str) -> bool:
@@ -41,6 +53,36 @@ def _with_prompt(settings: GenerationConfig, language: str | None, task: str | N
     if task is not None or (not asked and tasks):
         asked = [[named_token("task", task or "transcribe", settings.tasks)]]
     return replace(settings, forced=[spoken, *asked, *settings.forced[-1:]])
+
+
+def _add_prompt(decoder: Decoder, sequences: Sequences, owners: Array, sure: Array, spoken: dict[int, int]) -> None:
+    """Add each window's forced tokens. The first is the language, which `spoken` keeps for the recording that owns it.
+
+    A recording's first windows that are `sure` to hold speech decide it.
+    """
+    if not (forced := decoder.settings.forced):
+        return
+    chances = softmax(sequences.logits()[:, forced[0]])
+    for owner in set(owners[sure].tolist()) - spoken.keys():
+        spoken[owner] = int(chances[sure & (owners == owner)].sum(axis=0).argmax())
+    chosen = [spoken.get(owner, own) for owner, own in zip(owners.tolist(), chances.argmax(axis=1), strict=True)]
+    sequences.add(np.array(forced[0])[chosen])
+    replace(decoder, settings=replace(decoder.settings, forced=forced[1:])).add_forced(sequences)
+
+
+def _divide_at_gaps(window: Window, segments: list[Segment]) -> tuple[list[Heard], list[Window]]:
+    """Return the runs of a window's segments, and the parts between and around them that may hold speech too."""
+    runs, gaps, since = [Heard(window.start, window.shared, [])], [], 0.0
+    for segment in (*segments, None) if segments else ():
+        until = segment.start - window.start if segment else window.seconds
+        # A part must be shorter than the whole, or it would be heard for ever.
+        if until - since < window.seconds - _LEAST_REST and window.sounding_seconds(since, until) >= _LEAST_SKIPPED:
+            gaps.append(window.between(since, until))
+            runs.append(Heard(window.start + until, 0, []))
+        if segment:
+            runs[-1].segments.append(segment)
+            since = max(since, segment.end - window.start)
+    return [run for run in runs if run.segments], gaps
 
 
 @dataclass(frozen=True)
@@ -76,9 +118,9 @@ class WhisperPredictor(SpeechPredictor, TextPredictor):
         return bool(log_softmax(logits)[np.arange(len(tokens)), tokens].mean() < _UNSURE)
 
     def _write_batch(
-        self, decoder: Decoder, batch: Sequence[Encoded], *, shared: bool
-    ) -> tuple[list[list[int]], Decoder]:
-        """Return each window's tokens. If they have a `shared` language, the decoder that is returned is set to it."""
+        self, decoder: Decoder, batch: Sequence[Encoded], owners: Array, spoken: dict[int, int]
+    ) -> list[list[int]]:
+        """Return each window's tokens."""
         feed, windows, settings = self._batch(batch).feed, [each.value[0].window for each in batch], decoder.settings
         most, found = decoder.token_limit(1 + len(settings.forced), self.max_new_tokens), [list[int]() for _ in batch]
         with self._explain_failure(feed):
@@ -86,21 +128,16 @@ class WhisperPredictor(SpeechPredictor, TextPredictor):
                 chances, steady = self._no_speech(sequences.logits()), np.array([each.is_steady for each in windows])
                 doubted, rows = chances > _NO_SPEECH, np.flatnonzero(~steady | (chances <= _NO_SPEECH_IF_STEADY))
                 if not len(rows):
-                    return found, decoder
+                    return found
                 if len(rows) < len(batch):
                     sequences.keep(rows)
-                if shared and settings.forced and not doubted[rows].all():
-                    choices = np.array(settings.forced[0])
-                    votes = np.exp(log_softmax(sequences.logits()[~doubted[rows]][:, choices])).sum(axis=0)
-                    forced = [[int(choices[votes.argmax()])], *settings.forced[1:]]
-                    decoder = replace(decoder, settings=replace(settings, forced=forced))
-                decoder.add_forced(sequences)
+                _add_prompt(decoder, sequences, owners[rows], ~doubted[rows], spoken)
                 prompts = sequences.ids.tolist()
                 *_, texts = decoder.write(sequences, most)
             for row, prompt, tokens in zip(rows.tolist(), prompts, texts, strict=True):
                 own = {name: array[row : row + 1] for name, array in feed.items()}
                 found[row] = [] if doubted[row] and self._is_unsure(decoder, own, prompt, tokens) else tokens
-        return found, decoder
+        return found
 
     def _segments(self, window: Window, tokens: list[int], settings: GenerationConfig) -> tuple[list[Segment], float]:
         """Return a window's segments, and the time in it from which the model has left the rest unwritten, or 0."""
@@ -118,38 +155,43 @@ class WhisperPredictor(SpeechPredictor, TextPredictor):
         left_off = spans and (words or min(tokens[-2:]) >= zero)
         rest = spans[-1][1] if left_off and _LEAST_REST <= spans[-1][1] < window.seconds - _LEAST_REST else 0
         spans += [(start, window.seconds, words)] if words and not rest else []
-        timed = ((window.start + start, window.start + end, own) for start, end, own in spans)
-        return [Segment(window.onset(start, end), end, self._speech.text_of(own)) for start, end, own in timed], rest
+        timed = ((window.start + start, window.start + end, self._speech.text_of(own)) for start, end, own in spans)
+        # One that samples may write a timestamp although none is asked for.
+        return [Segment(window.onset(start, end), end, _TIMESTAMP.sub("", text)) for start, end, text in timed], rest
 
-    def _hear(self, decoder: Decoder, batch: Sequence[Encoded], *, whole: bool) -> tuple[list[list[Segment]], Decoder]:
+    def _hear(
+        self, decoder: Decoder, batch: Sequence[Encoded], spoken: dict[int, int], *, whole: bool
+    ) -> list[list[Segment]]:
         """Return each window's segments. Unless they are `whole` recordings, they are parts of one.
 
-        What the model leaves at a window's end is heard in one more, and a part that it loops on is heard in two.
+        What the model leaves out of a window is heard by itself, and a part that it loops on is heard in two.
         """
-        heard: list[list[tuple[float, float, list[Segment]]]] = [[] for _ in batch]
+        heard: list[list[Heard]] = [[] for _ in batch]
         waiting, size = list(enumerate(batch)), decoder.most_texts(decoder.max_length + len(batch[0].value[0].real))
         while waiting := [(place, each) for place, each in waiting if not each.value[0].window.is_empty]:
             running, waiting = waiting[:size], waiting[size:]
-            texts, decoder = self._write_batch(decoder, [each for _, each in running], shared=not whole)
+            owners = np.array([place if whole else 0 for place, _ in running])
+            texts = self._write_batch(decoder, [each for _, each in running], owners, spoken)
             for (place, each), tokens in zip(running, texts, strict=True):
                 segments, rest = self._segments(window := each.value[0].window, tokens, decoder.settings)
-                again = [window.after(rest)] if rest else []
                 if not whole and window.seconds > _LEAST_DIVIDED and _loops(text_of(segments)):
                     again = window.divided()
                 else:
-                    heard[place].append((window.start, window.shared, segments))
+                    runs, again = _divide_at_gaps(window.between(0, rest or window.seconds), segments)
+                    heard[place] += runs
+                    again += [window.between(rest, window.seconds)] if rest else []
                 waiting += [(place, self._encode_window(part)) for part in again]
-        return [list(join_segments(part[1:] for part in sorted(own))) for own in heard], decoder
+        return [list(join_segments(run[1:] for run in sorted(own))) for own in heard]
 
     def _hear_clips(self, clips: Sequence[Encoded], call: Call) -> list[Iterable[Segment]]:
-        return list(self._hear(self._transcriber(call, timed=self._speech.timestamps), clips, whole=True)[0])
+        return list(self._hear(self._transcriber(call, timed=self._speech.timestamps), clips, {}, whole=True))
 
     def _hear_recording(self, recording: Recording, call: Call) -> Iterator[Segment]:
         def windows() -> Iterator[tuple[float, list[Segment]]]:
             # Timestamps say how far the model has got, and keep it from looping.
-            decoder = self._transcriber(call, timed=True)
+            decoder, spoken = self._transcriber(call, timed=True), dict[int, int]()
             for batch in self._batches(recording):
-                heard, decoder = self._hear(decoder, batch, whole=False)
+                heard = self._hear(decoder, batch, spoken, whole=False)
                 yield from zip((each.value[0].window.shared for each in batch), heard, strict=True)
 
         return join_segments(windows())

@@ -28,8 +28,10 @@ class Window(NamedTuple):
     def seconds(self) -> float:
         return len(self.samples) / self.rate
 
-    def after(self, seconds: float) -> "Window":
-        return Window(self.samples[round(seconds * self.rate) :], self.rate, self.start + seconds)
+    def between(self, start: float, end: float) -> "Window":
+        """Return this part of it, in seconds from its own start."""
+        samples = self.samples[round(start * self.rate) : round(end * self.rate)]
+        return Window(samples, self.rate, self.start + start, 0 if start else self.shared)
 
     def divided(self) -> list["Window"]:
         parts = cut_at_pauses([self.samples], len(self.samples) * 2 // 3, self.rate)
@@ -51,6 +53,12 @@ class Window(NamedTuple):
     def is_steady(self) -> bool:
         loudness = self.loudness(0.1)
         return bool(loudness.max() - np.median(loudness) < _STEADY)
+
+    def sounding_seconds(self, start: float, end: float) -> float:
+        """Return for how long this part is as loud as speech is in the whole. Steady sound does not count."""
+        if end - start < _PAUSE or (part := self.between(start, end)).is_steady:
+            return 0
+        return float((part.loudness(_PAUSE) > np.quantile(self.loudness(_PAUSE), 0.9) - _PAUSE_DEPTH).sum() * _FRAME)
 
     def onset(self, start: float, end: float) -> float:
         """Return the time at which sound begins between these two of the recording, past a long and quiet start."""

@@ -47,7 +47,7 @@ def transcribe():
     outputs = [generation.LOGITS, *(generation.present(tensor.name) for tensor in generation.cache_inputs(inputs))]
     task = SpeechRecognition(files={"tokenizer.json": files.file("tokenizer.json").read_bytes()})
     predictor = Predictor.of_model(
-        Processor(task, AudioPreprocessor()),
+        Processor(task, AudioPreprocessor(split=True)),
         FunctionRunner(lambda feed: dict(zip(outputs, run(feed), strict=True))),
         inputs,
         generation=read_generation(files, {}, has_encoder=True)[0],
@@ -77,6 +77,18 @@ def test_a_long_recording_has_all_its_words_at_their_times(transcribe, spoken):
     times = [segment[key] for segment in found["segments"] for key in ("start", "end")]
     assert times == sorted(times)
     assert (times[0], times[-1]) == pytest.approx((45, len(recording) / 16000 - 40), abs=1)
+
+
+def test_speech_that_the_model_passes_over_is_heard_again_in_the_same_language(transcribe, spoken):
+    clips = spoken[0]
+    two_speakers, cut_short = np.concatenate([clips[7], clips[10]]), np.concatenate(clips[:2])[:100_000]
+    first, second = (found["text"] for found in transcribe([two_speakers, cut_short], timestamps=True))
+    assert first.count("at hand") == first.count("my lady heard him") == 1
+    assert "himself, better than" in second
+
+
+def test_a_sampled_transcript_holds_no_timestamp(transcribe, spoken):
+    assert "<|" not in transcribe(spoken[0][1:2], temperature=1, seed=4)[0]
 
 
 def test_silence_and_noise_give_no_text(transcribe):
