@@ -27,16 +27,19 @@ def subtitles(segments: Sequence[Mapping[str, Any]], form: str) -> str:
 
 
 class SubtitleFiles:
-    """Saves each recording's subtitles under its own name."""
+    """Saves each recording's subtitles under its own name. That keeps its suffix where another's is the same."""
 
     def __init__(self, arguments: Namespace) -> None:
         self._folder, self._form = arguments.out, arguments.format
+        self._taken: set[Path] = set()
 
     def save(self, entry: Entry, result: Any) -> None:
         assert entry.item is not None
         if not entry.relative:
             raise InputError(f"{entry.item.place}: --out needs a recording's file. Remove it, or give one.")
         path = self._folder / Path(entry.relative).with_suffix(f".{self._form}")
+        path = self._folder / f"{entry.relative}.{self._form}" if path in self._taken else path
+        self._taken.add(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("x", encoding="utf-8") as file:

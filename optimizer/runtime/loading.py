@@ -144,6 +144,8 @@ class LoadedEngine:
         Closing the generator ends the work.
         """
         self._runner.require_open()
+        if options.get("timestamps"):
+            raise InputError("`stream` yields only text. For `timestamps`, call `predict`.")
         return self.predictor.with_options(**options).stream(Item(item, "the item"))
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from optimizer.runtime.batcher import Outcome, run_job
 from optimizer.runtime.batching import batch_size, run_batched
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.engines import Engine, Runner
-from optimizer.runtime.generation import PAST, GenerationConfig
+from optimizer.runtime.generation import IDS, PAST, GenerationConfig
 from optimizer.runtime.grouping import Group, Grouper
 from optimizer.runtime.items import Item, is_array_file, read_arrays
 from optimizer.runtime.job import JobSettings
@@ -242,7 +242,8 @@ class Predictor:
         preprocessor = _ARRAYS if isinstance(own[0].value, dict) else self._preprocessor
         batch = conform(preprocessor.collate(own, self._inputs, group.length), self._inputs)
         if TRUNCATED in batch.extras and batch.extras[TRUNCATED].any():
-            raise InputError("it has more tokens than the release's `max_length`. Shorten it, or build with more.")
+            most = batch.feed[IDS].shape[-1]
+            raise InputError(f"it has more tokens than the release's `max_length`, {most}. Shorten it, or raise that.")
         if (count := batch_size(batch.feed)) != sum(item.rows for item in own):
             raise InputError(f"it holds {count} samples. Give each sample as an item of its own.")
         return batch

@@ -81,7 +81,7 @@ def named_token(setting: str, name: Any, tokens: Mapping[str, int]) -> int:
     if not tokens:
         raise InputError(f"the model has no choice of `{setting}`, or an earlier version built it. Remove `{setting}`.")
     if (token := tokens.get(str(name).lower().strip("<|>"))) is None:
-        raise InputError(f"the model has no `{setting}` `{name}`. {suggest(str(name), tokens)}")
+        raise InputError(f"the model has no `{setting}` `{name}`. {suggest(str(name).partition('-')[0], tokens)}")
     return token
 
 

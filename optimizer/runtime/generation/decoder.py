@@ -146,6 +146,8 @@ class Decoder:
     def token_limit(self, used: int, asked: int | None) -> int:
         """Return how many tokens may follow a prompt. Where a number is `asked` for, there must be room for it."""
         settings, room = self.settings, self.max_length - used + 1
+        if asked and asked > room and settings.start is not None:
+            raise InputError(f"`max_new_tokens` is {asked}, and the engine writes at most {room}. Lower it.")
         if (asked or 1) > room:
             raise InputError(
                 f"a prompt of {used} tokens and {asked or 1} new ones are more than the {self.max_length} that the "

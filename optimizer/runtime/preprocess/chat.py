@@ -6,10 +6,11 @@ from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
 
-from optimizer.runtime import InputError
+from optimizer.runtime import InputError, suggest
 from optimizer.runtime.packages import require
 
 PACKAGE = "jinja2"
+_KEYS = {"messages", "tools"}
 # Follows an answer that is to be continued, to show where the template puts its end.
 _END = "\N{OBJECT REPLACEMENT CHARACTER}END\N{OBJECT REPLACEMENT CHARACTER} "
 
@@ -65,6 +66,8 @@ def compile_template(source: str) -> Any:
 def render(chat: Any, source: str | None, special_tokens: Mapping[str, str]) -> str:
     """Return the prompt for the assistant's answer. If the last message is the assistant's, that is continued."""
     *earlier, last = messages_of(chat)
+    if unknown := sorted(chat.keys() - _KEYS if isinstance(chat, Mapping) else ()):
+        raise InputError(f"a chat has no key `{unknown[0]}`. {suggest(unknown[0], _KEYS)}")
     if not source:
         raise InputError(
             "this is a chat, and the release has no chat template. Give a text, or build from a model that has one, "

@@ -1,6 +1,7 @@
 """From a text, or a pair of texts, to a model's input, through its tokenizer."""
 
 import json
+import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
@@ -25,6 +26,7 @@ POOLING_MASK = "pooling_mask"
 TEXTS, OFFSETS, WORDS, SEQUENCES = "texts", "offsets", "words", "sequences"
 # A row's int32 values by field. Bytes take less of Python's time than arrays do, and that limits a GPU's job.
 _Window = dict[str, bytes]
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class TextPreprocessor(Preprocessor):
@@ -156,6 +158,10 @@ class TextPreprocessor(Preprocessor):
         except InputError:
             raise
         except Exception as error:
+            if any(map(_SURROGATE.search, chain(*texts))):
+                raise InputError(
+                    "the text is not valid Unicode: it holds a lone surrogate. Give it as UTF-8."
+                ) from error
             raise InputError(f"the text cannot be tokenised ({error}). Shorten it, or raise `max_length`.") from error
         typed = self.token_types and "type_ids" in map(encoding_field, inputs)
         typed = typed and (self._types_a_lone_text or any(len(own) == 2 for own in texts))

@@ -49,10 +49,12 @@ def test_a_template_that_is_rendered_otherwise_than_transformers_does_stops_the_
 
 def test_a_bad_chat_fails_alone_and_says_why(project, run):
     run("llama")
-    items = [CHATS[0][0], [{"role": "tool", "content": ""}], [{"content": "w1"}], CHATS[0]]
+    items = [CHATS[0][0], [{"role": "tool", "content": ""}], [{"content": "w1"}]]
+    items += [{"messages": CHATS[0], "tool": []}, "w1 \ud83d", CHATS[0]]
     *bad, good = predict(project, items, max_new_tokens=2, errors="return")
     causes = ("a chat is a list of messages", "refuses these messages: no tools", "message 0 needs a `role`")
-    assert [cause in each["error"] for each, cause in zip(bad, causes, strict=True)] == [True] * 3
+    causes += ("Did you mean `tools`", "not valid Unicode")
+    assert [cause in each["error"] for each, cause in zip(bad, causes, strict=True)] == [True] * 5
     assert isinstance(good, str)
     run("gpt2")
     with pytest.raises(InputError, match="has no chat template"):

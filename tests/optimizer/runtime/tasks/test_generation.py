@@ -168,6 +168,11 @@ def test_a_prompt_that_leaves_no_room_is_refused(project, run):
         predict(project, ["w1 " * 200])
     with pytest.raises(InputError, match="it has no tokens"):
         predict(project, ["w1", " "])
+    run("t5")
+    with pytest.raises(InputError, match="is 99, and the engine writes at most 24"):
+        predict(project, ["w1"], max_new_tokens=99)
+    with pytest.raises(InputError, match=r"`max_length`, 24\."):
+        predict(project, ["w1 " * 99])
 
 
 def test_a_recipe_that_gates_the_logits_keeps_one_plain_call(run):

@@ -87,6 +87,8 @@ def test_a_recording_of_any_length_loses_and_doubles_no_letter_where_windows_mee
         assert engine.predict([short, long, np.zeros(16000 * 70)]) == ["A", text, ""]
         assert "".join(engine.stream(long)) == text
         (timed,) = engine.predict([long], timestamps=True)
+        with pytest.raises(InputError, match="yields only text"):
+            engine.stream(long, timestamps=True)
     segments = timed["segments"]
     assert " ".join(segment["text"] for segment in segments) == timed["text"] == text
     # A letter lasts 0.3 s, the last third of which is blank.
@@ -116,8 +118,10 @@ def test_the_command_writes_subtitles_and_overwrites_none(project):
     assert project.main("predict", project.out, clip, "--format", "srt")[:2] == (0, cues)
     assert project.main("predict", project.out, clip, "--no-timestamps")[1] == '"AB C"\n'
     words = "predict", project.out, clip.parent, "--format", "vtt", "--out", project.folder / "subtitles"
+    write_clip(clip.with_suffix(".flac"), "C")
     assert project.main(*words)[0] == 0
-    assert (project.folder / "subtitles/one.vtt").read_text() == "WEBVTT\n\n" + cues.replace(",", ".")
+    assert (project.folder / "subtitles/one.wav.vtt").read_text() == "WEBVTT\n\n" + cues.replace(",", ".")
+    assert (project.folder / "subtitles/one.vtt").read_text().endswith("C\n")
     assert "would overwrite" in project.main(*words)[2]
     assert "add --out" in project.main("predict", project.out, clip, clip, "--format", "srt")[2]
     assert (
