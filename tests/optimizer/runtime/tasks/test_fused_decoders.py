@@ -14,6 +14,7 @@ from calibration.rewrites import fusable
 from optimizer import GateError
 from optimizer.backends.onnxruntime.decoders import products
 from optimizer.runtime.engines import onnxruntime
+from optimizer.runtime.engines.onnxruntime_cache import InPlaceCache
 from tests.support.generative import export, greedy, predict, texts
 
 pytestmark = pytest.mark.xdist_group("generation")
@@ -124,13 +125,13 @@ def test_attention_that_is_not_only_causal_keeps_its_graph_and_still_spares_the_
 
 
 def test_a_buffer_that_loses_its_tokens_fails_the_gate(run, monkeypatch):
-    step = onnxruntime._InPlaceCache.step
+    step = InPlaceCache.step
 
     def forgetful(cache, feed):
         next(iter(cache._past.values()))[:] = 0
         return step(cache, feed)
 
-    monkeypatch.setattr(onnxruntime._InPlaceCache, "step", forgetful)
+    monkeypatch.setattr(InPlaceCache, "step", forgetful)
     with pytest.raises(GateError, match="decoding through the cache differs"):
         run("llama", "[simplify, build: {threads: 1}, parity]")
 
