@@ -13,6 +13,8 @@ _BASELINE, _RESTART, _SCAN, _QUANTISATION, _EXIF, _ADOBE = 0xC0, 0xD0, 0xDA, 0xD
 # The brightness at the resolution of the colours, at twice their width, or at twice both sides.
 _SAMPLINGS = (b"\x11", b"\x21", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
 _MAX_SIDE = 8192
+# A quantisation table has its number, and 64 values.
+_TABLE_BYTES = 65
 _TO_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
@@ -37,12 +39,18 @@ class Jpeg(NamedTuple):
 
 
 def _segments(content: bytes) -> tuple[dict[int, bytes], int]:
-    """Return the start of each segment by its marker, and where the scan is. There are none if they lead to no scan."""
+    """Return the start of each segment by its marker, and where the scan is. There are none if they lead to no scan.
+
+    For the quantisation tables, it gives the number of each, from all their segments.
+    """
     found, place = dict[int, bytes](), len(_START)
     while place + 4 < len(content) and content[place] == 0xFF:
-        marker = content[place + 1]
-        found[marker] = content[place + 4 : place + 19]
+        marker, start = content[place + 1], place + 4
         place += 2 + (content[place + 2] << 8 | content[place + 3])
+        if marker == _QUANTISATION:
+            found[marker] = found.get(marker, b"") + content[start:place:_TABLE_BYTES]
+        else:
+            found[marker] = content[start : start + 15]
         if marker == _SCAN:
             return found, place
     return {}, 0
@@ -64,13 +72,15 @@ def read_jpeg(item: Any) -> Jpeg | None:
     if not (isinstance(item, bytes) and item.startswith(_START) and item.endswith(_END)):
         return None
     segments, scan = _segments(item)
-    # Some versions of nvJPEG decode a file that has lost its tables, with no complaint.
-    if len(frame := segments.get(_BASELINE, b"")) < 15 or _QUANTISATION not in segments:
+    if len(frame := segments.get(_BASELINE, b"")) < 15:
         return None
     bits, height, width, count = struct.unpack_from(">BHHB", frame)
     components = frame[6 : 6 + 3 * count]
     is_rgb = components[::3] == b"RGB" or (count == 3 and segments.get(_ADOBE, b"")[11:12] == b"\0")
     if bits != 8 or count > 3 or is_rgb or components[1::3] not in _SAMPLINGS:
+        return None
+    # Some versions of nvJPEG decode a file that has lost a table, with no complaint.
+    if not set(components[2::3]) <= set(segments.get(_QUANTISATION, b"")):
         return None
     if not (0 < height <= _MAX_SIDE and 0 < width <= _MAX_SIDE):
         return None

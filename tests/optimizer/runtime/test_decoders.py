@@ -57,6 +57,14 @@ def test_only_plain_and_whole_jpegs_leave_pillow():
         assert read_jpeg(content) is None
 
 
+def test_a_jpeg_needs_each_of_its_tables_in_whichever_segments():
+    whole = photos.encoded(photos.photo(64, 64))
+    first, end = whole.index(b"\xff\xdb"), whole.index(b"\xff\xc0")
+    brightness, colours = (whole[at + 4 : at + 69] for at in range(first, end, 69))
+    assert read_jpeg(whole[:first] + b"\xff\xdb\x00\x84" + brightness + colours + whole[end:])
+    assert read_jpeg(whole[: first + 69] + whole[end:]) is None
+
+
 @pytest.mark.parametrize("way", photos.WAYS)
 def test_opencv_is_near_pillow_and_places_boxes_alike(way):
     items = [*photos.plain_jpegs(), photos.encoded(photos.photo(64, 64), progressive=True), *photos.other_files()]
