@@ -159,10 +159,10 @@ def _evaluate_size(size: int | str, known: dict[str, int]) -> int | None:
 def _stage_profile(whole: Profile, interface: Interface, ports: Signature) -> Profile:
     """Return a stage's profile. The axes of what one stage hands the next follow from those of the model's inputs."""
     axes = [(n, t.name, axis) for t in interface.inputs if t.name in whole for axis, n in enumerate(t.shape or ())]
+    known = {c: {n: whole[name][c][axis] for n, name, axis in axes if isinstance(n, str)} for c in CORNERS}
 
     def shape(port: Tensor, corner: str) -> list[Any]:
-        known = {size: whole[name][corner][axis] for size, name, axis in axes if isinstance(size, str)}
-        if None in (sizes := [_evaluate_size(size, known) for size in port.shape or "?"]):
+        if None in (sizes := [_evaluate_size(size, known[corner]) for size in port.shape or "?"]):
             raise InputError(
                 f"the sizes of {port}, which the encoder gives the decoder, do not follow from the inputs'."
             )

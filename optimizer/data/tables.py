@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -14,7 +13,7 @@ from typing import Any
 from optimizer.data import records
 from optimizer.data.records import fold_case
 from optimizer.runtime import InputError, suggest
-from optimizer.runtime.files import numbered_lines, read_text
+from optimizer.runtime.files import has_surrogate, numbered_lines, read_text
 
 _SEPARATORS = "\t,;|"
 # Titles and notes above the header are passed over, up to this many rows.
@@ -84,7 +83,7 @@ def _record_rows(path: Path, wanted: Sequence[str], nested: Sequence[str | None]
             if several and name not in nested:
                 raise InputError(f"{place} holds several values. Give one text or number.")
             cell = json.dumps(value, default=str) if several else _as_text(value)
-            if re.search(r"[\ud800-\udfff]", cell):
+            if has_surrogate(cell):
                 raise InputError(f"{place} holds half of a surrogate pair, which is no character. Mend or remove it.")
             rows[number].append(cell)
     return rows

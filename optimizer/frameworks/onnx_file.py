@@ -81,6 +81,7 @@ def export(request: ExportRequest) -> Exported:
     inputs = input_tensors(model)
     old = graph.opset(model) < _MIN_OPSET
     free = any(isinstance(size, str) for tensor in inputs for size in (tensor.shape or ())[1:])
+    # The shapes of a trial with an empty cache say nothing of those that a decoder takes.
     free = free and not cache_inputs(inputs)
     check = trials.find(path, inputs) if old or free else None
     shapes = {name: list(array.shape) for name, array in check[0].items()} if check else {}

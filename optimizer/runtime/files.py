@@ -40,3 +40,7 @@ def decode_text(content: bytes, path: Path | str) -> str:
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield each line that is not blank, with its number."""
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def has_surrogate(text: str) -> bool:
+    return bool(re.search(r"[\ud800-\udfff]", text))

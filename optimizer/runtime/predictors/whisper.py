@@ -76,7 +76,8 @@ def _divide_at_gaps(window: Window, segments: list[Segment]) -> tuple[list[Heard
     for segment in (*segments, None) if segments else ():
         until = segment.start - window.start if segment else window.seconds
         # A part must be shorter than the whole, or it would be heard for ever.
-        if until - since < window.seconds - _LEAST_REST and window.sounding_seconds(since, until) >= _LEAST_SKIPPED:
+        fits = _LEAST_SKIPPED <= until - since < window.seconds - _LEAST_REST
+        if fits and window.sounding_seconds(since, until) >= _LEAST_SKIPPED:
             gaps.append(window.between(since, until))
             runs.append(Heard(window.start + until, 0, []))
         if segment:

@@ -1,7 +1,6 @@
 """From a text, or a pair of texts, to a model's input, through its tokenizer."""
 
 import json
-import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
@@ -10,6 +9,7 @@ from itertools import chain, groupby
 from typing import Annotated, Any, Literal, Self
 
 from optimizer.runtime import Array, InputError, Signature, Tensor, generation, np
+from optimizer.runtime.files import has_surrogate
 from optimizer.runtime.packages import require
 from optimizer.runtime.preprocess import ITEMS, Batch, Encoded, Preprocessor, chat
 from optimizer.runtime.preprocess.text_items import TRUNCATED, encoding_field, is_chat, texts_of
@@ -26,7 +26,6 @@ POOLING_MASK = "pooling_mask"
 TEXTS, OFFSETS, WORDS, SEQUENCES = "texts", "offsets", "words", "sequences"
 # A row's int32 values by field. Bytes take less of Python's time than arrays do, and that limits a GPU's job.
 _Window = dict[str, bytes]
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class TextPreprocessor(Preprocessor):
@@ -158,7 +157,7 @@ class TextPreprocessor(Preprocessor):
         except InputError:
             raise
         except Exception as error:
-            if any(map(_SURROGATE.search, chain(*texts))):
+            if any(map(has_surrogate, chain(*texts))):
                 raise InputError(
                     "the text is not valid Unicode: it holds a lone surrogate. Give it as UTF-8."
                 ) from error

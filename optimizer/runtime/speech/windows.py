@@ -56,7 +56,7 @@ class Window(NamedTuple):
 
     def sounding_seconds(self, start: float, end: float) -> float:
         """Return for how long this part is as loud as speech is in the whole. Steady sound does not count."""
-        if end - start < _PAUSE or (part := self.between(start, end)).is_steady:
+        if (part := self.between(start, end)).is_steady:
             return 0
         return float((part.loudness(_PAUSE) > np.quantile(self.loudness(_PAUSE), 0.9) - _PAUSE_DEPTH).sum() * _FRAME)
 
