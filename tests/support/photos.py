@@ -45,6 +45,19 @@ def other_files():
     return [encoded(image, "PNG"), encoded(image.convert("CMYK")), encoded(image, keep_rgb=True)]
 
 
+def damaged_headers():
+    """JPEGs that Pillow refuses, and that nvJPEG would decode."""
+    whole = encoded(photo(96, 128))
+    frame, codes, scan = (whole.index(bytes([0xFF, marker])) for marker in (0xC0, 0xC4, 0xDA))
+    changes = {
+        "more codes than fit": (codes + 5, bytes([3, 1, 2])),
+        "a difference of 200 bits": (codes + 21, bytes([200])),
+        "two components of one name": (frame + 13, bytes([1])),
+        "a scan of an unknown component": (scan + 5, bytes([9])),
+    }
+    return {name: whole[:at] + new + whole[at + len(new) :] for name, (at, new) in changes.items()}
+
+
 def levels_apart(preprocessor, tensor, ours, theirs):
     """Return the mean and the largest difference of two batches, in levels of a pixel."""
     unit = 1 if tensor.dtype == "uint8" else preprocessor.scale / preprocessor.std[0]

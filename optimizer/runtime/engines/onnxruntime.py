@@ -1,5 +1,6 @@
 """Runs an ONNX file in an ONNX Runtime session."""
 
+from collections.abc import Mapping
 from dataclasses import field
 from pathlib import Path
 from typing import Any
@@ -39,17 +40,19 @@ def session_options(threads: int | None, *, simulate: bool = False, decodes: boo
     return options
 
 
-def _add_weight_files(model: Path, options: Any) -> list[Array]:
-    """Hand over the files that the runtime must not open itself, and return what must outlive the session's start.
+def add_weights(options: Any, files: Mapping[str, Array | bytes]) -> None:
+    """Hand over the contents of a model's weight files, by their names. They must outlive the session's start."""
+    if contents := list(files.values()):
+        options.add_external_initializers_from_files_in_memory(list(files), contents, list(map(len, contents)))
+
+
+def _withheld_weights(model: Path) -> dict[str, Array]:
+    """Return the files that the runtime must not open itself.
 
     It cannot follow a decrypted engine's links. And it would map shared weights, and so read their file again.
     """
-    files = list(model.parent.rglob("*.data" if model.is_symlink() else SHARED_WEIGHTS))
-    contents: list[Array] = [np.memmap(file, mode="r") for file in files]
-    if files:
-        names = [file.relative_to(model.parent).as_posix() for file in files]
-        options.add_external_initializers_from_files_in_memory(names, contents, list(map(len, contents)))
-    return contents
+    files = model.parent.rglob("*.data" if model.is_symlink() else SHARED_WEIGHTS)
+    return {file.relative_to(model.parent).as_posix(): np.memmap(file, mode="r") for file in files}
 
 
 def start_session(model: Path | bytes, options: Any, cuda: dict[str, Any] | None = None) -> Any:
@@ -58,7 +61,8 @@ def start_session(model: Path | bytes, options: Any, cuda: dict[str, Any] | None
     if cuda is not None:
         ort.preload_dlls()
         providers.insert(0, ("CUDAExecutionProvider", cuda))
-    _held = _add_weight_files(model, options) if isinstance(model, Path) else []
+    weights = _withheld_weights(model) if isinstance(model, Path) else {}
+    add_weights(options, weights)
     try:
         session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
     except REFUSALS as error:

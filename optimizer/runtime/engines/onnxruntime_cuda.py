@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from optimizer.runtime import Array, Feed, InputError
+from optimizer.runtime import Feed, InputError
 from optimizer.runtime.engines import Engine, Runner, cuda, streams
 from optimizer.runtime.engines.dlpack import DeviceArray
 from optimizer.runtime.engines.onnxruntime import (
     REFUSALS,
     SessionRunner,
+    add_weights,
     session_options,
     start_session,
     with_last_logits,
@@ -116,15 +117,14 @@ class _Queued(Runner):
         return self
 
 
-class CudaRunner(Runner):
+class CudaRunner(streams.StreamRunner):
     input_errors = REFUSALS
 
     def __init__(self, path: Path, settings: CudaSettings, index: int) -> None:
         # Each shape that has a CUDA graph gets a session when it first comes, and the files may be gone by then.
         self._model = path.read_bytes() if settings.graphs else b""
         self._weights = {file.name: file.read_bytes() for file in path.parent.glob("*.data") if settings.graphs}
-        self._index = index
-        self._stream = streams.Stream(index)
+        super().__init__(index)
         self._thread = ThreadPoolExecutor(1, "optimize-onnxruntime", cuda.use, (index,))
         # The runtime prints a warning about plugins whenever a device is named.
         device = {"device_id": index} if index else {}
@@ -148,9 +148,7 @@ class CudaRunner(Runner):
             for axis, size in zip(tensor.shape, shapes[tensor.name], strict=True):
                 if isinstance(axis, str):
                     options.add_free_dimension_override_by_name(axis, size)
-        if files := self._weights:
-            sizes = list(map(len, files.values()))
-            options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
+        add_weights(options, self._weights)
         # With this option it refuses a model that it would run in part on the CPU.
         return start_session(self._model, options, self._provider | {"enable_cuda_graph": 1})
 
@@ -217,14 +215,6 @@ class CudaRunner(Runner):
             # The caller may now change its inputs. The kernels run on, so that the next call is queued behind them.
             uploaded.wait()
         return outputs
-
-    def to_device(self, array: Array) -> Any:
-        cuda.use(self._index)
-        return self._stream.to_device(array)
-
-    def take_rows(self, array: Any, rows: Array) -> Any:
-        cuda.use(self._index)
-        return self._stream.take_rows(self._stream.to_device(array), rows)
 
     def fork(self) -> Runner:
         return self

@@ -4,10 +4,8 @@ import ctypes
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from itertools import pairwise
 from math import prod
 from threading import Condition, Lock
@@ -17,12 +15,9 @@ import numpy as np
 from cuda.bindings import driver
 
 from optimizer.runtime import Array, SetupError
-from optimizer.runtime.cpu import cores
-from optimizer.runtime.engines import cuda
+from optimizer.runtime.engines import Runner, cuda
 from optimizer.runtime.engines.dlpack import LEGACY_STREAM, DeviceArray
-
-# The driver stages a small array fastest. Threads copy a large one in pieces, each of which travels once it is staged.
-_STAGED_FROM, _PIECE, _THREADS = 2**23, 2**21, 4
+from optimizer.runtime.engines.staging import STAGED_FROM, send_staged
 
 
 def check(returned: tuple[Any, ...]) -> Any:
@@ -44,11 +39,6 @@ def to_host(array: DeviceArray) -> Array:
         with cuda.using(array.device):
             check(driver.cuMemcpyDtoH(copy.ctypes.data, array.address, copy.nbytes))
     return copy
-
-
-@cache
-def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(_THREADS, cores()))
 
 
 class _SharedLock:
@@ -211,18 +201,11 @@ class Stream:
             self._await_producers()
             check(driver.cuMemcpyDtoDAsync(address, array.address, size, self._handle))
             return address
-        if size < _STAGED_FROM or not driver.cuMemHostGetFlags(array.ctypes.data)[0]:
+        if size < STAGED_FROM or not driver.cuMemHostGetFlags(array.ctypes.data)[0]:
             self.copy_to(address, array)
-            return address
-        source, pinned = array.reshape(-1).view(np.uint8), buffer.staging(size)
-
-        def stage(start: int) -> int:
-            pinned[start : start + _PIECE] = source[start : start + _PIECE]
-            return start
-
-        origin = pinned.ctypes.data
-        for start in _copiers().map(stage, range(0, size, _PIECE)):
-            check(driver.cuMemcpyHtoDAsync(address + start, origin + start, min(_PIECE, size - start), self._handle))
+        else:
+            source = array.reshape(-1).view(np.uint8)
+            send_staged(source, buffer.staging(size), lambda start, piece: self.copy_to(address + start, piece))
         return address
 
     def copy_to(self, address: int, array: Array) -> None:
@@ -257,16 +240,6 @@ class Stream:
             self.wait()
         return copy
 
-    def take_rows(self, array: DeviceArray, rows: Array) -> DeviceArray:
-        taken, size = self._results.new((len(rows), *array.shape[1:]), array.dtype), array.nbytes // len(array)
-        array.wait(self.address)
-        for row, origin in enumerate(rows.tolist() if size else ()):
-            check(
-                driver.cuMemcpyDtoDAsync(taken.address + row * size, array.address + origin * size, size, self._handle)
-            )
-        self.wait()
-        return taken
-
     def wait(self) -> None:
         check(driver.cuStreamSynchronize(self._handle))
 
@@ -298,3 +271,24 @@ class Stream:
         for event in events:
             check(driver.cuEventDestroy(event))
         return seconds
+
+
+class StreamRunner(Runner):
+    """A runner with a stream of its own, on the GPU of that index."""
+
+    def __init__(self, index: int) -> None:
+        self._index, self._stream = index, Stream(index)
+
+    def to_device(self, array: Array) -> Any:
+        cuda.use(self._index)
+        return self._stream.to_device(array)
+
+    def take_rows(self, array: Any, rows: Array) -> Any:
+        array, stream = self.to_device(array), self._stream
+        taken, size = stream.new_array((len(rows), *array.shape[1:]), array.dtype), array.nbytes // len(array)
+        array.wait(stream.address)
+        for row, origin in enumerate(rows.tolist() if size else ()):
+            addresses = taken.address + row * size, array.address + origin * size
+            check(driver.cuMemcpyDtoDAsync(*addresses, size, stream.address))
+        stream.wait()
+        return taken

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from optimizer.runtime import Array, EngineError, Feed, InputError, SetupError
+from optimizer.runtime import EngineError, Feed, InputError, SetupError
 from optimizer.runtime.engines import Engine, Runner, cuda, streams
 from optimizer.runtime.engines.dlpack import DeviceArray
 from optimizer.runtime.engines.tensorrt_library import TensorRtLibrary, TensorRtSettings, import_tensorrt
@@ -92,11 +92,11 @@ def _allocator(trt: Any, buffers: dict[str, streams.Buffer], shapes: dict[str, t
     return Allocator()
 
 
-class PlanRunner(Runner):
+class PlanRunner(streams.StreamRunner):
     def __init__(self, file: PlanFile, opened: Any = None) -> None:
         self._file, self._plan = file, opened or file.open()
-        self._trt, self._index, self._profiles, self._outputs = file.found.trt, file.device, file.profiles, file.outputs
-        self._stream = streams.Stream(file.device)
+        self._trt, self._profiles, self._outputs = file.found.trt, file.profiles, file.outputs
+        super().__init__(file.device)
         self._context = self._plan.create_execution_context()
         if self._context is None:
             raise SetupError(f"{file.found.name} cannot run this engine on {cuda.gpus()[file.device]}.")
@@ -210,14 +210,6 @@ class PlanRunner(Runner):
         for _ in range(runs):
             self.run(feed)
         return times
-
-    def to_device(self, array: Array) -> Any:
-        cuda.use(self._index)
-        return self._stream.to_device(array)
-
-    def take_rows(self, array: Any, rows: Array) -> Any:
-        cuda.use(self._index)
-        return self._stream.take_rows(self._stream.to_device(array), rows)
 
     def fork(self) -> Runner:
         # In TensorRT 8.6 a profile serves one context at a time.

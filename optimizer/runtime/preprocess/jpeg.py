@@ -3,18 +3,22 @@
 import os
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
+from operator import mul
 from typing import Any, NamedTuple
 
 from optimizer.runtime import np
 from optimizer.runtime.preprocess import image_files
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
-_BASELINE, _RESTART, _SCAN, _QUANTISATION, _EXIF, _ADOBE = 0xC0, 0xD0, 0xDA, 0xDB, 0xE1, 0xEE
+_BASELINE, _HUFFMAN, _RESTART, _SCAN, _QUANTISATION, _EXIF, _ADOBE = 0xC0, 0xC4, 0xD0, 0xDA, 0xDB, 0xE1, 0xEE
 # The brightness at the resolution of the colours, at twice their width, or at twice both sides.
 _SAMPLINGS = (b"\x11", b"\x21", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
 _MAX_SIDE = 8192
 # A quantisation table has its number, and 64 values.
 _TABLE_BYTES = 65
+# The share of all codes that a Huffman code of each length takes.
+_CODE_SHARES = [2.0**-length for length in range(1, 17)]
 _TO_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
@@ -38,6 +42,17 @@ class Jpeg(NamedTuple):
         return self.orientation in (3, 4, 6, 7), self.orientation in (2, 3, 7, 8), self.orientation > 4
 
 
+@lru_cache(maxsize=64)
+def _has_sound_codes(tables: bytes) -> bool:
+    """Whether libjpeg takes these Huffman tables. nvJPEG takes more, and makes noise of the pixels."""
+    while tables:
+        end, is_dc = 17 + sum(counts := tables[1:17]), tables[0] < 16
+        if sum(map(mul, counts, _CODE_SHARES)) >= 1 or (is_dc and max(tables[17:end], default=0) > 15):
+            return False
+        tables = tables[end:]
+    return True
+
+
 def _segments(content: bytes) -> tuple[dict[int, bytes], int]:
     """Return the start of each segment by its marker, and where the scan is. There are none if they lead to no scan.
 
@@ -49,6 +64,8 @@ def _segments(content: bytes) -> tuple[dict[int, bytes], int]:
         place += 2 + (content[place + 2] << 8 | content[place + 3])
         if marker == _QUANTISATION:
             found[marker] = found.get(marker, b"") + content[start:place:_TABLE_BYTES]
+        elif marker == _HUFFMAN and not _has_sound_codes(content[start:place]):
+            break
         else:
             found[marker] = content[start : start + 15]
         if marker == _SCAN:
@@ -81,6 +98,8 @@ def read_jpeg(item: Any) -> Jpeg | None:
         return None
     # Some versions of nvJPEG decode a file that has lost a table, with no complaint.
     if not set(components[2::3]) <= set(segments.get(_QUANTISATION, b"")):
+        return None
+    if len(set(components[::3])) < count or segments[_SCAN][1 : 1 + 2 * count : 2] != components[::3]:
         return None
     if not (0 < height <= _MAX_SIDE and 0 < width <= _MAX_SIDE):
         return None

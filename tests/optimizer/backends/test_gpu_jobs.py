@@ -7,9 +7,11 @@ import pytest
 
 import optimizer
 from optimizer import InputError
+from optimizer.runtime.engines import staging
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.preprocess import decoders
 from optimizer.runtime.preprocess.images import PLACEMENTS, ImagePreprocessor
+from optimizer.runtime.preprocess.jpeg import read_jpeg
 from tests.support import graphs, photos, raw
 
 TARGET = os.environ.get("OPTIMIZE_GPU_TARGET")
@@ -28,6 +30,32 @@ def test_nvjpeg_is_near_pillow(way, monkeypatch):
     assert np.allclose(got.extras[PLACEMENTS], wanted.extras[PLACEMENTS])
     monkeypatch.setattr("optimizer.runtime.preprocess.gpu._DECODED_BYTES", 100_000)
     assert np.array_equal(next(fast.prepare(items, [tensor])).feed["x"], got.feed["x"])
+
+
+def test_what_nvjpeg_refuses_goes_to_pillow():
+    options, tensor = photos.WAYS["cropped"]
+    own = ImagePreprocessor(**options)
+    fast = decoders.with_decoder(own, JobSettings(decoder="nvjpeg"), [tensor], 0)
+    whole = photos.encoded(photos.photo(96, 128))
+    codes, scan = whole.index(b"\xff\xc4"), whole.index(b"\xff\xda")
+    # A camera's motion JPEG leaves out the usual Huffman tables, which Pillow knows.
+    frame, two_frames = whole[:codes] + whole[scan:], whole[:codes] + whole[whole.index(b"\xff\xc0") :]
+    assert read_jpeg(frame) and read_jpeg(two_frames)
+    (wanted,), (got,) = (each.prepare([whole, frame, whole], [tensor]) for each in (own, fast))
+    assert np.array_equal(got.feed["x"][1], wanted.feed["x"][1])
+    assert 0 < photos.levels_apart(own, tensor, got.feed["x"], wanted.feed["x"])[0] < 2
+    with pytest.raises(InputError, match="cannot be read"):
+        next(fast.prepare([whole, two_frames], [tensor]))
+
+
+@pytest.mark.parametrize("size", [staging.STAGED_FROM, 4_816_897, 30_000_001])
+def test_a_large_array_reaches_the_device_whole(size):
+    from optimizer.runtime.engines import streams
+
+    stream, buffer = streams.Stream(0), streams.Buffer()
+    for seed in range(3):
+        stream.upload(array := np.random.default_rng(seed).integers(0, 256, size, np.uint8), buffer)
+        assert np.array_equal(stream.duplicate(buffer, array.shape, array.dtype), array)
 
 
 @pytest.mark.parametrize("fold", ["", "fold, "])

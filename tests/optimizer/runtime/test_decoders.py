@@ -1,6 +1,7 @@
 """The faster ways to read images, against Pillow's."""
 
 import ctypes
+import io
 import shutil
 import subprocess
 from importlib.resources import files
@@ -135,3 +136,11 @@ def test_the_kernel_compiles_for_a_gpu_and_gives_pillows_levels_on_the_host(way,
 )
 def test_a_decoder_is_offered_only_for_what_it_can_do(options, shape, wanted):
     assert decoders.suitable(ImagePreprocessor(**options), [Tensor("x", "float32", shape)], gpu=True) == wanted
+
+
+@pytest.mark.parametrize("damage", photos.damaged_headers())
+def test_a_header_that_pillow_refuses_reaches_no_other_decoder(damage):
+    content = photos.damaged_headers()[damage]
+    with pytest.raises(OSError, match="broken data stream"):
+        photos.Image.open(io.BytesIO(content)).load()
+    assert read_jpeg(content) is None
