@@ -201,11 +201,14 @@ class Stream:
             self._await_producers()
             check(driver.cuMemcpyDtoDAsync(address, array.address, size, self._handle))
             return address
-        if size < STAGED_FROM or not driver.cuMemHostGetFlags(array.ctypes.data)[0]:
+        if size < STAGED_FROM or not driver.cuMemHostGetFlags(source := array.ctypes.data)[0]:
             self.copy_to(address, array)
-        else:
-            source = array.reshape(-1).view(np.uint8)
-            send_staged(source, buffer.staging(size), lambda start, piece: self.copy_to(address + start, piece))
+            return address
+
+        def send(offset: int, origin: int, count: int) -> None:
+            check(driver.cuMemcpyHtoDAsync(address + offset, origin, count, self._handle))
+
+        send_staged(source, buffer.staging(size).ctypes.data, size, send)
         return address
 
     def copy_to(self, address: int, array: Array) -> None:
