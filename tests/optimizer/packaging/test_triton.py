@@ -137,12 +137,12 @@ def test_a_plan_states_its_own_types_and_only_true_shape_tensors(project):
     ("runtime", "settings", "product", "release", "said"),
     [
         ("tensorrt 11.4.0.106", {}, "DeepStream", None, "no known release"),
-        ("tensorrt 11.4.0.106", {}, "DeepStream", "9.2", "has tensorrt 10.16, and cannot load"),
-        ("tensorrt 10.16.1.11", {}, "DeepStream", "9.2", None),
+        ("tensorrt 11.4.0.106", {}, "DeepStream", "9.2", "has tensorrt 10.16.0.72 on x86, and cannot load"),
+        ("tensorrt 10.16.0.72", {}, "DeepStream", "9.2", None),
         ("tensorrt 10.8.0.43", {}, "Triton", "25.06", "cannot load"),
         ("tensorrt 10.8.0.43", {"version_compatible": True}, "Triton", "25.06", None),
         ("onnxruntime 1.32.0", {}, "Triton", "25.02", "may not load"),
-        ("onnxruntime 1.32.0", {}, "Triton", "31.01", "not known"),
+        ("onnxruntime 1.32.0", {}, "Triton", "31.01", "unknown"),
     ],
 )
 def test_a_server_that_cannot_load_the_engine_is_warned_of(project, runtime, settings, product, release, said):
