@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from optimizer.runtime.errors import EngineError, GateError, InputError, OptimizeError, SetupError, StepError
 
 if TYPE_CHECKING:
-    from optimizer.release.verification import verify
+    from optimizer.deployed import verify
     from optimizer.runs import run, run_all
     from optimizer.runtime.loading import LoadedEngine
 
 __all__ = ["load", "run", "run_all", "verify"]
 __all__ += ["EngineError", "GateError", "InputError", "OptimizeError", "SetupError", "StepError"]
 
-_COMPILER = {"run": "optimizer.runs", "run_all": "optimizer.runs", "verify": "optimizer.release.verification"}
+_COMPILER = {"run": "optimizer.runs", "run_all": "optimizer.runs", "verify": "optimizer.deployed"}
 
 
 def __getattr__(name: str) -> Any:

@@ -144,7 +144,7 @@ def partial_run(
     *,
     cache_dir: Location,
     jobs: int | None,
-    listener: Listener,
+    listener: Listener | None,
 ) -> Iterator[RunPlan]:
     """Yield a plan in which only the `wanted` steps, and those that they wait for, have run. Nothing is published."""
     needed = list(wanted)

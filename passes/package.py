@@ -35,7 +35,8 @@ def _parse_release(value: Any) -> Any:
 
 class PackageOptions(TritonOptions, DeepStreamOptions):
     format: Annotated[Literal["triton", "deepstream", "oci"], AnyCase] = "triton"
-    """What is to serve the engine. `oci` is the whole release as an artifact, with a Dockerfile for Triton."""
+    """What is to serve the engine. `oci` is the whole release as an artifact, with Dockerfiles for `optimize serve`
+    and for Triton."""
     server: (
         Annotated[
             str, Field(pattern=r"^\d+\.\d+$"), BeforeValidator(_parse_release, json_schema_input_type=str | float)
@@ -155,7 +156,7 @@ def run(options: PackageOptions, context: Context[PackageFacts]) -> None:
         _write_triton(options, engine, context, folder)
         warning = versions.compatibility_warning(engine, versions.TRITON, options.server)
     else:
-        warning = f"Triton cannot load an engine of {engine.target.backend}, so the artifact has no Dockerfile"
+        warning = f"Triton cannot load an engine of {engine.target.backend}, so the artifact has no Dockerfile for it"
     if warning:
         context.warnings.append(warning)
 

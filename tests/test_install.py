@@ -1,18 +1,24 @@
 """The product as a user gets it: from a wheel, in a clean environment, outside the checkout."""
 
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import optimizer
 from optimizer.runtime.packages import GPU_RUNTIME
-from tests.support import detector
+from tests.support import detector, server
 from tests.support.environments import new_shell
+from tests.support.keys import write_keys
 from tests.support.project import ROOT
 
 pytestmark = [pytest.mark.network, pytest.mark.xdist_group("install")]
@@ -114,3 +120,41 @@ def test_the_route_to_onnxruntime_gpu(shell):
     shell(GPU_RUNTIME.replace("[cuda,cudnn]", ""))
     assert json.loads(shell("optimize run recipes/digits.yaml --json --rerun build"))["status"] == "validated"
     assert "needs an NVIDIA GPU" in shell("CUDA_VISIBLE_DEVICES= optimize doctor --target onnxruntime-cuda", 3)
+
+
+def test_the_steps_of_the_servers_image_work_in_a_clean_environment(project):
+    secrets, root = project.folder / "root/run/secrets", project.folder / "root"
+    secrets.mkdir(parents=True)
+    (secrets / "api-key").write_text("sesame")
+    (secrets / "release-key").write_text("ab" * 32)
+    private, public = write_keys(project, Ed25519PrivateKey.generate())
+    keys = {"sign": private, "encrypt": secrets / "release-key"}
+    release = server.embedder(project, passes="[build, parity, package: {format: oci}]", options=keys)
+    (dockerfile,) = release.glob("oci/*/serve.Dockerfile")
+    run, command, environment = new_shell(project.folder), [], {"PATH": str(project.folder / "venv/bin")}
+
+    def inside(word):
+        return f"{root}{word}" if word.startswith("/") else word
+
+    for step, rest in re.findall(r"^([A-Z]+) (?:--chown=\w+ )?(.*)", dockerfile.read_text(), re.MULTILINE):
+        if step == "COPY":
+            *sources, destination = json.loads(rest)
+            Path(inside(destination)).mkdir(parents=True, exist_ok=True)
+            for path in (path for source in sources for path in release.glob(source)):
+                (partial(shutil.copytree, dirs_exist_ok=True) if path.is_dir() else shutil.copy)(
+                    path, inside(destination)
+                )
+        elif step == "RUN":
+            run(shlex.join(map(inside, json.loads(rest))).removeprefix("python -m "))
+        elif step == "ENV":
+            environment[rest.partition("=")[0]] = inside(rest.partition("=")[2])
+        elif step in ("ENTRYPOINT", "CMD"):
+            command += map(inside, json.loads(rest))
+    assert not {"pydantic", "onnx", "recipe-optimizer"} & {
+        row["name"] for row in json.loads(run("pip list --format json"))
+    }
+    command += ["--host", "127.0.0.1", "--port", 0, "--key", public]
+    with server.started(command, project.folder / "log", env=environment, cwd=root) as running:
+        assert b"Try a model" in running.call("/").content
+        checked = optimizer.verify(release, url=running.url, api_key="sesame", decrypt=secrets / "release-key")
+        assert "made_up_results" in project.gates(checked)

@@ -60,9 +60,43 @@ def _add_generating_options(predict: argparse.ArgumentParser) -> None:
     speech("--out", type=Path, metavar="FOLDER", help="save each recording's subtitles there, and do not print them")
 
 
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"`{text}` is not a port from 0 to 65535")
+    return int(text)
+
+
+def _add_serving_options(serve: argparse.ArgumentParser) -> None:
+    serve.add_argument("folders", nargs="+", metavar="DIR", help="an output folder, or an OCI layout that holds it")
+    serve.add_argument("--host", default="127.0.0.1", help="any but loopback needs an API key (default: %(default)s)")
+    serve.add_argument("--port", type=_port, default=8000, help="0 takes a free one (default: %(default)s)")
+    keys = serve.add_mutually_exclusive_group().add_argument
+    keys("--api-key-file", type=Path, metavar="FILE", help="answer only clients that send the key in this file")
+    keys("--no-api-key", action="store_true", help="answer anyone who reaches the port")
+    limits = {
+        "body": (32, "MiB in a request. All under way may have 8 times that, as may one of binary tensors"),
+        "items": (2048, "items in a request"),
+        "pixels": (64_000_000, "pixels in an image"),
+        "seconds": (7200, "seconds in a recording"),
+        "queue": (256, "requests under way for a model, beyond which the answer is 429"),
+    }
+    limit = serve.add_argument_group("limits").add_argument
+    for name, (default, meaning) in limits.items():
+        limit(f"--max-{name}", type=_positive, default=default, metavar="N", help=f"{meaning} (default: %(default)s)")
+
+
+def _add_wire_options(verify: argparse.ArgumentParser) -> None:
+    wire = verify.add_argument_group("a running server").add_argument
+    wire("--url", help="also replay its samples through the server there, which is `optimize serve` or Triton")
+    wire("--recipe", type=Path, help="also run this recipe's accuracy gates through the server")
+    wire("--model", metavar="NAME", help="the server's name for it (default: the release's, or its Triton package's)")
+    wire("--engine", metavar="ID", help="the engine that the server has, if the release has several")
+    wire("--api-key-file", type=Path, metavar="FILE", help="send the key in this file")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parents = (argparse.ArgumentParser(add_help=False) for _ in range(9))
-    as_json, cached, recipe, adjusted, working, release, compared, encrypted, replacing = parents
+    parents = (argparse.ArgumentParser(add_help=False) for _ in range(10))
+    as_json, cached, recipe, adjusted, working, release, compared, encrypted, replacing, loading = parents
     as_json.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
     cached.add_argument("--cache-dir", metavar="DIR", help="folder or URL (default: $OPTIMIZE_CACHE_DIR or the user's)")
     recipe.add_argument("recipe", type=Path, metavar="RECIPE")
@@ -71,6 +105,9 @@ def _parser() -> argparse.ArgumentParser:
     replacing.add_argument(
         "--unprotected", action="store_true", help="replace a signed or encrypted release with one that is not"
     )
+    loading.add_argument("--key", metavar="KEY", help="first check that this public key signed it")
+    loading.add_argument("--engine", metavar="ID", help="an engine's id or target, if there are several")
+    loading.add_argument("--allow-unvalidated", action="store_true", help="run an engine whose gates were deferred")
     compared.add_argument("--baseline", metavar="DIR", help="also gate against this release, which is measured again")
     adjusted.add_argument(
         "--set", type=_assignment, action="append", default=[], metavar="KEY=VALUE", help="override a variable"
@@ -122,12 +159,15 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("path", type=Path, metavar="PATH", help="an ONNX file, a plan, an output folder or layer JSON")
     inspect.add_argument("--engine", metavar="ID", help="one engine of an output folder")
     inspect.add_argument("--model", type=Path, metavar="ONNX", help="the model that a plan or layer JSON came from")
-    verify = add("verify", "check an output folder against its manifest", release, encrypted, replacing, as_json)
+    summary = "check an output folder against its manifest, and a server against the folder"
+    verify = add("verify", summary, release, encrypted, replacing, adjusted, cached, as_json)
     verify.add_argument("--key", metavar="KEY", help="also check that this public key signed it")
     verify.add_argument("--run", action="store_true", help="also run its samples, or its deferred gates, on this host")
     verify.add_argument("--out", metavar="DIR", help="with --run, write the validated release here")
     verify.add_argument("--trust-code", action="store_true", help="with --run and no --key, load its native code")
-    predict = add("predict", "run a release on raw items, and print a line of JSON for each", release, encrypted)
+    _add_wire_options(verify)
+    summary = "run a release on raw items, and print a line of JSON for each"
+    predict = add("predict", summary, release, loading, encrypted)
     items = predict.add_argument("items", nargs="+", metavar="ITEM", help="a text, a file or a folder of files")
     # With nargs="*", argparse would refuse items that follow an option.
     items.required = False
@@ -152,9 +192,8 @@ def _parser() -> argparse.ArgumentParser:
         help="classes to give (default: 5), or tokens to sample among. Or `all`",
     )
     _add_generating_options(predict)
-    predict.add_argument("--key", metavar="KEY", help="first check that this public key signed it")
-    predict.add_argument("--engine", metavar="ID", help="an engine's id or target, if there are several")
-    predict.add_argument("--allow-unvalidated", action="store_true", help="run an engine whose gates were deferred")
+    summary = "serve releases over HTTP, to clients of Triton, OpenAI and Cohere"
+    _add_serving_options(add("serve", summary, loading, encrypted))
     sign = add("sign", "sign an output folder's provenance, in a DSSE envelope", release)
     sign.add_argument("--key", required=True, metavar="KEY", help="an Ed25519 or ECDSA private key in PEM")
     add("attest", "print an output folder's in-toto statement with SLSA provenance", release)
@@ -213,7 +252,10 @@ def _run_command(argv: Sequence[str] | None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
-        print("Stopped." if arguments.command == "predict" else "Stopped. Finished steps are cached.", file=sys.stderr)
+        print(
+            "Stopped." if arguments.command in ("predict", "serve") else "Stopped. Finished steps are cached.",
+            file=sys.stderr,
+        )
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

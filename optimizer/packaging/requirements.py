@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from optimizer import server
 from optimizer.backends.description import EngineDescription
 from optimizer.core.system import tools
 from optimizer.runtime import plugins
@@ -45,6 +46,10 @@ def engine_requirements(engine: EngineDescription) -> list[str]:
     version = here if here and (here.startswith(built) or built.startswith(here)) else built
     lines = [_pin(library.name, version, library.extras), *(package.name + package.extras for package in others)]
     return ["numpy", *lines, *["cuda-bindings"] * backend.gpu, *_plugin_requirement(plugins.BACKENDS, engine.backend)]
+
+
+def server_requirements() -> list[str]:
+    return [_pin(name, tools.version(name)) for name in (*server.PACKAGES, "uvloop")]
 
 
 def requirements_text(lines: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.api import MADE_UP, SAMPLES, TRACE, Artifact
-from optimizer.packaging import requirements
+from optimizer.packaging import requirements, server_image
 from optimizer.pipeline.plan import RunPlan
 from optimizer.pipeline.planning.steps import Step, gates_of
 from optimizer.release import oci
@@ -101,7 +101,7 @@ class ReleaseFiles:
 
     def add_packages(self, engines: list[EngineEntry]) -> list[PackageEntry]:
         """Publish the packages of these engines, and return their entries."""
-        ids = {engine.id for engine in engines}
+        ids = {engine.id: engine for engine in engines}
         # A package that follows a selection knows its engine only by content.
         by_digest = {self._results[engine.id].outputs["engine"].digest: engine.id for engine in reversed(engines)}
         entries = []
@@ -109,18 +109,21 @@ class ReleaseFiles:
             if (package := result.outputs.get("package")) and (link := self._steps[name].inputs.get("engine")):
                 digest = self._results[link.step].outputs["engine"].digest
                 if engine := link.step if link.step in ids else by_digest.get(digest):
-                    entries.append(self._add_package(name, engine, package))
+                    entries.append(self._add_package(name, ids[engine], package))
         return entries
 
-    def _add_package(self, name: str, engine: str, package: Artifact) -> PackageEntry:
+    def _add_package(self, name: str, engine: EngineEntry, package: Artifact) -> PackageEntry:
         format = package.meta.get("format", "")
         path = f"{oci.FOLDER if format == oci.FORMAT else 'packages'}/{name}-{package.digest[:12]}"
-        # A server's files hold the engine in clear.
+        # Triton's and DeepStream's files hold the engine in clear.
         if not self._key:
             self._add_artifact(package, path, meta=False)
+        if format == oci.FORMAT:
+            image = server_image.image_files(oci.FOLDER, engine.id, engine.files, encrypted=self._key is not None)
+            self.by_path |= {name: File.of(content) for name, content in image.items()}
         stated = {key: package.meta[key] for key in ("requires", "server") if package.meta.get(key)}
         shown = oci.FOLDER if format == oci.FORMAT else path
-        return PackageEntry(id=name, engine=engine, format=format, path=shown, **stated)
+        return PackageEntry(id=name, engine=engine.id, format=format, path=shown, **stated)
 
 
 def _replayable_options(gate: Step) -> Any:

@@ -26,6 +26,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 # An item's result, or what is wrong with the item.
 Outcome = Any | InputError
+# Says whether nobody waits for a batch any more.
+Stopped = Callable[[], bool]
 
 
 class Stages(Protocol):
@@ -43,21 +45,26 @@ class Stages(Protocol):
     def window(self) -> int:
         """The most items in a window."""
 
-    def parts(self, items: Sequence[Item]) -> list[Sequence[Item]]:
-        """Divide a window among the threads that read."""
-
     def read(self, items: Sequence[Item]) -> list[Encoded | InputError]: ...
+
+    def count_tokens(self, item: Encoded) -> int:
+        """Return how many tokens of the item the model reads."""
 
     def group(self, items: dict[int, Encoded]) -> list[Group]: ...
 
-    def run(self, group: Group, items: dict[int, Encoded], *, crowded: bool, stopped: Event) -> list[Outcome]:
+    def run(self, group: Group, items: dict[int, Encoded], *, crowded: bool, stopped: Stopped) -> list[Outcome]:
         """Return an outcome for each of the group's items. It is `crowded` if there is work for every stream."""
+
+
+class WindowedStages(Stages, Protocol):
+    def parts(self, items: Sequence[Item]) -> list[Sequence[Item]]:
+        """Divide a window among the threads that read."""
 
 
 class Batcher:
     """Its threads start when there is work for them. `close` drops the work that has not begun, and does not wait."""
 
-    def __init__(self, stages: Stages) -> None:
+    def __init__(self, stages: WindowedStages) -> None:
         self._stages, self._stopped = stages, Event()
         # One more than the streams need is being read, and one is being taken by the caller.
         self._depth = stages.streams + 2
@@ -72,7 +79,7 @@ class Batcher:
         encoded = {place: item for place, item in enumerate(outcomes) if not isinstance(item, InputError)}
         groups = stages.group(encoded)
         crowded = len(items) >= stages.window or len(groups) >= max(stages.streams, 2)
-        run = partial(stages.run, items=encoded, crowded=crowded, stopped=self._stopped)
+        run = partial(stages.run, items=encoded, crowded=crowded, stopped=self._stopped.is_set)
         for group, results in zip(groups, (map if alone else self._streams.map)(run, groups), strict=True):
             for place, result in zip(group.places, results, strict=True):
                 outcomes[place] = result
@@ -125,7 +132,7 @@ class Batcher:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-def run_job(stages: Stages, items: Iterable[Item], *, live: bool) -> Generator[Outcome, None, None]:
+def run_job(stages: WindowedStages, items: Iterable[Item], *, live: bool) -> Generator[Outcome, None, None]:
     with closing(Batcher(stages)) as batcher:
         yield from batcher.map(items, live=live)
 

@@ -59,10 +59,9 @@ class Grouper:
         limits = self.job.batch_size, budget, max((span["max"][0] for span in spans), default=None)
         return min(filter(None, limits))
 
-    def padded_rows(self, group: Group) -> int:
-        """Return how many rows the engine gets for items of one row each."""
-        count = len(group.places)
-        return min(1 << (count - 1).bit_length(), group.limit) if self.job.pad_batches else count
+    def padded_size(self, rows: int, limit: int) -> int:
+        """Return how many rows the engine gets for so many, which are within `limit`."""
+        return min(1 << (rows - 1).bit_length(), limit) if self.job.pad_batches else rows
 
     def group(self, items: Mapping[int, Encoded]) -> list[Group]:
         """Return the batches of items, which are given by their places. Texts go from the longest to the shortest."""

@@ -14,7 +14,7 @@ from optimizer.runtime.encryption import decrypted, matching_key
 from optimizer.runtime.engines import Engine, cuda, dlpack
 from optimizer.runtime.engines.runners import RunnerPool, load_runner
 from optimizer.runtime.items import Item, number_items
-from optimizer.runtime.manifest import EngineFiles, damaged, engine_problems, pick, read_index
+from optimizer.runtime.manifest import EngineFiles, ReleaseIndex, damaged, engine_problems, pick, read_index
 from optimizer.runtime.predictor import Predictor
 from optimizer.runtime.preprocess import decoders
 from optimizer.runtime.processor import Processor
@@ -35,11 +35,11 @@ class LoadedEngine:
     It reads no file of its release again, so that may be replaced or removed.
     """
 
-    def __init__(self, engine: Engine, read_processor: Callable[[], Processor], guessed: Sequence[str] = ()) -> None:
-        self._job = engine.job or engine.untuned_job
-        self._engine, self._read_processor = engine, read_processor
+    def __init__(self, engine: Engine, read_processor: Callable[[], Processor], release: ReleaseIndex) -> None:
+        self.job = engine.job or engine.untuned_job
+        self.engine, self._read_processor, self.release = engine, read_processor, release
         # The settings of its preprocessing that nobody has confirmed.
-        self.guessed = guessed
+        self.guessed: Sequence[str] = (release.task or {}).get("guessed", ())
         self.inputs = engine.inputs
         # Its entry in the manifest.
         self.description = dict(engine.stored)
@@ -49,7 +49,7 @@ class LoadedEngine:
         self._shape_inputs = {name for profile in self._profiles for name in profile if profile[name].get("values")}
         self._checked: object = None
         with cuda.using(self._gpu):
-            self._runner = RunnerPool(load_runner(replace(engine, job=self._job)), self._gpu)
+            self.runner = RunnerPool(load_runner(replace(engine, job=self.job)), self._gpu)
 
     def _to_array(self, name: str, given: Any) -> Any:
         if isinstance(given, np.ndarray) or not is_on_gpu(given):
@@ -58,20 +58,20 @@ class LoadedEngine:
         if array.device != device:
             where = "the CPU" if device is None else f"GPU {device}"
             raise InputError(f"`{name}` is on GPU {array.device}, and the engine runs on {where}. Move it there.")
-        return np.asarray(array) if name in self._shape_inputs or self._engine.generation else array
+        return np.asarray(array) if name in self._shape_inputs or self.engine.generation else array
 
     def run(self, feed: Mapping[str, Any]) -> Feed:
         """Return the outputs for these inputs, by name. If an input is on the GPU, through DLPack, so are they."""
         if unknown := [name for name in feed if name not in self._names]:
             raise InputError(f"the engine has no input `{unknown[0]}`. {suggest(unknown[0], self._names)}")
         arrays = {name: self._to_array(name, given) for name, given in feed.items()}
-        if self._engine.generation:
+        if self.engine.generation:
             arrays = generation.with_empty_cache(arrays, self.inputs)
         # The checks take a few percent of a fast engine's time, and most calls have the last one's shapes.
         if (form := [(name, a.shape, a.dtype) for name, a in arrays.items()]) != self._checked or self._shape_inputs:
             self._check_shapes(arrays)
             self._checked = form
-        return self._runner.run(arrays)
+        return self.runner.run(arrays)
 
     def _check_shapes(self, arrays: Feed) -> None:
         for tensor in self.inputs:
@@ -85,11 +85,11 @@ class LoadedEngine:
     @cached_property
     def predictor(self) -> Predictor:
         """Made on first use, so that `run` needs nothing that reads items."""
-        job = self._job
+        job = self.job
         if problem := decoders.unavailable(job.decoder):
             warnings.warn(f"Pillow decodes the images, more slowly, since {problem}", stacklevel=4)
             job = replace(job, decoder="pillow")
-        return Predictor.of_engine(self._read_processor(), self._engine, self._runner, job)
+        return Predictor.of_engine(self._read_processor(), self.engine, self.runner, job)
 
     def predict(self, items: Iterable[Any], **options: Any) -> list[Any]:
         """Return one plain JSON value for each raw item, in the form of the release's task. See `predict_iter`."""
@@ -121,7 +121,7 @@ class LoadedEngine:
         A model that generates samples only at a `temperature`, among its `top_k` and `top_p` likeliest tokens. A text
         ends before the first `stop` string in it. `language`, `task` and `timestamps` are for speech.
         """
-        self._runner.require_open()
+        self.runner.require_open()
         if errors not in ("raise", "return"):
             raise InputError(f"`errors` cannot be {errors!r}. {suggest(errors, ('raise', 'return'))}")
         text = {
@@ -143,13 +143,13 @@ class LoadedEngine:
 
         Closing the generator ends the work.
         """
-        self._runner.require_open()
+        self.runner.require_open()
         if options.get("timestamps"):
             raise InputError("`stream` yields only text. For `timestamps`, call `predict`.")
         return self.predictor.with_options(**options).stream(Item(item, "the item"))
 
     def close(self) -> None:
-        self._runner.close()
+        self.runner.close()
         # It may hold a decoder's memory on the GPU.
         vars(self).pop("predictor", None)
 
@@ -213,6 +213,6 @@ def load(
             "or pass `allow_unvalidated=True` (`--allow-unvalidated` to `optimize predict`)."
         )
     secret = matching_key(root, index.encryption.get("key_id", "") if index.encryption else None, key)
-    read_processor, guessed = _processor_reader(root, chosen), (index.task or {}).get("guessed", ())
+    read_processor = _processor_reader(root, chosen)
     with decrypted(root, chosen.files, secret) if secret else nullcontext(root) as clear:
-        return LoadedEngine(Engine.at((clear / str(chosen.path)).parent, entry), read_processor, guessed)
+        return LoadedEngine(Engine.at((clear / str(chosen.path)).parent, entry), read_processor, index)

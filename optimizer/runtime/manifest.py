@@ -43,6 +43,15 @@ class ReleaseIndex(Settings):
     task: dict[str, Any] | None = None
     encryption: dict[str, Any] | None = None
 
+    @property
+    def name(self) -> str:
+        return str(self.stored["recipe"]["name"])
+
+    @property
+    def digest(self) -> str:
+        """Its manifest's, which covers every file."""
+        return f"sha256:{digests.of_bytes(self.content)}"
+
     def __post_init__(self) -> None:
         for number, engine in enumerate(self.engines):
             if self.status != "failed" and not (engine.path and engine.files):

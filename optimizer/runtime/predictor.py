@@ -8,11 +8,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from pkgutil import resolve_name
-from threading import Event
 from typing import Any, NamedTuple, Self
 
 from optimizer.runtime import EngineError, Feed, InputError, OptimizeError, Signature, np, suggest
-from optimizer.runtime.batcher import Outcome, run_job
+from optimizer.runtime.batcher import Outcome, Stopped, run_job
 from optimizer.runtime.batching import batch_size, run_batched
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.engines import Engine, Runner
@@ -59,14 +58,34 @@ def checked_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+@contextmanager
+def explain_failure(runner: Runner, feed: Feed) -> Iterator[None]:
+    """Turn a library's error into one that blames the input or the engine."""
+    try:
+        yield
+    except (OptimizeError, CancelledError):
+        raise
+    except Exception as error:
+        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items() if PAST not in name)
+        if isinstance(error, runner.input_errors) and not _ENGINE_FAULT.search(str(error)):
+            raise InputError(f"the engine fails on {shapes}: {error}") from error
+        problem = f"the engine failed on {shapes} ({type(error).__name__}: {error})"
+        raise EngineError(f"{problem}. Check its memory and its device.") from error
+
+
 class Call(NamedTuple):
     """How one batch reaches the engine."""
 
     runner: Runner
-    stopped: Event | None = None
+    stopped: Stopped | None = None
+
+    @classmethod
+    def among(cls, runner: Runner, streams: int, stopped: Stopped | None) -> Self:
+        """Return the call of a batch that runs beside others, so many in all."""
+        return cls((runner.for_streams(streams) if streams > 1 else None) or runner, stopped)
 
     def check(self) -> None:
-        if self.stopped and self.stopped.is_set():
+        if self.stopped and self.stopped():
             raise CancelledError
 
     def run(self, feed: Feed) -> Feed:
@@ -179,7 +198,7 @@ class Predictor:
     def _preprocessor(self) -> Preprocessor:
         return self.processor.preprocessor
 
-    def _choose_preprocessor(self, value: Any) -> Preprocessor:
+    def choose_preprocessor(self, value: Any) -> Preprocessor:
         """Return the release's, or one that changes nothing for arrays like those that it was validated on."""
         own = self._preprocessor
         if self.processor.raw or is_chat(value):
@@ -203,7 +222,7 @@ class Predictor:
         value = bytes(value) if isinstance(value, bytearray | memoryview) else value
         if kind != "text":
             return read_arrays(value, self._inputs) if kind == _ARRAYS.kind or is_array_file(value) else value
-        raw = self._choose_preprocessor(value).kind == kind and not is_chat(value)
+        raw = self.choose_preprocessor(value).kind == kind and not is_chat(value)
         if raw and (count := len(texts_of(value))) not in task.text_counts:
             wanted = "a pair of texts, and this is one" if count == 1 else "one text, and this is a pair"
             raise InputError(f"an item of the task `{task.name}` is {wanted}.")
@@ -211,7 +230,7 @@ class Predictor:
 
     def _encode(self, values: Sequence[Any]) -> list[Encoded]:
         found = []
-        for preprocessor, own in groupby([self._open(value) for value in values], self._choose_preprocessor):
+        for preprocessor, own in groupby([self._open(value) for value in values], self.choose_preprocessor):
             try:
                 found += preprocessor.read(list(own), self._inputs)
             except (TypeError, ValueError, AttributeError) as error:
@@ -228,6 +247,9 @@ class Predictor:
         # Halving finds the items to blame.
         return self.read(items[: len(items) // 2]) + self.read(items[len(items) // 2 :])
 
+    def count_tokens(self, item: Encoded) -> int:
+        return self._preprocessor.count_tokens(item) if item.tokens else 0
+
     def pieces(self, item: Encoded) -> Iterable[Encoded]:
         """Return what the engine takes for this item, ready for `group` and `collate`."""
         return [item]
@@ -238,7 +260,7 @@ class Predictor:
     def collate(self, group: Group, items: Mapping[int, Encoded]) -> Batch:
         own = [items[place] for place in group.places]
         if all(item.rows == 1 for item in own):
-            own += own[-1:] * (self._grouper.padded_rows(group) - len(own))
+            own += own[-1:] * (self._grouper.padded_size(len(own), group.limit) - len(own))
         preprocessor = _ARRAYS if isinstance(own[0].value, dict) else self._preprocessor
         batch = conform(preprocessor.collate(own, self._inputs, group.length), self._inputs)
         if TRUNCATED in batch.extras and batch.extras[TRUNCATED].any():
@@ -259,15 +281,14 @@ class Predictor:
             outputs = self._outputs(feed, call)
         return list(split_batch(outputs, batch.extras | token_mask(feed), None, rows))[: len(group.places)]
 
-    def call_for(self, *, crowded: bool, stopped: Event | None = None) -> Call:
-        divided = self.runner.for_streams(self.streams) if crowded and self.streams > 1 else None
-        return Call(divided or self.runner, stopped)
+    def call_for(self, *, crowded: bool, stopped: Stopped | None = None) -> Call:
+        return Call.among(self.runner, self.streams if crowded else 1, stopped)
 
     def _results(self, group: Group, items: Mapping[int, Encoded], call: Call) -> list[Any]:
         samples, task = self.infer(self.collate(group, items), group, call), self.processor.task
         return list(map(task.decode, samples)) if self.as_arrays else task.results(samples)
 
-    def run(self, group: Group, items: dict[int, Encoded], *, crowded: bool, stopped: Event) -> list[Outcome]:
+    def run(self, group: Group, items: dict[int, Encoded], *, crowded: bool, stopped: Stopped) -> list[Outcome]:
         try:
             return self._results(group, items, self.call_for(crowded=crowded, stopped=stopped))
         except InputError as error:
@@ -286,19 +307,5 @@ class Predictor:
         return [found[place] for place in items]
 
     def _outputs(self, feed: Feed, call: Call) -> Feed:
-        with self._explain_failure(feed):
+        with explain_failure(self.runner, feed):
             return run_batched(call.run, feed, self.inputs, self.profiles)
-
-    @contextmanager
-    def _explain_failure(self, feed: Feed) -> Iterator[None]:
-        """Turn a library's error into one that blames the input or the engine."""
-        try:
-            yield
-        except (OptimizeError, CancelledError):
-            raise
-        except Exception as error:
-            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items() if PAST not in name)
-            if isinstance(error, self.runner.input_errors) and not _ENGINE_FAULT.search(str(error)):
-                raise InputError(f"the engine fails on {shapes}: {error}") from error
-            problem = f"the engine failed on {shapes} ({type(error).__name__}: {error})"
-            raise EngineError(f"{problem}. Check its memory and its device.") from error

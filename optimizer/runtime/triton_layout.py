@@ -2,12 +2,20 @@
 
 from typing import Any
 
+from optimizer.runtime.engines import Engine
 from optimizer.runtime.settings import Settings
 
+# What follows the engine's name in its own.
+RAW = "-raw"
 # Its input and its output.
 ITEM, RESULT = "item", "result"
 # In its version's folder: `Served`, and the `Processor`.
 SERVED, TASK_FOLDER = "served.json", "task"
+
+
+def model_names(engine: Engine, name: str) -> list[str]:
+    """Return a server's name for each of the engine's `stages`."""
+    return [name if graph.folder == engine.folder else f"{name}-{graph.folder.name}" for graph in engine.stages]
 
 
 class ServedGraph(Settings):

@@ -1,6 +1,7 @@
 """Runs inside Triton's Python backend: `predict`, with the engine behind a call to its own model in that server."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,50 +9,30 @@ import numpy as np
 import triton_python_backend_utils as server
 
 from optimizer.runtime import Array, EngineError, Feed, InputError
-from optimizer.runtime.batching import batch_size
 from optimizer.runtime.engines import Engine, Runner
 from optimizer.runtime.engines.runners import join_stages
 from optimizer.runtime.items import Item
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.predictor import Predictor
 from optimizer.runtime.processor import Processor
+from optimizer.runtime.served_runner import ModelError, ServedRunner
 from optimizer.runtime.triton_layout import ITEM, RESULT, SERVED, TASK_FOLDER, Served, ServedGraph
 
 
-class _ModelError(Exception):
-    """What the server said of a request to the engine's own model."""
+def _call_model(model: str, outputs: list[str], feed: Feed) -> Feed:
+    response = server.InferenceRequest(
+        model_name=model,
+        requested_output_names=outputs,
+        inputs=[server.Tensor(name, array) for name, array in feed.items()],
+        preferred_memory=server.PreferredMemory(server.TRITONSERVER_MEMORY_CPU, 0),
+    ).exec()
+    if response.has_error():
+        raise ModelError(response.error().message())
+    return {name: server.get_output_tensor_by_name(response, name).as_numpy().copy() for name in outputs}
 
 
-class _ServerRunner(Runner):
-    input_errors = (_ModelError,)
-
-    def __init__(self, engine: Engine, served: ServedGraph) -> None:
-        self._outputs, self._served = engine.outputs, served
-
-    def _tensor(self, name: str, array: Array) -> Any:
-        return server.Tensor(name, np.ascontiguousarray(array, self._served.types.get(array.dtype.name)))
-
-    def _call(self, feed: Feed) -> Feed:
-        response = server.InferenceRequest(
-            model_name=self._served.model,
-            requested_output_names=[tensor.name for tensor in self._outputs],
-            inputs=[self._tensor(name, array) for name, array in feed.items()],
-            preferred_memory=server.PreferredMemory(server.TRITONSERVER_MEMORY_CPU, 0),
-        ).exec()
-        if response.has_error():
-            raise _ModelError(response.error().message())
-        found = {t.name: server.get_output_tensor_by_name(response, t.name).as_numpy() for t in self._outputs}
-        # Triton gives a batch of numbers a second axis, and a scalar a first.
-        shapes = {t.name: found[t.name].shape[: None if t.shape is None else len(t.shape)] for t in self._outputs}
-        return {t.name: found[t.name].astype(t.dtype).reshape(shapes[t.name]) for t in self._outputs}
-
-    def run(self, feed: Feed) -> Feed:
-        if not (limit := self._served.max_batch_size):
-            return self._call(feed)
-        feed = {name: array[:, None] if array.ndim == 1 else array for name, array in feed.items()}
-        starts = range(0, batch_size(feed), limit)
-        parts = [self._call({name: array[start : start + limit] for name, array in feed.items()}) for start in starts]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def _graph_runner(graph: Engine, served: ServedGraph) -> Runner:
+    return ServedRunner(graph, served, partial(_call_model, served.model, [tensor.name for tensor in graph.outputs]))
 
 
 class TritonPythonModel:
@@ -60,7 +41,7 @@ class TritonPythonModel:
         served = Served.from_json(json.loads((folder / SERVED).read_bytes()))
         engine = Engine.at(folder, served.engine)
         models = {graph.folder: model for graph, model in zip(engine.stages, served.graphs, strict=True)}
-        runner = join_stages(engine, lambda graph: _ServerRunner(graph, models[graph.folder]))
+        runner = join_stages(engine, lambda graph: _graph_runner(graph, models[graph.folder]))
         self._predictor = Predictor.of_engine(
             Processor.load(folder / TASK_FOLDER), engine, runner, JobSettings(tokens=4096)
         )

@@ -14,7 +14,7 @@ class TensorRtOptions(BuildOptions):
     sparsity: bool = False
     """TensorRT: use sparse kernels for weights that are already 2:4 sparse."""
     version_compatible: bool = False
-    """TensorRT: let later releases of the same major version load the engine."""
+    """TensorRT: let later releases, up to those of the next major version, load the engine."""
     hardware_compatible: bool = False
     """TensorRT: let any Ampere or later GPU load the engine."""
     plugins: Paths = ()

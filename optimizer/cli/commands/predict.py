@@ -13,12 +13,13 @@ from typing import Any
 
 from optimizer import load
 from optimizer.cli.inputs import Entry, Inputs
-from optimizer.cli.subtitles import SubtitleFiles, subtitles
+from optimizer.cli.subtitles import SubtitleFiles
 from optimizer.cli.terminal import item_progress, warn
 from optimizer.runtime import InputError
 from optimizer.runtime.errors import printable
 from optimizer.runtime.items import Item
 from optimizer.runtime.predictor import Predictor
+from optimizer.runtime.speech.subtitles import subtitles
 
 _OPTIONS = (
     "batch_size",

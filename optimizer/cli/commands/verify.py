@@ -2,21 +2,24 @@
 
 from argparse import Namespace
 
+from optimizer.cli.api_keys import read_api_key
 from optimizer.cli.commands.run import show
 from optimizer.core.storage import remote
+from optimizer.deployed import verify
 from optimizer.release.manifest import Manifest
-from optimizer.release.verification import verify
 from optimizer.runtime import InputError, OptimizeError
+
+_OPTIONS: tuple[str, ...] = ("key", "run", "out", "trust_code", "decrypt", "unprotected")
+_OPTIONS += ("url", "model", "engine", "recipe", "target", "cache_dir")
 
 
 def main(arguments: Namespace) -> None:
     if arguments.out and not arguments.run:
         raise InputError("--out writes the release that --run has validated. Add --run.")
     try:
-        options = {
-            name: getattr(arguments, name) for name in ("key", "run", "out", "trust_code", "decrypt", "unprotected")
-        }
-        result = verify(arguments.folder, **options)
+        options = {name: getattr(arguments, name) for name in _OPTIONS}
+        api_key = arguments.api_key_file and read_api_key(arguments.api_key_file)
+        result = verify(arguments.folder, api_key=api_key, variables=dict(arguments.set), **options)
     except OptimizeError as error:
         if error.manifest:
             show([Manifest.model_validate(error.manifest)], as_json=arguments.json)
@@ -28,6 +31,10 @@ def main(arguments: Namespace) -> None:
         checks.append("the signature is good" if arguments.key else "no signature was checked")
         if arguments.run:
             checks.append("every engine runs here")
+        if arguments.url:
+            checks.append("the server answers as the release does")
+        if arguments.recipe:
+            checks.append("it passes the recipe's gates")
         if arguments.out:
             checks.append("this copy is not signed")
         folder = remote.without_credentials(arguments.out or arguments.folder)

@@ -1,6 +1,6 @@
 """A fused decoder's cache on the CPU, which ONNX Runtime writes in place."""
 
-from typing import Any
+from typing import Any, Self
 
 import onnxruntime as ort
 
@@ -18,6 +18,7 @@ class InPlaceCache(Cache):
         self._session, self._length, self._vocabulary = session, 0, vocabulary_size(engine.outputs)
         self._past = {n: np.zeros((*a.shape[:2], capacity, a.shape[3]), a.dtype) for n, a in self._past.items()}
         self._binding: Any = None
+        self.appends = True
 
     def _bind(self) -> Any:
         binding = self._session.io_binding()
@@ -47,6 +48,15 @@ class InPlaceCache(Cache):
             new[moved, :, : self._length] = old[rows[moved], :, : self._length]
         if self._origins is not before:
             self._binding = None
+
+    def _append_past(self, other: Self, length: int, capacity: int) -> None:
+        # Each row starts at the buffer's first place, whatever its padding.
+        for name, own in self._past.items():
+            new = self._past[name] = np.zeros((len(self._origins), own.shape[1], capacity, own.shape[3]), own.dtype)
+            for rows, old, held in zip(np.split(new, [len(own)]), (own, other._past[name]), (self, other), strict=True):
+                used = min(held._length, length)
+                rows[:, :, :used] = old[:, :, :used]
+        self._binding, self._length = None, length
 
     def close(self) -> None:
         super().close()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import onnxruntime as ort
@@ -67,7 +67,7 @@ class _Batch:
         pasts = cache_inputs(decoder.engine.inputs)
         _, heads, _, size = pasts[0].shape or ()
         shape, dtype = [rows, int(heads), capacity, int(size)], np.dtype(pasts[0].dtype)
-        self._layers, self._row_bytes = len(pasts), prod(shape[1:]) * dtype.itemsize
+        self._layers, self._heads, self._row_bytes = len(pasts), int(heads), prod(shape[1:]) * dtype.itemsize
         sizes = dict.fromkeys((*decoder.token_inputs, _SEEDS), 8 * rows * capacity)
         sizes |= {LOGITS: 4 * rows * decoder.vocabulary, "cache": self._layers * rows * self._row_bytes}
         self._buffers = {name: streams.Buffer() for name in (*sizes, _CHOSEN)}
@@ -154,6 +154,17 @@ class _Batch:
             copy.dstDevice = self._at["cache"] + row * self._row_bytes
             streams.check(driver.cuMemcpy2DAsync(copy, self._stream.address))
 
+    def copy_texts(self, source: "_Batch", count: int, first: int) -> None:
+        """Fill its rows from `first` on with so many of another batch, whose capacity may differ."""
+        copy = driver.CUDA_MEMCPY2D()
+        copy.srcMemoryType = copy.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        copy.srcPitch, copy.dstPitch = source._row_bytes // self._heads, self._row_bytes // self._heads
+        copy.WidthInBytes, copy.Height = min(copy.srcPitch, copy.dstPitch), count * self._heads
+        for layer in range(self._layers):
+            copy.srcDevice = source._at["cache"] + layer * source.rows * source._row_bytes
+            copy.dstDevice = self._at["cache"] + (layer * self.rows + first) * self._row_bytes
+            streams.check(driver.cuMemcpy2DAsync(copy, self._stream.address))
+
     def free(self) -> None:
         self._stream.wait()
         if self._graph:
@@ -214,7 +225,7 @@ class DeviceCache(Cache):
     def __init__(self, runner: Runner, decoder: DeviceDecoder, fixed: Feed, capacity: int) -> None:
         super().__init__(runner, decoder.engine.inputs, fixed)
         self._decoder, self._capacity = decoder, capacity
-        self.shrinks, self.chooses = False, bool(decoder.step)
+        self.shrinks, self.chooses, self.appends = False, bool(decoder.step), True
         self._fixed = {name: runner.to_device(array) for name, array in self._fixed.items()}
         self._batch = self._in_turn(self._take_batch)
 
@@ -243,6 +254,16 @@ class DeviceCache(Cache):
             self._decoder.give_back(source)
 
         self._keep_fixed(rows)
+        self._in_turn(move)
+
+    def _append_past(self, other: Self, length: int, capacity: int) -> None:
+        def move() -> None:
+            source, self._batch, own = self._batch, self._take_batch(), len(self._origins) - len(other._origins)
+            self._batch.copy_texts(source, own, 0)
+            self._batch.copy_texts(other._batch, len(other._origins), own)
+            self._decoder.give_back(source)
+
+        self._capacity = capacity
         self._in_turn(move)
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from threading import Condition, local
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from optimizer.runtime import Array, EngineError, Feed, generation, plugins
 from optimizer.runtime.engines import Engine, Runner, cuda
@@ -37,22 +37,22 @@ class _EncoderDecoder(Runner):
 
     def __init__(self, stages: Sequence[Engine], load_stage: Callable[[Engine], Runner]) -> None:
         self._stages = stages
-        self._runners = [RunnerPool(load_stage(stage)) for stage in stages]
+        self.runners = [RunnerPool(load_stage(stage)) for stage in stages]
         self._thread = local()
-        self.input_errors = self._runners[0].input_errors
+        self.input_errors = self.runners[0].input_errors
 
     def _encode(self, feed: Feed) -> Feed:
-        return self._runners[0].run({tensor.name: feed[tensor.name] for tensor in self._stages[0].inputs})
+        return self.runners[0].run({tensor.name: feed[tensor.name] for tensor in self._stages[0].inputs})
 
     def run(self, feed: Feed) -> Feed:
         decoder = self._stages[1]
         if not feed[generation.cache_inputs(decoder.inputs)[0].name].size:
             self._thread.encoded = self._encode(feed)
         given = generation.with_decoder_mask(feed) | self._thread.encoded
-        return self._runners[1].run({tensor.name: given[tensor.name] for tensor in decoder.inputs})
+        return self.runners[1].run({tensor.name: given[tensor.name] for tensor in decoder.inputs})
 
     def open_cache(self, fixed: Feed, capacity: int) -> Cache:
-        (encoder, decoder), inputs = self._runners, self._stages[1].inputs
+        (encoder, decoder), inputs = self.runners, self._stages[1].inputs
         fixed = fixed | self._encode({t.name: encoder.to_device(fixed[t.name]) for t in self._stages[0].inputs})
         return open_cache(decoder, inputs, fixed, capacity)
 
@@ -60,7 +60,7 @@ class _EncoderDecoder(Runner):
         return self
 
     def close(self) -> None:
-        for runner in self._runners:
+        for runner in self.runners:
             runner.close()
 
 
@@ -78,6 +78,11 @@ class RunnerPool(Runner):
     def require_open(self) -> None:
         if self._closed:
             raise EngineError("the engine is closed. Use it within its `with` block, or load it again.")
+
+    @property
+    def stages(self) -> Sequence[Runner]:
+        """A runner for each of the engine's `stages`."""
+        return self._all[0].runners if isinstance(self._all[0], _EncoderDecoder) else [self]
 
     def _take(self) -> Runner:
         with self._changed:
@@ -138,7 +143,7 @@ class _PooledCache(Cache):
 
     def __init__(self, pool: RunnerPool, cache: Cache) -> None:
         self._pool, self._cache = pool, cache
-        self.shrinks, self.chooses = cache.shrinks, cache.chooses
+        self.shrinks, self.chooses, self.appends = cache.shrinks, cache.chooses, cache.appends
 
     def step(self, feed: Feed) -> Array:
         return self._pool.call(lambda _: self._cache.step(feed))
@@ -150,6 +155,9 @@ class _PooledCache(Cache):
 
     def keep(self, rows: Array) -> None:
         self._pool.call(lambda _: self._cache.keep(rows))
+
+    def append(self, other: Self, length: int, capacity: int) -> None:
+        self._pool.call(lambda _: self._cache.append(other._cache, length, capacity))
 
     def close(self) -> None:
         self._cache.close()

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, Self
 
 from optimizer.runtime import Array, Feed, Signature, np
-from optimizer.runtime.generation import LOGITS, LOGITS_START, cache_inputs, present
+from optimizer.runtime.generation import LOGITS, LOGITS_START, POSITIONS, cache_inputs, present
 
 if TYPE_CHECKING:
     from optimizer.runtime.generation.sampling import Sampler
@@ -24,14 +24,20 @@ class Model(Protocol):
     def open_cache(self, fixed: Feed, capacity: int) -> Cache | None: ...
 
 
+def pad_left(array: Array, size: int, axis: int) -> Array:
+    """Return it with so many places along an axis. Zeros are added at the start, or what is there is cut."""
+    kept = array[(slice(None),) * axis + (slice(-size, None),)]
+    return np.pad(kept, [(size - kept.shape[axis] if each == axis else 0, 0) for each in range(array.ndim)])
+
+
 class Cache:
     """Feeds each call's keys and values to the next, wherever the runner leaves them. One thread uses it at a time.
 
     `fixed` has an empty cache, and the inputs that stay the same for a text, such as an encoder's outputs.
     """
 
-    # Whether a step takes less time once rows are dropped, and whether it has `run_ahead`.
-    shrinks, chooses = True, False
+    # Whether a step takes less time once rows are dropped, whether it has `run_ahead`, and whether it can `append`.
+    shrinks, chooses, appends = True, False, False
 
     def __init__(self, runner: Model, inputs: Signature, fixed: Feed) -> None:
         self._runner, self._types = runner, {tensor.name: np.dtype(tensor.dtype) for tensor in inputs}
@@ -40,6 +46,8 @@ class Cache:
         self._fixed = {name: array for name, array in fixed.items() if name in names}
         first = next(iter(self._past.values()))
         self.shrinks = isinstance(first, np.ndarray)
+        # A model that is told no positions may count columns, which must then stay where they are.
+        self.appends = self.shrinks and POSITIONS in self._types
         # The row of `fixed` that each row began as.
         self._origins = np.arange(len(first))
 
@@ -69,6 +77,15 @@ class Cache:
         """Go on with these rows, in this order. One may be named several times."""
         self._keep_fixed(rows)
         self._past = self._take(self._past, rows)
+
+    def append(self, other: Self, length: int, capacity: int) -> None:
+        """For a decoder alone: copy another's rows after its own. The mask of them all has `length` columns now."""
+        self._origins = np.arange(len(self._origins) + len(other._origins))
+        self._append_past(other, length, capacity)
+
+    def _append_past(self, other: Self, length: int, capacity: int) -> None:
+        for name in self._past:
+            self._past[name] = np.concatenate([pad_left(each._past[name], length, axis=2) for each in (self, other)])
 
     def close(self) -> None:
         self._past = self._fixed = {}

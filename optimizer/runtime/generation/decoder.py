@@ -71,6 +71,10 @@ class Decoder:
         ids, mask = self.decoder_tokens(feed)
         return _pad_left(ids, mask) if self.settings.start is None else (ids[:, :1], mask[:, :1])
 
+    def prompt_lengths(self, feed: Feed) -> Array:
+        """Return how many tokens each text has before it chooses its first."""
+        return np.asarray(self._prompts(feed)[1].sum(axis=1) + len(self.settings.forced))
+
     @contextmanager
     def start(self, feed: Feed, most: int) -> Iterator[Sequences]:
         """Yield the prompts of `feed`, with a cache that has room for `most` tokens after the forced ones."""
@@ -88,11 +92,17 @@ class Decoder:
             best = sequences.logits()[:, choices].argmax(axis=1) if len(choices) > 1 else [0] * len(sequences)
             sequences.add(choices[best])
 
+    def scores(self, sequences: Sequences, row: int, step: int, most: int) -> Array:
+        """Return a row's scores for its next token, under the model's rules."""
+        logits: Array = sequences.logits()[row]
+        return (
+            apply_rules(self.settings, logits, sequences.text(row), step, most) if has_rules(self.settings) else logits
+        )
+
     def _choose(self, sequences: Sequences, sampler: Sampler | None, step: int, most: int) -> Array:
         scores = sequences.logits()
         if has_rules(self.settings):
-            rows = enumerate(scores)
-            scores = np.stack([apply_rules(self.settings, own, sequences.text(n), step, most) for n, own in rows])
+            scores = np.stack([self.scores(sequences, row, step, most) for row in range(len(sequences))])
         if sampler is None:
             return np.asarray(scores.argmax(axis=1))
         return np.array([sampler.draw(own, row, step) for row, own in enumerate(scores)])
@@ -130,10 +140,10 @@ class Decoder:
             else:
                 sequences.add(tokens := self._choose(sequences, sampler, step, most)[:, None])
             step += tokens.shape[1]
-            rows = [text if self._extend(text, new) else None for text, new in zip(rows, tokens.tolist(), strict=True)]
+            rows = [text if self.extend(text, new) else None for text, new in zip(rows, tokens.tolist(), strict=True)]
             yield texts
 
-    def _extend(self, text: list[int] | None, tokens: list[int]) -> bool:
+    def extend(self, text: list[int] | None, tokens: list[int]) -> bool:
         """Add tokens to a text, up to one that ends it. Return whether it goes on."""
         if text is None:
             return False
@@ -143,8 +153,11 @@ class Decoder:
                 return False
         return not (self.is_stopped and self.is_stopped(text))
 
-    def token_limit(self, used: int, asked: int | None) -> int:
-        """Return how many tokens may follow a prompt. Where a number is `asked` for, there must be room for it."""
+    def token_limit(self, used: int, asked: int | None, usual: int | None = None) -> int:
+        """Return how many tokens may follow a prompt. Where a number is `asked` for, there must be room for it.
+
+        `usual` takes the place of `NEW_TOKENS`, which a decoder alone stores if its model states no limit.
+        """
         settings, room = self.settings, self.max_length - used + 1
         if asked and asked > room and settings.start is not None:
             raise InputError(f"`max_new_tokens` is {asked}, and the engine writes at most {room}. Lower it.")
@@ -153,8 +166,13 @@ class Decoder:
                 f"a prompt of {used} tokens and {asked or 1} new ones are more than the {self.max_length} that the "
                 "engine holds. Shorten the prompt, lower `max_new_tokens`, or build with a longer profile."
             )
-        usual = NEW_TOKENS if settings.start is None else room
-        most = asked or settings.max_new_tokens or (settings.max_length - used if settings.max_length else usual)
+        stated = (
+            None
+            if usual and settings.start is None and settings.max_new_tokens == NEW_TOKENS
+            else settings.max_new_tokens
+        )
+        usual = (usual or NEW_TOKENS) if settings.start is None else room
+        most = asked or stated or (settings.max_length - used if settings.max_length else usual)
         if most < 1:
             raise InputError(f"a prompt of {used} tokens fills the model's own `max_length`. Give `max_new_tokens`.")
         return min(most, room)
@@ -168,7 +186,7 @@ class Decoder:
 
     def stream(self, feed: Feed, asked: int | None = None) -> Iterator[list[list[int]]]:
         """Yield each text's new tokens so far, whenever there are more. `asked` is the most for one text."""
-        lengths = self._prompts(feed)[1].sum(axis=1) + len(self.settings.forced)
+        lengths = self.prompt_lengths(feed)
         limits = np.array([self.token_limit(int(used), asked) for used in lengths])
         if not (self.settings.max_length or self.settings.max_new_tokens):
             # A release that stores no limit ends a batch when its longest text fills the engine.

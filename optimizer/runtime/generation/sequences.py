@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Self
 
 from optimizer.runtime import Array, Feed, np
 from optimizer.runtime.generation import POSITIONS, GenerationConfig
-from optimizer.runtime.generation.cache import Cache
+from optimizer.runtime.generation.cache import Cache, pad_left
 from optimizer.runtime.generation.sampling import Sampler
 
 # A long prompt is read so many tokens at a time, since attention's memory grows with their square.
@@ -51,10 +52,18 @@ class Sequences:
         ids, mask = self.ids[:, start : self._read], self.mask[:, : self._read]
         return token_inputs(self.settings, ids, mask, self.first_position)
 
+    @property
+    def unread(self) -> int:
+        return int(self.ids.shape[1]) - self._read
+
+    def read(self) -> None:
+        """Make one call of the model, which may leave the rest of a long prompt `unread`."""
+        self._logits = self.cache.step(self._next_inputs())
+
     def logits(self) -> Array:
         """Return the logits of each text's next token."""
-        while self._read < self.ids.shape[1]:
-            self._logits = self.cache.step(self._next_inputs())
+        while self.unread:
+            self.read()
         assert self._logits is not None
         return self._logits
 
@@ -69,3 +78,10 @@ class Sequences:
         self.cache.keep(rows)
         self.ids, self.mask = self.ids[rows], self.mask[rows]
         self._logits = None if self._logits is None else self._logits[rows]
+
+    def append(self, other: Self, width: int, capacity: int) -> None:
+        """Take on the texts of another batch, all padded to `width`. Each must have just one token `unread`."""
+        self.cache.append(other.cache, width - 1, capacity)
+        self.ids = np.concatenate([pad_left(each.ids, width, axis=1) for each in (self, other)])
+        self.mask = np.concatenate([pad_left(each.mask, width, axis=1) for each in (self, other)])
+        self._read, self._logits = width - 1, None

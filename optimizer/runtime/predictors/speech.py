@@ -54,7 +54,7 @@ class SpeechPredictor(Predictor):
 
     def _encode_one(self, value: Any) -> Encoded:
         """A long recording stays unread until its turn comes."""
-        if self._choose_preprocessor(opened := self._open(value)) is not self._audio or not self._audio.split:
+        if self.choose_preprocessor(opened := self._open(value)) is not self._audio or not self._audio.split:
             return super()._encode([value])[0]
         try:
             recording, length = Recording(opened, self._audio.sampling_rate), self._lengths[1]

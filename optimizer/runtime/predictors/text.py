@@ -12,7 +12,7 @@ from optimizer.runtime.generation.decoder import Decoder, join_rows
 from optimizer.runtime.generation.sampling import Sampler
 from optimizer.runtime.grouping import Group
 from optimizer.runtime.items import Item
-from optimizer.runtime.predictor import Call, Predictor, checked_count
+from optimizer.runtime.predictor import Call, Predictor, checked_count, explain_failure
 from optimizer.runtime.preprocess import Encoded, Preprocessor
 from optimizer.runtime.preprocess.text import TextPreprocessor
 from optimizer.runtime.tasks.generative import GenerativeTask
@@ -48,6 +48,8 @@ def _unsettled(text: str, stops: Sequence[str]) -> int:
 @dataclass(frozen=True)
 class TextPredictor(Predictor):
     max_new_tokens: int | None = None
+    # For a queue: how many tokens are written if neither the caller nor the model says.
+    usual_tokens: int | None = None
     sampler: Sampler | None = None
     stops: tuple[str, ...] = ()
 
@@ -90,7 +92,7 @@ class TextPredictor(Predictor):
             raise InputError("it has no tokens. Give a text to go on from.")
         return found
 
-    def _decoder(self, call: Call) -> Decoder:
+    def decoder(self, call: Call) -> Decoder:
         assert self.generation is not None
 
         def is_stopped(tokens: list[int]) -> bool:
@@ -101,29 +103,33 @@ class TextPredictor(Predictor):
         return Decoder(*described, self.sampler, is_stopped if self.stops else None, call.check)
 
     def _outputs(self, feed: Feed, call: Call) -> Feed:
-        with self._explain_failure(feed):
-            return {GENERATED: join_rows(self._decoder(call).generate(feed, self.max_new_tokens))}
+        with explain_failure(self.runner, feed):
+            return {GENERATED: join_rows(self.decoder(call).generate(feed, self.max_new_tokens))}
 
     def _results(self, group: Group, items: Mapping[int, Encoded], call: Call) -> list[Any]:
         texts = super()._results(group, items, call)
         return [before_stop(text, self.stops) for text in texts] if self.stops else texts
 
-    def _write(self, item: Encoded) -> Generator[tuple[str, bool], None, None]:
-        """Yield the item's text so far, and whether that is all."""
+    def settled_text(self, tokens: list[int], *, whole: bool) -> str:
+        """Return as much of a text as no later token can change. A `whole` one has no later token."""
+        written = self._task.text_of(tokens) if whole else self._task.settled_text(tokens)
+        text = before_stop(written, self.stops)
+        return text if whole or text != written else text[: len(text) - _unsettled(text, self.stops)]
+
+    def _write(self, item: Encoded) -> Generator[str, None, None]:
+        """Yield the item's text so far."""
         feed, tokens = self.collate(self.group({0: item})[0], {0: item}).feed, list[int]()
-        with self._explain_failure(feed):
-            for tokens, *_ in self._decoder(Call(self.runner)).stream(feed, self.max_new_tokens):
-                yield self._task.settled_text(tokens), False
-        yield self._task.text_of(tokens), True
+        with explain_failure(self.runner, feed):
+            for tokens, *_ in self.decoder(Call(self.runner)).stream(feed, self.max_new_tokens):
+                yield self.settled_text(tokens, whole=False)
+        yield self.settled_text(tokens, whole=True)
 
     def stream(self, item: Item) -> Generator[str, None, None]:
         sent = 0
         try:
-            for written, whole in self._write(self._encode([item.value])[0]):
-                text = before_stop(written, self.stops)
-                end = len(text) - (0 if whole or text != written else _unsettled(text, self.stops))
-                if end > sent:
-                    yield text[sent:end]
-                    sent = end
+            for text in self._write(self._encode([item.value])[0]):
+                if len(text) > sent:
+                    yield text[sent:]
+                    sent = len(text)
         except InputError as error:
             raise item.blamed(error) from error

@@ -11,7 +11,7 @@ from optimizer.runtime.activations import log_softmax, softmax
 from optimizer.runtime.generation import LOGITS, GenerationConfig, named_token
 from optimizer.runtime.generation.decoder import Decoder
 from optimizer.runtime.generation.sequences import Sequences
-from optimizer.runtime.predictor import Call
+from optimizer.runtime.predictor import Call, explain_failure
 from optimizer.runtime.predictors.speech import SpeechPredictor
 from optimizer.runtime.predictors.text import TextPredictor
 from optimizer.runtime.preprocess import Encoded
@@ -100,7 +100,7 @@ class WhisperPredictor(SpeechPredictor, TextPredictor):
         return replace(changed, generation=_with_prompt(settings, language, task))
 
     def _transcriber(self, call: Call, *, timed: bool) -> Decoder:
-        decoder = self._decoder(call)
+        decoder = self.decoder(call)
         if not (timed and decoder.settings.has_timestamps):
             return decoder
         # The last forced token is the one that asks for none.
@@ -124,7 +124,7 @@ class WhisperPredictor(SpeechPredictor, TextPredictor):
         """Return each window's tokens."""
         feed, windows, settings = self._batch(batch).feed, [each.value[0].window for each in batch], decoder.settings
         most, found = decoder.token_limit(1 + len(settings.forced), self.max_new_tokens), [list[int]() for _ in batch]
-        with self._explain_failure(feed):
+        with explain_failure(self.runner, feed):
             with decoder.start(feed, most) as sequences:
                 chances, steady = self._no_speech(sequences.logits()), np.array([each.is_steady for each in windows])
                 doubted, rows = chances > _NO_SPEECH, np.flatnonzero(~steady | (chances <= _NO_SPEECH_IF_STEADY))

@@ -65,6 +65,10 @@ class Preprocessor(Settings):
         feeds = ({name: np.array(value, ndmin=ranks.get(name, 0)) for name, value in own.items()} for own in named)
         return [Encoded(feed, form=object()) for feed in feeds]
 
+    def count_tokens(self, item: Encoded) -> int:
+        """Return how many tokens of the item the model reads, without padding."""
+        return 0
+
     def collate(self, items: Sequence[Encoded], inputs: Signature, length: int = 0) -> Batch:
         """Join items of one form. Texts are padded to at least `length`."""
         (item,) = items

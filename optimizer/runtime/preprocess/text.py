@@ -215,6 +215,9 @@ class TextPreprocessor(Preprocessor):
         ids = _padded(windows, kind, real, self._pad_token, np.int64)
         return np.where(ids < self.known_tokens, ids, self._unknown_token) if self.known_tokens else ids
 
+    def count_tokens(self, item: Encoded) -> int:
+        return sum(len(window["ids"]) // 4 for window in item.value[-1])
+
     def collate(self, items: Sequence[Encoded], inputs: Signature, length: int = 0) -> Batch:
         texts, cut, windows = zip(*(item.value for item in items), strict=True)
         rows = [window for own in windows for window in own]

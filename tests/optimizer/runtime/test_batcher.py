@@ -81,7 +81,7 @@ def test_every_text_is_in_one_batch_that_a_profile_takes(lengths, gpu):
     groups = grouper.group({place: Encoded(None, True, tokens) for place, tokens in enumerate(lengths)})
     assert sorted(place for group in groups for place in group.places) == list(range(len(lengths)))
     for group in groups:
-        rows = grouper.padded_rows(group)
+        rows = grouper.padded_size(len(group.places), group.limit)
         assert len(group.places) <= rows <= (128 if group.length <= 100 else 32) and rows * group.length <= job.tokens
         assert max(6, *(lengths[place] for place in group.places)) <= group.length <= 512
         assert not gpu or group.length in length_buckets(2)

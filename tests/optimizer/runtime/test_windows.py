@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from optimizer.cli.subtitles import subtitles
 from optimizer.runtime.speech.joining import Segment, join_segments, text_of
 from optimizer.runtime.speech.recordings import Recording
+from optimizer.runtime.speech.subtitles import subtitles
 from optimizer.runtime.speech.windows import Window, cut_at_pauses, cut_evenly
 
 RATE = 8000

@@ -1,0 +1,50 @@
+"""`optimizer.verify`: a release against its manifest, and a running server against the release."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from optimizer.release import verification
+from optimizer.release.verification import Location
+from optimizer.runtime import InputError
+
+
+def verify(
+    folder: Location,
+    *,
+    key: Location | None = None,
+    run: bool = False,
+    out: Location | None = None,
+    trust_code: bool = False,
+    decrypt: Location | None = None,
+    unprotected: bool = False,
+    url: str | None = None,
+    model: str | None = None,
+    engine: str | None = None,
+    api_key: str | None = None,
+    recipe: Location | None = None,
+    variables: Mapping[str, Any] | None = None,
+    target: str | Sequence[str] = (),
+    cache_dir: Location | None = None,
+) -> dict[str, Any]:
+    """Check a release and return its manifest, with what was found on this host or at `url`.
+
+    The options are the command's flags. Only `out` is ever written to.
+    """
+    if url is None and (model or engine or api_key or recipe):
+        raise InputError("--recipe, --model, --engine and --api-key-file are for a running server. Add --url.")
+    if recipe is None and (variables or target or cache_dir):
+        raise InputError("--set, --target and --cache-dir are for a recipe. Add --recipe.")
+    if url is None:
+        options = {"run": run, "trust_code": trust_code, "unprotected": unprotected}
+        return verification.verify(folder, key=key, out=out, decrypt=decrypt, **options)
+    if run or out:
+        raise InputError("--run judges this host, and --url a server. Give one at a time.")
+    from optimizer.deployed.client import Client
+    from optimizer.deployed.judging import judge_server
+    from optimizer.recipe.parse import read_recipe
+
+    client, targets = Client(url, api_key), [target] if isinstance(target, str) else target
+    parsed = None if recipe is None else read_recipe(Path(recipe), variables or {}, targets)
+    verification.verify(folder, key=key)
+    return judge_server(folder, client, model, engine, decrypt=decrypt, recipe=parsed, cache_dir=cache_dir)

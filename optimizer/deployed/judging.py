@@ -1,0 +1,90 @@
+"""Finds a release's engine in a server, and judges it there."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from optimizer.deployed.client import Client
+from optimizer.deployed.gates import run_gates
+from optimizer.deployed.probes import Deployment
+from optimizer.evaluation.verdicts import Gate, Verdict
+from optimizer.recipe.parse import Recipe
+from optimizer.release.engines import apply_verdict, gate_failures
+from optimizer.release.manifest import EngineEntry, Manifest
+from optimizer.release.reading import locate_release, open_decrypted, read_manifest
+from optimizer.release.verification import Location
+from optimizer.runtime import GateError, InputError, OptimizeError
+from optimizer.runtime.errors import combine_errors
+from optimizer.runtime.manifest import pick, read_index
+from optimizer.runtime.served_runner import ModelError
+
+_STEP = "verify"
+# A model of a Triton package. Its encoder, and the one for raw items, have longer names.
+_TRITON_MODEL = re.compile(r"(?:packages|oci)/[^/]+/(?:models/)?([^/]+)/config\.pbtxt")
+
+
+def _find_name(manifest: Manifest, client: Client, given: str | None) -> str:
+    packaged = sorted((found[1] for found in map(_TRITON_MODEL.fullmatch, manifest.files) if found), key=len)
+    names = [given] if given else list(dict.fromkeys([manifest.recipe.name, *packaged[:1]]))
+    for name in names:
+        with suppress(ModelError):
+            client.describe(name)
+            return name
+    raise GateError(
+        f"{client.url} has no model `{names[-1]}` ready. Deploy the release, or give its name with --model."
+    )
+
+
+def _find_engine(manifest: Manifest, client: Client, given: str | None) -> EngineEntry:
+    """Return the one that is asked for, or that the server names, or that was packaged."""
+    stated = set(client.releases.values()) or {package.engine for package in manifest.packages}
+    likely = [engine for engine in manifest.engines if engine.id in stated and not given]
+    if (engine := pick(likely or manifest.engines, given)).status != "validated":
+        raise InputError(f"{engine.id} has not been validated. Run `optimize verify --run --out DIR`, and deploy that.")
+    return engine
+
+
+def _verdicts(deployment: Deployment, recipe: Recipe | None, cache_dir: Location | None) -> Iterator[Verdict]:
+    try:
+        yield deployment.replay()
+        yield deployment.raw_results()
+        if recipe:
+            yield from run_gates(deployment, recipe, cache_dir)
+    except ModelError as error:
+        failure = f"the server refuses inputs that the engine was validated on: {error}"
+        yield Verdict([Gate("refusals", 1, "max", 0, failure)])
+
+
+def _version_gate(client: Client, digest: str) -> list[Gate]:
+    """Triton names no release, so only its answers tell."""
+    others = sorted(client.releases.keys() - {digest})
+    failure = f"the server answers with the release {', '.join(others)}, and this is {digest}. Deploy this one."
+    return [Gate("other_releases", len(others), "max", 0, failure)] if client.releases else []
+
+
+def judge_server(
+    folder: Location,
+    client: Client,
+    model: str | None,
+    engine: str | None,
+    *,
+    decrypt: Location | None,
+    recipe: Recipe | None,
+    cache_dir: Location | None,
+) -> dict[str, Any]:
+    """Return the release's manifest with the server's gates added, or raise an error that carries it."""
+    manifest = read_manifest(root := locate_release(folder))
+    name = _find_name(manifest, client, model)
+    entry = _find_engine(manifest, client, engine)
+    with open_decrypted(root, manifest, decrypt) as clear:
+        for verdict in _verdicts(Deployment(clear, entry.model_copy(deep=True), client, name), recipe, cache_dir):
+            measured = {key: value for key, value in verdict.measured.items() if key != "changed"}
+            apply_verdict(entry, _STEP, Verdict(verdict.gates, measured, verdict.caveats))
+    apply_verdict(entry, _STEP, Verdict(_version_gate(client, read_index(root).digest)))
+    if failures := gate_failures(entry):
+        entry.status = manifest.status = "failed"
+        error: OptimizeError = combine_errors(failures)
+        error.manifest = manifest.to_json()
+        raise error
+    return manifest.to_json()

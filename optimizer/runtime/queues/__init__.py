@@ -1,0 +1,216 @@
+"""The queue between a server and a job: items of many callers join into batches, and none waits for company.
+
+Requests take turns to have an item read. A stream that is free runs the batch that holds the oldest read item. So
+batches grow only while the engine is busy, and a lone item is read and run by one thread.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from functools import partial
+from threading import Condition, Thread
+from typing import Any
+
+from optimizer.runtime import InputError
+from optimizer.runtime.batcher import Outcome, Stages
+from optimizer.runtime.items import Item
+from optimizer.runtime.preprocess import Encoded
+
+_MOST_READ_AT_ONCE = 32
+
+
+@dataclass(eq=False)
+class Request:
+    """One caller's items. The first bad one fails it, and the rest are dropped."""
+
+    # Only the items of requests with the very same one share a batch.
+    stages: Stages
+    items: Sequence[Item]
+    # The queue's threads call it with the request once it is over, and with an item's place and more of its text.
+    notify: Callable[[Any], object] = lambda event: None
+    streams_text: bool = False
+    results: dict[int, Any] = field(default_factory=dict)
+    # How many tokens the model read.
+    tokens: int = 0
+    error: Exception | None = None
+    over: bool = False
+    # How many of its items have been taken to be read.
+    taken: int = 0
+
+    @property
+    def ordered(self) -> list[Any]:
+        return [self.results[place] for place in range(len(self.items))]
+
+
+@dataclass(eq=False)
+class Entry:
+    """One item of a request."""
+
+    request: Request
+    place: int
+    encoded: Encoded = Encoded(None, None)  # noqa: RUF009  It is immutable.
+
+
+class RequestQueue:
+    """`check` sees each item before it is read, and may raise an InputError. `count` is told each batch's size."""
+
+    def __init__(
+        self, stages: Stages, check: Callable[[Any], None], count: Callable[[int], None], streams: int = 0
+    ) -> None:
+        self._stages, self._check, self._count, self._changed = stages, check, count, Condition()
+        self._threads, self._streams = stages.threads, streams or stages.streams
+        self._unread: deque[Request] = deque()
+        self._ready: list[Entry] = []
+        # Of items: how many are unread, and being read. Of threads: how many read, and run.
+        self._waiting = self._being_read = self._reading = self._running = 0
+        self._closed = False
+        count_of_workers = self._threads + self._streams
+        self._workers = [Thread(target=self._work, name="optimize-serve", daemon=True) for _ in range(count_of_workers)]
+        for worker in self._workers:
+            worker.start()
+
+    @property
+    def depth(self) -> int:
+        """How many items are in no batch yet."""
+        return self._waiting + self._being_read + len(self._ready)
+
+    def put(self, request: Request) -> None:
+        """Add a request, which must have an item."""
+        with self._changed:
+            self._unread.append(request)
+            self._waiting += len(request.items)
+            self._changed.notify()
+
+    def cancel(self, request: Request) -> None:
+        """Drop its items. A batch that nobody waits for stops at its next call of the engine."""
+        with self._changed:
+            if not request.over:
+                request.over = True
+                self._ready = [entry for entry in self._ready if entry.request is not request]
+                if left := len(request.items) - request.taken:
+                    self._unread.remove(request)
+                    self._waiting -= left
+                self._changed.notify()
+
+    def close(self) -> None:
+        """Wait for the threads. Every request must be over."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        for worker in self._workers:
+            worker.join()
+
+    def _settle(self, entry: Entry, outcome: Outcome) -> None:
+        with self._changed:
+            if (request := entry.request).over:
+                return
+            if isinstance(outcome, Exception):
+                request.error = (
+                    request.items[entry.place].blamed(outcome) if isinstance(outcome, InputError) else outcome
+                )
+                self.cancel(request)
+            else:
+                request.results[entry.place] = outcome
+                request.over = len(request.results) == len(request.items)
+            if not request.over:
+                return
+        request.notify(request)
+
+    def _attempt(self, work: Callable[[list[Entry]], None], entries: list[Entry]) -> None:
+        """Do the work. If that raises, each entry has another try by itself, so that only the one to blame fails."""
+        try:
+            return work(entries)
+        except CancelledError:
+            return None
+        except Exception as error:
+            if len(entries) == 1:
+                return self._settle(entries[0], error.with_traceback(None))
+        for entry in entries:
+            if not entry.request.over:
+                self._attempt(work, [entry])
+        return None
+
+    def _can_read(self) -> bool:
+        has_room = self._being_read + len(self._ready) < self._stages.window
+        return bool(self._unread) and self._reading < self._threads and has_room
+
+    def _has_work(self) -> bool:
+        return self._closed or self._can_read() or (bool(self._ready) and self._running < self._streams)
+
+    def _take_unread(self) -> list[Entry]:
+        room, unread = self._stages.window - self._being_read - len(self._ready), self._unread
+        size, stages, taken = (
+            min(-(-self._waiting // self._threads), room, _MOST_READ_AT_ONCE),
+            unread[0].stages,
+            list[Entry](),
+        )
+        while len(taken) < size and unread[0].stages is stages:
+            taken.append(Entry(request := unread.popleft(), request.taken))
+            request.taken += 1
+            if request.taken < len(request.items):
+                unread.append(request)
+        self._waiting -= len(taken)
+        return taken
+
+    def _read(self, entries: list[Entry]) -> None:
+        stages, items = entries[0].request.stages, [entry.request.items[entry.place] for entry in entries]
+        for item in items:
+            self._check(item.value)
+        outcomes = stages.read(items)
+        with self._changed:
+            for entry, found in zip(entries, outcomes, strict=True):
+                if isinstance(found, InputError):
+                    self._settle(entry, found)
+                elif not entry.request.over:
+                    entry.encoded = found
+                    entry.request.tokens += stages.count_tokens(found)
+                    self._ready.append(entry)
+
+    def _take_batch(self) -> list[Entry]:
+        stages, ready = self._ready[0].request.stages, self._ready
+        alike = {place: entry.encoded for place, entry in enumerate(ready) if entry.request.stages is stages}
+        places = next(group.places for group in stages.group(alike) if 0 in group.places)
+        batch = [ready[place] for place in places]
+        for place in sorted(places, reverse=True):
+            del ready[place]
+        return batch
+
+    def _run(self, entries: list[Entry]) -> None:
+        stages, items = entries[0].request.stages, dict(enumerate(entry.encoded for entry in entries))
+        crowded = self._running > 1 or self.depth > 0
+        for group in stages.group(items):
+            self._count(len(group.places))
+            outcomes = stages.run(group, items, crowded=crowded, stopped=partial(_are_over, entries))
+            for place, outcome in zip(group.places, outcomes, strict=True):
+                self._settle(entries[place], outcome)
+
+    def _work_once(self) -> None:
+        """It is called with the lock, and lets go of that while it works."""
+        reads = self._can_read()
+        entries = self._take_unread() if reads else self._take_batch()
+        self._tally(reads, len(entries), 1)
+        if self._has_work():
+            self._changed.notify()
+        self._changed.release()
+        try:
+            self._attempt(self._read if reads else self._run, entries)
+        finally:
+            self._changed.acquire()
+            self._tally(reads, len(entries), -1)
+
+    def _tally(self, reads: bool, size: int, sign: int) -> None:
+        if reads:
+            self._reading += sign
+            self._being_read += sign * size
+        else:
+            self._running += sign
+
+    def _work(self) -> None:
+        with self._changed:
+            while self._changed.wait_for(self._has_work) and not self._closed:
+                self._work_once()
+
+
+def _are_over(entries: Sequence[Entry]) -> bool:
+    return all(entry.request.over for entry in entries)
