@@ -33,7 +33,7 @@ def _release(given: Namespace, name: str, **recipe: Any) -> Path:
     return path.with_suffix("")
 
 
-def _smol(given: Namespace, name: str, lowering: list[Any], parity: Any, **more: Any) -> Path:
+def smol_release(given: Namespace, name: str, lowering: list[Any], parity: Any, **more: Any) -> Path:
     files = {"calibration": ("train.txt", 32), "validation": ("test.txt", 32)}
     data = {
         role: {"text": given.data / "wikitext2" / file, "limit": limit, "max_length": 128, "batch_size": 4}
@@ -49,14 +49,14 @@ def genai(given: Namespace) -> None:
         ("FP32", [], "parity"),
         ("INT4", ["calibrate", "int4"], {"parity": {"within": "25%"}}),
     ):
-        release = _smol(given, name, lowering, parity)
+        release = smol_release(given, name, lowering, parity)
         folder = measuring.engine_of(release.with_suffix(".yaml")).folder
         peer = start("onnxruntime-genai, on the same engine", "genai_tokens", folder, prompts)
         compare(start(f"SmolLM2 {name}", "optimize_tokens", release, prompts), (peer, "0.95"), turns=21, unit=TOKENS)
 
 
 def gpu(given: Namespace) -> None:
-    release = _smol(given, "FP16", ["calibrate", "fp16"], "parity", target="onnxruntime-cuda")
+    release = smol_release(given, "FP16", ["calibrate", "fp16"], "parity", target="onnxruntime-cuda")
     if not (built := given.work / "builder").exists():
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", SMOL, "-o", built, "-p", "fp16"]
         options = ["-c", given.work / "hub", "--extra_options", "enable_cuda_graph=true", "hf_token=false"]

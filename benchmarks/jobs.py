@@ -52,7 +52,7 @@ def _texts(data: Path) -> list[str]:
     return [" ".join(text.split()) for text in chooser.sample(texts, len(texts))]
 
 
-def _e5(given: Namespace, target: str, *, calibrated: bool) -> tuple[Path, Path, list[str]]:
+def e5_release(given: Namespace, target: str, *, calibrated: bool) -> tuple[Path, Path, list[str]]:
     """Return its release, its library's folder, and 1,000 texts that the recipe has not seen."""
     folder, texts = given.work / "e5", _texts(given.data)
     if not (folder / "model.onnx").exists():
@@ -67,7 +67,7 @@ def _e5(given: Namespace, target: str, *, calibrated: bool) -> tuple[Path, Path,
 
 
 def e5_int8(given: Namespace) -> None:
-    release, library, texts = _e5(given, given.target or "onnxruntime-cpu", calibrated=True)
+    release, library, texts = e5_release(given, given.target or "onnxruntime-cpu", calibrated=True)
     mixed = listing(given.work / "mixed.txt", texts, 1000)
     ordered = listing(given.work / "sorted.txt", sorted(texts, key=len), 1000)
     backends = {"ONNX": "sentence_onnx", "ONNX, INT8": "sentence_onnx_int8", "OpenVINO": "sentence_openvino"}
@@ -82,16 +82,20 @@ def e5_int8(given: Namespace) -> None:
 
 
 def e5(given: Namespace) -> None:
-    release, library, texts = _e5(given, given.target or "onnxruntime-cuda", calibrated=False)
+    release, library, texts = e5_release(given, given.target or "onnxruntime-cuda", calibrated=False)
     items = listing(given.work / "texts.txt", texts, 20_000)
     peer = start("Sentence Transformers", "sentence_transformers", library, items, given.peers)
     arrays = start("the same, as arrays", "optimize_arrays", release, items)
     compare(start("e5 FP16", "optimize", release, items), (arrays, ""), (peer, "1.5"))
 
 
-def yolo(given: Namespace) -> None:
+def yolo_release(given: Namespace) -> Path:
     data = {"validation": {"images": given.data / "coco/images", "annotations": given.data / "coco/instances.json"}}
-    release = _release(given.work / "yolo", "yolo", model=given.data / "yolo/yolov5n.onnx", data=data)
+    return _release(given.work / "yolo", "yolo", model=given.data / "yolo/yolov5n.onnx", data=data)
+
+
+def yolo(given: Namespace) -> None:
+    release = yolo_release(given)
     engine = measuring.engine_of(release.with_suffix(".yaml")).path
     items = listing(given.work / "coco.txt", sorted((given.data / "coco/images").glob("*.jpg")), 289)
     compare(
@@ -166,9 +170,9 @@ def calls(given: Namespace) -> None:
     measuring.print_table(rows)
 
 
-def memory(given: Namespace) -> None:
-    """The peak of a process that streams short texts through an embedder that only looks its tokens up."""
-    folder, rows = given.work / "table", []
+def table_release(given: Namespace) -> Path:
+    """An embedder that only looks its tokens up."""
+    folder = given.work / "table"
     folder.mkdir(exist_ok=True)
     model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 17]>
         table (int64[batch, tokens] input_ids, int64[batch, tokens] attention_mask)
@@ -177,7 +181,12 @@ def memory(given: Namespace) -> None:
     model.graph.initializer.append(onnx.numpy_helper.from_array(vectors, "vectors"))
     onnx.save(model, folder / "model.onnx")
     texts = {"text": listing(folder / "texts.txt", _texts(given.data), 100), "tokenizer": f"hf://{E5}"}
-    release = _release(folder, "table", model="model.onnx", task="embedding", data={"validation": texts})
+    return _release(folder, "table", model="model.onnx", task="embedding", data={"validation": texts})
+
+
+def memory(given: Namespace) -> None:
+    """The peak of a process that streams short texts."""
+    release, rows = table_release(given), []
     for count in (10_000, 1_000_000):
         peak = measuring.measured(sys.executable, "-c", _STREAM, release, count)[1]
         rows.append({"items": count, "MiB": peak / 2**20})

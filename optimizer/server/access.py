@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import socket
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -32,10 +33,11 @@ def bind(options: ServerOptions) -> socket.socket:
     return bound
 
 
-def _is_own_name(host: str, options: ServerOptions) -> bool:
+@lru_cache(16)
+def _is_own_name(host: str, bound: str) -> bool:
     with suppress(ValueError):
         name = urlsplit(f"//{host}").hostname or ""
-        return name in ("", "localhost", options.host) or ipaddress.ip_address(name).is_loopback
+        return name in ("", "localhost", bound) or ipaddress.ip_address(name).is_loopback
     return False
 
 
@@ -49,7 +51,7 @@ def authorise(headers: Headers, options: ServerOptions) -> None:
     elif not options.open_to_all:
         # A browser on this machine would let any site's page call loopback, under its own name or from its own origin.
         host, origin = headers.get("host", ""), headers.get("origin")
-        if not _is_own_name(host, options) or (origin and origin.partition("://")[2] != host):
+        if not _is_own_name(host, options.host) or (origin and origin.partition("://")[2] != host):
             raise HttpError(
                 403,
                 "with no API key, the server answers only calls to localhost, and no other site's page. "

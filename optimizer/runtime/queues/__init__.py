@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import partial
-from threading import Condition, Thread
+from threading import Lock, RLock, Thread
 from typing import Any
 
 from optimizer.runtime import InputError
@@ -58,7 +58,9 @@ class RequestQueue:
     def __init__(
         self, stages: Stages, check: Callable[[Any], None], count: Callable[[int], None], streams: int = 0
     ) -> None:
-        self._stages, self._check, self._count, self._changed = stages, check, count, Condition()
+        self._stages, self._check, self._count, self._lock = stages, check, count, RLock()
+        # What each idle thread waits on. The last to have worked is woken first, since its caches are warm.
+        self._idle: list[Lock] = []
         self._threads, self._streams = stages.threads, streams or stages.streams
         self._unread: deque[Request] = deque()
         self._ready: list[Entry] = []
@@ -77,32 +79,33 @@ class RequestQueue:
 
     def put(self, request: Request) -> None:
         """Add a request, which must have an item."""
-        with self._changed:
+        with self._lock:
             self._unread.append(request)
             self._waiting += len(request.items)
-            self._changed.notify()
+            self._wake()
 
     def cancel(self, request: Request) -> None:
         """Drop its items. A batch that nobody waits for stops at its next call of the engine."""
-        with self._changed:
+        with self._lock:
             if not request.over:
                 request.over = True
                 self._ready = [entry for entry in self._ready if entry.request is not request]
                 if left := len(request.items) - request.taken:
                     self._unread.remove(request)
                     self._waiting -= left
-                self._changed.notify()
+                self._wake()
 
     def close(self) -> None:
         """Wait for the threads. Every request must be over."""
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.notify_all()
+            while self._idle:
+                self._wake()
         for worker in self._workers:
             worker.join()
 
     def _settle(self, entry: Entry, outcome: Outcome) -> None:
-        with self._changed:
+        with self._lock:
             if (request := entry.request).over:
                 return
             if isinstance(outcome, Exception):
@@ -132,7 +135,8 @@ class RequestQueue:
         return None
 
     def _can_read(self) -> bool:
-        has_room = self._being_read + len(self._ready) < self._stages.window
+        # Items that are read in a run find the decoder's code in the processor's cache.
+        has_room = self._being_read + len(self._ready) <= self._stages.window // 2
         return bool(self._unread) and self._reading < self._threads and has_room
 
     def _has_work(self) -> bool:
@@ -158,7 +162,7 @@ class RequestQueue:
         for item in items:
             self._check(item.value)
         outcomes = stages.read(items)
-        with self._changed:
+        with self._lock:
             for entry, found in zip(entries, outcomes, strict=True):
                 if isinstance(found, InputError):
                     self._settle(entry, found)
@@ -169,6 +173,8 @@ class RequestQueue:
 
     def _take_batch(self) -> list[Entry]:
         stages, ready = self._ready[0].request.stages, self._ready
+        if len(ready) == 1:
+            return [ready.pop()]
         alike = {place: entry.encoded for place, entry in enumerate(ready) if entry.request.stages is stages}
         places = next(group.places for group in stages.group(alike) if 0 in group.places)
         batch = [ready[place] for place in places]
@@ -190,13 +196,12 @@ class RequestQueue:
         reads = self._can_read()
         entries = self._take_unread() if reads else self._take_batch()
         self._tally(reads, len(entries), 1)
-        if self._has_work():
-            self._changed.notify()
-        self._changed.release()
+        self._wake()
+        self._lock.release()
         try:
             self._attempt(self._read if reads else self._run, entries)
         finally:
-            self._changed.acquire()
+            self._lock.acquire()
             self._tally(reads, len(entries), -1)
 
     def _tally(self, reads: bool, size: int, sign: int) -> None:
@@ -206,10 +211,20 @@ class RequestQueue:
         else:
             self._running += sign
 
+    def _wake(self) -> None:
+        if self._idle and self._has_work():
+            self._idle.pop().release()
+
     def _work(self) -> None:
-        with self._changed:
-            while self._changed.wait_for(self._has_work) and not self._closed:
-                self._work_once()
+        (woken := Lock()).acquire()
+        while not self._closed:
+            with self._lock:
+                while self._has_work():
+                    if self._closed:
+                        return
+                    self._work_once()
+                self._idle.append(woken)
+            woken.acquire()
 
 
 def _are_over(entries: Sequence[Entry]) -> bool:

@@ -144,6 +144,6 @@ class TextQueue(RequestQueue):
             for batch in self._batches:
                 if batch.going:
                     self._advance(batch)
-            with self._changed:
+            with self._lock:
                 if entries := self._take_batch():
-                    self._changed.notify()
+                    self._wake()

@@ -31,7 +31,7 @@ def results_of(request: queues.Request) -> list[Any]:
 
 def _query(exchange: Exchange) -> dict[str, Any]:
     """Return the URL's parameters. Those that are no texts are written as in JSON."""
-    found: dict[str, Any] = dict(exchange.request.query_params)
+    found: dict[str, Any] = dict(exchange.request.query_params) if exchange.request.scope["query_string"] else {}
     for name in (name for name in found if _OPTIONS.get(name) is not str and name != "stop"):
         with suppress(HttpError):
             found[name] = parse_json(found[name].encode())

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import optimizer
 from optimizer import EngineError, GateError
+from tests.support.server import serve
 
 TARGET = os.environ.get("OPTIMIZE_GPU_TARGET")
 pytestmark = pytest.mark.gpu
@@ -115,3 +117,15 @@ def test_an_fp32_decoder_keeps_its_plain_graph_on_the_device(project, run):
     wanted = predict(project, max_new_tokens=12)
     assert not run("llama", "[simplify, build, parity]")["engines"][0]["settings"]["in_place"]
     assert agreement(predict(project, max_new_tokens=12), wanted) > 0.9
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_the_server_writes_for_many_clients_what_predict_does(project, run, name):
+    run(name, f"[simplify, calibrate, fp16, build, {PARITY}]")
+    with optimizer.load(project.out) as engine:
+        wanted = [engine.predict([text], max_new_tokens=4 + n % 13)[0] for n, text in enumerate(TEXTS)]
+    with serve(project, project.out) as server, ThreadPoolExecutor(6) as pool:
+        got = pool.map(lambda n: server.predict("recipe", [TEXTS[n]], max_new_tokens=4 + n % 13)[0], range(len(TEXTS)))
+        assert agreement(list(got), wanted) > 0.8
+        assert server.metric("optimize_batch_size_sum") > server.metric("optimize_batch_size_count")
+        optimizer.verify(project.out, url=server.url)

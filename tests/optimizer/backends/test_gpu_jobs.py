@@ -1,6 +1,8 @@
 """Whole jobs on a GPU. `tests/run_gpu.sh` runs these."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from optimizer.runtime.preprocess import decoders
 from optimizer.runtime.preprocess.images import PLACEMENTS, ImagePreprocessor
 from optimizer.runtime.preprocess.jpeg import read_jpeg
 from tests.support import graphs, photos, raw
+from tests.support.server import serve
 
 TARGET = os.environ.get("OPTIMIZE_GPU_TARGET")
 pytestmark = pytest.mark.gpu
@@ -79,6 +82,12 @@ def test_images_go_from_files_to_results_on_the_device(project, fold):
             engine.predict(items)
     assert [result[0]["label"] for result in (*good, last)] == [path.parent.name for path in (*files * 20, files[1])]
     assert "cannot be read" in first["error"] and "cannot be read" in second["error"]
+    with serve(project, project.out) as server, ThreadPoolExecutor(16) as pool:
+        bodies = [path.read_bytes() for path in files] * 4
+        refused, *replies = pool.map(partial(server.call, "/predict/recipe"), [broken, *bodies])
+        assert refused.status == 400
+        assert [reply.json["results"][0][0]["label"] for reply in replies] == [path.parent.name for path in files] * 4
+        optimizer.verify(project.out, url=server.url, recipe=project.path, cache_dir=project.cache)
 
 
 def test_texts_in_buckets_give_what_each_gives_alone(project):

@@ -9,14 +9,13 @@ import openai
 import pytest
 import soundfile
 
-from tests.optimizer.runtime.tasks import test_speech_recognition as speech
+from tests.support import speech
 from tests.support.generative import greedy, predict, texts
 from tests.support.pairs import validated
 from tests.support.programs import wait_for
 from tests.support.server import serve
 
 pytestmark = pytest.mark.xdist_group("generation")
-clips = speech.clips
 
 
 def client_of(server):
@@ -104,6 +103,7 @@ def test_an_encoder_and_its_decoder_are_served_and_verified(project, saved, run)
 
 
 def test_openais_client_transcribes(project):
+    speech.write_clips(project)
     validated(project, speech.listener(), **speech.RECIPE)
     file = speech.write_clip(project.folder / "new.wav", "BB AC", 48000)
     with serve(project, project.out, "--max-seconds", 5) as server:

@@ -4,15 +4,13 @@ import onnx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.optimizer.runtime.tasks import test_segmentation as segmentation
-from tests.optimizer.runtime.tasks import test_speech_recognition as speech
-from tests.support import detector, raw
+from tests.support import detector, raw, speech
 from tests.support.generative import greedy
+from tests.support.graphs import Net
 from tests.support.programs import tool
 from tests.support.server import publish, serve
 
 pytestmark = pytest.mark.xdist_group("generation")
-clips = speech.clips
 HOSTILE = "<img src=x onerror=alert(1)>"
 PIXEL = "([x, y]) => [...document.querySelector('canvas').getContext('2d').getImageData(x, y, 1, 1).data].slice(0, 3)"
 DROP = """bytes => {
@@ -42,12 +40,18 @@ def test_each_kind_of_item_is_tried_and_its_result_drawn(project, saved, run, pa
         project.out,
         publish(project, "moods", data=moods, task={"name": "classification", "labels": ["sad", HOSTILE]}),
     ]
+    speech.write_clips(project)
     onnx.save(speech.listener(), project.folder / "model.onnx")
     folders.append(publish(project, "speech", **speech.RECIPE))
     detector.write_images(project)
+    net = Net()
     for name, model, data in (
         ("boxes", detector.detector(), detector.IMAGES),
-        ("masks", segmentation.by_colour(), {"images": "images", "scale": 1 / 255}),
+        (
+            "masks",
+            net.model(y=net.op("Mul", net.input("x", ["batch", 3, 16, 16]), 9.0)),
+            {"images": "images", "scale": 1 / 255},
+        ),
     ):
         onnx.save(model, project.folder / "model.onnx")
         folders.append(
@@ -89,4 +93,3 @@ def test_each_kind_of_item_is_tried_and_its_result_drawn(project, saved, run, pa
         page.locator("#file").set_input_files(picture)
         expect(result.locator("canvas")).to_be_visible()
         assert tuple(page.evaluate(PIXEL, place)) != detector.Image.open(picture).getpixel(place)
-        page.screenshot(path=project.folder / "page.png")
