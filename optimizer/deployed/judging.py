@@ -32,7 +32,8 @@ def _find_name(manifest: Manifest, client: Client, given: str | None) -> str:
             client.describe(name)
             return name
     raise GateError(
-        f"{client.url} has no model `{names[-1]}` ready. Deploy the release, or give its name with --model."
+        f"{client.url} has no model `{names[-1]}` ready. Deploy the release, or give its name with --model. "
+        "The URL is the server's own, with no /v1 or /v2."
     )
 
 

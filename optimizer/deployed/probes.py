@@ -4,7 +4,7 @@ import os
 import reprlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from optimizer.release.reading import published_engine
 from optimizer.runtime import Feed, InputError, np
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.engines import Runner, cuda
+from optimizer.runtime.generation import TOKEN_LOGPROBS, TOP_LOGPROBS
 from optimizer.runtime.items import Item
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.made_up_items import made_up_items
@@ -34,7 +35,7 @@ from optimizer.runtime.triton_layout import RAW
 _CLIENTS, _ROUNDS = 16, 4
 _MADE_UP_ITEMS = 64
 # Each step of a text sends its whole cache both ways.
-_GENERATED_ITEMS, _COMPARED_CHARACTERS = 8, 32
+_GENERATED_ITEMS, _COMPARED_CHARACTERS, _WRITTEN_TOKENS = 8, 32, 48
 
 
 def _concurrently(call: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
@@ -78,10 +79,22 @@ class Deployment:
         rounds = (found[start : start + len(rows)] for start in range(0, len(found), len(rows)))
         return [{name: np.concatenate([row[name] for row in own]) for name in own[0]} for own in rounds]
 
+    def _comparable(self, outputs: Feed) -> Feed:
+        """Of a generated text, return the chances up to its first new token.
+
+        Through a server, its steps take other kernels than `predict`'s, and after one tie the rest would differ.
+        """
+        if not self.engine.generation:
+            return outputs
+        given = outputs[TOKEN_LOGPROBS]
+        return {TOKEN_LOGPROBS: given, TOP_LOGPROBS: outputs[TOP_LOGPROBS][:, : given.shape[1] + 1]}
+
     def replay(self) -> Verdict:
         """Judge the stored samples as `verify --run` does."""
         if not self.entry.samples:
-            return Verdict([], caveats=["the release stores no samples, so none were replayed. Add --recipe"])
+            return Verdict(
+                [], caveats=["the release stores no samples, so only --recipe can judge the server's engine"]
+            )
         feed, wanted, *stated = arrays.read(self.folder / self.entry.samples)
         limit, gates = min([self.entry.replay_limit, *(float(each["limit"]) for each in stated)]), []
         ways = {
@@ -89,7 +102,7 @@ class Deployment:
             "concurrent_replay": ("in concurrent batches", self._in_concurrent_batches(feed)),
         }
         for name, (way, outputs) in ways.items():
-            error = max(distance(wanted, got) for got in outputs)
+            error = max(distance(self._comparable(wanted), self._comparable(got)) for got in outputs)
             failure = (
                 f"sent {way}, its samples' outputs differ from the validated ones by {error:.3g}; the limit is "
                 f"{limit:g}. The server holds another engine, or computes otherwise than {self.entry.runtime}."
@@ -119,7 +132,7 @@ class Deployment:
         task, tolerance = self.processor.task, self.entry.tolerance
         # In FP32 a tie is rare enough to fail on.
         exact = self.entry.asked == "fp32" and not self.entry.tf32
-        characters = _COMPARED_CHARACTERS if self.engine.generation and not exact else None
+        characters = _COMPARED_CHARACTERS if self.engine.generation else None
         comparer = ResultComparer(getattr(task, "threshold", None), characters, padded=task.name == "none")
         odd = np.flatnonzero(~(np.array(list(map(comparer.distance, ours, theirs))) <= self.entry.replay_limit))
         first, allowed = odd[0] if len(odd) else 0, max(1 - tolerance.decisions, (not exact) / max(len(items), 2))
@@ -130,6 +143,14 @@ class Deployment:
             f"{_brief(ours[first])}. Deploy this release's preprocessing with its engine."
         )
         return Gate(name, len(odd) / len(items), "max", round(allowed, 6), failure)
+
+    def _predictor(self, processor: Processor) -> Predictor:
+        """Return the release's job around the server's engine. It writes no more of a text than is compared."""
+        predictor = Predictor.of_engine(processor, self.engine, self.runner, self.decoder or JobSettings())
+        if (settings := predictor.generation) and settings.start is None and settings.num_beams == 1:
+            most = min(settings.max_new_tokens or _WRITTEN_TOKENS, _WRITTEN_TOKENS)
+            settings = settings if settings.max_length else replace(settings, max_new_tokens=most)
+        return replace(predictor, generation=settings)
 
     def raw_results(self, data: Sequence[Any] | None = None) -> Verdict:
         """Hold the server's results against those of the release's processor here, around the server's own engine.
@@ -155,8 +176,7 @@ class Deployment:
         )
         if not items:
             return Verdict([], caveats=caveats)
-        predictor = Predictor.of_engine(self.processor, self.engine, self.runner, self.decoder or JobSettings())
-        ours = list(predictor.predict(Item(item, "here") for item in items))
+        ours = list(self._predictor(self.processor).predict(Item(item, "here") for item in items))
         if all(isinstance(result, InputError) for result in ours):
             caveats.append(f"`predict` refuses every item that was sent, so they prove little: {ours[0]}")
 

@@ -28,7 +28,8 @@ def _mask_distance(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> 
 class ResultComparer:
     # The score under which a task gives no entry, if it has one.
     threshold: float | None = None
-    # Only so many characters of a text count. After one tie, two that are generated go their own ways.
+    # Only so many characters of our text count, and it may have been cut within the last of them. After one tie, two
+    # generated texts go their own ways.
     characters: int | None = None
     # An output may end in padding, which is as long as its batch made it.
     padded: bool = False
@@ -40,8 +41,10 @@ class ResultComparer:
                 return 0
             case int() | float(), int() | float():
                 return float(abs(ours - theirs) / max(abs(ours), 1))
-            case str(), str():
-                return 0 if ours[: self.characters] == theirs[: self.characters] else math.inf
+            case str(), str() if self.characters and ours:
+                return (
+                    0 if theirs.startswith(ours[: self.characters].rstrip(" \N{REPLACEMENT CHARACTER}")) else math.inf
+                )
             case dict(), dict() if ours.keys() == theirs.keys():
                 return max((self.distance(ours[key], theirs[key]) for key in ours), default=0)
             case list(), list():

@@ -67,6 +67,7 @@ def explain_failure(runner: Runner, feed: Feed) -> Iterator[None]:
         raise
     except Exception as error:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items() if PAST not in name)
+        shapes = shapes or "a step of the text"
         if isinstance(error, runner.input_errors) and not _ENGINE_FAULT.search(str(error)):
             raise InputError(f"the engine fails on {shapes}: {error}") from error
         problem = f"the engine failed on {shapes} ({type(error).__name__}: {error})"

@@ -1,6 +1,9 @@
 """The models that are served, and their replacement when a folder is published again."""
 
 import asyncio
+import ctypes
+import gc
+import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,6 +21,13 @@ _POLL_SECONDS = 0.5
 
 def _stamps(folder: Path) -> dict[Path, digests.Stamp | None]:
     return {path: digests.stamp(path) for path in digests.files_in(folder)}
+
+
+def _give_memory_back() -> None:
+    """A closed model's objects refer to each other, and glibc would keep the memory that they held."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _routes(model: Model) -> list[str]:
@@ -103,4 +113,5 @@ class Catalogue:
             if now == before != self._tried[name]:
                 self._tried[name] = now
                 await self._replace(self._models[name])
+                await asyncio.to_thread(_give_memory_back)
             before = now

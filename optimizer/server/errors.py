@@ -28,7 +28,8 @@ class HttpError(Exception):
         if not path.startswith("/v1/"):
             return {"error": str(self)}
         kind = _OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.parameter, "code": self.code}}
+        message = str(self).replace("`max_new_tokens`", "`max_tokens`")
+        return {"error": {"message": message, "type": kind, "param": self.parameter, "code": self.code}}
 
 
 def as_http_error(error: Exception) -> HttpError:

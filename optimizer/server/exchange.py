@@ -98,12 +98,15 @@ class Exchange:
             raise HttpError(400, f"{problem}. Send its items to /predict/{model.name}.", parameter="model")
         return model
 
+    def check_count(self, count: int, name: str) -> None:
+        if not 0 < count <= self.limits.items:
+            problem = f"`{name}` has {count:,} items, and a request takes from 1 to {self.limits.items:,}"
+            raise HttpError(413 if count else 400, f"{problem} (--max-items).", parameter=name)
+
     def items(self, values: Sequence[Any], name: str) -> list[Item]:
         """Return the items in a list of the request's, which has this name."""
         assert self.model is not None
-        if not 0 < len(values) <= self.limits.items:
-            problem = f"`{name}` has {len(values):,} items, and a request takes from 1 to {self.limits.items:,}"
-            raise HttpError(413 if values else 400, f"{problem} (--max-items).", parameter=name)
+        self.check_count(len(values), name)
         places = (f"{name}[{number}]" for number in range(len(values)))
         return [Item(item_from(v, self.model.kind, at), at) for v, at in zip(values, places, strict=True)]
 

@@ -10,6 +10,9 @@ from optimizer.runtime.generation import beams
 from optimizer.runtime.generation.decoder import Decoder
 from optimizer.runtime.generation.sampling import Sampler
 
+# A batch's cache is as long as its longest text. It may hold so many tokens, or so many times what its texts need.
+_SMALL_CACHE, _MOST_PADDED = 8192, 1.5
+
 
 @dataclass(eq=False)
 class Text:
@@ -37,6 +40,8 @@ def capacity_for(texts: Sequence[Text]) -> int:
 
 def fit_together(texts: Sequence[Text]) -> bool:
     decoder, capacity = texts[0].decoder, capacity_for(texts)
+    if len(texts) * capacity > max(_SMALL_CACHE, _MOST_PADDED * sum(text.used + text.most for text in texts)):
+        return False
     # One search has one limit.
     kinds = {text.decoder.searches_beams and text.most for text in texts}
     return len(kinds) == 1 and capacity <= decoder.max_length and len(texts) <= decoder.most_texts(capacity)

@@ -177,10 +177,15 @@ class Decoder:
             raise InputError(f"a prompt of {used} tokens fills the model's own `max_length`. Give `max_new_tokens`.")
         return min(most, room)
 
+    @property
+    def most_cached(self) -> int:
+        """How many tokens the caches of all texts may hold."""
+        cache = ((t.shape, np.dtype(t.dtype).itemsize) for t in cache_inputs(self.inputs) if t.shape)
+        return _CACHE_BYTES // sum(int(shape[1]) * int(shape[3]) * size for shape, size in cache)
+
     def most_texts(self, length: int) -> int:
         """Return how many texts share a batch, if each attends to so many tokens, an encoder's included."""
-        cache = ((t.shape, np.dtype(t.dtype).itemsize) for t in cache_inputs(self.inputs) if t.shape)
-        rows = _CACHE_BYTES // (length * sum(int(shape[1]) * int(shape[3]) * size for shape, size in cache))
+        rows = self.most_cached // length
         rows = min(rows, max((profile[self.settings.tokens]["max"][0] for profile in self.profiles), default=rows))
         return max(rows // (self.settings.num_beams if self.searches_beams else 1), 1)
 

@@ -33,7 +33,7 @@ def is_path(item: Any) -> bool:
 
 
 def _name(item: Any) -> str:
-    return str(item) if is_path(item) else f"the {type(item).__name__}"
+    return str(item) if is_path(item) else f"the {'file' if isinstance(item, bytes) else type(item).__name__}"
 
 
 def _from_array(array: Array) -> Image:

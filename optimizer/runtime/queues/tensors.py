@@ -13,6 +13,7 @@ from optimizer.runtime.items import Item
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.predictor import Call, explain_failure
 from optimizer.runtime.preprocess import Encoded
+from optimizer.runtime.profiles import contains, outside
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class TensorStages:
 
     def _encode(self, feed: Feed) -> Encoded | InputError:
         if not self.batched:
-            return Encoded(feed, object())
+            fits = not (profiles := self.graph.profiles) or any(contains(profile, feed) for profile in profiles)
+            return Encoded(feed, object()) if fits else InputError(f"{outside(feed, profiles)}. Send less.")
         if len(sizes := {len(array) for array in feed.values()}) > 1 or not max(sizes):
             return InputError(
                 f"its inputs have {' and '.join(map(str, sorted(sizes)))} rows. Give each the same, from 1."

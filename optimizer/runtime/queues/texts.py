@@ -1,5 +1,6 @@
 """The queue of a model that writes text. Requests share its batches whatever their options, and join them midway."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -40,7 +41,8 @@ class TextQueue(RequestQueue):
     def __init__(self, predictor: TextPredictor, check: Callable[[Any], None], count: Callable[[int], None]) -> None:
         self._predictor, self._sources = predictor, dict[Text, _Source]()
         self._unstarted: list[Text] = []
-        self._batches: list[TextBatch] = []
+        # Each has its seconds so far. The one with the fewest goes next, so a long prompt takes only its share.
+        self._batches: dict[TextBatch, float] = {}
         super().__init__(predictor, check, count, streams=1)
 
     def _take_batch(self) -> list[Entry]:
@@ -69,8 +71,9 @@ class TextQueue(RequestQueue):
         for place in next(group.places for group in groups if 0 in group.places):
             if place and not sources[0].suspect and fit_together([*chosen, self._unstarted[place]]):
                 chosen.append(self._unstarted[place])
-        texts = [*chosen, *(text for batch in self._batches for text in batch.going)]
-        has_room = len(self._batches) < _MOST_BATCHES and len(texts) <= texts[0].decoder.most_texts(capacity_for(texts))
+        batches = [chosen, *(batch.going for batch in self._batches)]
+        tokens = sum(len(texts) * capacity_for(texts) for texts in batches)
+        has_room = len(batches) <= _MOST_BATCHES and tokens <= chosen[0].decoder.most_cached
         return chosen if has_room or not self._batches else []
 
     def _start(self, texts: list[Text]) -> None:
@@ -80,7 +83,8 @@ class TextQueue(RequestQueue):
         pads = getattr(predictor.processor.preprocessor, "pad", "none") != "none"
         try:
             with explain_failure(predictor.runner, feed := self._collate([sources[text].entry for text in texts])):
-                self._batches.append(TextBatch(predictor.decoder(call), feed, texts, pads=pads))
+                batch = TextBatch(predictor.decoder(call), feed, texts, pads=pads)
+            self._batches[batch] = min(self._batches.values(), default=0)
         except Exception as error:
             self._fail(texts, error)
 
@@ -121,7 +125,7 @@ class TextQueue(RequestQueue):
             del self._sources[text]
         self._unstarted = [text for text in self._unstarted if text.going]
         for batch in [batch for batch in self._batches if not batch.going]:
-            self._batches.remove(batch)
+            del self._batches[batch]
             batch.close()
 
     def _merge(self) -> None:
@@ -141,9 +145,10 @@ class TextQueue(RequestQueue):
             if self._unstarted and (texts := self._next_prompts()):
                 self._start(texts)
             self._merge()
-            for batch in self._batches:
-                if batch.going:
-                    self._advance(batch)
+            if going := [batch for batch in self._batches if batch.going]:
+                batch, start = min(going, key=self._batches.__getitem__), time.perf_counter()
+                self._advance(batch)
+                self._batches[batch] += time.perf_counter() - start
             with self._lock:
                 if entries := self._take_batch():
                     self._wake()

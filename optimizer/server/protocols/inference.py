@@ -7,6 +7,7 @@ import orjson
 from starlette.responses import Response
 
 from optimizer.runtime import Array, Feed, InputError, Tensor, np, packages, suggest
+from optimizer.runtime.batching import batch_size
 from optimizer.runtime.inference_protocol import JSON_LENGTH, datatype, read_tensors, write_tensors
 from optimizer.runtime.items import Item
 from optimizer.runtime.tensors import spell
@@ -44,7 +45,7 @@ def _find(exchange: Exchange) -> _Served:
     if (graph := model.graphs.get(name)) is None:
         return _Served(name, model, None, _RAW_INPUTS, _RAW_OUTPUTS, exchange.limits.items)
     stages, engine = graph.stages, graph.stages.graph
-    batch = stages.most_rows if stages.batched and engine.definition.triton_batches else 0
+    batch = min(stages.most_rows, exchange.limits.items) if stages.batched and engine.definition.triton_batches else 0
     return _Served(name, model, graph, engine.inputs, engine.outputs, batch)
 
 
@@ -120,6 +121,7 @@ async def _run(exchange: Exchange, served: _Served, feed: Feed) -> Feed:
     if served.graph or served.model.kind == "text":
         feed = {name: _as_texts(name, array) if array.dtype == object else array for name, array in feed.items()}
     if served.graph:
+        exchange.check_count(batch_size(feed) if served.graph.stages.batched else 1, "inputs")
         outputs: Feed = (await exchange.run(served.graph.stages, [Item(feed, "inputs")], served.graph.queue)).results[0]
         return {name: array.reshape(served.wire_shape(array.shape)) for name, array in outputs.items()}
     if (parts := feed[ITEM].shape[1]) != 1 and (served.model.kind != "text" or not parts):

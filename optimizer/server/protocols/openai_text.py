@@ -164,9 +164,11 @@ async def chat(exchange: Exchange) -> Response:
     for name, value in _NEUTRAL_IN_CHATS.items():
         fields.choose(name, value)
     fields.choose("tool_choice", "none", "auto")
-    limits = [fields.take(name, int, within=_ANY_COUNT) for name in ("max_completion_tokens", "max_tokens")]
+    most, older = (fields.take(name, int, within=_ANY_COUNT) for name in ("max_completion_tokens", "max_tokens"))
+    if most and older and most != older:
+        refuse("max_tokens", "differs from `max_completion_tokens`. Remove one.")
     item = Item({"messages": messages}, "messages")
-    reply = _Reply(exchange, fields, [item], min(filter(None, limits), default=None), _CHAT_TOKENS)
+    reply = _Reply(exchange, fields, [item], most or older, _CHAT_TOKENS)
     if reply.streams:
         return await reply.send("chatcmpl", "chat.completion.chunk", _delta)
     return await reply.send("chatcmpl", "chat.completion", _message)

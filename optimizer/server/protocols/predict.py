@@ -1,5 +1,6 @@
 """`/predict/NAME`: any release's items, and what `predict` gives for them."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,7 @@ from optimizer.server.models import Model
 from optimizer.server.protocols.forms import is_form, read_form
 from optimizer.server.protocols.openai_text import read_stops
 
+_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*{\s*"')
 _OPTIONS = {
     "max_new_tokens": int,
     "temperature": float,
@@ -39,13 +41,11 @@ def _query(exchange: Exchange) -> dict[str, Any]:
 
 
 async def _given(exchange: Exchange, body: bytes, model: Model) -> dict[str, Any]:
-    """Return the body as JSON has it. `curl --data` calls whatever it sends a form, so its content decides."""
+    """Return the body as JSON has it. Unless told, `curl` calls all that it sends a form, and `fetch` plain text."""
     if is_form(exchange):
         return {"items": [value for _, value in await read_form(exchange, body)]}
-    stated = exchange.request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if stated != "application/json" and (
-        stated == "text/plain" or not body.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
-    ):
+    is_json = exchange.request.headers.get("content-type", "").lower().startswith("application/json")
+    if not (is_json or _OBJECT.match(body)):
         return {"items": [body]}
     if not isinstance(given := parse_json(body), dict):
         raise HttpError(400, f'the body must be {{"items": [...]}}, or one item of {model.kind} that is not JSON.')

@@ -33,6 +33,8 @@ def masks(**runs):
         (masks(a=[0, 50, 50], b=[50, 50]), masks(a=[0, 52, 48], b=[52, 48]), {}, 0.02),
         (masks(a=[90, 10]), [], {}, 0.1),
         ("a fine day", "a fine night", {"characters": 7}, 0),
+        ("東\ufffd", "東京", {"characters": 7}, 0),
+        ("", "a fine night", {"characters": 7}, math.inf),
         ("a fine day", "a fine night", {}, math.inf),
         (InputError("long"), InputError("too long"), {}, 0),
         ([1.0], InputError("long"), {}, math.inf),

@@ -10,8 +10,11 @@ import pytest
 
 import optimizer
 from optimizer import EngineError, InputError
+from optimizer.runtime import Tensor
 from optimizer.runtime.engines.runners import FunctionRunner
-from optimizer.runtime.generation.continuous import TextBatch
+from optimizer.runtime.generation import GenerationConfig
+from optimizer.runtime.generation.continuous import Text, TextBatch, fit_together
+from optimizer.runtime.generation.decoder import Decoder
 from optimizer.runtime.items import Item
 from optimizer.runtime.queues import Request, RequestQueue
 from optimizer.runtime.queues.texts import TextQueue
@@ -138,3 +141,11 @@ def test_beams_and_a_models_rules_hold_in_the_queue(project, saved, run):
                 requests = [put(queue, predictor.with_options(max_new_tokens=most), *prompts) for most in (5, 9)]
                 found = [[written.text for written in finish(request)] for request in requests]
             assert found == [greedy(saved, "t5", prompts, most, **settings) for most in (5, 9)]
+
+
+def test_short_texts_are_not_padded_to_a_long_one():
+    past = Tensor("past_key_values.0.key", "float32", ("batch", 2, "past", 8))
+    decoder = Decoder(None, [past], GenerationConfig(stop=[1], pad=0, context=8192))
+    long, short = Text(decoder, 6900, 40), Text(decoder, 33, 40)
+    assert fit_together([long, long]) and fit_together([short] * 8) and fit_together([Text(decoder, 500, 40), short])
+    assert not fit_together([long, short]) and not fit_together([long, Text(decoder, 6000, 2000)])

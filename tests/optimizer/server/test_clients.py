@@ -88,7 +88,7 @@ def test_what_tritons_client_asks_for_is_obeyed_or_refused(client, images):
         ("is no output of `cnn`", good, {"outputs": [triton.InferRequestedOutput("absent")]}),
         (r"is FP64 \[1, .*Give FP32 \[-1, ", [tensor(name, array[:1].astype(float), "FP64")], {}),
         ("has no input `other`", [tensor("other", array[:1], "FP32")], {}),
-        ("0 rows", [tensor(name, array[:0], "FP32")], {}),
+        ("has 0 items", [tensor(name, array[:0], "FP32")], {}),
     ):
         with pytest.raises(InferenceServerException, match=pattern):
             client.infer("cnn", given, **options)

@@ -34,7 +34,9 @@ def test_a_file_comes_as_the_body_as_a_form_or_in_base64(several):
 
 @pytest.mark.parametrize("body", [b"w1 w2", "w1 w2".encode("utf-16"), '\ufeff {"items": ["w1 w2"]}\r\n'.encode()])
 def test_a_text_comes_as_people_save_it(several, body):
-    assert several.call("/predict/embedder", body).json["results"][0] == pytest.approx(embedded("w1 w2"), abs=1e-5)
+    assert several.call("/predict/embedder", body, content_type="text/plain").json["results"][0] == pytest.approx(
+        embedded("w1 w2"), abs=1e-5
+    )
 
 
 def test_arrays_come_as_json_or_as_a_file(several):
