@@ -4,10 +4,14 @@ import base64
 import io
 import zipfile
 from contextlib import suppress
+from itertools import chain
+from math import prod
 from typing import Any
 
 from optimizer.runtime import InputError
 from optimizer.runtime.predictor import Predictor
+from optimizer.runtime.preprocess.images import ImagePreprocessor, image_input
+from optimizer.runtime.profiles import narrow_inputs
 from optimizer.runtime.speech.recordings import Recording
 from optimizer.server import Limits
 
@@ -29,46 +33,68 @@ def item_from(value: Any, kind: str, place: str) -> Any:
         ) from error
 
 
-def _check_image(content: bytes, limits: Limits) -> None:
+def _image_size(content: bytes) -> tuple[int, int]:
+    """Return the height and the width that its header states."""
     from PIL import Image, UnidentifiedImageError
 
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-            fits = image.width * image.height <= limits.pixels
-    except Image.DecompressionBombError:
-        fits = False
+            return image.height, image.width
     except UnidentifiedImageError as error:
-        raise InputError(
-            f"it is no image. Send the content of a {', '.join(_FORMATS)} file, and not its name."
-        ) from error
+        kinds = ", ".join(_FORMATS)
+        raise InputError(f"it is no image. Send the content of a {kinds} file, and not its name.") from error
     except Exception as error:
-        raise InputError(f"it cannot be read as an image ({error}). Repair it.") from error
-    if not fits:
-        raise InputError(f"it has over {limits.pixels:,} pixels. Shrink it, or raise the server's --max-pixels.")
+        raise InputError(f"it cannot be read as an image ({error}). Repair or shrink it.") from error
 
 
-def _check_sound(value: Any, limits: Limits) -> None:
-    # What is no sound at all is refused when it is read.
-    with suppress(TypeError, ValueError):
-        if (seconds := Recording(value, 16_000).seconds) > limits.seconds:
-            raise InputError(
-                f"it lasts {seconds:,.0f} s, and the limit is {limits.seconds:,}. "
-                "Cut it, or raise the server's --max-seconds."
-            )
+def _extent(value: Any) -> tuple[int, int]:
+    """Return how many values some JSON holds, and the length of its longest text."""
+    level: list[Any] = [[value]]
+    count = longest = 0
+    while level:
+        values = list(chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level))
+        count, kinds = count + len(values), set(map(type, values))
+        if str in kinds:
+            longest = max(longest, *(len(each) for each in values if isinstance(each, str)))
+        level = [each for each in values if isinstance(each, list | dict)] if kinds & {list, dict} else []
+    return count, longest
 
 
-def _check_archive(content: bytes, limits: Limits) -> None:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(content)) as archive:
-        if sum(member.file_size for member in archive.infolist()) > limits.body:
-            raise InputError(f"it unpacks to over {limits.body:,} bytes. Send less, or raise the server's --max-body.")
+class SizeCheck:
+    """Refuses an item that would unpack to more than the limits, before it is read."""
 
+    def __init__(self, predictor: Predictor, limits: Limits) -> None:
+        self._predictor, self._limits = predictor, limits
+        self._image = image_input(narrow_inputs(predictor.inputs, predictor.profiles))
 
-def check_size(predictor: Predictor, limits: Limits, value: Any) -> None:
-    """Refuse an item that would unpack to more than the limits, by what its header states."""
-    kind = predictor.choose_preprocessor(value).kind
-    if kind == "audio":
-        _check_sound(value, limits)
-    elif kind == "images" and isinstance(value, bytes):
-        _check_image(value, limits)
-    elif kind == "arrays" and isinstance(value, bytes):
-        _check_archive(value, limits)
+    def _check_image(self, preprocessor: ImagePreprocessor, content: bytes) -> None:
+        size = _image_size(content)
+        # A thin image grows when its short side is resized.
+        resized = preprocessor.target_size(*size, self._image) if self._image and min(size) else size
+        if max(prod(size), prod(resized)) > (most := self._limits.pixels):
+            problem = f"it has over {most:,} pixels, as it is or once it is resized"
+            raise InputError(f"{problem}. Shrink or crop it, or raise the server's --max-pixels.")
+
+    def _check_sound(self, value: Any) -> None:
+        # What is no sound at all is refused when it is read.
+        with suppress(TypeError, ValueError):
+            if (seconds := Recording(value, 16_000).seconds) > (most := self._limits.seconds):
+                problem = f"it lasts {seconds:,.0f} s, and the limit is {most:,}"
+                raise InputError(f"{problem}. Cut it, or raise the server's --max-seconds.")
+
+    def _check_bytes(self, size: int) -> None:
+        if size > (most := self._limits.body):
+            raise InputError(f"it unpacks to over {most:,} bytes. Send less, or raise the server's --max-body.")
+
+    def __call__(self, value: Any) -> None:
+        preprocessor = self._predictor.choose_preprocessor(value)
+        if preprocessor.kind != "text" and isinstance(value, list | dict):
+            # In an array of texts, each value takes as much room as the longest.
+            self._check_bytes(prod(_extent(value)))
+        if preprocessor.kind == "audio":
+            self._check_sound(value)
+        elif isinstance(preprocessor, ImagePreprocessor) and isinstance(value, bytes):
+            self._check_image(preprocessor, value)
+        elif preprocessor.kind == "arrays" and isinstance(value, bytes):
+            with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(value)) as archive:
+                self._check_bytes(sum(member.file_size for member in archive.infolist()))

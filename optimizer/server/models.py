@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
-from threading import Event
 from typing import Any, NamedTuple
 
-from optimizer.runtime import GateError, InputError, loading, np, oci
-from optimizer.runtime.generation import with_empty_cache
+from optimizer.runtime import Feed, GateError, InputError, loading, np, oci
+from optimizer.runtime.engines import Engine
 from optimizer.runtime.items import Item
 from optimizer.runtime.made_up_items import made_up_items
 from optimizer.runtime.manifest import mismatches
@@ -22,7 +21,7 @@ from optimizer.runtime.queues.texts import TextQueue
 from optimizer.runtime.triton_layout import model_names
 from optimizer.server import ServerOptions
 from optimizer.server.errors import HttpError
-from optimizer.server.items import check_size
+from optimizer.server.items import SizeCheck
 from optimizer.server.metrics import Metrics
 
 
@@ -33,21 +32,25 @@ class Graph(NamedTuple):
     queue: RequestQueue
 
 
-def _warm_graph(stages: TensorStages) -> None:
-    """Run the graph on ones, in its typical shape. It may refuse those, but not where their values are a shape."""
-    graph = stages.graph
+def _typical_feed(graph: Engine) -> Feed | None:
+    """Return ones in the graph's typical shapes. None where an input's values are a shape, which ones need not be."""
     spans = graph.profiles[0] if graph.profiles else {}
-    if not graph.generation and not any(span.get("values") for span in spans.values()):
-        shapes = {
-            t.name: t.accepted or [size if isinstance(size, int) else 1 for size in t.shape or ()] for t in graph.inputs
-        }
-        shapes |= {name: span["opt"] for name, span in spans.items()}
-        feed = with_empty_cache({t.name: np.ones(shapes[t.name], t.dtype) for t in graph.inputs}, graph.inputs)
-        encoded = dict(enumerate(item for item in stages.read([Item(feed, "")]) if not isinstance(item, InputError)))
+    if graph.generation or any(span.get("values") for span in spans.values()):
+        return None
+    feed = {}
+    for tensor in graph.inputs:
+        least = tensor.accepted or [size if isinstance(size, int) else 1 for size in tensor.shape or ()]
+        shape = spans[tensor.name]["opt"] if tensor.name in spans else least
+        feed[tensor.name] = np.full(shape, "1" if tensor.dtype == "object" else 1, tensor.dtype)
+    return feed
+
+
+def _warm_graph(stages: TensorStages) -> None:
+    """Run it alone, and as one of several streams. The model may refuse such inputs."""
+    if (feed := _typical_feed(stages.graph)) and not isinstance(item := stages.read([Item(feed, "")])[0], InputError):
         for crowded in (False, True):
             with suppress(InputError):
-                for group in stages.group(encoded):
-                    stages.run(group, encoded, crowded=crowded, stopped=Event().is_set)
+                stages.run(stages.group({0: item})[0], {0: item}, crowded=crowded, stopped=lambda: False)
 
 
 def _warm_job(predictor: Predictor) -> None:
@@ -96,11 +99,13 @@ class Model:
     def _open_job(self, options: ServerOptions, count: Callable[[int], None], opened: ExitStack) -> RequestQueue:
         predictor = self._loaded.predictor
         _warm_job(predictor)
-        check = partial(check_size, predictor, options.limits)
-        writes = predictor.processor.task.generates and not isinstance(predictor, SpeechPredictor)
-        queue = TextQueue(predictor, check, count) if writes and isinstance(predictor, TextPredictor) else None
-        opened.callback((found := queue or RequestQueue(predictor, check, count)).close)
-        return found
+        check, task = SizeCheck(predictor, options.limits), predictor.processor.task
+        if isinstance(predictor, TextPredictor) and not isinstance(predictor, SpeechPredictor) and task.generates:
+            queue: RequestQueue = TextQueue(predictor, check, count)
+        else:
+            queue = RequestQueue(predictor, check, count)
+        opened.callback(queue.close)
+        return queue
 
     @property
     def depth(self) -> int:

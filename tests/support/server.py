@@ -119,7 +119,7 @@ def reranker(project):
 def colours(project, **more):
     raw.save_colour_model(project)
     raw.write_colours(project)
-    return publish(project, "colours", data=raw.colour_data(), task="classification", **more)
+    return publish(project, "colours", data=raw.colour_data(resize=16, crop=16), task="classification", **more)
 
 
 def slow(project):

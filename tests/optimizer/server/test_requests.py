@@ -91,6 +91,8 @@ def packed_zeros():
         ("colours", photos.encoded(photos.photo(9, 9), "EPS"), {}, 400, "no image"),
         ("colours", photos.encoded(photos.photo(90, 90))[:-300], {}, 400, "cannot be read as an image"),
         ("cnn", packed_zeros(), {}, 400, "unpacks to over"),
+        ("cnn", {"items": [["a" * 10_000, *[0] * 10_000]]}, {}, 400, "unpacks to over"),
+        ("colours", photos.encoded(Image.new("1", (400_000, 1)), "PNG"), {}, 400, "once it is resized"),
         ("absent", b"w1", {}, 404, "no model `absent`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
