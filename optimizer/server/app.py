@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.resources import files
 from pathlib import Path
+from types import FrameType
 
 import uvicorn
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -77,6 +78,13 @@ def application(service: Service) -> Router:
     return Router([*routes, Route("/{path:path}", Endpoint(service, "other", _no_route))], lifespan=lifespan)
 
 
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Stop taking requests. Ctrl-C then ends the process at once, with no cleanup under a running engine."""
+        self.should_exit = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def serve(folders: Sequence[Path], options: ServerOptions) -> None:
     """Serve until SIGTERM or Ctrl-C, and then until the requests under way have their replies."""
     with access.bind(options) as listener:
@@ -92,14 +100,13 @@ def serve(folders: Sequence[Path], options: ServerOptions) -> None:
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
-        server = uvicorn.Server(config)
-        # After it has stopped, uvicorn raises the signal again for the handler that it found.
+        server = _Server(config)
+        # uvicorn does the same, but only once it runs, and a client may act on the line below.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         listener.listen(config.backlog)
         host, port = listener.getsockname()[:2]
         log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         server.run([listener])
-        if not server.force_exit:
-            for model in service.catalogue:
-                model.close()
+        for model in service.catalogue:
+            model.close()

@@ -64,18 +64,25 @@ class RequestQueue:
         self._threads, self._streams = stages.threads, streams or stages.streams
         self._unread: deque[Request] = deque()
         self._ready: list[Entry] = []
-        # Of items: how many are unread, and being read. Of threads: how many read, and run.
-        self._waiting = self._being_read = self._reading = self._running = 0
+        # What each thread that reads has taken.
+        self._reading: list[list[Entry]] = []
+        # How many items are unread, and how many threads run batches.
+        self._waiting = self._running = 0
         self._closed = False
-        count_of_workers = self._threads + self._streams
-        self._workers = [Thread(target=self._work, name="optimize-serve", daemon=True) for _ in range(count_of_workers)]
+        workers = range(self._threads + self._streams)
+        self._workers = [Thread(target=self._work, name="optimize-serve", daemon=True) for _ in workers]
         for worker in self._workers:
             worker.start()
 
     @property
     def depth(self) -> int:
         """How many items are in no batch yet."""
-        return self._waiting + self._being_read + len(self._ready)
+        return self._waiting + self._held
+
+    @property
+    def _held(self) -> int:
+        """How many items are read or being read. A window bounds that, and so their memory."""
+        return len(self._ready) + sum(map(len, self._reading))
 
     def put(self, request: Request) -> None:
         """Add a request, which must have an item."""
@@ -109,9 +116,8 @@ class RequestQueue:
             if (request := entry.request).over:
                 return
             if isinstance(outcome, Exception):
-                request.error = (
-                    request.items[entry.place].blamed(outcome) if isinstance(outcome, InputError) else outcome
-                )
+                item = request.items[entry.place]
+                request.error = item.blamed(outcome) if isinstance(outcome, InputError) else outcome
                 self.cancel(request)
             else:
                 request.results[entry.place] = outcome
@@ -136,19 +142,14 @@ class RequestQueue:
 
     def _can_read(self) -> bool:
         # Items that are read in a run find the decoder's code in the processor's cache.
-        has_room = self._being_read + len(self._ready) <= self._stages.window // 2
-        return bool(self._unread) and self._reading < self._threads and has_room
+        return bool(self._unread) and len(self._reading) < self._threads and self._held <= self._stages.window // 2
 
     def _has_work(self) -> bool:
         return self._closed or self._can_read() or (bool(self._ready) and self._running < self._streams)
 
     def _take_unread(self) -> list[Entry]:
-        room, unread = self._stages.window - self._being_read - len(self._ready), self._unread
-        size, stages, taken = (
-            min(-(-self._waiting // self._threads), room, _MOST_READ_AT_ONCE),
-            unread[0].stages,
-            list[Entry](),
-        )
+        size = min(-(-self._waiting // self._threads), self._stages.window - self._held, _MOST_READ_AT_ONCE)
+        unread, stages, taken = self._unread, self._unread[0].stages, list[Entry]()
         while len(taken) < size and unread[0].stages is stages:
             taken.append(Entry(request := unread.popleft(), request.taken))
             request.taken += 1
@@ -191,25 +192,23 @@ class RequestQueue:
             for place, outcome in zip(group.places, outcomes, strict=True):
                 self._settle(entries[place], outcome)
 
-    def _work_once(self) -> None:
-        """It is called with the lock, and lets go of that while it works."""
-        reads = self._can_read()
-        entries = self._take_unread() if reads else self._take_batch()
-        self._tally(reads, len(entries), 1)
+    def _unlocked(self, work: Callable[[list[Entry]], None], entries: list[Entry]) -> None:
         self._wake()
         self._lock.release()
         try:
-            self._attempt(self._read if reads else self._run, entries)
+            self._attempt(work, entries)
         finally:
             self._lock.acquire()
-            self._tally(reads, len(entries), -1)
 
-    def _tally(self, reads: bool, size: int, sign: int) -> None:
-        if reads:
-            self._reading += sign
-            self._being_read += sign * size
+    def _work_once(self) -> None:
+        if self._can_read():
+            self._reading.append(entries := self._take_unread())
+            self._unlocked(self._read, entries)
+            self._reading.remove(entries)
         else:
-            self._running += sign
+            self._running += 1
+            self._unlocked(self._run, self._take_batch())
+            self._running -= 1
 
     def _wake(self) -> None:
         if self._idle and self._has_work():

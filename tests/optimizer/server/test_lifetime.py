@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from threading import Event
 
 import numpy as np
@@ -157,3 +158,10 @@ def test_tensors_of_many_clients_join_and_sigterm_lets_them_finish(project):
         server.process.send_signal(signal.SIGTERM)
         assert json.load(connection.getresponse()) == {"results": [{"y": LONG}] * 6}
         assert server.process.wait(60) == 0
+
+
+def test_a_second_ctrl_c_does_not_wait(project):
+    with serve(project, slow(project)) as server, closing(server.send("/predict/slow", {"items": [LONG] * 2000})):
+        wait_for(lambda: server.metric("optimize_queue_depth"))
+        wait_for(lambda: server.process.send_signal(signal.SIGINT) or server.process.poll(), 30)
+        assert server.process.returncode == -signal.SIGINT
