@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.error import URLError
 from urllib.request import ProxyHandler, build_opener
@@ -93,12 +94,12 @@ def closed_loop(server: Server, messages: list[bytes], clients: int) -> tuple[li
 
 
 @contextmanager
-def running(command: list[Any], ready: str, **variables: str) -> Iterator[Server]:
+def running(command: list[Any], ready: str, folder: Path | None = None, **variables: str) -> Iterator[Server]:
     """Start a server that takes `--host` and `--port`, and wait until the path `ready` answers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(words, env=os.environ | variables, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(words, cwd=folder, env=os.environ | variables, stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
                 with suppress(URLError), build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}{ready}"):

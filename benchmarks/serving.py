@@ -51,9 +51,12 @@ def _embedding(name: str, text: Any) -> bytes:
 
 
 def _infinity(given: Namespace, model: Path, engine: str, name: str) -> Any:
-    command = [given.infinity, "v2", "--model-id", model, "--served-model-name", name, "--engine", engine]
+    # Optimum finds an ONNX file only by a path within the working folder.
+    command = [given.infinity, "v2", "--model-id", ".", "--served-model-name", name, "--engine", engine]
     command += ["--device", "cpu", "--url-prefix", "/v1", "--no-bettertransformer", "--log-level", "warning"]
-    return running(command, "/health", DO_NOT_TRACK="1", HF_HUB_OFFLINE="1", INFINITY_HOME=str(given.work / "infinity"))
+    return running(
+        command, "/health", model, DO_NOT_TRACK="1", HF_HUB_OFFLINE="1", INFINITY_HOME=str(given.work / "infinity")
+    )
 
 
 def _in_int8(given: Namespace, library: Path) -> Path:
