@@ -46,14 +46,14 @@ class Server:
 
 
 class Connections:
-    """Gives each call an idle connection, or a new one."""
+    """Gives each call the longest idle connection, so that none outlasts the server's patience, or a new one."""
 
     def __init__(self, server: Server) -> None:
         self._port, self._idle = server.port, []
 
     async def call(self, message: bytes) -> Reply:
         start = time.perf_counter()
-        reader, writer = self._idle.pop() if self._idle else await asyncio.open_connection("127.0.0.1", self._port)
+        reader, writer = self._idle.pop(0) if self._idle else await asyncio.open_connection("127.0.0.1", self._port)
         writer.write(message)
         head = (await reader.readuntil(b"\r\n\r\n")).lower()
         body = await reader.readexactly(_body_length(head))

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
-from collections import Counter
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 from http.client import HTTPConnection
@@ -30,7 +30,7 @@ import measuring
 import numpy as np
 import yaml
 from contenders import listing, run_rows, start
-from http_load import Connections, Reply, Server, bare_call, closed_loop, request, running
+from http_load import Connections, Server, bare_call, closed_loop, request, running
 from workloads import write_recipe
 
 import optimizer
@@ -142,12 +142,12 @@ def lone(given: Namespace) -> None:
     measuring.print_table(rows)
 
 
-async def _hold(server: Server, messages: list[bytes], rate: float, judge: Any, midway: Any) -> list[float]:
-    """Send at this rate whatever comes back. Returns the server's MiB at each tenth of the time."""
+async def _hold(server: Server, messages: list[bytes], rate: float, replies: list[Any], midway: Any) -> list[float]:
+    """Send at this rate, and add each reply to `replies`. Returns the server's MiB at each tenth of the time."""
     connections, begun, memory, count = Connections(server), time.perf_counter(), [], int(rate * OVERLOAD_SECONDS)
 
     async def send(number: int) -> None:
-        judge(number % len(messages), await connections.call(messages[number % len(messages)]))
+        replies.append((place := number % len(messages), await connections.call(messages[place])))
 
     async with asyncio.TaskGroup() as group:
         for number in range(1, count + 1):
@@ -161,52 +161,43 @@ async def _hold(server: Server, messages: list[bytes], rate: float, judge: Any, 
     return memory
 
 
+def _successor(first: Path) -> Path:
+    """Return the recipe of a release whose every answer differs, so that one from the wrong release shows."""
+    recipe = yaml.safe_load(first.with_suffix(".yaml").read_text())
+    recipe["data"] = {role: data | {"prefix": "query: "} for role, data in recipe["data"].items()}
+    return write_recipe(first.with_name("successor.yaml"), **recipe | {"name": read_index(first).name})
+
+
 def overload(given: Namespace) -> None:
     """Twice its capacity, with a bad item in every twenty, while another engine is published in its folder."""
     first, _, own = jobs.e5_release(given, "onnxruntime-cpu", calibrated=True)
-    name, folder, recipe = (
-        read_index(first).name,
-        given.work / "live",
-        yaml.safe_load(first.with_suffix(".yaml").read_text()),
-    )
-    # With a prefix, every answer is another, so one from the wrong release shows.
-    recipe["data"] = {role: data | {"prefix": "query: "} for role, data in recipe["data"].items()}
-    second = write_recipe(first.with_name("successor.yaml"), **recipe | {"name": name})
+    name, folder, second, wanted = read_index(first).name, given.work / "live", _successor(first), []
     measuring.optimize(second)
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(first, folder)
-    wanted, seen, worst, waits = {}, Counter(), [0.0], {200: [], 429: []}
     for release in (first, second.with_suffix("")):
         with optimizer.load(release) as engine:
-            wanted[read_index(release).digest] = np.array(engine.predict(own))
+            wanted.append(np.array(engine.predict(own)))
     good, bad = [_embedding(name, text) for text in own], request(f"/predict/{name}", {"items": [["a", "pair"]]})
-    messages = [message if number % 20 else bad for number, message in enumerate(good)]
-
-    def judge(number: int, reply: Reply) -> None:
-        digest = reply.head.partition(b"optimize-release: ")[2].partition(b"\r")[0].decode()
-        is_right = reply.status == (200 if number % 20 else 400) and digest in wanted
-        if is_right and reply.status == 200:
-            got = np.frombuffer(base64.b64decode(json.loads(reply.body)["data"][0]["embedding"]), "<f4")
-            errors = {key: float(np.linalg.norm(vectors[number] - got)) for key, vectors in wanted.items()}
-            is_right = min(errors, key=errors.get) == digest and errors[digest] < 0.1
-            worst[0] = max(worst[0], errors[digest])
-        waits.get(reply.status, []).append(reply.seconds)
-        seen[
-            f"release {list(wanted).index(digest) + 1}, {reply.status}"
-            if is_right
-            else "429"
-            if reply.status == 429
-            else "wrong"
-        ] += 1
-
+    messages, replies = [message if number % 20 else bad for number, message in enumerate(good)], []
     with _serve(folder) as server:
         capacity = len(good) / closed_loop(server, good, CLIENTS)[1]
-        memory = asyncio.run(
-            _hold(server, messages, 2 * capacity, judge, partial(measuring.optimize, second, "--out", folder))
-        )
-    times = {f"{status}: p50 ms": 1000 * median(own) for status, own in waits.items()}
-    measuring.print_table([{"sent a second": 2 * capacity, "wrong": 0} | seen | times | {"worst error": worst[0]}])
-    print("MiB at each tenth of the time:", *map(round, memory))
+        publish = partial(measuring.optimize, second, "--out", folder)
+        memory = asyncio.run(_hold(server, messages, 2 * capacity, replies, publish))
+    digests, seen = [read_index(release).digest.encode() for release in (first, folder)], defaultdict(list)
+    for number, reply in replies:
+        release = digests.index(reply.head.partition(b"optimize-release: ")[2].partition(b"\r")[0])
+        is_right = reply.status in (429, 200 if number % 20 else 400)
+        if is_right and reply.status == 200:
+            got = np.frombuffer(base64.b64decode(json.loads(reply.body)["data"][0]["embedding"]), "<f4")
+            errors = [np.linalg.norm(vectors[number] - got) for vectors in wanted]
+            is_right = errors[release] == min(errors) < 0.1
+        seen[release + 1, reply.status, "right" if is_right else "WRONG"].append(1000 * reply.seconds)
+    columns = ("release", "status", "answer", "replies", "p50 ms")
+    measuring.print_table(
+        [dict(zip(columns, (*key, len(ms), median(ms)), strict=True)) for key, ms in sorted(seen.items())]
+    )
+    print(f"{2 * capacity:.0f} requests a second. MiB at each tenth of the time:", *map(round, memory))
 
 
 def chats(given: Namespace) -> None:
@@ -228,7 +219,7 @@ def chats(given: Namespace) -> None:
             )
             rate = sum(json.loads(reply.body)["usage"]["completion_tokens"] for reply in replies) / wall
             rows.append({"clients": clients, "tokens/s": rate})
-    measuring.print_ratios(rows)
+    measuring.print_table(rows)
 
 
 def main() -> None:
