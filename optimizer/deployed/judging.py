@@ -78,6 +78,10 @@ def judge_server(
     manifest = read_manifest(root := locate_release(folder))
     name = _find_name(manifest, client, model)
     entry = _find_engine(manifest, client, engine)
+    if not (entry.samples or recipe or client.releases):
+        raise InputError(
+            f"{entry.id} has no stored samples, so nothing here can judge the server's engine. Add --recipe."
+        )
     with open_decrypted(root, manifest, decrypt) as clear:
         for verdict in _verdicts(Deployment(clear, entry.model_copy(deep=True), client, name), recipe, cache_dir):
             measured = {key: value for key, value in verdict.measured.items() if key != "changed"}

@@ -19,7 +19,6 @@ from optimizer.runtime.predictor import Predictor
 from optimizer.runtime.preprocess import decoders
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import contains, outside
-from optimizer.runtime.signatures import signature_problem
 from optimizer.runtime.tensors import is_on_gpu, spell
 
 
@@ -197,8 +196,11 @@ def load(
     """Open the engine `name` of the release in a folder or an OCI layout on this host."""
     root = oci.unpack(Path(folder)).absolute()
     index = read_index(root)
-    if public_key is not None and (problem := signature_problem(root, index.content, Path(public_key))):
-        raise GateError(f"{folder}: {problem}. Load a release that the key's holder has signed.")
+    if public_key is not None:
+        from optimizer.runtime.signatures import signature_problem
+
+        if problem := signature_problem(root, index.content, Path(public_key)):
+            raise GateError(f"{folder}: {problem}. Load a release that the key's holder has signed.")
     chosen = pick(index.engines, name)
     entry = index.stored["engines"][number := index.engines.index(chosen)]
     try:

@@ -41,7 +41,7 @@ class Service:
 
 
 def json_response(value: Any, status: int = 200) -> Response:
-    return Response(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY), status, media_type="application/json")
+    return Response(orjson.dumps(value), status, media_type="application/json")
 
 
 class Exchange:
@@ -84,6 +84,8 @@ class Exchange:
             raise HttpError(400, f"the body is not {encoding} ({error}). Correct its Content-Encoding.") from error
         except TimeoutError as error:
             raise HttpError(408, f"the body did not arrive within {_UPLOAD_SECONDS} s. Send it again.") from error
+        if inflater and (inflater.unused_data or not inflater.eof):
+            raise HttpError(400, f"the body is not one whole stream of {encoding}. Compress it again.")
         return b"".join(chunks)
 
     async def fields(self) -> Fields:
@@ -182,16 +184,12 @@ class Endpoint:
         return response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, start, metrics = (
-            Exchange(self.service, Request(scope, receive)),
-            time.perf_counter(),
-            self.service.metrics,
-        )
+        exchange, start = Exchange(self.service, Request(scope, receive)), time.perf_counter()
         try:
             response = await self._answer(exchange)
             await response(scope, receive, send)
         finally:
             exchange.close()
-        labels = exchange.model.name if exchange.model else "", self.route
+        metrics, labels = self.service.metrics, (exchange.model.name if exchange.model else "", self.route)
         metrics.requests.labels(*labels, exchange.late_status or response.status_code).inc()
         metrics.seconds.labels(*labels).observe(time.perf_counter() - start)

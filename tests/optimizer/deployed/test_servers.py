@@ -125,6 +125,11 @@ def test_triton_passes_and_each_fault_of_a_deployment_is_caught(project):
         assert "replay" not in failed_gates(project.folder / "tokenizer", url) | failed_gates(
             project.folder / "batching", url
         )
+        manifest = json.loads((path := project.folder / "version/manifest.json").read_text())
+        del manifest["engines"][0]["samples"]
+        path.write_text(json.dumps(manifest))
+        with pytest.raises(InputError, match="no stored samples"):
+            optimizer.verify(path.parent, url=url)
         optimizer.verify(project.folder / "right", url=url, recipe=project.folder / "right.yaml")
         assert "cosine" in failed_gates(project.folder / "rare", url, recipe=project.folder / "rare.yaml")
         assert "raw_results" in failed_gates(

@@ -75,6 +75,7 @@ def packed_zeros():
         ("embedder", b"w1 " * 2**19, {}, 413, "--max-body"),
         ("embedder", gzip.compress(b"w1 " * 2**22), {"content_encoding": "gzip"}, 413, "--max-body"),
         ("embedder", b"w1", {"content_encoding": "gzip"}, 400, "not gzip"),
+        ("embedder", gzip.compress(b"w1 w2")[:-9], {"content_encoding": "gzip"}, 400, "one whole stream"),
         ("embedder", b"w1", {"content_encoding": "br"}, 415, "encoding is br"),
         ("embedder", {"items": ["w1"] * 65}, {}, 413, "--max-items"),
         ("embedder", {"items": []}, {}, 400, "has 0 items"),
