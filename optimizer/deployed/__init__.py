@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from optimizer.release import verification
-from optimizer.release.verification import Location
+from optimizer.release.reading import open_decrypted
+from optimizer.release.verification import Location, check_release, run_here
 from optimizer.runtime import InputError
 
 
@@ -36,8 +36,13 @@ def verify(
     if recipe is None and (variables or target or cache_dir):
         raise InputError("--set, --target and --cache-dir are for a recipe. Add --recipe.")
     if url is None:
-        options = {"run": run, "trust_code": trust_code, "unprotected": unprotected}
-        return verification.verify(folder, key=key, out=out, decrypt=decrypt, **options)
+        root, manifest = check_release(folder, key)
+        if run:
+            run_here(root, manifest, out, decrypt, trusted=bool(key or trust_code), unprotected=unprotected)
+        elif decrypt:
+            with open_decrypted(root, manifest, decrypt):
+                pass
+        return manifest.to_json()
     if run or out:
         raise InputError("--run judges this host, and --url a server. Give one at a time.")
     from optimizer.deployed.client import Client
@@ -46,5 +51,5 @@ def verify(
 
     client, targets = Client(url, api_key), [target] if isinstance(target, str) else target
     parsed = None if recipe is None else read_recipe(Path(recipe), variables or {}, targets)
-    verification.verify(folder, key=key)
-    return judge_server(folder, client, model, engine, decrypt=decrypt, recipe=parsed, cache_dir=cache_dir)
+    root, manifest = check_release(folder, key)
+    return judge_server(root, manifest, client, model, engine, decrypt=decrypt, recipe=parsed, cache_dir=cache_dir)

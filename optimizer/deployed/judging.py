@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from optimizer.deployed.client import Client
@@ -12,7 +13,7 @@ from optimizer.evaluation.verdicts import Gate, Verdict
 from optimizer.recipe.parse import Recipe
 from optimizer.release.engines import apply_verdict, gate_failures
 from optimizer.release.manifest import EngineEntry, Manifest
-from optimizer.release.reading import locate_release, open_decrypted, read_manifest
+from optimizer.release.reading import open_decrypted
 from optimizer.release.verification import Location
 from optimizer.runtime import GateError, InputError, OptimizeError
 from optimizer.runtime.errors import combine_errors
@@ -65,7 +66,8 @@ def _version_gate(client: Client, digest: str) -> list[Gate]:
 
 
 def judge_server(
-    folder: Location,
+    root: Path,
+    manifest: Manifest,
     client: Client,
     model: str | None,
     engine: str | None,
@@ -75,7 +77,6 @@ def judge_server(
     cache_dir: Location | None,
 ) -> dict[str, Any]:
     """Return the release's manifest with the server's gates added, or raise an error that carries it."""
-    manifest = read_manifest(root := locate_release(folder))
     name = _find_name(manifest, client, model)
     entry = _find_engine(manifest, client, engine)
     if not (entry.samples or recipe or client.releases):

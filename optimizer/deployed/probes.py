@@ -17,6 +17,7 @@ from optimizer.deployed.results import ResultComparer
 from optimizer.evaluation.verdicts import Gate, Verdict
 from optimizer.release.manifest import EngineEntry
 from optimizer.release.reading import published_engine
+from optimizer.release.replay import replay_limit
 from optimizer.runtime import Feed, InputError, np
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.engines import Runner, cuda
@@ -96,7 +97,7 @@ class Deployment:
                 [], caveats=["the release stores no samples, so only --recipe can judge the server's engine"]
             )
         feed, wanted, *stated = arrays.read(self.folder / self.entry.samples)
-        limit, gates = min([self.entry.replay_limit, *(float(each["limit"]) for each in stated)]), []
+        limit, gates = replay_limit(self.entry, stated), []
         ways = {
             "replay": ("alone", [self.engine.batched_runner(self.runner)(feed)]),
             "concurrent_replay": ("in concurrent batches", self._in_concurrent_batches(feed)),

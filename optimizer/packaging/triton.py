@@ -12,7 +12,7 @@ from optimizer.core.options import Options
 from optimizer.core.system.targets import Target
 from optimizer.core.tensors import feeds
 from optimizer.runtime import InputError, Tensor, generation
-from optimizer.runtime.triton_layout import ITEM, RESULT
+from optimizer.runtime.triton_layout import ITEM, RESULT, config_type
 
 _UNBOUNDED_BATCH = 8
 Message = dict[str, Any]
@@ -64,8 +64,7 @@ def _map_entries(values: Mapping[str, Any]) -> list[Message]:
 
 
 def _data_type(tensor: Tensor, settings: TritonSettings) -> _Enum:
-    dtype = settings.types.get(tensor.dtype, tensor.dtype)
-    return _Enum(f"TYPE_{dtype.upper().replace('FLOAT', 'FP').replace('OBJECT', 'STRING')}")
+    return _Enum(config_type(settings.types.get(tensor.dtype, tensor.dtype)))
 
 
 def check(target: Target, options: TritonOptions) -> None:

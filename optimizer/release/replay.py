@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from optimizer.release.assembly import hide_samples, redact_engine, this_host
 from optimizer.release.engines import apply_verdict, gate_failures, overall_status
 from optimizer.release.manifest import DeferredGate, EngineEntry, Host, Manifest, first_problem, unset
 from optimizer.release.reading import published_engine
-from optimizer.runtime import InputError, OptimizeError, digests
+from optimizer.runtime import Feed, InputError, OptimizeError, digests
 from optimizer.runtime.files import META, is_inside
 
 
@@ -63,6 +64,11 @@ def run_engines(manifest: Manifest, folder: Path, scratch: Path) -> tuple[list[O
     return errors, samples
 
 
+def replay_limit(engine: EngineEntry, stated: Iterable[Feed]) -> float:
+    """Return how far replayed outputs may be off. `stated` is what follows the outputs in the file of samples."""
+    return min([engine.replay_limit, *(float(each["limit"]) for each in stated)])
+
+
 def _replay_samples(engine: EngineEntry, folder: Path, scratch: Path, executor: Executor) -> Verdict:
     """Compare the engine's outputs here with those it was validated with."""
     samples = (folder / engine.samples).absolute() if engine.samples else None
@@ -79,7 +85,7 @@ def _replay_samples(engine: EngineEntry, folder: Path, scratch: Path, executor: 
         caveats.append(f"validated with {engine.runtime}, and this host has {here}")
     if (device := published_engine(folder, engine).target.hardware()) != engine.device:
         caveats.append(f"validated on {engine.device}, and this is {device}")
-    error, limit = distance(wanted, got), min([engine.replay_limit, *(float(each["limit"]) for each in stated)])
+    error, limit = distance(wanted, got), replay_limit(engine, stated)
     failure = f"its outputs here differ from the validated ones by {error:.3g}; the limit is {limit:g}. Build it here."
     return Verdict([Gate("replay", error, "max", limit, failure)], caveats=caveats)
 

@@ -3,7 +3,6 @@
 import tempfile
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from optimizer.core.storage import remote
 from optimizer.release import folders, oci, publish, signing
@@ -47,31 +46,24 @@ def _find_problems(root: Path, manifest: Manifest, key: Path | None) -> list[str
     return problems
 
 
-def verify(
-    folder: Location,
-    *,
-    key: Location | None = None,
-    run: bool = False,
-    out: Location | None = None,
-    trust_code: bool = False,
-    decrypt: Location | None = None,
-    unprotected: bool = False,
-) -> dict[str, Any]:
-    """Check a release and return its manifest, with what `run` found on this host. Only `out` is ever written to."""
+def check_release(folder: Location, key: Location | None = None) -> tuple[Path, Manifest]:
+    """Return a release's folder on this host and its manifest, which its files match. With `key`, it is signed."""
     root = locate_release(folder)
     manifest = read_manifest(root)
     if problems := _find_problems(root, manifest, Path(key) if key else None):
         place = remote.without_credentials(str(folder))
         raise GateError("\n".join(f"{place}: {problem}." for problem in dict.fromkeys(problems)))
-    if not run:
-        if decrypt:
-            with open_decrypted(root, manifest, decrypt):
-                pass
-        return manifest.to_json()
+    return root, manifest
+
+
+def run_here(
+    root: Path, manifest: Manifest, out: Location | None, decrypt: Location | None, *, trusted: bool, unprotected: bool
+) -> None:
+    """Run a checked release's engines, and update `manifest`. Only a `trusted` one may have native code."""
     from optimizer.release import replay
 
     for engine in manifest.engines:
-        if published_engine(root, engine).has_native_code and not (key or trust_code):
+        if published_engine(root, engine).has_native_code and not trusted:
             raise InputError(f"{engine.id} holds native code. Check who signed it with --key, or pass --trust-code.")
     destination = None if out is None else folders.open_folder(str(out))
     if destination:
@@ -90,7 +82,6 @@ def verify(
                 path = Key(decrypt).encrypt(name, path, Path(scratch)) if decrypt else path
                 files[name] = folders.File(path, digests.of_file(path))
             publish.publish(publish.Release(manifest, files), destination, unprotected=unprotected)
-    return manifest.to_json()
 
 
 def sign(folder: Location, key: Location) -> str:
@@ -99,7 +90,7 @@ def sign(folder: Location, key: Location) -> str:
     destination = folders.open_folder(str(folder))
     read_manifest(remote.local_path(folder))
     with destination.reporting_errors(), destination.locked():
-        verify(folder)
+        check_release(folder)
         copy = remote.local_path(folder)
         publish.reseal(destination, read_manifest(copy), copy, signer)
     return envelope_name((copy / MANIFEST).read_bytes())

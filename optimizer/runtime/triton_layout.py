@@ -13,6 +13,11 @@ ITEM, RESULT = "item", "result"
 SERVED, TASK_FOLDER = "served.json", "task"
 
 
+def config_type(dtype: str) -> str:
+    """Return a model configuration's name for one of NumPy's types."""
+    return f"TYPE_{dtype.upper().replace('FLOAT', 'FP').replace('OBJECT', 'STRING')}"
+
+
 def model_names(engine: Engine, name: str) -> list[str]:
     """Return a server's name for each of the engine's `stages`."""
     return [name if graph.folder == engine.folder else f"{name}-{graph.folder.name}" for graph in engine.stages]

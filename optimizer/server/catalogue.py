@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from optimizer.runtime import InputError, digests, suggest
-from optimizer.runtime.manifest import MANIFEST
+from optimizer.runtime.manifest import MANIFEST, read_index
 from optimizer.runtime.triton_layout import RAW
 from optimizer.server import ServerOptions
 from optimizer.server.errors import HttpError, log
@@ -83,7 +83,7 @@ class Catalogue:
         log.info("%s: serving %s from %s, release %s", model.name, model.engine_id, model.folder, model.digest)
 
     def _load_successor(self, old: Model) -> Model | None:
-        if (old.folder / MANIFEST).is_file() and f"sha256:{digests.of_file(old.folder / MANIFEST)}" == old.digest:
+        if (old.folder / MANIFEST).is_file() and read_index(old.folder).digest == old.digest:
             return None
         if (new := Model(old.folder, self._options, self._metrics)).name != old.name:
             new.close()

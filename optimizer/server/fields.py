@@ -57,6 +57,11 @@ class Fields:
             refuse(self._prefix + name, f"cannot be {reprlib.repr(value)} here. Give {allowed}, or leave it out.")
         return choices[0] if value is None else value
 
+    def allow_only(self, neutral: dict[str, Any]) -> None:
+        """Take those that can be obeyed only at these values."""
+        for name, value in neutral.items():
+            self.choose(name, value)
+
     def finish(self) -> None:
         """Refuse any that has not been taken."""
         for name in self._left:

@@ -1,7 +1,7 @@
 """The stages of a job whose items are a graph's inputs, and whose results are its outputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from optimizer.runtime import Feed, InputError, np
@@ -35,7 +35,7 @@ class TensorStages:
 
     @cached_property
     def _grouper(self) -> Grouper:
-        return Grouper(replace(self.job, buckets=()), self.graph.inputs, self.graph.profiles, extends=False)
+        return Grouper(self.job, self.graph.inputs, self.graph.profiles, extends=False)
 
     @property
     def most_rows(self) -> int:

@@ -34,8 +34,7 @@ async def rerank(exchange: Exchange) -> Response:
     processor = model.predictor.processor
     # A pair is cut where it was when the release was validated, which any higher limit leaves as it is.
     fields.take("max_tokens_per_doc", int, within=(getattr(processor.preprocessor, "max_length", None) or 512, 2**31))
-    for name, value in {"rank_fields": ["text"], "max_chunks_per_doc": 1, "priority": 0}.items():
-        fields.choose(name, value)
+    fields.allow_only({"rank_fields": ["text"], "max_chunks_per_doc": 1, "priority": 0})
     fields.finish()
     if not query.strip():
         refuse("query", "is empty. Give a text.")

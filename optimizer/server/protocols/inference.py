@@ -11,7 +11,7 @@ from optimizer.runtime.batching import batch_size
 from optimizer.runtime.inference_protocol import JSON_LENGTH, datatype, read_tensors, write_tensors
 from optimizer.runtime.items import Item
 from optimizer.runtime.tensors import spell
-from optimizer.runtime.triton_layout import ITEM, RESULT
+from optimizer.runtime.triton_layout import ITEM, RESULT, config_type
 from optimizer.server.errors import HttpError
 from optimizer.server.exchange import Exchange, Handler, json_response
 from optimizer.server.fields import Fields, parse_json, refuse
@@ -84,8 +84,8 @@ async def _config(exchange: Exchange) -> Response:
     served = _find(exchange)
 
     def port(tensor: Tensor) -> dict[str, Any]:
-        kind, dims = datatype(tensor.dtype).replace("BYTES", "STRING"), served.wire_shape(tensor.shape)
-        return {"name": tensor.name, "data_type": f"TYPE_{kind}", "dims": dims[bool(served.batch) :]}
+        dims = served.wire_shape(tensor.shape)[bool(served.batch) :]
+        return {"name": tensor.name, "data_type": config_type(tensor.dtype), "dims": dims}
 
     described = {"name": served.name, "platform": "optimize", "backend": "optimize", "max_batch_size": served.batch}
     ports = {"input": list(map(port, served.inputs)), "output": list(map(port, served.outputs))}

@@ -69,8 +69,7 @@ class _Reply:
         self._streams_usage = extras.take("include_usage", bool)
         extras.choose("include_obfuscation", False)
         fields.take("user", str)
-        for name, value in _NEUTRAL.items():
-            fields.choose(name, value)
+        fields.allow_only(_NEUTRAL)
         extras.finish()
         fields.finish()
         self._exchange, self._request = exchange, queues.Request(predictor, items, streams_text=bool(streams))
@@ -134,8 +133,7 @@ class _Reply:
 async def completions(exchange: Exchange) -> Response:
     fields = await exchange.fields()
     use_model(exchange, fields, *_TASKS)
-    for name, value in _NEUTRAL_IN_COMPLETIONS.items():
-        fields.choose(name, value)
+    fields.allow_only(_NEUTRAL_IN_COMPLETIONS)
     items, most = (
         exchange.items(read_texts(fields, "prompt"), "prompt"),
         fields.take("max_tokens", int, within=_ANY_COUNT),
@@ -161,8 +159,7 @@ async def chat(exchange: Exchange) -> Response:
     fields = await exchange.fields()
     use_model(exchange, fields, *_TASKS)
     messages = [_read_message(m, f"messages[{n}]") for n, m in enumerate(fields.take("messages", list, required=True))]
-    for name, value in _NEUTRAL_IN_CHATS.items():
-        fields.choose(name, value)
+    fields.allow_only(_NEUTRAL_IN_CHATS)
     fields.choose("tool_choice", "none", "auto")
     most, older = (fields.take(name, int, within=_ANY_COUNT) for name in ("max_completion_tokens", "max_tokens"))
     if most and older and most != older:
