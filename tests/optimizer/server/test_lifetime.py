@@ -149,7 +149,8 @@ def test_tensors_of_many_clients_join_and_sigterm_lets_them_finish(project):
     def answers(connections):
         return [json.load(connection.getresponse())["outputs"][0]["data"][0] for connection in connections]
 
-    values = [*LONG * 8, *range(1, 25)]
+    # Every batch is slow, so that requests come faster than they are answered on any host.
+    values = [LONG[0] + number for number in range(32)]
     with serve(project, slow(project)) as server:
         assert answers([server.send("/v2/models/slow/infer", body(value)) for value in values]) == values
         assert server.metric("optimize_batch_size_count") < server.metric("optimize_batch_size_sum") / 2
