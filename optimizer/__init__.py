@@ -35,10 +35,12 @@ def load(
     allow_unvalidated: bool = False,
     key: str | PathLike[str] | None = None,
     public_key: str | PathLike[str] | None = None,
+    trust_code: bool = False,
 ) -> LoadedEngine:
     """Open an engine of a release, after checking its files against their digests. `key` is a file that decrypts it.
 
-    With the file `public_key`, the release must be signed by that key.
+    With the file `public_key`, the release must be signed by that key. That, or `trust_code`, lets `predict` run
+    a `decode` function that the release carries.
     A release on this host needs only its `requirements.txt`. One at a URL is first fetched into the compiler's cache.
     """
     from optimizer.runtime import loading, packages
@@ -48,4 +50,6 @@ def load(
         from optimizer.core.storage import remote
 
         folder = remote.local_path(folder)
-    return loading.load(folder, engine, allow_unvalidated=allow_unvalidated, key=key, public_key=public_key)
+    return loading.load(
+        folder, engine, allow_unvalidated=allow_unvalidated, key=key, public_key=public_key, trust_code=trust_code
+    )

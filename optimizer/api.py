@@ -94,6 +94,11 @@ def job_name(engine: str) -> str:
     return f"job:{engine}"
 
 
+def stage_input(kind: str, stage: str) -> str:
+    """Return the name under which a step that runs several `stages` takes one's artifact."""
+    return f"{kind} of {stage}"
+
+
 @dataclass(frozen=True)
 class Pass(Generic[T]):
     """What a pass takes, gives and does."""

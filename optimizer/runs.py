@@ -18,10 +18,11 @@ from optimizer.recipe.parse import Recipe, read_recipes
 from optimizer.release import folders, oci, private_report, publish, signing
 from optimizer.release.assembly import assemble
 from optimizer.release.reading import locate_release, open_decrypted, read_manifest
-from optimizer.runtime import InputError, OptimizeError, suggest
+from optimizer.runtime import InputError, OptimizeError, digests, suggest
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.encryption import Key
 from optimizer.runtime.errors import combine_errors
+from optimizer.runtime.manifest import code_digests
 
 
 def run(recipe: str | PathLike[str], out: Location = None, **options: Any) -> dict[str, Any]:
@@ -42,6 +43,7 @@ def run_all(
     sign: str | PathLike[str] | None = None,
     encrypt: str | PathLike[str] | None = None,
     unprotected: bool = False,
+    trust_code: bool = False,
     ray: str | None = None,
     listener: Listener | None = None,
 ) -> list[dict[str, Any]]:
@@ -61,7 +63,9 @@ def run_all(
         if baseline is not None:
             for index, recipe in enumerate(parsed):
                 opened = _open_baseline(output_folder(recipe.name, baseline, several), encrypt)
-                parsed[index] = replace(recipe, baseline=stack.enter_context(opened))
+                parsed[index] = replace(recipe, baseline=(folder := stack.enter_context(opened)))
+                if not trust_code:
+                    _require_own_code(recipe, folder)
         with closing(_make_executor(jobs, ray)) as executor:
             plans = [
                 RunPlan(executor.place(r), StepStore(r, cache), scratch / f"recipe{n}", rerun)
@@ -103,6 +107,16 @@ def _open_baseline(location: str, key: Location) -> AbstractContextManager[Path]
     return open_decrypted(root, manifest, key if manifest.encryption else None)
 
 
+def _require_own_code(recipe: Recipe, baseline: Path) -> None:
+    tasks = [recipe.task, *(stage.recipe.task for stage in recipe.stages)]
+    own = {digests.of_file(code.path) for task in tasks if (code := getattr(task, "function", None))}
+    if any(code_digests(engine.files) - own for engine in read_manifest(baseline).engines):
+        raise InputError(
+            "the baseline has a `decode` function that is not this recipe's, and the comparison would run it. "
+            "Check the baseline with `optimize verify --key`, and pass --trust-code."
+        )
+
+
 def _require_encryptable(plans: Sequence[RunPlan]) -> None:
     for step in (step for plan in plans for step in plan.steps.values()):
         traits = step.definition.traits
@@ -130,7 +144,7 @@ def _execute(plans: Sequence[RunPlan], executor: Executor, listener: Listener | 
         if lacking := preflight.setup_problems(plan.steps):
             plan.problems += lacking
             try:
-                plan.problems += plan.input_problems(preflight.source_outline(plan.steps))
+                plan.problems += plan.input_problems(exported=False)
             except OptimizeError as error:
                 plan.problems.append(error)
     Scheduler(executor, listener).run(plans)

@@ -18,6 +18,7 @@ from optimizer.data.raw import RawDataSet
 from optimizer.runtime import Feed, InputError
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.engines import Runner, cuda
+from passes import stage_inputs
 
 
 class BenchmarkOptions(Options):
@@ -116,10 +117,11 @@ def _measure_job(
     engine: BuiltEngine, data: RawDataSet, options: BenchmarkOptions, context: Context
 ) -> tuple[float, dict[str, float]]:
     """Return the job's items a second, and each stage's share."""
-    with jobs.load_job(engine, context.processor, data) as loaded:
+    later = stage_inputs.built_stages(context)[1:]
+    with jobs.load_job(engine, context.processor, data, later) as loaded:
         count = loaded.run_size(job := context.job)
         (seconds,) = jobs.time_jobs([loaded.call(job, count)], count, options.seconds)
-        stages = loaded.stage_seconds(job, count)
+        stages = {} if later else loaded.stage_seconds(job, count)
     return jobs.items_per_second(seconds), {name: own / sum(stages.values()) for name, own in stages.items()}
 
 

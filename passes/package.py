@@ -59,6 +59,9 @@ class PackageFacts:
     # Triton's name for the model, or DeepStream's classes.
     name: str = ""
     classes: Sequence[str] = ()
+    # Of `stages`: its place among them, and the first one's classes that it runs on.
+    stage: int | None = None
+    only: Sequence[str] = ()
 
 
 def _require_support(options: PackageOptions, target: Target) -> None:
@@ -122,11 +125,21 @@ def _require_fixed_outputs(engine: BuiltEngine, context: Context[PackageFacts]) 
         )
 
 
+def _stage_keys(options: PackageOptions, context: Context[PackageFacts]) -> dict[str, Any]:
+    if (stage := context.facts.stage) is None:
+        return {}
+    classes = getattr(context.inputs["primary"].processor.task, "labels", ())
+    only = [classes.index(name) if classes else int(name) for name in context.facts.only]
+    return deepstream.stage_keys(stage, only, options)
+
+
 def _write_nvinfer(options: PackageOptions, engine: BuiltEngine, context: Context[PackageFacts], folder: Path) -> None:
     if engine.description.asked == INT8.name and not engine.definition.gpu:
         raise InputError("TensorRT cannot parse INT8 that was made for a CPU. Use the target `tensorrt`.")
     _require_fixed_outputs(engine, context)
-    files, warnings = deepstream.configure(engine, context.processor, context.facts.classes, options)
+    files, warnings = deepstream.configure(
+        engine, context.processor, context.facts.classes, options, _stage_keys(options, context)
+    )
     context.warnings += warnings
     for path in engine.files:
         shutil.copyfile(path, folder / path.name)
@@ -138,6 +151,8 @@ def _write_triton(options: PackageOptions, engine: BuiltEngine, context: Context
     task = context.task.folder if "task" in context.inputs else None
     models = folder / "models" if options.format == "oci" else folder
     context.warnings += repository.write(models, engine, context.facts.name, task, options)
+    if context.facts.stage == 0:
+        context.warnings.append("Triton serves each stage's tensors, and only `optimize serve` runs the whole chain")
     if options.format == "oci":
         release = options.server or versions.latest_compatible(engine, versions.TRITON)
         text = repository.dockerfile(models, release, engine.description.runtime)
@@ -152,6 +167,8 @@ def run(options: PackageOptions, context: Context[PackageFacts]) -> None:
         _write_nvinfer(options, engine, context, folder)
         is_plan = engine.definition.deepstream == "model-engine-file"
         warning = versions.compatibility_warning(engine, versions.DEEPSTREAM, options.server) if is_plan else None
+    elif options.format == "oci" and context.facts.stage is not None:
+        warning = "Triton cannot run `stages`, so the artifact has no Dockerfile for it"
     elif builder_of(engine.definition).triton:
         _write_triton(options, engine, context, folder)
         warning = versions.compatibility_warning(engine, versions.TRITON, options.server)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -210,11 +210,14 @@ def run(options: ParityOptions, context: Context[Any]) -> None:
         arrays.write_all(folder / MADE_UP, made_up)
     context.describe("gate", **errors, telling=telling)
     if isinstance(data := context.data.get("validation"), Images):
-        pictures = {name: data.picture(name) for name in recording.most_changed()}
-        (folder / _PICTURES).write_text(json.dumps(pictures), encoding="utf-8")
+        save_pictures(recording.most_changed(), data, folder)
 
 
-def _with_pictures(verdict: Verdict, folder: Path) -> Verdict:
+def save_pictures(names: Iterable[str], data: Images, folder: Path) -> None:
+    (folder / _PICTURES).write_text(json.dumps({name: data.picture(name) for name in names}), encoding="utf-8")
+
+
+def with_pictures(verdict: Verdict, folder: Path) -> Verdict:
     pictures = json.loads((folder / _PICTURES).read_bytes()) if (folder / _PICTURES).exists() else {}
     samples = verdict.measured["changed"]
     changed = [s | {"picture": pictures[s["name"]]} if s.get("name") in pictures else s for s in samples]
@@ -223,7 +226,7 @@ def _with_pictures(verdict: Verdict, folder: Path) -> Verdict:
 
 def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     recording, engine = open_recording(options, artifacts, artifacts["gate"].folder), artifacts["engine"].engine
-    verdict, caveats = _with_pictures(recording.verdict(), recording.folder), []
+    verdict, caveats = with_pictures(recording.verdict(), recording.folder), []
     if (error := artifacts["gate"].meta.get("cache_error")) is not None:
         limit = engine.description.tolerance.kl
         failure = f"decoding through the cache differs from a full pass by a KL of {error:.3g}; the limit is {limit:g}."

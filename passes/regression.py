@@ -22,8 +22,10 @@ from optimizer.api import Artifact, Context, Gate, Pass, Setting, Uses, Verdict
 from optimizer.backends import jobs, timing
 from optimizer.backends.description import EngineDescription
 from optimizer.backends.engine import BuiltEngine
+from optimizer.core.system.targets import Target
 from optimizer.core.tensors import feeds
 from optimizer.data import DataSet
+from optimizer.data.beir import Beir
 from optimizer.data.images import Images
 from optimizer.data.raw import RawDataSet
 from optimizer.evaluation import reference
@@ -38,11 +40,13 @@ from optimizer.runtime.batching import batch_size, rebatch
 from optimizer.runtime.engines import Runner
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.manifest import engine_problems, pick
+from optimizer.runtime.metrics import Tolerance
 from optimizer.runtime.preprocess import Batch, decoders
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import narrow_inputs
 from optimizer.runtime.tasks import Task
-from passes import parity
+from optimizer.runtime.tasks.embedding import Embedding
+from passes import index_check, parity
 from passes.parity import AccuracyOptions, MeasurementKey, ParityOptions
 
 if TYPE_CHECKING:
@@ -51,7 +55,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_DROP = 0.01
 # The baseline's evaluation: beside the new model's reference, or by itself.
-_ALIKE, _APART = "baseline", "apart"
+_ALIKE, APART = "baseline", "apart"
 
 
 class RegressionOptions(AccuracyOptions):
@@ -62,6 +66,9 @@ class RegressionOptions(AccuracyOptions):
     `null` turns both gates off."""
     max_growth: NonNegative | None = 0.1
     """The same for the size of the engine's files."""
+    reindex: bool = False
+    """For an embedder: the documents are embedded again when it is deployed, so its queries need not work in an index
+    that the baseline built."""
     engine: str | None = None
     """The baseline's engine. The default has the same id, or else the same backend."""
     seconds: PositiveFloat | None = None
@@ -101,41 +108,56 @@ def _find_counterpart(engines: Sequence[EngineEntry], wanted: str, backend: str)
     return next((engine for test in tests for engine in engines if test(engine)), None)
 
 
+def choose_engine(engines: Sequence[EngineEntry], options: RegressionOptions, setting: Setting) -> EngineEntry:
+    """Return the baseline's engine to compare with. Of `stages`, it is one of the first."""
+    if options.engine:
+        return pick(engines, options.engine)
+    engines = [engine for engine in engines if engine.stages] or engines
+    backends = [target.backend for target in ([setting.target] if setting.target else setting.targets)]
+    if engine := next(filter(None, (_find_counterpart(engines, setting.engine, each) for each in backends)), None):
+        return engine
+    listed = ", ".join(engine.id for engine in engines)
+    raise InputError(f"the baseline has no engine for {backends[0]}. Set `regression: {{engine: ID}}`: {listed}.")
+
+
+def describe_baseline(engine: EngineEntry, release: Path) -> RegressionFacts:
+    if problems := engine_problems(release, engine.to_json()):
+        raise InputError(f"the baseline is damaged: {'; '.join(problems)}. Copy it again.")
+    described = {key: value for key, value in engine.to_json().items() if key in EngineDescription.model_fields}
+    task, job = (
+        (release / engine.task).absolute() if engine.task else None,
+        engine.job.to_json() if engine.job else None,
+    )
+    return RegressionFacts(published_engine(release, engine).folder.absolute(), engine.id, described, None, task, job)
+
+
+def baseline_target(facts: RegressionFacts, setting: Setting) -> Target:
+    return replace(BuiltEngine.at(facts.folder or Path(), facts.description).target, node=setting.targets[0].node)
+
+
 def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     uses = parity.prepare(options, setting)
     if setting.baseline is None:
         return replace(uses, facts=RegressionFacts())
-    manifest = read_manifest(setting.baseline)
-    backends = [target.backend for target in ([setting.target] if setting.target else setting.targets)]
-    found = (_find_counterpart(manifest.engines, setting.engine, backend) for backend in backends)
-    engine = pick(manifest.engines, options.engine) if options.engine else next(filter(None, found), None)
-    if engine is None:
-        listed = ", ".join(engine.id for engine in manifest.engines)
-        raise InputError(f"the baseline has no engine for {backends[0]}. Set `regression: {{engine: ID}}`: {listed}.")
-    if problems := engine_problems(setting.baseline, engine.to_json()):
-        raise InputError(f"the baseline is damaged: {'; '.join(problems)}. Copy it again.")
-    folder = published_engine(setting.baseline, engine).folder.absolute()
-    described = {key: value for key, value in engine.to_json().items() if key in EngineDescription.model_fields}
-    target = replace(BuiltEngine.at(folder, described).target, node=setting.targets[0].node)
-    tools = [*uses.tools, *target.definition.tools]
-    task = (setting.baseline / engine.task).absolute() if engine.task else None
-    facts = RegressionFacts(
-        folder, engine.id, described, uses.facts, task, engine.job.to_json() if engine.job else None
+    facts = describe_baseline(
+        choose_engine(read_manifest(setting.baseline).engines, options, setting), setting.baseline
     )
-    return replace(uses, facts=facts, tools=tools, alone=True, require=target.require)
+    target = baseline_target(facts, setting)
+    tools = [*uses.tools, *target.definition.tools]
+    return replace(uses, facts=replace(facts, measuring=uses.facts), tools=tools, alone=True, require=target.require)
 
 
-def _judge_accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation]) -> Verdict:
+def judge_accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation]) -> Verdict:
     from optimizer.evaluation import defaults, gates, lost_classes, summary
 
-    new, old = evaluations["engine"], evaluations.get(_ALIKE) or evaluations[_APART]
+    new, old = evaluations["engine"], evaluations.get(_ALIKE) or evaluations[APART]
     if old.non_finite:
         raise InputError("the baseline gives NaN or infinity on this data, so the two do not compare.")
     measured = {"metrics": summary.figures(old, [])}
     scores = None if options.metrics else defaults.label_metrics(TOLERANCES[INT8.name], new)
     metrics = options.metrics or (scores and scores.as_drops(_DEFAULT_DROP))
     judged, caveats = lost_classes.gates(new, old, options.may_lose), []
-    if metrics is None and _APART in evaluations:
+    if metrics is None and APART in evaluations:
         caveats = ["the baseline prepares or decodes samples otherwise, and there are no labels to say which is better"]
     elif new.non_finite:
         judged = [gates.finite_gate(new)]
@@ -149,7 +171,7 @@ def _judge_accuracy(options: RegressionOptions, evaluations: Mapping[str, Evalua
 def _open_recording(options: RegressionOptions, artifacts: Mapping[str, Artifact], folder: Path) -> Recording:
     from optimizer.evaluation.recording import Recording
 
-    judge = partial(_judge_accuracy, options)
+    judge = partial(judge_accuracy, options)
     return Recording(folder, parity.reference_for(artifacts), options.request(artifacts), judge)
 
 
@@ -163,7 +185,9 @@ def _baseline_processor(context: Context[RegressionFacts]) -> Processor | None:
             "the baseline holds no preprocessing, so it is fed as this engine is, and a change to that goes unseen"
         )
         return None
-    theirs = Processor.load(folder)
+    theirs, ours = Processor.load(folder), context.processor.task
+    if isinstance(theirs.task, Embedding) and isinstance(ours, Embedding) and not isinstance(data, Beir):
+        theirs = replace(theirs, task=replace(theirs.task, prompts=ours.prompts, similarity=ours.similarity))
     return theirs if theirs != context.processor and theirs.preprocessor.kind == data.kind else None
 
 
@@ -179,6 +203,7 @@ def _baseline_batches(
     """Yield the samples as the baseline prepares them, with their classes in its order."""
     data = cast("RawDataSet", context.data["validation"]).with_preprocessor(processor.preprocessor)
     data = jobs.with_decoder(data, _baseline_job(baseline, context), baseline)
+    data = data.with_prompts(getattr(processor.task, "prompts", {}))
     ours, theirs = (list(getattr(p.task, "labels", ())) for p in (context.inputs["task"].processor, processor))
     order = np.array([theirs.index(name) for name in ours]) if ours != theirs and set(ours) == set(theirs) else None
     for batch in data.batches(narrow_inputs(baseline.inputs, baseline.profiles)):
@@ -199,7 +224,7 @@ def _record_apart(recording: Recording, task: Task, run: Callable[[Feed], Feed],
         )
         outputs = own.read(reference.OUTPUTS)
         apart = Recording(recording.folder, own, replace(recording.request, task=task), recording.judge)
-        apart.record({_APART: lambda _: next(outputs)}, lambda: [{}] * len(sizes), corners=False)
+        apart.record({APART: lambda _: next(outputs)}, lambda: [{}] * len(sizes), corners=False)
 
 
 def _require_same_tensors(new: EngineDescription, old: EngineDescription, sides: Iterable[str]) -> None:
@@ -287,8 +312,13 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
     with ExitStack() as stack:
         runners = [stack.enter_context(closing(engine.load())) for engine in engines]
         inputs = recording.reference.inputs
-        sides = {"engine": _as_shipped(engines[0].batched_runner(runners[0]), engines[0], context.job, data, inputs)}
-        old = _blame_baseline(engines[1].batched_runner(runners[1]))
+        new, old = engines[0].batched_runner(runners[0]), _blame_baseline(engines[1].batched_runner(runners[1]))
+        tasks = context.processor.task, (processor or context.processor).task
+        if not (options.reindex or options.postprocess) and all(isinstance(task, Embedding) for task in tasks):
+            new, old = stack.enter_context(
+                index_check.measuring((new, old), tasks, recording.reference, recording.folder)
+            )
+        sides = {"engine": _as_shipped(new, engines[0], context.job, data, inputs)}
         first = theirs = next(batches())
         if processor is None:
             sides[_ALIKE] = _as_shipped(old, engines[1], _baseline_job(engines[1], context), data, inputs)
@@ -309,7 +339,19 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
     except jobs.JobError as error:
         timed = {}
         context.warnings.append(str(error))
-    context.describe("gate", baseline=measured, latency_ms=latencies[0], same=same, **timed)
+    context.describe(
+        "gate", baseline=measured, latency_ms=latencies[0], same=same, allowed=vars(baseline.tolerance), **timed
+    )
+
+
+def job_gates(ours: float, theirs: float, options: RegressionOptions, *, certain: bool) -> list[Gate]:
+    """Threads make a job's time noisier than an engine's, so it fails only if it is `certain` to be slower."""
+    if options.max_slowdown is None:
+        return []
+    gate = Gate.limit(
+        "baseline_job_slowdown", theirs / ours - 1, "max", options.max_slowdown, "regression.max_slowdown"
+    )
+    return [gate if certain else replace(gate, judged=min(gate.value, 0))]
 
 
 def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
@@ -317,11 +359,14 @@ def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verd
     if found["baseline"] is None:
         return Verdict([], caveats=["not compared with a release in production, since there is no `--baseline`"])
     accuracy = _open_recording(options, artifacts, artifacts["gate"].folder).verdict()
-    judged = list(accuracy.gates)
+    engine = artifacts["engine"].engine.description
+    allowed = max(engine.tolerance, Tolerance(**found["allowed"]), key=lambda each: each.relative_error)
+    index = index_check.judge(artifacts["gate"].folder, options.metrics, allowed, options.confidence)
+    judged = [*accuracy.gates, *index.gates]
     growth = {
         # The same bytes with the same settings differ only by noise.
         "slowdown": 0 if found["same"] else found["latency_ms"] / found["baseline"]["latency_ms"] - 1,
-        "growth": artifacts["engine"].engine.description.bytes / found["baseline"]["bytes"] - 1,
+        "growth": engine.bytes / found["baseline"]["bytes"] - 1,
     }
     for name, value in growth.items():
         if (limit := getattr(options, f"max_{name}")) is not None:
@@ -330,14 +375,9 @@ def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verd
     if "items_per_second" in found:
         ours, theirs = found["items_per_second"]
         measured |= {"items_per_second": theirs, "engine_items_per_second": ours}
-        if options.max_slowdown is not None:
-            gate = Gate.limit(
-                "baseline_job_slowdown", theirs / ours - 1, "max", options.max_slowdown, "regression.max_slowdown"
-            )
-            # Threads make a job's time noisier than an engine's, so it must be slower nearly throughout.
-            certain = found["job_differs"] and not (found["same"] and found["same_work"])
-            judged.append(gate if certain else replace(gate, judged=min(gate.value, 0)))
-    return Verdict(judged, {"baseline": measured}, accuracy.caveats)
+        certain = found["job_differs"] and not (found["same"] and found["same_work"])
+        judged += job_gates(ours, theirs, options, certain=certain)
+    return Verdict(judged, {"baseline": measured | index.measured}, [*accuracy.caveats, *index.caveats])
 
 
 PASS = Pass(

@@ -50,7 +50,7 @@ def prepare(options: SelectOptions, setting: Setting) -> Uses:
     return replace(setting.engine_uses(sample=name), alone=True)
 
 
-def _mean_bits(engine: BuiltEngine) -> float:
+def mean_bits(engine: BuiltEngine) -> float:
     """Return the mean width of the precisions that its compute was asked to have."""
     layers = [layer for layer in engine.description.layers if layer.asked in PRECISIONS]
     bits = sum(layer.share * PRECISIONS[layer.asked].bits for layer in layers)
@@ -97,19 +97,27 @@ def _time_jobs(engines: Mapping[str, BuiltEngine], options: SelectOptions, conte
     return dict(zip(engines, samples, strict=True))
 
 
-def run(options: SelectOptions, context: Context) -> None:
-    names = context.inputs.keys() - set(map(job_name, context.inputs))
-    by_precision = sorted(
-        (n for n in context.inputs if n in names), key=lambda n: -_mean_bits(context.inputs[n].engine)
-    )
-    engines = {name: context.inputs[name].engine for name in by_precision}
-    seconds = (_time_jobs if options.maximize else _time_each)(engines, options, context)
-    smallest = min(engines, key=lambda name: engines[name].description.bytes)
-    winner = context.unchanged["engine"] = smallest if options.minimize == "size" else fastest(seconds)
+def _take(winner: str, context: Context) -> None:
+    context.unchanged["engine"] = winner
     if job_name(winner) in context.inputs:
         context.unchanged["job"] = job_name(winner)
     else:
         context.describe("job")
+
+
+def run(options: SelectOptions, context: Context) -> None:
+    if choice := context.inputs.get("choice"):
+        # Of `stages`, one step has chosen for all.
+        _take(next(name for name, each in context.inputs.items() if each.digest in choice.meta["engines"]), context)
+        context.notes |= {key: choice.meta[key] for key in ("milliseconds", "failures")}
+        context.notes["minimized"] = "size" if options.minimize == "size" else "stages"
+        return
+    names = context.inputs.keys() - set(map(job_name, context.inputs))
+    by_precision = sorted((n for n in context.inputs if n in names), key=lambda n: -mean_bits(context.inputs[n].engine))
+    engines = {name: context.inputs[name].engine for name in by_precision}
+    seconds = (_time_jobs if options.maximize else _time_each)(engines, options, context)
+    smallest = min(engines, key=lambda name: engines[name].description.bytes)
+    _take(smallest if options.minimize == "size" else fastest(seconds), context)
     # By digest, since a cached result must hold whatever the engines are called next time.
     context.notes["milliseconds"] = {context.inputs[name].digest: 1000 * median(runs) for name, runs in seconds.items()}
     context.notes["minimized"] = "job" if options.maximize else options.minimize

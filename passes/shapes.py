@@ -12,6 +12,7 @@ from optimizer.core.tensors.generation_setup import generation_profile
 from optimizer.core.tensors.profiles import WrittenProfile
 from optimizer.data import DataSet
 from optimizer.data.audio import Audio
+from optimizer.data.beir import Beir
 from optimizer.data.text import Text
 from optimizer.runtime import InputError, Signature, np
 from optimizer.runtime.generation import GenerationConfig
@@ -113,7 +114,7 @@ def _give_fixed_model(fixed: list[Profile], context: Context) -> None:
     context.give_model(model, example=shapes if len(shapes) == len(context.inputs["model"].inputs) else {}, accepted={})
 
 
-def _span_texts(profile: Profile, model: ModelDescription, sets: Sequence[Text]) -> None:
+def _span_texts(profile: Profile, model: ModelDescription, sets: Sequence[Text | Beir]) -> None:
     """Widen the lengths in place: from the shortest text, since `predict` sorts them, to where texts are cut."""
     preprocessors = [cast("TextPreprocessor", data.build_preprocessor()) for data in sets]
     if any(each.pad != "longest" for each in preprocessors):
@@ -144,13 +145,13 @@ def run(options: ShapesOptions, context: Context) -> None:
     inputs = context.inputs["model"].inputs
     generating = context.inputs["model"].model.generation
     found = options.written_profiles(inputs, generating)
-    measured = (shapes for data in context.data.values() for shapes in data.batch_shapes(inputs))
+    measured = (shapes for data in context.data.values() for shapes in data.spanned_shapes(inputs))
     if generating and not found:
         seen, batch = profiles.infer(measured, inputs), options.batch_size or 1
         found = [generation_profile(seen, inputs, generating, batch, wide=context.facts["wide"])]
     if not found and any(tensor.dynamic or profiles.may_be_shape_tensor(tensor) for tensor in inputs):
         found = [profiles.infer(measured, inputs, options.batch_size)]
-        texts = [data for data in context.data.values() if isinstance(data, Text)]
+        texts = [data for data in context.data.values() if isinstance(data, Text | Beir)]
         if text := len(texts) == len(context.data):
             _span_texts(found[0], context.inputs["model"].model, texts)
         if clips := [data for data in context.data.values() if isinstance(data, Audio)]:

@@ -7,15 +7,17 @@ they leave them out. The second is apart so that a new threshold in `task:` cali
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optimizer.api import MODEL, Context, Pass, Setting, Uses
+from optimizer.core.options import usercode
 from optimizer.core.options.implied import ForData
 from optimizer.core.system import tools
 from optimizer.data import DataSet
+from optimizer.data.crops import Lines
 from optimizer.data.preprocessing import PreprocessorOptions, TextOptions, model_preprocessing
 from optimizer.data.raw import RawDataSet
 from optimizer.evaluation.usual_preprocessing import as_yaml
@@ -29,13 +31,17 @@ from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.preprocess.text import TOKENIZER
 from optimizer.runtime.processor import Processor
-from optimizer.runtime.recognition import Certainty, ModelInfo, heads
+from optimizer.runtime.recognition import Certainty, ModelInfo, Reading, heads
+from optimizer.runtime.recognition.box_layouts import decode_advice, may_detect
 from optimizer.runtime.tasks import Task, task_named, task_names
+from optimizer.runtime.tasks.classification import Classification
 from optimizer.runtime.tasks.detection import Detection
 from optimizer.runtime.tasks.embedding import Embedding
 from optimizer.runtime.tasks.none import NoTask
+from optimizer.runtime.tasks.text_orientation import TextOrientation
 from passes.export import model_caller
 from passes.preprocessing import Settler, read_stated, still_unread
+from passes.readings import best_on_labels, task_line
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -43,6 +49,7 @@ if TYPE_CHECKING:
 # Outputs that are no result of their own: what a model shows of its inner steps, and a count of its boxes.
 _BY_PRODUCTS = re.compile("attention|intermediate|^enc|reference|topk|^num_", re.IGNORECASE)
 _ANNOTATIONS = {"rows": "boxes", "mask": "masks", "entities": "entities", "answers": "answers", "text": "texts"}
+_ANNOTATIONS["role"] = "judgements of documents"
 
 
 @dataclass(frozen=True)
@@ -57,8 +64,22 @@ class TaskFacts:
     for_deepstream: bool = False
 
 
+def _require_one_file(path: Path) -> None:
+    beside = (
+        name
+        for name in usercode.imports(path)
+        if any(path.parent.glob(f"{name}.py")) or (path.parent / name / "__init__.py").exists()
+    )
+    if name := next(beside, None):
+        raise InputError(
+            f"{path} imports `{name}` from its own folder, and a release carries only the one file. Join them."
+        )
+
+
 def prepare(options: ForData, setting: Setting) -> Uses:
     task = setting.task
+    if isinstance(task, Detection) and task.function:
+        _require_one_file(task.function.path)
     code, for_deepstream = registry.plugin_code(plugins.TASKS), "deepstream" in setting.formats
     facts = TaskFacts(setting.model, task, task.name if task else None, code, setting.guesses, for_deepstream)
     roles = {"validation": setting.data_set(options.data)}
@@ -97,6 +118,12 @@ def _model_info(
         found = trials.find(original.folder / MODEL, original.inputs, original.model.example)
         return found[1] if found else {}
 
+    def run(feed: Feed) -> Feed:
+        try:
+            return {} if original.model.opaque else model_caller(original)(feed)
+        except InputError:
+            return {}
+
     producers = {value.name or "": value.producer() for value in graph.graph.outputs}
     return ModelInfo(
         inputs=original.inputs,
@@ -111,6 +138,8 @@ def _model_info(
         annotated=data.annotated,
         grouped=data.grouped,
         run_trial=run_trial,
+        run=run,
+        lines=isinstance(data, Lines),
         raw=data.raw,
         paired=data.paired,
         tokenizer=tokenizer,
@@ -148,7 +177,7 @@ def _resolve(task: Task, stated: Mapping[str, Any], model: ModelInfo, graph: ir.
     resolved = replace(task, **{key: value for key, value in stated.items() if getattr(task, key) in (None, ())})
     resolved = resolved.resolve_defaults(model)
     if outputs(resolved) and not outputs(task) and not isinstance(task, Embedding):
-        others = other_heads(graph, used := outputs(resolved))
+        others = other_heads(graph, [*(used := outputs(resolved)), *getattr(resolved, "other_outputs", ())])
         aside = (heads.named_as_features, heads.is_auxiliary, _BY_PRODUCTS.search)
         if dropped := [name for name in others if not any(test(name) for test in aside)]:
             setting = f"outputs: [{', '.join(used)}]" if hasattr(task, "outputs") else f"output: {used[0]}"
@@ -165,6 +194,8 @@ def _choose_task(
     """Return the task, and if that is not sure, all that it may be."""
     named = context.facts.task
     task, choices = (named, []) if named else _recognise(model)
+    if type(task) is Classification and heads.turns_lines(model, task.labels):
+        task = TextOrientation(**vars(task))
     try:
         task = _resolve(task, stated.get(task.name, {}), model, graph)
     except InputError as error:
@@ -173,6 +204,7 @@ def _choose_task(
             raise InputError(
                 f"the task `{task.name}` does not fit the model: {error}\n  Its outputs are {outputs}. "
                 "Name another task, or `task: none` to judge tensors alone."
+                + (f"\n  {decode_advice(model)}" if type(task) is Detection and not task.function else "")
             ) from error
         context.warnings.append(f"its tensors alone are judged, although the task seems to be {task.name}: {error}")
         return NoTask().resolve_defaults(model), []
@@ -183,6 +215,45 @@ def _choose_task(
             "Give labels of the task's own kind or none, or name another task."
         )
     return task, choices
+
+
+def _advice(task: Task, model: ModelInfo, named: Task | None) -> str | None:
+    """Return how to decode a head that may be a detector's, if its layout is unknown or only a guess."""
+    guessed = type(task) is Detection and not (task.has_code or model.architecture or "task" in model.metadata)
+    return decode_advice(model) if guessed or (task.name == NoTask.name and not named and may_detect(model)) else None
+
+
+def _settle(settler: Settler, tasks: Sequence[Task]) -> tuple[Settler, dict[str, Any]]:
+    """Return the preprocessing's defaults. Labels can choose it only under the right one of these `tasks`."""
+    for task in tasks:
+        defaults = (settler := replace(settler, task=task)).defaults()
+        if settler.given.with_defaults(defaults).is_settled(settler.model.inputs):
+            break
+    return settler, defaults
+
+
+def _choose_reading(
+    readings: Sequence[tuple[Reading, Task]], data: DataSet | None, settler: Settler, context: Context[TaskFacts]
+) -> Task:
+    """Return the task under the reading that `data`'s labels choose, or the only likely one. Otherwise, ask."""
+    likely = [reading.settings for reading, _ in readings if reading.likely]
+    place, score = (data and best_on_labels(readings, data, settler.model.inputs, settler.run)) or (0, None)
+    reading, task = readings[place if score and score.above_chance else 0]
+    if score and score.above_chance and likely != [reading.settings]:
+        line = context.notes["reading"] = task_line(task.name, reading.settings)
+        evidence = f"{score.metric} is {score.value:.3g} on {score.count} samples"
+        context.warnings.append(f"the labels chose how the outputs are read ({evidence}). Write `{line}`")
+    if score or len(likely) == 1 or data is None:
+        return task
+    lines = [task_line(task.name, each) for each in likely or [reading.settings for reading, _ in readings]]
+    question = "\n  ".join(
+        ["its outputs can be read in several ways. Give true boxes, or write the right one:", *lines]
+    )
+    if context.facts.task:
+        raise InputError(question)
+    context.notes["readings"] = lines
+    context.warnings.append(f"its tensors alone are judged, since {question}")
+    return NoTask().resolve_defaults(settler.model)
 
 
 def _given_options(data: DataSet, files: ModelFiles, context: Context[TaskFacts]) -> PreprocessorOptions:
@@ -210,9 +281,20 @@ def run(options: ForData, context: Context[TaskFacts]) -> None:
     tuning = context.data.get("tuning", data)
     compute = original.model.batched_runner(model_caller(original))
     settler = Settler(given, files, stated, model, graph, task, data, tuning, compute, facts.guesses)
-    defaults, unread = settler.defaults(), still_unread(stated, given)
+    stated_task = facts.task or type(task)()
+    readings = [
+        (each, replace(stated_task, **each.settings).resolve_defaults(model))
+        for each in (stated_task.readings(model) if type(stated_task) is type(task) else ())
+    ]
+    settler, defaults = _settle(settler, [own for each, own in readings if each.likely] or [task])
+    unread = still_unread(stated, given)
     complete = given.with_defaults(defaults)
     preprocessor, settled = complete.build(), complete.is_settled(model.inputs)
+    if len(readings) > 1:
+        readable = tuning.with_defaults(defaults) if isinstance(tuning, RawDataSet) else tuning
+        task = _choose_reading(readings, readable if settled else None, settler, context)
+    if (advice := _advice(task, model, facts.task)) and task.name == NoTask.name and "readings" not in context.notes:
+        context.warnings.append(f"no box is decoded, so `predict` gives tensors. {advice}")
     if not data.raw and (unread or not settled):
         # The release then takes arrays alone.
         preprocessor, unread = Preprocessor(), []
@@ -226,12 +308,19 @@ def run(options: ForData, context: Context[TaskFacts]) -> None:
     processor = Processor(task, preprocessor, data.raw)
     processor.save(context.output("task"))
     context.describe(
-        "task", task=processor.to_json(), choices=choices, unread=list(map(asdict, unread)), code=facts.code
+        "task",
+        task=processor.to_json(),
+        choices=choices,
+        unread=list(map(asdict, unread)),
+        code=facts.code,
+        advice=advice,
     )
     context.describe(
         "preprocessing",
         items=model.items,
         options=defaults,
+        pages=task.takes_pages,
+        prompts=task.prompts if isinstance(task, Embedding) else {},
         vocabulary=given.digest if isinstance(given, TextOptions) else None,
         question=None if settled else settler.question(options.data),
     )

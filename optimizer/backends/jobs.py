@@ -4,11 +4,11 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, cycle, islice, repeat
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from optimizer.backends import timing
 from optimizer.backends.engine import BuiltEngine
@@ -19,6 +19,7 @@ from optimizer.runtime.engines.runners import RunnerPool, load_runner
 from optimizer.runtime.items import Item
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.predictor import Predictor
+from optimizer.runtime.predictors.chain import ChainPredictor, Stage
 from optimizer.runtime.preprocess import Encoded, decoders
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import narrow_inputs
@@ -32,12 +33,22 @@ class JobError(InputError):
     """The gates took a sample, and `predict` does not."""
 
 
+class BuiltStage(NamedTuple):
+    name: str
+    engine: BuiltEngine
+    processor: Processor
+    job: JobSettings
+    only: Sequence[str]
+
+
 @dataclass(frozen=True)
 class LoadedJob:
     engine: BuiltEngine
     runner: RunnerPool
     processor: Processor
     values: Sequence[Any]
+    # The stages that run on its crops.
+    later: Sequence[Stage] = ()
     # One for each decoder, since that may take time to start and hold memory.
     _processors: dict[tuple[str, float], Processor] = field(default_factory=dict)
 
@@ -45,7 +56,8 @@ class LoadedJob:
         if (key := (job.decoder, job.max_shrink)) not in self._processors:
             self._processors[key] = Predictor.of_engine(self.processor, self.engine, self.runner, job).processor
         plain = Predictor.of_engine(self.processor, self.engine, self.runner, replace(job, decoder="pillow"))
-        return replace(plain, processor=self._processors[key])
+        own = replace(plain, processor=self._processors[key])
+        return ChainPredictor.of(own, self.later) if self.later else own
 
     def items(self, count: int) -> list[Item]:
         """Return so many of the data's items, from its start again if it has fewer."""
@@ -94,11 +106,20 @@ class LoadedJob:
 
 
 @contextmanager
-def load_job(engine: BuiltEngine, processor: Processor, data: RawDataSet) -> Iterator[LoadedJob]:
+def load_job(
+    engine: BuiltEngine, processor: Processor, data: RawDataSet, later: Sequence[BuiltStage] = ()
+) -> Iterator[LoadedJob]:
     """Load an engine so that it can run the job under any settings."""
-    divisible = replace(engine, job=JobSettings(streams=2))
-    with closing(RunnerPool(load_runner(divisible), engine.gpu_index)) as runner:
-        yield LoadedJob(engine, runner, processor, data.some_items(_MOST_ON_A_GPU))
+    with ExitStack() as stack:
+
+        def load(engine: BuiltEngine) -> RunnerPool:
+            divisible = replace(engine, job=JobSettings(streams=2))
+            return stack.enter_context(closing(RunnerPool(load_runner(divisible), engine.gpu_index)))
+
+        stages = [
+            Stage(s.name, Predictor.of_engine(s.processor, s.engine, load(s.engine), s.job), s.only) for s in later
+        ]
+        yield LoadedJob(engine, load(engine), processor, data.some_items(_MOST_ON_A_GPU), stages)
 
 
 def with_decoder(data: RawDataSet, job: JobSettings, engine: BuiltEngine) -> RawDataSet:

@@ -106,6 +106,7 @@ def _parser() -> argparse.ArgumentParser:
         "--unprotected", action="store_true", help="replace a signed or encrypted release with one that is not"
     )
     loading.add_argument("--key", metavar="KEY", help="first check that this public key signed it")
+    loading.add_argument("--trust-code", action="store_true", help="with no --key, still run its `decode` function")
     loading.add_argument("--engine", metavar="ID", help="an engine's id or target, if there are several")
     loading.add_argument("--allow-unvalidated", action="store_true", help="run an engine whose gates were deferred")
     compared.add_argument("--baseline", metavar="DIR", help="also gate against this release, which is measured again")
@@ -135,7 +136,8 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, parents=parents)
 
     init = add("init", "write a recipe for a model", cached)
-    init.add_argument("model", metavar="MODEL", help="a file, a folder, net.py:build, hf://org/name or timm://name")
+    kinds = "a file, a folder, net.py:build, hf://org/name or timm://name. Several are `stages`, in this order"
+    init.add_argument("models", nargs="+", metavar="MODEL", help=kinds)
     init.add_argument("--data", type=Path, metavar="DIR", help="images, audio, arrays, text or a loader")
     init.add_argument("--label", metavar="COLUMN", help="the column of the data's table that holds its labels")
     init.add_argument("--target", default="onnxruntime-cpu", metavar="T", help="default: %(default)s")
@@ -146,6 +148,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--out", metavar="DIR", help="a folder or URL (default: out/NAME). Several recipes go to DIR/NAME")
     run.add_argument("--sign", metavar="KEY", help="sign the release with this private key")
     run.add_argument("--encrypt", metavar="FILE", help="encrypt engines and samples with this key of 64 hex digits")
+    run.add_argument(
+        "--trust-code", action="store_true", help="run the baseline's `decode`, where it is not the recipe's"
+    )
     run.add_argument("--junit", type=Path, metavar="FILE", help="write the gates as JUnit XML")
     run.add_argument("--summary", type=Path, metavar="FILE", help="write a Markdown summary")
     run.add_argument("--mlflow", metavar="URI", help="log the run to this MLflow tracking store")
@@ -164,7 +169,9 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--key", metavar="KEY", help="also check that this public key signed it")
     verify.add_argument("--run", action="store_true", help="also run its samples, or its deferred gates, on this host")
     verify.add_argument("--out", metavar="DIR", help="with --run, write the validated release here")
-    verify.add_argument("--trust-code", action="store_true", help="with --run and no --key, load its native code")
+    verify.add_argument(
+        "--trust-code", action="store_true", help="with no --key, still run its native code or `decode`"
+    )
     _add_wire_options(verify)
     summary = "run a release on raw items, and print a line of JSON for each"
     predict = add("predict", summary, release, loading, encrypted)
@@ -191,6 +198,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="classes to give (default: 5), or tokens to sample among. Or `all`",
     )
+    predict.add_argument("--prompt-name", metavar="NAME", help="put this prompt of an embedder's before each text")
     _add_generating_options(predict)
     summary = "serve releases over HTTP, to clients of Triton, OpenAI and Cohere"
     _add_serving_options(add("serve", summary, loading, encrypted))

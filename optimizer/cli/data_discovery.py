@@ -1,5 +1,6 @@
 """Works out what kind of data a folder or file holds, and how to divide it into calibration and validation."""
 
+import glob
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 
 from optimizer.cli import table_columns
 from optimizer.cli.table_columns import LABELS, Spec
-from optimizer.data import conll, corpora, masks, records
+from optimizer.data import beir, conll, corpora, masks, paddle_labels, records
 from optimizer.data.annotations import YAML_SUFFIXES, read_yolo_config, yolo_folder
 from optimizer.runtime import InputError, digests
 from optimizer.runtime.files import read_text
@@ -19,6 +20,7 @@ _ROLES = {"calibration": ("calib", "train"), "validation": ("val", "dev", "test"
 _TEXTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", *conll.SUFFIXES)
 _CLASS_LISTS = ("classes.txt", "labels.txt", "synset.txt", "synsets.txt", "obj.names")
 _MASK_FOLDERS = ("masks", "annotations", "labels", "segmentationclass")
+_SPLITS: tuple[str, ...] = ("test", "dev", "train")
 _CALIBRATION_SAMPLES = 256
 
 
@@ -42,19 +44,40 @@ def _find_yolo_config(folder: Path) -> Path | None:
 
 
 def _find_coco(folder: Path, homes: list[Path]) -> Path | None:
-    """Return the COCO JSON that lists this folder's images."""
+    """Return the COCO JSON that lists this folder's images. One that is named for key points comes last."""
+    found = []
     for path in (path for home in homes for place in (home, home / "annotations") for path in _children(place)):
         if path.suffix.lower() == ".json" and '"bbox"' in (text := read_text(path)):
             first = re.search(r'"file_name"\s*:\s*"([^"]+)"', text)
-            if first and (folder / first[1]).is_file() and "keypoints" not in path.name:
-                return path
-    return None
+            if first and (folder / first[1]).is_file():
+                found.append(path)
+    return min(found, key=lambda path: "keypoints" in path.name, default=None)
+
+
+def with_keypoints(spec: Spec) -> Spec:
+    """Return the data set with the file of key points that COCO keeps beside its `instances`, if there is one."""
+    if not (path := spec.get("annotations")) or not path.name.startswith("instances"):
+        return spec
+    beside = path.parent.glob(f"*keypoints{glob.escape(path.name.removeprefix('instances'))}")
+    return spec | {"annotations": min(beside, default=path)}
+
+
+def _find_paddle_labels(folder: Path, homes: list[Path]) -> Spec:
+    """Return the option that names PaddleOCR's file of these images. One named like their folder comes first."""
+    files = (path for home in homes for path in _children(home) if path.is_file() and paddle_labels.is_label_file(path))
+    names = {path.name for path in digests.files_in(folder)}
+    for path in sorted(files, key=lambda path: folder.name not in path.name):
+        if Path(read_text(path).split("\t")[0].replace("\\", "/")).name in names:
+            return {"annotations" if paddle_labels.has_polygons(path) else "labels": path}
+    return {}
 
 
 def _find_annotations(folder: Path, homes: list[Path]) -> Spec:
     """Return the options that name the boxes or masks of a folder of images."""
     if coco := _find_coco(folder, homes):
         return {"annotations": coco}
+    if paddle := _find_paddle_labels(folder, homes):
+        return paddle
     labels = Path(yolo_folder(str(folder)))
     stems = {path.stem for path in digests.files_in(folder) if path.suffix.lower() in image_files.EXTENSIONS}
     if labels.is_dir() and any(path.suffix == ".txt" and path.stem in stems for path in digests.files_in(labels)):
@@ -74,7 +97,7 @@ def _image_spec(home: Path, root: Path, label: str | None) -> Spec:
     annotated = _find_annotations(folder, homes)
     spec: Spec = {"images": folder} | annotated
     for path in (path for each in homes for path in _children(each)):
-        if path.name.lower() in _CLASS_LISTS:
+        if path.name.lower() in _CLASS_LISTS and path not in annotated.values():
             spec.setdefault("classes", path)
         elif path.suffix.lower() in (".csv", ".tsv") and path.parent in (folder, home) and not annotated:
             spec |= table_columns.image_table_spec(path, folder, label)
@@ -145,9 +168,31 @@ def _sets_from_names(root: Path, label: str | None) -> dict[str, Spec]:
     return sets
 
 
+def _sets_from_beir(folder: Path) -> DiscoveredData:
+    """The documents are the same for all, so the queries are what is divided."""
+    splits = {path.stem for path in (folder / beir.JUDGEMENTS).glob("*.tsv")}
+    spec: Spec = {"beir": folder}
+    judged, *others = [name for name in _SPLITS if name in splits] or sorted(splits) or ["test"]
+    validation = spec | ({} if judged == "test" else {"split": judged})
+    if others:
+        calibration = spec | {"split": others[-1], "limit": _CALIBRATION_SAMPLES}
+        return DiscoveredData({"calibration": calibration, "validation": validation}, [])
+    return _divided(validation, "one set of queries")
+
+
+def _divided(spec: Spec, what: str) -> DiscoveredData:
+    sets = {
+        "calibration": spec | {"part": [0, 0.25], "limit": _CALIBRATION_SAMPLES},
+        "validation": spec | {"part": [0.25, 1]},
+    }
+    return DiscoveredData(sets, [f"{what} was found, so a quarter of it calibrates and the rest validates"])
+
+
 def discover(path: Path, label: str | None) -> DiscoveredData:
     if not path.exists():
         raise InputError(f"--data: {path} does not exist.")
+    if (path / beir.CORPUS).is_file() and (path / beir.QUERIES).is_file():
+        return _sets_from_beir(path)
     config = path if path.suffix.lower() in YAML_SUFFIXES else _find_yolo_config(path)
     sets = (_sets_from_yolo_config(config) if config else {}) or _sets_from_names(path, label)
     if len(sets) == 2 and sets["calibration"] != sets["validation"]:
@@ -158,6 +203,4 @@ def discover(path: Path, label: str | None) -> DiscoveredData:
     if "loader" in only:
         remark = "a loader cannot be divided. Add a `calibration` data set for INT8"
         return DiscoveredData({"validation": only}, [remark])
-    remark = "one data set was found, so a quarter of it calibrates and the rest validates"
-    halves = {"calibration": only | {"part": [0, 0.25], "limit": _CALIBRATION_SAMPLES}}
-    return DiscoveredData(halves | {"validation": only | {"part": [0.25, 1]}}, [remark])
+    return _divided(only, "one data set")

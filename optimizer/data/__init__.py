@@ -2,6 +2,7 @@
 
 from optimizer.data.audio import Audio
 from optimizer.data.base import DataSet
+from optimizer.data.beir import Beir
 from optimizer.data.images import Images
 from optimizer.data.loader import Loader
 from optimizer.data.npy import Npy
@@ -19,6 +20,7 @@ SOURCES: dict[str, type[DataSet]] = {
     "parquet": Parquet,
     "images": Images,
     "text": Text,
+    "beir": Beir,
     "audio": Audio,
     "loader": Loader,
     "random": Random,

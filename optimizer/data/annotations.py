@@ -3,14 +3,13 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import starmap
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
 
-from optimizer.runtime import InputError, digests, np
+from optimizer.runtime import InputError, digests, masks, np
 from optimizer.runtime.files import numbered_lines, read_text
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -20,7 +19,7 @@ _LARGEST_SHARE, _SLACK = 1.5, 0.02
 
 @dataclass(frozen=True)
 class TrueBoxes:
-    """The true boxes of one image, as its annotations state them. `Detection.read_label` reads this as JSON."""
+    """The true boxes of one image, as its annotations state them. `Truth` reads this as JSON."""
 
     # Each is x, y, width, height, class and whether it is a crowd.
     rows: list[list[float]]
@@ -28,6 +27,8 @@ class TrueBoxes:
     shares: bool = False
     # The height and width that the image had when it was annotated, if that is known.
     size: tuple[float, float] | None = None
+    # What else is stated of each: its `polygons`, `runs`, `keypoints`, `area` or `text`.
+    shapes: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,21 @@ class CocoAnnotations:
     files: list[str]
     boxes: list[TrueBoxes]
     categories: dict[int, str]
+
+
+def _coco_shape(box: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {"area": float(box["area"])} if box.get("area") else {}
+    if box.get("keypoints"):
+        found["keypoints"] = list(map(float, box["keypoints"]))
+    match box.get("segmentation"):
+        case {"size": [int(height), int(width)], "counts": counts}:
+            counts = masks.unpack_counts(counts) if isinstance(counts, str) else list(map(int, counts))
+            if sum(counts) != height * width or min(counts) < 0:
+                raise ValueError(f"run lengths that do not add up to {width} x {height}")
+            found["runs"] = {"size": [height, width], "counts": counts}
+        case [[*_], *_] as polygons:
+            found["polygons"] = [list(map(float, each[: len(each) // 2 * 2])) for each in polygons if len(each) >= 6]
+    return found
 
 
 def _parse_coco(document: Any) -> CocoAnnotations:
@@ -48,6 +64,7 @@ def _parse_coco(document: Any) -> CocoAnnotations:
             raise ValueError(f"the box {box['bbox']}")
         row = [x, y, width, height, int(box["category_id"]), int(box.get("iscrowd") or 0)]
         images[box["image_id"]][1].rows.append(row)
+        images[box["image_id"]][1].shapes.append(_coco_shape(box))
     listed = document.get("categories", ())
     # Some tools list the data set itself as a category, above the others and with no box.
     used = {int(box["category_id"]) for box in document["annotations"]}
@@ -172,7 +189,7 @@ def _parse_yolo_line(numbers: Sequence[float], classes: int) -> tuple[float, ...
 def read_yolo(paths: Sequence[Path | None], classes: int, keypoints: bool | None) -> list[TrueBoxes]:
     """Return the boxes in each label file. `classes` is how many are named, or 0.
 
-    A polygon gives the box around it, keypoints are passed over, and a repeated line counts once.
+    A polygon gives the box around it too, and a repeated line counts once.
     """
     texts = ((path, read_text(path) if path else "") for path in paths)
     files = [{f"{path}:{number}": _numbers(line) for number, line in numbered_lines(text)} for path, text in texts]
@@ -188,4 +205,14 @@ def read_yolo(paths: Sequence[Path | None], classes: int, keypoints: bool | None
                 "Write a class, then the box's centre and size, as in `0 0.5 0.5 0.2 0.1`."
             ) from error
 
-    return [TrueBoxes(list(map(list, dict.fromkeys(starmap(parse, lines.items())))), shares=True) for lines in files]
+    def shape(numbers: list[float]) -> dict[str, Any]:
+        return {"keypoints": numbers[5:]} if keypoints else {"polygons": [numbers[1:]]} if numbers[6:] else {}
+
+    def of_file(lines: Mapping[str, list[float]]) -> TrueBoxes:
+        things = {
+            (parse(place, numbers), tuple(numbers[5:] * (len(numbers) > 6))): numbers
+            for place, numbers in lines.items()
+        }
+        return TrueBoxes([list(thing[0]) for thing in things], shares=True, shapes=list(map(shape, things.values())))
+
+    return list(map(of_file, files))

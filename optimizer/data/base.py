@@ -67,6 +67,10 @@ class DataSet(Options):
         """Return a copy with what the recipe left out filled in from the files that come with the model."""
         return self
 
+    def for_task(self, name: str) -> Self:
+        """Return a copy that reads its labels as the task that the recipe names needs them."""
+        return self
+
     def hide_file_name(self) -> None:
         """Keep its file's name out of its samples' names, which are stored and published."""
         self._secret_file = True
@@ -159,6 +163,10 @@ class DataSet(Options):
     def batch_shapes(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
         """Yield each batch's input shapes, which a profile must cover."""
         return (profiles.measure(batch.feed, inputs) for batch in self.batches(inputs))
+
+    def spanned_shapes(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
+        """Yield those, and any others that an inferred profile must cover for items that are not in the data."""
+        return self.batch_shapes(inputs)
 
     def choose_rows(
         self, count: int, labels: Array | None = None, groups: Sequence[str] | None = None, queries: Array | None = None

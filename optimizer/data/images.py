@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from itertools import starmap
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -13,7 +13,7 @@ from pydantic import NonNegativeInt, model_validator
 from optimizer.core.options import InputPath
 from optimizer.data import annotations as annotation_files
 from optimizer.data import masks as mask_files
-from optimizer.data import tables
+from optimizer.data import paddle_labels, tables
 from optimizer.data.annotations import YAML_SUFFIXES, TrueBoxes
 from optimizer.data.base import EXAMPLE
 from optimizer.data.file_names import FileFinder
@@ -21,13 +21,15 @@ from optimizer.data.folders import class_folders, find_files, folder_classes, fo
 from optimizer.data.labels import LabelColumn, match_names, parse_labels, read_class_names, unique_names
 from optimizer.data.preprocessing import ImageOptions
 from optimizer.data.raw import Listing, RawDataSet
+from optimizer.data.records import fold_case
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.runtime import Array, InputError, Signature, Tensor, np
 from optimizer.runtime.preprocess import image_files
 from optimizer.runtime.preprocess.image_files import EXTENSIONS
-from optimizer.runtime.preprocess.images import same_proportions
+from optimizer.runtime.preprocess.images import image_input, same_proportions
 
 _THUMBNAIL_SIDE, _DEPTH_PROBES = 256, 8
+_TEXT, _METADATA_FILES = "text", ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 _UNREAD_EXTENSIONS = frozenset({".avif", ".dcm", ".exr", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jxl", ".pnm"})
 
 
@@ -38,16 +40,20 @@ class Images(LabelColumn, RawDataSet):
     """A file with a class on each line, from label 0, YOLO's `data.yaml`, or a map of names to labels. Without it, a
     sub-folder's label is its name if that is a number or one of the model's classes, and else its rank."""
     labels: InputPath | None = None
-    """A table that lists the images with their labels, in place of sub-folders."""
+    """A table that lists the images with their labels, in place of sub-folders, or one of PaddleOCR's label files. For
+    `text-recognition`, the default is the folder's `metadata.csv`."""
     column: str = "file"
-    """The table's column of file names."""
+    """The table's column of file names. The default is `file`, or `file_name` in a `metadata.csv`."""
     label: str = "label"
-    """The table's column of class numbers or names."""
+    """The table's column of class numbers or names. One that is named `text` is taken as `target`."""
+    target: str | None = None
+    """In place of `label`: the table's column of the text that each image shows."""
     group: str | None = None
     """The table's column that `slices: group` divides the samples by."""
     annotations: InputPath | None = None
-    """True boxes: COCO JSON that lists the images, a folder of YOLO's label files, or YOLO's `data.yaml`, which stands
-    for `classes` and for the folder that has `labels` in place of `images` in its path."""
+    """True boxes, with any polygons, masks or key points: COCO JSON that lists the images, PaddleOCR's file of
+    polygons, a folder of YOLO's label files, or YOLO's `data.yaml`, which stands for `classes` and for the folder that
+    has `labels` in place of `images` in its path."""
     masks: InputPath | None = None
     """A folder with an image of each image's classes, under the same name or with `_mask` after it."""
     colors: tuple[mask_files.Color, ...] | None = None
@@ -83,22 +89,53 @@ class Images(LabelColumn, RawDataSet):
             raise ValueError(f"{self.masks} is not a folder of masks.")
         if self.colors and not self.masks:
             raise ValueError("`colors` are those of `masks`, which are not given.")
-        if not self.labels and (stray := sorted(self.model_fields_set & {"column", "label", "group", "labels_are"})):
+        if not self.labels and (
+            stray := sorted(self.model_fields_set & {"column", "label", "target", "group", "labels_are"})
+        ):
             raise ValueError(f"`{stray[0]}` is for a column of the table `labels`, which is not given.")
+        if self.target and (stray := sorted(self.model_fields_set & {"label", "classes", "labels_are"})):
+            raise ValueError(f"`{stray[0]}` is for classes, and `target` for texts. Remove one.")
         return self
+
+    def for_task(self, name: str) -> Self:
+        if name != "text-recognition" or self.annotated:
+            return self
+        table = self.labels or next(filter(Path.is_file, (self.images / each for each in _METADATA_FILES)), None)
+        column = self.label if "label" in self.model_fields_set else _TEXT
+        return self.model_copy(update={"labels": table, "target": column}) if table else self
+
+    def with_label_kind(self) -> Self:
+        """Return a copy whose options say what its file of labels holds, where that shows."""
+        if not (file := self.labels or self.annotations) or file.is_dir():
+            return self
+        if paddle_labels.has_polygons(file):
+            return self.model_copy(update={"annotations": file, "labels": None, "target": None})
+        update: dict[str, Any] = {}
+        if paddle_labels.is_label_file(file):
+            update = {"labels": file, "annotations": None}
+            numbers = all(map(str.isdecimal, paddle_labels.read_table(file, "", _TEXT).columns[_TEXT]))
+            texts = not (numbers or self.classes)
+        elif self.labels:
+            names, given = list(map(fold_case, tables.header(file))), "label" in self.model_fields_set
+            texts = not self.classes and (self.label == _TEXT if given else _TEXT in names and self.label not in names)
+            if "column" not in self.model_fields_set and self.column not in names and "file_name" in names:
+                update = {"column": "file_name"}
+        else:
+            return self
+        return self.model_copy(update=update | ({"target": _TEXT} if texts and not self.target else {}))
 
     @property
     def adapts(self) -> bool:  # type: ignore[override]
         return not self.preprocessing.build().resizes
 
     def with_model_defaults(self, model: ModelFiles) -> Self:
-        update = {}
-        if self.classes is None and not self.annotated:
-            named = self._read_table().columns[self.label] if self.labels else self._class_folders()
+        own, update = super().with_model_defaults(model).with_label_kind(), {}
+        if own.classes is None and not own.annotated:
+            named = own._read_table().columns[own.label] if own.labels else own._class_folders()
             wanted = {name.strip() for name in named if not name.strip().isdecimal()}
             if wanted and len(known := match_names(wanted, model.classes())) == len(wanted):
                 update["classes"] = dict(sorted(known.items()))
-        return super().with_model_defaults(model).model_copy(update=update)
+        return own.model_copy(update=update)
 
     def _image_files(self) -> list[Path]:
         files = find_files(self.images, EXTENSIONS)
@@ -181,11 +218,11 @@ class Images(LabelColumn, RawDataSet):
 
     @property
     def labelled(self) -> bool:
-        return bool(self.labels or (not self.annotated and self._class_folders()))
+        return not self.annotated and bool(self.labels or self._class_folders())
 
     @property
     def annotated(self) -> bool:
-        return bool(self.annotations or self.masks)
+        return bool(self.annotations or self.masks or self.target)
 
     def _class_numbers(self) -> dict[str, int]:
         if not isinstance(self.classes, Path):
@@ -204,7 +241,10 @@ class Images(LabelColumn, RawDataSet):
 
     def _read_table(self) -> tables.Table:
         assert self.labels is not None
-        return tables.read(self.labels, [self.column, self.label], self.group, nested=[self.label, self.group])
+        label = self.target or self.label
+        if paddle_labels.is_label_file(self.labels):
+            return paddle_labels.read_table(self.labels, self.column, label)
+        return tables.read(self.labels, [self.column, label], self.group, nested=[self.label, self.group])
 
     def _files_in_table(self, table: tables.Table) -> list[Path]:
         return self._locate((name, f"{self.labels}:{line}") for line, name in table.cells(self.column))
@@ -239,6 +279,11 @@ class Images(LabelColumn, RawDataSet):
     def _list_by_table(self) -> Listing:
         table = self._read_table()
         files = self._files_in_table(table)
+        if self.target:
+            texts = table.columns[self.target]
+            return self._make_listing(
+                files, groups=table.groups(self.group), annotations=lambda row: {_TEXT: texts[row]}
+            )
         labels = parse_labels(table, self.label, self._class_numbers(), self.labels_are)
         return self._make_listing(files, labels, groups=table.groups(self.group))
 
@@ -254,6 +299,12 @@ class Images(LabelColumn, RawDataSet):
             row[4] = numbers[name]
         return self._list_with_boxes(files, coco.boxes, {})
 
+    def _list_by_paddle(self, path: Path) -> Listing:
+        table = paddle_labels.read_table(path, "file", "lines")
+        files = self._locate((name, f"{path}:{line}") for line, name in table.cells("file"))
+        lines = [paddle_labels.parse_lines(label, f"{path}:{line}") for line, label in table.cells("lines")]
+        return self._list_with_boxes(files, lines, {})
+
     def _label_files(self, folder: Path) -> list[Path | None]:
         return annotation_files.find_yolo_files(folder, [path.relative_to(self.images) for path in self._image_files()])
 
@@ -267,7 +318,9 @@ class Images(LabelColumn, RawDataSet):
     def categories(self) -> dict[int, str]:
         if self.annotations and self.annotations.is_dir():
             return dict(enumerate(self.class_names()))
-        return annotation_files.read_coco(self.annotations).categories if self.annotations and not self.classes else {}
+        if not self.annotations or self.classes or paddle_labels.has_polygons(self.annotations):
+            return {}
+        return annotation_files.read_coco(self.annotations).categories
 
     def _mask_files(self, folder: Path) -> list[Path]:
         files = find_files(folder, EXTENSIONS)
@@ -317,6 +370,8 @@ class Images(LabelColumn, RawDataSet):
         return [Tensor("", "float32", shape).to_json()]
 
     def listing(self) -> Listing:
+        if self.annotations and paddle_labels.has_polygons(self.annotations):
+            return self._list_by_paddle(self.annotations)
         if self.annotations:
             list_boxes = self._list_by_yolo if self.annotations.is_dir() else self._list_by_coco
             return list_boxes(self.annotations)
@@ -332,6 +387,23 @@ class Images(LabelColumn, RawDataSet):
         image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         image.save(file, "JPEG", quality=70)
         return size | {"jpeg": base64.b64encode(file.getvalue()).decode()}
+
+    def _extreme_shapes(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
+        """Yield the smallest and the largest batch of lines or of pages, which `predict` must take at any size."""
+        settings, tensor = self.preprocessing.build(), image_input(inputs)
+        if len(inputs) > 1 or tensor is None or not (settings.line_height or (self._pages and settings.max_side)):
+            return
+        step = settings.multiple_of or 1
+        least, most = (
+            settings.line_widths if settings.line_height else (step, -(-(settings.max_side or 0) // step) * step)
+        )
+        for rows, side in ((1, least), (self.batch_size_for(inputs), most)):
+            sides, channels = (settings.line_height or side, side), settings.channels(tensor)
+            shape = (rows, *sides, channels) if settings.channels_last(tensor) else (rows, channels, *sides)
+            yield from [{tensor.name: shape}] * tensor.admits(shape, any_batch=True)
+
+    def spanned_shapes(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
+        return chain(self.batch_shapes(inputs), self._extreme_shapes(inputs))
 
     def batch_shapes(self, inputs: Signature) -> Iterator[Mapping[str, Sequence[int]]]:
         every = super().batch_shapes(inputs)

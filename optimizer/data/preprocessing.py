@@ -23,11 +23,11 @@ from optimizer.runtime.preprocess.text_items import encoding_field
 # The recipe states each of these groups of an image's options, or leaves it to the model, as a whole.
 SIZES = (
     *("precrop", "resize", "thumbnail", "crop", "letterbox", "min_side", "max_side", "multiple_of"),
-    *("pad_to", "pad_multiple", "mirror_multiple"),
+    *("pad_to", "pad_multiple", "mirror_multiple", "line_height"),
 )
 FILTER, VALUES = ("interpolation", "antialias"), ("scale", "mean", "std")
 # These come with the model's sizes, and the recipe may still change each by itself.
-_SIZE_DETAILS = ("fit", "rounding", "multiple_rounding", "crop_fill", "fill", "placement")
+_SIZE_DETAILS = ("fit", "rounding", "multiple_rounding", "crop_fill", "fill", "placement", "line_widths")
 
 
 class PreprocessorOptions(Options):

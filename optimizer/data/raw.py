@@ -54,6 +54,8 @@ class RawDataSet(DataSet):
     _replacement: Preprocessor | None = PrivateAttr(None)
     # What to ask of the user, if nothing says how the items are prepared.
     _question: str | None = PrivateAttr(None)
+    # Whether the task takes whole pages of any size.
+    _pages: bool = PrivateAttr(False)
 
     @classmethod
     def _preprocessing_fields(cls) -> dict[str, Any]:
@@ -108,8 +110,16 @@ class RawDataSet(DataSet):
         if isinstance(options, TextOptions) and meta["vocabulary"] == options.digest:
             options = options.with_tokenizer((folder / TOKENIZER).read_bytes())
         copy = self.model_copy(update={"preprocessing": options})
-        copy._question = meta["question"]
-        return copy
+        copy._question, copy._pages = meta["question"], meta["pages"]
+        return copy.with_prompts(meta["prompts"])
+
+    def with_prompts(self, prompts: Mapping[str, str]) -> Self:
+        """Return a copy that puts an embedder's prompts before its queries and documents, if it has those."""
+        return self
+
+    def batch_size_for(self, inputs: Signature) -> int:
+        free = self._pages and not self.batch_size and not any(t.shape and isinstance(t.shape[0], int) for t in inputs)
+        return 1 if free else super().batch_size_for(inputs)
 
     def with_preprocessor(self, preprocessor: Preprocessor) -> Self:
         """Return a copy whose items are prepared by another release's preprocessor."""
@@ -130,6 +140,10 @@ class RawDataSet(DataSet):
     def annotation_keys(self) -> set[str]:
         annotations = self.listing().annotations if self.annotated else None
         return set(annotations(0)) if annotations else set()
+
+    def chosen_rows(self) -> tuple[Listing, Array]:
+        """Return its listing, and the index there of each sample that it uses."""
+        return (listing := self.listing()), self._choose_samples(listing)[0]
 
     def some_items(self, count: int) -> list[Any]:
         """Return the first so many of the items that it uses."""
@@ -157,8 +171,14 @@ class RawDataSet(DataSet):
     def read(self, inputs: Signature) -> Iterator[Batch]:
         if self._question and not self._replacement:
             raise InputError(self._question)
-        listing, preprocessor = self.listing(), self.build_preprocessor()
-        (rows, items), size = self._choose_samples(listing), self.batch_size_for(inputs)
+        listing = self.listing()
+        yield from self._read_rows(self.build_preprocessor(), listing, *self._choose_samples(listing), inputs)
+
+    def _read_rows(
+        self, preprocessor: Preprocessor, listing: Listing, rows: Array, items: Any, inputs: Signature
+    ) -> Iterator[Batch]:
+        """Yield the samples at these rows of the listing. Their `items` are taken a slice at a time."""
+        size = self.batch_size_for(inputs)
 
         def read_part(start: int) -> list[Batch]:
             part = slice(start, start + size)

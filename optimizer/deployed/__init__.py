@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from optimizer.release.reading import open_decrypted
-from optimizer.release.verification import Location, check_release, run_here
+from optimizer.release.verification import Location, check_release, require_trust, run_here
 from optimizer.runtime import InputError
 
 
@@ -52,4 +52,6 @@ def verify(
     client, targets = Client(url, api_key), [target] if isinstance(target, str) else target
     parsed = None if recipe is None else read_recipe(Path(recipe), variables or {}, targets)
     root, manifest = check_release(folder, key)
+    for entry in manifest.engines:
+        require_trust(entry, trusted=bool(key or trust_code))
     return judge_server(root, manifest, client, model, engine, decrypt=decrypt, recipe=parsed, cache_dir=cache_dir)

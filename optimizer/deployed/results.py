@@ -6,13 +6,13 @@ from typing import Any
 
 from optimizer.core.tensors.comparison import distance
 from optimizer.runtime import Array, InputError, np
+from optimizer.runtime.masks import from_run_lengths
 
 
 def _class_map(entries: list[dict[str, Any]], labels: list[str]) -> Array:
     found = np.zeros(math.prod(entries[0]["mask"]["size"]) if entries else 1, int)
     for entry in entries:
-        counts = entry["mask"]["counts"]
-        found[np.repeat(np.arange(len(counts)) % 2 == 1, counts)] = 1 + labels.index(entry["label"])
+        found[from_run_lengths(entry["mask"]).ravel()] = 1 + labels.index(entry["label"])
     return found
 
 
@@ -45,6 +45,10 @@ class ResultComparer:
                 return (
                     0 if theirs.startswith(ours[: self.characters].rstrip(" \N{REPLACEMENT CHARACTER}")) else math.inf
                 )
+            case {"mask": {"size": size}, "area": _}, {"mask": {"size": other}, "area": _} if size == other:
+                moved = from_run_lengths(ours["mask"]) != from_run_lengths(theirs["mask"])
+                rest = ({k: v for k, v in side.items() if k not in ("mask", "area")} for side in (ours, theirs))
+                return max(self.distance(*rest), float(moved.mean()))
             case dict(), dict() if ours.keys() == theirs.keys():
                 return max((self.distance(ours[key], theirs[key]) for key in ours), default=0)
             case list(), list():

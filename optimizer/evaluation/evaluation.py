@@ -66,7 +66,7 @@ class Evaluation(Measured):
         """The first output that the labels fit, or else that they are of the right form for, or else the first."""
         fitting = [name for name, found in self.comparisons.items() if found.fits_labels]
         fitting += [name for name, found in self.comparisons.items() if found.label_problem]
-        return next(iter(fitting), self.outputs[0])
+        return next(iter(fitting + self.outputs), "")
 
     def of_reference(self) -> Self:
         """Return it as if the engine were the reference, for the score that a drop is measured from."""
@@ -112,6 +112,8 @@ class Evaluation(Measured):
 
 def _needs_task(metric: Metric) -> str:
     tasks = [task for task in map(task_named, task_names()) if metric.name in metrics_of(task)]
+    if not tasks:
+        return f"{metric.name} is a metric of `stages`, and this recipe has one model. Remove it."
     names = " or ".join(task.name for task in tasks) + (f", with `{metric.setting}`" if metric.setting else "")
     conventions = " or ".join(", ".join(each["outputs"]) for task in tasks for each in task.conventions)
     otherwise = f" Or have the model, or `postprocess`, give outputs named {conventions}." if conventions else ""

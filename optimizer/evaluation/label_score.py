@@ -13,7 +13,7 @@ from optimizer.runtime import Array, Feed, Signature, np
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.metrics import Metric, SampleStats
 from optimizer.runtime.preprocess import token_mask
-from optimizer.runtime.tasks import Task, split_batch, to_plain
+from optimizer.runtime.tasks import Sample, Task, split_batch, to_plain
 from optimizer.runtime.tasks.classification import Classification
 from optimizer.runtime.tasks.text_to_text import TextToText
 
@@ -42,7 +42,8 @@ def _metric(task: Task) -> Metric | None:
     if isinstance(task, Classification) and not task.multi_label:
         return _TOP1
     # A text may be worded in many right ways, so a good one may share few words with its target.
-    return None if isinstance(task, TextToText) else next((m for m in task.metrics if m.against != "reference"), None)
+    labelled = (metric for metric in task.metrics if metric.against != "reference" and metric.per_sample)
+    return None if isinstance(task, TextToText) else next(labelled, None)
 
 
 @dataclass(frozen=True)
@@ -86,15 +87,20 @@ class LabelScore:
         return np.inf if self.value == self.perfect else self.confidence - abs(self.perfect - self.value)
 
 
+def run_samples(data: DataSet, inputs: Signature, run: Callable[[Feed], Feed], most: int | None) -> Iterator[Sample]:
+    """Yield at most so many samples with their outputs, spread over the data."""
+    some = data.model_copy(update={"limit": min(most, data.limit or most)}) if most else data
+    for batch in some.batches(inputs):
+        yield from split_batch(
+            run(batch.feed), batch.extras | token_mask(batch.feed), batch.labels, batch_size(batch.feed)
+        )
+
+
 def decode_samples(
     data: DataSet, inputs: Signature, run: Callable[[Feed], Feed], task: Task, most: int | None = None
 ) -> Iterator[tuple[Any, Any]]:
-    """Yield the result and the label of at most so many samples, spread over the data."""
-    some = data.model_copy(update={"limit": min(most, data.limit or most)}) if most else data
-    for batch in some.batches(inputs):
-        extras = batch.extras | token_mask(batch.feed)
-        for sample in split_batch(run(batch.feed), extras, batch.labels, batch_size(batch.feed)):
-            yield task.decode(sample), task.read_label(sample)
+    """Yield the result and the label of each of those."""
+    return ((task.decode(sample), task.read_label(sample)) for sample in run_samples(data, inputs, run, most))
 
 
 def _score(metric: Metric, task: Task, results: Sequence[Any], labels: Sequence[Any]) -> float:

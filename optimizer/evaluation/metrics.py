@@ -28,8 +28,11 @@ def metrics_of(task: Task | type[Task]) -> dict[str, GatedMetric]:
 
 @cache
 def all_metrics() -> dict[str, GatedMetric]:
+    from optimizer.evaluation.chain_task import Chain
+
     found = {metric.name: metric for metric in OUTPUT_METRICS}
-    for task in map(task_named, task_names()):
+    tasks: list[type[Task]] = [*map(task_named, task_names()), Chain]
+    for task in tasks:
         for name, metric in metrics_of(task).items():
             if (found.setdefault(name, metric).limit_type, found[name].scope) != (metric.limit_type, metric.scope):
                 raise SetupError(f"the task `{task.name}` has a metric `{name}`, and another has that name. Rename it.")
@@ -144,9 +147,13 @@ class Metrics(Options):
 
 def _lacking(metric: Metric, limit: Limit, data: DataSet) -> str | None:
     """Return why `data` will not do for this limit."""
-    if metric.against == "labels" and not data.labelled:
+    # Two tasks may each have a metric of this name, the one for labels and the other for annotations.
+    others = (metrics_of(task_named(name)).get(metric.name) for name in task_names() if metric.against != "reference")
+    kinds = {other.against for other in (metric, *others) if other}
+    met = ("labels" in kinds and data.labelled) or ("annotations" in kinds and data.annotated)
+    if "labels" in kinds and not met:
         return f"{metric.name} needs labels, and the data has none. Give it some, or use a metric that needs none."
-    if metric.against == "annotations" and not data.annotated:
+    if "annotations" in kinds and not met:
         return f"{metric.name} needs {metric.needs.partition('. ')[0]}, and the data has no annotations. Give it some."
     if limit.slices == "group" and not data.grouped:
         return f"{metric.name} has `slices: group`. Name that column with `group` in the data set."

@@ -69,7 +69,7 @@ class Scores(Measured):
 
 def _sharing(metric: Metric, task: Task) -> Metric:
     """Return the first of the task's metrics that keeps of a sample what this one does."""
-    calls = attrgetter("per_sample", "against", "max_samples")
+    calls = attrgetter("collector") if metric.collector else attrgetter("per_sample", "against", "max_samples")
     return next(other for other in metrics_of(task).values() if calls(other) == calls(metric))
 
 
@@ -79,6 +79,9 @@ class Scorer:
         self._metrics = {first.name: first for first in (_sharing(each, task) for each in metrics_of(task).values())}
         sides: dict[str, Any] = {side: {name: [] for name in self._metrics} for side in ("engine", "reference")}
         self._scores = Scores(**sides, groups=[], labelled=False, changed=[], by_convention=by_convention, task=task)
+        collected = ((name, metric.collector) for name, metric in self._metrics.items() if metric.collector)
+        # For the reference and for the engine.
+        self._collectors = {name: (collector(task), collector(task)) for name, collector in collected}
         self._count = 0
         self._changed: list[tuple[float, int, Changed]] = []
         self._labelled = False
@@ -97,6 +100,9 @@ class Scorer:
                     for values, own in ((scores.reference, reference), (scores.engine, result)):
                         measured = None if expected is None else _as_arrays(metric.per_sample(task, own, expected))
                         values[name].append(measured)
+            for collectors in self._collectors.values():
+                for collector, own in zip(collectors, (reference, result), strict=True):
+                    collector.add(own, reference, label)
             for side, own in (("reference", reference), ("engine", result)):
                 if (classes := task.found_classes(own, label)) is not None:
                     self.found.setdefault(side, []).extend(classes)
@@ -116,5 +122,8 @@ class Scorer:
             (heapq.heapreplace if full else heapq.heappush)(self._changed, (change, -self._count, changed))
 
     def finish(self) -> Scores:
+        for name, collectors in self._collectors.items():
+            for values, collector in zip((self._scores.reference, self._scores.engine), collectors, strict=True):
+                values[name] = list(map(_as_arrays, collector.finish()))
         changed = [changed for *_, changed in sorted(self._changed, reverse=True)]
         return self._scores.model_copy(update={"labelled": self._labelled, "changed": changed})

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from optimizer.runtime import Array, Feed, InputError, boxes, np
+from optimizer.runtime.boxes import CANDIDATES
 from optimizer.runtime.tasks import Task, split_batch
 from optimizer.runtime.tasks.classification import Classification
-from optimizer.runtime.tasks.detection import CANDIDATES, Detection
+from optimizer.runtime.tasks.detection import Detection
 from optimizer.runtime.tasks.embedding import Embedding
 
 if TYPE_CHECKING:
@@ -130,7 +131,7 @@ class PoolingHead:
 def head_of(task: Task) -> ClassifierHead | DetectorHead | PoolingHead:
     if isinstance(task, Classification):
         return ClassifierHead(task)
-    if isinstance(task, Detection):
+    if isinstance(task, Detection) and not (task.extra_columns or task.has_code):
         return DetectorHead(task)
     if isinstance(task, Embedding) and task.pooling:
         return PoolingHead(task)

@@ -38,7 +38,7 @@ class DeepStreamOptions(Options):
     labels: InputPath | None = None
     """DeepStream: a file with a class on each line. The default is a detector's own classes, or else the data's."""
     gie_id: PositiveInt = 1
-    """DeepStream: `gie-unique-id`."""
+    """DeepStream: `gie-unique-id`. Each later one of `stages` gets the next."""
     properties: dict[str, str | int | float] = {}
     """DeepStream: more keys for `[property]`, such as a detector's `parse-bbox-func-name`."""
 
@@ -129,8 +129,16 @@ def _thresholds(task: Task) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value is not None}
 
 
+def stage_keys(stage: int, only: Sequence[int], options: DeepStreamOptions) -> dict[str, Any]:
+    """Return the keys of a primary network, or of a secondary one that runs on `only` these classes, or on all."""
+    if not stage:
+        return {"process-mode": 1}
+    keys = {"gie-unique-id": options.gie_id + stage, "process-mode": 2, "operate-on-gie-id": options.gie_id}
+    return keys | ({"operate-on-class-ids": ";".join(map(str, only))} if only else {})
+
+
 def configure(
-    engine: BuiltEngine, processor: Processor, classes: Sequence[str], options: DeepStreamOptions
+    engine: BuiltEngine, processor: Processor, classes: Sequence[str], options: DeepStreamOptions, stage: dict[str, Any]
 ) -> tuple[dict[str, str], list[str]]:
     """Return the files by name, and warnings. The engine must be one that DeepStream can load."""
     file_key, data, task = engine.definition.deepstream, processor.preprocessor, processor.task
@@ -143,7 +151,7 @@ def configure(
     network, warnings = _choose_network_type(engine, task, options)
     if file_key == "onnx-file":
         warnings.append("DeepStream will build its own engine from the ONNX file, and that one is not validated")
-    if options.labels is None and isinstance(task, Detection):
+    if options.labels is None and (isinstance(task, Detection) or (stage and isinstance(task, Classification))):
         classes = task.labels or classes
     if not classes and len(outputs) == 1 and len(shape := outputs[0].shape or ()) == 2 and isinstance(shape[1], int):
         classes = list(map(str, range(shape[1])))
@@ -165,7 +173,7 @@ def configure(
         "symmetric-padding": int(bool(data.letterbox)),
         "scaling-filter": _FILTERS[data.interpolation],
         "output-blob-names": ";".join(engine.description.output_names),
-    }
+    } | stage
     if classes:
         properties["labelfile-path"] = LABELS
     if network == "detector":

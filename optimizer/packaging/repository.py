@@ -14,7 +14,6 @@ from optimizer.packaging.requirements import REQUIREMENTS, processor_requirement
 from optimizer.packaging.runtime_archive import ARCHIVE, runtime_archive
 from optimizer.packaging.triton import TritonOptions
 from optimizer.runtime.files import META
-from optimizer.runtime.processor import Processor
 from optimizer.runtime.triton_layout import RAW, SERVED, TASK_FOLDER, Served, ServedGraph, model_names
 
 _MODEL_PY = f"""\
@@ -33,7 +32,7 @@ def _write_raw_model(folder: Path, served: Served, task: Path, options: TritonOp
     texts = {
         folder / "config.pbtxt": triton.configure_raw(folder.name, options),
         folder / REQUIREMENTS: requirements_text(
-            processor_requirements(Processor.load(task).to_json(), generates=bool(served.engine.get("generation")))
+            processor_requirements(task, generates=bool(served.engine.get("generation")))
         ),
         version / "model.py": _MODEL_PY,
         version / SERVED: json.dumps(served.to_json()),

@@ -1,16 +1,20 @@
 """The `requirements.txt` of a release, and of Triton's model for raw items: what the runtime needs besides itself."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import json
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
 
 from optimizer import server
 from optimizer.backends.description import EngineDescription
+from optimizer.core.options import usercode
 from optimizer.core.system import tools
 from optimizer.runtime import plugins
 from optimizer.runtime.engines import Backend
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.preprocess import chat, decoders
-from optimizer.runtime.processor import preprocessor_class
+from optimizer.runtime.processor import TASK_FILE, preprocessor_class
+from optimizer.runtime.tasks import task_named
 
 REQUIREMENTS = "requirements.txt"
 
@@ -26,11 +30,20 @@ def _plugin_requirement(group: str, name: str) -> list[str]:
     return [_pin(point.dist.name, point.dist.version)] if point and point.dist else []
 
 
-def processor_requirements(processor: Mapping[str, Any], *, generates: bool) -> list[str]:
-    """Return what reads a `Processor`'s items, given its JSON. Each is pinned, since another version may differ."""
+def processor_requirements(folder: Path, *, generates: bool) -> list[str]:
+    """Return what the `Processor` in this folder needs. Each is pinned, since another version may differ."""
+    processor = json.loads((folder / TASK_FILE).read_bytes())
     names = [*preprocessor_class(processor["preprocessing"]["kind"]).packages, *["tokenizers"] * generates]
     names += [chat.PACKAGE] if processor["preprocessing"].get("chat_template") else []
-    return [_pin(name, tools.version(name)) for name in names] + _plugin_requirement(plugins.TASKS, processor["name"])
+    if modules := [name for path in folder.glob("*.py") for name in usercode.imports(path) if name != "numpy"]:
+        providers = metadata.packages_distributions()
+        names += [providers[name][0] for name in modules if name in providers and name != "optimizer"]
+    own = (_pin(package.name, package.version()) for package in task_named(processor["name"]).packages)
+    return [
+        *(_pin(name, tools.version(name)) for name in names),
+        *own,
+        *_plugin_requirement(plugins.TASKS, processor["name"]),
+    ]
 
 
 def decoder_requirements(job: JobSettings | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from optimizer.packaging.requirements import REQUIREMENTS, server_requirements
 from optimizer.packaging.runtime_archive import ARCHIVE, runtime_archive
@@ -12,7 +12,7 @@ from optimizer.runtime.manifest import MANIFEST
 DOCKERFILE = "serve.Dockerfile"
 
 
-def _dockerfile(home: str, engine: str, folders: Iterable[str], *, encrypted: bool) -> str:
+def _dockerfile(home: str, engine: str, folders: Iterable[str], *, encrypted: bool, has_code: bool) -> str:
     install = [
         "python",
         "-m",
@@ -24,13 +24,17 @@ def _dockerfile(home: str, engine: str, folders: Iterable[str], *, encrypted: bo
         *server_requirements(),
     ]
     secrets = ["--api-key-file", "/run/secrets/api-key", *["--decrypt", "/run/secrets/release-key"] * encrypted]
+    trust = ["--trust-code"] * has_code
     steps = [
         ("COPY", [REQUIREMENTS, "/release/"]),
         ("RUN", install),
         ("COPY", [f"{home}/{ARCHIVE}", "/opt/"]),
         *(("COPY --chown=nobody", [folder, f"/release/{folder}"]) for folder in folders),
         ("COPY --chown=nobody", [MANIFEST, "provenance-*.dsse.json", "/release/"]),
-        ("ENTRYPOINT", ["python", "-m", "optimizer", "serve", "/release", "--engine", engine, "--host", "0.0.0.0"]),
+        (
+            "ENTRYPOINT",
+            ["python", "-m", "optimizer", "serve", "/release", "--engine", engine, "--host", "0.0.0.0", *trust],
+        ),
         ("CMD", secrets),
     ]
     lines = [
@@ -45,11 +49,13 @@ def _dockerfile(home: str, engine: str, folders: Iterable[str], *, encrypted: bo
     return "\n".join([*lines, ""])
 
 
-def image_files(parent: str, engine: str, files: Iterable[str], *, encrypted: bool) -> dict[str, bytes]:
+def image_files(parent: str, engine: str, files: Collection[str], *, encrypted: bool) -> dict[str, bytes]:
     """Return them by their paths in the release, below `parent`. `files` are the paths of the engine's own."""
     archive, folders = runtime_archive(), sorted({"/".join(name.split("/")[:2]) for name in files})
+    # Whoever builds the image chooses the code in it.
+    has_code = any(name.endswith(".py") for name in files)
     # As elsewhere in a release, other content has another name.
-    unnamed = _dockerfile("", engine, folders, encrypted=encrypted)
+    unnamed = _dockerfile("", engine, folders, encrypted=encrypted, has_code=has_code)
     home = f"{parent}/serve-{digests.of_bytes(archive + unnamed.encode())[:12]}"
-    text = _dockerfile(home, engine, folders, encrypted=encrypted)
+    text = _dockerfile(home, engine, folders, encrypted=encrypted, has_code=has_code)
     return {f"{home}/{ARCHIVE}": archive, f"{home}/{DOCKERFILE}": text.encode()}

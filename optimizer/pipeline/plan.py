@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from optimizer.api import Artifact, Context
 from optimizer.core.options import usercode
@@ -57,20 +56,30 @@ class RunPlan:
         early = (other.id for other in self.steps.values() if other.early and not step.early)
         return all(need in self.results for need in (*step.waits_for, *early))
 
-    def input_problems(self, model: Mapping[str, Any] | None) -> list[OptimizeError]:
-        # `task` reads its data as it is written, and all the others as `task` completes it.
-        steps = [step for step in self.steps.values() if "task" not in step.definition.gives]
-        data = {step.uses.data[role]: found for step in steps for role, found in self.data(step).items()}
-        return preflight.input_problems(self.steps, model, data)
+    def input_problems(self, *, exported: bool) -> list[OptimizeError]:
+        """Return what does not fit the source model, or else the `exported` one."""
+        problems = []
+        for steps in preflight.by_stage(self.steps):
+            outputs = (self.results[name].outputs for name in steps if name in self.results)
+            models = (found["original"].meta for found in outputs if "original" in found)
+            # Raw data fits the model only as `task` completes it.
+            data = {
+                step.uses.data[role]: found
+                for step in steps.values()
+                for role, found in self.data(step).items()
+                if "data:preprocessing" in step.inputs or not found.raw
+            }
+            problems += preflight.input_problems(
+                steps, next(models, None) if exported else preflight.source_outline(steps), data
+            )
+        return problems
 
     def check_before(self, step: Step) -> None:
         """Check the data and options, once before the first early step that has to run and once before the rest."""
         exported = not step.early
         if exported not in self._checked and not self.awaits_verdict(step):
             self._checked.add(exported)
-            models = (r.outputs["original"].meta for r in self.results.values() if "original" in r.outputs)
-            model = next(models, None) if exported else preflight.source_outline(self.steps)
-            self.problems += self.input_problems(model)
+            self.problems += self.input_problems(exported=exported)
 
     def _inputs(self, step: Step) -> dict[str, Artifact]:
         return available_inputs(step, self.steps, self.results)
@@ -109,11 +118,13 @@ class RunPlan:
         found: dict[str, DataSet] = {}
         for role, name in step.uses.data.items():
             data, staged = self.store.recipe.data[name], inputs.get(f"data:{role}")
-            if isinstance(data, RawDataSet) and "data:preprocessing" in step.inputs:
-                if defaults := inputs.get("data:preprocessing"):
-                    found[role] = data.completed(defaults.meta, defaults.folder)
-            elif staged or not data.staging():
-                found[role] = data.stored_in(staged.folder) if staged else data
+            if data.staging() and not staged:
+                continue
+            data = data.stored_in(staged.folder) if staged else data
+            if not (isinstance(data, RawDataSet) and "data:preprocessing" in step.inputs):
+                found[role] = data
+            elif defaults := inputs.get("data:preprocessing"):
+                found[role] = data.completed(defaults.meta, defaults.folder)
         return found
 
     def _workspace(self, step: Step) -> Path:

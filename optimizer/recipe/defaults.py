@@ -21,7 +21,7 @@ def tunes_job(data: Mapping[str, DataSet]) -> bool:
     return "validation" in data and data["validation"].raw
 
 
-def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet]) -> list[Any]:
+def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet], *, staged: bool = False) -> list[Any]:
     """Return passes that build one engine a target, in its preferred precision. INT8 needs real calibration data."""
     calibrated = can_calibrate(data)
     branches: dict[str | None, list[str]] = {}
@@ -41,7 +41,7 @@ def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet]) -> list[Any
         entries += [
             "inspect",
             ACCURACY_GATE,
-            *["tune"] * tunes_job(data),
+            *["tune"] * (tunes_job(data) and not staged),
             {"benchmark": {"baseline": precision is not None}},
         ]
     return entries

@@ -13,6 +13,7 @@ from optimizer.core.options import AnyCase, Options, Share
 from optimizer.core.system.targets import Target
 from optimizer.data import DataSet
 from optimizer.data.audio import Audio
+from optimizer.data.beir import Beir
 from optimizer.data.images import Images
 from optimizer.data.text import Text
 from optimizer.evaluation.metrics import Metrics
@@ -25,7 +26,7 @@ from optimizer.runtime.tasks import Task
 from optimizer.runtime.tasks.embedding import Embedding
 
 PLACE = ("goal",)
-_DEFAULT_WITHIN = 0.01
+DEFAULT_WITHIN = 0.01
 # The id of the INT8 candidate that keeps a margin, which is built only if the first fails its gates.
 _MIXED = "mixed"
 
@@ -61,7 +62,7 @@ class Goal(Options):
 
     @property
     def drop(self) -> float | None:
-        return _DEFAULT_WITHIN if self.within is None and not self.metrics else self.within
+        return DEFAULT_WITHIN if self.within is None and not self.metrics else self.within
 
 
 @dataclass
@@ -105,7 +106,7 @@ def _search_options(goal: Goal, data: DataSet) -> dict[str, Any]:
     measurable = goal.metrics.measurable(data)
     if goal.drop is not None or measurable == goal.metrics:
         return {"budget": measurable, "within": goal.drop}
-    drops = (limit.thresholds().get("max_drop", _DEFAULT_WITHIN) for _, limit in goal.metrics.each())
+    drops = (limit.thresholds().get("max_drop", DEFAULT_WITHIN) for _, limit in goal.metrics.each())
     return {"budget": measurable, "within": min(*drops, 1)}
 
 
@@ -114,7 +115,9 @@ def _may_fold(written: Iterable[Entry], data: DataSet, task: Task | None, model:
     if any(entry.name == "fold" or entry.traits.package_format == "deepstream" for entry in written):
         return False
     has_head = model.modules or "For" in str(model.settings("config.json").get("architectures"))
-    return isinstance(data, Images) or (isinstance(data, Text) and isinstance(task, Embedding | None) and not has_head)
+    return isinstance(data, Images) or (
+        isinstance(data, Text | Beir) and isinstance(task, Embedding | None) and not has_head
+    )
 
 
 def _add_candidates(
@@ -124,6 +127,8 @@ def _add_candidates(
     targets: Sequence[Target],
     data: Mapping[str, DataSet],
     builder: _EntryBuilder,
+    *,
+    timed: bool,
 ) -> list[str]:
     """Add each candidate's entries, and return the ids of their engines, the most exact first."""
     folded: dict[str, str] = {}
@@ -132,9 +137,10 @@ def _add_candidates(
     def gated(name: str, needs: Sequence[str], only: Sequence[str], *, exact: bool) -> str:
         built = builder.add("build", needs, id=f"{name}-engine", only=only, max_float=1)
         last = builder.add(ACCURACY_GATE, [built], id=f"{name}-parity", within=goal.drop, metrics=goal.metrics)
-        if tunes_job(data):
+        if timed and tunes_job(data):
             last = builder.add("tune", [last], id=f"{name}-tune", batch_size=goal.batch_size)
-        builder.add("benchmark", [last], id=f"{name}-benchmark", baseline=not exact, timing=goal.timing)
+        if timed:
+            builder.add("benchmark", [last], id=f"{name}-benchmark", baseline=not exact, timing=goal.timing)
         return built
 
     def engine(name: str, model: str, *, exact: bool = False) -> str:
@@ -159,7 +165,7 @@ def _add_candidates(
             engines.append(engine(FP8.name, builder.add(FP8.name, [trunk], only=able, margin="lenient", **search)))
         engines += [engine(_MIXED, mixed), first]
         # Weights in 4 bits are faster only where one token at a time is multiplied by them.
-        worth_it = goal.minimize == "size" or any(isinstance(each, Text | Audio) for each in data.values())
+        worth_it = goal.minimize == "size" or any(isinstance(each, Text | Beir | Audio) for each in data.values())
         if worth_it and (able := [target.name for target in targets if SCHEMES[target.definition.scheme].blocks]):
             narrow = builder.add(INT4.name, [trunk], only=able, purpose=goal.minimize, margin="lenient", **search)
             engines.append(engine(INT4.name, narrow))
@@ -174,8 +180,12 @@ def expand(
     document: Document,
     task: Task | None,
     model: ModelFiles,
+    stage: int | None,
 ) -> dict[str, Entry]:
-    """Return all the entries. `written` ones that take an engine follow the selection, and the others come first."""
+    """Return all the entries. `written` ones that take an engine follow the selection, and the others come first.
+
+    The candidates of a `stage` are timed together with the other stages', and not here.
+    """
     for previous, entry in zip([(), *((name,) for name in written)], written.values(), strict=False):
         if entry.name in PRECISIONS or "engine" in entry.definition.gives:
             raise document.error(entry.place, " is for `goal` to decide. Remove one of them.")
@@ -187,11 +197,13 @@ def expand(
     after = [entry for entry in written.values() if "engine" in entry.definition.takes]
     before = [entry for entry in written.values() if entry not in after]
     trunk = _add_trunk(goal, before, builder, calibrated=can_calibrate(data))
-    folds = goal.maximize and _may_fold(written.values(), data["validation"], task, model)
+    folds = goal.maximize and stage is None and _may_fold(written.values(), data["validation"], task, model)
     fold = builder.add("fold", [trunk], preprocess="auto", postprocess="auto") if folds else None
-    candidates = _add_candidates(goal, trunk, fold, targets, data, builder)
+    candidates = _add_candidates(goal, trunk, fold, targets, data, builder, timed=stage is None)
     aim = {"maximize"} if goal.maximize else {"minimize", "batch_size", "timing"}
     last = builder.add("select", candidates, **goal.model_dump(include=aim))
+    if stage == 0 and not any(entry.name == "benchmark" for entry in after):
+        last = builder.add("benchmark", [last], baseline=False, timing=goal.timing)
     for entry in after:
         last = builder.follow(entry, last)
     return builder.entries

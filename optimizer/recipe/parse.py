@@ -1,25 +1,28 @@
 """The recipe's top level and its entries, checked as far as they can be on their own."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, NamedTuple, cast
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
+from pydantic import Field
 
-from optimizer.core.options import Names, Options
+from optimizer.core.options import Options
 from optimizer.core.options.derived import options_for, to_settings
 from optimizer.core.storage import remote
 from optimizer.core.system.targets import AUTO, Target, automatic
 from optimizer.data import SOURCES, DataSet
+from optimizer.data.preprocessing import ImageOptions
 from optimizer.frameworks import hub
 from optimizer.frameworks.model_files import ModelFiles
-from optimizer.recipe import defaults, goal, registry
+from optimizer.recipe import defaults, goal, stages
 from optimizer.recipe.document import Document, Place, read
-from optimizer.recipe.entries import Entry, unique_id
+from optimizer.recipe.entries import Entry, EntryOptions, Identifier, parse_entries
 from optimizer.recipe.goal import Goal
 from optimizer.recipe.secrets import variables_in
+from optimizer.recipe.stages import StageOptions, StageRole
 from optimizer.recipe.validation import validate
 from optimizer.runtime import InputError, OptimizeError, plugins, suggest
 from optimizer.runtime.engines import find_backend
@@ -27,23 +30,16 @@ from optimizer.runtime.errors import combine_errors
 from optimizer.runtime.tasks import Task, task_named
 
 
-def _check_identifier(text: str) -> str:
-    if not re.fullmatch(r"\w[\w .+-]*", text):
-        raise ValueError(f"`{text}` becomes part of a file name. Use letters, digits, `-`, `_` and `.`.")
-    return text
-
-
-Identifier = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_check_identifier)]
-
-
 class RecipeOptions(Options):
     version: Literal[1] = 1
     """The recipe format. Default thresholds are fixed for a version."""
     name: Identifier | None = None
     """Names the output folder. The default is the recipe file's name."""
-    model: str
+    model: str | None = None
     """An `.onnx`, `.pt2` or `.keras` file, `net.py:build`, `hf://org/name`, `timm://name`, or a Paddle, SavedModel or
     Hugging Face folder."""
+    stages: list[dict[str, Any]] | None = None
+    """In place of `model` and `task`: a model that finds things in an image, and others that run on its crops."""
     target: Any = "onnxruntime-cpu"
     """A backend, a list of backends, or a map of names to targets."""
     task: str | dict[str, Any] | None = None
@@ -69,17 +65,12 @@ class TargetOptions(Options):
     """The GPU's index."""
 
 
-class EntryOptions(Options):
-    id: Identifier | None = None
-    """The default is the pass's name, then `NAME-2`."""
-    needs: Names | None = None
-    """The entries that this one follows. The default is the one above it."""
-    target: Names | None = None
-    """Run this entry, and those that follow it, only for these targets."""
-    timeout: PositiveFloat | None = None
-    """Seconds after which the step is ended and fails."""
-    cpus: PositiveInt | None = None
-    """On Ray: the CPUs to reserve. The default is 4, or the whole node for a step that measures time."""
+class Stage(NamedTuple):
+    role: StageRole
+    # As if its model were the only one.
+    recipe: "Recipe"
+    # The whole recipe's name for each of its data sets.
+    data_names: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -98,6 +89,11 @@ class Recipe:
     # None if it is to be recognised.
     task: Task | None = None
     goal: Goal | None = None
+    # With `stages`, `data` and `entries` have each one's under its name, and these entries are the recipe's own.
+    stages: list[Stage] = field(default_factory=list)
+    shared_entries: list[Entry] = field(default_factory=list)
+    # Where its `model` and its `task` are written.
+    place: Place = ()
 
     @property
     def folder(self) -> Path:
@@ -109,9 +105,12 @@ class Recipe:
         return entry.place if entry and entry.place != goal.PLACE else None
 
     def shown(self, key: str, value: str) -> str:
-        """Return `value`, which was made from the top-level `key`, without what came from the environment."""
-        written = self.document.written_at((key,))
-        return value if written == self.document.root.get(key) else remote.without_credentials(str(written))
+        """Return `value`, which was made from its `key`, without what came from the environment."""
+        written, block = (
+            self.document.written_at((*self.place, key)),
+            reduce(getitem, self.place, cast("Any", self.document.root)),
+        )
+        return value if written == block.get(key) else remote.without_credentials(str(written))
 
 
 def read_recipe(path: Path, overrides: Mapping[str, Any] | None = None, only: Sequence[str] = ()) -> Recipe:
@@ -152,40 +151,91 @@ def _parse_recipe(document: Document, only: Sequence[str]) -> Recipe:
     if top.passes == []:
         raise document.error(("passes",), " is empty. List some, or leave it out for the default pipeline.")
     wanted = validate(Goal, top.goal or {}, document, ("goal",)) if "goal" in top.model_fields_set else None
-    usual = [] if wanted else defaults.pipeline(targets, data)
-    entries = _parse_entries(top.passes or usual, document, [*named, *plugins.names(plugins.BACKENDS)], errors)
+    usual = [] if wanted else defaults.pipeline(targets, data, staged=top.stages is not None)
+    known = [*named, *plugins.names(plugins.BACKENDS)]
+    entries = parse_entries(top.passes or usual, document, known, errors)
     if errors:
         raise combine_errors(errors)
-    try:
-        url = remote.without_credentials(top.model) if remote.is_url(top.model) else None
-        pinned = str(remote.localize(top.model)) if url else hub.pin_reference(top.model)
-        model = ModelFiles(pinned, path.absolute().parent)
-    except InputError as error:
-        raise document.error(("model",), f": {error}") from error
-    try:
-        data = {name: data_set.with_model_defaults(model) for name, data_set in data.items()}
-    except InputError as error:
-        raise InputError(f"{document.line(('data',))}: {error}") from error
     for name, data_set in data.items():
         if variables_in([document.written_at(("data", name, kind)) for kind in SOURCES]):
             data_set.hide_file_name()
-    task = None if top.task is None else _parse_task(top.task, document)
-    if wanted:
-        entries = goal.expand(wanted, entries, targets, data, document, task, model)
-    name = top.name or path.stem
-    store = top.store_samples
-    return Recipe(document, name, model.reference, targets, data, entries, store, url=url, task=task, goal=wanted)
+    recipe = Recipe(document, top.name or path.stem, "", targets, data, entries, top.store_samples, goal=wanted)
+    if top.stages is None:
+        if top.model is None:
+            raise document.error(("model",), " is required.")
+        return _with_model(recipe, top.model, top.task)
+    if stray := sorted(top.model_fields_set & {"model", "task"}):
+        raise document.error((stray[0],), " is each stage's own. Move it into one of `stages`.")
+    return _with_stages(recipe, top.stages, known)
 
 
-def _parse_task(spec: str | dict[str, Any], document: Document) -> Task:
+def _with_model(recipe: Recipe, written: str, spec: Any, stage: int | None = None) -> Recipe:
+    """Return the recipe with its model and its task, and with the data and the entries as those complete them."""
+    document = recipe.document
+    try:
+        url = remote.without_credentials(written) if remote.is_url(written) else None
+        model = ModelFiles(str(remote.localize(written)) if url else hub.pin_reference(written), recipe.folder)
+    except InputError as error:
+        raise document.error((*recipe.place, "model"), f": {error}") from error
+    task = None if spec is None else _parse_task(spec, document, (*recipe.place, "task"))
+    try:
+        data = {
+            name: own.for_task(task.name if task else "").with_model_defaults(model)
+            for name, own in recipe.data.items()
+        }
+    except InputError as error:
+        raise InputError(f"{document.line(('data',))}: {error}") from error
+    entries = recipe.entries
+    if recipe.goal:
+        entries = goal.expand(recipe.goal, entries, recipe.targets, data, document, task, model, stage)
+    return replace(recipe, model=model.reference, data=data, entries=entries, url=url, task=task)
+
+
+def _parse_stage(spec: dict[str, Any], document: Document, place: Place) -> tuple[StageOptions, ImageOptions]:
+    keys = {key: value for key, value in spec.items() if key in ImageOptions.model_fields}
+    if keys and place[-1] == 0:
+        raise document.error((*place, next(iter(keys))), ": the first stage reads the data's images. Write it there.")
+    own = validate(
+        StageOptions, {k: v for k, v in spec.items() if k not in keys}, document, place, ImageOptions.model_fields
+    )
+    return own, validate(ImageOptions, keys, document, place)
+
+
+def _with_stages(recipe: Recipe, specs: list[dict[str, Any]], targets: list[str]) -> Recipe:
+    document, found, errors = recipe.document, list[Stage](), list[OptimizeError]()
+    parsed = [_parse_stage(spec, document, ("stages", number)) for number, spec in enumerate(specs)]
+    roles = [StageRole(own.name, tuple(own.only), own.labelled) for own, _ in parsed]
+    stages.check_roles(roles, document)
+    whole = stages.whole_images(recipe.data, document)
+    for number, (role, (own, preprocessing)) in enumerate(zip(roles, parsed, strict=True)):
+        place = "stages", number
+        entries = parse_entries(own.passes, document, targets, errors, place) if own.passes else recipe.entries
+        if errors:
+            raise combine_errors(errors)
+        data, names = stages.data_for(whole, roles, number, preprocessing)
+        entries = stages.entries_for(entries, document, first=not number, shared=not own.passes)
+        aim = recipe.goal and stages.goal_for(recipe.goal, first=not number)
+        alone = replace(recipe, data=data, entries=entries, goal=aim, place=place)
+        found.append(Stage(role, _with_model(alone, own.model, own.task, number), names))
+    return replace(
+        recipe,
+        model=found[0].recipe.model,
+        data=whole | {names[name]: own.data[name] for _, own, names in found for name in names},
+        entries={f"{role.name}.{id}": entry for role, own, _ in found for id, entry in own.entries.items()},
+        stages=found,
+        shared_entries=list(recipe.entries.values()),
+    )
+
+
+def _parse_task(spec: str | dict[str, Any], document: Document, place: Place) -> Task:
     settings = {"name": spec} if isinstance(spec, str) else dict(spec)
     if "name" not in settings:
-        raise document.error(("task",), " has settings and no `name`. Add it.")
+        raise document.error(place, " has settings and no `name`. Add it.")
     try:
         kind = task_named(str(settings.pop("name")).lower())
     except InputError as error:
-        raise document.error(("task",), f": {error}") from error
-    task: Task = to_settings(validate(options_for(kind, Options), settings, document, ("task",), also=["name"]))
+        raise document.error(place, f": {error}") from error
+    task: Task = to_settings(validate(options_for(kind, Options), settings, document, place, also=["name"]))
     return task
 
 
@@ -223,48 +273,3 @@ def _parse_data_set(name: str, spec: Any, document: Document) -> DataSet:
             raise document.error((*place, odd[0]), f" is not a data source. {suggest(odd[0], SOURCES)}")
         raise document.error(place, f" needs exactly one source: {', '.join(f'`{kind}:`' for kind in SOURCES)}.")
     return validate(SOURCES[kinds[0]], spec, document, place).named(name)
-
-
-def _split_entry(item: Any, document: Document, place: Place) -> tuple[str, dict[str, Any]]:
-    if isinstance(item, dict) and len(item) > 1:
-        problem = f" has several keys ({', '.join(item)}). Indent a pass's options further than its name."
-        raise document.error(place, problem)
-    name, options = next(iter(item.items())) if isinstance(item, dict) and item else (item, None)
-    if name not in registry.names() or registry.get(name).internal:
-        public = [known for known in registry.names() if not registry.get(known).internal]
-        raise document.error(place, f": `{name}` is not a pass. {suggest(name, public)}")
-    if not isinstance(options, dict | None):
-        raise document.error((*place, name), f" must be a mapping of options, not `{options}`.")
-    return name, options or {}
-
-
-def _parse_entries(
-    items: list[Any], document: Document, targets: list[str], errors: list[OptimizeError]
-) -> dict[str, Entry]:
-    parsed: list[tuple[str, EntryOptions, Options, Place]] = []
-    for index, item in enumerate(items):
-        try:
-            name, given = _split_entry(item, document, ("passes", index))
-            place = ("passes", index, name)
-            shared = {key: value for key, value in given.items() if key in EntryOptions.model_fields}
-            common = validate(EntryOptions, shared, document, place)
-            own = {key: value for key, value in given.items() if key not in EntryOptions.model_fields}
-            options = validate(registry.get(name).options, own, document, place, EntryOptions.model_fields)
-            parsed.append((name, common, options, place))
-            if unknown := [target for target in common.target or () if target not in targets]:
-                target = unknown[0]
-                raise document.error((*place, "target"), f": `{target}` is not a target. {suggest(target, targets)}")
-        except InputError as error:
-            errors.append(error)
-    if not any(name == defaults.SOURCE for name, *_ in parsed):
-        parsed.insert(0, (defaults.SOURCE, EntryOptions(), registry.get(defaults.SOURCE).options(), ("model",)))
-    entries: dict[str, Entry] = {}
-    written = {common.id for _, common, _, _ in parsed}
-    for name, common, options, where in parsed:
-        identifier = common.id or unique_id(name, written | entries.keys())
-        if identifier in entries:
-            problem = f": `{identifier}` is already taken. Give each entry its own id."
-            errors.append(document.error((*where, "id"), problem))
-        needs = tuple(entries)[-1:] if common.needs is None else common.needs or tuple(entries)[:1]
-        entries[identifier] = Entry(identifier, name, options, needs, common.target, where, common.timeout, common.cpus)
-    return entries

@@ -8,9 +8,12 @@ from optimizer.core.options import Options
 from optimizer.core.options.derived import options_for
 from optimizer.core.system.targets import AUTO
 from optimizer.data import SOURCES
+from optimizer.data.preprocessing import ImageOptions
 from optimizer.recipe import registry
+from optimizer.recipe.entries import EntryOptions
 from optimizer.recipe.goal import Goal
-from optimizer.recipe.parse import EntryOptions, RecipeOptions, TargetOptions
+from optimizer.recipe.parse import RecipeOptions, TargetOptions
+from optimizer.recipe.stages import StageOptions
 from optimizer.runtime.engines import all_backends
 from optimizer.runtime.tasks import task_named, task_names
 
@@ -39,7 +42,17 @@ def json_schema() -> dict[str, Any]:
     passes = {name: registry.get(name).options for name in registry.names() if not registry.get(name).internal}
     tasks = {name: options_for(task_named(name), Options) for name in task_names()}
     models: dict[Any, None] = dict.fromkeys(
-        [RecipeOptions, Goal, TargetOptions, EntryOptions, *SOURCES.values(), *passes.values(), *tasks.values()]
+        [
+            RecipeOptions,
+            StageOptions,
+            ImageOptions,
+            Goal,
+            TargetOptions,
+            EntryOptions,
+            *SOURCES.values(),
+            *passes.values(),
+            *tasks.values(),
+        ]
     )
     found, shared = models_json_schema([(model, "validation") for model in models])
     references, definitions = {model: found[model, "validation"] for model in models}, shared["$defs"]
@@ -72,6 +85,10 @@ def json_schema() -> dict[str, Any]:
         "data": {"type": "object", "additionalProperties": {"anyOf": [references[s] for s in SOURCES.values()]}},
         "passes": {"type": "array", "items": {"anyOf": [{"enum": list(passes)}, with_options]}},
     }
+    stage = own(StageOptions)
+    keys = stage["properties"] | own(ImageOptions)["properties"] | {name: rules[name] for name in ("task", "passes")}
+    rules["stages"] = {"type": "array", "items": stage | {"properties": keys}, "minItems": 2}
+    top["oneOf"] = [{"required": ["model"]}, {"required": ["stages"]}]
     for name, rule in rules.items():
         top["properties"][name] = {"description": top["properties"].get(name, {}).get("description")} | rule
     dialect = "https://json-schema.org/draft/2020-12/schema"

@@ -22,6 +22,7 @@ from optimizer.release import manifest as records
 from optimizer.release.engines import gate_failures, judged_engines, lost_candidates, needed_by_others, overall_status
 from optimizer.release.files import ReleaseFiles
 from optimizer.release.publish import Release
+from optimizer.release.stages import link_engines
 from optimizer.runtime import GateError, OptimizeError, digests
 from optimizer.runtime.encryption import Key
 from optimizer.runtime.engines import cuda
@@ -67,12 +68,13 @@ def assemble(plan: RunPlan, key: Key | None, scratch: Path, *, signed: bool) -> 
     if errors:
         if any(gate.may_blame_layers and not gate.passed for engine in published + rejected for gate in engine.gates):
             errors.append(GateError(f"  `optimize diagnose {recipe.document.path.name}` ranks the layers responsible."))
-        error = combine_errors(errors)
+        error = combine_errors([*errors, *_decoding_advice(published + rejected, results)])
         error = type(error)(redact(str(error)))
         for name, result in results.items():
             if result.log and result.log.exists():
                 logs[name] = redact(result.log.read_text("utf-8", "replace"))
     else:
+        link_engines(published, recipe, steps, results)
         for engine in published:
             files.add_engine(engine)
     for engine in published + rejected:
@@ -97,8 +99,7 @@ def assemble(plan: RunPlan, key: Key | None, scratch: Path, *, signed: bool) -> 
             "version": 1,
             "sha256": digests.of_file(recipe.document.path),
         },
-        "source": _source_entry(recipe, steps, results),
-        **_without_none(task=_task_entry(results, recipe), fidelity=_fidelity_entry(steps, results)),
+        **_model_entries(recipe, steps, results),
         "targets": [_without_none(name=t.name, backend=t.backend, reason=t.reason) for t in recipe.targets],
         "data": {name: _data_entry(name, plan) for name in recipe.data if name in used},
         "environment": _environment_entry(recipe, steps),
@@ -177,6 +178,29 @@ def _sanitize(text: str, store: StepStore) -> str:
 def _options(options: Options, place: Place | None, store: StepStore) -> Any:
     """Return options as redacted JSON. A file is shown by name, since a key or a digest covers its content."""
     return store.recipe.document.secrets.redact_options(json_value(options.model_dump(), lambda path: path.name), place)
+
+
+def _model_entries(recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) -> dict[str, Any]:
+    if not recipe.stages:
+        judged = _without_none(task=_task_entry(results, recipe), fidelity=_fidelity_entry(steps, results))
+        return {"source": _source_entry(recipe, steps, results), **judged}
+    found = {}
+    for stage in recipe.stages:
+        own = {name: step for name, step in steps.items() if step.stage == stage.role.name}
+        found[stage.role.name] = _model_entries(stage.recipe, own, {name: results[name] for name in own})
+    return next(iter(found.values())) | {"stages": [{"name": name} | entries for name, entries in found.items()]}
+
+
+def _decoding_advice(engines: list[records.EngineEntry], results: dict[str, Result]) -> list[GateError]:
+    """Return how to read a head that is not known, if a gate has failed on its tensors or on the FP32 results."""
+    failed = [gate.name for engine in engines for gate in engine.gates if not gate.passed]
+    tasks = (result.outputs["task"].meta for result in results.values() if "task" in result.outputs)
+    misread = any(name.startswith("fp32_") for name in failed)
+    return [
+        GateError(f"  {meta['advice']}")
+        for meta in tasks
+        if meta.get("advice") and (misread or (failed and meta["task"]["name"] == "none"))
+    ][:1]
 
 
 def _source_entry(recipe: Recipe, steps: dict[str, Step], results: dict[str, Result]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from optimizer.release.manifest import Manifest
+from optimizer.release.manifest import Manifest, SourceEntry
 from optimizer.runtime import digests
 from optimizer.runtime.manifest import MANIFEST
 from optimizer.runtime.packages import DISTRIBUTION
@@ -15,14 +15,18 @@ def _resource(name: str, digest: str | None) -> dict[str, Any]:
     return {"name": name, "digest": {"sha256": digest}}
 
 
+def _model(source: SourceEntry) -> dict[str, Any]:
+    known = {"sha256": source.sha256, "gitCommit": source.revision}
+    return {"name": source.model, "digest": {kind: digest for kind, digest in known.items() if digest}}
+
+
 def statement(content: bytes) -> dict[str, Any]:
     """Return the statement for a manifest's bytes. Its subjects are those bytes and every file that they list."""
     manifest = Manifest.model_validate(json.loads(content))
     source, environment = manifest.source, manifest.environment
-    model = {"sha256": source.sha256, "gitCommit": source.revision}
     dependencies = [
         _resource("recipe", manifest.recipe.sha256),
-        {"name": source.model, "digest": {kind: digest for kind, digest in model.items() if digest}},
+        *map(_model, [stage.source for stage in manifest.stages] or [source]),
         *(_resource(f"data:{name}", data.sha256) for name, data in manifest.data.items()),
     ]
     if environment.git_commit:

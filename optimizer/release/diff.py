@@ -22,6 +22,10 @@ def _aspects(manifest: Manifest) -> dict[str, dict[str, Any]]:
     return {
         "model": _flatten(
             {"model": source.model, "sha256": source.sha256, "revision": source.revision, "exported": exported}
+            | {
+                stage.name: stage.source.model_dump(include={"model", "sha256", "revision"})
+                for stage in manifest.stages[1:]
+            }
         ),
         "data": _flatten({name: data.to_json() for name, data in manifest.data.items()}),
         "steps": {step.id: step.pass_name for step in manifest.steps},

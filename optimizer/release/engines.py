@@ -22,7 +22,7 @@ def apply_verdict(engine: EngineEntry, step: str, verdict: Verdict) -> None:
     for key, value in verdict.measured.items():
         if key in MEASURED:
             try:
-                setattr(engine, key, value)
+                setattr(engine, key, engine.metrics | value if key == "metrics" and engine.stage else value)
             except ValidationError as error:
                 caveats.append(f"{step} measured a `{key}` that does not fit, and is left out ({first_problem(error)})")
         elif key in EngineEntry.model_fields:
@@ -50,6 +50,7 @@ def judged_engines(steps: dict[str, Step], results: dict[str, Result]) -> tuple[
         if step.builds_engine and results[step.id].done:
             target = step.target.name if step.target else None
             outcome = {"id": step.id, "target": target, "status": "validated", "path": None, "gates": list[Any]()}
+            outcome |= {"stage": step.stage} if step.stage else {}
             engines[step.id] = EngineEntry.model_validate(results[step.id].outputs["engine"].meta | outcome)
             if not _apply_gates(engines[step.id], gates_of(step.id, steps), results):
                 engines[step.id].status = "unvalidated" if step.uses.deferred else "failed"
@@ -84,7 +85,7 @@ def _selection_reason(
         reason = f"slower than {winner.id}"
     if own and minimized == "job":
         return f"{reason}: {figure(1000 / own)} items a second"
-    return f"{reason}: {figure(own)} ms a sample" if own else reason
+    return f"{reason}: {figure(own)} ms {'an image' if minimized == 'stages' else 'a sample'}" if own else reason
 
 
 def lost_candidates(
@@ -112,7 +113,7 @@ def _apply_selections(engines: dict[str, EngineEntry], steps: dict[str, Step], r
     winners: dict[str, str] = {}
     losers: set[str] = set()
     for step in steps.values():
-        if not (step.definition.gathers and results[step.id].done):
+        if not (step.definition.gathers and "engine" in results[step.id].outputs):
             continue
         entrants = [winners.get(link.step, link.step) for link in step.inputs.values()]
         digests = {name: results[name].outputs["engine"].digest for name in entrants if name in engines}
@@ -124,6 +125,8 @@ def _apply_selections(engines: dict[str, EngineEntry], steps: dict[str, Step], r
         times = {name: notes.get("milliseconds", {}).get(digest) for name, digest in digests.items()}
         for name in digests:
             engines[name].selection = _selection_reason(engines[name], engines[winner], times, notes.get("minimized"))
+            if name != winner and (failure := notes.get("failures", {}).get(digests[name])):
+                engines[name].selection = f"it passed its own gates, and failed with the other stages: {failure}"
         if not _apply_gates(engines[winner], gates_of(step.id, steps), results):
             engines[winner].status = "failed"
     final = {winner for name, winner in winners.items() if not any(name in steps[s].waits_for for s in winners)}

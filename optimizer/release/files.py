@@ -1,6 +1,5 @@
 """The files of a release: each engine with its samples and deferred gates, and the packages."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from optimizer.release.manifest import DeferredGate, EngineEntry, PackageEntry
 from optimizer.runtime import digests
 from optimizer.runtime.encryption import CRYPTOGRAPHY, ENCRYPTED_FOLDERS, Key
 from optimizer.runtime.files import META
-from optimizer.runtime.processor import TASK_FILE
 
 _UNTELLING = (
     "made-up inputs hardly move its outputs, so `verify --run` proves little. `store_samples: true` publishes real ones"
@@ -63,8 +61,7 @@ class ReleaseFiles:
             task = self._results[link.step].outputs[link.kind]
             engine.task = f"tasks/{task.digest[:12]}"
             engine.files |= self._add_artifact(task, engine.task, meta=False)
-            processor = json.loads((task.folder / TASK_FILE).read_bytes())
-            needed += requirements.processor_requirements(processor, generates=bool(engine.generation))
+            needed += requirements.processor_requirements(task.folder, generates=bool(engine.generation))
         self._requirements += needed + requirements.decoder_requirements(engine.job)
         self.by_path[requirements.REQUIREMENTS] = File.of(requirements.requirements_text(self._requirements).encode())
         if samples := self._add_gate_file(gates, SAMPLES if self._recipe.store_samples else MADE_UP, "samples"):
@@ -109,17 +106,20 @@ class ReleaseFiles:
             if (package := result.outputs.get("package")) and (link := self._steps[name].inputs.get("engine")):
                 digest = self._results[link.step].outputs["engine"].digest
                 if engine := link.step if link.step in ids else by_digest.get(digest):
-                    entries.append(self._add_package(name, ids[engine], package))
+                    entries.append(self._add_package(name, ids[engine], package, ids))
         return entries
 
-    def _add_package(self, name: str, engine: EngineEntry, package: Artifact) -> PackageEntry:
+    def _add_package(
+        self, name: str, engine: EngineEntry, package: Artifact, others: dict[str, EngineEntry]
+    ) -> PackageEntry:
         format = package.meta.get("format", "")
         path = f"{oci.FOLDER if format == oci.FORMAT else 'packages'}/{name}-{package.digest[:12]}"
         # Triton's and DeepStream's files hold the engine in clear.
         if not self._key:
             self._add_artifact(package, path, meta=False)
         if format == oci.FORMAT:
-            image = server_image.image_files(oci.FOLDER, engine.id, engine.files, encrypted=self._key is not None)
+            files = [*engine.files, *(name for stage in engine.stages for name in others[stage.engine].files)]
+            image = server_image.image_files(oci.FOLDER, engine.id, files, encrypted=self._key is not None)
             self.by_path |= {name: File.of(content) for name, content in image.items()}
         stated = {key: package.meta[key] for key in ("requires", "server") if package.meta.get(key)}
         shown = oci.FOLDER if format == oci.FORMAT else path

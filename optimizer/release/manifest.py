@@ -96,6 +96,15 @@ class Measurements(Record):
     baseline: dict[str, Any] | None = None
 
 
+class LaterStage(Record):
+    """One of `stages` after the first, and the id of the engine that runs it."""
+
+    name: str
+    engine: str
+    # The first stage's classes that it runs on, if not all.
+    only: list[str] = []
+
+
 class EngineEntry(Measurements, EngineDescription, _Outcome):
     """An engine with its verdicts and its files."""
 
@@ -106,6 +115,9 @@ class EngineEntry(Measurements, EngineDescription, _Outcome):
     trace: RelativePath | None = None
     # The folder of its task and preprocessing.
     task: RelativePath | None = None
+    # The one of `stages` that it runs. The first stage's engine lists the later ones, and has the gates on them all.
+    stage: str | None = None
+    stages: list[LaterStage] = []
     # Why it was chosen or passed over.
     selection: str | None = None
     deferred: list[DeferredGate] = []
@@ -187,6 +199,15 @@ class FidelityEntry(Record):
     harmless: list[str] = []
 
 
+class StageEntry(Record):
+    """What the manifest's own keys of these names say of the first stage."""
+
+    name: str
+    source: SourceEntry
+    task: TaskEntry | None = None
+    fidelity: FidelityEntry | None = None
+
+
 class TargetEntry(Record):
     name: str
     backend: str
@@ -231,6 +252,7 @@ class Manifest(Record):
     source: SourceEntry
     task: TaskEntry | None = None
     fidelity: FidelityEntry | None = None
+    stages: list[StageEntry] = []
     targets: list[TargetEntry]
     data: dict[str, DataEntry]
     environment: Environment

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from optimizer.core.storage import remote
 from optimizer.release import folders, oci, publish, signing
-from optimizer.release.manifest import Manifest
+from optimizer.release.manifest import EngineEntry, Manifest
 from optimizer.release.reading import locate_release, open_decrypted, published_engine, read_manifest
 from optimizer.runtime import GateError, InputError, digests
 from optimizer.runtime.encryption import Key
 from optimizer.runtime.errors import combine_errors
-from optimizer.runtime.manifest import MANIFEST, engine_problems, mismatches
+from optimizer.runtime.manifest import MANIFEST, code_digests, engine_problems, mismatches
 from optimizer.runtime.oci import read_layers
 from optimizer.runtime.signatures import envelope_name, signature_problem, signed_files
 
@@ -56,6 +56,11 @@ def check_release(folder: Location, key: Location | None = None) -> tuple[Path, 
     return root, manifest
 
 
+def require_trust(engine: EngineEntry, *, trusted: bool) -> None:
+    if code_digests(engine.files) and not trusted:
+        raise InputError(f"{engine.id} has a `decode` function. Check who signed it with --key, or pass --trust-code.")
+
+
 def run_here(
     root: Path, manifest: Manifest, out: Location | None, decrypt: Location | None, *, trusted: bool, unprotected: bool
 ) -> None:
@@ -65,6 +70,8 @@ def run_here(
     for engine in manifest.engines:
         if published_engine(root, engine).has_native_code and not trusted:
             raise InputError(f"{engine.id} holds native code. Check who signed it with --key, or pass --trust-code.")
+        if engine.deferred:
+            require_trust(engine, trusted=trusted)
     destination = None if out is None else folders.open_folder(str(out))
     if destination:
         publish.check_destination(destination, signs=False, encrypts=bool(decrypt), unprotected=unprotected)

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.activations import sigmoid, softmax
 
+Layout = Literal["yolov5", "yolov8", "end-to-end", "rtdetr", "detr", "detr-sigmoid", "ssd", "boxes", "nvinfer"]
+BoxFormat = Literal["xyxy", "yxyx", "cxcywh", "xywh"]
+# In a row of these layouts, how many numbers come before the classes' scores.
+CANDIDATES = {"yolov5": 5, "yolov8": 4}
+YOLO = (*CANDIDATES, "end-to-end")
 PLAIN, DETR = ("boxes", "scores", "labels"), ("logits", "pred_boxes")
 # DeepStream's nvinfer measures a box from its cell's corner, in units of so many pixels.
 _GRID_UNIT = 35.0
@@ -20,12 +27,14 @@ class Boxes:
     corners: Array
     scores: Array
     classes: Array
+    # What each has besides: more numbers of the model's, or the mask, points or outline that a task makes of those.
+    shapes: Array | None = None
 
     @classmethod
-    def of(cls, rows: Array) -> Boxes:
-        """Read rows of x1, y1, x2, y2, score and class."""
-        rows = np.reshape(rows, (-1, 6)).astype(np.float64)
-        return cls(rows[:, :4], rows[:, 4], rows[:, 5])
+    def of(cls, rows: Array, extra: int = 0) -> Boxes:
+        """Read rows of x1, y1, x2, y2, score and class, and of so many more numbers."""
+        rows = np.reshape(rows, (-1, 6 + extra)).astype(np.float64)
+        return cls(rows[:, :4], rows[:, 4], rows[:, 5], rows[:, 6:] if extra else None)
 
     @property
     def rows(self) -> Array:
@@ -35,7 +44,8 @@ class Boxes:
         return len(self.scores)
 
     def __getitem__(self, index: Array | slice) -> Boxes:
-        return Boxes(self.corners[index], self.scores[index], self.classes[index])
+        shapes = None if self.shapes is None else self.shapes[index]
+        return Boxes(self.corners[index], self.scores[index], self.classes[index], shapes)
 
     def above(self, score: float) -> Boxes:
         return self[self.scores >= score]
@@ -96,25 +106,41 @@ def from_plain(corners: Array, scores: Array, classes: Array) -> Boxes:
     return Boxes.of(np.column_stack([corners.reshape(-1, 4), scores.ravel(), classes.ravel()]))
 
 
-def from_candidates(rows: Array, *, objectness: bool, least: float) -> Boxes:
+def from_returned(returned: Any) -> Boxes:
+    """Read what a user's function gives: boxes, scores and labels, in that order or by those names."""
+    try:
+        parts = [returned[name] for name in PLAIN] if isinstance(returned, Mapping) else returned
+        corners, scores, classes = (np.asarray(part, float) for part in parts)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"`decode` must return `boxes`, `scores` and `labels`, as numbers ({error!r}).") from error
+    if (corners.size and corners.shape[-1:] != (4,)) or (classes % 1).any() or (classes < 0).any():
+        raise InputError("`decode` must return rows of x1, y1, x2, y2 as `boxes`, and class numbers as `labels`.")
+    return from_plain(corners, scores, classes)
+
+
+def from_candidates(rows: Array, *, objectness: bool, least: float, extra: int = 0) -> Boxes:
     """Read YOLO's rows: a centre and a size, perhaps an objectness, and a score for each class. The best class wins."""
     # No class scores above its box's objectness.
-    rows = rows[rows[:, 4] >= least] if objectness else rows
-    probabilities = rows[:, 5:] * rows[:, 4:5] if objectness else rows[:, 4:]
+    rows, end = rows[rows[:, 4] >= least] if objectness else rows, rows.shape[1] - extra
+    probabilities = rows[:, 5:end] * rows[:, 4:5] if objectness else rows[:, 4:end]
     scores = probabilities.max(axis=1)
-    keep = scores >= least
-    return Boxes(_corners(rows[keep]), scores[keep].astype(np.float64), probabilities[keep].argmax(axis=1))
+    kept = rows[keep := scores >= least]
+    shapes = kept[:, end:].astype(np.float64) if extra else None
+    return Boxes(_corners(kept), scores[keep].astype(np.float64), probabilities[keep].argmax(axis=1), shapes)
 
 
-def from_centred(rows: Array) -> Boxes:
+def from_centred(rows: Array, extra: int = 0) -> Boxes:
     """Read rows of a centre, a size, a score and a class."""
-    return Boxes.of(np.column_stack([_corners(rows), rows[:, 4:]]))
+    return Boxes.of(np.column_stack([_corners(rows), rows[:, 4:]]), extra)
 
 
-def from_priors(probabilities: Array, corners: Array, least: float) -> Boxes:
-    """Read an SSD's candidates, each of which may be of several classes. The first class is the background."""
-    priors, classes = np.nonzero(probabilities[:, 1:] >= least)
-    return Boxes.of(np.column_stack([corners[priors], probabilities[priors, classes + 1], classes + 1]))
+def from_priors(probabilities: Array, places: Array, form: BoxFormat, classes: slice, least: float) -> Boxes:
+    """Read an SSD's candidates, each of which may be of several `classes`. Any other column is the background."""
+    priors, columns = np.nonzero(probabilities[:, classes] >= least)
+    columns, own = columns + (classes.start or 0), places[priors].astype(np.float64)
+    own[:, 2:] += own[:, :2] * (form == "xywh")
+    corners = _corners(own) if form == "cxcywh" else own[:, [1, 0, 3, 2]] if form == "yxyx" else own
+    return Boxes.of(np.column_stack([corners, probabilities[priors, columns], columns]))
 
 
 def from_queries(logits: Array, centred: Array) -> Boxes:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimizer.runtime import np
 from optimizer.runtime.errors import printable
+from optimizer.runtime.masks import from_run_lengths
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -21,42 +22,68 @@ def _color(label: str) -> tuple[int, ...]:
     return ImageColor.getrgb(f"hsv({zlib.crc32(label.encode()) % 360},100%,100%)")
 
 
+def caption_of(entry: Mapping[str, Any]) -> str:
+    """Return a thing's class and score, and then the later stages' texts, or else their best classes."""
+    texts = [result for key, result in entry.items() if key != "label" and isinstance(result, str)]
+    ranked = (result[0] for result in entry.values() if isinstance(result, list) and result)
+    classes = [best["label"] for best in ranked if isinstance(best, dict) and "label" in best]
+    own = (
+        [entry["label"], *([] if entry.get("score") is None else [f"{entry['score']:.2f}"])] if "label" in entry else []
+    )
+    return " ".join([*own, *(texts or classes)])
+
+
+def outline_of(entry: Mapping[str, Any]) -> list[tuple[float, float]]:
+    """Return the corners of a thing's polygon, or else of its box. There are none if it has no place."""
+    if "polygon" not in entry and len(box := entry.get("box", ())) == 4:
+        entry = {"polygon": [box[:2], (box[2], box[1]), box[2:], (box[0], box[3])]}
+    corners = [(x, y) for x, y in entry.get("polygon", ())]
+    return [] if any(None in corner for corner in corners) else corners
+
+
+def seen_points(entry: Mapping[str, Any]) -> list[tuple[float, float]]:
+    return [
+        (x, y) for x, y, *score in entry.get("keypoints", ()) if None not in (x, y, *score) and min([1, *score]) >= 0.5
+    ]
+
+
 def overlay(segments: Sequence[Mapping[str, Any]]) -> Image:
     """Return masks in run lengths as a clear image, with a colour for each label but the background."""
     from PIL import Image
 
     height, width = segments[0]["mask"]["size"]
-    pixels = np.zeros((width * height, 4), np.uint8)
-    for segment in (each for each in segments if each["label"] not in ("0", "background")):
-        counts = segment["mask"]["counts"]
-        pixels[np.repeat(np.arange(len(counts)) % 2 == 1, counts)] = *_color(segment["label"]), _OPACITY
-    return Image.fromarray(pixels.reshape(width, height, 4).transpose(1, 0, 2))
+    pixels = np.zeros((height, width, 4), np.uint8)
+    for segment in (each for each in segments if "box" in each or each["label"] not in ("0", "background")):
+        pixels[from_run_lengths(segment["mask"])] = *_color(segment["label"]), _OPACITY
+    return Image.fromarray(pixels)
 
 
 def draw(picture: Image, result: Any) -> Image:
-    """Return a copy with the result's masks, boxes and labels. Of a classifier's classes, the best is written."""
+    """Return a copy with the result's masks, outlines, points and labels. Of a classifier's, the best is written."""
     from PIL import ImageDraw, ImageFont
 
-    entries = (
-        [each for each in result if isinstance(each, dict) and "label" in each] if isinstance(result, list) else []
-    )
+    entries = [each for each in result if isinstance(each, dict)] if isinstance(result, list) else []
     picture, unit = picture.convert("RGB"), max(round(max(picture.size) / 400), 1)
-    if masks := [each for each in entries if "mask" in each]:
+    if masks := [each for each in entries if "mask" in each and "label" in each]:
         layer = overlay(masks).resize(picture.size)
         picture.paste(layer, mask=layer)
     canvas, font = ImageDraw.Draw(picture), ImageFont.load_default(6 + 5 * unit)
 
     def caption(entry: Mapping[str, Any], x: float, y: float) -> None:
-        text = printable(entry["label"]) + (f" {entry['score']:.2f}" if entry.get("score") is not None else "")
-        canvas.rectangle(canvas.textbbox((x, y), text, font), _color(entry["label"]))
-        canvas.text((x, y), text, "black", font)
+        if text := printable(caption_of(entry)):
+            canvas.rectangle(canvas.textbbox((x, y), text, font), _color(entry.get("label", "")))
+            canvas.text((x, y), text, "black", font)
 
-    boxes = [each for each in entries if "box" in each and None not in each["box"]]
+    things = list(filter(outline_of, entries))
     # The best is drawn last, on top.
-    for entry in reversed(boxes):
-        (left, right), (top, bottom) = sorted(entry["box"][::2]), sorted(entry["box"][1::2])
-        canvas.rectangle((left, top, right, bottom), outline=_color(entry["label"]), width=unit + 1)
+    for entry in reversed(things):
+        corners, color = outline_of(entry), _color(entry.get("label", ""))
+        canvas.polygon(corners, outline=color, width=unit + 1)
+        for point in seen_points(entry):
+            canvas.circle(point, unit + 2, color, "black")
+        left, top = map(min, zip(*corners, strict=True))
         caption(entry, max(left, 0), max(top - 8 - 5 * unit, 0))
-    for line, entry in enumerate(masks or ([] if boxes else entries[:1])):
+    whole = [{"label": result}] if isinstance(result, str) else masks or entries[:1]
+    for line, entry in enumerate([] if things else whole):
         caption(entry, unit, line * (8 + 6 * unit))
     return picture

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
@@ -14,7 +14,16 @@ from optimizer.runtime.encryption import decrypted, matching_key
 from optimizer.runtime.engines import Engine, cuda, dlpack
 from optimizer.runtime.engines.runners import RunnerPool, load_runner
 from optimizer.runtime.items import Item, number_items
-from optimizer.runtime.manifest import EngineFiles, ReleaseIndex, damaged, engine_problems, pick, read_index
+from optimizer.runtime.manifest import (
+    EngineFiles,
+    LaterEngine,
+    ReleaseIndex,
+    code_digests,
+    damaged,
+    engine_problems,
+    pick,
+    read_index,
+)
 from optimizer.runtime.predictor import Predictor
 from optimizer.runtime.preprocess import decoders
 from optimizer.runtime.processor import Processor
@@ -37,6 +46,8 @@ class LoadedEngine:
     def __init__(self, engine: Engine, read_processor: Callable[[], Processor], release: ReleaseIndex) -> None:
         self.job = engine.job or engine.untuned_job
         self.engine, self._read_processor, self.release = engine, read_processor, release
+        # The engines that `predict` runs on this one's crops.
+        self.later: list[tuple[LaterEngine, LoadedEngine]] = []
         # The settings of its preprocessing that nobody has confirmed.
         self.guessed: Sequence[str] = (release.task or {}).get("guessed", ())
         self.inputs = engine.inputs
@@ -88,7 +99,12 @@ class LoadedEngine:
         if problem := decoders.unavailable(job.decoder):
             warnings.warn(f"Pillow decodes the images, more slowly, since {problem}", stacklevel=4)
             job = replace(job, decoder="pillow")
-        return Predictor.of_engine(self._read_processor(), self.engine, self.runner, job)
+        own = Predictor.of_engine(self._read_processor(), self.engine, self.runner, job)
+        if not self.later:
+            return own
+        from optimizer.runtime.predictors.chain import ChainPredictor, Stage
+
+        return ChainPredictor.of(own, [Stage(stage.name, loaded.predictor, stage.only) for stage, loaded in self.later])
 
     def predict(self, items: Iterable[Any], **options: Any) -> list[Any]:
         """Return one plain JSON value for each raw item, in the form of the release's task. See `predict_iter`."""
@@ -102,6 +118,7 @@ class LoadedEngine:
         errors: Literal["raise", "return"] = "raise",
         top_k: Any = ...,
         as_arrays: bool = False,
+        prompt_name: str | None = None,
         max_new_tokens: int | None = None,
         temperature: float | None = None,
         top_p: float | None = None,
@@ -115,7 +132,7 @@ class LoadedEngine:
 
         `batch_size` is the most items that run together. With `errors="return"`, a bad item's result is
         `{"error": "..."}`. `top_k` is how many classes a classifier gives, or None for all. With `as_arrays`, an
-        embedder gives NumPy's arrays, which take an eighth of a list's memory.
+        embedder gives NumPy's arrays, which take an eighth of a list's memory. `prompt_name` names one of its prompts.
 
         A model that generates samples only at a `temperature`, among its `top_k` and `top_p` likeliest tokens. A text
         ends before the first `stop` string in it. `language`, `task` and `timestamps` are for speech.
@@ -132,7 +149,7 @@ class LoadedEngine:
         }
         speech = {"language": language, "task": task, "timestamps": timestamps}
         predictor = self.predictor.with_options(
-            batch_size=batch_size, top_k=top_k, as_arrays=as_arrays, **text, **speech
+            batch_size=batch_size, top_k=top_k, as_arrays=as_arrays, prompt_name=prompt_name, **text, **speech
         )
         outcomes = predictor.predict(number_items(items, self.inputs), live=not hasattr(items, "__len__"))
         return _results(outcomes, raises=errors == "raise")
@@ -149,6 +166,8 @@ class LoadedEngine:
 
     def close(self) -> None:
         self.runner.close()
+        for _, loaded in self.later:
+            loaded.close()
         # It may hold a decoder's memory on the GPU.
         vars(self).pop("predictor", None)
 
@@ -174,15 +193,40 @@ def _no_processor() -> Processor:
     )
 
 
-def _processor_reader(root: Path, engine: EngineFiles) -> Callable[[], Processor]:
+def _untrusted() -> Processor:
+    raise InputError(
+        "this release decodes with a Python function of its own, which could do anything here. Check who signed it "
+        "with `public_key` (`--key`), or pass `trust_code=True` (`--trust-code`)."
+    )
+
+
+def _processor_reader(root: Path, engine: EngineFiles, *, trusted: bool) -> Callable[[], Processor]:
     """Read the files of the engine's task now, and return a function that parses those very bytes."""
     if engine.task is None:
         return _no_processor
+    if not trusted and code_digests(engine.files):
+        return _untrusted
     prefix = f"{engine.task}/"
     files = {name: (root / name).read_bytes() for name in engine.files if name.startswith(prefix)}
     if changed := [name for name, content in files.items() if digests.of_bytes(content) != engine.files[name]]:
         raise GateError(f"{root}: {changed[0]} changed while it was being loaded. Load the release again.")
     return partial(Processor.from_files, {name.removeprefix(prefix): files[name] for name in files}, root / engine.task)
+
+
+def _checked_entry(root: Path, index: ReleaseIndex, engine: EngineFiles, *, allow_unvalidated: bool) -> dict[str, Any]:
+    entry: dict[str, Any] = index.stored["engines"][number := index.engines.index(engine)]
+    try:
+        problems = engine_problems(root, entry)
+    except ValueError as error:
+        raise damaged(root, f"engines[{number}].{error}") from error
+    if problems:
+        raise GateError(f"{root}: {'; '.join(problems)}. Copy or build the release again.")
+    if engine.status != "validated" and not allow_unvalidated:
+        raise GateError(
+            f"{engine.id} has not been validated. Run `optimize verify {root} --run --out DIR` on this host, "
+            "or pass `allow_unvalidated=True` (`--allow-unvalidated` to `optimize predict`)."
+        )
+    return entry
 
 
 def load(
@@ -192,6 +236,7 @@ def load(
     allow_unvalidated: bool,
     key: str | PathLike[str] | None,
     public_key: str | PathLike[str] | None,
+    trust_code: bool,
 ) -> LoadedEngine:
     """Open the engine `name` of the release in a folder or an OCI layout on this host."""
     root = oci.unpack(Path(folder)).absolute()
@@ -201,20 +246,21 @@ def load(
 
         if problem := signature_problem(root, index.content, Path(public_key)):
             raise GateError(f"{folder}: {problem}. Load a release that the key's holder has signed.")
-    chosen = pick(index.engines, name)
-    entry = index.stored["engines"][number := index.engines.index(chosen)]
-    try:
-        problems = engine_problems(root, entry)
-    except ValueError as error:
-        raise damaged(root, f"engines[{number}].{error}") from error
-    if problems:
-        raise GateError(f"{root}: {'; '.join(problems)}. Copy or build the release again.")
-    if chosen.status != "validated" and not allow_unvalidated:
-        raise GateError(
-            f"{chosen.id} has not been validated. Run `optimize verify {root} --run --out DIR` on this host, "
-            "or pass `allow_unvalidated=True` (`--allow-unvalidated` to `optimize predict`)."
-        )
-    secret = matching_key(root, index.encryption.get("key_id", "") if index.encryption else None, key)
-    read_processor = _processor_reader(root, chosen)
-    with decrypted(root, chosen.files, secret) if secret else nullcontext(root) as clear:
-        return LoadedEngine(Engine.at((clear / str(chosen.path)).parent, entry), read_processor, index)
+
+    def open_engine(files: EngineFiles, streams: int | None = None) -> LoadedEngine:
+        entry = _checked_entry(root, index, files, allow_unvalidated=allow_unvalidated)
+        secret = matching_key(root, index.encryption.get("key_id", "") if index.encryption else None, key)
+        read_processor = _processor_reader(root, files, trusted=trust_code or public_key is not None)
+        with decrypted(root, files.files, secret) if secret else nullcontext(root) as clear:
+            engine = Engine.at((clear / str(files.path)).parent, entry)
+            if streams:
+                engine = replace(engine, job=replace(engine.job or engine.untuned_job, streams=streams))
+            return LoadedEngine(engine, read_processor, index)
+
+    with ExitStack() as opened:
+        first = opened.enter_context(open_engine(chosen := pick(index.engines, name)))
+        for stage in chosen.stages:
+            own = next(engine for engine in index.engines if engine.id == stage.engine)
+            first.later.append((stage, open_engine(own, first.job.streams)))
+        opened.pop_all()
+    return first

@@ -16,6 +16,14 @@ MANIFEST = "manifest.json"
 SCHEMA_VERSION = 1
 
 
+class LaterEngine(Settings):
+    """One of `stages` after the first, and the id of the engine that runs it."""
+
+    name: str
+    engine: str
+    only: list[str] = field(default_factory=list)
+
+
 class EngineFiles(Settings):
     """Of an entry of `engines`: which engine it is, and where its files lie in the release."""
 
@@ -28,6 +36,7 @@ class EngineFiles(Settings):
     files: dict[str, str] = field(default_factory=dict)
     # The folder of its `Processor`.
     task: str | None = None
+    stages: list[LaterEngine] = field(default_factory=list)
 
 
 class ReleaseIndex(Settings):
@@ -56,6 +65,8 @@ class ReleaseIndex(Settings):
         for number, engine in enumerate(self.engines):
             if self.status != "failed" and not (engine.path and engine.files):
                 raise ValueError(f"engines[{number}].{'files' if engine.path else 'path'} is missing")
+            if not {stage.engine for stage in engine.stages} <= {each.id for each in self.engines if not each.stages}:
+                raise ValueError(f"engines[{number}].stages names an engine that is not there")
 
 
 def damaged(folder: Path, cause: object) -> InputError:
@@ -92,18 +103,27 @@ class _Named(Protocol):
     @property
     def target(self) -> str | None: ...
 
+    @property
+    def stages(self) -> Sequence[object]: ...
+
 
 _Entry = TypeVar("_Entry", bound=_Named)
 
 
 def pick(engines: Sequence[_Entry], name: str | None) -> _Entry:
-    """Return the engine with this id, with this id before its `@`, or for this target."""
+    """Return the engine with this id, with this id before its `@`, or for this target; of `stages`, the first."""
     found = [e for e in engines if name in (None, e.id, e.id.partition("@")[0], e.target)]
+    found = [e for e in found if e.stages] or found
     if len(found) > 1:
         raise InputError(f"there are several engines: {', '.join(e.id for e in found)}. Name one with `engine`.")
     if not found:
         raise InputError(f"there is no engine `{name}`. {suggest(name, [e.id for e in engines])}")
     return found[0]
+
+
+def code_digests(files: Mapping[str, str]) -> set[str]:
+    """Return the digests of those of an engine's `files` that are Python, which its task runs."""
+    return {digest for name, digest in files.items() if name.endswith(".py")}
 
 
 def mismatches(folder: Path, files: Mapping[str, str]) -> list[str]:

@@ -44,7 +44,7 @@ _KINDS = {
 }
 # What each option of a call is for.
 _OPTIONS = {
-    "as_arrays": "an embedder",
+    **dict.fromkeys(("as_arrays", "prompt_name"), "an embedder"),
     "top_k": "a classifier or a release that generates text",
     "timestamps": "speech recognition",
     **dict.fromkeys(("language", "task"), "a speech model that generates, as Whisper does"),
@@ -133,6 +133,8 @@ class Predictor:
         changed, task = self, self.processor.task
         if task.name == "embedding" and others.pop("as_arrays", False):
             changed = replace(changed, as_arrays=True)
+        if task.name == "embedding" and (name := others.pop("prompt_name", None)) is not None:
+            changed = replace(changed, processor=self.processor.with_prompt(name))
         if top_k is not ... and hasattr(task, "top_k"):
             settings: dict[str, Any] = {"top_k": 2**31 if top_k is None else checked_count("top_k", top_k)}
             changed = replace(changed, processor=replace(self.processor, task=replace(task, **settings)))
@@ -299,11 +301,11 @@ class Predictor:
         singles = (self.group({place: items[place]})[0] for place in group.places)
         return [self.run(single, items, crowded=crowded, stopped=stopped)[0] for single in singles]
 
-    def decode(self, values: Sequence[Any]) -> list[Any]:
+    def decode(self, values: Sequence[Any], call: Call | None = None) -> list[Any]:
         """Return the task's results, not yet formatted, for items that run together, whatever the padding."""
         items, found = dict(enumerate(self._encode(values))), dict[int, Any]()
         for group in replace(self._grouper, job=replace(self.job, tokens=2**31)).group(items):
-            samples = self.infer(self.collate(group, items), group, Call(self.runner))
+            samples = self.infer(self.collate(group, items), group, call or Call(self.runner))
             found |= dict(zip(group.places, map(self.processor.task.decode, samples), strict=True))
         return [found[place] for place in items]
 

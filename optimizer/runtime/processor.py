@@ -6,12 +6,12 @@ tokenizer.json  for text, with its `tokenizer_config.json`. A task may add files
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from optimizer.runtime import InputError, SetupError, digests
+from optimizer.runtime import InputError, SetupError, digests, suggest
 from optimizer.runtime.files import META
 from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.settings import Settings, setting_types
@@ -46,6 +46,15 @@ class Processor:
     preprocessor: Preprocessor
     # False if the validation data was arrays, so that no gate has seen `preprocessor` at work.
     raw: bool = True
+
+    def with_prompt(self, name: str) -> Self:
+        """Return an embedder's, with the prompt of this name in place of its usual one."""
+        if name not in (prompts := getattr(self.task, "prompts", {})):
+            way_out = (
+                suggest(name, prompts) if prompts else "Give its recipe's task `prompts`, or remove `prompt_name`."
+            )
+            raise InputError(f"the release has no prompt `{name}`. {way_out}")
+        return replace(self, preprocessor=cast("Any", self.preprocessor).with_prefix(prompts[name]))
 
     def to_json(self) -> dict[str, Any]:
         preprocessing = {"kind": self.preprocessor.kind} | self.preprocessor.to_json()

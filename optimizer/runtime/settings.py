@@ -24,6 +24,14 @@ class Range:
     le: float | None = None
 
 
+@dataclass(frozen=True)
+class Code:
+    """A recipe's `file.py:function`."""
+
+    path: Path
+    name: str
+
+
 # In `Annotated`: a recipe may write `1%` for 0.01, or one value for a list of one.
 PERCENT, ONE_OR_MORE = "percent", "one or more"
 Share = Annotated[float, Range(ge=0, le=1), PERCENT]

@@ -43,6 +43,7 @@ class ServerOptions:
     public_key: Path | None = None
     decrypt: Path | None = None
     allow_unvalidated: bool = False
+    trust_code: bool = False
     api_key: bytes | None = field(default=None, repr=False)
     # The user wants no key, and no other check of who calls.
     open_to_all: bool = False

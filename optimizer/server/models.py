@@ -70,7 +70,9 @@ class Model:
         self.users, self.folder = 0, folder
         root, keys = oci.unpack(folder), {"key": options.decrypt, "public_key": options.public_key}
         with ExitStack() as opened:
-            loaded = loading.load(root, options.engine, allow_unvalidated=options.allow_unvalidated, **keys)
+            loaded = loading.load(
+                root, options.engine, allow_unvalidated=options.allow_unvalidated, trust_code=options.trust_code, **keys
+            )
             self._loaded, release = opened.enter_context(loaded), loaded.release
             # Loading has checked the engine's own. A copy may leave out the others.
             files = {
@@ -88,12 +90,13 @@ class Model:
         self._with_options = lru_cache(64, typed=True)(self._configure)
 
     def _open_graphs(self, count: Callable[[int], None], opened: ExitStack) -> dict[str, Graph]:
-        loaded, graphs = self._loaded, {}
-        names = model_names(loaded.engine, self.name)
-        for name, graph, runner in zip(names, loaded.engine.stages, loaded.runner.stages, strict=True):
-            _warm_graph(stages := TensorStages(graph, runner, loaded.job))
-            graphs[name] = Graph(stages, RequestQueue(stages, lambda feed: None, count))
-            opened.callback(graphs[name].queue.close)
+        graphs, later = {}, {f"{self.name}-{stage.name}": loaded for stage, loaded in self._loaded.later}
+        for own, loaded in ({self.name: self._loaded} | later).items():
+            names = model_names(loaded.engine, own)
+            for name, graph, runner in zip(names, loaded.engine.stages, loaded.runner.stages, strict=True):
+                _warm_graph(stages := TensorStages(graph, runner, loaded.job))
+                graphs[name] = Graph(stages, RequestQueue(stages, lambda feed: None, count))
+                opened.callback(graphs[name].queue.close)
         return graphs
 
     def _open_job(self, options: ServerOptions, count: Callable[[int], None], opened: ExitStack) -> RequestQueue:

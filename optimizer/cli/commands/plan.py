@@ -27,8 +27,9 @@ def _show(recipe: Recipe, arguments: Namespace) -> None:
         rows = explain(steps, StepStore(recipe, cache))
     if any(row["status"] == "run" for row in rows):
         readable = {name: data for name, data in recipe.data.items() if not data.staging()}
-        if problems := preflight.input_problems(steps, preflight.source_outline(steps), readable):
-            raise combine_errors(problems)
+        for own in preflight.by_stage(steps):
+            if problems := preflight.input_problems(own, preflight.source_outline(own), readable):
+                raise combine_errors(problems)
     lacking = list(dict.fromkeys(map(str, preflight.setup_problems(steps))))
     if arguments.json:
         print_json({"steps": rows, "problems": lacking})

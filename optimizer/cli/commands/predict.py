@@ -24,6 +24,7 @@ from optimizer.runtime.speech.subtitles import subtitles
 _OPTIONS = (
     "batch_size",
     "top_k",
+    "prompt_name",
     "max_new_tokens",
     "temperature",
     "top_p",
@@ -127,7 +128,7 @@ def main(arguments: Namespace) -> None:
     _check_flags(arguments)
     # A job of any length must collect its garbage.
     gc.set_threshold(10_000)
-    keys = {"key": arguments.decrypt, "public_key": arguments.key}
+    keys = {"key": arguments.decrypt, "public_key": arguments.key, "trust_code": arguments.trust_code}
     options = {name: getattr(arguments, name) for name in _OPTIONS}
     options |= {"timestamps": True} if arguments.format != "json" else {}
     with load(arguments.folder, arguments.engine, allow_unvalidated=arguments.allow_unvalidated, **keys) as engine:

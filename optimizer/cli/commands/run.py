@@ -65,7 +65,7 @@ def main(arguments: Namespace) -> None:
             tracker = MlflowTracker(arguments.mlflow)
         names = ("cache_dir", "target", "jobs", "rerun", "baseline", "sign", "encrypt", "unprotected", "ray")
         options = {name: getattr(arguments, name) for name in names}
-        options["variables"] = dict(arguments.set)
+        options |= {"variables": dict(arguments.set), "trust_code": arguments.trust_code}
         # Ray reports a lost worker on standard output, which is for results.
         with redirect_stdout(sys.stderr), progress() as listener:
             results = run_all(arguments.recipes, arguments.out, listener=listener, **options)

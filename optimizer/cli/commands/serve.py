@@ -33,6 +33,7 @@ def main(arguments: Namespace) -> None:
         public_key=arguments.key,
         decrypt=arguments.decrypt,
         allow_unvalidated=arguments.allow_unvalidated,
+        trust_code=arguments.trust_code,
         api_key=arguments.api_key_file and read_api_key(arguments.api_key_file).encode(),
         open_to_all=arguments.no_api_key,
     )

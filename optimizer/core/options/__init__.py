@@ -27,7 +27,7 @@ class Options(BaseModel):
     @classmethod
     def option_fields(cls) -> dict[str, FieldInfo]:
         """Return its keys as a recipe writes them."""
-        return cls.model_fields
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:

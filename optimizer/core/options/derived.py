@@ -8,10 +8,18 @@ from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
-from pydantic import Field, create_model, model_validator
+from pydantic import Field, PlainValidator, ValidationInfo, create_model, model_validator
 
 from optimizer.core.options import AnyCase, InputPath, Options, one_or_more, percent
-from optimizer.runtime.settings import ONE_OR_MORE, PERCENT, Range, Settings, setting_types
+from optimizer.core.options.usercode import Function
+from optimizer.runtime.settings import ONE_OR_MORE, PERCENT, Code, Range, Settings, setting_types
+
+
+def _read_code(value: Any, info: ValidationInfo) -> Code:
+    if not isinstance(value, str):
+        raise ValueError("it names a function. Write it like `decode.py:decode`.")
+    function = Function.model_validate(value, context=info.context)
+    return Code(function.path, function.name)
 
 
 def _annotation(hint: Any) -> Any:
@@ -19,6 +27,8 @@ def _annotation(hint: Any) -> Any:
     origin, arguments = get_origin(hint), get_args(hint)
     if hint is Path:
         return InputPath
+    if hint is Code:
+        return Annotated[Code, PlainValidator(_read_code, json_schema_input_type=str)]
     if origin is Literal:
         return Annotated[hint, AnyCase]
     if origin is Annotated:
@@ -37,7 +47,7 @@ def _validator(mark: Any, kind: Any) -> Any:
 def _default(setting: Any) -> Any:
     if setting.default_factory is not MISSING:
         return Field(default_factory=setting.default_factory)
-    return ... if setting.default is MISSING else setting.default
+    return Field(... if setting.default is MISSING else setting.default, alias=setting.metadata.get("key"))
 
 
 def to_settings(options: Options, **others: Any) -> Any:

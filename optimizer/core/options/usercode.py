@@ -42,6 +42,15 @@ def check(path: Path, function: str) -> None:
         raise InputError(f"{path} has no function `{function}`. {suggest(function, names)}")
 
 
+def imports(path: Path) -> list[str]:
+    """Return the top-level modules that a file imports."""
+    names = []
+    for node in ast.walk(_parse(path)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names += [getattr(node, "module", None) or alias.name for alias in node.names]
+    return sorted({name.partition(".")[0] for name in names})
+
+
 @contextmanager
 def _guarded(path: Path, function: str, folder: Path) -> Iterator[None]:
     """Run the block in the recipe's folder, printing to standard error. An error names the user's own line."""

@@ -16,6 +16,7 @@ _EXTRAS = {
     "timm": ("timm",),
     "text": ("huggingface-hub", "safetensors", "tokenizers"),
     "audio": ("soundfile", "soxr", "jiwer"),
+    "ocr": ("opencv-python-headless",),
     "parquet": ("pyarrow",),
     "tensorflow": ("tensorflow", "tf2onnx"),
     "tensorrt": ("tensorrt",),

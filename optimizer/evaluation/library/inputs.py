@@ -85,6 +85,8 @@ def _compare_images(
         {*SIZES, *FILTER, "fit", "rounding", "multiple_rounding", "centering", "fill", "crop_fill"}
     ):
         return None
+    if ours.line_height and got.shape[1:] == ours.padded_size(*wanted.shape[2:]):
+        got = got[..., : wanted.shape[3]]
     if got.shape != wanted[0].shape:
         problem = f"the image is {spell(got.shape)} here, and {spell(wanted[0].shape)} there"
         return Difference(PREPROCESSING, problem, ("resize", "crop", "max_side", "multiple_of", "pad_to"))

@@ -5,12 +5,14 @@ from typing import Any
 
 from optimizer.runtime import Array, np
 from optimizer.runtime.boxes import Boxes, overlaps
+from optimizer.runtime.polygons import pair_up
 from optimizer.runtime.tasks import Task
 from optimizer.runtime.tasks.detection import Detection
 from optimizer.runtime.tasks.generative import GenerativeTask
 
 # The share of a mask's pixels that may lie on a tie, and of a picture's longest box side by which a corner may move.
 _TIED_PIXELS, _CORNER_SLACK = 0.002, 0.01
+_SAME_BOX, _SAME_SHAPE = 0.95, 0.8
 
 
 def _compare_numbers(ours: Array, theirs: Array, tolerance: float) -> str | None:
@@ -45,6 +47,16 @@ def _compare_boxes(task: Detection, ours: Boxes, theirs: Boxes, tolerance: float
         if len(lone := _unmatched(task, boxes, others, tolerance)):
             box = f"class {lone.classes[0]:g} at {lone.corners[0].round().tolist()} with {lone.scores[0]:.3g}"
             return f"it has {len(ours)} boxes here and {len(theirs)} there, and {box} is only {side}"
+    return None if ours.shapes is None or theirs.shapes is None else _compare_shapes(task, ours, theirs, tolerance)
+
+
+def _compare_shapes(task: Any, ours: Boxes, theirs: Boxes, tolerance: float) -> str | None:
+    """A library's mask may lie a pixel or so aside, which is much of a small one, so the mean is judged."""
+    same = (ours.classes[:, None] == theirs.classes) & (np.abs(ours.scores[:, None] - theirs.scores) <= tolerance)
+    pairs = pair_up(overlaps(ours.corners, theirs.corners) * same, _SAME_BOX)
+    alike = [task.likeness(ours[row : row + 1], theirs[column : column + 1]) for row, column in pairs]
+    if alike and (mean := np.mean(alike)) < _SAME_SHAPE:
+        return f"the masks, points or outlines in its boxes are only {mean:.0%} alike"
     return None
 
 

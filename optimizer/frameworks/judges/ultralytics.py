@@ -2,14 +2,16 @@
 
 import os
 import tempfile
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from optimizer.frameworks.judges import Case, Judge
 from optimizer.frameworks.pytorch import tolerate_torchvision
-from optimizer.runtime import Feed
+from optimizer.runtime import Feed, polygons
 from optimizer.runtime.boxes import Boxes
+from optimizer.runtime.masks import Patch
 from optimizer.runtime.preprocess.images import PIXELS, ImagePreprocessor
 from optimizer.runtime.recognition.box_layouts import is_rtdetr
 from optimizer.runtime.tasks.detection import Detection
@@ -26,7 +28,7 @@ def _predictor(case: Case) -> Any:
 
     task, path = case.processor.task, str(case.request.source.path)
     # An engine has one size, so an image gets the square that Ultralytics gives a batch of mixed sizes.
-    settings = {"device": "cpu", "rect": False, "verbose": False, "save": False}
+    settings = {"device": "cpu", "rect": False, "verbose": False, "save": False, "retina_masks": True}
     if isinstance(task, Detection):
         settings |= {name: getattr(task, key) for key, name in _SETTINGS.items() if key in {"score", *case.task_stated}}
     model = YOLO(path, task=case.metadata.get("task"))
@@ -34,6 +36,17 @@ def _predictor(case: Case) -> Any:
         np.zeros((32, 32, 3), np.uint8), predictor=RTDETRPredictor if is_rtdetr(case.metadata) else None, **settings
     )
     return model.predictor
+
+
+def _things(found: Any) -> Boxes:
+    """Return its boxes, with each one's turned outline, mask or key points."""
+    if found.obb is not None:
+        outlines = found.obb.xyxyxyxy.numpy()
+        return Boxes(polygons.bounds(outlines), found.obb.conf.numpy(), found.obb.cls.numpy(), outlines)
+    boxes = Boxes.of(found.boxes.data.numpy())
+    if found.masks is not None:
+        return replace(boxes, shapes=np.array([Patch.of(mask > 0) for mask in found.masks.data.numpy()], object))
+    return boxes if found.keypoints is None else replace(boxes, shapes=found.keypoints.data.numpy())
 
 
 def load(case: Case) -> Judge:
@@ -49,12 +62,12 @@ def load(case: Case) -> Judge:
         with torch.inference_mode():
             pixels = torch.tensor(feed[PIXELS])
             (found,) = predictor.postprocess(predictor.inference(pixels), pixels, as_read(image))
-        return Boxes.of(found.boxes.data.numpy()) if isinstance(task, Detection) else found.probs.data.numpy()
+        return _things(found) if isinstance(task, Detection) else found.probs.data.numpy()
 
     assert isinstance(preprocessor, ImagePreprocessor)
     # It can undo no resize but its own.
     own_frame = bool(preprocessor.letterbox) != is_rtdetr(case.metadata) and not preprocessor.crop
-    detects = isinstance(task, Detection) and case.metadata.get("task") == "detect" and own_frame
+    detects = isinstance(task, Detection) and case.metadata.get("task") == task.head and own_frame
     judged = (detects and "clip" not in case.task_stated) or task.name == "classification"
     labels = list(predictor.model.names.values())
     return Judge(

@@ -9,9 +9,16 @@ from optimizer.frameworks.stated import RESULTS, Keys, Stated, Unread
 _FILE = "inference.yml"
 _IMAGENET = {"scale": 1 / 255, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _FILTERS = {"linear": "bilinear", "cubic": "bicubic", "lanczos4": "lanczos"}
-_INERT_STEPS = ("ToCHWImage", "KeepKeys", "DetLabelEncode")
-# A text detector's task is its map, which `thresh` cuts. The others are for the polygons that are drawn round that.
-_POLYGON_KEYS = ("box_thresh", "max_candidates", "unclip_ratio", "use_dilation", "score_mode", "box_type")
+_INERT_STEPS = ("ToCHWImage", "KeepKeys", "DetLabelEncode", "CTCLabelEncode", "MultiLabelEncode", "ClsLabelEncode")
+# Each key of a text detector's, with our name for it and PaddleOCR's default.
+_DETECTOR_KEYS = {
+    "thresh": ("pixel_threshold", 0.3),
+    "box_thresh": ("score", 0.6),
+    "unclip_ratio": ("unclip", 1.5),
+    "use_dilation": ("dilate", False),
+    "max_candidates": ("max_detections", 1000),
+}
+_MAX_LINE_WIDTH = 3200
 _MAX_SIDE = 4000
 
 
@@ -55,6 +62,10 @@ def _step(name: str, keys: Keys, model_name: str) -> dict[str, Any]:
             return {"crop": _width_first(keys.get("size", 224)), "centering": "down"}
         case "DetResizeForTest":
             return _detector_resize(keys, model_name)
+        case "RecResizeImg" | "ClsResizeImg":
+            _, height, width = keys["image_shape"]
+            widths = [width, max(width, _MAX_LINE_WIDTH * (name == "RecResizeImg"))]
+            return {"line_height": height, "line_widths": widths, "antialias": False, "mean": 0.5, "std": 0.5}
         case "DecodeImage":
             keys.expect("to_rgb", True, False)
             return {"color": keys.get("img_mode", "rgb" if keys.get("to_rgb", True) else "bgr").lower()}
@@ -67,14 +78,19 @@ def _step(name: str, keys: Keys, model_name: str) -> dict[str, Any]:
     return {}
 
 
-def _postprocessing(config: Mapping[str, Any]) -> list[Unread]:
+def _postprocessing(config: Mapping[str, Any]) -> Stated:
     keys = Keys(_FILE, config)
-    keys.expect("name", "DBPostProcess")
-    return keys.unread(("Topk", "thresh", *_POLYGON_KEYS), RESULTS)
+    keys.expect("name", "DBPostProcess", "CTCLabelDecode")
+    keys.expect("score_mode", "fast", "slow")
+    settings = {ours: keys.get(key, usual) for key, (ours, usual) in _DETECTOR_KEYS.items()}
+    settings["scored_by"] = "outline" if keys.get("score_mode") == "slow" else "box"
+    tasks = {"text-detection": settings} if keys.get("name") == "DBPostProcess" else {}
+    # The tasks read these.
+    return Stated(tasks=tasks, unread=keys.unread(("Topk", "box_type", "character_dict", "use_space_char"), RESULTS))
 
 
 def read(config: Mapping[str, Any]) -> Stated:
-    found = Stated(unread=_postprocessing(config.get("PostProcess") or {}))
+    found = _postprocessing(config.get("PostProcess") or {})
     model_name = (config.get("Global") or {}).get("model_name", "")
     for step in (config.get("PreProcess") or {}).get("transform_ops", ()):
         ((name, given),) = step.items()

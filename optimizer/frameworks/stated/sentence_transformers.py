@@ -94,11 +94,7 @@ def read_head(model: ModelFiles) -> tuple[SentenceHead | None, list[Unread]]:
             keys = Keys("modules.json", {kind: True})
         unread += keys.unread(_SIZES, RESULTS)
     if head:
-        skips, width = (
-            head.skips_prompt and bool(_default_prompt(model)),
-            model.settings(MODEL_FILE).get("truncate_dim"),
-        )
-        head = replace(head, skips_prompt=skips, width=width)
+        head = replace(head, width=model.settings(MODEL_FILE).get("truncate_dim"))
     return head, unread
 
 

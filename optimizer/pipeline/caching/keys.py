@@ -67,6 +67,9 @@ class Fingerprinter:
     def _data_key(self, name: str) -> str:
         data = self._recipe.data[name]
         # Staged samples are an input of their own, so a change to the loader that keeps them changes nothing.
+        if isinstance(data, RawDataSet) and data.staging():
+            own = data.model_dump(exclude={"images"}) | {"stated": sorted(data.preprocessing.stated)}
+            return digests.of_value(json_value(own, self.content))
         if data.staging():
             return digests.of_value(json_value(data.model_dump(include={"label", "group", "batch_size"}), self.content))
         return self.data(name)

@@ -1,12 +1,14 @@
 """Turns a recipe's entries into steps: one for each target where that matters, and the steps that they imply."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from optimizer.api import Implied, Pass, Setting, Uses, job_name
 from optimizer.core.options import Options, paths_in, usercode
 from optimizer.core.options.implied import ForData
 from optimizer.core.system.targets import Target
+from optimizer.pipeline.planning.stages import plan_stages
 from optimizer.pipeline.planning.steps import Link, Step, gates_of
 from optimizer.recipe import gates, registry
 from optimizer.recipe.chain import Chain, topological_sort
@@ -22,6 +24,12 @@ KnownInputs = dict[str, Link | None]
 
 def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
     """Return the steps by id, each after those that it waits for. Those to diagnose get the data set `diagnosis`."""
+    plan_model = partial(_plan_model, diagnosis=diagnosis)
+    steps = plan_stages(recipe, plan_model) if recipe.stages else plan_model(recipe)
+    return {name: steps[name] for name in topological_sort({name: s.waits_for for name, s in steps.items()})}
+
+
+def _plan_model(recipe: Recipe, diagnosis: str | None) -> dict[str, Step]:
     planner = _Planner(gates.with_all_gates(recipe), diagnosis)
     for entry in planner.chain.order:
         planner.add_steps(entry)
@@ -37,7 +45,7 @@ def plan_steps(recipe: Recipe, diagnosis: str | None = None) -> dict[str, Step]:
             step.after = [gate.id for link in step.inputs.values() for gate in gates_of(link.step, steps)]
         elif step.instead_of:
             step.after = [gate.id for gate in gates_of(step.instead_of, steps)]
-    return {name: steps[name] for name in topological_sort({name: s.waits_for for name, s in steps.items()})}
+    return steps
 
 
 class _Planner:
@@ -105,7 +113,7 @@ class _Planner:
         """Return a step of the pass `name`, with the inputs that it would have at `entry`'s place in the chain."""
         definition, document = registry.get(name), self.recipe.document
         setting = self._setting(entry, target)
-        place = ("model",) if "original" in definition.gives else entry.place
+        place = (*self.recipe.place, "model") if "original" in definition.gives else entry.place
         try:
             uses = definition.prepare(options, setting) if definition.prepare else Uses()
         except InputError as error:

@@ -29,6 +29,12 @@ def setup_problems(steps: Mapping[str, Step]) -> list[OptimizeError]:
     return problems or _collect_errors(partial(tools.require, step.tools, step.id) for step in running)[:1]
 
 
+def by_stage(steps: Mapping[str, Step]) -> list[dict[str, Step]]:
+    """Return the steps of each model."""
+    names = dict.fromkeys(step.stage for step in steps.values())
+    return [{name: step for name, step in steps.items() if step.stage == stage} for stage in names]
+
+
 def source_outline(steps: Mapping[str, Step]) -> dict[str, Any] | None:
     """Return the source model's inputs and outputs, if they can be had without exporting it."""
     exports = (step for step in steps.values() if "original" in step.definition.gives)

@@ -54,6 +54,8 @@ class Step:
     cpus: int | None = None
     # None for a step that runs on this host.
     demand: NodeDemand | None = None
+    # The one of the recipe's `stages` that it belongs to. A step that runs several belongs to the first.
+    stage: str | None = None
 
     @property
     def aliases(self) -> set[str]:
@@ -77,8 +79,8 @@ class Step:
 
     @property
     def early(self) -> bool:
-        """Whether it exports, loads or finds the task. Those run first, so that the rest can be checked on them."""
-        return not self.waits_for or not {"original", "task"}.isdisjoint(self.definition.gives)
+        """Whether it exports, stages samples or finds the task. Those run first, so that the rest can be checked."""
+        return not self.waits_for or not {"original", "task", "samples"}.isdisjoint(self.definition.gives)
 
     @property
     def tools(self) -> list[str]:

@@ -9,9 +9,12 @@ COLUMNS = ("Engine", "Size", "Precision", "Accuracy", "Latency", "Job", "Judge",
 GATE_COLUMNS = ("Step", "Gate", "Value", "Interval", "Threshold", "Result")
 # In each, the one that says most of a model comes first.
 _TASK_SCORES = (
-    *("top1", "f1", "nmse", "map", "mean_iou", "ndcg", "entity_f1", "answer_f1", "wer", "perplexity", "spearman"),
+    *("stage_f1", "top1", "f1", "nmse", "mask_map", "keypoint_map", "oriented_map", "map", "mean_iou", "ndcg"),
+    *("entity_f1", "answer_f1", "wer", "cer", "exact_match", "text_recall", "perplexity", "spearman"),
+    *("stage_agreement", "mask_overlap", "keypoint_similarity", "polygon_iou"),
     *("box_agreement", "box_recall", "mask_iou", "mask_agreement", "neighbour_recall", "order_agreement"),
     *("entity_agreement", "answer_agreement", "transcript_error", "label_agreement", "token_agreement"),
+    "polygon_recall",
 )
 _TENSOR_SCORES = ("agreement", "decisions", "cosine", "scaled_error")
 SCORES = (*_TASK_SCORES, *_TENSOR_SCORES)
@@ -109,12 +112,13 @@ def _row(engine: EngineEntry, judge: str, verdict: str) -> tuple[str, ...]:
 
 def rows(manifest: Manifest) -> list[tuple[str, ...]]:
     """Return a row of `COLUMNS` for each engine."""
-    judge = (manifest.fidelity.judge or "nobody") if manifest.fidelity else "-"
-    found = [_row(engine, judge, engine.status) for engine in manifest.engines]
+    judged = {None: manifest.fidelity} | {stage.name: stage.fidelity for stage in manifest.stages}
+    judges = {stage: (entry.judge or "nobody") if entry else "-" for stage, entry in judged.items()}
+    found = [_row(engine, judges[engine.stage], engine.status) for engine in manifest.engines]
     for engine in manifest.rejected:
         if isinstance(engine, EngineEntry):
             verdict = "not selected" if engine.status == "validated" else "failed, not selected"
-            found.append(_row(engine, judge, verdict))
+            found.append(_row(engine, judges[engine.stage], verdict))
         else:
             found.append((engine.id, "-", "-", "-", "-", "-", "-", "not built"))
     return found
@@ -167,7 +171,8 @@ def _judgement(entry: FidelityEntry) -> str:
 def remarks(manifest: Manifest) -> list[str]:
     """Return the lines that the user should be told besides the table."""
     lines = [f"auto chose {target.backend}: {target.reason}" for target in manifest.targets if target.reason]
-    lines += [_judgement(manifest.fidelity)] if manifest.fidelity else []
+    lines += [_judgement(manifest.fidelity)] if manifest.fidelity and not manifest.stages else []
+    lines += [f"{stage.name}: {_judgement(stage.fidelity)}" for stage in manifest.stages if stage.fidelity]
     lines += [f"warning: {warning}" for warning in manifest.warnings]
     for engine in manifest.engines:
         lines += [f"warning: {engine.id}: {caveat}" for caveat in engine.caveats]

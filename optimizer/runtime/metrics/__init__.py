@@ -63,6 +63,17 @@ def ratio(stats: SampleStats) -> Measure | None:
     return Ratio(above, below) if below.any() else None
 
 
+class Collector:
+    """Measures what no one sample shows, such as a search. It gets each sample in turn, and keeps little of them."""
+
+    def add(self, result: Any, reference: Any, label: Any) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> list[Any]:
+        """Return a few numbers for each unit that it measures, such as a query."""
+        raise NotImplementedError
+
+
 # A limit as a recipe writes it, such as `{"max_drop": 0.01}`.
 Thresholds = Mapping[str, Any]
 
@@ -100,6 +111,8 @@ class Metric:
     setting: str | None = None
     # It scores only the first so many samples, since its values are large.
     max_samples: int | None = None
+    # In place of `per_sample`: makes a `Collector`, given the task. Metrics that share it share its work.
+    collector: Callable[[Any], Collector] | None = None
 
 
 def f1_drop_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:

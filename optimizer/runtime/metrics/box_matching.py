@@ -10,13 +10,14 @@ from optimizer.runtime.boxes import Boxes, overlaps
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.metrics.measures import Mean, Measure, Pooled, Ratio
 from optimizer.runtime.settings import Range, Settings, Share
+from optimizer.runtime.truth import Truth
 
 # A box that falls below the threshold by less than this share of it still counts as found.
 _THRESHOLD_SLACK = 0.2
 _MAX_DRIFT = 0.1
 _MOST_MATCHED = 30_000
 # COCO's: overlaps from 0.5 to 0.95, points of the recall curve, and boxes that count of one class in one image.
-_OVERLAPS, _RECALLS, _MAX_BOXES = 10, 101, 100
+_OVERLAPS, _RECALLS, MOST_SCORED = 10, 101, 100
 
 
 class BoxMatching(Settings):
@@ -35,38 +36,38 @@ def both_sides(task: object, found: Boxes, reference: Boxes) -> Feed:
     return {name: side.best_first().rows.round(6) for name, side in sides.items()}
 
 
-def _find_hits(task: object, found: Boxes, truth: Array) -> Feed:
-    """Return which boxes find a true one. `truth` has rows of x, y, width, height, class and crowd."""
-    ranked = found.best_first()
-    hits, ignored = _against_truth(ranked, truth)
-    own = {"scores": ranked.scores.round(6), "classes": ranked.classes, "hits": hits, "ignored": ignored}
-    return own | {"true_classes": truth[truth[:, 5] == 0, 4]}
+def hits_of(ranked: Boxes, truth: Truth, likeness: Array, uncounted: Array, most: int = MOST_SCORED) -> Feed:
+    """Return two bit masks a box, with a bit for each of COCO's overlaps: it finds a true thing, and it is ignored.
 
-
-def _against_truth(ranked: Boxes, truth: Array) -> tuple[Array, Array]:
-    """Return two bit masks a box, with a bit for each of COCO's overlaps: it finds a true box, and it is ignored."""
-    crowds = truth[:, 5] != 0
-    corners = np.concatenate([truth[:, :2], truth[:, :2] + truth[:, 2:4]], axis=1)
-    shared = np.where(ranked.classes[:, None] == truth[:, 4], overlaps(ranked.corners, corners, crowds), 0)
+    It is ignored where it finds only an `uncounted` one, or where `most` better boxes have its class.
+    """
+    likeness, crowds = np.where(ranked.classes[:, None] == truth.rows[:, 4], likeness, 0), truth.crowds
     levels, bits = np.linspace(0.5, 0.95, _OVERLAPS), 1 << np.arange(_OVERLAPS)
     hits, ignored = np.zeros((2, len(ranked)), int)
-    free = np.tile(~crowds, (_OVERLAPS, 1))
-    for row in np.flatnonzero((shared >= levels[0]).any(axis=1)):
-        offered = np.where(free, shared[row], 0)
-        hit = offered.max(axis=1) >= levels
-        # Of two that are as good, COCO takes the later.
-        free[hit, -1 - offered[hit, ::-1].argmax(axis=1)] = False
-        hits[row] = bits[hit].sum()
-        ignored[row] = bits[~hit & (shared[row, crowds].max(initial=0) >= levels)].sum()
+    free = np.ones((_OVERLAPS, len(crowds)), bool)
+    for row in np.flatnonzero((likeness >= levels[0]).any(axis=1)):
+        unmatched = np.ones(_OVERLAPS, bool)
+        for found, among in ((hits, ~uncounted), (ignored, uncounted))[: 1 + uncounted.any()]:
+            offered = np.where((free | crowds) & among, likeness[row], 0)
+            hit = unmatched & (offered.max(axis=1) >= levels)
+            # Of two that are as good, COCO takes the later.
+            free[hit, -1 - offered[hit, ::-1].argmax(axis=1)] = False
+            found[row], unmatched = bits[hit].sum(), ~hit
     for number in np.unique(ranked.classes):
-        surplus = np.flatnonzero(ranked.classes == number)[_MAX_BOXES:]
+        surplus = np.flatnonzero(ranked.classes == number)[most:]
         hits[surplus], ignored[surplus] = 0, bits.sum()
-    return hits, ignored
+    own = {"scores": ranked.scores.round(6), "classes": ranked.classes, "hits": hits, "ignored": ignored}
+    return own | {"true_classes": truth.rows[~uncounted, 4]}
 
 
-def true_positives(ranked: Boxes, truth: Array) -> Boxes:
+def find_hits(task: object, found: Boxes, truth: Truth) -> Feed:
+    ranked = found.best_first()
+    return hits_of(ranked, truth, overlaps(ranked.corners, truth.corners, truth.crowds), truth.crowds)
+
+
+def true_positives(ranked: Boxes, truth: Truth) -> Boxes:
     """Return the boxes that find a true one, at an IoU of 0.5."""
-    return ranked[np.flatnonzero(_against_truth(ranked, truth)[0] & 1)]
+    return ranked[np.flatnonzero(find_hits(None, ranked, truth)["hits"] & 1)]
 
 
 def _class_precision(hits: Array, ignored: Array, true_boxes: int) -> float:
@@ -216,7 +217,7 @@ _matching = partial(
 MAP = Metric(
     "map",
     "COCO's mean average precision over IoU 0.5 to 0.95. It needs `annotations`.",
-    _find_hits,
+    find_hits,
     _average_precision,
     _map_limit,
     against="annotations",

@@ -17,15 +17,21 @@ def _normalize(text: str) -> str:
     return " ".join("".join(" " if unicodedata.category(c).startswith("P") else c for c in text).split())
 
 
-def count_edits(result: object, expected: object, unit: Literal["words", "characters"]) -> tuple[int, int]:
-    """Return how many words or characters are wrong, and how many are wanted."""
+def _as_written(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def count_edits(
+    result: object, expected: object, unit: Literal["words", "characters"], *, exact: bool = False
+) -> tuple[int, int]:
+    """Return how many words or characters are wrong, and how many are wanted. `exact` counts case and punctuation."""
     require(["jiwer"], "an error rate")
     import jiwer
 
-    got, wanted = _normalize(str(result)), _normalize(str(expected))
+    got, wanted = map(_as_written if exact else _normalize, (str(result), str(expected)))
     size = len if unit == "characters" else lambda text: len(text.split())
-    if not wanted or not got:
-        return size(wanted) + size(got), size(wanted)
+    if not wanted or not got or got == wanted:
+        return abs(size(wanted) - size(got)), size(wanted)
     found = getattr(jiwer, f"process_{unit}")(wanted, got)
     return found.substitutions + found.deletions + found.insertions, size(wanted)
 

@@ -2,14 +2,26 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+from optimizer.runtime import Tensor
 from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.settings import ONE_OR_MORE, Count, Range, Share
 
 Size = Count | tuple[Count, Count]
 Level = Annotated[int, Range(ge=0, le=255)]
+# Lines whose widths round up to the same multiple of this share a batch.
+_LINE_STEP = 32
 _ROUND: dict[str | None, Callable[[float], float]] = {"nearest": round, "down": math.floor, "up": math.ceil}
+
+
+def line_defaults(tensor: Tensor, height: int, widths: tuple[int, int]) -> dict[str, Any]:
+    """Return the keys that prepare a line of text as PaddleOCR does, at these sizes unless the input has its own."""
+    shape = tensor.shape or ("?", 3, "?", "?")
+    own_height, own_width = shape[1:3] if shape[1] not in (1, 3) and shape[-1] in (1, 3) else shape[-2:]
+    sizes = {"line_widths": [own_width] * 2 if isinstance(own_width, int) else list(widths)}
+    found = {"line_height": own_height if isinstance(own_height, int) else height}
+    return found | sizes | {"antialias": False, "color": "bgr", "mean": 0.5, "std": 0.5}
 
 
 def pair(size: Size) -> tuple[int, int]:
@@ -63,6 +75,10 @@ class ImageGeometry(Preprocessor):
     """After normalising, add zeros on all sides, up to a multiple of this."""
     mirror_multiple: Count | None = None
     """After normalising, mirror the image below and on the right, up to the next greater multiple of this."""
+    line_height: Count | None = None
+    """For a line of text: resize it to this height, and after normalising, add zeros on the right."""
+    line_widths: tuple[Count, Count] = (320, 3200)
+    """Such a line is padded to the first width or to a multiple of 32, and squeezed if it would be above the second."""
     placement: Literal["exact", "stretch"] = "exact"
     """How boxes and masks get back to the image. `exact` undoes cropping and padding. `stretch` spreads the model's
     whole input over the whole image, as Transformers does."""
@@ -79,8 +95,11 @@ class ImageGeometry(Preprocessor):
             "pad_multiple",
             "mirror_multiple",
         )
-        if self.letterbox and (given := [key for key in others if getattr(self, key)]):
-            raise ValueError(f"`letterbox` sets the size by itself. Remove `{given[0]}`.")
+        for sole, rivals in (("letterbox", others), ("line_height", (*others, "letterbox"))):
+            if getattr(self, sole) and (given := [key for key in rivals if getattr(self, key)]):
+                raise ValueError(f"`{sole}` sets the size by itself. Remove `{given[0]}`.")
+        if self.line_widths[0] > self.line_widths[1]:
+            raise ValueError("`line_widths` is `[least, most]`, with the lower first.")
         if self.fit != "stretch" and not isinstance(self.resize, tuple):
             raise ValueError("`fit` needs `resize: [height, width]`.")
         if self.rounding == "detr" and (not isinstance(self.resize, int) or self.min_side):
@@ -95,6 +114,8 @@ class ImageGeometry(Preprocessor):
     @property
     def size(self) -> tuple[int, int] | None:
         """The height and width of every image, where the options fix them."""
+        if self.line_height and len(set(self.line_widths)) == 1:
+            return self.line_height, self.line_widths[0]
         if fixed := self.pad_to or self.letterbox or self.crop:
             return self.padded_size(*pair(fixed))
         stretched = isinstance(self.resize, tuple) and self.fit == "stretch"
@@ -103,11 +124,16 @@ class ImageGeometry(Preprocessor):
     @property
     def resizes(self) -> bool:
         """Whether the options decide an image's size, and not the model's input."""
-        return bool(self.resize or self.crop or self.letterbox or self.min_side or self.max_side or self.pad_to)
+        return bool(self.sets_size or self.min_side or self.max_side)
+
+    @property
+    def sets_size(self) -> bool:
+        """Whether they do so for an input of fixed size too."""
+        return bool(self.resize or self.crop or self.letterbox or self.pad_to or self.line_height)
 
     @property
     def pads(self) -> bool:
-        return bool(self.pad_to or self.pad_multiple or self.mirror_multiple)
+        return bool(self.pad_to or self.pad_multiple or self.mirror_multiple or self.line_height)
 
     def _zoom(self, sides: Sequence[float], zoom: float) -> list[float]:
         return [_ROUND.get(self.rounding, float)(side * zoom) for side in sides]
@@ -133,6 +159,10 @@ class ImageGeometry(Preprocessor):
         if self.letterbox:
             zoom = min(side / own for side, own in zip(pair(self.letterbox), (height, width), strict=True))
             return max(round(height * zoom), 1), max(round(width * zoom), 1)
+        if self.line_height:
+            # PaddleOCR rounds a line up where it is padded, and else down.
+            exact, (least, most) = self.line_height * (width / height), self.line_widths
+            return self.line_height, min(math.ceil(exact), max(least, int(exact)), most)
         sides = self._after_resize(height, width)
         if self.min_side and min(sides) < self.min_side:
             sides = self._zoom(sides, self.min_side / min(sides))
@@ -157,6 +187,9 @@ class ImageGeometry(Preprocessor):
         return margin if side < frame else -margin
 
     def padded_size(self, height: int, width: int) -> tuple[int, int]:
+        if self.line_height:
+            least, most = self.line_widths
+            return height, least if width <= least else min(width + -width % _LINE_STEP, most)
         if step := self.mirror_multiple:
             return (height // step + 1) * step, (width // step + 1) * step
         step = self.pad_multiple or 1

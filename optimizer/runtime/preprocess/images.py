@@ -32,9 +32,10 @@ class Placement(NamedTuple):
     def moved(self, x: float, y: float) -> Placement:
         return self._replace(shift_x=self.shift_x + x, shift_y=self.shift_y + y)
 
-    def to_image(self, corners: Array) -> Array:
-        """Move rows of x1, y1, x2, y2 from the input's pixels to the image's own."""
-        return np.asarray((corners - (self.shift_x, self.shift_y) * 2) / ((self.zoom_x, self.zoom_y) * 2))
+    def to_image(self, points: Array) -> Array:
+        """Move points from the input's pixels to the image's own. Their last axis has pairs of x and y."""
+        pairs = points.shape[-1] // 2
+        return np.asarray((points - (self.shift_x, self.shift_y) * pairs) / ((self.zoom_x, self.zoom_y) * pairs))
 
 
 class _PreparedImage(NamedTuple):
@@ -110,8 +111,7 @@ class ImagePreprocessor(ImageGeometry):
 
     def target_size(self, height: int, width: int, tensor: Tensor) -> tuple[int, int]:
         """Return the size that an image is resized to, before it is cropped or padded."""
-        decides = self.resize or self.crop or self.letterbox or self.pad_to
-        return (None if decides else self.input_size(tensor)) or self.resized_size(height, width)
+        return (None if self.sets_size else self.input_size(tensor)) or self.resized_size(height, width)
 
     @property
     def margin_color(self) -> tuple[int, ...]:

@@ -87,6 +87,14 @@ class TextPreprocessor(Preprocessor):
         """A copy that cuts no text."""
         return replace(self, max_length=2**31, pad="longest" if self.pad == "max_length" else self.pad)
 
+    @cached_property
+    def _prefixed(self) -> dict[str, Self]:
+        return {self.prefix: self}
+
+    def with_prefix(self, prefix: str) -> Self:
+        """Return a copy with this prefix. It is kept, since its tokenizers take long to load."""
+        return self._prefixed.setdefault(prefix, replace(self, prefix=prefix))
+
     def files_to_save(self) -> Mapping[str, bytes]:
         """Return its files, with the tokenizer set up to cut and pad, for other programs to use as it is."""
         return {**self.files, TOKENIZER: self.tokenizer.to_str().encode()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from optimizer.runtime import Array, Feed, Signature
 from optimizer.runtime.generation import GenerationConfig
@@ -19,6 +19,27 @@ class Certainty(IntEnum):
     # It is taken if no other task is as likely, and a warning names the other choices.
     LIKELY = 2
     SURE = 3
+
+
+class Reading(NamedTuple):
+    """Settings of a task under which the model's outputs make sense."""
+
+    settings: dict[str, Any]
+    # The outputs themselves favour it. Only labels can choose any other.
+    likely: bool
+
+
+def _literal(metadata: Mapping[str, str], key: str) -> Any:
+    try:
+        return ast.literal_eval(metadata.get(key, "None"))
+    except (ValueError, SyntaxError):
+        return None
+
+
+def metadata_classes(metadata: Mapping[str, str]) -> tuple[str, ...]:
+    if isinstance(names := _literal(metadata, "names"), dict):
+        return tuple(str(names.get(number, names.get(str(number), number))) for number in range(len(names)))
+    return tuple(map(str, names)) if isinstance(names, list) else ()
 
 
 class ModelFolder(Protocol):
@@ -62,8 +83,12 @@ class ModelInfo:
     tokenizer: Path | None = None
     # Whether it has an operator, such as NonZero, whose output's size depends on the data.
     data_dependent: bool = False
-    # The keys of the data's annotations: "rows" of boxes, "mask", "entities", "answers" or "text".
+    # The keys of the data's annotations: "rows" of boxes, "mask", "entities", "answers", "text" or "role".
     annotations: Collection[str] = ()
+    # Runs the model on a batch, or gives nothing if it refuses that.
+    run: Callable[[Feed], Feed] = lambda feed: {}
+    # Whether its images are lines of text, which an earlier stage has cut out.
+    lines: bool = False
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -80,18 +105,12 @@ class ModelInfo:
 
     def literal(self, key: str) -> Any:
         """Return a value of the ONNX file's metadata, where Ultralytics writes Python's literals."""
-        try:
-            return ast.literal_eval(self.metadata.get(key, "None"))
-        except (ValueError, SyntaxError):
-            return None
+        return _literal(self.metadata, key)
 
     @property
     def own_classes(self) -> tuple[str, ...]:
         """The class names in its metadata, or else in its files."""
-        names = self.literal("names")
-        if isinstance(names, dict):
-            return tuple(str(names.get(number, names.get(str(number), number))) for number in range(len(names)))
-        return tuple(map(str, names)) if isinstance(names, list) else self.files.classes()
+        return metadata_classes(self.metadata) or self.files.classes()
 
     def shape(self, name: str) -> tuple[int | str, ...]:
         """Return an output's shape: as it was in a trial, where the graph leaves more than its first axis open."""

@@ -3,12 +3,11 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
-from optimizer.runtime import InputError, boxes, np, suggest
-from optimizer.runtime.recognition import ModelInfo
+from optimizer.runtime import InputError, boxes, suggest
+from optimizer.runtime.boxes import Layout
+from optimizer.runtime.recognition import ModelInfo, candidates
 
-Layout = Literal["yolov5", "yolov8", "end-to-end", "rtdetr", "detr", "detr-sigmoid", "ssd", "boxes", "nvinfer"]
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 
 
@@ -46,34 +45,27 @@ def _plain_outputs(model: ModelInfo) -> tuple[str, ...]:
     return tuple(names[0] for names in found) if corners[-1:] == (4,) and scores == classes else ()
 
 
-def _paired_outputs(model: ModelInfo) -> tuple[str, ...]:
-    """Return the outputs that are named like each candidate's scores and its box."""
-    if set(boxes.DETR) <= {tensor.name for tensor in model.outputs}:
-        return boxes.DETR
-    found = [[t.name for t in model.outputs if re.search(w, t.name, re.I)] for w in ("score|conf", "box")]
-    return (found[0][0], found[1][0]) if all(len(names) == 1 for names in found) else ()
-
-
 def _paired_layouts(model: ModelInfo, outputs: tuple[str, ...], *, named: bool) -> tuple[Layout, ...]:
     """Return the layouts that scores and boxes can be in, the likeliest first. The recipe may have `named` them."""
     shapes = list(map(model.shape, outputs))
-    if len(shapes[0]) != 3 or shapes[1] != (*shapes[0][:2], 4):
-        return ()
     stated = shapes[0][-1:] == (len(model.files.classes()),)
     detr: tuple[Layout, ...] = ("detr-sigmoid", "detr") if stated else ("detr", "detr-sigmoid")
+    queries = len(shapes[0]) == 3 and shapes[1] == (*shapes[0][:2], 4)
     if outputs == boxes.DETR or outputs[0] not in model.trial:
-        return detr if named or outputs == boxes.DETR else ()
+        return detr if queries and (named or outputs == boxes.DETR) else ()
     scores, places = (model.trial[name] for name in outputs)
-    if scores.min() < 0 or scores.max() > 1:
-        return detr if named and places.min() >= 0 and places.max() <= 1 else ()
-    background_first = np.allclose(scores.sum(axis=2), 1, atol=1e-3) and scores[0].mean(axis=0).argmax() == 0
-    return ("ssd",) if background_first and (places[..., 2:] >= places[..., :2]).all() else ()
+    if places.shape[-1:] != (4,) or not places.size or scores.size % (places.size // 4):
+        return ()
+    centred = places.min() >= 0 and places.max() <= 1 and (places[..., 2:] < places[..., :2]).any()
+    if named and queries and centred and (scores.min() < 0 or scores.max() > 1):
+        return detr
+    return ("ssd",) if candidates.readings(model, outputs, (), input_size(model)) else ()
 
 
 def _is_end_to_end(model: ModelInfo, name: str) -> bool:
     shape = model.shape(name)
     stated = model.literal("end2end") or (model.literal("args") or {}).get("nms") or is_rtdetr(model.metadata)
-    if len(shape) not in (2, 3) or shape[-1] != 6 or (anchors(model, shape[-2]) and not stated):
+    if len(shape) not in (2, 3) or (anchors(model, shape[-2]) and not stated):
         return False
     return name not in model.trial or not (model.trial[name][..., 5] % 1).any()
 
@@ -87,41 +79,77 @@ def candidate_sides(model: ModelInfo, name: str) -> tuple[int, int] | None:
 
 
 def locate(
-    model: ModelInfo, layout: Layout | None, outputs: tuple[str, ...], labels: Sequence[str]
+    model: ModelInfo, layout: Layout | None, outputs: tuple[str, ...], labels: Sequence[str], extra: int = 0
 ) -> tuple[Layout, tuple[str, ...]]:
-    """Return the layout and the outputs that hold boxes. The recipe may have stated either, and the classes."""
+    """Return the layout and the outputs that hold boxes. The recipe may have stated either, and the classes.
+
+    Only a YOLO's rows may end in `extra` numbers.
+    """
     names = [tensor.name for tensor in model.outputs]
     if unknown := [name for name in outputs if name not in names]:
         raise InputError(f"there is no output `{unknown[0]}`. {suggest(unknown[0], names)}")
     found: dict[Layout, tuple[str, ...]] = {}
-    if plain := outputs if len(outputs) == 3 else _plain_outputs(model):
+    if not extra and (plain := outputs if len(outputs) == 3 else _plain_outputs(model)):
         found["boxes"] = plain
-    if paired := outputs if len(outputs) == 2 else _paired_outputs(model):
+    paired = outputs or (boxes.DETR if set(boxes.DETR) <= set(names) else candidates.find_outputs(model))
+    if not extra and len(paired) == 2:
         asked = (layout,) if layout in ("detr", "detr-sigmoid", "ssd") else ()
         found |= dict.fromkeys(asked or _paired_layouts(model, paired, named=bool(outputs)), paired)
-    for name in outputs or names:
-        if model.shape(name)[-1:] == (6,) and (layout in ("end-to-end", "rtdetr") or _is_end_to_end(model, name)):
+    # A row of scores that has its boxes beside it is no YOLO's.
+    for name in (name for name in outputs or names if layout or outputs or name not in paired):
+        final = model.shape(name)[-1:] == (6 + extra,)
+        if final and (layout in ("end-to-end", "rtdetr") or _is_end_to_end(model, name)):
             centred = layout == "rtdetr" or (layout is None and is_rtdetr(model.metadata))
             found.setdefault("rtdetr" if centred else "end-to-end", (name,))
         if sides := candidate_sides(model, name):
-            found.setdefault(_yolo_version(model, sides, layout, labels), (name,))
+            found.setdefault(_yolo_version(model, sides, layout, labels, extra), (name,))
     for each in found.items():
         if layout in (None, each[0]) and outputs in ((), each[1]):
             return each
     raise InputError(
         f"no outputs hold boxes in {f'the layout {layout}' if layout else 'a layout that is known'}. "
-        "Say which do with `layout` and `outputs`, or decode them with a `postprocess` function."
+        f"Say which do with `layout` and `outputs`. {'' if extra else decode_advice(model)}".strip()
     )
 
 
-def _yolo_version(model: ModelInfo, sides: tuple[int, int], layout: Layout | None, labels: Sequence[str]) -> Layout:
+def _yolo_version(
+    model: ModelInfo, sides: tuple[int, int], layout: Layout | None, labels: Sequence[str], extra: int
+) -> Layout:
     """Return `yolov5` if its candidates have an objectness, and `yolov8` if not."""
     if layout in ("yolov5", "yolov8"):
         return layout
     classes = len(labels or model.own_classes)
-    if classes and {classes + 4, classes + 5} & set(sides):
-        return "yolov8" if classes + 4 in sides else "yolov5"
+    if classes and {classes + extra + 4, classes + extra + 5} & set(sides):
+        return "yolov8" if classes + extra + 4 in sides else "yolov5"
     per_cell = anchors(model, max(sides))
-    if per_cell == 3 or (sides[0] > sides[1] and min(sides) in (len(model.categories) + 5, 85)):
+    if per_cell == 3 or (sides[0] > sides[1] and min(sides) - extra in (len(model.categories) + 5, 85)):
         return "yolov5"
-    return "yolov8" if per_cell == 1 or sides[0] < sides[1] or min(sides) == 5 else "yolov5"
+    return "yolov8" if per_cell == 1 or sides[0] < sides[1] or min(sides) == 5 + extra else "yolov5"
+
+
+def may_detect(model: ModelInfo) -> bool:
+    """Whether the data has true boxes, or an output has the shape or the name of boxes."""
+    shapes = {tensor.name: model.shape(tensor.name) for tensor in model.outputs}
+    boxed = (len(shape) > 2 and (shape[-1] == 4 or "box" in name.lower()) for name, shape in shapes.items())
+    return model.items == "images" and ("rows" in model.annotations or any(boxed))
+
+
+def decode_advice(model: ModelInfo) -> str:
+    """Return how to give a head that is not known a function, with the start of one."""
+    shapes = {tensor.name: model.shape(tensor.name) for tensor in model.outputs}
+    rows = {
+        name: shape[len(shape) > 2 or shape[:1] == (1,) or isinstance((*shape, 0)[0], str) :]
+        for name, shape in shapes.items()
+    }
+    lines = [
+        "A detector's own head is read by a function: write `task: {name: detection, decode: decode.py:decode}`, "
+        "and fill in this decode.py:",
+        "",
+        "def decode(outputs):",
+        *(f"    # outputs[{name!r}] is {list(shape)}" for name, shape in rows.items()),
+        "    boxes = ...   # rows of x1, y1, x2, y2, in the input's pixels",
+        "    scores = ...  # one for each box, from 0 to 1",
+        "    labels = ...  # each box's class, from 0",
+        "    return boxes, scores, labels",
+    ]
+    return "\n    ".join(lines).replace("\n    \n", "\n\n")

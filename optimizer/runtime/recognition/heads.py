@@ -1,6 +1,7 @@
 """What a model's last layer gives, for the tasks that take one row of numbers from each sample."""
 
 import re
+from collections.abc import Sequence
 
 from optimizer.runtime import InputError, np, suggest
 from optimizer.runtime.recognition import ModelInfo
@@ -50,6 +51,19 @@ def choose_output(model: ModelInfo, output: str | None) -> tuple[str, int]:
         raise InputError(f"`{output}` is not an output with one row for each sample. {suggest(output, found)}")
     output = output or head(model) or next(iter(found))
     return output, found[output]
+
+
+def angles(labels: Sequence[str]) -> list[int]:
+    """Return the degrees that each label names, or nothing unless all name some."""
+    found = [re.search("(?<![0-9])(0|90|180|270)(?![0-9])", label) for label in labels]
+    return [int(each[0]) for each in found if each] if all(found) else []
+
+
+def turns_lines(model: ModelInfo, labels: Sequence[str] = ()) -> bool:
+    """Whether it classifies an earlier stage's lines of text by angles, or in two classes that have no names."""
+    if not model.lines or (output := head(model)) is None:
+        return False
+    return bool(angles(names)) if (names := labels or model.own_classes) else rows(model)[output] == 2
 
 
 def may_rerank(model: ModelInfo) -> bool:

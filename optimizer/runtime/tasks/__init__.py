@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Self
 from optimizer.runtime import Array, Feed, InputError, SetupError, np, plugins, suggest
 from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance, mean, ratio
 from optimizer.runtime.metrics.measures import Mean, Measure, NanMean, Pooled, Ratio
+from optimizer.runtime.packages import Package
 from optimizer.runtime.preprocess import ANNOTATIONS, ITEMS
-from optimizer.runtime.recognition import Certainty, ModelInfo
+from optimizer.runtime.recognition import Certainty, ModelInfo, Reading
 from optimizer.runtime.settings import NOT_A_SETTING, Count, Index, Names, Settings, Share
 
-__all__ = ["Certainty", "Count", "Index", "ModelInfo", "Names", "Sample", "Settings", "Share", "Task"]
+__all__ = ["Certainty", "Count", "Index", "ModelInfo", "Names", "Reading", "Sample", "Settings", "Share", "Task"]
 # For its metrics.
 __all__ += ["Mean", "Measure", "Metric", "NanMean", "Pooled", "Ratio", "SampleStats", "Thresholds", "Tolerance"]
 __all__ += ["mean", "ratio"]
@@ -88,6 +89,10 @@ class Task(Settings):
     text_counts: ClassVar[Collection[int]] = (1, 2)
     # Whether naming it has a model that can generate exported with its cache.
     generates: ClassVar[bool] = False
+    # What `decode` needs besides NumPy.
+    packages: ClassVar[Sequence[Package]] = ()
+    # Whether its images are whole pages of any size, which run one at a time.
+    takes_pages: ClassVar[bool] = False
     # Settings, with their `outputs`, under which its metrics also read a model that is not known to be of this task,
     # or what a `postprocess` function gives, if outputs of those names are there.
     conventions: ClassVar[Sequence[Mapping[str, Any]]] = ()
@@ -104,9 +109,18 @@ class Task(Settings):
         """Return a copy with every setting decided. Raises InputError if it cannot decode the model's outputs."""
         return self
 
+    def readings(self, model: ModelInfo) -> list[Reading]:
+        """Return the ways to read the outputs that its settings leave open. `resolve_defaults` takes the first."""
+        return []
+
     def preprocessing_defaults(self, model: ModelInfo) -> dict[str, Any]:
         """Return keys of a data set of `model.items`, for where neither the recipe nor the model's files say."""
         return {}
+
+    @property
+    def has_code(self) -> bool:
+        """Whether a file of its own is Python, which runs only for a caller who trusts it."""
+        return any(name.endswith(".py") for name in self.files)
 
     def decode(self, sample: Sample) -> Any:
         """Return one item's result, in terms of the raw item: its pixels, or its characters."""
@@ -119,6 +133,18 @@ class Task(Settings):
     def results(self, samples: Sequence[Sample]) -> list[Any]:
         """Return what `predict` gives for the items of one batch. A task may find the same values a faster way."""
         return [to_plain(self.format_result(self.decode(sample))) for sample in samples]
+
+    def cut_out(self, pixels: Array, entry: Mapping[str, Any]) -> Array:
+        """As the first of `stages`: return the crop of an image for one of the entries that `predict` gives."""
+        raise NotImplementedError
+
+    def rejects(self, result: Any) -> bool:
+        """As a later one of `stages`: whether this result of a crop takes its entry out of the whole result."""
+        return False
+
+    def corrected(self, pixels: Array, result: Any) -> Array:
+        """As a later one of `stages`: return the crop as the next stage is to see it."""
+        return pixels
 
     def read_label(self, sample: Sample) -> Any:
         """Return what the data expects of a sample, for the metrics against labels. None if it does not say."""

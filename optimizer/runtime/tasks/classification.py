@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.activations import sigmoid, softmax
@@ -71,7 +71,7 @@ class Classification(Task):
     name = "classification"
     annotations = ()
     has_classes = True
-    metrics = (
+    metrics: ClassVar[Sequence[Metric]] = (
         Metric(
             "f1",
             "With `multi_label`: F1 over all samples' labels together.",
@@ -108,7 +108,7 @@ class Classification(Task):
 
     @classmethod
     def recognise(cls, model: ModelInfo) -> Certainty:
-        if (output := heads.head(model)) is None:
+        if (output := heads.head(model)) is None or heads.turns_lines(model):
             return Certainty.NO
         width, problem = heads.rows(model)[output], model.config.get("problem_type")
         last = model.last_operators[output]

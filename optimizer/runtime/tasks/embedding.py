@@ -1,49 +1,17 @@
 """embedding: a vector for each text or image."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any, Literal, Self
 
 from optimizer.runtime import Array, InputError, np, suggest
+from optimizer.runtime.metrics import retrieval
 from optimizer.runtime.preprocess import TOKEN_MASK
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
-from optimizer.runtime.tasks import (
-    Count,
-    Mean,
-    Measure,
-    Metric,
-    Sample,
-    SampleStats,
-    Task,
-    Thresholds,
-    Tolerance,
-    batch_output,
-)
+from optimizer.runtime.tasks import Count, Sample, Task, batch_output
 
 _TOKENS = ("last_hidden_state", "token_embeddings")
-# A neighbour that is less near than the last by this share of the similarities' deviation ties with it.
-_TIE = 0.2
-# Among fewer samples than this for each neighbour, nearly all are neighbours.
-_CROWD = 4
-
-
-def _similarities(vectors: Array) -> Array:
-    """Return the cosine of each vector with every other."""
-    vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
-    return np.asarray((vectors @ vectors.T)[~np.eye(len(vectors), dtype=bool)].reshape(len(vectors), -1))
-
-
-def _neighbour_recall(stats: SampleStats) -> Measure | None:
-    if not (count := min(stats.task.neighbours, len(stats.values) // _CROWD)):
-        return None
-    got, wanted = map(_similarities, np.array(stats.values, float).swapaxes(0, 1))
-    least = np.sort(wanted, axis=1)[:, -count] - _TIE * wanted.std(axis=1) - 1e-6
-    found = np.take_along_axis(wanted, np.argsort(got, axis=1)[:, -count:], axis=1)
-    return Mean((found >= least[:, None]).mean(axis=1))
-
-
-def _recall_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
-    return {"min": allowed.recall} if len(stats.values) >= _CROWD * stats.task.neighbours else None
+_SIMILARITIES = (None, "cosine", "dot", "euclidean")
 
 
 def _vector_outputs(model: ModelInfo) -> list[str]:
@@ -60,25 +28,19 @@ def _vector_outputs(model: ModelInfo) -> list[str]:
 class Embedding(Task):
     name = "embedding"
     text_counts = (1,)
-    metrics = (
-        Metric(
-            "neighbour_recall",
-            "The share of each sample's nearest `neighbours` that are the reference's too, near ties aside. "
-            "It is of the first 512 samples.",
-            lambda task, vector, reference: (vector, reference),
-            _neighbour_recall,
-            _recall_limit,
-            needs=f"at least {_CROWD} samples",
-            max_samples=512,
-        ),
-    )
+    metrics = (retrieval.NDCG, retrieval.RECALL, retrieval.NEIGHBOUR_RECALL)
 
     output: str | None = None
     """The output that holds the vector, or one for each token. The default is the one that is named like that."""
     pooling: Literal["mean", "cls"] | None = None
     """How one vector is made of the tokens' own. The default is `mean` for text, and `cls` for images."""
     neighbours: Count = 10
-    """How many of each sample's `neighbour_recall` compares."""
+    """How many of a search's best the metrics look at."""
+    similarity: Literal["cosine", "dot", "euclidean"] | None = None
+    """What a search ranks by. The default is a Sentence Transformers model's own, and else `cosine`."""
+    prompts: dict[str, str] = field(default_factory=dict)
+    """Texts to put before an item, by the names that `prompt_name` takes. They are added to the model's own. A `beir`
+    data set's queries get `query`, and its documents `document`, `passage` or `corpus`."""
 
     @classmethod
     def recognise(cls, model: ModelInfo) -> Certainty:
@@ -88,6 +50,22 @@ class Embedding(Task):
         return Certainty.SURE if outputs[0] in heads.rows(model) or not model.raw else Certainty.LIKELY
 
     def resolve_defaults(self, model: ModelInfo) -> Self:
+        stated = model.files.settings("config_sentence_transformers.json")
+        similarity = self.similarity or stated.get("similarity_fn_name")
+        if similarity not in _SIMILARITIES and retrieval.ROLE in model.annotations:
+            raise InputError(f"it ranks by `{similarity}`, which no gate does. Give the `similarity` of your index.")
+        if self.prompts and model.items != "text":
+            raise InputError(f"`prompts` are for texts, and it takes {model.items}. Remove them.")
+        own = {name: text or "" for name, text in (stated.get("prompts") or {}).items()}
+        if not self.prompts.keys().isdisjoint(retrieval.PROMPTS[retrieval.DOCUMENT]):
+            # Sentence Transformers saves an empty `document`, which would hide the recipe's `passage`.
+            own = {name: text for name, text in own.items() if name not in retrieval.PROMPTS[retrieval.DOCUMENT]}
+        found = replace(
+            self, similarity=similarity if similarity in _SIMILARITIES else None, prompts=own | self.prompts
+        )
+        return found._with_output(model)
+
+    def _with_output(self, model: ModelInfo) -> Self:
         names = [tensor.name for tensor in model.outputs]
         if self.output is not None and self.output not in names:
             raise InputError(f"there is no output `{self.output}`. {suggest(self.output, names)}")
@@ -111,6 +89,9 @@ class Embedding(Task):
     def results(self, samples: Sequence[Sample]) -> list[Any]:
         rows = None if self.pooling else batch_output(samples, self.output or "")
         return super().results(samples) if rows is None else list(rows.astype(np.float32, copy=False).tolist())
+
+    def read_label(self, sample: Sample) -> dict[str, Any] | None:
+        return true if retrieval.ROLE in (true := sample.annotations) else None
 
     def distance(self, result: Array, reference: Array) -> float:
         return float(np.linalg.norm(result - reference) / (np.linalg.norm(reference) or 1))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.activations import sigmoid
+from optimizer.runtime.masks import to_run_lengths
 from optimizer.runtime.metrics.masks import class_overlaps
 from optimizer.runtime.preprocess.image_files import open_image
 from optimizer.runtime.preprocess.images import INPUT_SIZES, PLACEMENTS, Placement
@@ -73,12 +74,6 @@ def _mean_iou(stats: SampleStats, least_share: float = 0) -> Measure | None:
         return float((shared[either > 0] / either[either > 0]).mean()) if either.any() else np.nan
 
     return Pooled(score, len(areas)) if areas.any() else None
-
-
-def _run_lengths(mask: Array) -> list[int]:
-    """Return COCO's run lengths: by columns, and from a run of zeros."""
-    flat = mask.ravel("F")
-    return list(np.diff([0, *np.flatnonzero(np.diff(flat, prepend=False)), flat.size]))
 
 
 def _map_outputs(model: ModelInfo) -> list[str]:
@@ -206,7 +201,7 @@ class Segmentation(Task):
             {
                 "label": names.get(number, str(number)),
                 "area": (result == number).sum(),
-                "mask": {"size": result.shape, "counts": _run_lengths(result == number)},
+                "mask": to_run_lengths(result == number),
             }
             for number in np.unique(result[result >= binary]).tolist()
         ]

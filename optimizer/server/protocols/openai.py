@@ -53,8 +53,9 @@ async def embeddings(exchange: Exchange) -> Response:
         refuse("input", f"has an empty text at {texts.index('')}. Remove it.")
     encoding, dimensions = fields.choose("encoding_format", "float", "base64"), fields.take("dimensions", int)
     fields.take("user", str)
+    predictor = model.with_options(as_arrays=True, prompt_name=fields.take("prompt_name", str))
     fields.finish()
-    request = await exchange.run(model.with_options(as_arrays=True), exchange.items(texts, "input"))
+    request = await exchange.run(predictor, exchange.items(texts, "input"))
     vectors = np.array(request.ordered, "<f4")
     if dimensions not in (None, size := vectors.shape[1]):
         refuse("dimensions", f"is {dimensions}, and the release was validated with all its {size}. Leave it out.")

@@ -21,6 +21,7 @@ _OPTIONS = {
     "temperature": float,
     "top_p": float,
     "seed": int,
+    "prompt_name": str,
     "language": str,
     "task": str,
     "timestamps": bool,

@@ -1,0 +1,40 @@
+"""A function of the user's that a release carries as source."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from inspect import signature
+from types import ModuleType
+from typing import Any
+
+from optimizer.runtime import InputError, SetupError
+
+
+@contextmanager
+def _blaming(file: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        place = f"{file}, line {lines[-1]}" if lines else file
+        if isinstance(error, ModuleNotFoundError):
+            raise SetupError(f"{place}: imports `{error.name}`, which is not installed. Install it.") from error
+        raise InputError(f"{place}: {type(error).__name__}: {error}") from error
+
+
+def load_function(files: Mapping[str, bytes]) -> Callable[..., Any]:
+    """Run a task's one Python file, and return the function that it is named for.
+
+    Of the keyword arguments in a call, that gets those that it names.
+    """
+    ((name, source),) = ((name.removesuffix(".py"), text) for name, text in files.items() if name.endswith(".py"))
+    module, file = ModuleType(__name__), f"the file of `{name}`"
+    with _blaming(file):
+        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+        parameters = list(signature(function := getattr(module, name)).parameters)
+
+    def call(*arguments: Any, **offered: Any) -> Any:
+        with _blaming(file):
+            return function(*arguments, **{key: offered[key] for key in parameters[len(arguments) :] if key in offered})
+
+    return call
