@@ -31,8 +31,8 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-# Ultralytics' own requirements would add a second OpenCV, and clients of its services.
+# Ultralytics' and RapidOCR's own requirements would add a second OpenCV, and clients of Ultralytics' services.
 $(VENV)/.test: $(VENV)/.core
 	$(INSTALL) --editable ".[dev]"
-	$(INSTALL) --no-deps ultralytics
+	$(INSTALL) --no-deps ultralytics rapidocr-onnxruntime
 	touch $@

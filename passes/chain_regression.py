@@ -26,7 +26,10 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     if not (first := regression.choose_engine(engines, options, setting)).stages:
         raise InputError("the baseline has no `stages`, so the two do not compare. Name a release that has.")
     by_id, uses = {engine.id: engine for engine in engines}, chain.prepare(options, setting)
-    roles = [StageRole(first.stage or ""), *(StageRole(stage.name, tuple(stage.only)) for stage in first.stages)]
+    roles = [
+        StageRole(first.stage or "", later=False),
+        *(StageRole(stage.name, tuple(stage.only)) for stage in first.stages),
+    ]
     entries = [first, *(by_id[stage.engine] for stage in first.stages)]
     facts = [regression.describe_baseline(entry, setting.baseline) for entry in entries]
     target = regression.baseline_target(facts[0], setting)
@@ -38,7 +41,7 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
 
 def _baseline_stage(role: StageRole, facts: RegressionFacts) -> BuiltStage:
     engine = BuiltEngine.at(facts.folder or Path(), facts.description)
-    job = JobSettings.from_json(facts.job) if facts.job else engine.untuned_job
+    job = JobSettings.from_json(facts.job) if facts.job else stage_inputs.untuned_job(role, engine)
     return BuiltStage(role.name, engine, Processor.load(facts.task or Path()), job, role.only)
 
 

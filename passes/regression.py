@@ -175,8 +175,12 @@ def _open_recording(options: RegressionOptions, artifacts: Mapping[str, Artifact
     return Recording(folder, parity.reference_for(artifacts), options.request(artifacts), judge)
 
 
-def _baseline_processor(context: Context[RegressionFacts]) -> Processor | None:
-    """Return the baseline's processor, if the samples are raw and it takes them otherwise than the engine does."""
+def _widths(engine: EngineDescription) -> list[int | str]:
+    return [size for tensor in engine.outputs for size in (tensor.shape or ())[1:][-1:] if isinstance(size, int)]
+
+
+def _baseline_processor(baseline: EngineDescription, context: Context[RegressionFacts]) -> Processor | None:
+    """Return the baseline's processor, if the samples are raw and it takes or answers them otherwise."""
     data, folder = context.data["validation"], context.facts.task
     if not isinstance(data, RawDataSet):
         return None
@@ -188,7 +192,8 @@ def _baseline_processor(context: Context[RegressionFacts]) -> Processor | None:
     theirs, ours = Processor.load(folder), context.processor.task
     if isinstance(theirs.task, Embedding) and isinstance(ours, Embedding) and not isinstance(data, Beir):
         theirs = replace(theirs, task=replace(theirs.task, prompts=ours.prompts, similarity=ours.similarity))
-    return theirs if theirs != context.processor and theirs.preprocessor.kind == data.kind else None
+    differs = theirs != context.processor or _widths(baseline) != _widths(context.inputs["engine"].engine.description)
+    return theirs if differs and theirs.preprocessor.kind == data.kind else None
 
 
 def _baseline_job(baseline: BuiltEngine, context: Context[RegressionFacts]) -> JobSettings:
@@ -300,7 +305,7 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
     baseline = EngineDescription.model_validate(context.facts.description)
     engines = [context.inputs["engine"].engine, BuiltEngine.at(context.facts.folder, context.facts.description)]
     recording = _open_recording(options, context.inputs, context.output("gate"))
-    processor = _baseline_processor(context)
+    processor = _baseline_processor(baseline, context)
     if processor is None:
         _require_same_tensors(own, baseline, ("inputs", "outputs"))
     elif not recording.request.scored_by:

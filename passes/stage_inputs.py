@@ -7,19 +7,24 @@ from typing import Any, cast
 
 from optimizer.api import Artifact, Context, stage_input
 from optimizer.backends import jobs
+from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.jobs import BuiltStage
 from optimizer.data.crops import RESULTS
 from optimizer.data.images import Images
 from optimizer.evaluation.chain_task import Chain
 from optimizer.recipe.stages import StageRole
+from optimizer.runtime.job import JobSettings
 from optimizer.runtime.predictor import Predictor
+
+
+def untuned_job(role: StageRole, engine: BuiltEngine) -> JobSettings:
+    return engine.untuned_crop_job if role.later else engine.untuned_job
 
 
 def built_stage(role: StageRole, engine: Artifact, job: Artifact | None, inputs: Mapping[str, Artifact]) -> BuiltStage:
     task = inputs[stage_input("fold" if engine.engine.description.folded else "task", role.name)]
-    return BuiltStage(
-        role.name, engine.engine, task.processor, (job and job.job) or engine.engine.untuned_job, role.only
-    )
+    settings = (job and job.job) or untuned_job(role, engine.engine)
+    return BuiltStage(role.name, engine.engine, task.processor, settings, role.only)
 
 
 def built_stages(context: Context[Any]) -> list[BuiltStage]:

@@ -243,7 +243,7 @@ def _choose_reading(
         line = context.notes["reading"] = task_line(task.name, reading.settings)
         evidence = f"{score.metric} is {score.value:.3g} on {score.count} samples"
         context.warnings.append(f"the labels chose how the outputs are read ({evidence}). Write `{line}`")
-    if score or len(likely) == 1 or data is None:
+    if score or len(likely) == 1 or (data is None and settler.data.annotated):
         return task
     lines = [task_line(task.name, each) for each in likely or [reading.settings for reading, _ in readings]]
     question = "\n  ".join(

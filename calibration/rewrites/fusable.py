@@ -105,7 +105,55 @@ def _simplify_mask_gather(node: ir.Node) -> bool:
     return True
 
 
-RULES: tuple[Callable[[ir.Node], bool], ...] = (_drop_zero_mask, _reorder_gelu, _mean_to_pool, _simplify_mask_gather)
+def _scalar(value: ir.Value | None) -> float | None:
+    array = constant(value)
+    return float(array.flat[0]) if array is not None and array.shape in ((), (1,)) else None
+
+
+def _add_into_bias(node: ir.Node) -> bool:
+    """Fold a number that is added to a convolution into its bias, so that the activation can join it."""
+    conv = producer_of(node.inputs[0], "Conv") if node.op_type == "Add" else None
+    if conv is None or sole_consumer(conv.outputs[0], "Add") is None or node.outputs[0].is_graph_output():
+        return False
+    if (shift := _scalar(node.inputs[1])) is None or (bias := constant(graph.operand(conv, 2))) is None:
+        return False
+    shifted = ir.tensor((bias + shift).astype(bias.dtype), name=f"{node.outputs[0].name}/bias")
+    conv.replace_input_with(2, ir.val(shifted.name, shifted.dtype, bias.shape, const_value=shifted))
+    assert node.graph is not None
+    node.graph.register_initializer(data_input(conv, 2))
+    node.outputs[0].replace_all_uses_with(conv.outputs[0])
+    return True
+
+
+def _spelt_out_hard_swish(node: ir.Node) -> bool:
+    """Rewrite x * clip(x + 3, 0, 6) / 6 as x * HardSigmoid(x), which reads the tensor half as often."""
+    product = producer_of(node.inputs[0], "Mul") if node.op_type == "Div" else None
+    clip = product and producer_of(product.inputs[1], "Clip")
+    shift = clip and producer_of(clip.inputs[0], "Add")
+    if product is None or clip is None or shift is None or shift.inputs[0] is not product.inputs[0]:
+        return False
+    numbers = [_scalar(value) for value in (shift.inputs[1], *clip.inputs[1:], node.inputs[1])]
+    private = sole_consumer(clip.outputs[0], "Mul") and sole_consumer(product.outputs[0], "Div")
+    source = data_input(shift)
+    if numbers != [3, 0, 6, 6] or not private or not source.shape or source.dtype != ir.DataType.FLOAT:
+        return False
+    set_operator(clip, "HardSigmoid", inputs=1)
+    clip.replace_input_with(0, source)
+    clip.attributes.update({"alpha": ir.AttrFloat32("alpha", 1 / 6), "beta": ir.AttrFloat32("beta", 0.5)})
+    set_operator(node, "Mul", inputs=2)
+    node.replace_input_with(0, source)
+    node.replace_input_with(1, clip.outputs[0])
+    return True
+
+
+RULES: tuple[Callable[[ir.Node], bool], ...] = (
+    _drop_zero_mask,
+    _reorder_gelu,
+    _mean_to_pool,
+    _simplify_mask_gather,
+    _add_into_bias,
+    _spelt_out_hard_swish,
+)
 
 
 def rewrite(model: ir.Model) -> ir.Model:

@@ -78,7 +78,7 @@ class LoadedJob:
         """Return how many items make a run that is long enough to time."""
         count, most = _FIRST_ITEMS, _MOST_ON_A_GPU if self.engine.definition.gpu else _MOST_ON_A_CPU
         while count < most and not self.engine.generation:
-            seconds = min(timing.wall_clock(self.call(job, count))(2))
+            seconds = min(timing.wall_clock(self.call(job, count))(1 if self.later else 2))
             if seconds > _RUN_SECONDS / 2:
                 break
             count = min(count * 2 ** max(int(math.log2(_RUN_SECONDS / seconds)), 1), most)

@@ -84,11 +84,20 @@ def judge_server(
             f"{entry.id} has no stored samples, so nothing here can judge the server's engine. Add --recipe."
         )
     with open_decrypted(root, manifest, decrypt) as clear:
-        for verdict in _verdicts(Deployment(clear, entry.model_copy(deep=True), client, name), recipe, cache_dir):
-            measured = {key: value for key, value in verdict.measured.items() if key != "changed"}
-            apply_verdict(entry, _STEP, Verdict(verdict.gates, measured, verdict.caveats))
+        entries = {engine.id: engine for engine in manifest.engines}
+        later = [
+            (stage, Deployment(clear, entries[stage.engine].model_copy(deep=True), client, f"{name}-{stage.name}"))
+            for stage in entry.stages
+        ]
+        for deployment in (
+            Deployment(clear, entry.model_copy(deep=True), client, name, later),
+            *(own for _, own in later),
+        ):
+            for verdict in _verdicts(deployment, recipe, cache_dir):
+                measured = {key: value for key, value in verdict.measured.items() if key != "changed"}
+                apply_verdict(entries[deployment.entry.id], _STEP, Verdict(verdict.gates, measured, verdict.caveats))
     apply_verdict(entry, _STEP, Verdict(_version_gate(client, read_index(root).digest)))
-    if failures := gate_failures(entry):
+    if failures := [failure for engine in manifest.engines for failure in gate_failures(engine)]:
         entry.status = manifest.status = "failed"
         error: OptimizeError = combine_errors(failures)
         error.manifest = manifest.to_json()

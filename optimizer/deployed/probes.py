@@ -15,7 +15,7 @@ from optimizer.core.tensors.comparison import distance
 from optimizer.deployed.client import Client
 from optimizer.deployed.results import ResultComparer
 from optimizer.evaluation.verdicts import Gate, Verdict
-from optimizer.release.manifest import EngineEntry
+from optimizer.release.manifest import EngineEntry, LaterStage
 from optimizer.release.reading import published_engine
 from optimizer.release.replay import replay_limit
 from optimizer.runtime import Feed, InputError, np
@@ -26,6 +26,7 @@ from optimizer.runtime.items import Item
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.made_up_items import made_up_items
 from optimizer.runtime.predictor import Predictor
+from optimizer.runtime.predictors.chain import ChainPredictor, Stage
 from optimizer.runtime.preprocess import decoders
 from optimizer.runtime.preprocess.text_items import is_chat, texts_of
 from optimizer.runtime.processor import Processor
@@ -59,6 +60,8 @@ class Deployment:
     entry: EngineEntry
     client: Client
     name: str
+    # The engines that run on its crops.
+    later: Sequence[tuple[LaterStage, "Deployment"]] = ()
 
     @cached_property
     def engine(self) -> BuiltEngine:
@@ -148,6 +151,9 @@ class Deployment:
     def _predictor(self, processor: Processor) -> Predictor:
         """Return the release's job around the server's engine. It writes no more of a text than is compared."""
         predictor = Predictor.of_engine(processor, self.engine, self.runner, self.decoder or JobSettings())
+        if self.later:
+            stages = [Stage(s.name, own._predictor(own.processor), s.only) for s, own in self.later if own.processor]
+            return ChainPredictor.of(predictor, stages)
         if (settings := predictor.generation) and settings.start is None and settings.num_beams == 1:
             most = min(settings.max_new_tokens or _WRITTEN_TOKENS, _WRITTEN_TOKENS)
             settings = settings if settings.max_length else replace(settings, max_new_tokens=most)
@@ -158,7 +164,8 @@ class Deployment:
 
         Made-up items are sent alone and concurrently, and a data set's concurrently.
         """
-        if not self.processor or self.processor.preprocessor.kind == "arrays":
+        takes_crops = self.entry.stage and not self.later
+        if not self.processor or self.processor.preprocessor.kind == "arrays" or takes_crops:
             return Verdict([])
         try:
             self.client.describe(self.name + RAW)

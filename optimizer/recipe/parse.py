@@ -204,7 +204,9 @@ def _parse_stage(spec: dict[str, Any], document: Document, place: Place) -> tupl
 def _with_stages(recipe: Recipe, specs: list[dict[str, Any]], targets: list[str]) -> Recipe:
     document, found, errors = recipe.document, list[Stage](), list[OptimizeError]()
     parsed = [_parse_stage(spec, document, ("stages", number)) for number, spec in enumerate(specs)]
-    roles = [StageRole(own.name, tuple(own.only), own.labelled) for own, _ in parsed]
+    roles = [
+        StageRole(own.name, tuple(own.only), own.labelled, later=number > 0) for number, (own, _) in enumerate(parsed)
+    ]
     stages.check_roles(roles, document)
     whole = stages.whole_images(recipe.data, document)
     for number, (role, (own, preprocessing)) in enumerate(zip(roles, parsed, strict=True)):

@@ -53,6 +53,7 @@ class StageRole:
     name: str
     only: tuple[str, ...] = ()
     labelled: bool = False
+    later: bool = True
 
 
 def check_roles(roles: list[StageRole], document: Document) -> None:

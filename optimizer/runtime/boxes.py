@@ -115,6 +115,8 @@ def from_returned(returned: Any) -> Boxes:
         raise InputError(f"`decode` must return `boxes`, `scores` and `labels`, as numbers ({error!r}).") from error
     if (corners.size and corners.shape[-1:] != (4,)) or (classes % 1).any() or (classes < 0).any():
         raise InputError("`decode` must return rows of x1, y1, x2, y2 as `boxes`, and class numbers as `labels`.")
+    if not corners.size == 4 * scores.size == 4 * classes.size:
+        raise InputError("`decode` must return as many `scores` and `labels` as `boxes`.")
     return from_plain(corners, scores, classes)
 
 

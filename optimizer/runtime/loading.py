@@ -254,7 +254,7 @@ def load(
         with decrypted(root, files.files, secret) if secret else nullcontext(root) as clear:
             engine = Engine.at((clear / str(files.path)).parent, entry)
             if streams:
-                engine = replace(engine, job=replace(engine.job or engine.untuned_job, streams=streams))
+                engine = replace(engine, job=replace(engine.job or engine.untuned_crop_job, streams=streams))
             return LoadedEngine(engine, read_processor, index)
 
     with ExitStack() as opened:

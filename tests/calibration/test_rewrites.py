@@ -47,3 +47,15 @@ def test_a_mask_that_is_indexed_in_order_is_read_whole(start, left):
     rewritten = fusable.rewrite(graphs.loaded(proto))
     assert count(rewritten, "GatherND") == left
     assert rewrite_error(graphs.loaded(proto), rewritten, {"x": net.normal(4, 6).astype("f")}) == 0
+
+
+@pytest.mark.parametrize(("top", "fused"), [(6.0, 1), (5.0, 0)])
+def test_a_spelt_out_hard_swish_joins_its_convolution(top, fused):
+    net = graphs.Net()
+    shifted = net.op("Add", net.conv(net.input("x", ["batch", 3, 16, 16]), 3, 4), [0.7])
+    model = net.model(
+        y=net.op("Div", net.op("Mul", shifted, net.op("Clip", net.op("Add", shifted, 3.0), 0.0, top)), 6.0)
+    )
+    changed = fusable.rewrite(graphs.loaded(model))
+    assert (count(changed, "HardSigmoid"), count(changed, "Add")) == (fused, 1 - fused)
+    assert rewrite_error(graphs.loaded(model), changed, graphs.images(2, 0)) < 1e-6

@@ -178,6 +178,11 @@ class Engine(Settings):
         )
 
     @property
+    def untuned_crop_job(self) -> JobSettings:
+        """For a later one of `stages`. Each stream has an image's crops to itself, and few fit in a core's cache."""
+        return self.untuned_job if self.definition.gpu else replace(self.untuned_job, batch_size=2)
+
+    @property
     def file_names(self) -> list[str]:
         """The files that loading it opens, below its folder. A manifest may name a backend that is not installed."""
         stages = [posixpath.normpath(f"{folder}/{stage.get('file')}") for folder, stage in self.graphs.items()]

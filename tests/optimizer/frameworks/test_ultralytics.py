@@ -12,6 +12,7 @@ from torchvision.transforms.functional import to_tensor
 
 from optimizer import InputError
 from optimizer.frameworks.stated import ultralytics as metadata
+from optimizer.runtime import masks
 from tests.support import pretrained
 from tests.support.pretrained import IMAGES, picture, predict
 
@@ -87,12 +88,20 @@ def test_a_classifier_has_its_names_and_a_resize_that_smooths_fails(project, mon
     project.fails(InputError, "differs from ultralytics in its preprocessing")
 
 
-@pytest.mark.parametrize("head", ["pose", "seg", "obb"])
-def test_other_heads_keep_their_outputs_and_are_no_detectors(project, monkeypatch, head):
-    export(project, monkeypatch, f"yolov8n-{head}")
+@pytest.mark.parametrize(
+    ("head", "task"), [("pose", "pose"), ("seg", "instance-segmentation"), ("obb", "oriented-detection")]
+)
+def test_the_other_heads_give_ultralytics_shapes(project, monkeypatch, head, task):
+    library, image = export(project, monkeypatch, f"yolov8n-{head}"), picture(64, 48, 3)
     manifest = project.run("[build]", data=IMAGES)
-    assert (manifest["task"]["name"], manifest["fidelity"]["stages"]) == ("none", {"preprocessing": 5})
-    project.fails(InputError, "all but boxes would be dropped", "[build]", data=IMAGES, task="detection")
+    assert (manifest["task"]["name"], manifest["fidelity"]["stages"]["results"]) == (task, 5)
+    wanted, best = library.predict(image, rect=False, retina_masks=True)[0], predict(project, [image])[0][0]
+    if head == "seg":
+        assert (masks.from_run_lengths(best["mask"]) != wanted.masks.data[0].numpy()).mean() < 0.01
+    else:
+        points = wanted.keypoints.data[0] if head == "pose" else wanted.obb.xyxyxyxy[0]
+        assert np.sort(best.get("keypoints") or best["polygon"], 0) == pytest.approx(np.sort(points, 0), abs=0.01)
+    project.fails(InputError, f"Write `task: {task}`", "[build]", data=IMAGES, task="detection")
 
 
 def test_unknown_metadata_stops_a_run_without_ultralytics(project, monkeypatch):
