@@ -42,6 +42,7 @@ def _coco_annotation(thing: dict[str, Any], image: int, number: int) -> dict[str
         "segmentation": [outline.ravel().tolist()],
         "keypoints": np.column_stack([thing["points"], [2] * 3]).ravel().tolist(),
         "num_keypoints": 3,
+        "turned": thing["turned"].tolist(),
     }
 
 

@@ -21,6 +21,7 @@ import yaml
 from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from shapely import Polygon
 
 import optimizer
 from optimizer.runtime import masks
@@ -67,28 +68,41 @@ def _differences(ours: list[dict[str, Any]], theirs: Any) -> list[float]:
     return list(np.linalg.norm(got[:, :, None] - points[:, None], axis=3).min(axis=2).max(axis=1))
 
 
+class _TurnedBoxes(COCOeval):
+    """pycocotools has no turned boxes, so Shapely gives their overlaps."""
+
+    def computeIoU(self, image: int, category: int) -> Any:
+        found = sorted(self._dts[image, category], key=lambda each: -each["score"])[:100]
+        true = [Polygon(each["turned"]) for each in self._gts[image, category]]
+        pairs = [(Polygon(each["turned"]), other) for each in found for other in true]
+        return np.reshape([(a & b).area / (a | b).area for a, b in pairs], (len(found), len(true))) if pairs else []
+
+
+def _shape(result: Any, row: int) -> dict[str, Any]:
+    if result.obb is not None:
+        return {"bbox": [0, 0, 1, 1], "turned": result.obb.xyxyxyxy[row].tolist()}
+    if result.masks is not None:
+        return {"segmentation": coco_masks.encode(np.asfortranarray(result.masks.data[row].numpy(), np.uint8))}
+    return {"keypoints": result.keypoints.data[row].ravel().tolist()}
+
+
 def _by_pycocotools(folder: Path, head: str, images: list[Path]) -> float:
     """Return its score of Ultralytics' own results."""
     found = []
     for path, result in zip(images, _by_ultralytics(folder, images, 0.001), strict=True):
-        for row, (*_, score, kind) in enumerate(result.boxes.data.tolist()):
-            shape = (
-                {"segmentation": coco_masks.encode(np.asfortranarray(result.masks.data[row].numpy(), np.uint8))}
-                if head == "seg"
-                else {"keypoints": result.keypoints.data[row].ravel().tolist()}
+        for row, (*_, score, kind) in enumerate((result.obb if head == "obb" else result.boxes).data.tolist()):
+            found.append(
+                {"image_id": int(path.stem), "category_id": int(kind) + 1, "score": score} | _shape(result, row)
             )
-            found.append({"image_id": int(path.stem), "category_id": int(kind) + 1, "score": score} | shape)
     with redirect_stdout(sys.stderr):
-        truth = COCO(folder / "data/coco-val.json")
-        scorer = COCOeval(truth, truth.loadRes(found), "segm" if head == "seg" else "keypoints")
+        truth, kind = COCO(folder / "data/coco-val.json"), {"seg": "segm", "pose": "keypoints", "obb": "bbox"}[head]
+        scorer = (_TurnedBoxes if head == "obb" else COCOeval)(truth, truth.loadRes(found), kind)
         scorer.params.kpt_oks_sigmas = np.full(3, 1 / 3)
         scorer.evaluate(), scorer.accumulate(), scorer.summarize()
     return float(scorer.stats[0])
 
 
 def compare(folder: Path, head: str) -> dict[str, Any]:
-    import ultralytics
-
     labels = "data/data.yaml" if head == "obb" else "data/coco-val.json"
     data = {"validation": {"images": "data/images/val", "annotations": labels}}
     recipe = workloads.write_recipe(folder / "fp32.yaml", model="model.onnx", data=data, passes=["build"])
@@ -102,13 +116,7 @@ def compare(folder: Path, head: str) -> dict[str, Any]:
         "Ultralytics'": sum(len(each) for _, each in pairs),
     }
     row |= {"mean difference": float(np.mean(differences)), "mAP": manifest["engines"][0]["metrics"][_METRICS[head]]}
-    if head == "obb":
-        scores = ultralytics.YOLO(folder / "model.onnx").val(
-            data=folder / labels, imgsz=_SIDE, plots=False, project=folder
-        )
-        row["peer's mAP"] = float(scores.box.map)
-    else:
-        row["peer's mAP"] = _by_pycocotools(folder, head, images)
+    row["pycocotools'"] = _by_pycocotools(folder, head, images)
     init = ["init", "model.onnx", "--data", "data", "-o", "goal.yaml", "--force", "--cache-dir", "cache"]
     subprocess.run([sys.executable, "-m", "optimizer", *init], cwd=folder, check=True, stdout=sys.stderr)
     (chosen,) = measuring.optimize(folder / "goal.yaml")[0]["engines"]

@@ -289,6 +289,13 @@ def transformers_speech(name, recordings):
     return _saving(transcribe, recordings, "Transformers")
 
 
+def rapidocr(_, pages):
+    from rapidocr_onnxruntime import RapidOCR
+
+    reader = RapidOCR()
+    return lambda: [reader(page)[0] for page in pages]
+
+
 def main():
     peer, model, listing = sys.argv[1:]
     items = Path(listing).read_text().splitlines()

@@ -26,4 +26,8 @@ data:
   validation:
     images: ${pages}
     part: [25%, 1]
-goal: {within: 0.5%}
+goal:
+  within: 0.5%
+  metrics:
+    # A dozen pages say little, so the whole interval must be within the budget, and not only the value.
+    transcript_error: {max: 0.5%, confidence: 95%}

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from optimizer.runtime import Array, Feed, GateError, InputError, digests, generation, np, oci, suggest
-from optimizer.runtime.encryption import decrypted, matching_key
 from optimizer.runtime.engines import Engine, cuda, dlpack
 from optimizer.runtime.engines.runners import RunnerPool, load_runner
 from optimizer.runtime.items import Item, number_items
@@ -229,6 +228,17 @@ def _checked_entry(root: Path, index: ReleaseIndex, engine: EngineFiles, *, allo
     return entry
 
 
+def _in_clear(
+    root: Path, index: ReleaseIndex, engine: EngineFiles, key: str | PathLike[str] | None
+) -> AbstractContextManager[Path]:
+    if not index.encryption and key is None:
+        return nullcontext(root)
+    from optimizer.runtime.encryption import decrypted, matching_key
+
+    secret = matching_key(root, index.encryption.get("key_id", "") if index.encryption else None, key)
+    return decrypted(root, engine.files, secret) if secret else nullcontext(root)
+
+
 def load(
     folder: str | PathLike[str],
     name: str | None,
@@ -249,9 +259,8 @@ def load(
 
     def open_engine(files: EngineFiles, streams: int | None = None) -> LoadedEngine:
         entry = _checked_entry(root, index, files, allow_unvalidated=allow_unvalidated)
-        secret = matching_key(root, index.encryption.get("key_id", "") if index.encryption else None, key)
         read_processor = _processor_reader(root, files, trusted=trust_code or public_key is not None)
-        with decrypted(root, files.files, secret) if secret else nullcontext(root) as clear:
+        with _in_clear(root, index, files, key) as clear:
             engine = Engine.at((clear / str(files.path)).parent, entry)
             if streams:
                 engine = replace(engine, job=replace(engine.job or engine.untuned_crop_job, streams=streams))

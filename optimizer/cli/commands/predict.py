@@ -13,13 +13,11 @@ from typing import Any
 
 from optimizer import load
 from optimizer.cli.inputs import Entry, Inputs
-from optimizer.cli.subtitles import SubtitleFiles
 from optimizer.cli.terminal import item_progress, warn
 from optimizer.runtime import InputError
 from optimizer.runtime.errors import printable
 from optimizer.runtime.items import Item
 from optimizer.runtime.predictor import Predictor
-from optimizer.runtime.speech.subtitles import subtitles
 
 _OPTIONS = (
     "batch_size",
@@ -60,10 +58,16 @@ def _saver(predictor: Predictor, arguments: Namespace) -> Callable[[Entry, Any],
         from optimizer.cli.pictures import Pictures
 
         return Pictures(arguments, predictor.processor).save
-    return SubtitleFiles(arguments).save if arguments.out else None
+    if arguments.out:
+        from optimizer.cli.subtitles import SubtitleFiles
+
+        return SubtitleFiles(arguments).save
+    return None
 
 
 def _print_subtitles(predictor: Predictor, inputs: Inputs, form: str) -> None:
+    from optimizer.runtime.speech.subtitles import subtitles
+
     items = [entry.item for entry in islice(inputs, 2) if entry.item]
     if len(items) != 1:
         raise InputError(f"--format {form} prints one recording's subtitles. For several, add --out FOLDER.")

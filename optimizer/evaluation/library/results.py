@@ -12,7 +12,7 @@ from optimizer.runtime.tasks.generative import GenerativeTask
 
 # The share of a mask's pixels that may lie on a tie, and of a picture's longest box side by which a corner may move.
 _TIED_PIXELS, _CORNER_SLACK = 0.002, 0.01
-_SAME_BOX, _SAME_SHAPE = 0.95, 0.8
+_SAME_BOX, _SAME_SHAPE, _SLIVER = 0.95, 0.8, 0.05
 
 
 def _compare_numbers(ours: Array, theirs: Array, tolerance: float) -> str | None:
@@ -38,6 +38,10 @@ def _unmatched(task: Detection, boxes: Boxes, others: Boxes, tolerance: float) -
     if task.clip:
         # A library keeps a box that the image's edge cuts to nothing.
         excused |= (boxes.corners[:, 2:] - boxes.corners[:, :2] <= slack).any(axis=1)
+    if task.head == "segment":
+        # A box whose mask is empty is dropped, and one pixel decides that.
+        sizes = (boxes.corners[:, 2:] - boxes.corners[:, :2]).prod(axis=1)
+        excused |= [mask.area for mask in np.asarray(boxes.shapes)] < _SLIVER * sizes
     return boxes[np.flatnonzero(~(alike & placed).any(axis=1) & ~excused)]
 
 

@@ -44,9 +44,10 @@ def _things(found: Any) -> Boxes:
         outlines = found.obb.xyxyxyxy.numpy()
         return Boxes(polygons.bounds(outlines), found.obb.conf.numpy(), found.obb.cls.numpy(), outlines)
     boxes = Boxes.of(found.boxes.data.numpy())
-    if found.masks is not None:
-        return replace(boxes, shapes=np.array([Patch.of(mask > 0) for mask in found.masks.data.numpy()], object))
-    return boxes if found.keypoints is None else replace(boxes, shapes=found.keypoints.data.numpy())
+    if found.keypoints is not None:
+        return replace(boxes, shapes=found.keypoints.data.numpy())
+    patches = [] if found.masks is None else [Patch.of(mask > 0) for mask in found.masks.data.numpy()]
+    return replace(boxes, shapes=np.array(patches, object)) if len(patches) == len(boxes) else boxes
 
 
 def load(case: Case) -> Judge:

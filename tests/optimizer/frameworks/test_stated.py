@@ -141,11 +141,11 @@ def test_paddles_detector_resize(model, step, sides):
 
 def test_paddles_other_steps_are_named():
     steps = [
-        {"RecResizeImg": {"image_shape": [3, 48, 320]}},
+        {"SARRecResizeImg": {"image_shape": [3, 48, 320]}},
         {"DetResizeForTest": {"image_shape": [8, 8], "keep_ratio": True}},
     ]
-    stated = paddle.read({"PreProcess": {"transform_ops": steps}, "PostProcess": {"name": "CTCLabelDecode"}})
-    assert {each.key for each in stated.unread} == {"RecResizeImg", "image_shape", "keep_ratio", "name"}
+    stated = paddle.read({"PreProcess": {"transform_ops": steps}, "PostProcess": {"name": "SARLabelDecode"}})
+    assert {each.key for each in stated.unread} == {"SARRecResizeImg", "image_shape", "keep_ratio", "name"}
 
 
 def test_bos_starts_a_decoder_that_has_no_start_of_its_own(tmp_path):
@@ -154,3 +154,11 @@ def test_bos_starts_a_decoder_that_has_no_start_of_its_own(tmp_path):
     )
     settings, unread = read_generation(ModelFiles(".", tmp_path), {}, has_encoder=True)
     assert (settings.start, settings.stop, settings.num_beams, unread) == (5, [2], 3, [])
+
+
+def test_paddles_detector_and_recogniser_state_their_settings():
+    reader = {"PreProcess": {"transform_ops": [{"RecResizeImg": {"image_shape": [3, 32, 320]}}]}}
+    stated = paddle.read(reader | {"PostProcess": {"name": "CTCLabelDecode", "character_dict": ["a"]}})
+    assert (stated.preprocessing["line_height"], stated.unread) == (32, [])
+    stated = paddle.read({"PostProcess": {"name": "DBPostProcess", "box_thresh": 0.6, "unclip_ratio": 1.5}})
+    assert {"score": 0.6, "unclip": 1.5}.items() <= stated.tasks["text-detection"].items()

@@ -127,7 +127,7 @@ def test_a_plan_must_suit_nvinfer(project, pictures):
         described = entry | {"backend": "tensorrt", "profiles": [{"x": span}], "settings": settings}
         engine = BuiltEngine.at(project.out, described)
         files, _ = deepstream.configure(
-            engine, Processor.load(project.out / entry["task"]), [], deepstream.DeepStreamOptions()
+            engine, Processor.load(project.out / entry["task"]), [], deepstream.DeepStreamOptions(), {}
         )
         return files[deepstream.CONFIG]
 
