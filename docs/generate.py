@@ -19,8 +19,10 @@ from optimizer.evaluation.metrics import Metrics, all_metrics
 from optimizer.evaluation.output_metrics import OUTPUT_METRICS
 from optimizer.frameworks import InputSpec
 from optimizer.recipe import registry
+from optimizer.recipe.entries import EntryOptions
 from optimizer.recipe.goal import Goal
-from optimizer.recipe.parse import EntryOptions, RecipeOptions, TargetOptions
+from optimizer.recipe.parse import RecipeOptions, TargetOptions
+from optimizer.recipe.stages import StageOptions
 from optimizer.release import manifest
 from optimizer.runtime.metrics import Tolerance
 from optimizer.runtime.packages import DISTRIBUTION
@@ -122,6 +124,7 @@ def reference() -> str:
         *_table(RecipeOptions),
     ]
     lines += ["A named target:\n", *_table(TargetOptions), "### goal\n", *_table(Goal)]
+    lines += ["### stages\n", "A later stage also takes the preprocessing keys of `images`.\n", *_table(StageOptions)]
     lines += ["## Data\n", "Every data set takes these beside its source's options.\n", *_table(DataSet)]
     for name, source in SOURCES.items():
         lines += [f"### {name}\n", *_table(source, DataSet.model_fields)]

@@ -98,7 +98,7 @@ class RunPlan:
     def result_without_running(self, step: Step) -> Result | None:
         """Return the step's result if it is cached, skipped or has nothing to choose from, and None if it must run."""
         inputs = self._inputs(step)
-        if step.definition.gathers and not inputs:
+        if step.definition.gathers and not any(step.inputs[name].kind == "engine" for name in inputs):
             error = GateError(f"{step.id} has nothing to choose from: no engine passed its gates.")
             return Result("failed", error=error)
         if not step.definition.gathers and (lost := [x.step for name, x in step.inputs.items() if name not in inputs]):

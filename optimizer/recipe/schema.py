@@ -88,7 +88,7 @@ def json_schema() -> dict[str, Any]:
     stage = own(StageOptions)
     keys = stage["properties"] | own(ImageOptions)["properties"] | {name: rules[name] for name in ("task", "passes")}
     rules["stages"] = {"type": "array", "items": stage | {"properties": keys}, "minItems": 2}
-    top["oneOf"] = [{"required": ["model"]}, {"required": ["stages"]}]
+    top["anyOf"] = [{"required": ["model"]}, {"required": ["stages"]}]
     for name, rule in rules.items():
         top["properties"][name] = {"description": top["properties"].get(name, {}).get("description")} | rule
     dialect = "https://json-schema.org/draft/2020-12/schema"

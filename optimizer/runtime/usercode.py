@@ -1,8 +1,9 @@
 """A function of the user's that a release carries as source."""
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from inspect import signature
 from types import ModuleType
 from typing import Any
@@ -22,12 +23,13 @@ def _blaming(file: str) -> Iterator[None]:
         raise InputError(f"{place}: {type(error).__name__}: {error}") from error
 
 
-def load_function(files: Mapping[str, bytes]) -> Callable[..., Any]:
-    """Run a task's one Python file, and return the function that it is named for.
+@lru_cache(16)
+def load_function(file_name: str, source: bytes) -> Callable[..., Any]:
+    """Run a Python file, and return the function that it is named for.
 
     Of the keyword arguments in a call, that gets those that it names.
     """
-    ((name, source),) = ((name.removesuffix(".py"), text) for name, text in files.items() if name.endswith(".py"))
+    name = file_name.removesuffix(".py")
     module, file = ModuleType(__name__), f"the file of `{name}`"
     with _blaming(file):
         exec(compile(source, file, "exec", dont_inherit=True), vars(module))

@@ -1,6 +1,6 @@
 """detection: boxes, each with a class and a score."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
@@ -133,17 +133,13 @@ class Detection(Task):
     def threshold(self) -> float:
         return _USUAL_SCORE if self.score is None else self.score
 
-    @cached_property
-    def _user_function(self) -> Callable[..., Any]:
-        from optimizer.runtime.usercode import load_function
-
-        return load_function(self.files)
-
     def _candidates(self, arrays: Sequence[Array], sample: Sample, least: float) -> Boxes:
         if self.has_code:
+            from optimizer.runtime.usercode import load_function
+
             size = tuple(sample.extra(INPUT_SIZES).tolist()) if INPUT_SIZES in sample.extras else None
             outputs = {name: array.copy() for name, array in zip(self.outputs, arrays, strict=True)}
-            return boxes.from_returned(self._user_function(outputs, size=size)).above(least)
+            return boxes.from_returned(load_function(*next(iter(self.files.items())))(outputs, size=size)).above(least)
         rows = arrays[0].T if self.channels_first else arrays[0]
         if self.layout != "ssd":
             return boxes.from_candidates(

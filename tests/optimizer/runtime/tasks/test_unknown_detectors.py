@@ -125,6 +125,12 @@ def test_decode_serves_the_gates_and_predict_for_those_who_trust_it(project):
     )
 
 
+def test_decode_runs_in_worker_processes(isolated):
+    detector.write_images(isolated)
+    isolated.file("head.py", DECODE)
+    assert "map" in validated(isolated, heat_map(), **WITH_DECODE)[1]
+
+
 def test_a_failed_gate_on_an_unknown_head_gives_a_stub(project):
     detector.write_images(project)
 
