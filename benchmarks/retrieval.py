@@ -11,11 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import measuring
+import numpy as np
+import onnx
 import workloads
 from contenders import run_rows
 
 E5, PROMPTS = "intfloat/e5-small-v2", {"query": "query: ", "document": "passage: "}
-_NARROW = "sentence-transformers/all-MiniLM-L6-v2"
+_TABLE = """<ir_version: 9, opset_import: ["": 17]>
+table (int64[batch, sequence] input_ids) => (float[batch, 384] embedding) {
+    tokens = Gather(table, input_ids)
+    embedding = ReduceMean<axes = [1], keepdims = 0>(tokens)
+}"""
 
 
 def _records(path: Path) -> dict[str, str]:
@@ -39,8 +45,7 @@ def _by_the_library(folder: Path) -> dict[str, Any]:
 
 def cranfield(given: Namespace) -> None:
     folder, task = given.data / "cranfield", {"name": "embedding", "prompts": PROMPTS}
-    data = {"calibration": {"text": given.data / "sst2/dev.tsv", "column": "sentence", "limit": 128}}
-    data["validation"] = {"beir": folder}
+    data = {"calibration": {"beir": folder, "limit": 128}, "validation": {"beir": folder}}
     limits = {"metrics": {"ndcg": {"max_drop": 1}, "recall": {"max_drop": 1}, "neighbour_recall": {"min": 0}}}
     passes = ["simplify", "calibrate", "int8", "build", {"parity": limits}]
     recipe = workloads.write_recipe(given.work / "e5.yaml", model=f"hf://{E5}", task=task, data=data, passes=passes)
@@ -51,7 +56,10 @@ def cranfield(given: Namespace) -> None:
 
 
 def memory(given: Namespace) -> None:
-    """Cranfield's queries, among documents that are a few words of its abstracts."""
+    """Cranfield's queries, among documents that are a few words of its abstracts. The embedder is only a table."""
+    model, table = onnx.parser.parse_model(_TABLE), np.random.default_rng(0).standard_normal((30522, 384), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    onnx.save(model, given.work / "table.onnx")
     words, rows = " ".join(_records(given.data / "cranfield/corpus.jsonl").values()).split(), []
     for count in (10_000, 100_000):
         shutil.copytree(
@@ -63,14 +71,12 @@ def memory(given: Namespace) -> None:
         starts = enumerate(random.Random(0).choices(range(len(words)), k=count))
         lines = (json.dumps({"_id": str(number), "text": " ".join(words[at : at + 3])}) for number, at in starts)
         (folder / "corpus.jsonl").write_text("\n".join(lines))
-        data = {"validation": {"beir": folder, "batch_size": 64}}
-        recipe = workloads.write_recipe(
-            given.work / f"{count}.yaml", model=f"hf://{_NARROW}", data=data, passes=["build"]
-        )
-        # The export has a peak of its own, and is cached after the first run.
-        peak = [
-            measuring.optimize(recipe, "--rerun", "reference", "--rerun", "parity")[1] for _ in range(1 + (not rows))
-        ][-1]
+        data = {"validation": {"beir": folder, "batch_size": 64, "tokenizer": f"hf://{E5}"}}
+        recipe = given.work / f"{count}.yaml"
+        workloads.write_recipe(recipe, model="table.onnx", task="embedding", data=data, passes=["build"])
+        # The other steps import Transformers, whose peak would hide these two.
+        measuring.optimize(recipe)
+        peak = measuring.optimize(recipe, "--rerun", "reference", "--rerun", "parity")[1]
         rows.append({"documents": count, "peak MB": peak / 1e6})
     measuring.print_ratios(rows)
 

@@ -17,6 +17,7 @@ from optimizer.pipeline.scheduler import Listener, Scheduler
 from optimizer.recipe.parse import Recipe, read_recipes
 from optimizer.release import folders, oci, private_report, publish, signing
 from optimizer.release.assembly import assemble
+from optimizer.release.manifest import Manifest
 from optimizer.release.reading import locate_release, open_decrypted, read_manifest
 from optimizer.runtime import InputError, OptimizeError, digests, suggest
 from optimizer.runtime.cpu import cores
@@ -64,8 +65,7 @@ def run_all(
             for index, recipe in enumerate(parsed):
                 opened = _open_baseline(output_folder(recipe.name, baseline, several), encrypt)
                 parsed[index] = replace(recipe, baseline=(folder := stack.enter_context(opened)))
-                if not trust_code:
-                    _require_own_code(recipe, folder)
+                _check_baseline(recipe, read_manifest(folder), trust_code=trust_code)
         with closing(_make_executor(jobs, ray)) as executor:
             plans = [
                 RunPlan(executor.place(r), StepStore(r, cache), scratch / f"recipe{n}", rerun)
@@ -107,10 +107,12 @@ def _open_baseline(location: str, key: Location) -> AbstractContextManager[Path]
     return open_decrypted(root, manifest, key if manifest.encryption else None)
 
 
-def _require_own_code(recipe: Recipe, baseline: Path) -> None:
+def _check_baseline(recipe: Recipe, baseline: Manifest, *, trust_code: bool) -> None:
+    if baseline.stages and not recipe.stages:
+        raise InputError("the baseline has `stages`, and this recipe has one model, so the two do not compare.")
     tasks = [recipe.task, *(stage.recipe.task for stage in recipe.stages)]
     own = {digests.of_file(code.path) for task in tasks if (code := getattr(task, "function", None))}
-    if any(code_digests(engine.files) - own for engine in read_manifest(baseline).engines):
+    if not trust_code and any(code_digests(engine.files) - own for engine in baseline.engines):
         raise InputError(
             "the baseline has a `decode` function that is not this recipe's, and the comparison would run it. "
             "Check the baseline with `optimize verify --key`, and pass --trust-code."

@@ -65,7 +65,14 @@ def verdict_on(evaluation: Evaluation, options: ParityOptions, allowed: Toleranc
     )
     found = accuracy.verdict(evaluation)
     gates = (gate for gate in found.gates if gate.name != "finite")
-    return replace(found, gates=[replace(gate, failure=f"through all the stages, {gate.failure}") for gate in gates])
+    # These join the first stage's own, whose gate has spoken of the number of samples.
+    caveats = [f"for the later stages, {caveat}" for caveat in found.caveats if not caveat.startswith("judged on")]
+    measured = dict(found.measured)
+    if "classes" in measured:
+        measured["classes"] = {f"later {name}": count for name, count in measured["classes"].items()}
+    return Verdict(
+        [replace(gate, failure=f"through all the stages, {gate.failure}") for gate in gates], measured, caveats
+    )
 
 
 def run(options: ParityOptions, context: Context[Any]) -> None:

@@ -5,6 +5,7 @@ Where it runs them all, it keeps only their results, which are the reference of 
 
 import json
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from passes.export import model_caller
 
 # So many crops are kept at most, and of one image no more than its share of those, unless that is under so many.
 _MOST_CROPS, _FEWEST_OF_AN_IMAGE = 2048, 4
+_WRONG_ORDER = "text-recognition", "text-orientation"
 
 
 def prepare(options: CropsOptions, setting: Setting) -> Uses:
@@ -52,6 +54,12 @@ def _check_first(task: Task, roles: Sequence[StageRole]) -> None:
             raise InputError(
                 f"`only` of `{role.name}`: the first stage has no class `{unknown[0]}`. {suggest(unknown[0], classes)}"
             )
+
+
+def _check_order(stages: Sequence[Stage]) -> None:
+    for reader, turner in combinations(stages, 2):
+        if (reader.predictor.processor.task.name, turner.predictor.processor.task.name) == _WRONG_ORDER:
+            raise InputError(f"`{turner.name}` turns lines upright after `{reader.name}` has read them. Put it before.")
 
 
 def _labels(entries: Sequence[Entry], truth: Things, role: StageRole) -> list[str | None]:
@@ -117,6 +125,7 @@ def run(options: CropsOptions, context: Context[Any]) -> None:
         first, [Stage(role.name, own, role.only) for role, own in zip(roles[1:], later, strict=False)]
     )
     if whole:
+        _check_order(chain.later)
         listing, rows = stage_inputs.images(context, "images").chosen_rows()
         with (context.output("samples") / RESULTS).open("w", encoding="utf-8") as file:
             file.writelines(json.dumps([entry for entry, _ in chain.crops(listing.items[row])]) + "\n" for row in rows)

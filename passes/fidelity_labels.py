@@ -14,11 +14,17 @@ from optimizer.runtime.tasks.detection import Detection
 # It stops at the first of these numbers of samples if the model is this much of the way from chance to perfect.
 _ROUNDS, _CLEAR_GAIN = (32, 128), 0.2
 _RANGE_SAMPLES, _ROUNDING = 8, 1e-3
+# In the image's pixels.
+_SPECK = 3
 
 
 def _check_range(task: Task, result: Any) -> None:
     scores = result.scores if isinstance(task, Detection) else result
     if scores.size and (scores.min() < -_ROUNDING or scores.max() > 1 + _ROUNDING):
+        if task.has_code:
+            raise InputError(
+                f"`decode` gives scores from {scores.min():.3g} to {scores.max():.3g}. Return them from 0 to 1."
+            )
         raise InputError(
             f"the FP32 model gives scores from {scores.min():.3g} to {scores.max():.3g}, outside 0 to 1, so its "
             f"outputs are misread as {task.name}: they may be logits or key points. "
@@ -35,12 +41,15 @@ def check_results(
             _check_range(task, result)
     if not isinstance(task, Detection):
         return []
-    best = 0.0
+    best = widest = 0.0
     for count, (boxes, _) in enumerate(decode_samples(data, inputs, run, task), 1):
         _check_range(task, boxes)
         best = float(boxes.scores.max(initial=best))
+        widest = float((boxes.corners[:, 2:] - boxes.corners[:, :2]).max(initial=widest))
         if count >= _RANGE_SAMPLES and (best >= task.threshold or not data.raw):
             break
+    if task.has_code and data.raw and best and widest < _SPECK:
+        raise InputError("`decode` gives only specks of boxes. Return the input's pixels, or write `normalized: true`.")
     failure = (
         f"the FP32 model finds nothing in the images: its best score is {best:.2g}, and `score` is {task.threshold:g}. "
         "Check the preprocessing and the task's `layout`, give images that hold its objects, or lower `score`."

@@ -32,7 +32,7 @@ _Run = Callable[[Feed], Feed]
 _VECTORS, _FILE = "vectors", "index.json"
 # Where the data has no queries, so many of its samples stand in for them.
 _MOST_QUERIES = 256
-_WAY_OUT = "Embed the documents again as you deploy, and say so with `regression: {reindex: true}`."
+_WAY_OUT = "If the vectors are meant to change, embed the documents again, and write `regression: {reindex: true}`."
 
 
 def _keep_vectors(run: _Run, task: Task, write: Callable[[Feed], None], feed: Feed) -> Feed:

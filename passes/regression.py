@@ -45,6 +45,7 @@ from optimizer.runtime.preprocess import Batch, decoders
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.profiles import narrow_inputs
 from optimizer.runtime.tasks import Task
+from optimizer.runtime.tasks.detection import Detection
 from optimizer.runtime.tasks.embedding import Embedding
 from passes import index_check, parity
 from passes.parity import AccuracyOptions, MeasurementKey, ParityOptions
@@ -179,6 +180,10 @@ def _widths(engine: EngineDescription) -> list[int | str]:
     return [size for tensor in engine.outputs for size in (tensor.shape or ())[1:][-1:] if isinstance(size, int)]
 
 
+def _heads_differ(ours: Task, theirs: Task) -> bool:
+    return isinstance(ours, Detection) and isinstance(theirs, Detection) and ours.head != theirs.head
+
+
 def _baseline_processor(baseline: EngineDescription, context: Context[RegressionFacts]) -> Processor | None:
     """Return the baseline's processor, if the samples are raw and it takes or answers them otherwise."""
     data, folder = context.data["validation"], context.facts.task
@@ -190,6 +195,18 @@ def _baseline_processor(baseline: EngineDescription, context: Context[Regression
         )
         return None
     theirs, ours = Processor.load(folder), context.processor.task
+    if theirs.task.name != ours.name:
+        own = context.inputs["engine"].engine.description
+        if (
+            (own.output_names, _widths(own)) != (baseline.output_names, _widths(baseline))
+            or own.folded != baseline.folded
+            or _heads_differ(ours, theirs.task)
+        ):
+            raise InputError(
+                f"the baseline's task is {theirs.task.name}, and this is {ours.name}, so they do not compare."
+            )
+        # It is the same kind of model, which an earlier recipe read otherwise.
+        theirs = replace(theirs, task=ours)
     if isinstance(theirs.task, Embedding) and isinstance(ours, Embedding) and not isinstance(data, Beir):
         theirs = replace(theirs, task=replace(theirs.task, prompts=ours.prompts, similarity=ours.similarity))
     differs = theirs != context.processor or _widths(baseline) != _widths(context.inputs["engine"].engine.description)

@@ -17,7 +17,7 @@ from optimizer.core.options import usercode
 from optimizer.core.options.implied import ForData
 from optimizer.core.system import tools
 from optimizer.data import DataSet
-from optimizer.data.crops import Lines
+from optimizer.data.crops import CutOut, Lines
 from optimizer.data.preprocessing import PreprocessorOptions, TextOptions, model_preprocessing
 from optimizer.data.raw import RawDataSet
 from optimizer.evaluation.usual_preprocessing import as_yaml
@@ -194,6 +194,9 @@ def _choose_task(
     """Return the task, and if that is not sure, all that it may be."""
     named = context.facts.task
     task, choices = (named, []) if named else _recognise(model)
+    if task.name == NoTask.name and Classification.name in choices and isinstance(context.data["validation"], CutOut):
+        # That is what a crop's row of numbers nearly always is.
+        task = Classification()
     if type(task) is Classification and heads.turns_lines(model, task.labels):
         task = TextOrientation(**vars(task))
     try:

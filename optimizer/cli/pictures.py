@@ -5,7 +5,7 @@ from argparse import Namespace
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from PIL.PngImagePlugin import PngInfo
 
@@ -13,6 +13,7 @@ from optimizer.cli.inputs import Entry
 from optimizer.runtime import InputError, SetupError, drawing
 from optimizer.runtime.items import is_array_file
 from optimizer.runtime.preprocess import image_files
+from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.processor import Processor
 
 _MARK = "drawn by optimize"
@@ -29,7 +30,7 @@ class Pictures:
 
     def __init__(self, arguments: Namespace, processor: Processor) -> None:
         self._folder: Path = arguments.draw
-        self._range = getattr(processor.preprocessor, "pixel_range", None)
+        self._open = cast("ImagePreprocessor", processor.preprocessor).open
         self._taken: set[str] = set()
         for given in map(Path, arguments.items or ()):
             if given.resolve().is_relative_to(self._folder.resolve()):
@@ -51,7 +52,7 @@ class Pictures:
         self._taken.add((name := next(n for n in names if n.lower() not in self._taken)).lower())
         if (path := self._folder / name).exists() and not _is_drawing(path):
             raise InputError(f"--draw would overwrite {path}, which it did not draw. Name another folder.")
-        picture = drawing.draw(image_files.decode(entry.item.value, "RGB", pixel_range=self._range), result)
+        picture = drawing.draw(self._open(entry.item.value), result)
         (text := PngInfo()).add_text("comment", _MARK)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

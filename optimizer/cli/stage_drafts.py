@@ -54,7 +54,7 @@ def compose_stages(
             ) as plan:
                 notes, artifact = plan.results[wanted].notes, plan.results[wanted].outputs["task"]
                 task, stage.lines = artifact.processor.task, drafts.task_lines(artifact, notes, remarks)
-        usual = _NAMES.get(task.name, task.name if number else "objects")
+        usual = _NAMES.get(task.name, task.name.replace("none", "outputs") if number else "objects")
         stage.name = unique_id(usual, {each.name for each in stages})
         chosen, unanswered = drafts.settle_preprocessing(notes, remarks)
         if not number:

@@ -25,7 +25,11 @@ class CropsOptions(Options):
     data: str
 
 
-class Lines(Images):
+class CutOut(Images):
+    """Crops that have been written."""
+
+
+class Lines(CutOut):
     """Crops that are lines of text."""
 
 
@@ -75,5 +79,5 @@ class Crops(Images):
             given |= {"labels": folder / TEXTS, "target": "text"}
         elif (folder / CLASSES).exists():
             given |= {"labels": folder / CLASSES, "labels_are": "names"}
-        kind = Lines if meta["lines"] else Images
+        kind = Lines if meta["lines"] else CutOut
         return kind.model_construct(images=folder / FOLDER, **given).named(self._name)

@@ -27,7 +27,7 @@ SIZES = (
 )
 FILTER, VALUES = ("interpolation", "antialias"), ("scale", "mean", "std")
 # These come with the model's sizes, and the recipe may still change each by itself.
-_SIZE_DETAILS = ("fit", "rounding", "multiple_rounding", "crop_fill", "fill", "placement", "line_widths")
+_SIZE_DETAILS = ("fit", "rounding", "multiple_rounding", "crop_fill", "fill", "placement", "line_widths", "pad_strips")
 
 
 class PreprocessorOptions(Options):

@@ -51,7 +51,7 @@ def check(data: ImagePreprocessor) -> None:
         "it resizes to one size, and not by the short side": isinstance(data.resize, int) and not data.crop,
         "it has no `max_side` or `multiple_of`": bool(data.max_side or data.multiple_of),
         "it has no `precrop`, `fit`, `min_side` or padding after normalising": bool(
-            data.precrop or data.fit != "stretch" or data.min_side or data.pads
+            data.precrop or data.pad_strips or data.fit != "stretch" or data.min_side or data.pads
         ),
         f"it pads with black, and `fill` is {data.fill}": bool(data.letterbox and data.fill),
     }

@@ -22,7 +22,11 @@ def apply_verdict(engine: EngineEntry, step: str, verdict: Verdict) -> None:
     for key, value in verdict.measured.items():
         if key in MEASURED:
             try:
-                setattr(engine, key, engine.metrics | value if key == "metrics" and engine.stage else value)
+                setattr(
+                    engine,
+                    key,
+                    (getattr(engine, key) or {}) | value if key in ("metrics", "classes") and engine.stage else value,
+                )
             except ValidationError as error:
                 caveats.append(f"{step} measured a `{key}` that does not fit, and is left out ({first_problem(error)})")
         elif key in EngineEntry.model_fields:

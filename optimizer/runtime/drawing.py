@@ -30,7 +30,7 @@ def caption_of(entry: Mapping[str, Any]) -> str:
     own = (
         [entry["label"], *([] if entry.get("score") is None else [f"{entry['score']:.2f}"])] if "label" in entry else []
     )
-    return " ".join([*own, *(texts or classes)])
+    return ": ".join(filter(None, [" ".join(own), ", ".join(texts or classes)]))
 
 
 def outline_of(entry: Mapping[str, Any]) -> list[tuple[float, float]]:
@@ -71,7 +71,10 @@ def draw(picture: Image, result: Any) -> Image:
 
     def caption(entry: Mapping[str, Any], x: float, y: float) -> None:
         if text := printable(caption_of(entry)):
-            canvas.rectangle(canvas.textbbox((x, y), text, font), _color(entry.get("label", "")))
+            canvas.rectangle(
+                canvas.textbbox((x, y), text, font),
+                tuple((level + 255) // 2 for level in _color(entry.get("label", ""))),
+            )
             canvas.text((x, y), text, "black", font)
 
     things = list(filter(outline_of, entries))

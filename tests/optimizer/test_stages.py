@@ -108,6 +108,7 @@ def test_a_later_stage_that_is_worse_than_the_baselines_fails(project, picture):
     project.fails(
         GateError, "against the baseline, stage_f1", fine, {"baseline": old}, **recipe(LABELLED, labelled=True)
     )
+    project.fails(InputError, "the baseline has `stages`", fine, {"baseline": old}, model="cells.onnx", data=LABELLED)
     project.run("[build]", {"out": old}, model="cells.onnx", data=LABELLED)
     project.fails(
         InputError, "the baseline has no `stages`", fine, {"baseline": old}, **recipe(LABELLED, labelled=True)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.batcher import Outcome, Stopped
 from optimizer.runtime.grouping import Group
 from optimizer.runtime.predictor import Predictor
-from optimizer.runtime.preprocess import Encoded, image_files
+from optimizer.runtime.preprocess import Encoded
+from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.tasks import to_plain
 
 # So many of an image's crops are prepared at once.
@@ -91,8 +92,11 @@ class ChainPredictor(Predictor):
         """An image is kept at its own size until it is cropped, so few are read ahead."""
         return 2 * self.streams
 
+    def _pixels(self, item: Any) -> Array:
+        return np.asarray(cast("ImagePreprocessor", self.processor.preprocessor).open(item))
+
     def _encode(self, values: Sequence[Any]) -> list[Encoded]:
-        pages = [np.asarray(image_files.decode(self._open(value), "RGB", pixel_range=None)) for value in values]
+        pages = [self._pixels(self._open(value)) for value in values]
         encoded = zip(super()._encode(pages), pages, strict=True)
         return [item._replace(value=_Page(item.value, pixels)) for item, pixels in encoded]
 
@@ -107,7 +111,7 @@ class ChainPredictor(Predictor):
 
     def crops(self, item: Any) -> list[tuple[Entry, Array]]:
         """Return an image's entries, each with the crop that one more stage would get."""
-        pixels, task = np.asarray(image_files.decode(item, "RGB", pixel_range=None)), self.processor.task
+        pixels, task = self._pixels(item), self.processor.task
         return self._follow(pixels, to_plain(task.format_result(self._first.decode([pixels])[0])))
 
     def run(self, group: Group, items: dict[int, Encoded], *, crowded: bool, stopped: Stopped) -> list[Outcome]:

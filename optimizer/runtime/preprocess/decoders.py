@@ -38,7 +38,7 @@ def suitable(preprocessor: Preprocessor, inputs: Signature, *, gpu: bool) -> lis
     """Return the decoders besides Pillow that can do this preprocessing."""
     if not isinstance(preprocessor, ImagePreprocessor) or (tensor := image_input(inputs)) is None:
         return []
-    unusual = preprocessor.precrop or preprocessor.thumbnail or preprocessor.pixel_range
+    unusual = preprocessor.precrop or preprocessor.pad_strips or preprocessor.thumbnail or preprocessor.pixel_range
     if unusual or "nearest" in preprocessor.interpolation or preprocessor.channels(tensor) != 3:
         return []
     sizes = {preprocessor.frame_of(*preprocessor.target_size(*own, tensor))[0] for own in ((37, 1009), (997, 61))}

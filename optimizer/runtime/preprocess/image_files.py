@@ -129,7 +129,16 @@ def has_several_pages(image: Image) -> bool:
     return several
 
 
-def decode(item: Any, mode: str, *, pixel_range: tuple[float, float] | None) -> Image:
+def _backed(image: Image) -> Image:
+    """Return it upright on white, or on black if what it shows is light."""
+    from PIL import Image, ImageOps, ImageStat
+
+    layer = ImageOps.exif_transpose(image).convert("RGBA")
+    light = ImageStat.Stat(layer.convert("L"), layer.getchannel("A")).median[0] > 127
+    return Image.alpha_composite(Image.new("RGBA", layer.size, "black" if light else "white"), layer)
+
+
+def decode(item: Any, mode: str, *, pixel_range: tuple[float, float] | None, backed: bool = False) -> Image:
     """Return the upright image in `mode`. A deep one with a `pixel_range` is grey floats, to keep every level."""
     with open_image(item) as stored:
         if has_several_pages(stored):
@@ -137,7 +146,8 @@ def decode(item: Any, mode: str, *, pixel_range: tuple[float, float] | None) -> 
                 f"{_name(item)} has several pages or frames. Give each as a file, or as a `copy()`, of its own. "
                 "`optimize predict` does that for a file that is its argument."
             )
-        return upright(stored, mode, pixel_range, _name(item))
+        clear = backed and stored.has_transparency_data and not stored.mode.startswith("I")
+        return upright(_backed(stored) if clear else stored, mode, pixel_range, _name(item))
 
 
 def upright(stored: Image, mode: str, pixel_range: tuple[float, float] | None, name: str) -> Image:

@@ -21,7 +21,7 @@ def line_defaults(tensor: Tensor, height: int, widths: tuple[int, int]) -> dict[
     own_height, own_width = shape[1:3] if shape[1] not in (1, 3) and shape[-1] in (1, 3) else shape[-2:]
     sizes = {"line_widths": [own_width] * 2 if isinstance(own_width, int) else list(widths)}
     found = {"line_height": own_height if isinstance(own_height, int) else height}
-    return found | sizes | {"antialias": False, "color": "bgr", "mean": 0.5, "std": 0.5}
+    return found | sizes | {"antialias": False, "color": "bgr", "mean": 0.5, "std": 0.5, "transparency": "contrast"}
 
 
 def pair(size: Size) -> tuple[int, int]:
@@ -41,6 +41,9 @@ class ImageGeometry(Preprocessor):
 
     precrop: Share | None = None
     """Before resizing, keep only a centred square of this share of the short side."""
+    pad_strips: bool = False
+    """Before resizing, add black above and below an image that is over 8 times as wide as high, until it is 4 times.
+    A text detector finds little in a bare strip."""
     resize: Size | None = None
     """The short side, or `[height, width]`. The default is the model's own, or else a fixed input's size."""
     fit: Literal["stretch", "inside", "outside", "nearest"] = "stretch"

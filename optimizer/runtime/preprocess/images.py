@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 PIXELS, PIXEL_MASK = "pixel_values", "pixel_mask"
 # Among a batch's extras: each image's height and width as the model sees it, and the numbers of its `Placement`.
 INPUT_SIZES, PLACEMENTS = "frames", "placements"
+_STRIP = 8
 
 
 class Placement(NamedTuple):
@@ -75,6 +76,8 @@ class ImagePreprocessor(ImageGeometry):
     pixel_range: tuple[float, float] | None = None
     """The values of black and white in images of more than 8 bits, which become 0 and 255 with every level kept. Float,
     signed and 32-bit images need it. Without it, a 16-bit image gives its high 8 bits."""
+    transparency: Literal["drop", "contrast"] = "drop"
+    """`contrast` lays a transparent image on white, or on black if what it shows is light. `drop` ignores alpha."""
     scale: Annotated[float, Range(gt=0)] = 1 / 255
     """Multiplies the 0 to 255 pixels, before `mean` and `std`. An integer input gets the pixels as they are."""
     mean: Numbers = (0.0,)
@@ -203,15 +206,22 @@ class ImagePreprocessor(ImageGeometry):
         mode: Literal["symmetric", "constant"] = "symmetric" if self.mirror_multiple else "constant"
         return np.pad(pixels, [(0, 0), *margins], mode), np.pad(np.ones(own, bool), margins), before[::-1]
 
+    def open(self, item: Any, mode: str = "RGB") -> Image:
+        """Return the upright image at its own size."""
+        return image_files.decode(item, mode, pixel_range=self.pixel_range, backed=self.transparency == "contrast")
+
     def _resized(self, item: Any, tensor: Tensor) -> tuple[Array, Placement]:
         """Return the pixels after resizing, as `[height, width, channels]`, and where the image lies in them."""
         mode = "L" if self.channels(tensor) == 1 else "RGB"
-        image = original = image_files.decode(item, mode, pixel_range=self.pixel_range)
+        image = original = self.open(item, mode)
         left = top = 0
+        if self.pad_strips and image.width > _STRIP * image.height:
+            top = (2 * image.width // _STRIP - image.height) // 2
+            image = image.crop((0, -top, image.width, image.height + top))
         if self.precrop:
             side = max(int(self.precrop * min(image.size)), 1)
-            left, top = self.offset(image.width, side), self.offset(image.height, side)
-            image = image.crop((-left, -top, side - left, side - top))
+            left, down = self.offset(image.width, side), self.offset(image.height, side)
+            image, top = image.crop((-left, -down, side - left, side - down)), top + down
         size = self.target_size(image.height, image.width, tensor)
         resized = self._resize(image, *size)
         if self.thumbnail:

@@ -56,6 +56,9 @@ class Embedding(Task):
             raise InputError(f"it ranks by `{similarity}`, which no gate does. Give the `similarity` of your index.")
         if self.prompts and model.items != "text":
             raise InputError(f"`prompts` are for texts, and it takes {model.items}. Remove them.")
+        roles = [name for names in retrieval.PROMPTS.values() for name in names]
+        if self.prompts and retrieval.ROLE in model.annotations and self.prompts.keys().isdisjoint(roles):
+            raise InputError(f"no query or document would get these `prompts`. Name them: {', '.join(roles)}.")
         own = {name: text or "" for name, text in (stated.get("prompts") or {}).items()}
         if not self.prompts.keys().isdisjoint(retrieval.PROMPTS[retrieval.DOCUMENT]):
             # Sentence Transformers saves an empty `document`, which would hide the recipe's `passage`.

@@ -209,8 +209,9 @@ class TextDetection(Task):
         return replace(self, **{key: value for key, value in usual.items() if getattr(self, key) is None})
 
     def preprocessing_defaults(self, model: ModelInfo) -> dict[str, Any]:
-        sizes = {"min_side": 736, "max_side": 2000, "multiple_of": 32, "rounding": "down"}
-        return ({} if input_size(model) else sizes) | {"antialias": False, "color": "bgr", "mean": 0.5, "std": 0.5}
+        sizes = {"min_side": 736, "max_side": 2000, "multiple_of": 32, "rounding": "down", "pad_strips": True}
+        values = {"antialias": False, "color": "bgr", "mean": 0.5, "std": 0.5, "transparency": "contrast"}
+        return values if input_size(model) else sizes | values
 
     @property
     def threshold(self) -> float:

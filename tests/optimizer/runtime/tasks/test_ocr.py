@@ -8,7 +8,7 @@ import onnx
 import pytest
 import rapidocr_onnxruntime
 from onnx import numpy_helper
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from optimizer import GateError, InputError
 from tests.support.pairs import predict, rejected, validated
@@ -81,6 +81,9 @@ def test_a_page_is_read_in_order_and_upside_down_too(project):
     assert [line["text"] for line in upright] == [line["text"] for line in turned[::-1]] == texts[0]
     assert ({line["angle"][0]["label"] for line in turned}, blank) == ({"180"}, [])
 
+    (clear := Image.new("RGBA", page.size)).putalpha(ImageOps.invert(page.convert("L")))
+    assert [line["text"] for line in predict(project, clear)[0]] == texts[0]
+
     project.file("Label.txt", (project.folder / "Label.txt").read_text("utf-8-sig").replace("Thank you", "Thanks all"))
     limits = "[build, {parity: {metrics: {cer: {max: 0.04}, exact_match: {min: 0.9}}}}]"
     error = project.fails(
@@ -97,6 +100,24 @@ def test_real_pages_are_read_as_rapidocr_reads_them(project, shared):
     ours = Counter(line["text"] for page in predict(project, *pages) for line in page)
     theirs = Counter(line[1] for page in pages for line in peer(page)[0])
     assert ours.total() == theirs.total() > 15 and (ours & theirs).total() >= 0.98 * theirs.total()
+    ImageDraw.Draw(strip := Image.new("RGB", (2600, 100), "white")).text(
+        (900, 30), TEXTS[0], "black", FONT.font_variant(size=40)
+    )
+    ((line,),) = predict(project, strip)
+    assert line["text"] == TEXTS[0] and line["polygon"][0] == pytest.approx([900, 35], abs=12)
+
+
+def test_lines_must_be_turned_before_they_are_read(project):
+    write_pages(project, 1)
+    stages = [STAGES[0], STAGES[2], STAGES[1]]
+    project.fails(
+        InputError,
+        "`angle` turns lines upright after",
+        "[build]",
+        model=None,
+        stages=stages,
+        data={"validation": PAGES},
+    )
 
 
 def test_a_detector_that_loses_lines_fails(project):

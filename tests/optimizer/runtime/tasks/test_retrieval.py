@@ -109,6 +109,12 @@ def test_with_no_queries_the_old_index_is_a_caveat(project):
     )
 
 
+def test_prompts_that_no_text_would_get_are_refused(project):
+    write_beir(project)
+    with pytest.raises(InputError, match="Name them: query, document"):
+        embedder(project, data=DATA, task={"name": "embedding", "prompts": {"queries": "w1 "}})
+
+
 def test_a_search_keeps_no_documents():
     def peak(count):
         search, vectors = Search(Embedding()), np.random.default_rng(0).standard_normal((count, 64))

@@ -3,12 +3,14 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from shapely import Polygon
 
+from optimizer import InputError
 from optimizer.runtime import masks, polygons
 from tests.support import detector
 from tests.support.detector import CENTRES, IMAGES
@@ -93,6 +95,20 @@ def test_the_score_is_pycocotools_and_wrong_shapes_in_right_boxes_fail(project, 
     said = rejected(project, model(head), model(head, 1.0), data=data, task=task)
     assert all(metric in said for metric in METRICS[head])
     assert "<polygon" in next(project.folder.glob("*samples.html")).read_text()
+
+
+def test_a_baseline_is_compared_only_if_it_has_the_same_head(project):
+    write_labels(project)
+    data, old = (
+        {"validation": IMAGES | {"annotations": "coco.json"}},
+        {"baseline": project.out, "out": project.folder / "new"},
+    )
+    compared = "[build, {regression: {max_slowdown: null, seconds: 0.02}}]"
+    validated(project, model("pose"), data=data, task="none")
+    assert project.gates(project.run(compared, old, data=data))["baseline_keypoint_map"]["passed"]
+    validated(project, model("obb"), data=data)
+    onnx.save(model("pose"), project.folder / "model.onnx")
+    project.fails(InputError, "the baseline's task is oriented-detection", compared, old, data=data)
 
 
 def test_polygons_are_filled_as_pycocotools_does_and_overlap_as_in_shapely():

@@ -148,6 +148,8 @@ def test_a_failed_gate_on_an_unknown_head_gives_a_stub(project):
     [
         ("def decode(outputs):\n    return outputs['hot']", "line 2: KeyError: 'hot'"),
         ("def decode(outputs):\n    return [[0, 0, 1, 1]], [0.5, 0.2], [0]", "`decode`"),
+        (DECODE.replace("size[0] / 4", "0.25"), "`normalized: true`"),
+        (DECODE.replace("(heat[rows", "(100 * heat[rows"), "`decode` gives scores from"),
         ("import helper\ndef decode(outputs): ...", "imports `helper` from its own folder"),
     ],
 )
