@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pydantic import PrivateAttr
 
@@ -41,9 +41,8 @@ class Crops(Images):
 
     @classmethod
     def of(cls, whole: Images, name: str, preprocessing: ImageOptions) -> Self:
-        crops = cls.model_construct(
-            images=whole.images, preprocessing=preprocessing, limit=_MOST_CROPS, seed=whole.seed
-        )
+        given: dict[str, Any] = {"images": whole.images, "limit": _MOST_CROPS, "seed": whole.seed}
+        crops = cast("Self", cls.model_construct(preprocessing=preprocessing, **given))
         crops._whole_name, crops._has_truth = name, whole.annotated and name != "calibration"
         return crops
 
