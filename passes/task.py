@@ -7,7 +7,7 @@ they leave them out. The second is apart so that a new threshold in `task:` cali
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,17 +31,17 @@ from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.preprocess.text import TOKENIZER
 from optimizer.runtime.processor import Processor
-from optimizer.runtime.recognition import Certainty, ModelInfo, Reading, heads
-from optimizer.runtime.recognition.box_layouts import decode_advice, may_detect
+from optimizer.runtime.recognition import Certainty, ModelInfo, heads
+from optimizer.runtime.recognition.box_layouts import decode_advice
 from optimizer.runtime.tasks import Task, task_named, task_names
 from optimizer.runtime.tasks.classification import Classification
 from optimizer.runtime.tasks.detection import Detection
 from optimizer.runtime.tasks.embedding import Embedding
 from optimizer.runtime.tasks.none import NoTask
 from optimizer.runtime.tasks.text_orientation import TextOrientation
+from passes import readings
 from passes.export import model_caller
 from passes.preprocessing import Settler, read_stated, still_unread
-from passes.readings import best_on_labels, task_line
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -220,45 +220,6 @@ def _choose_task(
     return task, choices
 
 
-def _advice(task: Task, model: ModelInfo, named: Task | None) -> str | None:
-    """Return how to decode a head that may be a detector's, if its layout is unknown or only a guess."""
-    guessed = type(task) is Detection and not (task.has_code or model.architecture or "task" in model.metadata)
-    return decode_advice(model) if guessed or (task.name == NoTask.name and not named and may_detect(model)) else None
-
-
-def _settle(settler: Settler, tasks: Sequence[Task]) -> tuple[Settler, dict[str, Any]]:
-    """Return the preprocessing's defaults. Labels can choose it only under the right one of these `tasks`."""
-    for task in tasks:
-        defaults = (settler := replace(settler, task=task)).defaults()
-        if settler.given.with_defaults(defaults).is_settled(settler.model.inputs):
-            break
-    return settler, defaults
-
-
-def _choose_reading(
-    readings: Sequence[tuple[Reading, Task]], data: DataSet | None, settler: Settler, context: Context[TaskFacts]
-) -> Task:
-    """Return the task under the reading that `data`'s labels choose, or the only likely one. Otherwise, ask."""
-    likely = [reading.settings for reading, _ in readings if reading.likely]
-    place, score = (data and best_on_labels(readings, data, settler.model.inputs, settler.run)) or (0, None)
-    reading, task = readings[place if score and score.above_chance else 0]
-    if score and score.above_chance and likely != [reading.settings]:
-        line = context.notes["reading"] = task_line(task.name, reading.settings)
-        evidence = f"{score.metric} is {score.value:.3g} on {score.count} samples"
-        context.warnings.append(f"the labels chose how the outputs are read ({evidence}). Write `{line}`")
-    if score or len(likely) == 1 or (data is None and settler.data.annotated):
-        return task
-    lines = [task_line(task.name, each) for each in likely or [reading.settings for reading, _ in readings]]
-    question = "\n  ".join(
-        ["its outputs can be read in several ways. Give true boxes, or write the right one:", *lines]
-    )
-    if context.facts.task:
-        raise InputError(question)
-    context.notes["readings"] = lines
-    context.warnings.append(f"its tensors alone are judged, since {question}")
-    return NoTask().resolve_defaults(settler.model)
-
-
 def _given_options(data: DataSet, files: ModelFiles, context: Context[TaskFacts]) -> PreprocessorOptions:
     """For data that is arrays already, a release gets the model's own preprocessing."""
     if isinstance(data, RawDataSet):
@@ -284,19 +245,16 @@ def run(options: ForData, context: Context[TaskFacts]) -> None:
     tuning = context.data.get("tuning", data)
     compute = original.model.batched_runner(model_caller(original))
     settler = Settler(given, files, stated, model, graph, task, data, tuning, compute, facts.guesses)
-    stated_task = facts.task or type(task)()
-    readings = [
-        (each, replace(stated_task, **each.settings).resolve_defaults(model))
-        for each in (stated_task.readings(model) if type(stated_task) is type(task) else ())
-    ]
-    settler, defaults = _settle(settler, [own for each, own in readings if each.likely] or [task])
+    ways = readings.of_task(task, facts.task, model)
+    settler, defaults = readings.settle(settler, [own for reading, own in ways if reading.likely] or [task])
     unread = still_unread(stated, given)
     complete = given.with_defaults(defaults)
     preprocessor, settled = complete.build(), complete.is_settled(model.inputs)
-    if len(readings) > 1:
+    if len(ways) > 1:
         readable = tuning.with_defaults(defaults) if isinstance(tuning, RawDataSet) else tuning
-        task = _choose_reading(readings, readable if settled else None, settler, context)
-    if (advice := _advice(task, model, facts.task)) and task.name == NoTask.name and "readings" not in context.notes:
+        task = readings.choose(ways, readable if settled else None, settler, context)
+    advice = readings.advice_on(task, model, facts.task)
+    if advice and task.name == NoTask.name and "readings" not in context.notes:
         context.warnings.append(f"no box is decoded, so `predict` gives tensors. {advice}")
     if not data.raw and (unread or not settled):
         # The release then takes arrays alone.

@@ -13,10 +13,16 @@ from optimizer.runtime.tasks.detection import Detection
 from optimizer.runtime.truth import Truth
 
 
-def _taps(start: float, end: float, zoom: float, shift: float, cells: int) -> tuple[int, Array, Array, Array]:
+def _taps(
+    start: float, end: float, zoom: float, shift: float, cells: int, side: float
+) -> tuple[int, Array, Array, Array]:
     """Return the first pixel from `start` to `end`, and for each, the two cells about it and the second's weight."""
     pixels = np.arange(np.ceil(start), np.ceil(end))
-    places = ((pixels + 0.5) * zoom + shift - 0.5).clip(0, cells - 1)
+    places = (pixels + 0.5) * zoom + shift - 0.5
+    if np.allclose(ends := np.array([shift, shift + side * zoom]), ends.round()):
+        # As in Ultralytics, cells that are all margin do not bleed into the image.
+        places = places.clip(ends[0], ends[1] - 1)
+    places = places.clip(0, cells - 1)
     low = places.astype(int)
     return int(np.ceil(start)), low, np.minimum(low + 1, cells - 1), (places - low).astype(np.float32)
 
@@ -24,8 +30,8 @@ def _taps(start: float, end: float, zoom: float, shift: float, cells: int) -> tu
 def _cut_out(logits: Array, corners: Array, at: Placement) -> Patch:
     """Return a box's mask in the image's pixels. `at` places the image among the cells of `logits`."""
     left, top, right, bottom = corners.clip(0, (at.width, at.height) * 2)
-    top, upper, lower, down = _taps(top, bottom, at.zoom_y, at.shift_y, len(logits))
-    left, first, second, across = _taps(left, right, at.zoom_x, at.shift_x, logits.shape[1])
+    top, upper, lower, down = _taps(top, bottom, at.zoom_y, at.shift_y, len(logits), at.height)
+    left, first, second, across = _taps(left, right, at.zoom_x, at.shift_x, logits.shape[1], at.width)
     rows = logits[upper] + (logits[lower] - logits[upper]) * down[:, None]
     inside = rows[:, first] + (rows[:, second] - rows[:, first]) * across > 0
     return Patch(inside, top, left, (int(at.height), int(at.width)))

@@ -97,7 +97,7 @@ def test_the_other_heads_give_ultralytics_shapes(project, monkeypatch, head, tas
     assert (manifest["task"]["name"], manifest["fidelity"]["stages"]["results"]) == (task, 5)
     wanted, best = library.predict(image, rect=False, retina_masks=True)[0], predict(project, [image])[0][0]
     if head == "seg":
-        assert (masks.from_run_lengths(best["mask"]) != wanted.masks.data[0].numpy()).mean() < 0.01
+        assert (masks.from_run_lengths(best["mask"]) != wanted.masks.data[0].numpy()).mean() < 0.001
     else:
         points = wanted.keypoints.data[0] if head == "pose" else wanted.obb.xyxyxyxy[0]
         assert np.sort(best.get("keypoints") or best["polygon"], 0) == pytest.approx(np.sort(points, 0), abs=0.01)
