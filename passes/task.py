@@ -32,7 +32,6 @@ from optimizer.runtime.preprocess.images import ImagePreprocessor
 from optimizer.runtime.preprocess.text import TOKENIZER
 from optimizer.runtime.processor import Processor
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
-from optimizer.runtime.recognition.box_layouts import decode_advice
 from optimizer.runtime.tasks import Task, task_named, task_names
 from optimizer.runtime.tasks.classification import Classification
 from optimizer.runtime.tasks.detection import Detection
@@ -48,8 +47,14 @@ if TYPE_CHECKING:
 
 # Outputs that are no result of their own: what a model shows of its inner steps, and a count of its boxes.
 _BY_PRODUCTS = re.compile("attention|intermediate|^enc|reference|topk|^num_", re.IGNORECASE)
-_ANNOTATIONS = {"rows": "boxes", "mask": "masks", "entities": "entities", "answers": "answers", "text": "texts"}
-_ANNOTATIONS["role"] = "judgements of documents"
+_ANNOTATIONS = {
+    "rows": "boxes",
+    "mask": "masks",
+    "entities": "entities",
+    "answers": "answers",
+    "text": "texts",
+    "role": "judgements of documents",
+}
 
 
 @dataclass(frozen=True)
@@ -207,7 +212,6 @@ def _choose_task(
             raise InputError(
                 f"the task `{task.name}` does not fit the model: {error}\n  Its outputs are {outputs}. "
                 "Name another task, or `task: none` to judge tensors alone."
-                + (f"\n  {decode_advice(model)}" if type(task) is Detection and not task.function else "")
             ) from error
         context.warnings.append(f"its tensors alone are judged, although the task seems to be {task.name}: {error}")
         return NoTask().resolve_defaults(model), []

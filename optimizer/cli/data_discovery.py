@@ -45,13 +45,13 @@ def _find_yolo_config(folder: Path) -> Path | None:
 
 def _find_coco(folder: Path, homes: list[Path]) -> Path | None:
     """Return the COCO JSON that lists this folder's images. One that is named for key points comes last."""
-    found = []
-    for path in (path for home in homes for place in (home, home / "annotations") for path in _children(place)):
+    paths = (path for home in homes for place in (home, home / "annotations") for path in _children(place))
+    for path in sorted(paths, key=lambda path: "keypoints" in path.name):
         if path.suffix.lower() == ".json" and '"bbox"' in (text := read_text(path)):
             first = re.search(r'"file_name"\s*:\s*"([^"]+)"', text)
             if first and (folder / first[1]).is_file():
-                found.append(path)
-    return min(found, key=lambda path: "keypoints" in path.name, default=None)
+                return path
+    return None
 
 
 def with_keypoints(spec: Spec) -> Spec:

@@ -14,19 +14,19 @@ from optimizer.runtime.preprocess.image_files import EXTENSIONS
 _UNREADABLE = ("###", "*")
 
 
-def _first_line(path: Path) -> tuple[str, str]:
+def _first_label(path: Path) -> str:
+    """Return what follows the image on the first line. It is empty for any other kind of file."""
     readable = path.is_file() and path.suffix.lower() in (".txt", ".tsv", ".cach", ".list")
     name, _, label = next(numbered_lines(read_text(path) if readable else ""), (0, ""))[1].partition("\t")
-    return name, label
+    return label if Path(name.rstrip('"] ')).suffix.lower() in EXTENSIONS else ""
 
 
 def is_label_file(path: Path) -> bool:
-    name, label = _first_line(path)
-    return bool(label) and Path(name.rstrip('"] ')).suffix.lower() in EXTENSIONS
+    return bool(_first_label(path))
 
 
 def has_polygons(path: Path) -> bool:
-    return is_label_file(path) and "".join(_first_line(path)[1].split()).startswith(("[{", "[]"))
+    return "".join(_first_label(path).split()).startswith(("[{", "[]"))
 
 
 def read_table(path: Path, column: str, label: str) -> Table:

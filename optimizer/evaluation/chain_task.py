@@ -62,10 +62,8 @@ def _blocks(found: Sequence[Array], wanted: Sequence[Array]) -> list[tuple[list[
 
 
 def _joined(things: Things, rows: Sequence[int]) -> str:
-    text = " ".join(
-        things.texts[rows[each]] or "" for each in polygons.reading_order([things.outlines[row] for row in rows])
-    )
-    return text
+    order = polygons.reading_order([things.outlines[row] for row in rows])
+    return " ".join(things.texts[rows[each]] or "" for each in order)
 
 
 def _read_errors(task: "Chain", found: Things, wanted: Things) -> tuple[int, ...] | None:

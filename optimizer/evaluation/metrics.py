@@ -147,10 +147,13 @@ class Metrics(Options):
 
 def _lacking(metric: Metric, limit: Limit, data: DataSet) -> str | None:
     """Return why `data` will not do for this limit."""
-    # Two tasks may each have a metric of this name, the one for labels and the other for annotations.
-    others = (metrics_of(task_named(name)).get(metric.name) for name in task_names() if metric.against != "reference")
-    kinds = {other.against for other in (metric, *others) if other}
-    met = ("labels" in kinds and data.labelled) or ("annotations" in kinds and data.annotated)
+    has = {"labels": data.labelled, "annotations": data.annotated} if metric.against != "reference" else {}
+    kinds = {metric.against}
+    if has and not has[metric.against]:
+        # Two tasks may each have a metric of this name, the one for labels and the other for annotations.
+        others = (metrics_of(task_named(name)).get(metric.name) for name in task_names())
+        kinds |= {other.against for other in others if other}
+    met = any(map(has.get, kinds))
     if "labels" in kinds and not met:
         return f"{metric.name} needs labels, and the data has none. Give it some, or use a metric that needs none."
     if "annotations" in kinds and not met:

@@ -2,12 +2,12 @@
 
 import json
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 
 from optimizer.packaging.requirements import REQUIREMENTS, server_requirements
 from optimizer.packaging.runtime_archive import ARCHIVE, runtime_archive
 from optimizer.runtime import digests
-from optimizer.runtime.manifest import MANIFEST
+from optimizer.runtime.manifest import MANIFEST, code_digests
 
 DOCKERFILE = "serve.Dockerfile"
 
@@ -49,11 +49,11 @@ def _dockerfile(home: str, engine: str, folders: Iterable[str], *, encrypted: bo
     return "\n".join([*lines, ""])
 
 
-def image_files(parent: str, engine: str, files: Collection[str], *, encrypted: bool) -> dict[str, bytes]:
-    """Return them by their paths in the release, below `parent`. `files` are the paths of the engine's own."""
+def image_files(parent: str, engine: str, files: Mapping[str, str], *, encrypted: bool) -> dict[str, bytes]:
+    """Return them by their paths in the release, below `parent`. `files` are those that it serves, with digests."""
     archive, folders = runtime_archive(), sorted({"/".join(name.split("/")[:2]) for name in files})
     # Whoever builds the image chooses the code in it.
-    has_code = any(name.endswith(".py") for name in files)
+    has_code = bool(code_digests(files))
     # As elsewhere in a release, other content has another name.
     unnamed = _dockerfile("", engine, folders, encrypted=encrypted, has_code=has_code)
     home = f"{parent}/serve-{digests.of_bytes(archive + unnamed.encode())[:12]}"

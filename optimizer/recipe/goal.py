@@ -26,7 +26,7 @@ from optimizer.runtime.tasks import Task
 from optimizer.runtime.tasks.embedding import Embedding
 
 PLACE = ("goal",)
-DEFAULT_WITHIN = 0.01
+_DEFAULT_WITHIN = 0.01
 # The id of the INT8 candidate that keeps a margin, which is built only if the first fails its gates.
 _MIXED = "mixed"
 
@@ -62,7 +62,15 @@ class Goal(Options):
 
     @property
     def drop(self) -> float | None:
-        return DEFAULT_WITHIN if self.within is None and not self.metrics else self.within
+        return _DEFAULT_WITHIN if self.within is None and not self.metrics else self.within
+
+    @property
+    def nearest_drop(self) -> float:
+        """What stands in for its `metrics` where they cannot be measured: `within`, or else their least drop."""
+        if self.drop is not None:
+            return self.drop
+        assert self.metrics is not None
+        return min([1, *(limit.thresholds().get("max_drop", _DEFAULT_WITHIN) for _, limit in self.metrics.each())])
 
 
 @dataclass
@@ -104,10 +112,7 @@ def _search_options(goal: Goal, data: DataSet) -> dict[str, Any]:
     if goal.metrics is None:
         return {"within": goal.drop}
     measurable = goal.metrics.measurable(data)
-    if goal.drop is not None or measurable == goal.metrics:
-        return {"budget": measurable, "within": goal.drop}
-    drops = (limit.thresholds().get("max_drop", DEFAULT_WITHIN) for _, limit in goal.metrics.each())
-    return {"budget": measurable, "within": min(*drops, 1)}
+    return {"budget": measurable, "within": goal.drop if measurable == goal.metrics else goal.nearest_drop}
 
 
 def _may_fold(written: Iterable[Entry], data: DataSet, task: Task | None, model: ModelFiles) -> bool:

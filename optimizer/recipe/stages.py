@@ -17,7 +17,7 @@ from optimizer.evaluation.metrics import Metrics
 from optimizer.recipe.defaults import ACCURACY_GATE, BASELINE_GATE
 from optimizer.recipe.document import Document
 from optimizer.recipe.entries import Entry
-from optimizer.recipe.goal import DEFAULT_WITHIN, Goal
+from optimizer.recipe.goal import Goal
 
 # What the first stage's entries may hold themselves.
 _OWN_KEYS = ("label", "score", "box", "polygon", "mask", "area", "keypoints")
@@ -112,9 +112,8 @@ def chain_metrics(metrics: Metrics | None, *, others: bool = False) -> Metrics |
 
 def goal_for(goal: Goal, *, first: bool) -> Goal:
     """Return a stage's own goal. It may use the whole budget, and the choice among all the candidates divides that."""
-    drops = (limit.thresholds().get("max_drop", DEFAULT_WITHIN) for _, limit in (goal.metrics or Metrics.of([])).each())
     own = chain_metrics(goal.metrics, others=True) if first else None
-    return goal.model_copy(update={"metrics": own, "within": min(*drops, 1) if goal.drop is None else goal.drop})
+    return goal.model_copy(update={"metrics": own, "within": goal.nearest_drop})
 
 
 def _shared_options(entry: Entry, *, first: bool) -> Options:
@@ -128,7 +127,7 @@ def _shared_options(entry: Entry, *, first: bool) -> Options:
         own = chain_metrics(options.budget, others=True) if first else None
         changes = {
             "budget": own,
-            "within": goal_for(Goal(within=options.within, metrics=options.budget), first=first).within,
+            "within": Goal(within=options.within, metrics=options.budget).nearest_drop,
         }
     elif entry.name == "benchmark" and not first:
         changes = {"min_items_per_second": None}

@@ -118,7 +118,7 @@ class ReleaseFiles:
         if not self._key:
             self._add_artifact(package, path, meta=False)
         if format == oci.FORMAT:
-            files = [*engine.files, *(name for stage in engine.stages for name in others[stage.engine].files)]
+            files = engine.files | {n: d for stage in engine.stages for n, d in others[stage.engine].files.items()}
             image = server_image.image_files(oci.FOLDER, engine.id, files, encrypted=self._key is not None)
             self.by_path |= {name: File.of(content) for name, content in image.items()}
         stated = {key: package.meta[key] for key in ("requires", "server") if package.meta.get(key)}
