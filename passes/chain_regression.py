@@ -7,7 +7,6 @@ from typing import Any
 
 from optimizer.api import Artifact, Context, Gate, Setting, Uses, Verdict
 from optimizer.backends import jobs, timing
-from optimizer.backends.engine import BuiltEngine
 from optimizer.backends.jobs import BuiltStage
 from optimizer.recipe.stages import StageRole
 from optimizer.release.reading import read_manifest
@@ -15,7 +14,8 @@ from optimizer.runtime import InputError
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.processor import Processor
 from passes import chain, regression, stage_inputs
-from passes.regression import RegressionFacts, RegressionOptions
+from passes.baseline_release import BaselineFacts, baseline_target, choose_engine, describe_baseline
+from passes.regression import RegressionOptions
 
 _SIDES = ("engine", "baseline")
 
@@ -23,7 +23,7 @@ _SIDES = ("engine", "baseline")
 def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     assert setting.baseline is not None
     engines = read_manifest(setting.baseline).engines
-    if not (first := regression.choose_engine(engines, options, setting)).stages:
+    if not (first := choose_engine(engines, options.engine, setting)).stages:
         raise InputError("the baseline has no `stages`, so the two do not compare. Name a release that has.")
     by_id, uses = {engine.id: engine for engine in engines}, chain.prepare(options, setting)
     roles = [
@@ -31,16 +31,16 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
         *(StageRole(stage.name, tuple(stage.only)) for stage in first.stages),
     ]
     entries = [first, *(by_id[stage.engine] for stage in first.stages)]
-    facts = [regression.describe_baseline(entry, setting.baseline) for entry in entries]
-    target = regression.baseline_target(facts[0], setting)
+    facts = [describe_baseline(entry, setting.baseline) for entry in entries]
+    target = baseline_target(facts[0], setting)
     tools = [*uses.tools, *target.definition.tools]
     return replace(
         uses, facts={"baseline": list(zip(roles, facts, strict=True))}, tools=tools, alone=True, require=target.require
     )
 
 
-def _baseline_stage(role: StageRole, facts: RegressionFacts) -> BuiltStage:
-    engine = BuiltEngine.at(facts.folder or Path(), facts.description)
+def _baseline_stage(role: StageRole, facts: BaselineFacts) -> BuiltStage:
+    engine = facts.engine
     job = JobSettings.from_json(facts.job) if facts.job else stage_inputs.untuned_job(role, engine)
     return BuiltStage(role.name, engine, Processor.load(facts.task or Path()), job, role.only)
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveFloat
 
@@ -22,10 +22,8 @@ from optimizer.api import Artifact, Context, Gate, Pass, Setting, Uses, Verdict
 from optimizer.backends import jobs, timing
 from optimizer.backends.description import EngineDescription
 from optimizer.backends.engine import BuiltEngine
-from optimizer.core.system.targets import Target
 from optimizer.core.tensors import feeds
 from optimizer.data import DataSet
-from optimizer.data.beir import Beir
 from optimizer.data.images import Images
 from optimizer.data.raw import RawDataSet
 from optimizer.evaluation import reference
@@ -33,22 +31,27 @@ from optimizer.evaluation.limits import Floor, NonNegative
 from optimizer.evaluation.metrics import Metrics
 from optimizer.evaluation.reference import Reference
 from optimizer.evaluation.tolerances import TOLERANCES
-from optimizer.release.manifest import EngineEntry
-from optimizer.release.reading import published_engine, read_manifest
-from optimizer.runtime import Feed, InputError, Signature, np
+from optimizer.release.reading import read_manifest
+from optimizer.runtime import Feed, InputError, Signature
 from optimizer.runtime.batching import batch_size, rebatch
 from optimizer.runtime.engines import Runner
 from optimizer.runtime.job import JobSettings
-from optimizer.runtime.manifest import engine_problems, pick
 from optimizer.runtime.metrics import Tolerance
-from optimizer.runtime.preprocess import Batch, decoders
+from optimizer.runtime.preprocess import Batch
 from optimizer.runtime.processor import Processor
-from optimizer.runtime.profiles import narrow_inputs
 from optimizer.runtime.tasks import Task
-from optimizer.runtime.tasks.detection import Detection
 from optimizer.runtime.tasks.embedding import Embedding
 from passes import index_check, parity
-from passes.parity import AccuracyOptions, MeasurementKey, ParityOptions
+from passes.baseline_release import (
+    BaselineFacts,
+    baseline_batches,
+    baseline_job,
+    baseline_processor,
+    baseline_target,
+    choose_engine,
+    describe_baseline,
+)
+from passes.parity import AccuracyOptions, ParityOptions
 
 if TYPE_CHECKING:
     from optimizer.evaluation.evaluation import Evaluation
@@ -76,21 +79,6 @@ class RegressionOptions(AccuracyOptions):
     """For timing both. The default is 1 s, or as long as 20 runs of each take."""
 
 
-@dataclass(frozen=True)
-class RegressionFacts:
-    """The baseline's engine. Without `--baseline` it has no folder."""
-
-    folder: Path | None = None
-    id: str = ""
-    # An `EngineDescription` as JSON.
-    description: dict[str, Any] = field(default_factory=dict)
-    measuring: MeasurementKey | None = None
-    # The folder of its `Processor`, which releases before the `task` key lack.
-    task: Path | None = None
-    # Its `JobSettings` as JSON, if it was tuned.
-    job: dict[str, Any] | None = None
-
-
 def inherit(options: RegressionOptions, gate: ParityOptions) -> RegressionOptions:
     names = (gate.model_fields_set & AccuracyOptions.model_fields.keys()) - options.model_fields_set
     given = {name: getattr(gate, name) for name in names}
@@ -99,50 +87,12 @@ def inherit(options: RegressionOptions, gate: ParityOptions) -> RegressionOption
     return options.model_copy(update=given)
 
 
-def _find_counterpart(engines: Sequence[EngineEntry], wanted: str, backend: str) -> EngineEntry | None:
-    tests = (
-        lambda e: e.id == wanted,
-        lambda e: (e.id.partition("@")[0], e.backend) == (wanted.partition("@")[0], backend),
-        lambda e: e.backend == backend,
-        lambda e: len(engines) == 1,
-    )
-    return next((engine for test in tests for engine in engines if test(engine)), None)
-
-
-def choose_engine(engines: Sequence[EngineEntry], options: RegressionOptions, setting: Setting) -> EngineEntry:
-    """Return the baseline's engine to compare with. Of `stages`, it is one of the first."""
-    if options.engine:
-        return pick(engines, options.engine)
-    engines = [engine for engine in engines if engine.stages] or engines
-    backends = [target.backend for target in ([setting.target] if setting.target else setting.targets)]
-    if engine := next(filter(None, (_find_counterpart(engines, setting.engine, each) for each in backends)), None):
-        return engine
-    listed = ", ".join(engine.id for engine in engines)
-    raise InputError(f"the baseline has no engine for {backends[0]}. Set `regression: {{engine: ID}}`: {listed}.")
-
-
-def describe_baseline(engine: EngineEntry, release: Path) -> RegressionFacts:
-    if problems := engine_problems(release, engine.to_json()):
-        raise InputError(f"the baseline is damaged: {'; '.join(problems)}. Copy it again.")
-    described = {key: value for key, value in engine.to_json().items() if key in EngineDescription.model_fields}
-    task, job = (
-        (release / engine.task).absolute() if engine.task else None,
-        engine.job.to_json() if engine.job else None,
-    )
-    return RegressionFacts(published_engine(release, engine).folder.absolute(), engine.id, described, None, task, job)
-
-
-def baseline_target(facts: RegressionFacts, setting: Setting) -> Target:
-    return replace(BuiltEngine.at(facts.folder or Path(), facts.description).target, node=setting.targets[0].node)
-
-
 def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     uses = parity.prepare(options, setting)
     if setting.baseline is None:
-        return replace(uses, facts=RegressionFacts())
-    facts = describe_baseline(
-        choose_engine(read_manifest(setting.baseline).engines, options, setting), setting.baseline
-    )
+        return replace(uses, facts=BaselineFacts())
+    chosen = choose_engine(read_manifest(setting.baseline).engines, options.engine, setting)
+    facts = describe_baseline(chosen, setting.baseline)
     target = baseline_target(facts, setting)
     tools = [*uses.tools, *target.definition.tools]
     return replace(uses, facts=replace(facts, measuring=uses.facts), tools=tools, alone=True, require=target.require)
@@ -174,65 +124,6 @@ def _open_recording(options: RegressionOptions, artifacts: Mapping[str, Artifact
 
     judge = partial(judge_accuracy, options)
     return Recording(folder, parity.reference_for(artifacts), options.request(artifacts), judge)
-
-
-def _widths(engine: EngineDescription) -> list[int | str]:
-    return [size for tensor in engine.outputs for size in (tensor.shape or ())[1:][-1:] if isinstance(size, int)]
-
-
-def _heads_differ(ours: Task, theirs: Task) -> bool:
-    return isinstance(ours, Detection) and isinstance(theirs, Detection) and ours.head != theirs.head
-
-
-def _baseline_processor(baseline: EngineDescription, context: Context[RegressionFacts]) -> Processor | None:
-    """Return the baseline's processor, if the samples are raw and it takes or answers them otherwise."""
-    data, folder = context.data["validation"], context.facts.task
-    if not isinstance(data, RawDataSet):
-        return None
-    if folder is None:
-        context.warnings.append(
-            "the baseline holds no preprocessing, so it is fed as this engine is, and a change to that goes unseen"
-        )
-        return None
-    theirs, ours = Processor.load(folder), context.processor.task
-    if theirs.task.name != ours.name:
-        own = context.inputs["engine"].engine.description
-        if (
-            (own.output_names, _widths(own)) != (baseline.output_names, _widths(baseline))
-            or own.folded != baseline.folded
-            or _heads_differ(ours, theirs.task)
-        ):
-            raise InputError(
-                f"the baseline's task is {theirs.task.name}, and this is {ours.name}, so they do not compare."
-            )
-        # It is the same kind of model, which an earlier recipe read otherwise.
-        theirs = replace(theirs, task=ours)
-    if isinstance(theirs.task, Embedding) and isinstance(ours, Embedding) and not isinstance(data, Beir):
-        theirs = replace(theirs, task=replace(theirs.task, prompts=ours.prompts, similarity=ours.similarity))
-    differs = theirs != context.processor or _widths(baseline) != _widths(context.inputs["engine"].engine.description)
-    return theirs if differs and theirs.preprocessor.kind == data.kind else None
-
-
-def _baseline_job(baseline: BuiltEngine, context: Context[RegressionFacts]) -> JobSettings:
-    """Return the settings that `predict` would run the baseline under on this host."""
-    job = JobSettings.from_json(context.facts.job) if context.facts.job else baseline.untuned_job
-    return replace(job, decoder="pillow") if decoders.unavailable(job.decoder) else job
-
-
-def _baseline_batches(
-    baseline: BuiltEngine, processor: Processor, context: Context[RegressionFacts]
-) -> Iterator[Batch]:
-    """Yield the samples as the baseline prepares them, with their classes in its order."""
-    data = cast("RawDataSet", context.data["validation"]).with_preprocessor(processor.preprocessor)
-    data = jobs.with_decoder(data, _baseline_job(baseline, context), baseline)
-    data = data.with_prompts(getattr(processor.task, "prompts", {}))
-    ours, theirs = (list(getattr(p.task, "labels", ())) for p in (context.inputs["task"].processor, processor))
-    order = np.array([theirs.index(name) for name in ours]) if ours != theirs and set(ours) == set(theirs) else None
-    for batch in data.batches(narrow_inputs(baseline.inputs, baseline.profiles)):
-        if order is not None and batch.labels is not None and batch.labels.dtype.kind == "i":
-            yield replace(batch, labels=np.where(batch.labels < 0, batch.labels, order[batch.labels.clip(0)]))
-        else:
-            yield batch
 
 
 def _record_apart(recording: Recording, task: Task, run: Callable[[Feed], Feed], batches: Iterable[Batch]) -> None:
@@ -285,9 +176,7 @@ def _as_shipped(
     return lambda _: run(next(batches).feed)
 
 
-def _measure_jobs(
-    baseline: BuiltEngine, options: RegressionOptions, context: Context[RegressionFacts]
-) -> dict[str, Any]:
+def _measure_jobs(baseline: BuiltEngine, options: RegressionOptions, context: Context[BaselineFacts]) -> dict[str, Any]:
     """Return both jobs' items a second, where both take the data's raw items and neither generates."""
     engine, data = context.inputs["engine"].engine, context.data["validation"]
     if not isinstance(data, RawDataSet) or context.facts.task is None or engine.generation or baseline.generation:
@@ -296,10 +185,10 @@ def _measure_jobs(
         return {}
     with jobs.load_job(engine, context.processor, data) as new, jobs.load_job(baseline, processor, data) as old:
         count = new.run_size(context.job)
-        calls = new.call(context.job, count), old.call(_baseline_job(baseline, context), count)
+        calls = new.call(context.job, count), old.call(baseline_job(baseline, context), count)
         ours, theirs = jobs.time_jobs(calls, count, options.seconds or 1)
     rates = list(map(jobs.items_per_second, (ours, theirs)))
-    same_work = processor == context.processor and _baseline_job(baseline, context).decoder == context.job.decoder
+    same_work = processor == context.processor and baseline_job(baseline, context).decoder == context.job.decoder
     return {"items_per_second": rates, "job_differs": timing.clearly_faster(theirs, ours), "same_work": same_work}
 
 
@@ -313,16 +202,16 @@ def _blame_baseline(run: Callable[[Feed], Feed]) -> Callable[[Feed], Feed]:
     return call
 
 
-def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
+def run(options: RegressionOptions, context: Context[BaselineFacts]) -> None:
     if context.facts.folder is None:
         context.describe("gate", baseline=None)
         return
     data = context.data["validation"]
     own = context.inputs["engine"].engine.description
     baseline = EngineDescription.model_validate(context.facts.description)
-    engines = [context.inputs["engine"].engine, BuiltEngine.at(context.facts.folder, context.facts.description)]
+    engines = [context.inputs["engine"].engine, context.facts.engine]
     recording = _open_recording(options, context.inputs, context.output("gate"))
-    processor = _baseline_processor(baseline, context)
+    processor = baseline_processor(baseline, context)
     if processor is None:
         _require_same_tensors(own, baseline, ("inputs", "outputs"))
     elif not recording.request.scored_by:
@@ -343,10 +232,10 @@ def run(options: RegressionOptions, context: Context[RegressionFacts]) -> None:
         sides = {"engine": _as_shipped(new, engines[0], context.job, data, inputs)}
         first = theirs = next(batches())
         if processor is None:
-            sides[_ALIKE] = _as_shipped(old, engines[1], _baseline_job(engines[1], context), data, inputs)
+            sides[_ALIKE] = _as_shipped(old, engines[1], baseline_job(engines[1], context), data, inputs)
         else:
-            prepared = _baseline_batches(engines[1], processor, context)
-            theirs = next(_baseline_batches(engines[1], processor, context)).feed
+            prepared = baseline_batches(engines[1], processor, context)
+            theirs = next(baseline_batches(engines[1], processor, context)).feed
             # The user's functions decode both engines alike, and need both beside one reference.
             if recording.request.functions:
                 sides[_ALIKE] = lambda _: old(next(prepared).feed)
