@@ -1,13 +1,16 @@
 """`chain-regression`: all the engines of `stages` together against the release in production, which runs again here."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optimizer.api import Artifact, Context, Gate, Setting, Uses, Verdict
 from optimizer.backends import jobs, timing
 from optimizer.backends.jobs import BuiltStage
+from optimizer.evaluation.chain_task import Chain
 from optimizer.recipe.stages import StageRole
 from optimizer.release.reading import read_manifest
 from optimizer.runtime import InputError
@@ -16,6 +19,9 @@ from optimizer.runtime.processor import Processor
 from passes import chain, regression, stage_inputs
 from passes.baseline_release import BaselineFacts, baseline_target, choose_engine, describe_baseline
 from passes.regression import RegressionOptions
+
+if TYPE_CHECKING:
+    from optimizer.evaluation.evaluation import Evaluation
 
 _SIDES = ("engine", "baseline")
 
@@ -49,14 +55,24 @@ def _same_bytes(stages: list[BuiltStage]) -> list[Any]:
     return [(s.engine.description.sha256, s.engine.description.settings, s.processor, s.only) for s in stages]
 
 
-def run(options: RegressionOptions, context: Context[Any]) -> None:
-    new, old = stage_inputs.built_stages(context), [_baseline_stage(*each) for each in context.facts["baseline"]]
-    task, data = stage_inputs.judged_task(new, context), stage_inputs.images(context)
+def baseline_stages(new: list[BuiltStage], context: Context[Any]) -> tuple[list[BuiltStage], Chain]:
+    """Return the baseline's stages, and the task that judges both those and the `new` ones."""
+    old, task = [_baseline_stage(*each) for each in context.facts["baseline"]], stage_inputs.judged_task(new, context)
     if lacking := {task.reader, task.labelled} - {None, *(stage.name for stage in old)}:
         raise InputError(
             f"the baseline has no stage `{lacking.pop()}`, so the two do not compare. Keep the stages' names."
         )
-    task = replace(task, classifiers=tuple(stage.name for stage in old if stage.name in task.classifiers))
+    return old, replace(task, classifiers=tuple(name for name in task.classifiers if name in (s.name for s in old)))
+
+
+def judge_accuracy(options: RegressionOptions, new: Evaluation, old: Evaluation) -> Verdict:
+    unlabelled = "there are no labels to say whether the later stages are worse than the baseline's"
+    return regression.judge_accuracy(options, {"engine": new, regression.APART: old}, unlabelled)
+
+
+def run(options: RegressionOptions, context: Context[Any]) -> None:
+    new, data = stage_inputs.built_stages(context), stage_inputs.images(context)
+    old, task = baseline_stages(new, context)
     for name, stages in zip(_SIDES, (new, old), strict=True):
         (context.output("gate") / name).write_text(chain.evaluate(stages, task, context).model_dump_json(), "utf-8")
     with (
@@ -80,7 +96,7 @@ def run(options: RegressionOptions, context: Context[Any]) -> None:
 def judge(options: RegressionOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     found = (gate := artifacts["gate"]).meta
     new, old = (chain.read_evaluation(gate, name) for name in _SIDES)
-    accuracy = regression.judge_accuracy(options, {"engine": new, regression.APART: old})
+    accuracy = judge_accuracy(options, new, old)
     gates, (ours, theirs) = list(accuracy.gates), found["items_per_second"]
     if options.max_growth is not None:
         growth = found["bytes"][0] / found["bytes"][1] - 1

@@ -1,24 +1,31 @@
 """`combine`: for `stages`, the fastest or smallest choice of an engine for each that passes `chain` as a whole.
 
-Each engine has passed its own gates with the whole budget, so this is where the stages share it.
+Each engine has passed its own gates with the whole budget, so this is where the stages share it. Under `--baseline`, a
+choice must also be as accurate as that release.
 """
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import product
 from statistics import median
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from optimizer.api import Context, Options, Pass, Setting, Uses, job_name
+from optimizer.api import Context, Options, Pass, Setting, Uses, Verdict, job_name
 from optimizer.backends import jobs, timing
 from optimizer.backends.jobs import BuiltStage
 from optimizer.recipe.stages import StageRole
 from optimizer.runtime import GateError
 from optimizer.runtime.predictors.chain import ChainPredictor
-from passes import chain, stage_inputs
+from passes import chain, chain_regression, stage_inputs
 from passes.parity import ParityOptions
+from passes.regression import RegressionOptions
 from passes.select import SelectOptions, mean_bits
+
+if TYPE_CHECKING:
+    from optimizer.evaluation.evaluation import Evaluation
 
 # Stages are timed on so many images, and on so many of their crops.
 _TIMED_IMAGES, _TIMED_CROPS = 4, 24
@@ -27,6 +34,7 @@ _TIMED_IMAGES, _TIMED_CROPS = 4, 24
 class CombineOptions(Options):
     gate: ParityOptions
     aim: SelectOptions
+    regression: RegressionOptions | None = None
 
 
 class _Candidate(NamedTuple):
@@ -37,12 +45,11 @@ class _Candidate(NamedTuple):
 
 
 def prepare(options: CombineOptions, setting: Setting) -> Uses:
-    return replace(
-        setting.engine_uses(
-            validation=options.gate.data, timed=options.aim.data or setting.tuning_data or options.gate.data
-        ),
-        alone=True,
-    )
+    timed = options.aim.data or setting.tuning_data or options.gate.data
+    uses = replace(setting.engine_uses(validation=options.gate.data, timed=timed), alone=True)
+    if options.regression is None:
+        return uses
+    return replace(chain_regression.prepare(options.regression, setting), data=uses.data)
 
 
 def _candidates(role: StageRole, context: Context[Any]) -> list[_Candidate]:
@@ -117,15 +124,34 @@ def _choices(stages: Sequence[list[_Candidate]], aim: SelectOptions) -> list[tup
     return sorted(found, key=lambda choice: sum(_cost(each, aim) for each in choice))
 
 
+class _Judge:
+    """Gives a choice the gates on accuracy that `chain` and `chain-regression` will."""
+
+    def __init__(self, options: CombineOptions, context: Context[Any]) -> None:
+        self._options, self._context = options, context
+        self._baseline: Evaluation | None = None
+
+    def __call__(self, stages: list[BuiltStage]) -> Verdict:
+        options, context = self._options, self._context
+        evaluation = chain.evaluate(stages, stage_inputs.judged_task(stages, context), context)
+        verdict = chain.verdict_on(evaluation, options.gate, chain.tolerance(stages))
+        if options.regression is None or not verdict.passed:
+            return verdict
+        old, task = chain_regression.baseline_stages(stages, context)
+        self._baseline = self._baseline or chain.evaluate(old, task, context)
+        compared = chain_regression.judge_accuracy(options.regression, evaluation, self._baseline)
+        return replace(verdict, gates=[*verdict.gates, *compared.gates])
+
+
 def run(options: CombineOptions, context: Context[Any]) -> None:
     timed = _time_all([_candidates(role, context) for role in context.facts["stages"]], options, context)
     *cheaper, chosen = _choices(timed, options.aim)
     failures: dict[str, str] = {}
     tried: list[Mapping[str, Any]] = []
+    judge = _Judge(options, context)
     for choice in cheaper:
         stages = [each.stage for each in choice]
-        evaluation = chain.evaluate(stages, stage_inputs.judged_task(stages, context), context)
-        verdict = chain.verdict_on(evaluation, options.gate, chain.tolerance(stages))
+        verdict = judge(stages)
         precisions = {stage.name: stage.engine.description.asked for stage in stages}
         tried.append({"precisions": precisions, "gates": [gate.to_json() for gate in verdict.gates]})
         if verdict.passed:

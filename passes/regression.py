@@ -60,6 +60,7 @@ if TYPE_CHECKING:
 _DEFAULT_DROP = 0.01
 # The baseline's evaluation: beside the new model's reference, or by itself.
 _ALIKE, APART = "baseline", "apart"
+_UNLABELLED = "the baseline prepares or decodes samples otherwise, and there are no labels to say which is better"
 
 
 class RegressionOptions(AccuracyOptions):
@@ -98,7 +99,10 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     return replace(uses, facts=replace(facts, measuring=uses.facts), tools=tools, alone=True, require=target.require)
 
 
-def judge_accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluation]) -> Verdict:
+def judge_accuracy(
+    options: RegressionOptions, evaluations: Mapping[str, Evaluation], unlabelled: str = _UNLABELLED
+) -> Verdict:
+    """`unlabelled` is the caveat for a baseline that was judged apart, on data that has no labels."""
     from optimizer.evaluation import defaults, gates, lost_classes, summary
 
     new, old = evaluations["engine"], evaluations.get(_ALIKE) or evaluations[APART]
@@ -109,13 +113,21 @@ def judge_accuracy(options: RegressionOptions, evaluations: Mapping[str, Evaluat
     metrics = options.metrics or (scores and scores.as_drops(_DEFAULT_DROP))
     judged, caveats = lost_classes.gates(new, old, options.may_lose), []
     if metrics is None and APART in evaluations:
-        caveats = ["the baseline prepares or decodes samples otherwise, and there are no labels to say which is better"]
+        caveats = [unlabelled]
     elif new.non_finite:
         judged = [gates.finite_gate(new)]
     else:
         metrics = metrics or Metrics.of([("cosine", Floor(max_drop=_DEFAULT_DROP))])
         judged = gates.judge(metrics, new, options.confidence, before=old) + judged
-    named = [replace(g, name=f"baseline_{g.name}", failure=f"against the baseline, {g.failure}") for g in judged]
+    named = [
+        replace(
+            gate,
+            name=f"baseline_{gate.name}",
+            failure=f"against the baseline, {gate.failure}",
+            details=gate.details | {"cause": "baseline"},
+        )
+        for gate in judged
+    ]
     return Verdict(named, measured, caveats + (gates.caveats(metrics, named) if metrics else []))
 
 

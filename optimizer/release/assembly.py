@@ -66,7 +66,8 @@ def assemble(plan: RunPlan, key: Key | None, scratch: Path, *, signed: bool) -> 
     error = None
     logs = {}
     if errors:
-        if any(gate.may_blame_layers and not gate.passed for engine in published + rejected for gate in engine.gates):
+        blamed = (gate.may_blame_layers and not gate.passed for engine in published + rejected for gate in engine.gates)
+        if any(blamed) and any(step.definition.diagnose for step in steps.values()):
             errors.append(GateError(f"  `optimize diagnose {recipe.document.path.name}` ranks the layers responsible."))
         error = combine_errors([*errors, *_decoding_advice(published + rejected, results)])
         error = type(error)(redact(str(error)))

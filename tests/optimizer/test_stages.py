@@ -79,23 +79,57 @@ def test_a_later_stage_is_calibrated_on_the_crops_of_its_own_classes(project, pi
     }
 
 
-def test_engines_that_pass_alone_are_not_chosen_if_they_fail_together(project, picture):
-    """The classifier's own gate is open, and its INT8 weights cannot hold the small ones that tell the colours."""
+_NARROW = [
+    "calibrate",
+    "int8",
+    {"build": {"id": "small"}},
+    {"parity": {"metrics": {"cosine": {"min": -1}}, "may_lose": "*"}},
+]
+_CHOICE = [
+    {"build": {"id": "exact", "needs": "calibrate"}},
+    {"select": {"needs": ["exact", "small"], "minimize": "size"}},
+]
+_ONLY_CHOICE = {"passes": ["build", {"select": {"minimize": "size"}}]}
+
+
+@pytest.fixture
+def frail(project, picture):
+    """A classifier whose INT8 weights cannot hold the small ones that tell the colours. `_NARROW` lets that pass."""
     net = Net()
     pooled = net.op("Flatten", net.op("GlobalAveragePool", net.input("x", ["batch", 3, 16, 16])))
     wide = net.op("MatMul", pooled, np.tile(np.eye(3), 200))
     model = net.model(y=net.op("MatMul", wide, 300 + np.tile(np.eye(3), (200, 1)) / 20))
     onnx.save(model, project.folder / "model.onnx")
-    loose = {"metrics": {"cosine": {"min": -1}}, "may_lose": "*"}
-    exact = [{"build": {"id": "exact", "needs": "calibrate"}}]
-    choice = [{"select": {"needs": ["exact", "small"], "minimize": "size"}}]
-    narrow = ["calibrate", "int8", {"build": {"id": "small"}}, {"parity": loose}]
+
+
+def test_engines_that_pass_alone_are_not_chosen_if_they_fail_together(project, frail):
     data = {"calibration": IMAGES, "validation": IMAGES}
-    first = {"passes": ["build", {"select": {"minimize": "size"}}]}
-    manifest = project.run(**recipe(data, first, passes=narrow + exact + choice))
+    manifest = project.run(**recipe(data, _ONLY_CHOICE, passes=_NARROW + _CHOICE))
     assert manifest["engines"][1]["id"].startswith("colour.exact")
     assert "failed with the other stages" in manifest["rejected"][0]["selection"]
-    project.fails(GateError, "through all the stages, stage_agreement", "[build]", **recipe(data, passes=narrow))
+    project.fails(GateError, "through all the stages, stage_agreement", "[build]", **recipe(data, passes=_NARROW))
+
+
+def test_engines_that_are_worse_than_the_baseline_together_are_not_chosen(project, frail):
+    data = LABELLED | {"calibration": IMAGES}
+    project.run("[build]", {"out": (old := project.folder / "old")}, **recipe(data, labelled=True))
+    limits = {"metrics": {"stage_f1": {"max_drop": 0.01}}, "max_slowdown": None, "seconds": 0.05}
+    shared = json.dumps(
+        ["build", {"parity": {"metrics": {"stage_f1": {"min": 0}}, "may_lose": "*"}}, {"regression": limits}]
+    )
+    stages = recipe(data, _ONLY_CHOICE, labelled=True, passes=_NARROW + _CHOICE)
+    assert project.run(shared, **stages)["engines"][1]["id"].startswith("colour.small")
+    manifest = project.run(shared, {"baseline": old}, **stages)
+    assert manifest["engines"][1]["id"].startswith("colour.exact")
+    assert "against the baseline, stage_f1 fell" in manifest["rejected"][0]["selection"]
+
+
+def test_the_baseline_is_compared_on_the_data_that_regression_names(project, picture):
+    data = LABELLED | {"few": LABELLED["validation"] | {"limit": 5}}
+    project.run("[build]", {"out": (old := project.folder / "old")}, **recipe(LABELLED, labelled=True))
+    passes = "[build, {regression: {data: few, max_slowdown: null, seconds: 0.05}}]"
+    gates = project.gates(project.run(passes, {"baseline": old}, **recipe(data, labelled=True)))
+    assert gates["baseline_stage_f1"]["samples"] == 5 < gates["stage_f1"]["samples"]
 
 
 def test_a_later_stage_that_is_worse_than_the_baselines_fails(project, picture):

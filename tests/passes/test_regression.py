@@ -34,7 +34,8 @@ def test_a_worse_model_fails_against_the_baseline_though_it_matches_its_own_refe
     head = worse.graph.initializer[-2]
     head.raw_data = (-onnx.numpy_helper.to_array(head)).tobytes()
     onnx.save(worse, project.folder / "model.onnx")
-    error = project.fails(GateError, "against the baseline, top1 fell .* interval", "[build]", production)
+    error = project.fails(GateError, "against the baseline, top1 fell .* interval", "[fp16, build]", production)
+    assert "diagnose" not in str(error)
     assert project.gates(error.manifest)["top1"]["passed"]
 
 
@@ -71,6 +72,19 @@ def test_diff_says_what_changed(project, production):
     assert "build@onnxruntime-cpu.bytes" in names["metrics"]
     assert "do not compare" in found["warnings"][0]
     assert "The same: model, data" in project.main("diff", project.out, project.out)[1]
+
+
+def test_diff_takes_no_gate_against_the_baseline_for_a_new_score(project, production):
+    project.run("[build]", production)
+    found = json.loads(project.main("diff", production["baseline"], project.out, "--json")[1])
+    assert found["changes"]["metrics"] == []
+
+
+def test_diagnose_is_suggested_only_where_a_step_lowers_the_precision(project):
+    gate = "build, parity: {metrics: {top1: {min: 0.99}}}]"
+    np.savez(project.folder / "validation.npz", **graphs.images(24, 5), label=np.zeros(24, int))
+    assert "optimize diagnose" in str(project.fails(GateError, "top1", f"[fp16, {gate}"))
+    assert "optimize diagnose" not in str(project.fails(GateError, "top1", f"[{gate}"))
 
 
 def in_production(project, passes, **recipe):

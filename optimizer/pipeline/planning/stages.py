@@ -138,26 +138,33 @@ class _ChainPlanner:
         )
         return found | {"metrics": stages.chain_metrics(limits), "postprocess": None, "reference": None}
 
-    def _add_choice(self, selections: Sequence[Step], gate: Options, reference: Link) -> None:
+    def _add_choice(
+        self, selections: Sequence[Step], gate: Options, regression: Options | None, reference: Link
+    ) -> None:
         """Have one step choose for all the stages, so that each selection only takes what that has chosen."""
         inputs, candidates = {"reference": reference}, {}
         for name, step in zip(self._names, selections, strict=True):
             inputs |= step.inputs | self._links(name, "task", "fold")
             candidates[name] = [key for key, link in step.inputs.items() if link.kind == "engine"]
-        options = registry.get(_COMBINE).options.model_construct(gate=gate, aim=selections[0].options)
+        options = registry.get(_COMBINE).options.model_construct(
+            gate=gate, aim=selections[0].options, regression=regression
+        )
         combine = self._add(_COMBINE, _COMBINE, options, inputs, candidates=candidates)
         combine.after = [gate for step in selections for gate in step.after]
         for step in selections:
             step.inputs["choice"] = Link(combine.id, "choice")
 
-    def _add_regression(self, gate: Options, inputs: dict[str, Link], target: Target | None) -> None:
-        """The first stage's own gate judges what it finds, and leaves time and size to this one."""
+    def _regression_options(self, gate: Options) -> Any:
         definition = registry.get(_CHAIN_REGRESSION)
         assert definition.inherit is not None
         written: Any = next(iter(self._written(BASELINE_GATE)), definition.options())
         if written.metrics:
             written = written.model_copy(update={"metrics": stages.chain_metrics(written.metrics)})
-        self._add(_CHAIN_REGRESSION, _CHAIN_REGRESSION, definition.inherit(written, gate), inputs, target)
+        return definition.inherit(written, gate)
+
+    def _add_regression(self, options: Options, inputs: dict[str, Link], target: Target | None) -> None:
+        """The first stage's own gate judges what it finds, and leaves time and size to this one."""
+        self._add(_CHAIN_REGRESSION, _CHAIN_REGRESSION, options, inputs, target)
         for step in self._of(self._names[0], BASELINE_GATE):
             step.options = step.options.model_copy(update={"max_slowdown": None, "max_growth": None})
 
@@ -171,22 +178,30 @@ class _ChainPlanner:
                 step.uses = replace(step.uses, facts=facts)
                 step.inputs |= {"primary": primary}
 
+    def _add_reference(self, id: str, data: str) -> Link:
+        """Add the step that gives the results of all the FP32 models together."""
+        step = self._add(id, CROPS, CropsOptions(data=data), self._exact_models(len(self._names)), whole=True)
+        step.uses = replace(step.uses, data={"images": data})
+        return Link(step.id, "samples")
+
     def add_gates(self) -> None:
         if deferred := next((step for step in self.steps.values() if step.uses.deferred), None):
             raise self._recipe.document.error(
                 ("stages",), f" are judged together here, so {deferred.id} cannot be deferred."
             )
         gate: Any = registry.get(CHAIN).options.model_construct(**self._accuracy_options())
-        exact = self._exact_models(len(self._names))
-        results = self._add("reference", CROPS, CropsOptions(data=gate.data), exact, whole=True)
-        results.uses, reference = replace(results.uses, data={"images": gate.data}), Link(results.id, "samples")
+        reference = self._add_reference("reference", gate.data)
+        regression = self._regression_options(gate) if self._recipe.baseline else None
+        apart = (
+            regression and regression.data != gate.data and self._add_reference("reference-regression", regression.data)
+        )
         for target, engines in self._final_engines():
             if target is None:
-                self._add_choice(engines, gate, reference)
+                self._add_choice(engines, gate, None if apart else regression, reference)
             first, links = Link(engines[0].id, "engine"), self._engine_links(engines)
             self._add(CHAIN, CHAIN, gate, links | {"engine": first, "reference": reference}, target)
-            if self._recipe.baseline:
-                self._add_regression(gate, links | {"engine": first, "reference": reference}, target)
+            if regression:
+                self._add_regression(regression, links | {"engine": first, "reference": apart or reference}, target)
             for step in self._of(self._names[0], "benchmark"):
                 if step.inputs["engine"] == first:
                     step.inputs |= links

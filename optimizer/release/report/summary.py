@@ -145,7 +145,10 @@ def figures(engine: EngineEntry) -> dict[str, float]:
     """Return every number of an engine that is worth following from release to release."""
     found: dict[str, float | None] = {"bytes": engine.bytes, **engine.metrics}
     found |= {f"{name}_share": share for name, share in engine.precision.items()}
-    found |= {gate.name: gate.value for gate in engine.gates if gate.metric}
+    for gate in (gate for gate in engine.gates if gate.metric):
+        # A gate against the baseline has this engine's own score as its value.
+        if (name := gate.name.removeprefix("baseline_")) == gate.name or name not in found:
+            found[name] = gate.value
     if timed := engine.benchmark:
         times = timed.times
         found |= {"latency_ms": times.p50_ms, "p99_ms": times.p99_ms, "throughput": times.throughput}
