@@ -90,7 +90,7 @@ def read_generation(
         # Its `max_length` does not count those.
         found.setdefault("max_new_tokens", found.pop("max_length", None))
     if not (found.get("max_length") or found.get("max_new_tokens")):
-        found["max_new_tokens"] = found["context"] if has_encoder else NEW_TOKENS
+        found |= {"max_new_tokens": found["context"]} if has_encoder else {"usual_new_tokens": NEW_TOKENS}
     unread = keys.unread(_INERT, RESULTS)
     obeyed = overrides.keys() - {each.key for each in unread} - set(_INERT)
     if stray := [key for key in overrides if overrides[key] and key not in obeyed]:

@@ -36,6 +36,8 @@ class GenerationConfig(Settings):
     # Tokens that are never chosen, and that are not chosen first.
     suppress: list[int] = field(default_factory=list)
     suppress_first: list[int] = field(default_factory=list)
+    # How many tokens a decoder alone writes, where the model states no length.
+    usual_new_tokens: int | None = None
     # The rest have the names and meanings of Transformers' own. A length counts the prompt.
     max_length: int | None = None
     max_new_tokens: int | None = None

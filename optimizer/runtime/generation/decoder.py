@@ -156,7 +156,7 @@ class Decoder:
     def token_limit(self, used: int, asked: int | None, usual: int | None = None) -> int:
         """Return how many tokens may follow a prompt. Where a number is `asked` for, there must be room for it.
 
-        `usual` takes the place of `NEW_TOKENS`, which a decoder alone stores if its model states no limit.
+        `usual` takes the place of `usual_new_tokens`.
         """
         settings, room = self.settings, self.max_length - used + 1
         if asked and asked > room and settings.start is not None:
@@ -166,13 +166,8 @@ class Decoder:
                 f"a prompt of {used} tokens and {asked or 1} new ones are more than the {self.max_length} that the "
                 "engine holds. Shorten the prompt, lower `max_new_tokens`, or build with a longer profile."
             )
-        stated = (
-            None
-            if usual and settings.start is None and settings.max_new_tokens == NEW_TOKENS
-            else settings.max_new_tokens
-        )
-        usual = (usual or NEW_TOKENS) if settings.start is None else room
-        most = asked or stated or (settings.max_length - used if settings.max_length else usual)
+        usual = (usual or settings.usual_new_tokens or NEW_TOKENS) if settings.start is None else room
+        most = asked or settings.max_new_tokens or (settings.max_length - used if settings.max_length else usual)
         if most < 1:
             raise InputError(f"a prompt of {used} tokens fills the model's own `max_length`. Give `max_new_tokens`.")
         return min(most, room)
@@ -193,7 +188,7 @@ class Decoder:
         """Yield each text's new tokens so far, whenever there are more. `asked` is the most for one text."""
         lengths = self.prompt_lengths(feed)
         limits = np.array([self.token_limit(int(used), asked) for used in lengths])
-        if not (self.settings.max_length or self.settings.max_new_tokens):
+        if not (self.settings.max_length or self.settings.max_new_tokens or self.settings.usual_new_tokens):
             # A release that stores no limit ends a batch when its longest text fills the engine.
             limits[:] = limits.min()
         found: list[list[int]] = [[] for _ in limits]

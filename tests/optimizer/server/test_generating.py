@@ -79,6 +79,15 @@ def test_chats_and_completions_are_what_transformers_writes(project, saved, run)
         )
 
 
+def test_a_limit_that_the_model_states_takes_the_place_of_the_routes(project, saved, run):
+    """It is the number that `predict` writes where nothing is stated. The engine ends this text sooner."""
+    run("llama", "[export: {generation: {max_new_tokens: 128}}, build]")
+    with serve(project, project.out) as server:
+        completed = client_of(server).completions.create(model="recipe", prompt="w1 w2")
+    assert completed.usage.completion_tokens > 16
+    assert [completed.choices[0].text] == predict(project, ["w1 w2"])
+
+
 def test_a_client_that_leaves_a_stream_ends_its_texts(project, run):
     run("mistral")
     with serve(project, project.out) as server:
