@@ -1,22 +1,30 @@
 """What a request may give as an item. The runtime takes a text for a file's name, so no such text may reach it."""
 
+from __future__ import annotations
+
 import base64
 import io
 import zipfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optimizer.runtime import InputError
 from optimizer.runtime.predictor import Predictor
+from optimizer.runtime.preprocess.image_files import has_several_pages
 from optimizer.runtime.preprocess.images import ImagePreprocessor, image_input
 from optimizer.runtime.profiles import narrow_inputs
 from optimizer.runtime.speech.recordings import Recording
 from optimizer.server import Limits
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 # Pillow knows more, and reads some of those by starting another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM")
+_NO_IMAGE = f"it is no image. Send the content of a {', '.join(_FORMATS)} file, and not its name."
 
 
 def item_from(value: Any, kind: str, place: str) -> Any:
@@ -33,16 +41,17 @@ def item_from(value: Any, kind: str, place: str) -> Any:
         ) from error
 
 
-def _image_size(content: bytes) -> tuple[int, int]:
-    """Return the height and the width that its header states."""
+@contextmanager
+def _open_image(content: bytes) -> Iterator[Image]:
     from PIL import Image, UnidentifiedImageError
 
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-            return image.height, image.width
+            yield image
+    except InputError:
+        raise
     except UnidentifiedImageError as error:
-        kinds = ", ".join(_FORMATS)
-        raise InputError(f"it is no image. Send the content of a {kinds} file, and not its name.") from error
+        raise InputError(_NO_IMAGE) from error
     except Exception as error:
         raise InputError(f"it cannot be read as an image ({error}). Repair or shrink it.") from error
 
@@ -67,13 +76,18 @@ class SizeCheck:
         self._predictor, self._limits = predictor, limits
         self._image = image_input(narrow_inputs(predictor.inputs, predictor.profiles))
 
-    def _check_image(self, preprocessor: ImagePreprocessor, content: bytes) -> None:
-        size = _image_size(content)
-        # A thin image grows when its short side is resized.
-        resized = preprocessor.target_size(*size, self._image) if self._image and min(size) else size
-        if max(prod(size), prod(resized)) > (most := self._limits.pixels):
-            problem = f"it has over {most:,} pixels, as it is or once it is resized"
-            raise InputError(f"{problem}. Shrink or crop it, or raise the server's --max-pixels.")
+    def _check_image(self, preprocessor: ImagePreprocessor, content: Any) -> None:
+        if not isinstance(content, bytes):
+            raise InputError(_NO_IMAGE)
+        with _open_image(content) as image:
+            size = image.height, image.width
+            # A thin image grows when its short side is resized.
+            resized = preprocessor.target_size(*size, self._image) if self._image and min(size) else size
+            if max(prod(size), prod(resized)) > (most := self._limits.pixels):
+                problem = f"it has over {most:,} pixels, as it is or once it is resized"
+                raise InputError(f"{problem}. Shrink or crop it, or raise the server's --max-pixels.")
+            if has_several_pages(image):
+                raise InputError("it has several pages or frames. Send each as an item of its own.")
 
     def _check_sound(self, value: Any) -> None:
         # What is no sound at all is refused when it is read.
@@ -93,7 +107,7 @@ class SizeCheck:
             self._check_bytes(prod(_extent(value)))
         if preprocessor.kind == "audio":
             self._check_sound(value)
-        elif isinstance(preprocessor, ImagePreprocessor) and isinstance(value, bytes):
+        elif isinstance(preprocessor, ImagePreprocessor):
             self._check_image(preprocessor, value)
         elif preprocessor.kind == "arrays" and isinstance(value, bytes):
             with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(value)) as archive:

@@ -1,11 +1,14 @@
 """Starting, overload, clients that leave, new releases and stopping."""
 
+import asyncio
+import gc
 import json
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from threading import Event
@@ -15,6 +18,9 @@ import openai
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from optimizer.server import Limits, ServerOptions
+from optimizer.server.catalogue import Catalogue
+from optimizer.server.metrics import Metrics
 from tests.support.keys import write_keys
 from tests.support.programs import wait_for
 from tests.support.server import VECTORS, digest, embedded, embedder, serve, slow
@@ -108,6 +114,27 @@ def test_a_new_release_is_taken_with_no_failed_request_and_a_damaged_one_is_not(
         shutil.rmtree(folder)
         wait_for(lambda: server.metric("optimize_reloads_total", outcome="refused") == 2)
         assert server.predict("embedder", ["w1"])
+
+
+def test_a_release_that_is_replaced_leaves_memory(project):
+    options = ServerOptions("127.0.0.1", 0, Limits(body=2**20, items=8, pixels=1, seconds=1, queue=8))
+    catalogue = Catalogue([embedder(project)], options, Metrics())
+    old = weakref.ref(catalogue.named("embedder").predictor.runner)
+    embedder(project, -VECTORS)
+
+    async def watch_until_freed():
+        watching = asyncio.create_task(catalogue.watch("embedder"))
+        await asyncio.to_thread(wait_for, lambda: old() is None, 30)
+        watching.cancel()
+
+    # Left to itself, Python may take hours to collect an old generation.
+    gc.disable()
+    try:
+        asyncio.run(watch_until_freed())
+    finally:
+        gc.enable()
+        catalogue.named("embedder").close()
+    assert (old(), catalogue.named("embedder").digest) == (None, digest(project.folder / "embedder"))
 
 
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_it(project):

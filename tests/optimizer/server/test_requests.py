@@ -64,6 +64,11 @@ def test_nothing_is_opened_as_a_path_or_a_url(several):
     assert "opens no path or URL" in several.call("/predict/colours", {"items": ["a.png"]}).json["error"]
 
 
+def two_pages():
+    photos.photo(9, 9).save(file := io.BytesIO(), "TIFF", save_all=True, append_images=[photos.photo(9, 9)])
+    return file.getvalue()
+
+
 def packed_zeros():
     np.savez_compressed(file := io.BytesIO(), x=np.zeros(2**22, np.uint8))
     return file.getvalue()
@@ -91,6 +96,8 @@ def packed_zeros():
         ("colours", photos.encoded(Image.new("1", (9000, 8000)), "PNG"), {}, 400, "--max-pixels"),
         ("colours", photos.encoded(photos.photo(9, 9), "EPS"), {}, 400, "no image"),
         ("colours", photos.encoded(photos.photo(90, 90))[:-300], {}, 400, "cannot be read as an image"),
+        ("colours", {"items": [7]}, {}, 400, "Send the content of a JPEG"),
+        ("colours", two_pages(), {}, 400, "Send each as an item"),
         ("cnn", packed_zeros(), {}, 400, "unpacks to over"),
         ("cnn", {"items": [["a" * 10_000, *[0] * 10_000]]}, {}, 400, "unpacks to over"),
         ("colours", photos.encoded(Image.new("1", (400_000, 1)), "PNG"), {}, 400, "once it is resized"),
