@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
 
 from optimizer.core.tensors.comparison import FAINT, SIGMOID_ERROR, on_sigmoid_grid
 from optimizer.evaluation import decisions
+from optimizer.evaluation.columns import ColumnBuilder
 from optimizer.evaluation.decisions import ClassLabels, RareValues
 from optimizer.evaluation.deviations import ChannelErrors, Deviations, ScoreShift, by_row, count_by_row
 from optimizer.evaluation.output_layout import class_count, only, parts, spread
@@ -147,7 +148,7 @@ class Comparer:
 
     def __init__(self, name: str, variation: Variation | None, collectors: Collectors, *, leads: bool) -> None:
         self._name, self._variation, self._collectors, self._leads = name, variation, collectors, leads
-        self._columns: dict[str, list[Array]] = defaultdict(list)
+        self._columns: dict[str, ColumnBuilder] = defaultdict(ColumnBuilder)
         self._parts = 0
         self.non_finite = 0
         self._label_problem: str | None = None
@@ -175,7 +176,7 @@ class Comparer:
                 if (column := collect(OutputRows(values, a, *classes.get(side, ())))) is not None:
                     found[f"{side} {key}"] = column
             for name, column in found.items():
-                self._columns[name].append(column)
+                self._columns[name].add(column)
             self._parts += 1
 
     def _distances(self, wanted: Array, got: Array, rows: int, real: Array | None) -> tuple[Feed, Array, Array]:
@@ -289,9 +290,9 @@ class Comparer:
     def finish(self) -> Comparison:
         # A column that some batches lack says nothing of the data set.
         columns: dict[str, Any] = {
-            name: np.concatenate(pieces)
-            for name, pieces in self._columns.items()
-            if len(pieces) == self._parts and len({piece.shape[1:] for piece in pieces}) == 1
+            name: column.finish()
+            for name, column in self._columns.items()
+            if column.batches == self._parts and not column.ragged
         }
         # Runtimes approximate a sigmoid to an absolute error, which is all there is where it is off everywhere.
         faint, on_grid = columns.pop("faint"), columns.pop("on_grid")

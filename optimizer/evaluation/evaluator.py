@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from optimizer.core.tensors.comparison import distance
+from optimizer.evaluation.columns import ColumnBuilder
 from optimizer.evaluation.comparison import Comparer, Comparison, OutputRows
 from optimizer.evaluation.deviations import Deviations
 from optimizer.evaluation.evaluation import Corner, Evaluation
@@ -149,7 +150,7 @@ class Evaluator:
         self._judged.start(request)
         custom = {limit.key: CustomMetric(limit) for limit in request.custom}
         labels: list[Array | None] = []
-        extras: dict[str, list[Array]] = defaultdict(list)
+        extras: dict[str, ColumnBuilder] = defaultdict(ColumnBuilder)
         scorer: Scorer | None = None
         broken = False
         for batch, got in zip(self._batches(), outputs, strict=True):
@@ -159,7 +160,7 @@ class Evaluator:
             self._raw.add(wanted, got, batch)
             labels.append(batch.labels if batch.labels is None or batch.labels.size == batch.size else np.zeros(0))
             for name in batch.extras.keys() & {NAMES, GROUPS}:
-                extras[name].append(batch.extras[name])
+                extras[name].add(batch.extras[name])
             # NaN fails the engine whatever else is measured, so tasks and users' functions need not cope with it.
             if broken := broken or self._raw.has_non_finite:
                 continue
@@ -185,7 +186,7 @@ class Evaluator:
             non_finite=non_finite,
             labelled=labels[0] is not None,
             labels=single if len(single) == count else None,
-            extras={name: np.concatenate(pieces) for name, pieces in extras.items()},
+            extras={name: column.finish() for name, column in extras.items()},
             corners=[found for corner in corners for found in self._corner(corner, raw)],
             custom=scores,
             scored=scorer.finish() if scorer and not broken else None,
