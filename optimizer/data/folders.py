@@ -25,3 +25,9 @@ def folder_classes(folders: Collection[str]) -> list[str]:
 def folder_labels(folders: Collection[str]) -> dict[str, int]:
     """Return each folder's label: its number if all are numbers, and else its rank."""
     return {name: rank for rank, name in enumerate(folder_classes(folders))} or {name: int(name) for name in folders}
+
+
+def loose_files(root: Path, files: Sequence[Path]) -> list[Path]:
+    """Return the files that lie beside sub-folders of such files, which then give no labels."""
+    loose = [path for path in files if path.parent == root]
+    return loose if len(loose) < len(files) else []

@@ -17,7 +17,8 @@ from optimizer.data import paddle_labels, tables
 from optimizer.data.annotations import YAML_SUFFIXES, TrueBoxes
 from optimizer.data.base import EXAMPLE
 from optimizer.data.file_names import FileFinder
-from optimizer.data.folders import class_folders, find_files, folder_classes, folder_labels
+from optimizer.data.folders import class_folders, find_files, folder_classes, folder_labels, loose_files
+from optimizer.data.image_warnings import depth_warnings, folder_warnings
 from optimizer.data.labels import LabelColumn, match_names, parse_labels, read_class_names, unique_names
 from optimizer.data.preprocessing import ImageOptions
 from optimizer.data.raw import Listing, RawDataSet
@@ -28,9 +29,8 @@ from optimizer.runtime.preprocess import image_files
 from optimizer.runtime.preprocess.image_files import EXTENSIONS
 from optimizer.runtime.preprocess.images import image_input, same_proportions
 
-_THUMBNAIL_SIDE, _DEPTH_PROBES = 256, 8
+_THUMBNAIL_SIDE = 256
 _TEXT, _METADATA_FILES = "text", ("metadata.csv", "metadata.tsv", "metadata.jsonl")
-_UNREAD_EXTENSIONS = frozenset({".avif", ".dcm", ".exr", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jxl", ".pnm"})
 
 
 class Images(LabelColumn, RawDataSet):
@@ -148,73 +148,19 @@ class Images(LabelColumn, RawDataSet):
     def _class_folders(self) -> list[str]:
         return class_folders(self.images, self._image_files())
 
-    def _loose_images(self, files: list[Path]) -> list[Path]:
-        """Return the images that lie beside sub-folders of images, which then give no labels."""
-        loose = [path for path in files if path.parent == self.images]
-        return loose if len(loose) < len(files) else []
-
     def warnings(self) -> list[str]:
+        by_folder = not (self.labels or self.annotated)
+        found = folder_warnings(self.images, has_classes=bool(self.classes)) if by_folder else []
         try:
             files = self._images_read()
         except InputError:
             # The step that reads the data reports it.
-            return self._folder_warnings()
-        found = self._folder_warnings() + self._depth_warnings(files)
+            return found
+        if not self.preprocessing.build().pixel_range:
+            found += depth_warnings(files)
         if self.masks and (bare := sorted(set(self._image_files()) - set(files))):
             found.append(f"images that have no mask are left out ({len(bare)}){EXAMPLE}{bare[0].name}")
         return found
-
-    def _depth_warnings(self, files: Sequence[Path]) -> list[str]:
-        """Warn of 16-bit files that use 12 bits or fewer. A cached run asks too, so only a few are read."""
-        if self.preprocessing.build().pixel_range:
-            return []
-        probed, brightest = files[:: len(files) // _DEPTH_PROBES + 1], 0
-        for path in probed:
-            try:
-                peak = image_files.peak_of_16_bits(path)
-            except InputError:
-                # It is reported if it is among the samples.
-                continue
-            if peak is None or peak >= 2**12:
-                return []
-            brightest = max(brightest, peak)
-        if not brightest:
-            return []
-        return [
-            f"the images have 16 bits, and {len(probed)} of them have no pixel above {brightest}, so they are read as "
-            "almost black. Say which values are black and white, as in `pixel_range: [0, 4095]`"
-        ]
-
-    def _folder_warnings(self) -> list[str]:
-        if self.labels or self.annotated:
-            return []
-        files, found = find_files(self.images, EXTENSIONS), []
-        if unread := find_files(self.images, _UNREAD_EXTENSIONS):
-            name = unread[0].relative_to(self.images).as_posix()
-            found.append(f"images in a format that is not read are left out ({len(unread)}){EXAMPLE}{name}")
-        if loose := self._loose_images(files):
-            found.append(
-                f"images lie beside the folders ({len(loose)}), so none has a label. If the folders are classes, "
-                f"move or remove those{EXAMPLE}{loose[0].name}"
-            )
-        elif self.classes and not class_folders(self.images, files):
-            found.append("`classes` labels nothing, since there are no class folders. Add them, or a `labels` table")
-        elif not self.classes:
-            found += self._rank_warnings(set(class_folders(self.images, files)))
-        return found
-
-    def _rank_warnings(self, folders: set[str]) -> list[str]:
-        """Warn of folders that shift the others' labels, where a label is a folder's rank."""
-        named = sorted(name for name in folders if not name.isdecimal())
-        if not named:
-            return []
-        if len(named) < len(folders):
-            return [f"the folder `{named[0]}` is not a number, so every label is its folder's rank. Give `classes`"]
-        present = (path.name for path in self.images.iterdir() if path.is_dir())
-        empty = sorted(name for name in present if name not in folders and not name.startswith((".", "__")))
-        if empty and empty[0] < named[-1]:
-            return [f"the folder `{empty[0]}` has no images, so later classes move down by one. Give `classes`"]
-        return []
 
     @property
     def labelled(self) -> bool:
@@ -266,7 +212,7 @@ class Images(LabelColumn, RawDataSet):
 
     def _list_by_folder(self) -> Listing:
         files = self._image_files()
-        if self.classes and (loose := self._loose_images(files)):
+        if self.classes and (loose := loose_files(self.images, files)):
             stray = loose[0].name + (f" (and {len(loose) - 1} more)" if loose[1:] else "")
             raise self.error(f"{stray} is in no class folder, so `classes` cannot label it. Move it into one, or away.")
         if not (folders := class_folders(self.images, files)):
