@@ -1,12 +1,17 @@
 """`optimizer.verify`: a release against its manifest, and a running server against the release."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optimizer.release.reading import open_decrypted
 from optimizer.release.verification import Location, check_release, require_trust, run_here
 from optimizer.runtime import InputError
+
+if TYPE_CHECKING:
+    from optimizer.pipeline.scheduler import Listener
 
 
 def verify(
@@ -26,10 +31,11 @@ def verify(
     variables: Mapping[str, Any] | None = None,
     target: str | Sequence[str] = (),
     cache_dir: Location | None = None,
+    listener: Listener | None = None,
 ) -> dict[str, Any]:
     """Check a release and return its manifest, with what was found on this host or at `url`.
 
-    The options are the command's flags. Only `out` is ever written to.
+    The options are the command's flags. Only `out` is ever written to. `listener` follows the steps of a `recipe`.
     """
     if url is None and (model or engine or api_key or recipe):
         raise InputError("--recipe, --model, --engine and --api-key-file are for a running server. Add --url.")
@@ -54,4 +60,6 @@ def verify(
     root, manifest = check_release(folder, key)
     for entry in manifest.engines:
         require_trust(entry, trusted=bool(key or trust_code))
-    return judge_server(root, manifest, client, model, engine, decrypt=decrypt, recipe=parsed, cache_dir=cache_dir)
+    return judge_server(
+        root, manifest, client, model, engine, decrypt=decrypt, recipe=parsed, cache_dir=cache_dir, listener=listener
+    )

@@ -16,6 +16,7 @@ from optimizer.pipeline.caching.cache import Location
 from optimizer.pipeline.plan import available_inputs
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.pipeline.planning.steps import gates_of
+from optimizer.pipeline.scheduler import Listener
 from optimizer.recipe.parse import Recipe
 from optimizer.runs import partial_run
 from optimizer.runtime import InputError, suggest
@@ -44,7 +45,9 @@ class _ServedArtifact(Artifact):
         return _ServedEngine(**{f.name: getattr(engine, f.name) for f in fields(engine)}, deployment=self.deployment)
 
 
-def run_gates(deployment: Deployment, recipe: Recipe, cache_dir: Location) -> Iterator[Verdict]:
+def run_gates(
+    deployment: Deployment, recipe: Recipe, cache_dir: Location, listener: Listener | None
+) -> Iterator[Verdict]:
     """Yield the verdicts on the tensors and on the raw items. Only the reference is made, and no engine is built."""
     with recipe.document.secrets.hidden_in_errors():
         steps = plan_steps(recipe)
@@ -57,7 +60,7 @@ def run_gates(deployment: Deployment, recipe: Recipe, cache_dir: Location) -> It
     if not gates:
         raise InputError(f"--recipe has no `parity` for `{engine}`. Add one.")
     needed = [link.step for gate in gates for link in gate.inputs.values() if link.step != engine]
-    with partial_run(recipe, steps, needed, cache_dir=cache_dir, jobs=None, listener=None) as plan:
+    with partial_run(recipe, steps, needed, cache_dir=cache_dir, jobs=None, listener=listener) as plan:
         for number, gate in enumerate(gates):
             assert gate.definition.judge is not None
             inputs = available_inputs(gate, steps, plan.results)

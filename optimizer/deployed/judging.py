@@ -10,6 +10,7 @@ from optimizer.deployed.client import Client
 from optimizer.deployed.gates import run_gates
 from optimizer.deployed.probes import Deployment
 from optimizer.evaluation.verdicts import Gate, Verdict
+from optimizer.pipeline.scheduler import Listener
 from optimizer.recipe.parse import Recipe
 from optimizer.release.engines import apply_verdict, gate_failures
 from optimizer.release.manifest import EngineEntry, Manifest
@@ -47,12 +48,14 @@ def _find_engine(manifest: Manifest, client: Client, given: str | None) -> Engin
     return engine
 
 
-def _verdicts(deployment: Deployment, recipe: Recipe | None, cache_dir: Location | None) -> Iterator[Verdict]:
+def _verdicts(
+    deployment: Deployment, recipe: Recipe | None, cache_dir: Location | None, listener: Listener | None
+) -> Iterator[Verdict]:
     try:
         yield deployment.replay()
         yield deployment.raw_results()
         if recipe:
-            yield from run_gates(deployment, recipe, cache_dir)
+            yield from run_gates(deployment, recipe, cache_dir, listener)
     except ModelError as error:
         failure = f"the server refuses inputs that the engine was validated on: {error}"
         yield Verdict([Gate("refusals", 1, "max", 0, failure)])
@@ -75,6 +78,7 @@ def judge_server(
     decrypt: Location | None,
     recipe: Recipe | None,
     cache_dir: Location | None,
+    listener: Listener | None,
 ) -> dict[str, Any]:
     """Return the release's manifest with the server's gates added, or raise an error that carries it."""
     name = _find_name(manifest, client, model)
@@ -93,7 +97,7 @@ def judge_server(
             Deployment(clear, entry.model_copy(deep=True), client, name, later),
             *(own for _, own in later),
         ):
-            for verdict in _verdicts(deployment, recipe, cache_dir):
+            for verdict in _verdicts(deployment, recipe, cache_dir, listener):
                 measured = {key: value for key, value in verdict.measured.items() if key != "changed"}
                 apply_verdict(entries[deployment.entry.id], _STEP, Verdict(verdict.gates, measured, verdict.caveats))
     apply_verdict(entry, _STEP, Verdict(_version_gate(client, read_index(root).digest)))

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from optimizer.cli.api_keys import read_api_key
 from optimizer.cli.commands.run import show
-from optimizer.cli.terminal import table, warn
+from optimizer.cli.terminal import progress, table, warn
 from optimizer.core.storage import remote
 from optimizer.deployed import verify
 from optimizer.release.manifest import Manifest
@@ -35,7 +35,10 @@ def main(arguments: Namespace) -> None:
     try:
         options = {name: getattr(arguments, name) for name in _OPTIONS}
         api_key = arguments.api_key_file and read_api_key(arguments.api_key_file)
-        result = verify(arguments.folder, api_key=api_key, variables=dict(arguments.set), **options)
+        with progress() as listener:
+            result = verify(
+                arguments.folder, api_key=api_key, variables=dict(arguments.set), listener=listener, **options
+            )
     except OptimizeError as error:
         if error.manifest:
             _show(Manifest.model_validate(error.manifest), arguments)

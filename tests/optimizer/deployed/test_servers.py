@@ -27,9 +27,9 @@ def test_our_server_passes_with_its_release_and_with_no_other(project):
     again = embedder(project, options={"out": project.folder / "again"}).with_name("again")
     folder = embedder(project)
     with serve(project, folder) as server:
-        code, output, _ = project.main("verify", folder, "--url", server.url, "--recipe", project.path, "--json")
+        code, output, steps = project.main("verify", folder, "--url", server.url, "--recipe", project.path, "--json")
         gates = {gate["name"] for gate in json.loads(output)["engines"][0]["gates"] if gate["step"] == "verify"}
-        assert code == 0
+        assert (code, "reference" in steps) == (0, True)
         assert gates > {"replay", "concurrent_replay", "made_up_results", "concurrent_results", "raw_results", "cosine"}
         code, _, errors = project.main("verify", other, "--url", server.url)
         assert code == 1 and "outputs differ from the validated ones by 0.0099" in errors
