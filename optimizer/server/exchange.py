@@ -27,6 +27,8 @@ from optimizer.server.metrics import Metrics
 from optimizer.server.models import Model
 
 _UPLOAD_SECONDS = 120
+# A request that is over sooner is spared the task that watches for its client to leave.
+_UNWATCHED_SECONDS = 0.02
 # The status that is counted for a client that has left.
 GONE = 499
 
@@ -112,6 +114,12 @@ class Exchange:
         places = (f"{name}[{number}]" for number in range(len(values)))
         return [Item(item_from(v, self.model.kind, at), at) for v, at in zip(values, places, strict=True)]
 
+    def _watch_client(self, events: asyncio.Queue[Any]) -> None:
+        # After the body, the only message is that the client has left.
+        left = asyncio.ensure_future(self.request.receive())
+        left.add_done_callback(events.put_nowait)
+        self._cleanups.append(left.cancel)
+
     async def events(self, request: queues.Request, queue: queues.RequestQueue | None = None) -> AsyncIterator[Any]:
         """Queue the request, and yield each place and piece of text until it is over. Its error is then raised."""
         assert self.model is not None
@@ -123,17 +131,15 @@ class Exchange:
         loop = asyncio.get_running_loop()
         request.notify = lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
         queue.put(request)
-        # After the body, the only message is that the client has left.
-        left = asyncio.ensure_future(self.request.receive())
-        left.add_done_callback(events.put_nowait)
-        self._cleanups += [left.cancel, partial(queue.cancel, request)]
+        watch = loop.call_later(_UNWATCHED_SECONDS, self._watch_client, events)
+        self._cleanups += [watch.cancel, partial(queue.cancel, request)]
         while (event := await events.get()) is not request:
-            if event is left:
+            if isinstance(event, asyncio.Future):
                 raise ClientDisconnect
             yield event
         if request.error:
             raise request.error
-        self.service.metrics.items.labels(model.name).inc(len(request.items))
+        self.service.metrics.items(model.name).inc(len(request.items))
 
     async def run(self, stages: Stages, items: list[Item], queue: queues.RequestQueue | None = None) -> queues.Request:
         """Return the request, with every result."""
@@ -191,5 +197,5 @@ class Endpoint:
         finally:
             exchange.close()
         metrics, labels = self.service.metrics, (exchange.model.name if exchange.model else "", self.route)
-        metrics.requests.labels(*labels, exchange.late_status or response.status_code).inc()
-        metrics.seconds.labels(*labels).observe(time.perf_counter() - start)
+        metrics.requests(*labels, exchange.late_status or response.status_code).inc()
+        metrics.seconds(*labels).observe(time.perf_counter() - start)

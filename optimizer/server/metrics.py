@@ -1,5 +1,7 @@
 """What `/metrics` gives."""
 
+from functools import cache
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -11,15 +13,17 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         by_route, by_model = ["model", "route"], ["model"]
-        self.requests = Counter("optimize_requests", "Requests answered.", [*by_route, "status"], registry=registry)
-        self.seconds = Histogram(
+        requests = Counter("optimize_requests", "Requests answered.", [*by_route, "status"], registry=registry)
+        seconds = Histogram(
             "optimize_request_seconds",
             "From a request to its last byte.",
             by_route,
             registry=registry,
             buckets=_SECONDS,
         )
-        self.items = Counter("optimize_items", "Items that were given a result.", by_model, registry=registry)
+        items = Counter("optimize_items", "Items that were given a result.", by_model, registry=registry)
+        # Every request asks for these by its labels.
+        self.requests, self.seconds, self.items = cache(requests.labels), cache(seconds.labels), cache(items.labels)
         self.batch_size = Histogram(
             "optimize_batch_size", "Items in a batch, or texts in a step.", by_model, registry=registry, buckets=_SIZES
         )
