@@ -37,7 +37,9 @@ import optimizer
 from optimizer.backends import timing
 from optimizer.runtime.manifest import read_index
 
-CLIENTS, TURNS = 64, 3
+CLIENTS = 64
+# The server and `predict` differ by little more than a machine drifts. Other servers are slow, and sit out most turns.
+TURNS, PEERS_EVERY = 15, 5
 OVERLOAD_SECONDS = 300
 
 
@@ -77,9 +79,9 @@ def _compare(title: str, release: Path, items: Path, messages: list[bytes], peer
         _, predict = start("", "optimize", release, items)
         predict.stdout.readline()
         runs: dict[str, list[tuple[float, ...]]] = {name: [] for name in (*servers, "predict")}
-        for _ in range(TURNS + 1):
-            for name, server in servers.items():
-                replies, wall, cpu = closed_loop(server, messages, CLIENTS)
+        for turn in range(TURNS + 1):
+            for name in [title] if turn % PEERS_EVERY else reversed(servers):
+                replies, wall, cpu = closed_loop(servers[name], messages, CLIENTS)
                 p50, p99 = np.quantile([reply.seconds for reply in replies], [0.5, 0.99])
                 runs[name].append((len(messages) / wall, len(messages) / cpu, 1000 * p50, 1000 * p99))
             print(file=predict.stdin, flush=True)
