@@ -82,17 +82,19 @@ class Catalogue:
         self._metrics.queue_depth.labels(model.name).set_function(lambda: model.depth)
         log.info("%s: serving %s from %s, release %s", model.name, model.engine_id, model.folder, model.digest)
 
-    def _load_successor(self, old: Model) -> Model | None:
+    def _load_successor(self, name: str) -> Model | None:
+        # A pool's thread may keep its arguments until after the collection, so the old model is not one of them.
+        old = self._models[name]
         if (old.folder / MANIFEST).is_file() and read_index(old.folder).digest == old.digest:
             return None
-        if (new := Model(old.folder, self._options, self._metrics)).name != old.name:
+        if (new := Model(old.folder, self._options, self._metrics)).name != name:
             new.close()
             raise InputError(f"it is named `{new.name}`, which no client asks for. Restart the server to take it.")
         return new
 
     async def _replace(self, old: Model) -> None:
         try:
-            if (new := await asyncio.to_thread(self._load_successor, old)) is None:
+            if (new := await asyncio.to_thread(self._load_successor, old.name)) is None:
                 return
         except Exception as error:
             self._metrics.reloads.labels(old.name, "refused").inc()
