@@ -17,7 +17,7 @@ from optimizer.runtime.batcher import Outcome, Stages
 from optimizer.runtime.items import Item
 from optimizer.runtime.preprocess import Encoded
 
-_MOST_READ_AT_ONCE = 32
+_MOST_READ_AT_ONCE, _READY_FOR_EACH_UNREAD = 32, 8
 
 
 @dataclass(eq=False)
@@ -141,8 +141,9 @@ class RequestQueue:
         return None
 
     def _can_read(self) -> bool:
-        # Items that are read in a run find the decoder's code in the processor's cache.
-        return bool(self._unread) and len(self._reading) < self._threads and self._held <= self._stages.window // 2
+        # Items that are read in a run wake one thread, and find the decoder's code in the processor's cache.
+        due = self._waiting > len(self._ready) // _READY_FOR_EACH_UNREAD and self._held <= self._stages.window // 2
+        return due and len(self._reading) < self._threads
 
     def _has_work(self) -> bool:
         return self._closed or self._can_read() or (bool(self._ready) and self._running < self._streams)
