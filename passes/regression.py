@@ -196,11 +196,11 @@ def _measure_jobs(baseline: BuiltEngine, options: RegressionOptions, context: Co
     if (processor := Processor.load(context.facts.task)).preprocessor.kind != data.kind:
         return {}
     with jobs.load_job(engine, context.processor, data) as new, jobs.load_job(baseline, processor, data) as old:
-        count = new.run_size(context.job)
-        calls = new.call(context.job, count), old.call(baseline_job(baseline, context), count)
+        count, old_job = new.run_size(context.job), baseline_job(baseline, context)
+        calls = new.call(context.job, count), old.call(old_job, count)
         ours, theirs = jobs.time_jobs(calls, count, options.seconds or 1)
     rates = list(map(jobs.items_per_second, (ours, theirs)))
-    same_work = processor == context.processor and baseline_job(baseline, context).decoder == context.job.decoder
+    same_work = processor == context.processor and old_job.decoder == context.job.decoder
     return {"items_per_second": rates, "job_differs": timing.clearly_faster(theirs, ours), "same_work": same_work}
 
 
@@ -219,9 +219,8 @@ def run(options: RegressionOptions, context: Context[BaselineFacts]) -> None:
         context.describe("gate", baseline=None)
         return
     data = context.data["validation"]
-    own = context.inputs["engine"].engine.description
-    baseline = EngineDescription.model_validate(context.facts.description)
     engines = [context.inputs["engine"].engine, context.facts.engine]
+    own, baseline = (engine.description for engine in engines)
     recording = _open_recording(options, context.inputs, context.output("gate"))
     processor = baseline_processor(baseline, context)
     if processor is None:
