@@ -1,9 +1,10 @@
 """The queue between a server and a job: items of many callers join into batches, and none waits for company.
 
-Requests take turns to have an item read. A stream that is free runs the batch that holds the oldest read item. So
+Requests take turns to have an item read. A stream that is free runs a batch around the oldest read item. So
 batches grow only while the engine is busy, and a lone item is read and run by one thread.
 """
 
+from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -50,6 +51,10 @@ class Entry:
     request: Request
     place: int
     encoded: Encoded = Encoded(None, None)  # noqa: RUF009  It is immutable.
+
+
+def encoded_items(entries: Sequence[Entry]) -> dict[int, Encoded]:
+    return {place: entry.encoded for place, entry in enumerate(entries)}
 
 
 class RequestQueue:
@@ -174,18 +179,21 @@ class RequestQueue:
                     self._ready.append(entry)
 
     def _take_batch(self) -> list[Entry]:
-        stages, ready = self._ready[0].request.stages, self._ready
-        if len(ready) == 1:
-            return [ready.pop()]
-        alike = {place: entry.encoded for place, entry in enumerate(ready) if entry.request.stages is stages}
-        places = next(group.places for group in stages.group(alike) if 0 in group.places)
-        batch = [ready[place] for place in places]
-        for place in sorted(places, reverse=True):
-            del ready[place]
+        """Return the oldest item, with as many of the nearest in length as make one batch."""
+        stages, oldest = self._ready[0].request.stages, self._ready[0].encoded
+        if len(self._ready) == 1:
+            return [self._ready.pop()]
+        alike = [entry for entry in self._ready if entry.request.stages is stages and entry.encoded.form == oldest.form]
+        # A shorter text pads only its own row, and a longer one every other.
+        alike.sort(key=lambda entry: (abs(entry.encoded.tokens - oldest.tokens), entry.encoded.tokens))
+        counts = range(1, min(len(alike), stages.group({0: oldest})[0].limit) + 1)
+        batch = alike[: bisect(counts, 1, key=lambda count: len(stages.group(encoded_items(alike[:count]))))]
+        for entry in batch:
+            self._ready.remove(entry)
         return batch
 
     def _run(self, entries: list[Entry]) -> None:
-        stages, items = entries[0].request.stages, dict(enumerate(entry.encoded for entry in entries))
+        stages, items = entries[0].request.stages, encoded_items(entries)
         crowded = self._running > 1 or self.depth > 0
         for group in stages.group(items):
             self._count(len(group.places))

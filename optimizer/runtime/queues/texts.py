@@ -10,7 +10,7 @@ from optimizer.runtime import Feed
 from optimizer.runtime.generation.continuous import Text, TextBatch, capacity_for, fit_together
 from optimizer.runtime.predictor import Call, explain_failure
 from optimizer.runtime.predictors.text import TextPredictor
-from optimizer.runtime.queues import Entry, RequestQueue
+from optimizer.runtime.queues import Entry, RequestQueue, encoded_items
 
 # Batches that cannot become one take turns, up to so many.
 _MOST_BATCHES = 4
@@ -51,7 +51,7 @@ class TextQueue(RequestQueue):
         return taken
 
     def _collate(self, entries: Sequence[Entry]) -> Feed:
-        items = dict(enumerate(entry.encoded for entry in entries))
+        items = encoded_items(entries)
         group = self._predictor.group(items)[0]
         return self._predictor.collate(group._replace(places=list(items)), items).feed
 

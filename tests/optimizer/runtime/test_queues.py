@@ -70,6 +70,18 @@ def test_a_lone_item_runs_at_once_and_those_that_come_meanwhile_share_a_batch(pr
         assert sizes == [1, len(requests)] and not gone.results
 
 
+def test_the_oldest_item_runs_next_with_those_nearest_to_it_in_length(project):
+    with held(project) as (queue, predictor, go, sizes):
+        predictor, order, requests = replace(predictor, job=replace(predictor.job, batch_size=3)), [], []
+        for words in (2, 4, 3, 4, 1):
+            requests.append(put(queue, predictor, " ".join(["w1"] * words)))
+            requests[-1].notify = lambda _, words=words: order.append(words)
+            wait_for(lambda: len(queue._ready) == len(requests))
+        go.set()
+        wait_for(lambda: len(order) == len(requests))
+        assert sizes == [1, 3, 2] and sorted(order[:3]) == [1, 2, 3]
+
+
 def test_a_short_request_does_not_wait_for_all_of_a_long_one(project):
     with held(project) as (queue, predictor, go, sizes):
         long, short = put(queue, predictor, *["w1"] * 5000), put(queue, predictor, "w2")
