@@ -11,8 +11,8 @@ from optimizer.runtime.job import JobSettings
 from optimizer.runtime.preprocess import Encoded
 from optimizer.runtime.profiles import Profile
 
-# Where texts have no buckets, a batch ends before its padding exceeds this share of the budget.
-_PADDING = 1 / 16
+# So many tokens take an encoder on one core about as long as another call does.
+_TOKENS_A_CALL = 16
 
 
 class Group(NamedTuple):
@@ -32,6 +32,14 @@ class Grouper:
     profiles: Sequence[Profile]
     # Whether texts may be padded beyond the longest of them.
     extends: bool
+    generates: bool = False
+
+    @property
+    def _most_padding(self) -> float:
+        """The tokens of padding past which another batch is cheaper. A decoder pays for a batch at every step."""
+        if self.job.buckets:
+            return float("inf")
+        return self.job.tokens / 16 if self.generates else max(self.job.tokens / 64, _TOKENS_A_CALL)
 
     @property
     def _spans(self) -> list[dict[str, list[int]]]:
@@ -68,8 +76,7 @@ class Grouper:
         by_form: dict[Hashable, list[int]] = defaultdict(list)
         for place in sorted(items, key=lambda place: -items[place].tokens):
             by_form[items[place].form].append(place)
-        allowed = float("inf") if self.job.buckets else self.job.tokens * _PADDING
-        groups: list[Group] = []
+        allowed, groups = self._most_padding, list[Group]()
         for places in by_form.values():
             room = padding = longest = 0
             for place in places:

@@ -166,7 +166,8 @@ class Predictor:
         fixed = any(tensor.shape and isinstance(tensor.shape[-1], int) for tensor in self._inputs)
         padded = getattr(self._preprocessor, "pad", "none") != "none"
         job = replace(self.job, batch_size=1) if self.alone else self.job
-        return Grouper(job, self._inputs, self.profiles, masked and padded and not (fixed or self.generation))
+        extends = masked and padded and not (fixed or self.generation)
+        return Grouper(job, self._inputs, self.profiles, extends, generates=bool(self.generation))
 
     @property
     def threads(self) -> int:

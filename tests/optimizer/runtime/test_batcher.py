@@ -87,6 +87,13 @@ def test_every_text_is_in_one_batch_that_a_profile_takes(lengths, gpu):
         assert not gpu or group.length in length_buckets(2)
 
 
+@pytest.mark.parametrize(("generates", "batches"), [(False, [[0, 1], [2, 3]]), (True, [[0, 1, 2, 3]])])
+def test_a_batch_ends_where_padding_costs_more_than_another_call(generates, batches):
+    grouper = Grouper(JobSettings(), IDS, [], extends=not generates, generates=generates)
+    groups = grouper.group({place: Encoded(None, True, tokens) for place, tokens in enumerate([40, 30, 20, 18])})
+    assert [group.places for group in groups] == batches
+
+
 def test_an_endless_source_is_read_only_a_little_ahead_and_memory_stays_flat(moods):
     source = itertools.count()
     results = moods.predict_iter(f"a good film {number}" for number in source)
