@@ -29,6 +29,7 @@ _COCO = {
     "centering": "nearest",
     "scale": 1 / 255,
 }
+_PHOTOS = _IMAGENET | {"images": "${data}/imagenet/calibration", "resize": 256, "crop": 224, "batch_size": 1}
 _SPEECH = {"audio": "${data}/speech", "normalize": True, "sampling_rate": 16000}
 _TEXT = {"text": "${data}/wikitext2/test.txt", "max_length": 128, "limit": 64}
 
@@ -60,6 +61,7 @@ WORKLOADS = {
     "pp-ocr-det": _workload(
         "${data}/paddle/ch_PP-OCRv3_det", _PAGES | {"batch_size": 1}, 0.5, "segmentation", mask_iou=_ANY
     ),
+    "shufflenet": _workload("shufflenet.onnx", _PHOTOS, 0.5, "none", cosine=_ANY),
     "wav2vec2": _workload("hf://facebook/wav2vec2-base-960h", _SPEECH, 0.25, "speech-recognition", wer={"max_drop": 1}),
     "distilgpt2": _workload("hf://distilbert/distilgpt2", _TEXT, 0.5, "text-generation", perplexity={"max_drop": 9}),
 }
@@ -75,9 +77,23 @@ def _nncf(recipe: Path, source: Path, out: Path) -> None:
     onnx.save(nncf.quantize(onnx.load(source), nncf.Dataset(samples)), out)
 
 
+def _write_shufflenet(path: Path) -> None:
+    """ShuffleNetV2 with random weights, which do for timing."""
+    import torch
+    import torchvision
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    torch.onnx.export(torchvision.models.shufflenet_v2_x1_0().eval(), (torch.ones(1, 3, 224, 224),), path)
+
+
 def _rows(name: str, folder: Path, data: Path, target: str, *, goal: bool) -> list[dict[str, Any]]:
     common = {"vars": {"data": data}, "target": target} | WORKLOADS[name]
     metrics, export = common.pop("metrics"), common.pop("export", None)
+    if name == "shufflenet":
+        common["model"] = str(path := folder / common["model"])
+        if not path.exists():
+            _write_shufflenet(path)
 
     def recipe(tool: str, *passes: Any, **more: Any) -> Path:
         entries = passes if "model" in more else [{"export": export}, *passes]
@@ -90,7 +106,7 @@ def _rows(name: str, folder: Path, data: Path, target: str, *, goal: bool) -> li
             {key: e.get(key) for key in ("id", "status", "selection")}
             for e in manifest["engines"] + manifest["rejected"]
         ]
-    lowering, gate = ("simplify", "calibrate", "int8", "build"), {"metrics": metrics}
+    lowering, gate = ("simplify", "calibrate", {"int8": {"autotune": True}}, "build"), {"metrics": metrics}
     recipes = {
         "fp32": recipe("fp32", "simplify", "build", {"parity": gate}),
         "optimize": recipe("ours", *lowering, {"parity": gate}),

@@ -32,6 +32,8 @@ FP8 = Precision("fp8", 8, "FLOAT8E4M3FN", 448, quantized=True)
 INT4 = Precision("int4", 4, "INT4", 7, quantized=True)
 # Only a way to store activations: a layer that reads it computes in INT8.
 UINT8 = Precision("uint8", 8, "UINT8", 255, quantized=True, signed=False)
+# Likewise for weights in blocks that have zero points.
+UINT4 = Precision("uint4", 4, "UINT4", 15, quantized=True, signed=False)
 
 # By name, from the most exact to the least.
 PRECISIONS = {precision.name: precision for precision in (FP64, FP32, FP16, BF16, FP8, INT8, INT4)}

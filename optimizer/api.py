@@ -83,6 +83,8 @@ Facts = TypeVar("Facts", default=Mapping[str, Any])
 MODEL = "model.onnx"
 # In the original model, if a target compiles PyTorch: its `torch.export` program.
 PROGRAM = "program.pt2"
+# In statistics: their file.
+STATISTICS = "statistics.npz"
 # In a gate's output: a batch, and then the engine's outputs for it, which `optimize verify --run` replays. The first
 # is of the user's data, and is published only under `store_samples`.
 SAMPLES, MADE_UP = "samples.arrays", "made-up.arrays"

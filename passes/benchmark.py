@@ -140,11 +140,18 @@ def run(options: BenchmarkOptions, context: Context) -> None:
         runners = [(engine, stack.enter_context(closing(engine.load())))]
         engine.timed_call(runners[0][1], main)()
         memory = max(_memory_in_use(gpu) - before, 0) / 1e6
-        if "baseline" in context.inputs:
+        is_baseline = (
+            "baseline" in context.inputs and context.inputs["baseline"].digest == context.inputs["engine"].digest
+        )
+        if "baseline" in context.inputs and not is_baseline:
             baseline = context.inputs["baseline"].engine
             runners.append((baseline, stack.enter_context(closing(baseline.load()))))
         measured = _measure(runners, main, options)
         sweep = [_measure(runners, feed, options) for feed in others]
+    for each in (measured, *sweep) if is_baseline else ():
+        each.speedup = 1.0
+        for times in filter(None, (each.end_to_end, each.device)):
+            times.fp32, times.speedup = times.model_copy(), 1.0
     found = Benchmark(**measured.to_json(), memory_mb=memory, sweep=sweep)
     # Generating whole texts takes long, so it is timed only for a gate.
     if isinstance(data := context.data["validation"], RawDataSet) and (

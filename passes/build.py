@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
@@ -196,6 +197,31 @@ def _build_stages(request: BuildRequest[Any], interface: Interface, asked: str) 
     return decoder.model_copy(update=dict(interface, **whole, graphs=graphs, profiles=list(request.profiles))), built
 
 
+def _build_whole(request: BuildRequest[Any], interface: Interface, asked: str) -> tuple[EngineDescription, Built]:
+    staged = interface.generation is not None and interface.generation.start is not None
+    return (_build_stages if staged else _build_graph)(request, interface, asked)
+
+
+def build_trial(model: ir.Model, context: Context[Any], folder: Path) -> BuiltEngine:
+    """Build a form of the step's model with the default options, in order to time it. The build may change `model`."""
+    from calibration.graphs import graph, precision
+
+    assert context.target is not None
+    given = context.inputs["model"].model
+    interface = Interface(**describe_model(graph.normalize(model)), accepted=given.accepted)
+    interface.generation = given.generation
+    request = BuildRequest(
+        model=model,
+        folder=folder,
+        target=context.target,
+        options=BuildEntry(),
+        profiles=context.profiles,
+        context=given.generation.context if given.generation else None,
+    )
+    description, _ = _build_whole(request, interface, lowest([given.precision, *precision.quantized_in(model)]).name)
+    return BuiltEngine.at(folder, description.to_json())
+
+
 def _require_buildable(model: ModelDescription, target: Target, *, folded: bool) -> None:
     if target.definition.reads_onnx and model.opaque:
         raise InputError(f"{target.backend} needs an ONNX graph, and there is none: {model.opaque}")
@@ -245,8 +271,7 @@ def build_engine(options: BuildOptions, context: Context[BuildFacts], source: st
         offline=offline,
         context=generating.context if generating and options.tune and not context.facts.served else None,
     )
-    staged = generating is not None and generating.start is not None
-    description, built = (_build_stages if staged else _build_graph)(request, interface, asked.name)
+    description, built = _build_whole(request, interface, asked.name)
     for layer in (layer for layer in asked_layers if layer.name in built.in_float):
         layer.asked, layer.reason = FP16.name, built.in_float[layer.name]
     if given.model.pruned:
@@ -259,7 +284,7 @@ def build_engine(options: BuildOptions, context: Context[BuildFacts], source: st
     context.notes |= built.notes
     context.warnings.extend(built.warnings)
     attached = digests.files_in(given.folder / "attachments")
-    if generating and not staged and description.file.endswith(".onnx"):
+    if generating and generating.start is None and description.file.endswith(".onnx"):
         genai.write_config(folder, description)
         attached += digests.files_in(context.inputs["original"].folder / TOKENIZER_FOLDER)
     for path in attached:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from optimizer.api import Artifact, Context, Options, Pass, Setting, Uses
+from optimizer.api import STATISTICS, Artifact, Context, Options, Pass, Setting, Uses
 from optimizer.core.storage.records import Record
 from optimizer.pipeline import devices
 from optimizer.runtime import Feed, Signature
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from calibration.statistics import Statistics
 
-STATISTICS = "statistics.npz"
 # Enough to notice a gate that reads the same samples, and few enough that memory stays flat.
 _MAX_FINGERPRINTS = 4096
 

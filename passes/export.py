@@ -26,8 +26,8 @@ from optimizer.frameworks import (
     paddle_setup,
     sources,
 )
-from optimizer.frameworks.model_files import ADAPTER, ModelFiles
-from optimizer.frameworks.stated.generation import read_generation
+from optimizer.frameworks.model_files import ModelFiles
+from optimizer.frameworks.stated.generation import may_generate, read_generation
 from optimizer.frameworks.stated.sentence_transformers import SentenceHead, read_head
 from optimizer.runtime import Feed, InputError, Signature, generation
 from optimizer.runtime.tensors import tensors_from_json
@@ -49,11 +49,7 @@ _FRAMEWORK_OPTIONS = {
 # These state their own input shapes, which `inputs` then replaces.
 _GRAPH_FRAMEWORKS = ("onnx_file", "paddle", "tensorflow")
 _PROGRAM_FRAMEWORKS = ("pytorch", "torch_code", "timm_hub", "huggingface", "sentence_modules")
-_GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
 _PRETRAINED = ("huggingface", "sentence_modules")
-# By an adapter's `task_type`: a suffix of the class that runs it, whatever its base's is.
-_ADAPTED: dict[str | None, str] = {"CAUSAL_LM": "ForCausalLM", "SEQ_2_SEQ_LM": "ForConditionalGeneration"}
-_ADAPTED |= dict.fromkeys(("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION"), "")
 # In the exported model's folder: the files that a generative engine needs beside it.
 TOKENIZER_FOLDER = "companions"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -99,11 +95,7 @@ def _generates(options: ExportOptions, setting: Setting, source: ModelSource) ->
     if source.framework not in ("huggingface", "onnx_file"):
         return False
     model, asked = ModelFiles(setting.model, setting.folder), options.args.get("use_cache")
-    architecture = options.architecture or next(iter(model.settings("config.json").get("architectures") or ()), "")
-    if model.base and not options.architecture:
-        architecture = _ADAPTED.get(model.settings(ADAPTER).get("task_type"), architecture)
-    reshaped = options.inputs or options.outputs or options.dynamic_axes or model.modules
-    can = architecture.endswith(_GENERATIVE_SUFFIXES) and not reshaped
+    can = may_generate(model, options)
     if asked and not can:
         raise InputError("`use_cache` is for a model that generates, with its own inputs and outputs. Remove it.")
     if asked is not None:

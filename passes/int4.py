@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from calibration.precisions import INT4
@@ -18,8 +19,10 @@ if TYPE_CHECKING:
 
 
 class Int4Options(SearchOptions):
-    block_size: Literal[32, 64, 128] = 64
-    """Inputs that share a scale. A layer whose inputs it does not divide takes the next smaller size."""
+    block_size: Literal[32, 64, 128] | None = None
+    """Inputs that share a scale: by default 32 on a CPU and 64 on a GPU. A layer that it does not divide takes less."""
+    zero_points: bool = True
+    """CPUs: give each block a zero point too. That is more exact, and a little slower. GPUs have none."""
     scaling: bool = True
     """Give the weights of strong inputs a finer grid, as AWQ does."""
     rounding: Annotated[Literal["compensated", "nearest"], AnyCase] = "compensated"
@@ -48,7 +51,12 @@ def _find_sensitive_layers(quantizer: BlockQuantizer, share: float, context: Con
     feeds = search.ranking_feeds(search.read_batches(context, "check", 8), quantizer.model, context)
     errors = sensitivity.measure(quantizer, feeds, rough=True)
     sizes = {name: quantizer.layers[name].weight.size for name in quantizer.chosen}
-    return sensitivity.harmful_layers(errors, sizes, share)
+    found, room, mean = [], share * sum(sizes.values()), sum(errors.values()) / sum(sizes.values())
+    for name in sensitivity.rank_layers(errors, sizes):
+        if sizes[name] <= room and errors[name] > mean * sizes[name]:
+            found.append(name)
+            room -= sizes[name]
+    return found
 
 
 def run(options: Int4Options, context: Context[SearchFacts]) -> None:
@@ -58,8 +66,11 @@ def run(options: Int4Options, context: Context[SearchFacts]) -> None:
         context.missed = "INT4 is faster only for a model that generates."
         return
     model = budget_search.load_float_model(context, options.exclude)
-    settings = BlockSettings(options.block_size, options.scaling, options.rounding == "compensated", options.exclude)
-    quantizer = BlockQuantizer(model, load_statistics(context), SCHEMES[context.facts.scheme], settings)
+    scheme = SCHEMES[context.facts.scheme]
+    scheme = replace(scheme, block_zero_points=scheme.block_zero_points and options.zero_points)
+    block = options.block_size or scheme.block_size
+    settings = BlockSettings(block, options.scaling, options.rounding == "compensated", options.exclude)
+    quantizer = BlockQuantizer(model, load_statistics(context), scheme, settings)
     if not quantizer.chosen:
         why = next(iter(quantizer.kept_in_float.values()), "it has no Gemm or MatMul")
         context.missed = f"no layer of the model can be INT4 ({why}). Use `int8`."

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from calibration.precisions import FP16, INT8
 from calibration.quantize.schemes import SCHEMES
@@ -50,6 +50,8 @@ class Int8Options(SearchOptions):
     """Operators, node names or wildcards to quantise although the target's rules would not."""
     exclude: Names = ()
     """Operators, node names or wildcards to leave in float."""
+    autotune: bool = False
+    """CPUs: time the layers in both precisions, and leave in float those that gain nothing. On a GPU, `build` does."""
     check: bool = True
     """Without a budget: try the model on calibration samples, and if it fails, leave its worst few layers in float."""
     max_float: Share = 1.0
@@ -61,6 +63,14 @@ class Int8Options(SearchOptions):
     allow_random: bool = False
     """Accept statistics of random data, which say little about real data."""
 
+    @model_validator(mode="after")
+    def _check_autotune(self) -> Self:
+        if self.autotune and (given := next((key for key in ("include", "write_cache") if getattr(self, key)), None)):
+            raise ValueError(
+                f"`{given}` does not go with `autotune`, which may leave every layer in float. Remove one."
+            )
+        return self
+
 
 def prepare(options: Int8Options, setting: Setting) -> Uses:
     assert setting.target is not None
@@ -71,7 +81,19 @@ def prepare(options: Int8Options, setting: Setting) -> Uses:
         raise InputError(f"{setting.target.backend} has no dynamic INT8. Use `mode: auto`.")
     needs_statistics = options.write_cache or not options.scales
     uses = budget_search.prepare(options, setting, checks=options.check and not (options.scales or options.include))
-    return replace(uses, takes=("statistics",) if needs_statistics else ())
+    uses = replace(uses, takes=("statistics",) if needs_statistics else ())
+    if not options.autotune or setting.target.definition.gpu:
+        return uses
+    timing = setting.engine_uses(timing=budget_search.statistics_data(setting) or setting.judged_data)
+    return replace(
+        uses,
+        data={**uses.data, **timing.data},
+        tools=[*uses.tools, *timing.tools],
+        device=timing.device,
+        takes=(*uses.takes, *{"profiles"} & setting.upstream.keys()),
+        alone=True,
+        require=setting.target.require,
+    )
 
 
 def _check_scales_coverage(model: ir.Model, imported: Mapping[str, float], context: Context[SearchFacts]) -> None:
@@ -135,6 +157,23 @@ def _attach_cache(options: Int8Options, quantizer: Quantizer, context: Context[S
     graph.save(model, folder / f"calibration.{MODEL}", single_file=True)
 
 
+def _choose_layers(options: Int8Options, quantizer: Quantizer, context: Context[SearchFacts]) -> bool:
+    """Leave in float the layers that gain no speed, and those that cost accuracy. False if a budget is missed."""
+    from passes.autotune import Autotuner
+
+    tuner = Autotuner(quantizer, context) if "timing" in context.data and quantizer.chosen else None
+    if tuner:
+        quantizer.leave_in_float(tuner.slower_layers())
+    if not quantizer.chosen:
+        return True
+    if (harmful := budget_search.choose_float_layers(options, quantizer, context, options.max_float)) is None:
+        return False
+    quantizer.leave_in_float(harmful)
+    if tuner and harmful:
+        quantizer.leave_in_float(tuner.slower_layers())
+    return True
+
+
 def run(options: Int8Options, context: Context[SearchFacts]) -> None:
     from calibration.graphs import graph, precision
     from optimizer.pipeline import search
@@ -145,16 +184,19 @@ def run(options: Int8Options, context: Context[SearchFacts]) -> None:
         context.unchanged["model"] = "model"
         return
     quantizer = _make_quantizer(options, context)
-    chosen = quantizer.chosen
-    reasons = dict(quantizer.kept_in_float)
-    if not chosen:
-        why = "; ".join(f"{name}: {reason}" for name, reason in list(reasons.items())[:5])
+    if not quantizer.chosen and "timing" not in context.data:
+        why = "; ".join(f"{name}: {reason}" for name, reason in list(quantizer.kept_in_float.items())[:5])
         why = why or "it has no Conv, Gemm or MatMul"
         raise InputError(f"no layer of the model can be INT8 ({why}). Use `include`, or remove this entry.")
-    if (in_float := budget_search.choose_float_layers(options, quantizer, context, options.max_float)) is None:
+    if not _choose_layers(options, quantizer, context):
         return
-    reasons |= in_float
-    chosen = [name for name in chosen if name not in reasons]
+    chosen, reasons = quantizer.chosen, quantizer.kept_in_float
+    if not chosen and "timing" in context.data:
+        # What the check has said of some layers no longer holds.
+        context.warnings.clear()
+        context.unchanged["model"] = "model"
+        context.notes["remark"] = "INT8 is no faster here, so the model stays in float. A written `int8` forces it"
+        return
     model, kept = quantizer.finish(chosen)
     role = next(iter(context.data), None)
     costs = search.measure_costs(quantizer.model, context, role) if role and not graph.has_static_flow(model) else {}

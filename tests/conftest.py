@@ -27,7 +27,11 @@ def isolated(tmp_path, capsys, monkeypatch):
 
 @pytest.fixture
 def project(isolated, monkeypatch):
-    """A project whose steps run in the test's own process, which spares each of them a second of imports."""
+    """A project whose steps run in the test's own process, which spares each of them a second of imports.
+
+    Its tiny models are taken to gain from INT8, so that no outcome depends on the clock. `isolated` ones are timed.
+    """
+    from passes.autotune import Autotuner
 
     def submit(self, job):
         job.log.touch()
@@ -36,6 +40,7 @@ def project(isolated, monkeypatch):
         return future
 
     monkeypatch.setattr(executor.LocalExecutor, "submit", submit)
+    monkeypatch.setattr(Autotuner, "slower_layers", lambda self: {})
     return isolated
 
 

@@ -55,8 +55,9 @@ def tie(model: ir.Model) -> ir.Model:
     """Where a MatMul has a transposed copy of a table, have it read the table, in place. Returns `model`."""
     editor = Editor(model)
     for table in find_tables(model):
+        weights = table.weights
         for node in [node for node in model.graph if node.op_type == "MatMul"]:
             copy = constant(node.inputs[1])
-            if copy is not None and copy.shape[::-1] == table.weights.shape and np.array_equal(copy.T, table.weights):
+            if copy is not None and copy.shape[::-1] == weights.shape and np.array_equal(copy.T, weights):
                 node.replace_input_with(1, editor.add("Transpose", [table.value], f"{table.name}/tied", perm=[1, 0]))
     return tidy(model)

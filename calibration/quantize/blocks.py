@@ -17,7 +17,7 @@ from calibration.graphs.graph import Array, Editor, deduplicate, matches, name_o
 from calibration.graphs.layers import WeightedLayer, find_layers, layers_sharing_weights
 from calibration.graphs.precision import data_type
 from calibration.graphs.session import Session
-from calibration.precisions import FP32, INT4, INT8, Precision
+from calibration.precisions import FP16, FP32, INT4, INT8, UINT4, Precision
 from calibration.quantize import embeddings
 from calibration.quantize.equalize import fold_scales, readers_of
 from calibration.quantize.scales import round_scale
@@ -28,7 +28,8 @@ from calibration.statistics import InputPatches, Statistics
 
 # Blocked DequantizeLinear starts here.
 OPSET = 21
-_MIN_BLOCK = 32
+# In 8 bits, blocks smaller than the second gain nothing.
+_MIN_BLOCK, _WIDE_BLOCK = 32, 64
 # An input channel is divided by its magnitude to one of these powers, judged on so many of each layer's outputs.
 _POWERS, _SAMPLED_OUTPUTS = (0.0, 0.15, 0.3, 0.45, 0.6), 96
 # The shares of a block's range that its grid may cover.
@@ -45,34 +46,41 @@ class BlockSettings:
 
 @dataclass(frozen=True)
 class BlockWeights:
-    """A layer's quantised weights: `[outputs, inputs]` of integers, and `[outputs, blocks]` of scales."""
+    """A layer's quantised weights: `[outputs, inputs]` of integers, and `[outputs, blocks]` of the rest."""
 
     integers: Array
     scales: Array
     stored: Precision
+    zeros: Array | None = None
 
 
 def _limits(stored: Precision) -> tuple[float, float]:
-    return -stored.largest - (stored == INT4), stored.largest
+    return (-stored.largest - (stored == INT4) if stored.signed else 0), stored.largest
 
 
-def _minmax_scales(blocks: Array, stored: Precision) -> Array:
+def _minmax_grid(blocks: Array, stored: Precision) -> tuple[Array, Array]:
+    """Return the scale and the zero point that cover each block. A signed format's zero point is 0."""
+    least, most = np.minimum(blocks.min(axis=-1, keepdims=True), 0), np.maximum(blocks.max(axis=-1, keepdims=True), 0)
     low, high = _limits(stored)
-    return np.asarray(np.maximum(np.maximum(blocks.max(axis=-1) / high, blocks.min(axis=-1) / low), 1e-12)[..., None])
+    scales = np.maximum(np.maximum(most / high, least / low) if stored.signed else (most - least) / high, 1e-12)
+    return scales, np.zeros_like(scales) if stored.signed else np.rint(-least / scales)
 
 
-def _block_errors(blocks: Array, scales: Array, power: Array, stored: Precision) -> Array:
+def _block_errors(blocks: Array, scales: Array, zeros: Array, power: Array, stored: Precision) -> Array:
     """Return, for each block, what nearest rounding adds to the output's power."""
-    lost = np.rint(blocks / scales).clip(*_limits(stored))
+    low, high = _limits(stored)
+    lost = np.rint(blocks / scales)
+    np.minimum(np.maximum(lost, low - zeros, out=lost), high - zeros, out=lost)
     lost *= scales
     lost -= blocks
-    return np.asarray(np.einsum("obi,obi,bi->ob", lost, lost, power.reshape(blocks.shape[1:])))
+    lost *= lost
+    return np.asarray(np.einsum("obi,bi->ob", lost, power.reshape(blocks.shape[1:])))
 
 
-def _best_scales(blocks: Array, power: Array) -> Array:
-    covering = _minmax_scales(blocks, INT4)
-    errors = np.stack([_block_errors(blocks, covering * share, power, INT4) for share in _RANGES])
-    return np.asarray(covering[..., 0] * _RANGES[errors.argmin(axis=0)])
+def _best_grid(blocks: Array, power: Array, stored: Precision) -> tuple[Array, Array]:
+    covering, zeros = _minmax_grid(blocks, stored)
+    errors = np.stack([_block_errors(blocks, covering * share, zeros, power, stored) for share in _RANGES])
+    return covering[..., 0] * _RANGES[errors.argmin(axis=0)], zeros[..., 0]
 
 
 class BlockQuantizer:
@@ -81,6 +89,7 @@ class BlockQuantizer:
     def __init__(self, model: ir.Model, statistics: Statistics, scheme: Scheme, settings: BlockSettings) -> None:
         self.model = raise_opset(model, OPSET).clone()
         self.statistics, self.scheme, self.settings = statistics, scheme, settings
+        self._narrow = UINT4 if scheme.block_zero_points else INT4
         self.layers = find_layers(self.model)
         self.costs = macs(self.model, statistics.shapes)
         excluded = {name_of(node) for node in self.model.graph if matches(node, settings.exclude)}
@@ -109,8 +118,7 @@ class BlockQuantizer:
         channels = self.statistics.channels.get(name_of(layer.input))
         return None if channels and np.isfinite(channels.peak).all() else "there are no finite statistics for its input"
 
-    def _blocks(self, layer: WeightedLayer, rows: slice = slice(None)) -> Array:
-        size = self.settings.block
+    def _blocks(self, layer: WeightedLayer, size: int, rows: slice = slice(None)) -> Array:
         while layer.input_channels % size:
             size //= 2
         return np.ascontiguousarray(layer.matrix()[0, rows, :, 0]).reshape(-1, layer.input_channels // size, size)
@@ -125,35 +133,41 @@ class BlockQuantizer:
         power = np.sum([self._power(tensor) for tensor in tensors], axis=0)
         relative = np.clip(power / np.median(power), 1e-2, 1e3)
         strides = [(layer, max(layer.output_channels // _SAMPLED_OUTPUTS, 1)) for layer in layers]
-        samples = [self._blocks(layer, slice(None, None, stride)) for layer, stride in strides]
+        samples = [self._blocks(layer, self.settings.block, slice(None, None, stride)) for layer, stride in strides]
 
         def error(exponent: float) -> float:
             divisors = relative ** (exponent / 2)
             scaled = (blocks * divisors.reshape(blocks.shape[1:]) for blocks in samples)
             importance = power / divisors**2
-            return sum(float(_block_errors(s, _minmax_scales(s, INT4), importance, INT4).sum()) for s in scaled)
+            stored = self._narrow
+            return sum(float(_block_errors(s, *_minmax_grid(s, stored), importance, stored).sum()) for s in scaled)
 
         best = min(_POWERS, key=error)
         return np.asarray(relative ** (best / 2), np.float32) if best else None
 
     def _round_to_int4(self, name: str) -> BlockWeights:
-        layer, patches = self.layers[name], InputPatches.of(self.layers[name])
-        blocks, tensor, own = self._blocks(layer), name_of(layer.input), name in self._unshared
+        layer, patches, stored = self.layers[name], InputPatches.of(self.layers[name]), self._narrow
+        blocks, tensor, own = self._blocks(layer, self.settings.block), name_of(layer.input), name in self._unshared
         ones = np.ones(layer.input_channels, np.float32)
-        scales = round_scale(_best_scales(blocks, self._power(tensor) if own else ones), self.scheme)
-        exact, steps = blocks.reshape(1, len(blocks), -1), scales.repeat(blocks.shape[2], axis=1)[None]
+        scales, zeros = _best_grid(blocks, self._power(tensor) if own else ones, stored)
+        scales = round_scale(scales, FP16)
+        exact = blocks.reshape(1, len(blocks), -1)
+        steps, offsets = (each.repeat(blocks.shape[2], axis=1)[None] for each in (scales, zeros))
         with self._moments_lock:
             moments = self.statistics.moments.get(patches.key) if patches and own and self.settings.compensate else None
         if moments is None:
-            return BlockWeights(np.rint(exact / steps)[0].clip(*_limits(INT4)).astype(np.int8), scales, INT4)
-        shrink = (1 / self._divisors.get(tensor, ones)).reshape(moments.total.shape)
-        second = moments.second(centred=False) * shrink[:, :, None] * shrink[:, None, :]
-        integers = round_compensating(exact, second, moments.rows, 0, _limits(INT4), steps)
-        return BlockWeights(integers[0].astype(np.int8), scales, INT4)
+            integers = (np.rint(exact / steps) + offsets).clip(*_limits(stored))
+        else:
+            shrink = (1 / self._divisors.get(tensor, ones)).reshape(moments.total.shape)
+            second = moments.second(centred=False) * shrink[:, :, None] * shrink[:, None, :]
+            integers = round_compensating(exact, second, moments.rows, 0, _limits(stored), steps, offsets) + offsets
+        return BlockWeights(
+            integers[0].astype(np.int8), scales, stored, None if stored.signed else zeros.astype(np.int8)
+        )
 
     def _round_to_int8(self, name: str) -> BlockWeights:
-        blocks = self._blocks(self.layers[name])
-        scales = round_scale(_minmax_scales(blocks, INT8), self.scheme)
+        blocks = self._blocks(self.layers[name], max(self.settings.block, _WIDE_BLOCK))
+        scales = round_scale(_minmax_grid(blocks, INT8)[0], FP16)
         return BlockWeights(np.rint(blocks / scales).reshape(len(blocks), -1).astype(np.int8), scales[..., 0], INT8)
 
     def emit(self, chosen: Collection[str], part: ir.Model | None = None) -> ir.Model:
@@ -181,10 +195,12 @@ class BlockQuantizer:
 def _write_blocks(editor: Editor, layer: WeightedLayer, blocks: BlockWeights) -> None:
     """Rewrite `layer` as a MatMul by `[inputs, outputs]`, the form that ONNX Runtime, OpenVINO and TensorRT know."""
     node, name = layer.node, f"{layer.name}/weight"
-    integers = editor.constant(f"{name}/quantized", blocks.integers.T.astype(data_type(blocks.stored).numpy()))
+    dtype = data_type(blocks.stored).numpy()
+    integers = editor.constant(f"{name}/quantized", blocks.integers.T.astype(dtype))
     size = blocks.integers.shape[1] // blocks.scales.shape[1]
     scales = editor.constant(f"{name}/scale", blocks.scales.T)
-    weight = editor.add("DequantizeLinear", [integers, scales], name, axis=0, block_size=size)
+    zeros = [] if blocks.zeros is None else [editor.constant(f"{name}/zero", blocks.zeros.T.astype(dtype))]
+    weight = editor.add("DequantizeLinear", [integers, scales, *zeros], name, axis=0, block_size=size)
     weight.shape = integers.shape
     if node.op_type == "Gemm":
         if (bias := operand(node, 2)) is not None:

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from calibration.graphs.embedding_tables import EmbeddingTable, find_tables
 from calibration.graphs.graph import Array, Editor, data_input, name_of, weight_sizes
-from calibration.precisions import INT8
+from calibration.precisions import FP16, INT8
+from calibration.quantize.scales import round_scale
 from calibration.statistics import RequiredStats, Statistics
 
 # A table is worth it from this many bytes, and this share of the model's.
@@ -52,9 +53,9 @@ def quantize(model: ir.Model, names: Collection[str], statistics: Statistics) ->
     editor = Editor(model)
     for table in (table for table in find_tables(model) if table.name in names):
         weights = table.weights
-        scales = np.maximum(np.maximum(weights.max(axis=1), -weights.min(axis=1)) / INT8.largest, 1e-12)
+        scales = round_scale(np.maximum(weights.max(axis=1), -weights.min(axis=1)) / INT8.largest, FP16)
         integers = editor.constant(f"{table.name}/quantized", np.rint(weights / scales[:, None]).astype(np.int8))
-        inputs = [integers, editor.constant(f"{table.name}/scale", scales.astype(np.float32))]
+        inputs = [integers, editor.constant(f"{table.name}/scale", scales)]
         table.value.replace_all_uses_with(editor.add("DequantizeLinear", inputs, f"{table.name}/table", axis=0))
         for head in table.heads:
             if len(columns := _outliers(head, statistics)):

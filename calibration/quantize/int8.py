@@ -19,7 +19,7 @@ from calibration.graphs.graph import Array, activations, deduplicate, matches, n
 from calibration.graphs.layers import WeightedLayer, find_layers, layers_sharing_weights
 from calibration.graphs.session import Session
 from calibration.precisions import FP32
-from calibration.quantize import embeddings, kernel_speed
+from calibration.quantize import embeddings
 from calibration.quantize.equalize import Equalization, equalize, input_gain, output_divisors, scale_inputs
 from calibration.quantize.placement import (
     QdqPlacement,
@@ -44,8 +44,6 @@ _CHANNELWISE = frozenset({"Relu", "Clip", "Add", "MaxPool", "HardSwish", "Gelu",
 _MIN_DYNAMIC_GAIN = 1.41
 # One row is seldom as lopsided as a whole tensor, so its range leans to one side by no more than this.
 _MAX_LEAN = 4
-# Slow layers go back to float only while they are at most this share of the chosen compute.
-_MAX_SLOW_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,6 @@ class Quantizer:
         self._importance = self._weigh_channels()
         if settings.equalize and scheme.integers_only:
             self._equalize_outputs()
-        self._drop_slow_layers()
         self._grids: dict[tuple[tuple[str, ...], tuple[bool, ...]], QuantGrid] = {}
         self._moments_lock = Lock()
         # Dynamic layers too have a grid here, which says how coarse their input is.
@@ -150,18 +147,6 @@ class Quantizer:
                 self.equalization.restored[tensor] = divisors
                 self._importance[tensor] = importance * divisors**2
                 self._float_nodes.add(name_of(found.nodes[-1]))
-
-    def _drop_slow_layers(self) -> None:
-        if self.scheme.times is None:
-            return
-        convolutions = {name for name in self.chosen if name in self.layers and self.layers[name].is_conv}
-        placement, shapes = self._place(self.chosen), self.statistics.shapes
-        found = kernel_speed.faster_in_float(self.model, placement, convolutions, self.costs, shapes, self.scheme.times)
-        slow = [name for name in found if not matches(self.layers[name].node, self.settings.include)]
-        # With next to nothing left in integers, the model would be neither faster nor smaller.
-        if sum(self.costs[name] for name in slow) <= _MAX_SLOW_SHARE * sum(self.costs[name] for name in self.chosen):
-            self.kept_in_float |= dict.fromkeys(slow, "faster in float on this target")
-            self.chosen = [name for name in self.chosen if name not in slow]
 
     def _reasons_for_float(self) -> dict[str, str]:
         disfavoured = unprofitable_layers(self.layers, self.scheme, self.costs)
@@ -297,6 +282,11 @@ class Quantizer:
             compensate=self.settings.compensate and layer.name not in self._sharing,
             correct_bias=self.settings.correct_bias,
         )
+
+    def leave_in_float(self, reasons: Mapping[str, str]) -> None:
+        """Take these layers out of `chosen`."""
+        self.kept_in_float |= reasons
+        self.chosen = [name for name in self.chosen if name not in reasons]
 
     def histograms(self, chosen: Collection[str]) -> Iterator[dict[str, Any]]:
         """Yield a summary of each quantised tensor, as its Q node sees it."""

@@ -139,10 +139,10 @@ def step_size(low: float, high: float, stored: Precision) -> float:
     return (max(-low, high) if stored.signed else high - low) / stored.largest
 
 
-def round_scale(scale: Array, scheme: Scheme) -> Array:
+def round_scale(scale: Array, stored: Precision) -> Array:
     """Return `scale` as the graph will hold it. FP16 scales round up, so that nothing new is clipped."""
     scale = np.maximum(scale, _MIN_SCALE).astype(np.float32)
-    dtype = data_type(scheme.float_format).numpy()
+    dtype = data_type(stored).numpy()
     with np.errstate(over="ignore"):
         rounded = scale.astype(dtype)
     rounded = np.where(rounded < scale, np.nextafter(rounded, dtype.type(np.inf)), rounded)
@@ -162,7 +162,7 @@ class QuantGrid:
         if low == high:
             high = 1.0
         stored = scheme.activations.format
-        scale = float(round_scale(np.array(step_size(low, high, stored)), scheme))
+        scale = float(round_scale(np.array(step_size(low, high, stored)), scheme.float_format))
         return cls(scale, 0 if stored.signed else min(round(-low / scale), stored.levels - 1), stored)
 
     @property

@@ -41,22 +41,6 @@ class Encoding:
 
 
 @dataclass(frozen=True)
-class KernelTimes:
-    """Kernel times in picoseconds; only their ratios matter. docs/quantisation.md says how they were measured."""
-
-    # For each multiplication of a convolution.
-    float_product: float
-    integer_product: float
-    # For each value: what an integer convolution takes more than a float one to write it,
-    integer_output: float
-    # an activation in a kernel of its own,
-    float_activation: float
-    integer_gate: float
-    # and a change between floats and integers, with that of layout.
-    conversion: float
-
-
-@dataclass(frozen=True)
 class Scheme:
     operators: frozenset[str]
     weights: Encoding
@@ -77,8 +61,9 @@ class Scheme:
     tables: bool = False
     # Whether it multiplies floats by weights that have a scale for each block.
     blocks: bool = True
-    # None where every convolution gains from integers.
-    times: KernelTimes | None = None
+    # The usual size of such a block, and whether it may have a zero point too.
+    block_size: int = 64
+    block_zero_points: bool = False
     # Whether products of two activations are quantised too.
     attention: bool = False
 
@@ -100,14 +85,8 @@ SCHEMES = {
         dynamic=True,
         integer_gates=True,
         tables=True,
-        times=KernelTimes(
-            float_product=11,
-            integer_product=5,
-            integer_output=200,
-            float_activation=500,
-            integer_gate=750,
-            conversion=600,
-        ),
+        block_size=32,
+        block_zero_points=True,
     ),
     "tensorrt": Scheme(
         frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"}),
@@ -119,14 +98,13 @@ SCHEMES = {
         dynamic=False,
     ),
 }
-SCHEMES["openvino"] = replace(SCHEMES["cpu"], dynamic=False, fuses_activations=True, integer_gates=False, times=None)
+SCHEMES["openvino"] = replace(SCHEMES["cpu"], dynamic=False, fuses_activations=True, integer_gates=False)
 SCHEMES["litert"] = replace(
     SCHEMES["cpu"],
     dynamic=False,
     integer_gates=False,
     tables=False,
     blocks=False,
-    times=None,
     weights=Encoding(INT8, PerChannel()),
 )
 FP8_SCHEME = replace(

@@ -47,7 +47,7 @@ def quantize_weights(
         scales = np.maximum(scales, np.abs(bias).reshape(scales.shape) / (input_scale * 2**29))
     if isinstance(scheme.weights.granularity, PerTensor):
         scales = np.full_like(scales, scales.max())
-    scales = round_scale(scales, scheme)
+    scales = round_scale(scales, scheme.float_format)
     exact = rows / scales[..., None]
     correct_bias = correct_bias and bias is not None
     nearest = _nearest_fp8 if scheme.weights.format == FP8 else np.rint
@@ -74,14 +74,16 @@ def round_compensating(
     input_scale: float,
     limits: tuple[float, float],
     steps: Array | None = None,
+    zeros: Array | None = None,
     nearest: Callable[[Array], Array] = np.rint,
 ) -> Array:
     """Round one input's weights at a time, and let the inputs that correlate with it make up for the error.
 
     This is GPTQ's objective, solved from one Cholesky factor with no inverse, for all blocks at once.
-    The integers lie within `limits`. Each stands for its weight's `steps`, or else for 1.
+    Each integer stands for its weight's `steps`, or else for 1. With any `zeros` added, it lies within `limits`.
     """
     groups, outputs, _ = exact.shape
+    low, high = limits if zeros is None else (limits[0] - zeros, limits[1] - zeros)
     blocks, size, _ = second.shape
     diagonal = np.arange(size)
     variance = np.maximum(second[:, diagonal, diagonal], 0)
@@ -93,20 +95,25 @@ def round_compensating(
     try:
         factor = np.linalg.cholesky(np.stack([b.take(o, 0).take(o, 1) for b, o in zip(second, backwards, strict=True)]))
     except np.linalg.LinAlgError:
-        return np.asarray(nearest(exact if steps is None else exact / steps).clip(*limits))
+        return np.asarray(nearest(exact if steps is None else exact / steps).clip(low, high))
     factor /= factor[:, diagonal, diagonal][:, None, :]
     feedback = np.ascontiguousarray(factor[:, ::-1, ::-1].transpose(0, 2, 1))
     order = (np.arange(blocks)[:, None], backwards[:, ::-1])
-    wanted = exact.transpose(0, 2, 1).reshape(blocks, size, outputs)[order]
-    sizes = None if steps is None else steps.transpose(0, 2, 1).reshape(blocks, size, outputs)[order]
+
+    def by_input(values: Array | float) -> Array:
+        if not isinstance(values, np.ndarray):
+            return np.broadcast_to(np.float32(values), (1, size, 1))
+        return np.asarray(values.transpose(0, 2, 1).reshape(blocks, size, outputs)[order])
+
+    wanted, sizes, lows, highs = map(by_input, (exact, 1 if steps is None else steps, low, high))
     rounded, errors = np.empty_like(wanted), np.empty_like(wanted)
     for start in range(0, size, _STRIP):
         strip = slice(start, min(start + _STRIP, size))
         targets = wanted[:, strip] + feedback[:, strip, :start] @ errors[:, :start]
         for k in range(strip.start, strip.stop):
             target = targets[:, k - start] + (feedback[:, k : k + 1, start:k] @ errors[:, start:k])[:, 0]
-            step = 1 if sizes is None else sizes[:, k]
-            np.minimum(np.maximum(nearest(target / step), limits[0]), limits[1], out=rounded[:, k])
+            step = sizes[:, k]
+            np.minimum(np.maximum(nearest(target / step), lows[:, k]), highs[:, k], out=rounded[:, k])
             # A pruned weight stays zero.
             rounded[:, k] *= wanted[:, k] != 0
             np.subtract(wanted[:, k], rounded[:, k] * step, out=errors[:, k])

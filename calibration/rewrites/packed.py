@@ -26,39 +26,61 @@ class _PackedWeights:
 
     integers: ir.Value
     scales: ir.Value
+    # Empty where each block's zero is the middle level.
+    zeros: list[ir.Value]
     bits: int
     rows: int
     width: int
     block: int
 
 
+def _pack_levels(levels: Array, bits: int) -> Array:
+    """Return each row's unsigned levels as bytes. In 4 bits, a row of odd length is padded."""
+    if bits == 8:
+        return levels
+    levels = np.pad(levels, ((0, 0), (0, levels.shape[1] % 2)))
+    return np.asarray(levels[:, ::2] | levels[:, 1::2] << 4)
+
+
+def _store_scales(editor: Editor, name: str, scales: Array) -> ir.Value:
+    """Return a constant that is stored in FP16 if that is exact. The runtime widens it once, as it loads."""
+    with np.errstate(over="ignore"):
+        narrow = scales.astype(np.float16)
+    if scales.dtype != np.float32 or not np.array_equal(narrow, scales):
+        return editor.constant(name, scales)
+    return editor.add("Cast", [editor.constant(name, narrow)], f"{name}/wide", ir.DataType.FLOAT, to=ir.DataType.FLOAT)
+
+
 def _pack(editor: Editor, node: ir.Node, *, transposed: bool) -> _PackedWeights | None:
     """Pack a DequantizeLinear's weights, if they fit. They are `transposed` if they have a column for each output."""
     integers, scales, zero = (constant(operand(node, index)) for index in range(3))
     stored, block, axis = data_input(node).dtype, attribute(node, "block_size", 0), attribute(node, "axis", 1) % 2
-    if integers is None or scales is None or integers.ndim != 2 or stored not in (ir.DataType.INT4, ir.DataType.INT8):
+    if integers is None or scales is None or stored is None or integers.ndim != 2 or not scales.ndim:
         return None
-    if (zero is not None and zero.astype(np.int8).any()) or axis != (transposed != bool(block)) or not scales.ndim:
+    shifted = stored == ir.DataType.UINT4 and transposed and zero is not None
+    centred = stored in (ir.DataType.INT4, ir.DataType.INT8) and (zero is None or not zero.astype(np.int8).any())
+    if not (shifted or centred) or axis != (transposed != bool(block)):
         return None
     rows: Array = integers.astype(np.int8).T if transposed else integers.astype(np.int8)
     count, width = rows.shape
     size = block or next((size for size in _BLOCKS[1:] if width % size == 0), _BLOCKS[-1])
     if size not in _BLOCKS:
         return None
-    blocks, bits = -(-width // size), stored.bitwidth
+    blocks, bits, name = -(-width // size), stored.bitwidth, name_of(node.outputs[0])
     scales = (scales.T if transposed else scales) if block else scales[:, None].repeat(blocks, axis=1)
-    levels = np.pad(rows, ((0, 0), (0, blocks * size - width))).view(np.uint8) + np.uint8(1 << bits - 1)
-    packed = (levels if bits == 8 else levels[:, ::2] | levels[:, 1::2] << 4).reshape(count, blocks, -1)
-    name = name_of(node.outputs[0])
-    constants = editor.constant(f"{name}/packed", packed), editor.constant(f"{name}/scales", scales)
-    return _PackedWeights(*constants, bits, count, width, size)
+    levels = np.pad(rows, ((0, 0), (0, blocks * size - width))).view(np.uint8) + np.uint8(centred << bits - 1)
+    packed = editor.constant(f"{name}/packed", _pack_levels(levels, bits).reshape(count, blocks, -1))
+    zeros = []
+    if shifted and zero is not None:
+        zeros.append(editor.constant(f"{name}/zeros", _pack_levels(zero.astype(np.uint8).T, bits)))
+    return _PackedWeights(packed, _store_scales(editor, f"{name}/scales", scales), zeros, bits, count, width, size)
 
 
 def _rewrite_matmul(node: ir.Node, packed: _PackedWeights, *, gpu: bool) -> None:
     node.domain, node.op_type = DOMAIN, "MatMulNBits"
-    node.resize_inputs(3)
-    node.replace_input_with(1, packed.integers)
-    node.replace_input_with(2, packed.scales)
+    node.resize_inputs(3 + len(packed.zeros))
+    for index, given in enumerate((packed.integers, packed.scales, *packed.zeros), 1):
+        node.replace_input_with(index, given)
     sizes = {"K": packed.width, "N": packed.rows, "bits": packed.bits, "block_size": packed.block}
     for name, value in (sizes | {"accuracy_level": 0 if gpu else _INT8_ACCURACY_LEVEL}).items():
         node.attributes[name] = ir.AttrInt64(name, value)

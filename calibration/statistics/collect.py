@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 
 import numpy as np
 import onnx_ir as ir
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from threadpoolctl import threadpool_limits
 
 from calibration.graphs.graph import DATA_DEPENDENT, Array, Feed, name_of, opset
@@ -17,10 +19,12 @@ from calibration.statistics.graph_counters import MIN_OPSET, GraphCounters
 from calibration.statistics.histogram import LogHistogram
 from calibration.statistics.instrumentation import MIN_POSITIONS, InstrumentedModel, Positions, PositionSampler
 from calibration.statistics.moments import Moments
+from calibration.statistics.shapes import ShapePredictor, Shapes
 
 # Samples are summed, and dealt to shards, in chunks of about this many.
 _CHUNK = 32
 _Choices = dict[PositionSampler, Positions]
+_Observation = tuple[Feed, dict[PositionSampler, Array | None]]
 
 
 def collect(
@@ -102,6 +106,9 @@ def _indices(chosen: _Choices) -> Feed:
 
 
 class _Collector:
+    # Whether a run changes nothing, so that a batch may be run again.
+    may_repeat = True
+
     def __init__(self, model: ir.Model, needs: RequiredStats, device: str) -> None:
         self.needs = needs
         self.probes = InstrumentedModel(model, needs)
@@ -113,7 +120,8 @@ class _Collector:
         for patches in needs.moments:
             sampler = self.probes.samplers[patches.tensor, patches.axis, patches.window]
             self._readers.setdefault(sampler, []).append(patches)
-        self._shapes: dict[str, dict[str, list[int]]] = {}
+        self._shapes: dict[str, Shapes] = {}
+        self._predictor = ShapePredictor()
 
     def _build_model(self) -> ir.Model:
         return self.probes.model
@@ -124,18 +132,32 @@ class _Collector:
     def _shapes_in(self, results: Feed) -> dict[str, list[int]]:
         return {name: results[output].tolist() for name, output in self.probes.shapes.items()}
 
-    def observe(self, feed: Feed, index: int) -> tuple[Feed, dict[PositionSampler, Array | None]]:
-        """Run a batch. Return its outputs and window masks. New input shapes run twice: positions depend on shapes."""
+    def _sample(self, feed: Feed, index: int, shapes: Shapes) -> _Observation:
+        random, mask = np.random.default_rng(index), _padding_mask(feed)
+        chosen = {each: each.choose(shapes[each.tensor], mask, random) for each in self.probes.samplers.values()}
+        return self._run(feed, chosen, trial=False), {sampler: inside for sampler, (_, inside) in chosen.items()}
+
+    def observe(self, feed: Feed, index: int) -> _Observation:
+        """Run a batch. Return its outputs and window masks.
+
+        Positions depend on shapes, so a batch runs twice unless those are known, or have been predicted right.
+        """
         samplers = self.probes.samplers.values()
         # A small integer input may be a shape itself.
         form = repr([(a.shape, a.tolist() if a.ndim <= 1 and a.dtype.kind == "i" else None) for a in feed.values()])
         if form not in self._shapes:
+            if self.may_repeat and (predicted := self._predictor.predict(feed)):
+                # Where a tensor is smaller than predicted, a position lies outside it.
+                with suppress(InvalidArgument):
+                    found = self._sample(feed, index, predicted)
+                    if predicted.items() <= self._shapes_in(found[0]).items():
+                        return found
             if len(self._shapes) >= 256:
                 self._shapes.clear()
-            self._shapes[form] = self._shapes_in(self._run(feed, {s: s.first() for s in samplers}, trial=True))
-        random, mask = np.random.default_rng(index), _padding_mask(feed)
-        chosen = {sampler: sampler.choose(self._shapes[form][sampler.tensor], mask, random) for sampler in samplers}
-        return self._run(feed, chosen, trial=False), {sampler: inside for sampler, (_, inside) in chosen.items()}
+            shapes = self._shapes_in(self._run(feed, {s: s.first() for s in samplers}, trial=True))
+            self._shapes[form] = {sampler.tensor: shapes[sampler.tensor] for sampler in samplers}
+            self._predictor.learn(feed, self._shapes[form])
+        return self._sample(feed, index, self._shapes[form])
 
     def update_extremes(self, feed: Feed, results: Feed, index: int) -> None:
         statistics, shapes = self.statistics, self._shapes_in(results)
@@ -189,6 +211,8 @@ class _Collector:
 
 
 class _GraphCollector(_Collector):
+    may_repeat = False
+
     def _build_model(self) -> ir.Model:
         self._counters = GraphCounters(self.probes, self.needs)
         return self.probes.model

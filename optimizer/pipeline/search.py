@@ -22,11 +22,12 @@ from optimizer.evaluation.reference import Expected, sequence_outputs
 from optimizer.evaluation.verdicts import Gate
 from optimizer.runtime import Feed
 from optimizer.runtime.batching import batch_size, rebatch
+from optimizer.runtime.generation import MASK
 from optimizer.runtime.preprocess import Batch, token_mask
 
 _SEARCH_BYTES = 2**29
 # Squared error at the outputs is steady enough to rank layers on this few.
-_RANKING_SAMPLES, _RANKING_TEXTS = 8, 2
+_RANKING_SAMPLES, _RANKING_TEXTS, _RANKING_TOKENS = 8, 2, 128
 _CHECKED_SAMPLES = 16
 # Below this `sensitivity.error`, the default check looks no further.
 _HARMLESS_ERROR = 0.04
@@ -72,14 +73,23 @@ class _BudgetEvaluator:
         return self._budget.gates(self._evaluator.evaluate(self._run(session)))
 
 
+def _ranking_texts(feeds: Sequence[Feed]) -> Feed:
+    """Return a few texts for a model that generates, or one long one, since each token is a sample of its own."""
+    if MASK not in feeds[0]:
+        return {name: array[:_RANKING_TEXTS] for name, array in feeds[0].items()}
+    feed = max(feeds, key=lambda feed: int(feed[MASK].sum(axis=1).max()))
+    lengths = feed[MASK].sum(axis=1)
+    rows = (-lengths).argsort(kind="stable")[: -(-_RANKING_TOKENS // max(int(lengths.max()), 1))]
+    return {name: array[rows] for name, array in feed.items()}
+
+
 def ranking_feeds(batches: Sequence[Batch], model: ir.Model, context: Context[Any]) -> list[Feed]:
     """Return the few feeds, spread over `batches`, on which layers are ranked."""
     described = context.inputs["model"].model
     wanted = -(-_RANKING_SAMPLES // batch_size(batches[0].feed))
-    spread = (batch.feed for batch in batches[:: max(len(batches) // wanted, 1)][:wanted])
+    spread = [batch.feed for batch in batches[:: max(len(batches) // wanted, 1)][:wanted]]
     if described.generation:
-        # Each token is a sample of its own, so a few texts will do.
-        spread = ({name: array[:_RANKING_TEXTS] for name, array in batch.feed.items()} for batch in batches[:1])
+        spread = [_ranking_texts([batch.feed for batch in batches])]
     return list(islice(described.calibration_feeds(spread, lambda: Session(model)), wanted))
 
 

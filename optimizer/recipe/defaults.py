@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from calibration.precisions import FP32, PRECISIONS
+from calibration.precisions import FP32, INT8, PRECISIONS
 from optimizer.core.system.targets import Target
 from optimizer.data import DataSet
 
@@ -35,7 +35,8 @@ def pipeline(targets: Sequence[Target], data: Mapping[str, DataSet], *, staged: 
     for precision, names in branches.items():
         start = {"needs": trunk, "target": names}
         if precision:
-            entries += [{precision: start}, {"build": {"id": f"{precision}-engine"}}]
+            options = {"autotune": True} if precision == INT8.name else {}
+            entries += [{precision: start | options}, {"build": {"id": f"{precision}-engine"}}]
         else:
             entries.append({"build": {"id": f"{FP32.name}-engine"} | start})
         entries += [

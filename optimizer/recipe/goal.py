@@ -12,12 +12,13 @@ from optimizer.backends.timing import Timing
 from optimizer.core.options import AnyCase, Options, Share
 from optimizer.core.system.targets import Target
 from optimizer.data import DataSet
-from optimizer.data.audio import Audio
 from optimizer.data.beir import Beir
 from optimizer.data.images import Images
 from optimizer.data.text import Text
 from optimizer.evaluation.metrics import Metrics
+from optimizer.frameworks import ExportOptions
 from optimizer.frameworks.model_files import ModelFiles
+from optimizer.frameworks.stated.generation import may_generate
 from optimizer.recipe import registry
 from optimizer.recipe.defaults import ACCURACY_GATE, SOURCE, can_calibrate, tunes_job
 from optimizer.recipe.document import Document
@@ -125,6 +126,12 @@ def _may_fold(written: Iterable[Entry], data: DataSet, task: Task | None, model:
     )
 
 
+def _generates(written: Iterable[Entry], data: Mapping[str, DataSet], task: Task | None, model: ModelFiles) -> bool:
+    options = next(entry.options for entry in written if isinstance(entry.options, ExportOptions))
+    wanted = task.generates if task else any(each.raw for each in data.values())
+    return bool(options.args.get("use_cache", wanted)) and may_generate(model, options)
+
+
 def _add_candidates(
     goal: Goal,
     trunk: str,
@@ -134,6 +141,7 @@ def _add_candidates(
     builder: _EntryBuilder,
     *,
     timed: bool,
+    generates: bool,
 ) -> list[str]:
     """Add each candidate's entries, and return the ids of their engines, the most exact first."""
     folded: dict[str, str] = {}
@@ -163,14 +171,15 @@ def _add_candidates(
         names = [target.name for target in targets]
         search = _search_options(goal, data.get("tuning", data["calibration"]))
         search["time_limit"] = goal.time_limit / (2 * len(targets))
-        first = engine(INT8.name, builder.add(INT8.name, [trunk], only=names, margin="lenient", **search))
-        mixed = builder.add(INT8.name, [trunk], id=_MIXED, only=names, **search)
+        int8: dict[str, Any] = search | {"autotune": goal.minimize != "size"}
+        first = engine(INT8.name, builder.add(INT8.name, [trunk], only=names, margin="lenient", **int8))
+        mixed = builder.add(INT8.name, [trunk], id=_MIXED, only=names, **int8)
         builder.entries[mixed] = replace(builder.entries[mixed], instead_of=first)
         if able := [target.name for target in targets if not target.lacks_fp8]:
             engines.append(engine(FP8.name, builder.add(FP8.name, [trunk], only=able, margin="lenient", **search)))
         engines += [engine(_MIXED, mixed), first]
         # Weights in 4 bits are faster only where one token at a time is multiplied by them.
-        worth_it = goal.minimize == "size" or any(isinstance(each, Text | Beir | Audio) for each in data.values())
+        worth_it = goal.minimize == "size" or generates
         if worth_it and (able := [target.name for target in targets if SCHEMES[target.definition.scheme].blocks]):
             narrow = builder.add(INT4.name, [trunk], only=able, purpose=goal.minimize, margin="lenient", **search)
             engines.append(engine(INT4.name, narrow))
@@ -204,7 +213,8 @@ def expand(
     trunk = _add_trunk(goal, before, builder, calibrated=can_calibrate(data))
     folds = goal.maximize and stage is None and _may_fold(written.values(), data["validation"], task, model)
     fold = builder.add("fold", [trunk], preprocess="auto", postprocess="auto") if folds else None
-    candidates = _add_candidates(goal, trunk, fold, targets, data, builder, timed=stage is None)
+    generates = _generates(written.values(), data, task, model)
+    candidates = _add_candidates(goal, trunk, fold, targets, data, builder, timed=stage is None, generates=generates)
     aim = {"maximize"} if goal.maximize else {"minimize", "batch_size", "timing"}
     last = builder.add("select", candidates, **goal.model_dump(include=aim))
     if stage == 0 and not any(entry.name == "benchmark" for entry in after):

@@ -43,10 +43,10 @@ def test_uneven_channels_get_scales_of_their_own_through_any_activation(activati
 @pytest.mark.parametrize("activation", ["hard-swish", "written hard-swish", "silu"])
 def test_a_gate_between_integer_convolutions_is_in_integers_too(activation):
     bench = Bench(separable(activation, uneven=1), graphs.images)
-    quantizer = bench.quantizer(include=("Conv",))
+    quantizer = bench.quantizer()
     products = [node for node in quantizer.emit(quantizer.chosen).graph if node.op_type == "Mul"]
     assert [[value.producer().op_type for value in node.inputs] for node in products] == [["DequantizeLinear"] * 2] * 2
-    assert bench.error(include=("Conv",)) < 0.05
+    assert bench.error() < 0.05
 
 
 def test_openvino_rounds_nothing_before_an_activation_or_the_output():
@@ -55,18 +55,6 @@ def test_openvino_rounds_nothing_before_an_activation_or_the_output():
         node.inputs[0].producer() for node in quantizer.emit(quantizer.chosen).graph if node.op_type == "QuantizeLinear"
     ]
     assert [node and node.op_type for node in rounded] == [None, "Mul", "Mul"]
-
-
-def test_a_light_convolution_between_floats_is_left_in_float_unless_it_is_included():
-    net = graphs.Net()
-    light = net.op("Tanh", net.conv(net.input("x", ["batch", 3, 128, 128]), 3, 64, 1, name="light"))
-    light = net.op("AveragePool", light, kernel_shape=[4, 4], strides=[4, 4])
-    heavy = net.op("Relu", net.conv(net.op("Relu", net.conv(light, 64, 64)), 64, 64))
-    bench = Bench(
-        net.model(y=net.op("GlobalAveragePool", heavy)), lambda count, seed: graphs.images(8, seed, (3, 128, 128))
-    )
-    assert bench.quantizer().kept_in_float == {"light": "faster in float on this target"}
-    assert not bench.quantizer(include=("light",)).kept_in_float
 
 
 def test_zeros_survive_rounding():

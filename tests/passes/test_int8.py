@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 from optimizer import GateError, InputError
@@ -63,6 +64,15 @@ def test_diagnose_names_the_layer_and_its_advice_works(project):
         )["status"]
         == "validated"
     )
+
+
+@pytest.mark.parametrize(("gain", "named"), [(1, False), (0.1, True), (20, True)])
+def test_diagnose_names_calibration_data_whose_ranges_are_not_the_validation_datas(project, gain, named):
+    np.savez(project.folder / "scans.npz", **{name: gain * x for name, x in graphs.images(64, 0).items()})
+    data = "{scans: {npz: scans.npz}, validation: {npz: validation.npz}}"
+    code, output, _ = project.main("diagnose", project.write("[calibrate: {data: scans}, int8, build]", data=data).path)
+    assert code == 0
+    assert ("data.scans does not match data.validation" in output) == ("The first is `x`" in output) == named
 
 
 @pytest.mark.parametrize("target", ["onnxruntime-cpu", "openvino"])

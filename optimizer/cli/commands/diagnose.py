@@ -5,10 +5,24 @@ from contextlib import ExitStack
 
 from calibration import GraphError
 from optimizer.cli.terminal import progress, warn
+from optimizer.pipeline.plan import RunPlan
 from optimizer.pipeline.planning.dag import plan_steps
+from optimizer.pipeline.planning.steps import Step
 from optimizer.recipe.parse import read_recipe
 from optimizer.runs import partial_run
 from optimizer.runtime import InputError
+
+
+def _compare_data_sets(plan: RunPlan, subjects: list[Step]) -> None:
+    from optimizer.pipeline.ranges import describe_mismatch
+
+    for name, step in {
+        step.inputs["statistics"].step: step for step in subjects if "statistics" in step.inputs
+    }.items():
+        calibration, validation = plan.steps[name].uses.data["calibration"], step.uses.data["validation"]
+        if calibration != validation and (mismatch := describe_mismatch(plan.job(step).context)):
+            print(f"\ndata.{calibration} does not match data.{validation}:\n{mismatch}")
+            print("Calibrate on samples like those that the engine will see, before you leave any layer in float.")
 
 
 def main(arguments: Namespace) -> None:
@@ -29,6 +43,7 @@ def main(arguments: Namespace) -> None:
             cache_dir, jobs = arguments.cache_dir, arguments.jobs
             run = partial_run(recipe, steps, needed, cache_dir=cache_dir, jobs=jobs, listener=listener)
             plan = stack.enter_context(run)
+        _compare_data_sets(plan, subjects)
         for step in subjects:
             assert step.definition.diagnose is not None
             print(f"\n{step.id}, on the {data} data:", flush=True)

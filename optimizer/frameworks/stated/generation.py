@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from optimizer.core.system import tools
-from optimizer.frameworks.model_files import ModelFiles
+from optimizer.frameworks import ExportOptions
+from optimizer.frameworks.model_files import ADAPTER, ModelFiles
 from optimizer.frameworks.stated import RESULTS, Keys, Unread
 from optimizer.runtime import InputError, np, suggest
 from optimizer.runtime.generation import GenerationConfig, named_token
@@ -35,6 +36,19 @@ _LEGACY = (
     *("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "diversity_penalty", "sequence_bias"),
 )
 _TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
+_GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
+# By an adapter's `task_type`: a suffix of the class that runs it, whatever its base's is.
+_ADAPTED: dict[str | None, str] = {"CAUSAL_LM": "ForCausalLM", "SEQ_2_SEQ_LM": "ForConditionalGeneration"}
+_ADAPTED |= dict.fromkeys(("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION"), "")
+
+
+def may_generate(model: ModelFiles, options: ExportOptions) -> bool:
+    """Whether the model's class generates, and the export keeps that class's inputs and outputs."""
+    architecture = options.architecture or next(iter(model.settings("config.json").get("architectures") or ()), "")
+    if model.base and not options.architecture:
+        architecture = _ADAPTED.get(model.settings(ADAPTER).get("task_type"), architecture)
+    reshaped = options.inputs or options.outputs or options.dynamic_axes or model.modules
+    return architecture.endswith(_GENERATIVE_SUFFIXES) and not reshaped
 
 
 def _languages(keys: Keys) -> dict[str, int]:

@@ -30,6 +30,8 @@ from optimizer.pipeline.planning.steps import Result
 from optimizer.runtime import SetupError, digests
 
 Location = str | PathLike[str] | None
+# Under `hints`: what `int8` has timed.
+TIMINGS = "timings"
 _DIGEST = "[0-9a-f]" * 64
 
 
@@ -215,6 +217,9 @@ class Cache:
             freed = sum(map(_size, unused))
             for path in self.folder.glob("verdicts/*.json"):
                 path.unlink(missing_ok=True)
+            for path in self.hints.glob(f"{TIMINGS}/*.json"):
+                if not max_bytes or time.time() - path.stat().st_mtime >= max_age:
+                    path.unlink()
             for folder in unused:
                 shutil.rmtree(folder)
         return dropped, freed

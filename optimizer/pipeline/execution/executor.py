@@ -113,7 +113,8 @@ class LocalExecutor:
         """Call with the lock."""
         # -P keeps the current folder, which may hold a `calibration` or `passes` of its own, off the module path.
         command = [sys.executable, "-P", "-X", "faulthandler", "-m", "optimizer.pipeline.execution.worker"]
-        environment = os.environ | {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
+        # PyTorch's threads spin while they wait, which makes it many times slower beside another step.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
         with job.log.open("ab") as log:
             worker = subprocess.Popen(
                 command,

@@ -9,10 +9,10 @@ from optimizer.core.options import Options, paths_in, usercode
 from optimizer.core.options.implied import ForData
 from optimizer.core.system.targets import Target
 from optimizer.pipeline.planning.stages import plan_stages
-from optimizer.pipeline.planning.steps import Link, Step, gates_of
+from optimizer.pipeline.planning.steps import Link, Step, ancestors, gates_of
 from optimizer.recipe import gates, registry
 from optimizer.recipe.chain import Chain, topological_sort
-from optimizer.recipe.defaults import TASK
+from optimizer.recipe.defaults import ACCURACY_GATE, BASELINE_GATE, TASK
 from optimizer.recipe.document import format_place
 from optimizer.recipe.entries import Entry, unique_id
 from optimizer.recipe.parse import Recipe
@@ -45,7 +45,16 @@ def _plan_model(recipe: Recipe, diagnosis: str | None) -> dict[str, Step]:
             step.after = [gate.id for link in step.inputs.values() for gate in gates_of(link.step, steps)]
         elif step.instead_of:
             step.after = [gate.id for gate in gates_of(step.instead_of, steps)]
+    for link in (link for step in steps.values() if step.definition.gathers for link in step.inputs.values()):
+        _judge_accuracy_first(gates_of(link.step, steps), steps)
     return steps
+
+
+def _judge_accuracy_first(judging: list[Step], steps: dict[str, Step]) -> None:
+    """Make a candidate's timings and its comparison with the baseline wait for `parity`, and be skipped if it fails."""
+    first = [gate.id for gate in judging if gate.name == ACCURACY_GATE]
+    for gate in (gate for gate in judging if gate.uses.alone or gate.name == BASELINE_GATE):
+        gate.after += [name for name in first if name not in gate.after and gate.id not in ancestors(name, steps)]
 
 
 class _Planner:
@@ -119,7 +128,7 @@ class _Planner:
         except InputError as error:
             raise document.error(place, f": {error}") from error
         if self._diagnosis and definition.diagnose:
-            uses = replace(uses, data={"diagnosis": self._diagnosis})
+            uses = replace(uses, data={"diagnosis": self._diagnosis, "validation": setting.judged_data})
         readers = [tool for data in uses.data.values() for tool in self.recipe.data[data].packages]
         uses = replace(uses, tools=[*uses.tools, *readers])
         inputs = self._inputs(entry, definition, uses, target, known)

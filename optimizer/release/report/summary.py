@@ -176,6 +176,7 @@ def remarks(manifest: Manifest) -> list[str]:
     lines = [f"auto chose {target.backend}: {target.reason}" for target in manifest.targets if target.reason]
     lines += [_judgement(manifest.fidelity)] if manifest.fidelity and not manifest.stages else []
     lines += [f"{stage.name}: {_judgement(stage.fidelity)}" for stage in manifest.stages if stage.fidelity]
+    lines += [f"{step.id}: {step.notes['remark']}" for step in manifest.steps if "remark" in step.notes]
     lines += [f"warning: {warning}" for warning in manifest.warnings]
     for engine in manifest.engines:
         lines += [f"warning: {engine.id}: {caveat}" for caveat in engine.caveats]

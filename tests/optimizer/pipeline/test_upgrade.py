@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from calibration.statistics import Statistics
+from optimizer import api
 from passes import calibrate
 from tests.support import graphs
 from tests.support.checks import assert_same_statistics
@@ -58,7 +59,7 @@ def test_stored_statistics_are_what_calibrate_still_gives(project, name):
     """If this fails, caches hold statistics that are out of date. Raise the pass's `version`, and store new ones."""
     make, samples = MODELS[name]
     project.use(make(), samples).run("[calibrate, build]")
-    (path,) = project.cache.glob(f"objects/*/{calibrate.STATISTICS}")
+    (path,) = project.cache.glob(f"objects/*/{api.STATISTICS}")
     assert_same_statistics(Statistics.load(STORED / f"{name}-{calibrate.PASS.version}.npz"), Statistics.load(path))
 
 

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 from optimizer import GateError, InputError
 from optimizer.evaluation.tolerances import TOLERANCES, within
+from optimizer.recipe.parse import read_recipe
 from tests.support import graphs
 from tests.support.models import fragile, vectors
 
@@ -61,11 +63,33 @@ def test_a_candidate_that_fails_validation_calls_up_the_cautious_one(project):
     assert project.step(manifest, "mixed")["status"] in ("ran", "failed")
 
 
+def test_a_candidate_that_has_failed_is_neither_timed_nor_held_against_the_baseline(project):
+    project.run("[build]", {"out": project.folder / "production"})
+    np.savez(project.folder / "calibration.npz", **{name: x / 20 for name, x in project.samples.items()})
+    project.write(goal="{within: 1%}")
+    manifest = project.run(options={"baseline": project.folder / "production"})
+    statuses = {
+        candidate: {step["pass"]: step["status"] for step in manifest["steps"] if engine in step["needs"]}
+        for candidate, engine in ((name, f"{name}-engine@onnxruntime-cpu") for name in ("fp32", "int8"))
+    }
+    assert [statuses["fp32"][name] for name in ("parity", "regression", "benchmark")] == ["ran"] * 3
+    assert [statuses["int8"][name] for name in ("parity", "regression", "benchmark")] == ["ran", "skipped", "skipped"]
+
+
+@pytest.mark.parametrize(("architecture", "offered"), [("BertModel", False), ("LlamaForCausalLM", True)])
+def test_int4_is_a_candidate_for_speed_only_if_the_model_generates(project, architecture, offered):
+    project.file("model/tokenizer.json", "{}")
+    project.file("model/config.json", json.dumps({"architectures": [architecture]}))
+    project.file("texts.txt", "one\ntwo")
+    project.write(model="model", data="{calibration: {text: texts.txt}, validation: {text: texts.txt}}", goal="{}")
+    assert ("int4" in read_recipe(project.path).entries) == offered
+
+
 def test_a_model_with_no_layer_for_int8_still_ends_in_a_release(project):
     net = graphs.Net()
     manifest = project.use(net.model(y=net.op("Tanh", net.input("x", ["batch", 32]))), vectors).run(goal="{}")
     assert manifest["status"] == "validated"
-    assert "no layer of the model can be INT8" in by_name(manifest["rejected"])["int8"]["selection"]
+    assert by_name(manifest["rejected"])["int8"]["selection"] == "the same engine as fp32-engine@onnxruntime-cpu"
 
 
 def test_a_goal_that_fp32_misses_fails(project):

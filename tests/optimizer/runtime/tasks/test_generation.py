@@ -103,6 +103,7 @@ def test_fitted_rounding_beats_nearest_and_a_budget_takes_8_bits(project, run):
         return project.gates(manifest)["token_kl"]["value"]
 
     fitted = divergence("{max_8_bit: 0}")
+    assert fitted < divergence("{max_8_bit: 0, zero_points: false}")
     assert fitted < divergence("{max_8_bit: 0, scaling: false, rounding: nearest}")
     assert divergence(f"{{budget: {{token_kl: {{max: {fitted / 2}}}}}}}") < fitted / 2
 
