@@ -9,7 +9,9 @@ PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 .PHONY: demo test lint check durations
 
 demo: $(VENV)/.core
-	$(BIN)/optimize run recipes/digits.yaml
+	$(BIN)/python examples/digits/write_images.py out/demo
+	$(BIN)/optimize run examples/digits/recipe.yaml
+	$(BIN)/optimize predict out/digits --named --top-k 1 out/demo/images/val/*/00[0-4].png
 
 test: $(VENV)/.test
 	$(PYTEST)

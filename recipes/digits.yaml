@@ -1,4 +1,4 @@
-# The demo: a small trained CNN through an INT8 and an FP16 branch. It needs no GPU and no download.
+# A small trained CNN through an INT8 and an FP16 branch. It needs no GPU and no download.
 version: 1
 name: digits
 vars:

@@ -4,6 +4,7 @@ A `yaml` block is a file, named by the comment on its first line. `sh` and `pyth
 part of what the block before it printed.
 """
 
+import json
 import os
 import re
 import shutil
@@ -95,3 +96,13 @@ def test_the_readme_shows_the_table_that_its_recipe_prints(reader):
     reader.follow(recipe_command_and_table)
     (top1,) = reader.top1()
     assert top1 > 99
+
+
+def test_the_demo_reads_its_pictures_right_and_warns_of_nothing(reader):
+    commands = re.search(r"^demo:.*\n((?:\t.*\n)+)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
+    reader.sh(commands.replace("\t$(BIN)/", ""))
+    # How fast it is on a busy host is no matter for a test.
+    assert not [line for line in "".join(reader.printed).split("\n") if "warning" in line and "slower" not in line]
+    results = list(map(json.loads, reader.printed[-1].splitlines()))
+    assert len(results) == 5
+    assert all(Path(each["item"]).parent.name == each["result"][0]["label"] for each in results)

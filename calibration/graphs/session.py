@@ -23,7 +23,8 @@ class DeviceError(RuntimeError):
 def session_options(threads: int | None = None, *, packed: bool = True, simulate: bool = False) -> Any:
     """Return session options. Unless `packed`, weights get no second copy, which pays only over many runs."""
     options = ort.SessionOptions()
-    options.log_severity_level = 3
+    # An error is raised too, and a trial may expect it.
+    options.log_severity_level = 4
     options.intra_op_num_threads = threads or 0
     # Idle threads that spin would take the cores from NumPy, or from the session whose turn it is.
     options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -19,7 +19,7 @@ from tests.support.project import ROOT
 no_gpu = pytest.mark.skipif(bool(cuda.gpus()), reason="this host has a GPU")
 
 
-def test_the_demo_validates_both_branches_and_a_cached_run_imports_no_runtime(isolated):
+def test_the_digits_recipe_validates_both_branches_and_a_cached_run_imports_no_runtime(isolated):
     isolated.path = ROOT / "recipes" / "digits.yaml"
     done = isolated.spawn("--json")
     manifest = json.loads(done.stdout)

@@ -2,6 +2,8 @@
 
 import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,9 @@ from optimizer.runtime.profiles import Profile
 def _random_data(model: Artifact) -> DiscoveredData:
     from optimizer.core.tensors import trials
 
-    trial = trials.find(model.folder / MODEL, model.inputs, model.model.example)
+    # What it prints of each shape that is refused is for a step's log.
+    with redirect_stdout(StringIO()):
+        trial = trials.find(model.folder / MODEL, model.inputs, model.model.example)
     options: dict[str, Any] = {"samples": 32}
     if trial and (dynamic := [tensor.name for tensor in model.inputs if tensor.dynamic]):
         options["shapes"] = {name: list(trial[0][name].shape) for name in dynamic}

@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -73,3 +75,14 @@ def test_models_from_the_wild(shared, project, name):
     passes = "[simplify, calibrate: {data: validation}, fp16, build, parity: {metrics: {cosine: {min: 0.99}}}]"
     project.path.write_text(yaml.safe_dump(recipe | {"passes": yaml.safe_load(passes)}))
     assert project.run()["status"] == "validated"
+
+
+def test_shapes_that_the_model_refuses_are_not_printed(isolated):
+    net = graphs.Net()
+    rows = net.op("Reshape", net.input("x", ["batch", "width"]), np.array([-1, 7]))
+    onnx.save(net.model(y=net.op("Tanh", rows)), isolated.folder / "model.onnx")
+    command = [sys.executable, "-m", "optimizer", "init", "model.onnx"]
+    done = subprocess.run(command, cwd=isolated.folder, capture_output=True, text=True, check=True)
+    assert done.stdout == "Wrote recipe.yaml. Next: optimize run recipe.yaml\n"
+    assert "Reshape" not in done.stderr
+    assert "224" in (isolated.folder / "recipe.yaml").read_text()
