@@ -1,8 +1,9 @@
 """Models that generate, beside Transformers, onnxruntime-genai's builder and NNCF.
 
-    python benchmarks/generation.py --data DIR --work DIR [tokens] [int4] [nncf] [gpt2] [whisper]
+    python benchmarks/generation.py --data DIR --work DIR [tokens] [int4] [int4_gpt2] [nncf] [gpt2] [whisper]
 
 Perplexity is on the first 16 windows of 256 tokens of wikitext2/test.txt. A rate is of 128 tokens after a prompt of 64.
+`halves` is the perplexity that `llama-perplexity -c 256 --chunks 32` gives: on the second halves of 32 windows.
 """
 
 import os
@@ -18,6 +19,7 @@ from typing import Any
 
 import measuring
 import numpy as np
+import yaml
 from workloads import write_recipe
 
 import optimizer
@@ -63,24 +65,23 @@ def _inputs(path: Path) -> Signature:
     return tensors_from_json(onnx_file.outline(path)["inputs"])
 
 
-def _perplexity(logits_of: Callable[[Any], Any], windows: Any) -> float:
+def _losses(logits_of: Callable[[Any], Any], windows: Any) -> Any:
+    """Of each window's tokens after the first."""
     losses = []
     for ids in windows:
         logits = logits_of(ids)[0, :-1]
         top = logits.max(axis=1)
         total = np.log(np.exp(logits - top[:, None]).sum(axis=1)) + top
-        losses.append((total - logits[np.arange(WINDOW - 1), ids[0, 1:]]).mean())
-    return float(np.exp(np.mean(losses)))
+        losses.append(total - logits[np.arange(WINDOW - 1), ids[0, 1:]])
+    return np.array(losses)
 
 
 def _scored(tool: str, path: Path, windows: Any) -> dict[str, Any]:
     session, inputs = Session(path), _inputs(path)
     size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
-    return {
-        "tool": tool,
-        "mb": size / 1e6,
-        "perplexity": _perplexity(lambda ids: session.run(_feed(ids, inputs))["logits"], windows),
-    }
+    losses = _losses(lambda ids: session.run(_feed(ids, inputs))["logits"], windows)
+    row = {"tool": tool, "mb": size / 1e6, "perplexity": float(np.exp(losses[:WINDOWS].mean()))}
+    return row | ({"halves": float(np.exp(losses[:, WINDOW // 2 :].mean()))} if len(windows) > WINDOWS else {})
 
 
 def _fp32(model: str, data: Path, work: Path) -> Path:
@@ -103,6 +104,17 @@ def _shipped(name: str, model: str, work: Path, variable: str) -> tuple[Path, di
     recipe.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(RECIPES / name, recipe)
     return recipe, *measuring.optimize(recipe, "--set", variable)
+
+
+def _variant(model: str, name: str, data: Path, work: Path, **int4: Any) -> Path:
+    """The shipped INT4 recipe's engine with these options. It is scored here, so its own gate is small and open."""
+    sets = yaml.safe_load((RECIPES / "smollm2-int4.yaml").read_text())["data"]
+    sets["validation"]["limit"] = 4
+    passes = ["simplify", "shapes", "calibrate", {"int4": int4}, "build", {"parity": {"within": "90%"}}]
+    recipe = work / model.partition("/")[2].replace(".", "-") / f"{name}.yaml"
+    write_recipe(recipe, vars={"text": data / "wikitext2"}, model=f"hf://{model}", data=sets, passes=passes)
+    measuring.optimize(recipe)
+    return measuring.engine_of(recipe).path
 
 
 def _transcriber() -> Callable[[Path], str]:
@@ -175,7 +187,7 @@ def int4(data: Path, work: Path) -> list[dict[str, Any]]:
     }
     theirs, windows, ours = (
         recipe.parent / "genai",
-        _windows(SMOL, data / "wikitext2/test.txt"),
+        _windows(SMOL, data / "wikitext2/test.txt", 2 * WINDOWS),
         measuring.engine_of(recipe),
     )
     if not (theirs / "model.onnx").exists():
@@ -200,6 +212,8 @@ runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")"""
     paths = {
         "fp32": measuring.engine_of(_fp32(SMOL, data, work)).path,
         "optimize": ours.path,
+        "max_8_bit: 20%": _variant(SMOL, "wide", data, work, max_8_bit="20%"),
+        "no 8 bits or zero points": _variant(SMOL, "fast", data, work, max_8_bit=0, zero_points=False),
         "genai's builder": theirs / "model.onnx",
     }
     rows = [_scored(tool, path, windows) for tool, path in paths.items()]
@@ -212,6 +226,11 @@ runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")"""
     return [
         row | {"tokens/s": NEW / median(own)} for row, own in zip([*rows, {"tool": "through load"}], times, strict=True)
     ]
+
+
+def int4_gpt2(data: Path, work: Path) -> list[dict[str, Any]]:
+    paths = {"fp32": measuring.engine_of(_fp32(GPT2, data, work)).path, "int4": _variant(GPT2, "int4", data, work)}
+    return [_scored(tool, path, _windows(GPT2, data / "wikitext2/test.txt")) for tool, path in paths.items()]
 
 
 def nncf(data: Path, work: Path) -> list[dict[str, Any]]:
@@ -227,9 +246,8 @@ def nncf(data: Path, work: Path) -> list[dict[str, Any]]:
     model = nncf.compress_weights(core.read_model(path), dataset=samples, **settings)
     ov.save_model(model, work / "nncf.xml")
     compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    perplexity = _perplexity(
-        lambda ids: compiled(_feed(ids, inputs))["logits"], _windows(SMOL, data / "wikitext2/test.txt")
-    )
+    losses = _losses(lambda ids: compiled(_feed(ids, inputs))["logits"], _windows(SMOL, data / "wikitext2/test.txt"))
+    perplexity = float(np.exp(losses.mean()))
     return [{"tool": "nncf", "mb": (work / "nncf.bin").stat().st_size / 1e6, "perplexity": perplexity}]
 
 
@@ -257,7 +275,7 @@ def whisper(data: Path, work: Path) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    works = {work.__name__: work for work in (tokens, int4, nncf, gpt2, whisper)}
+    works = {work.__name__: work for work in (tokens, int4, int4_gpt2, nncf, gpt2, whisper)}
     given = measuring.arguments(__doc__, list(works)).parse_args()
     for name in given.models:
         rows = works[name](given.data.absolute(), given.work.absolute())

@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -44,7 +44,9 @@ class Autotuner:
         shapes = {name: array.shape for name, array in self._feed.items()}
         host = [context.target.backend, context.target.hardware(), *map(tools.version, backend.tools)]
         self._file = context.hints / TIMINGS / f"{digests.of_value([host, graph, self._regions.kinds, shapes])}.json"
-        self._timings = json.loads(self._file.read_bytes()) if self._file.exists() else {}
+        self._timings: dict[str, Any] = {}
+        with suppress(OSError, ValueError):
+            self._timings = json.loads(self._file.read_bytes())
         self._notes = context.notes["autotune"] = {"shapes": shapes, "trials": list[Any]()}
 
     def _model(self, chosen: Sequence[str]) -> ir.Model:
