@@ -1,6 +1,6 @@
 """The time of `recipes/resnet50.yaml` with nothing cached, and that of a `goal` in place of its passes.
 
-    python benchmarks/cold.py --data DIR --work DIR
+python benchmarks/cold.py --data DIR --work DIR
 """
 
 import tempfile

@@ -118,8 +118,12 @@ def _rows(name: str, folder: Path, data: Path, target: str, *, goal: bool) -> li
             _nncf(recipes["fp32"], folder / "model.onnx", folder / "nncf.onnx")
         recipes["nncf"] = recipe("nncf", "build", {"parity": gate | {"reference": "model.onnx"}}, model="nncf.onnx")
     rows = []
-    for tool, path in recipes.items():
-        manifest = measuring.optimize(path)[0]
+    for tool, path in list(recipes.items()):
+        manifest = measuring.attempt(path)
+        if tool == "nncf" and manifest["status"] == "failed":
+            print(f"NNCF's model does not run: {manifest['errors'][0][:200]}")
+            del recipes[tool]
+            continue
         engine = manifest["engines"][0]
         rows.append({"tool": tool, "mb": engine["bytes"] / 1e6} | {key: engine["metrics"].get(key) for key in metrics})
     rows[1]["verdict"] = measuring.attempt(recipe("gated", *lowering))["status"]

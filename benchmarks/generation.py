@@ -6,6 +6,7 @@ Perplexity is on the first 16 windows of 256 tokens of wikitext2/test.txt. A rat
 `halves` is the perplexity that `llama-perplexity -c 256 --chunks 32` gives: on the second halves of 32 windows.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -163,7 +164,10 @@ def tokens(data: Path, work: Path) -> list[dict[str, Any]]:
 def _generating(folder: Path, prompt: Any) -> Callable[[], None]:
     import onnxruntime_genai as genai
 
-    model = genai.Model(str(folder))
+    # Ours asks for this itself. The builder's would get half of the cores.
+    config = genai.Config(str(folder))
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": 0}}}}))
+    model = genai.Model(config)
 
     def generate() -> None:
         parameters = genai.GeneratorParams(model)

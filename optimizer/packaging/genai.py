@@ -15,9 +15,12 @@ def write_config(folder: Path, engine: EngineDescription) -> None:
     assert settings is not None
     _, heads, _, size = (size if isinstance(size, int) else 0 for size in cache[0].shape or ())
     names = [tensor.name for tensor in engine.inputs if tensor.name in (IDS, MASK, POSITIONS)]
+    # Left alone, it takes half of the CPUs. With 0 it takes a thread for each core, as the engine was timed with.
+    on_cpu = {"provider_options": [], "intra_op_num_threads": engine.settings.get("threads") or 0}
+    options = {"provider_options": [{"cuda": {}}]} if "provider" in engine.settings else on_cpu
     decoder = {
         "filename": engine.file,
-        "session_options": {"provider_options": [{"cuda": {}}] if "provider" in engine.settings else []},
+        "session_options": options,
         "num_hidden_layers": len(cache) // 2,
         # Only the cache's heads matter to a graph that does its own attention.
         "num_attention_heads": heads,
