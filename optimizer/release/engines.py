@@ -131,7 +131,7 @@ def _apply_selections(engines: dict[str, EngineEntry], steps: dict[str, Step], r
             engines[name].selection = _selection_reason(engines[name], engines[winner], times, notes.get("minimized"))
             if name != winner and digests[name] == chosen and engines[name].status == "validated":
                 engines[name].selection = f"the same engine as {winner}"
-            if name != winner and (failure := notes.get("failures", {}).get(digests[name])):
+            elif name != winner and (failure := notes.get("failures", {}).get(digests[name])):
                 engines[name].selection = f"it passed its own gates, and failed with the other stages: {failure}"
         if not _apply_gates(engines[winner], gates_of(step.id, steps), results):
             engines[winner].status = "failed"
