@@ -16,7 +16,7 @@ def write_config(folder: Path, engine: EngineDescription) -> None:
     _, heads, _, size = (size if isinstance(size, int) else 0 for size in cache[0].shape or ())
     names = [tensor.name for tensor in engine.inputs if tensor.name in (IDS, MASK, POSITIONS)]
     # Left alone, it takes half of the CPUs. With 0 it takes a thread for each core, as the engine was timed with.
-    on_cpu = {"provider_options": [], "intra_op_num_threads": engine.settings.get("threads") or 0}
+    on_cpu: dict[str, object] = {"provider_options": [], "intra_op_num_threads": engine.settings.get("threads") or 0}
     options = {"provider_options": [{"cuda": {}}]} if "provider" in engine.settings else on_cpu
     decoder = {
         "filename": engine.file,
