@@ -132,6 +132,7 @@ def test_a_buffer_that_loses_its_tokens_fails_the_gate(run, monkeypatch):
         return step(cache, feed)
 
     monkeypatch.setattr(InPlaceCache, "step", forgetful)
+    # The failure stays in the cache that these tests share, so no other may build with these options.
     with pytest.raises(GateError, match="decoding through the cache differs"):
         run("llama", "[simplify, build: {threads: 1}, parity]")
 

@@ -1,5 +1,6 @@
 """Releases of models that generate, and their gates."""
 
+import json
 from contextlib import closing
 from dataclasses import replace
 
@@ -86,6 +87,12 @@ def test_onnxruntime_genai_opens_the_engines_folder(project, run, passes):
         generator.generate_next_token()
     words = [generative.WORDS[token] for token in generator.get_sequence(0)[3:] if token >= 8]
     assert predict(project, ["w0 w1 w2"], max_new_tokens=6) == [" ".join(words)]
+
+
+def test_onnxruntime_genai_gets_the_engines_threads(project, run):
+    folder = (project.out / run("llama", "[simplify, build: {threads: 3}, parity]")["engines"][0]["path"]).parent
+    config = json.loads((folder / "genai_config.json").read_text())
+    assert config["model"]["decoder"]["session_options"]["intra_op_num_threads"] == 3
 
 
 @pytest.mark.parametrize("target", ["onnxruntime-cpu", "openvino"])
