@@ -4,7 +4,8 @@ import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -52,6 +53,12 @@ class Autotuner:
     def _model(self, chosen: Sequence[str]) -> ir.Model:
         return self._quantizer.emit(chosen) if chosen else self._context.load_model()
 
+    @cached_property
+    def _float_engine(self) -> BuiltEngine:
+        """What every trial is timed against. Its folder lasts as long as the tuner."""
+        self._float_folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        return build_trial(self._model([]), self._context, Path(self._float_folder.name))
+
     @contextmanager
     def _built(self, model: ir.Model) -> Iterator[BuiltEngine]:
         with tempfile.TemporaryDirectory(dir=self._context.workspace, ignore_cleanup_errors=True) as folder:
@@ -70,10 +77,10 @@ class Autotuner:
         return {"float_ms": 1000 * median(exact), "speedup": median(exact) / median(own)}
 
     def _time_whole(self, chosen: Sequence[str]) -> dict[str, float]:
-        with self._built(self._model([])) as exact, self._built(self._model(chosen)) as own:
-            found = [self._time_loads([exact, own])]
+        with self._built(self._model(chosen)) as own:
+            found = [self._time_loads([self._float_engine, own])]
             while len(found) < _LOADS and 1 + timing.NOISE < found[-1]["speedup"] < _SURE_SPEEDUP:
-                found.append(self._time_loads([exact, own]))
+                found.append(self._time_loads([self._float_engine, own]))
         return min(found, key=lambda times: times["speedup"])
 
     def _trial(self, chosen: Sequence[str]) -> dict[str, float]:
@@ -89,7 +96,7 @@ class Autotuner:
         whole, found = self._trial(self._regions.layers), defaultdict(list)
         for chosen, total in (([], whole["float_ms"]), (self._regions.layers, whole["float_ms"] / whole["speedup"])):
             model, alike = self._model(chosen), defaultdict(list)
-            with self._built(model.clone()) as engine:
+            with self._built(model.clone()) if chosen else nullcontext(self._float_engine) as engine:
                 kernels = self._profile(engine, self._feed, _PROFILED_RUNS)
             times = self._regions.times(model, ((kernel.nodes, kernel.ms) for kernel in kernels))
             # The profiler takes time itself, and the host's speed drifts between the two profiles.
