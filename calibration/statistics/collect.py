@@ -102,7 +102,7 @@ def _padding_mask(feed: Feed) -> Array | None:
 
 
 def _indices(chosen: _Choices) -> Feed:
-    return {sampler.indices: positions.indices.astype(np.int64) for sampler, positions in chosen.items()}
+    return {sampler.indices: positions.indices.astype(np.int64, copy=False) for sampler, positions in chosen.items()}
 
 
 class _Collector:
@@ -134,7 +134,16 @@ class _Collector:
 
     def _sample(self, feed: Feed, index: int, shapes: Shapes) -> _Observation:
         random, mask = np.random.default_rng(index), _padding_mask(feed)
-        chosen = {each: each.choose(shapes[each.tensor], mask, random) for each in self.probes.samplers.values()}
+        decodes = mask is not None and any(name.startswith("past_key_values.") for name in feed)
+        tokens = int(np.count_nonzero(mask)) if decodes else 0
+        chosen: _Choices = {}
+        # A tensor with no channels takes many positions, which are slow to draw, so those of one shape share them.
+        drawn: dict[object, Positions] = {}
+        for each in self.probes.samplers.values():
+            kind = tuple(shapes[each.tensor]) if each.axis is None else each
+            if kind not in drawn:
+                drawn[kind] = each.choose(shapes[each.tensor], mask, random, tokens)
+            chosen[each] = drawn[kind]
         return self._run(feed, chosen, trial=False), {sampler: inside for sampler, (_, inside) in chosen.items()}
 
     def observe(self, feed: Feed, index: int) -> _Observation:

@@ -16,6 +16,8 @@ SAMPLED_VALUES = 24576
 MIN_POSITIONS = 32
 # Padding tokens rarely reach an output that anyone reads, yet can be most of a batch.
 _PADDING_WEIGHT = 0.05
+# A decoder's batches are sorted by length, so longer texts give more positions: this share, up to so many times more.
+_TOKEN_SHARE, _MAX_GROWTH = 0.5, 4
 # The extremes of no values, which the CUDA provider refuses to compute.
 _EMPTY = {"ReduceMin": np.inf, "ReduceMax": -np.inf}
 
@@ -36,14 +38,15 @@ class PositionSampler:
     indices: str
     output: str
 
-    def choose(self, shape: list[int], mask: Array | None, random: np.random.Generator) -> Positions:
-        """Return random positions to gather from a tensor of this shape."""
+    def choose(self, shape: list[int], mask: Array | None, random: np.random.Generator, tokens: int = 0) -> Positions:
+        """Return random positions to gather from a tensor of this shape. `tokens` counts those of a decoder's batch."""
         if self.window is not None:
             return _window_positions(self.window, shape[2:], random)
         if self.axis == 1:
             total, count = prod(shape[2:]), max(MIN_POSITIONS, SAMPLED_VALUES // shape[1])
         elif self.axis == -1:
             total, count = prod(shape[:-1]), shape[0] * max(MIN_POSITIONS, SAMPLED_VALUES // shape[-1])
+            count = int(np.clip(_TOKEN_SHARE * tokens, count, _MAX_GROWTH * count))
         else:
             total, count = prod(shape), prod(shape[:1]) * SAMPLED_VALUES
         if self.axis == -1 and mask is not None and mask.size == total and not mask.all():

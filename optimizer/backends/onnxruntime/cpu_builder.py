@@ -19,6 +19,7 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
 
     from calibration.graphs import graph, precision, session
     from optimizer.backends.onnxruntime import cpu_kernels, decoders
+    from optimizer.backends.onnxruntime.decoders import products
     from optimizer.runtime.engines.onnxruntime import CpuSettings, start_session
 
     if BF16.name in precision.node_precisions(request.model).values():
@@ -31,7 +32,8 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
     )
     if request.context and not simulate:
         decoder = decoders.rewrite(model, request.context, ir.DataType.FLOAT, joins_projections=False)
-        model, settings = decoder.model, replace(settings, in_place=not decoder.unfused, merged=decoder.merged)
+        model = products.join_blocks(decoder.model, decoder.merged)
+        settings = replace(settings, in_place=not decoder.unfused, merged=decoder.merged)
         more = {"notes": decoder.notes, "ports": describe_model(model)}
     model = model if simulate else cpu_kernels.rewrite(model)
     graph.save(model, request.folder / FILE, single_file=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import field_serializer
 
 from optimizer.core.storage.records import Record
+from optimizer.core.tensors.regrouping import by_length
 from optimizer.core.tensors.scoring_decoder import ScoringDecoder
 from optimizer.runtime import Feed, InputError, Tensor
 from optimizer.runtime.batching import rebatch, run_batched
@@ -77,8 +78,10 @@ class Interface(Record):
     def calibration_feeds(self, feeds: Iterable[Feed], open_model: Callable[[], Session]) -> Iterable[Feed]:
         """Return `feeds` in batches that the model takes. After an encoder, the decoder gets its own text."""
         fitted = (part for feed in feeds for part, _ in rebatch(feed, self.signature))
-        if self.generation is None or self.generation.start is None:
+        if self.generation is None:
             return fitted
+        if self.generation.start is None:
+            return by_length(fitted, self.signature)
         return map(self.decoder(self.model_runner(open_model())).with_generated_text, fitted)
 
 

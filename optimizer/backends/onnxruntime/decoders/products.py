@@ -1,9 +1,11 @@
-"""Makes one MatMul of several that read the same tensor, since a step on a GPU is bound by its count of kernels."""
+"""Makes one MatMul of several that read the same tensor, since each kernel of a step has a fixed cost."""
+
+from collections import defaultdict
 
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import Editor, constant, data_input, name_of, producer_of, sole_consumer, tidy
+from calibration.graphs.graph import Editor, attribute, constant, data_input, name_of, producer_of, sole_consumer, tidy
 from optimizer.backends.onnxruntime.decoders.tokens import Nodes
 from optimizer.backends.onnxruntime.fusion import DOMAIN, split_bias
 
@@ -41,4 +43,39 @@ def join_gates(model: ir.Model, merged: dict[str, list[str]]) -> ir.Model:
             result = editor.add(GATED, [joined], f"{name_of(node)}/gated", gate.dtype, domain=DOMAIN)
             result.shape, model.opset_imports[DOMAIN] = gate.shape, 1
             gated.outputs[0].replace_all_uses_with(result)
+    return tidy(model)
+
+
+def _block_weights(node: ir.Node) -> ir.Node | None:
+    """Return the DequantizeLinear of a MatMul whose weights are in blocks, and are read by no other."""
+    weights = producer_of(node.inputs[1], "DequantizeLinear") if node.op_type == "MatMul" else None
+    if weights is None or not attribute(weights, "block_size", 0) or attribute(weights, "axis", 1) != 0:
+        return None
+    own = len(weights.outputs[0].uses()) == 1 and not node.outputs[0].is_graph_output()
+    return weights if own and all(constant(part) is not None for part in weights.inputs) else None
+
+
+def join_blocks(model: ir.Model, merged: dict[str, list[str]]) -> ir.Model:
+    """Join a tensor's products by weights in blocks of one format, and split the result, in place. Returns `model`."""
+    groups: dict[object, dict[ir.Node, ir.Node]] = defaultdict(dict)
+    for node in model.graph:
+        if weights := _block_weights(node):
+            form = data_input(weights).dtype, len(weights.inputs), attribute(weights, "block_size", 0)
+            groups[node.inputs[0], form][node] = weights
+    editor = Editor(model)
+    for group in (group for group in groups.values() if len(group) > 1):
+        first, weights = next(iter(group.items()))
+        name, dtype = f"{name_of(first)}/joined", first.outputs[0].dtype
+        add = Nodes(editor, name)
+        parts = [[constant(part) for part in each.inputs] for each in group.values()]
+        wide = [editor.constant(name, np.concatenate(arrays, axis=1)) for arrays in zip(*parts, strict=True)]
+        matrix = add("DequantizeLinear", *wide, dtype=dtype, **weights.attributes)
+        joined = add("MatMul", data_input(first), matrix, dtype=dtype)
+        merged[name_of(joined.producer())] = list(map(name_of, group))
+        widths = editor.constant(f"{name}/widths", [np.shape(integers)[1] for integers, *_ in parts])
+        pieces = [ir.val(editor.fresh(name), dtype, node.outputs[0].shape) for node in group]
+        split = ir.node("Split", [joined, widths], {"axis": -1}, outputs=pieces, name=editor.fresh(f"{name}/split"))
+        model.graph.append(split)
+        for node, piece in zip(group, pieces, strict=True):
+            node.outputs[0].replace_all_uses_with(piece)
     return tidy(model)

@@ -40,6 +40,22 @@ def test_every_layer_is_fused_and_its_precision_known(project, run, name, layers
     assert manifest["engines"][0]["precision"] == {"fp32": 1}
 
 
+def test_int4_products_of_one_tensor_share_a_kernel_and_compute_the_same(project, run, monkeypatch):
+    def logits(build):
+        manifest = run("llama", f"[simplify, calibrate, int4: {{max_8_bit: 0}}, {build}, parity: {{within: 99%}}]")
+        session = ort.InferenceSession(project.out / manifest["engines"][0]["path"])
+        past = {t.name: np.zeros((1, 2, 0, 16), np.float32) for t in session.get_inputs() if "past" in t.name}
+        tokens = {"input_ids": [[9, 20, 31]], "attention_mask": [[1, 1, 1]], "position_ids": [[0, 1, 2]]}
+        return session.run(["logits"], tokens | past)[0], operators(project, manifest).count("MatMulNBits")
+
+    joined, fewer = logits("build")
+    monkeypatch.setattr(products, "join_blocks", lambda model, merged: model)
+    apart, more = logits("build: {threads: 2}")
+    # In each of two layers, attention's three become one, and so do the gate and its partner.
+    assert more - fewer == 6
+    assert np.allclose(joined, apart, atol=1e-5)
+
+
 def test_a_decoder_for_cuda_gets_a_lean_graph_for_its_steps_that_computes_the_same(project, run, monkeypatch):
     passes = "[simplify, fp16, build: {validate: deferred}]"
     found = operators(project, run("llama", passes, target="onnxruntime-cuda"))
