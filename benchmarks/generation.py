@@ -104,7 +104,7 @@ def _shipped(name: str, model: str, work: Path, variable: str) -> tuple[Path, di
     recipe = work / model.partition("/")[2].replace(".", "-") / name
     recipe.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(RECIPES / name, recipe)
-    return recipe, *measuring.optimize(recipe, "--set", variable)
+    return recipe, *measuring.optimize(recipe, "--set", variable, "--jobs", 2)
 
 
 def _variant(model: str, name: str, data: Path, work: Path, **int4: Any) -> Path:
@@ -186,7 +186,7 @@ def int4(data: Path, work: Path) -> list[dict[str, Any]]:
     recipe, manifest, peak = _shipped("smollm2-int4.yaml", SMOL, work, f"text={data}/wikitext2")
     cost = {
         "seconds": time.perf_counter() - start,
-        "quantising": measuring.seconds(manifest, "calibrate", "int4"),
+        "steps": ", ".join(f"{s['pass']} {s['seconds']:.0f}" for s in manifest["steps"] if s["seconds"] > 20),
         "gib": peak / 2**30,
     }
     theirs, windows, ours = (

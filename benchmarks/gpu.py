@@ -1,8 +1,8 @@
 """Our GPU engines beside a default ONNX Runtime session, ModelOpt's Q/DQ model and PyTorch, on one card.
 
-    python benchmarks/gpu.py --data DIR --work DIR [--torch PYTHON] [--target T] [MODEL ...]
+    python benchmarks/gpu.py --data DIR --work DIR [--torch PYTHON] [--target T] [--all] [MODEL ...]
 
-Times are medians, taking turns, and on the device. ModelOpt's row
+Times are medians, taking turns, and on the device. --all adds 2:4 sparsity, and the time of `calibrate`. ModelOpt's row
 needs the modelopt.onnx that quantisers.py leaves in the work folder. A contender that fails takes no other with it.
 """
 
@@ -35,7 +35,7 @@ Server = subprocess.Popen[str]
 Contender = tuple[dict[str, Any], Server, str]
 
 
-def _recipes(folder: Path, targets: list[str]) -> dict[str, Path]:
+def _recipes(folder: Path, targets: list[str], *, sparse: bool) -> dict[str, Path]:
     """One for each engine, so that one that fails takes no other with it. They share a cache."""
     arrays, convolves = np.load(folder / "calibration.npz"), folder.name.startswith("resnet")
     spans = {n: {c: [size, *arrays[n].shape[1:]] for c, size in (("min", 1), ("opt", 32), ("max", 32))} for n in arrays}
@@ -53,6 +53,7 @@ def _recipes(folder: Path, targets: list[str]) -> dict[str, Path]:
             recipes[f"tensorrt-rtx {name.upper()}"] = recipe(f"rtx-{name}", "tensorrt-rtx", "calibrate", name, "build")
     if "tensorrt" in targets and convolves:
         recipes[INT8] = recipe("tensorrt-int8", "tensorrt", "calibrate", "int8", "build")
+    if "tensorrt" in targets and convolves and sparse:
         pruning = ("calibrate", {"prune": {"pattern": "2:4"}}, {"int8": {"check": False}})
         recipes[SPARSE] = recipe("tensorrt-sparse", "tensorrt", *pruning, "build", measuring.OPEN_GATE)
     if "tensorrt" in targets and (folder / "modelopt.onnx").exists():
@@ -95,13 +96,13 @@ def _asking(server: Server, way: str, size: int) -> timing.Timer:
     return timer
 
 
-def _contenders(folder: Path, targets: list[str], torch: str | None) -> list[Contender]:
+def _contenders(folder: Path, targets: list[str], torch: str | None, *, sparse: bool) -> list[Contender]:
     def timed(*words: Any) -> Server:
         return _serve(sys.executable, "engine_timer.py", folder / "calibration.npz", *words)
 
     compiling = _serve(torch, "torch_baseline.py", folder.name) if torch else None
     found = [({"engine": DEFAULT}, timed(folder / "model.onnx"), "device")]
-    for name, recipe in _recipes(folder, targets).items():
+    for name, recipe in _recipes(folder, targets, sparse=sparse).items():
         try:
             (engine,) = measuring.optimize(recipe)[0]["engines"]
         except subprocess.CalledProcessError:
@@ -156,13 +157,14 @@ def main() -> None:
     parser = measuring.arguments(__doc__, ["resnet50", "vit", "distilbert"])
     parser.add_argument("--torch", metavar="PYTHON", help="an interpreter with torch for CUDA, timm and transformers")
     parser.add_argument("--target", action="append", metavar="T", help="default: all three")
+    parser.add_argument("--all", action="store_true")
     given = parser.parse_args()
     for name in given.models:
         folder = prepare(name, given.data, given.work)
-        contenders = _contenders(folder, given.target or TARGETS, given.torch)
+        contenders = _contenders(folder, given.target or TARGETS, given.torch, sparse=given.all)
         print(f"\n{name} on {cuda.gpus()[0]}\n")
         _compare(name, contenders)
-        if name == "resnet50":
+        if name == "resnet50" and given.all:
             _calibration(folder)
 
 

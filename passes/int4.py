@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class Int4Options(SearchOptions):
     block_size: Literal[32, 64, 128] | None = None
-    """Inputs that share a scale: by default 32 on a CPU and 64 on a GPU. A layer that it does not divide takes less."""
+    """4-bit weights that share a scale: by default 32 on a CPU and 64 on a GPU, or less where that divides no row."""
     zero_points: bool = True
     """CPUs: give each block a zero point too. That is more exact, and a little slower. GPUs have none."""
     scaling: bool = True

@@ -61,6 +61,16 @@ def _line(step: Step, result: Result | None) -> str:
     return f"{line} ({', '.join(details)})" if details else line
 
 
+def _is_news(step: Step, result: Result | None) -> bool:
+    """Of a candidate that was not needed, only the first step is shown."""
+    return not (result and result.needless) or bool(step.instead_of)
+
+
+def _print_line(step: Step, result: Result | None) -> None:
+    if _is_news(step, result):
+        print(_line(step, result), file=sys.stderr, flush=True)
+
+
 def _style(result: Result) -> str:
     if result.status == "skipped":
         return "yellow"
@@ -104,7 +114,7 @@ def item_progress(count: Callable[[], int | None]) -> Iterator[Callable[[str | N
 @contextmanager
 def progress() -> Iterator[Listener]:
     if not _is_live():
-        yield lambda step, result: print(_line(step, result), file=sys.stderr, flush=True)
+        yield _print_line
         return
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -121,6 +131,7 @@ def progress() -> Iterator[Listener]:
                 return
             if step.id in tasks:
                 live.remove_task(tasks.pop(step.id))
-            live.console.print(printable(_line(step, result)), style=_style(result), markup=False, highlight=False)
+            if _is_news(step, result):
+                live.console.print(printable(_line(step, result)), style=_style(result), markup=False, highlight=False)
 
         yield listen

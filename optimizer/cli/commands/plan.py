@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import replace
+from textwrap import shorten
 
 from optimizer.cli.terminal import print_json, table, warn
 from optimizer.pipeline.caching.cache import Cache
@@ -34,7 +35,10 @@ def _show(recipe: Recipe, arguments: Namespace) -> None:
     if arguments.json:
         print_json({"steps": rows, "problems": lacking})
         return
-    cells = [(row["id"], row["status"], ", ".join(row["needs"]) or "-", "; ".join(row["reasons"])) for row in rows]
+    cells = [
+        (row["id"], row["status"], shorten(", ".join(row["needs"]), 90) or "-", "; ".join(row["reasons"]))
+        for row in rows
+    ]
     print(table(("Step", "Status", "After", "Why"), cells))
     for problem in lacking:
         warn(problem)

@@ -30,6 +30,14 @@ def test_a_goal_publishes_one_engine_and_says_why_each_other_lost(project):
     assert {row["status"] for row in project.plan().values()} == {"cached", "fallback"}
 
 
+def test_a_candidate_that_is_not_needed_takes_one_line(project):
+    project.write(goal="{within: 5%}")
+    done = project.spawn()
+    assert [line.split()[1] for line in done.stderr.splitlines() if line.startswith("skipped")] == [
+        "mixed@onnxruntime-cpu"
+    ]
+
+
 def test_a_goal_leaves_the_fragile_layer_in_float(project):
     manifest = project.use(fragile(), vectors, 256).run(goal="{metrics: {relative_error: {max: 0.06}}}")
     engine = by_name(manifest["engines"] + manifest["rejected"])["int8"]
