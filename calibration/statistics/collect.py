@@ -134,8 +134,8 @@ class _Collector:
 
     def _sample(self, feed: Feed, index: int, shapes: Shapes) -> _Observation:
         random, mask = np.random.default_rng(index), _padding_mask(feed)
-        decodes = mask is not None and any(name.startswith("past_key_values.") for name in feed)
-        tokens = int(np.count_nonzero(mask)) if decodes else 0
+        decodes = any(name.startswith("past_key_values.") for name in feed)
+        tokens = int(mask.sum()) if decodes and mask is not None else 0
         chosen: _Choices = {}
         # A tensor with no channels takes many positions, which are slow to draw, so those of one shape share them.
         drawn: dict[object, Positions] = {}

@@ -67,12 +67,12 @@ def join_blocks(model: ir.Model, merged: dict[str, list[str]]) -> ir.Model:
         first, weights = next(iter(group.items()))
         name, dtype = f"{name_of(first)}/joined", first.outputs[0].dtype
         add = Nodes(editor, name)
-        parts = [[constant(part) for part in each.inputs] for each in group.values()]
+        parts = [[np.asarray(constant(part)) for part in each.inputs] for each in group.values()]
         wide = [editor.constant(name, np.concatenate(arrays, axis=1)) for arrays in zip(*parts, strict=True)]
         matrix = add("DequantizeLinear", *wide, dtype=dtype, **weights.attributes)
         joined = add("MatMul", data_input(first), matrix, dtype=dtype)
         merged[name_of(joined.producer())] = list(map(name_of, group))
-        widths = editor.constant(f"{name}/widths", [np.shape(integers)[1] for integers, *_ in parts])
+        widths = editor.constant(f"{name}/widths", [integers.shape[1] for integers, *_ in parts])
         pieces = [ir.val(editor.fresh(name), dtype, node.outputs[0].shape) for node in group]
         split = ir.node("Split", [joined, widths], {"axis": -1}, outputs=pieces, name=editor.fresh(f"{name}/split"))
         model.graph.append(split)
