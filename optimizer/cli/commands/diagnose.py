@@ -4,7 +4,8 @@ from argparse import Namespace
 from contextlib import ExitStack
 
 from calibration import GraphError
-from optimizer.cli.terminal import progress, warn
+from optimizer.cli.steps import progress
+from optimizer.cli.terminal import warn
 from optimizer.pipeline.plan import RunPlan
 from optimizer.pipeline.planning.dag import plan_steps
 from optimizer.pipeline.planning.steps import Step

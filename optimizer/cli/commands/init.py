@@ -21,8 +21,8 @@ from optimizer.cli.recipe_drafts import (
     task_lines,
 )
 from optimizer.cli.stage_drafts import compose_stages
+from optimizer.cli.steps import progress
 from optimizer.cli.table_columns import Spec
-from optimizer.cli.terminal import progress
 from optimizer.core.storage.atomic import write_text
 from optimizer.data.raw import RawDataSet
 from optimizer.pipeline.planning.dag import plan_steps

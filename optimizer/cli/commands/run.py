@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-from optimizer.cli.terminal import print_json, progress, table
+from optimizer.cli.steps import progress
+from optimizer.cli.terminal import print_json, table
 from optimizer.core.storage import remote
 from optimizer.core.storage.atomic import write_text
 from optimizer.release import private_report

@@ -4,7 +4,8 @@ from argparse import Namespace
 
 from optimizer.cli.api_keys import read_api_key
 from optimizer.cli.commands.run import show
-from optimizer.cli.terminal import progress, table, warn
+from optimizer.cli.steps import progress
+from optimizer.cli.terminal import table, warn
 from optimizer.core.storage import remote
 from optimizer.deployed import verify
 from optimizer.release.manifest import Manifest
