@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from optimizer.runtime import Feed, Signature, np
-from optimizer.runtime.generation import IDS, MASK, cache_inputs, with_empty_cache
+from optimizer.runtime.generation import IDS, MASK, POSITIONS, cache_inputs, with_empty_cache
 
 # So many batches are sorted together.
 _WINDOW = 32
@@ -13,10 +13,13 @@ _WINDOW = 32
 def _takes_any_texts(feed: Feed, inputs: Signature) -> bool:
     """Whether `feed` is what any padded texts would make of it: tokens of a free length, and an empty cache."""
     cache = cache_inputs(inputs)
-    if MASK not in feed or any(isinstance(size, int) for t in inputs if t not in cache for size in t.shape or (0,)):
+    fixed = any(isinstance(size, int) for t in inputs if t not in cache for size in t.shape or (0,))
+    if fixed or MASK not in feed or feed[MASK].shape != feed[IDS].shape:
         return False
     made = with_empty_cache({IDS: feed[IDS], MASK: feed[MASK]}, inputs)
-    return all(name in made and np.array_equal(array, made[name]) for name, array in feed.items())
+    if not all(name in made and made[name].shape == array.shape for name, array in feed.items()):
+        return False
+    return POSITIONS not in feed or not ((feed[POSITIONS] - made[POSITIONS]) * feed[MASK]).any()
 
 
 def _sorted_batches(feeds: list[Feed], pad: int, inputs: Signature) -> Iterator[Feed]:

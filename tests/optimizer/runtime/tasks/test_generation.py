@@ -154,6 +154,21 @@ def test_the_cache_of_a_long_context_is_checked_on_a_bounded_text_and_at_its_las
     assert (max(each.shape[1] for each in seen), max(each.max() for each in seen)) == (1024, 131_071)
 
 
+def test_a_decoder_is_calibrated_on_texts_sorted_by_length(run, monkeypatch):
+    from calibration.statistics import collect
+
+    lengths, own = [], collect.collect
+
+    def watching(model, needs, feeds, *more):
+        feeds = list(feeds)
+        lengths.extend(int(length) for feed in feeds for length in feed["attention_mask"].sum(axis=1))
+        return own(model, needs, feeds, *more)
+
+    monkeypatch.setattr(collect, "collect", watching)
+    run("llama", "[simplify, calibrate, build, parity]", options={"rerun": ["calibrate"]})
+    assert len(set(lengths)) > 1 and lengths == sorted(lengths, reverse=True)
+
+
 def test_a_ruined_decoder_fails_on_each_score(run):
     with pytest.raises(GateError) as raised:
         run("gpt2", "[simplify, calibrate, int4: {rounding: nearest, max_8_bit: 0}, build, parity: {within: 0.001%}]")
