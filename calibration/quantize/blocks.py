@@ -178,7 +178,7 @@ class BlockQuantizer:
             if name in chosen or (part is None and name in self._int4_weights):
                 _write_blocks(editor, layer, self._int4_weights[name] if name in chosen else self._round_to_int8(name))
         if part is None:
-            embeddings.quantize(model, [table.name for table in self.tables], self.statistics)
+            embeddings.quantize(model, [table.name for table in self.tables], self.statistics, self.scheme)
         return tidy(model) if len(self._unshared) == len(self.layers) else deduplicate(model)
 
     def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:

@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from calibration.graphs.embedding_tables import EmbeddingTable, find_tables
 from calibration.graphs.graph import Array, Editor, data_input, name_of, weight_sizes
-from calibration.precisions import FP16, INT8
+from calibration.precisions import FP16, FP32, INT8
 from calibration.quantize.scales import round_scale
+from calibration.quantize.schemes import Scheme
 from calibration.statistics import RequiredStats, Statistics
 
 # A table is worth it from this many bytes, and this share of the model's.
@@ -37,18 +38,25 @@ def _outliers(head: ir.Node, statistics: Statistics) -> Array:
     return found if 2 * power[found].sum() > power.sum() else found[:0]
 
 
-def _split_off_outliers(editor: Editor, head: ir.Node, weights: Array, columns: Array) -> None:
-    """Multiply these inputs in float. They would magnify the table's rounding, and leave the others few levels."""
+def _split_off_outliers(editor: Editor, head: ir.Node, weights: Array, columns: Array, *, narrow: bool) -> None:
+    """Multiply these inputs in float. They would magnify the table's rounding, and leave the others few levels.
+
+    If `narrow`, their weights are stored in FP16, which the runtime widens once, as it loads.
+    """
     source, result, name = data_input(head), head.outputs[0], f"{head.name}/outliers"
     others = np.ones(weights.shape[1], np.float32)
     others[columns] = 0
     head.replace_input_with(0, editor.add("Mul", [source, editor.constant(f"{name}/mask", others)], f"{name}/without"))
     few = editor.add("Gather", [source, editor.constant(f"{name}/columns", columns)], f"{name}/inputs", axis=-1)
-    exact = editor.add("MatMul", [few, editor.constant(f"{name}/weight", weights[:, columns].T)], name)
+    own = editor.constant(f"{name}/weight", weights[:, columns].T.astype(np.float16 if narrow else np.float32))
+    if narrow:
+        own = editor.add("Cast", [own], f"{name}/wide", to=ir.DataType.FLOAT)
+        own.shape = ir.Shape([len(columns), len(weights)])
+    exact = editor.add("MatMul", [few, own], name)
     editor.redirect_uses(result, editor.add("Add", [result, exact], f"{name}/joined"))
 
 
-def quantize(model: ir.Model, names: Collection[str], statistics: Statistics) -> None:
+def quantize(model: ir.Model, names: Collection[str], statistics: Statistics, scheme: Scheme) -> None:
     """Quantise the named tables in place, with a scale for each row. `tidy` must follow."""
     editor = Editor(model)
     for table in (table for table in find_tables(model) if table.name in names):
@@ -59,4 +67,4 @@ def quantize(model: ir.Model, names: Collection[str], statistics: Statistics) ->
         table.value.replace_all_uses_with(editor.add("DequantizeLinear", inputs, f"{table.name}/table", axis=0))
         for head in table.heads:
             if len(columns := _outliers(head, statistics)):
-                _split_off_outliers(editor, head, weights, columns)
+                _split_off_outliers(editor, head, weights, columns, narrow=scheme.float_format == FP32)

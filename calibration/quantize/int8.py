@@ -310,7 +310,7 @@ class Quantizer:
                 scale = grids[inputs[layer.name]].scale if self.scheme.integers_only else None
                 writer.write_weights(layer, self._weights[layer.name], scale)
         if part is None:
-            embeddings.quantize(model, [table.name for table in self.tables], self.statistics)
+            embeddings.quantize(model, [table.name for table in self.tables], self.statistics, self.scheme)
         return deduplicate(model) if self._sharing else tidy(model)
 
     def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:

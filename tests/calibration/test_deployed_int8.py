@@ -100,6 +100,7 @@ def test_a_tied_table_is_stored_once_in_8_bits_and_outliers_do_not_ruin_its_head
     model = quantizer.emit(quantizer.chosen)
     assert stored_bytes(model) < 0.32 * stored_bytes(tied) < 0.17 * stored_bytes(graphs.loaded(language_model()))
     assert precision.node_precisions(model)["head"] == "int8"
+    assert model.graph.initializers["head/outliers/weight"].dtype == graph.ir.DataType.FLOAT16
     got = quantizer.session(quantizer.chosen, "cpu").run(bench.unseen)
     assert distance({"y": bench.expected["y"] - 200}, {"y": got["y"] - 200}) < 0.04
 
