@@ -12,8 +12,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
+from tests.support import detector, server
 from tests.support.pages import blocks
 from tests.support.project import ROOT, Project
 
@@ -90,12 +92,22 @@ def test_the_tutorial_goes_through_a_failed_gate_to_a_served_engine(reader):
     assert list(reader.folder.glob("out/digits/packages/*/digits/1/model.onnx"))
 
 
-def test_the_readme_shows_the_table_that_its_recipe_prints(reader):
-    recipe_command_and_table = blocks("README.md")[:3]
-    assert [language for language, _ in recipe_command_and_table] == ["yaml", "sh", "text"]
-    reader.follow(recipe_command_and_table)
-    (top1,) = reader.top1()
-    assert top1 > 99
+def test_the_readme_goes_from_a_detector_to_a_served_result(reader, project):
+    """A tiny detector stands in for its YOLOv5n."""
+    (_, building), (_, table), (_, serving), (_, reply) = blocks("README.md")[:4]
+    onnx.save(detector.detector(), reader.folder / "yolov5n.onnx")
+    detector.write_images(project)
+    shutil.move(project.folder / "images", reader.folder / "coco/images")
+    shutil.move(project.folder / "coco.json", reader.folder / "coco/instances.json")
+    reader.sh(building)
+    header, *_, verdict = table.splitlines()
+    reader.text(f"{header}\n{verdict}")
+    release, route = re.fullmatch(
+        r"optimize serve (\S+) &\ncurl --data-binary @\S+ localhost:8000(\S+)\n", serving
+    ).groups()
+    with server.serve(project, reader.folder / release) as running:
+        got = json.load(running.send(route, (reader.folder / "coco/images/0.png").read_bytes()).getresponse())
+    assert [box.keys() for box in got["results"][0]] == [json.loads(reply)["results"][0][0].keys()] * 4
 
 
 def test_the_demo_reads_its_pictures_right_and_warns_of_nothing(reader):
