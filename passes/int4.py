@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class Int4Options(SearchOptions):
     block_size: Literal[32, 64, 128] | None = None
-    """4-bit weights that share a scale: by default 32 on a CPU and 64 on a GPU, or less where that divides no row."""
+    """4-bit weights that share a scale: by default 32 on a CPU and 64 on a GPU. Halved until it divides a row."""
     zero_points: bool = True
     """CPUs: give each block a zero point too. That is more exact, and a little slower. GPUs have none."""
     scaling: bool = True
