@@ -1,6 +1,7 @@
 """Each test times a model once. It then writes timings of its own into the cache, so that no outcome needs luck."""
 
 import json
+from itertools import combinations
 
 import onnx
 import pytest
@@ -23,7 +24,12 @@ def timed(project, monkeypatch):
 
 
 def rewrite_timings(project, gain, speedups):
-    """`gain` gives the milliseconds that a kind of region saves, and `speedups` those of each choice of layers."""
+    """`gain` gives the milliseconds that a kind of region saves, and `speedups` those of each choice of layers.
+
+    Every other choice among those layers is slow, so that none is left to be timed.
+    """
+    every = max(speedups, key=len)
+    speedups = {layers: 0.5 for count in range(len(every)) for layers in combinations(every, count + 1)} | speedups
     (path,) = project.cache.glob("hints/timings/*.json")
     regions = {kind: [10, 10 - gain(kind)] for kind in json.loads(path.read_text())["regions"]}
     trials = {digests.of_value(list(layers)): {"float_ms": 100, "speedup": own} for layers, own in speedups.items()}
