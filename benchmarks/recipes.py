@@ -3,8 +3,10 @@
     python benchmarks/recipes.py --data DIR --work DIR [RECIPE ...]
 
 `generation.py` runs smollm2-int4, and `ocr.py` pp-ocr. Each release is kept in the work folder.
+The exit status is 1 if a recipe failed.
 """
 
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -59,7 +61,8 @@ def _row(name: str, data: Path, work: Path) -> dict[str, Any]:
 def main() -> None:
     given = measuring.arguments(__doc__, list(VARIABLES)).parse_args()
     (work := given.work.absolute() / "recipes").mkdir(parents=True, exist_ok=True)
-    measuring.print_table([_row(name, given.data.absolute(), work) for name in given.models])
+    measuring.print_table(rows := [_row(name, given.data.absolute(), work) for name in given.models])
+    sys.exit(any("error" in row for row in rows))
 
 
 if __name__ == "__main__":
