@@ -196,6 +196,16 @@ class Editor:
         (self.model.graph if graph is None else graph).append(node)
         return output
 
+    def compact_constant(self, name: str, array: Array) -> ir.Value:
+        """Return a constant that is stored in FP16 if that is exact. The runtime widens it once, as it loads."""
+        with np.errstate(over="ignore"):
+            narrow = array.astype(np.float16)
+        if array.dtype != np.float32 or not np.array_equal(narrow, array):
+            return self.constant(name, array)
+        wide = self.add("Cast", [self.constant(name, narrow)], f"{name}/wide", to=ir.DataType.FLOAT)
+        wide.shape = ir.Shape(array.shape)
+        return wide
+
     def set_input(self, node: ir.Node, index: int, array: Any, name: str) -> None:
         """Give `node` a constant of its own, so that others who shared the old one keep it."""
         if len(node.inputs) <= index:

@@ -41,18 +41,16 @@ def _outliers(head: ir.Node, statistics: Statistics) -> Array:
 def _split_off_outliers(editor: Editor, head: ir.Node, weights: Array, columns: Array, *, narrow: bool) -> None:
     """Multiply these inputs in float. They would magnify the table's rounding, and leave the others few levels.
 
-    If `narrow`, their weights are stored in FP16, which the runtime widens once, as it loads.
+    If `narrow`, their weights are stored in FP16.
     """
     source, result, name = data_input(head), head.outputs[0], f"{head.name}/outliers"
     others = np.ones(weights.shape[1], np.float32)
     others[columns] = 0
     head.replace_input_with(0, editor.add("Mul", [source, editor.constant(f"{name}/mask", others)], f"{name}/without"))
     few = editor.add("Gather", [source, editor.constant(f"{name}/columns", columns)], f"{name}/inputs", axis=-1)
-    own = editor.constant(f"{name}/weight", weights[:, columns].T.astype(np.float16 if narrow else np.float32))
-    if narrow:
-        own = editor.add("Cast", [own], f"{name}/wide", to=ir.DataType.FLOAT)
-        own.shape = ir.Shape([len(columns), len(weights)])
-    exact = editor.add("MatMul", [few, own], name)
+    own = weights[:, columns].T.astype(np.float16 if narrow else np.float32).astype(np.float32)
+    store = editor.compact_constant if narrow else editor.constant
+    exact = editor.add("MatMul", [few, store(f"{name}/weight", own)], name)
     editor.redirect_uses(result, editor.add("Add", [result, exact], f"{name}/joined"))
 
 

@@ -42,15 +42,6 @@ def _pack_levels(levels: Array, bits: int) -> Array:
     return np.asarray(levels[:, ::2] | levels[:, 1::2] << 4)
 
 
-def _store_scales(editor: Editor, name: str, scales: Array) -> ir.Value:
-    """Return a constant that is stored in FP16 if that is exact. The runtime widens it once, as it loads."""
-    with np.errstate(over="ignore"):
-        narrow = scales.astype(np.float16)
-    if scales.dtype != np.float32 or not np.array_equal(narrow, scales):
-        return editor.constant(name, scales)
-    return editor.add("Cast", [editor.constant(name, narrow)], f"{name}/wide", ir.DataType.FLOAT, to=ir.DataType.FLOAT)
-
-
 def _pack(editor: Editor, node: ir.Node, *, transposed: bool) -> _PackedWeights | None:
     """Pack a DequantizeLinear's weights, if they fit. They are `transposed` if they have a column for each output."""
     integers, scales, zero = (constant(operand(node, index)) for index in range(3))
@@ -73,7 +64,7 @@ def _pack(editor: Editor, node: ir.Node, *, transposed: bool) -> _PackedWeights 
     zeros = []
     if shifted and zero is not None:
         zeros.append(editor.constant(f"{name}/zeros", _pack_levels(zero.astype(np.uint8).T, bits)))
-    return _PackedWeights(packed, _store_scales(editor, f"{name}/scales", scales), zeros, bits, count, width, size)
+    return _PackedWeights(packed, editor.compact_constant(f"{name}/scales", scales), zeros, bits, count, width, size)
 
 
 def _rewrite_matmul(node: ir.Node, packed: _PackedWeights, *, gpu: bool) -> None:
