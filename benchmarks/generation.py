@@ -216,7 +216,7 @@ runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")"""
     paths = {
         "fp32": measuring.engine_of(_fp32(SMOL, data, work)).path,
         "optimize": ours.path,
-        "max_8_bit: 20%": _variant(SMOL, "wide", data, work, max_8_bit="20%"),
+        "max_8_bit: 22%": _variant(SMOL, "wide", data, work, max_8_bit="22%"),
         "no 8 bits or zero points": _variant(SMOL, "fast", data, work, max_8_bit=0, zero_points=False),
         "genai's builder": theirs / "model.onnx",
     }

@@ -18,12 +18,12 @@ PARTS = {
     "cpu": {
         "int4": "generation.py int4 int4_gpt2",
         "gains": "deployed.py pp-lcnet shufflenet yolov5n pp-ocr-det",
-        "recipes": "recipes.py",
         "start-up": "startup.py",
         "jobs": "jobs.py yolo e5-int8 memory --peers={peers}",
         "ocr": "ocr.py pages",
         "server": "serving.py sentences images lone --infinity={infinity}",
         "quantisers": "quantisers.py resnet50 distilbert",
+        "recipes": "recipes.py",
     },
     "gpu": {
         "engines": "gpu.py resnet50 --target=onnxruntime-cuda --target=tensorrt --torch={peers}",
