@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from threading import Lock
 
@@ -22,9 +23,10 @@ from calibration.quantize import embeddings
 from calibration.quantize.equalize import fold_scales, readers_of
 from calibration.quantize.scales import round_scale
 from calibration.quantize.schemes import Scheme
-from calibration.quantize.weights import round_compensating
+from calibration.quantize.weights import round_compensating, uncompensated_power
 from calibration.rewrites import packed
 from calibration.statistics import InputPatches, Statistics
+from calibration.statistics.moments import Moments
 
 # Blocked DequantizeLinear starts here.
 OPSET = 21
@@ -34,6 +36,8 @@ _MIN_BLOCK, _WIDE_BLOCK = 32, 64
 _POWERS, _SAMPLED_OUTPUTS = (0.0, 0.15, 0.3, 0.45, 0.6), 96
 # The shares of a block's range that its grid may cover.
 _RANGES = np.linspace(1.08, 0.66, 15, dtype=np.float32)
+# It limits how far compensation moves a weight, since a block's grid clips what is moved out of its range.
+_DAMPING = 0.1
 
 
 @dataclass(frozen=True)
@@ -103,10 +107,13 @@ class BlockQuantizer:
         self._unshared = {name: layer for name, layer in self.layers.items() if name not in sharing}
         self._readers = readers_of(self._unshared, self.chosen, statistics)
         self._divisors: dict[str, Array] = {}
-        if settings.scale:
-            self._divisors, _ = fold_scales(self.model, self._unshared, self._readers, statistics, self._best_divisors)
         self._moments_lock = Lock()
+        # One BLAS thread for each layer makes the result the same on any number of cores.
         with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            if settings.scale:
+                self._divisors, _ = fold_scales(
+                    self.model, self._unshared, self._readers, statistics, self._best_divisors
+                )
             self._int4_weights = dict(zip(self.chosen, pool.map(self._round_to_int4, self.chosen), strict=True))
 
     def _why_float(self, name: str) -> str | None:
@@ -127,10 +134,25 @@ class BlockQuantizer:
         power = self.statistics.channels[tensor].mean_squares()
         return np.asarray((power + 1e-3 * np.median(power) + 1e-20) / self._divisors.get(tensor, 1) ** 2, np.float32)
 
+    def _moments(self, layer: WeightedLayer) -> Moments | None:
+        """Return the moments by which the layer's rounding errors are compensated, if they are."""
+        patches = InputPatches.of(layer)
+        if not (patches and layer.name in self._unshared and self.settings.compensate):
+            return None
+        with self._moments_lock:
+            return self.statistics.moments.get(patches.key)
+
+    def _harm(self, tensor: str) -> Array:
+        """Return how much a rounding error in each input's weights adds to the output's power, once compensated."""
+        if (moments := self._moments(self._readers[tensor][0])) is not None:
+            with suppress(np.linalg.LinAlgError):
+                return uncompensated_power(moments, _DAMPING)
+        return self._power(tensor)
+
     def _best_divisors(self, tensors: list[str]) -> Array | None:
         """Return AWQ's divisors: strong inputs get larger weights, which a block's grid then holds more exactly."""
         layers = [layer for tensor in tensors for layer in self._readers[tensor]]
-        power = np.sum([self._power(tensor) for tensor in tensors], axis=0)
+        power = np.sum([self._harm(tensor) for tensor in tensors], axis=0)
         relative = np.clip(power / np.median(power), 1e-2, 1e3)
         strides = [(layer, max(layer.output_channels // _SAMPLED_OUTPUTS, 1)) for layer in layers]
         samples = [self._blocks(layer, self.settings.block, slice(None, None, stride)) for layer, stride in strides]
@@ -146,21 +168,21 @@ class BlockQuantizer:
         return np.asarray(relative ** (best / 2), np.float32) if best else None
 
     def _round_to_int4(self, name: str) -> BlockWeights:
-        layer, patches, stored = self.layers[name], InputPatches.of(self.layers[name]), self._narrow
+        layer, stored = self.layers[name], self._narrow
         blocks, tensor, own = self._blocks(layer, self.settings.block), name_of(layer.input), name in self._unshared
         ones = np.ones(layer.input_channels, np.float32)
         scales, zeros = _best_grid(blocks, self._power(tensor) if own else ones, stored)
         scales = round_scale(scales, FP16)
         exact = blocks.reshape(1, len(blocks), -1)
         steps, offsets = (each.repeat(blocks.shape[2], axis=1)[None] for each in (scales, zeros))
-        with self._moments_lock:
-            moments = self.statistics.moments.get(patches.key) if patches and own and self.settings.compensate else None
-        if moments is None:
+        if (moments := self._moments(layer)) is None:
             integers = (np.rint(exact / steps) + offsets).clip(*_limits(stored))
         else:
             shrink = (1 / self._divisors.get(tensor, ones)).reshape(moments.total.shape)
             second = moments.second(centred=False) * shrink[:, :, None] * shrink[:, None, :]
-            integers = round_compensating(exact, second, moments.rows, 0, _limits(stored), steps, offsets) + offsets
+            integers = offsets + round_compensating(
+                exact, second, moments.rows, 0, _limits(stored), steps, offsets, damping=_DAMPING
+            )
         return BlockWeights(
             integers[0].astype(np.int8), scales, stored, None if stored.signed else zeros.astype(np.int8)
         )

@@ -67,6 +67,25 @@ def quantize_weights(
     return QuantizedWeights(integers.reshape(matrix.shape), scales.reshape(-1), result)
 
 
+def _factorize(second: Array, rows: int, damping: float, input_scale: float = 0) -> tuple[Array, Array]:
+    """Return each block's inputs from the weakest to the strongest, and its Cholesky factor in that order."""
+    diagonal = np.arange(second.shape[1])
+    variance = np.maximum(second[:, diagonal, diagonal], 0)
+    # The fewer rows for each input, the less of the correlation is real. The input's own rounding is noise too.
+    damping += 0.5 * len(diagonal) / max(rows, 1)
+    second[:, diagonal, diagonal] = variance * (1 + damping) + input_scale**2 / 12 + 1e-4 * variance.mean() + 1e-20
+    # The strongest inputs are rounded first, while most others are still free to compensate.
+    backwards = np.argsort(variance, axis=1, kind="stable")
+    ordered = np.stack([block.take(order, 0).take(order, 1) for block, order in zip(second, backwards, strict=True)])
+    return backwards, np.linalg.cholesky(ordered)
+
+
+def uncompensated_power(moments: Moments, damping: float) -> Array:
+    """Return the part of each input's power that the inputs which `round_compensating` rounds later cannot mimic."""
+    backwards, factor = _factorize(moments.second(centred=False), moments.rows, damping)
+    return np.take_along_axis(factor.diagonal(axis1=1, axis2=2) ** 2, backwards.argsort(axis=1), axis=1).reshape(-1)
+
+
 def round_compensating(
     exact: Array,
     second: Array,
@@ -76,6 +95,7 @@ def round_compensating(
     steps: Array | None = None,
     zeros: Array | None = None,
     nearest: Callable[[Array], Array] = np.rint,
+    damping: float = 0.01,
 ) -> Array:
     """Round one input's weights at a time, and let the inputs that correlate with it make up for the error.
 
@@ -85,18 +105,11 @@ def round_compensating(
     groups, outputs, _ = exact.shape
     low, high = limits if zeros is None else (limits[0] - zeros, limits[1] - zeros)
     blocks, size, _ = second.shape
-    diagonal = np.arange(size)
-    variance = np.maximum(second[:, diagonal, diagonal], 0)
-    # The fewer rows for each input, the less of the correlation is real. The input's own rounding is noise too.
-    damping = 0.01 + 0.5 * size / max(rows, 1)
-    second[:, diagonal, diagonal] = variance * (1 + damping) + input_scale**2 / 12 + 1e-4 * variance.mean() + 1e-20
-    # The strongest inputs go first, while most others are still free to compensate.
-    backwards = np.argsort(variance, axis=1, kind="stable")
     try:
-        factor = np.linalg.cholesky(np.stack([b.take(o, 0).take(o, 1) for b, o in zip(second, backwards, strict=True)]))
+        backwards, factor = _factorize(second, rows, damping, input_scale)
     except np.linalg.LinAlgError:
         return np.asarray(nearest(exact if steps is None else exact / steps).clip(low, high))
-    factor /= factor[:, diagonal, diagonal][:, None, :]
+    factor /= factor.diagonal(axis1=1, axis2=2)[:, None, :].copy()
     feedback = np.ascontiguousarray(factor[:, ::-1, ::-1].transpose(0, 2, 1))
     order = (np.arange(blocks)[:, None], backwards[:, ::-1])
 
