@@ -48,9 +48,12 @@ def _split_off_outliers(editor: Editor, head: ir.Node, weights: Array, columns: 
     others[columns] = 0
     head.replace_input_with(0, editor.add("Mul", [source, editor.constant(f"{name}/mask", others)], f"{name}/without"))
     few = editor.add("Gather", [source, editor.constant(f"{name}/columns", columns)], f"{name}/inputs", axis=-1)
-    own = weights[:, columns].T.astype(np.float16 if narrow else np.float32).astype(np.float32)
-    store = editor.compact_constant if narrow else editor.constant
-    exact = editor.add("MatMul", [few, store(f"{name}/weight", own)], name)
+    own = weights[:, columns].T.astype(np.float32)
+    if narrow:
+        stored = editor.compact_constant(f"{name}/weight", own.astype(np.float16).astype(np.float32))
+    else:
+        stored = editor.constant(f"{name}/weight", own)
+    exact = editor.add("MatMul", [few, stored], name)
     editor.redirect_uses(result, editor.add("Add", [result, exact], f"{name}/joined"))
 
 
