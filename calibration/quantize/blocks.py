@@ -36,7 +36,7 @@ _MIN_BLOCK, _WIDE_BLOCK = 32, 64
 _POWERS, _SAMPLED_OUTPUTS = (0.0, 0.15, 0.3, 0.45, 0.6), 96
 # The shares of a block's range that its grid may cover.
 _RANGES = np.linspace(1.08, 0.66, 15, dtype=np.float32)
-# It limits how far compensation moves a weight, since a block's grid clips what is moved out of its range.
+# It limits how far compensation moves a weight. Blocks of 4 bits do better with more of it than INT8 has.
 _DAMPING = 0.1
 
 
