@@ -156,7 +156,7 @@ def _give_statistics(statistics: Statistics, context: Context[CalibrateFacts], a
 PASS = Pass(
     CalibrateOptions,
     run,
-    version=2,
+    version=3,
     takes=("model",),
     gives=("statistics",),
     tools=("onnxruntime", "numpy"),

@@ -4,8 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
+from calibration import half
 from calibration.graphs import embedding_tables, graph, precision
 from calibration.graphs.activations import activation_of
+from calibration.quantize import int8
 from optimizer.core.tensors.comparison import distance
 from tests.support import graphs
 from tests.support.models import Bench
@@ -91,6 +93,14 @@ def language_model():
     table[:, ::32] = 0.5 + table[:, ::32] / 200
     x = net.linear(net.op("Gather", table, net.input("input_ids", ["batch", "sequence"], np.int64)), 64, 64)
     return net.model(y=net.op("MatMul", net.op("Add", net.op("Tanh", x), offsets), table.T, name="head"))
+
+
+def test_calibration_does_not_take_a_tied_table_for_an_activation():
+    tied = embedding_tables.tie(graphs.loaded(language_model()))
+    rows, table = (value.name for value in tied.graph.node("head").inputs)
+    needs = int8.needs(tied) | half.needs(tied)
+    assert needs.histograms[rows] == -1
+    assert table not in {*needs.histograms, *needs.ranges}
 
 
 def test_a_tied_table_is_stored_once_in_8_bits_and_outliers_do_not_ruin_its_head():
