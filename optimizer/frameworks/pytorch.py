@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common
 
@@ -93,9 +94,23 @@ def _name_nodes(model: ir.Model) -> None:
     model.graph.metadata_props.clear()
 
 
+def _optimize(program: Any) -> ir.Model:
+    """Run the exporter's optimiser. It tries every rule on every node, so repeated and unused nodes go first."""
+    model: ir.Model = program.model  # Every pass here works in place.
+    common.InlinePass()(model)
+    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
+    common.RemoveUnusedNodesPass()(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    # Only scalars and shapes: a normalisation is not folded into weights that are shared.
+    common.DeduplicateInitializersPass(size_limit=5)(model)
+    common.CommonSubexpressionEliminationPass()(model)
+    program.optimize()
+    return model
+
+
 def _to_onnx(module: Any, arguments: tuple[Any, ...], **options: Any) -> ir.Model:
     try:
-        model: ir.Model = torch.onnx.export(module, arguments, dynamo=True, verbose=False, **options).model
+        model = _optimize(torch.onnx.export(module, arguments, dynamo=True, verbose=False, optimize=False, **options))
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().split("\n")[0]
         hint = "If the model needs a fixed shape, say which axes may vary with `export: {dynamic_axes: ...}`. "
