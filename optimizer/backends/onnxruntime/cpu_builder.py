@@ -19,7 +19,7 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
 
     from calibration.graphs import graph, precision, session
     from optimizer.backends.onnxruntime import cpu_kernels, decoders
-    from optimizer.backends.onnxruntime.decoders import products
+    from optimizer.backends.onnxruntime.decoders import attention, products
     from optimizer.runtime.engines.onnxruntime import CpuSettings, start_session
 
     if BF16.name in precision.node_precisions(request.model).values():
@@ -32,7 +32,7 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
     )
     if request.context and not simulate:
         decoder = decoders.rewrite(model, request.context, ir.DataType.FLOAT, joins_projections=False)
-        model = products.join_blocks(decoder.model, decoder.merged)
+        model = attention.read_joined(products.join_blocks(decoder.model, decoder.merged))
         settings = replace(settings, in_place=not decoder.unfused, merged=decoder.merged)
         more = {"notes": decoder.notes, "ports": describe_model(model)}
     model = model if simulate else cpu_kernels.rewrite(model)

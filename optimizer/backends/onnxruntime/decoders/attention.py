@@ -209,3 +209,12 @@ def fuse(model: ir.Model, context: int, dtype: ir.DataType, *, joins_projections
         return _Fuser(model, context, dtype, joins_projections=joins_projections).finish()
     except REFUSALS as error:
         raise NoMatch("its mask or its angles cannot be computed for its whole context") from error
+
+
+def read_joined(model: ir.Model) -> ir.Model:
+    """Where one product gives queries, keys and values, let attention read it unsplit, in place. Returns `model`."""
+    for node in (node for node in model.graph if node.op_type == OPERATOR):
+        if (split := producer_of(node.inputs[0], "Split")) and tuple(split.outputs) == tuple(node.inputs[:3]):
+            for index, value in enumerate((split.inputs[0], None, None)):
+                node.replace_input_with(index, value)
+    return tidy(model)

@@ -46,13 +46,15 @@ def test_int4_products_of_one_tensor_share_a_kernel_and_compute_the_same(project
         session = ort.InferenceSession(project.out / manifest["engines"][0]["path"])
         past = {t.name: np.zeros((1, 2, 0, 16), np.float32) for t in session.get_inputs() if "past" in t.name}
         tokens = {"input_ids": [[9, 20, 31]], "attention_mask": [[1, 1, 1]], "position_ids": [[0, 1, 2]]}
-        return session.run(["logits"], tokens | past)[0], operators(project, manifest).count("MatMulNBits")
+        return session.run(["logits"], tokens | past)[0], operators(project, manifest)
 
     joined, fewer = logits("build")
     monkeypatch.setattr(products, "join_blocks", lambda model, merged: model)
     apart, more = logits("build: {threads: 2}")
     # In each of two layers, attention's three become one, and so do the gate and its partner.
-    assert more - fewer == 6
+    assert more.count("MatMulNBits") - fewer.count("MatMulNBits") == 6
+    # Attention reads its three as they lie.
+    assert fewer.count("Split") == 2
     assert np.allclose(joined, apart, atol=1e-5)
 
 
