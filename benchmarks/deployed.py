@@ -3,16 +3,19 @@
     python benchmarks/deployed.py --data DIR --work DIR [--target T] [--goal] [MODEL ...]
 
 Both models are built and scored by `optimize`, from raw samples. Speed is over FP32 on the same target at batch 1,
-taking turns. `verdict` is that of the default gates. With --goal, only `goal: {within: 1%}` is run.
+taking turns. On OpenVINO, NNCF's model is also timed as OpenVINO alone converts it. `verdict` is that of the default
+gates. With --goal, only `goal: {within: 1%}` is run.
 """
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import measuring
 import workloads
 
+from optimizer.backends.engine import BuiltEngine
 from optimizer.core.tensors import feeds
 from optimizer.frameworks import onnx_file
 from optimizer.recipe.parse import read_recipe
@@ -77,6 +80,17 @@ def _nncf(recipe: Path, source: Path, out: Path) -> None:
     onnx.save(nncf.quantize(onnx.load(source), nncf.Dataset(samples)), out)
 
 
+def _converted_by_openvino(source: Path, like: BuiltEngine) -> BuiltEngine:
+    """What `openvino.convert_model` makes of it, which has none of our builder's rewrites."""
+    import openvino as ov
+    from openvino._offline_transformations import apply_moc_transformations
+
+    apply_moc_transformations(model := ov.Core().read_model(source), cf=False)
+    engine = replace(like, folder=source.with_suffix(""))
+    ov.save_model(model, engine.path, compress_to_fp16=False)
+    return engine
+
+
 def _write_shufflenet(path: Path) -> None:
     """ShuffleNetV2 with random weights, which do for timing."""
     import torch
@@ -128,6 +142,9 @@ def _rows(name: str, folder: Path, data: Path, target: str, *, goal: bool) -> li
         rows.append({"tool": tool, "mb": engine["bytes"] / 1e6} | {key: engine["metrics"].get(key) for key in metrics})
     rows[1]["verdict"] = measuring.attempt(recipe("gated", *lowering))["status"]
     engines = list(map(measuring.engine_of, recipes.values()))
+    if target == "openvino" and "nncf" in recipes:
+        engines.append(_converted_by_openvino(folder / "nncf.onnx", engines[-1]))
+        rows.append({"tool": "nncf, converted by OpenVINO"})
     sample = next(read_recipe(recipes["fp32"]).data["validation"].batches(engines[0].inputs)).feed
     times = measuring.latencies(engines, feeds.resize_batch(sample, 1))
     return [row | {"speed": times[0] / seconds} for row, seconds in zip(rows, times, strict=True)]

@@ -97,10 +97,12 @@ def build(request: BuildRequest[OpenVinoOptions]) -> Built:
     from openvino._offline_transformations import apply_moc_transformations
 
     from calibration.graphs import graph, precision
+    from calibration.rewrites import channels_last
     from optimizer.runtime.engines.openvino import OpenVinoSettings
 
+    prepared = channels_last.rewrite(_copy_shared_tables(_vectors_to_rows(request.model)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        graph.save(_copy_shared_tables(_vectors_to_rows(request.model)), Path(folder, "model.onnx"))
+        graph.save(prepared, Path(folder, "model.onnx"))
         try:
             model = ov.Core().read_model(Path(folder, "model.onnx"))
         except Exception as error:

@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from calibration import half
-from calibration.rewrites import fusable, one_token
+from calibration.rewrites import channels_last, fusable, one_token
 from tests.support import graphs
 from tests.support.checks import count, on_one_token, rewrite_error
 from tests.support.models import Bench
@@ -59,3 +60,22 @@ def test_a_spelt_out_hard_swish_joins_its_convolution(top, fused):
     changed = fusable.rewrite(graphs.loaded(model))
     assert (count(changed, "HardSigmoid"), count(changed, "Add")) == (fused, 1 - fused)
     assert rewrite_error(graphs.loaded(model), changed, graphs.images(2, 0)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "transposes"),
+    [
+        ([0, 3, 4, 6, 8], [0, 1, 3, 4, 2], 2),
+        ([0, 3, 4, 6, 8], [0, 3, 4, 1, 2], 2),
+        # A shuffle of channels, and a Reshape that also cuts the rows anew.
+        ([0, 3, 4, 6, 8], [0, 2, 1, 3, 4], 1),
+        ([0, 3, 4, 8, 6], [0, 1, 3, 4, 2], 1),
+    ],
+)
+def test_a_head_moves_its_channels_last_before_it_splits_them(shape, order, transposes):
+    net = graphs.Net()
+    split = net.op("Reshape", net.conv(net.input("x", [2, 3, 6, 8]), 3, 12), np.array(shape))
+    model = graphs.loaded(net.model(y=net.op("Transpose", split, perm=order)))
+    moved = channels_last.rewrite(model.clone())
+    assert count(moved, "Transpose") == transposes
+    assert rewrite_error(model, moved, {"x": net.normal(2, 3, 6, 8).astype("f")}) < 1e-6
