@@ -14,6 +14,7 @@ from optimizer import frameworks
 from optimizer.api import MODEL, PROGRAM, Artifact, Context, Implied, Pass, Setting, Uses
 from optimizer.core.tensors.comparison import distance
 from optimizer.core.tensors.description import describe_model
+from optimizer.core.tensors.feeds import format_shapes
 from optimizer.data.images import Images
 from optimizer.data.preprocessing import ImageOptions
 from optimizer.data.raw import RawDataSet
@@ -139,7 +140,7 @@ def model_caller(model: Artifact, session: Any = None) -> Callable[[Feed], Feed]
         try:
             return load()(feed)
         except REFUSALS as error:
-            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+            shapes = format_shapes(feed)
             raise ModelRefusal(f"the FP32 model fails on {shapes}. Check the data and the profiles. {error}") from error
 
     return call

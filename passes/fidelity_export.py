@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from optimizer import frameworks
 from optimizer.api import MODEL, Context
-from optimizer.core.tensors import feeds
 from optimizer.core.tensors.corners import CornerSamples
+from optimizer.core.tensors.feeds import format_shapes, stretch
 from optimizer.frameworks import ExportRequest, SourceRunner
 from optimizer.frameworks.stated.sentence_transformers import SentenceHead
 from optimizer.runtime import Array, Feed, InputError
@@ -18,16 +18,11 @@ from optimizer.runtime.preprocess import conform
 from optimizer.runtime.preprocess.images import ImagePreprocessor, image_input
 from optimizer.runtime.preprocess.text import POOLING_MASK
 from optimizer.runtime.profiles import narrow_inputs
-from optimizer.runtime.tensors import spell
 
 if TYPE_CHECKING:
     from optimizer.frameworks.export_check import ExportChecker
 
 _MAX_TEXTS = 3
-
-
-def _format_shapes(feed: Feed) -> str:
-    return ", ".join(f"{name} {spell(array.shape)}" for name, array in feed.items())
 
 
 def _first_line(error: Exception) -> str:
@@ -48,14 +43,14 @@ def _run_real(source: SourceRunner, feed: Feed, place: str, context: Context[Any
     try:
         return feed, source(feed)
     except Exception as error:
-        refusal = f"the source model fails on {place}, {_format_shapes(feed)}: {_first_line(error)}"
+        refusal = f"the source model fails on {place}, {format_shapes(feed)}: {_first_line(error)}"
     size, example = batch_size(feed), context.inputs["original"].model.example
-    resized = {n: feeds.stretch(a, example[n][:1]) if a.shape[:1] == (size,) else a for n, a in feed.items()}
+    resized = {n: stretch(a, example[n][:1]) if a.shape[:1] == (size,) else a for n, a in feed.items()}
     try:
         outputs = source(resized)
     except Exception as error:
         raise InputError(f"{refusal}\n  The export is unproven there. Change the data or the model.") from error
-    context.warnings.append(f"{refusal}. The export was checked on {_format_shapes(resized)} in its place")
+    context.warnings.append(f"{refusal}. The export was checked on {format_shapes(resized)} in its place")
     return resized, outputs
 
 
@@ -63,7 +58,7 @@ def _run_corner(source: SourceRunner, feed: Feed) -> Feed:
     try:
         return {str(index): array for index, array in enumerate(source(feed))}
     except Exception as error:
-        print(f"The source fails on {_format_shapes(feed)}: {error}")
+        print(f"The source fails on {format_shapes(feed)}: {error}")
         raise InputError(_first_line(error)) from error
 
 
@@ -79,7 +74,7 @@ def _compare(checker: ExportChecker, feed: Feed, wanted: list[Array], place: str
         if difference.error <= checker.tolerance:
             return difference.error
         problem, advice = difference.description, checker.advice(difference.error)
-    raise InputError(f"the export differs from the source on {place}, {_format_shapes(feed)}: {problem}.\n  {advice}")
+    raise InputError(f"the export differs from the source on {place}, {format_shapes(feed)}: {problem}.\n  {advice}")
 
 
 def _other_shapes(context: Context[Any]) -> Iterator[tuple[str, Feed]]:

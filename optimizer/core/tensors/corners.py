@@ -7,7 +7,6 @@ from optimizer.core.tensors import feeds
 from optimizer.runtime import Feed, InputError, np
 from optimizer.runtime.batching import batch_size
 from optimizer.runtime.profiles import Profile, contains
-from optimizer.runtime.tensors import spell
 
 
 @dataclass(frozen=True)
@@ -61,21 +60,19 @@ class CornerSamples:
                 outputs = compute(feed)
             except InputError:
                 return None
-            broken = any(array.dtype.kind == "f" and np.isnan(array).any() for array in outputs.values())
-            return None if broken else outputs
-
-        def shapes(feed: Feed) -> str:
-            return ", ".join(f"{name} {spell(array.shape)}" for name, array in feed.items())
+            return None if feeds.has_nan(outputs) else outputs
 
         for label, made in feeds.corners(self._kept["opt"], profiles):
             made = _with_valid_masks(made)
             if (outputs := attempt(made)) is not None:
                 yield CornerRun(label, made, outputs)
                 continue
-            caveat = f"the corner {label} was not tried, since the FP32 model fails or gives NaN on {shapes(made)}"
+            shapes = feeds.format_shapes(made)
+            caveat = f"the corner {label} was not tried, since the FP32 model fails or gives NaN on {shapes}"
             for real in self._real(label.rpartition(" ")[2], made, profiles):
                 if (outputs := attempt(real)) is not None:
-                    yield CornerRun(label, real, outputs, f"{caveat}. A real batch of {shapes(real)} ran in its place")
+                    caveat += f". A real batch of {feeds.format_shapes(real)} ran in its place"
+                    yield CornerRun(label, real, outputs, caveat)
                     break
             else:
                 yield CornerRun(label, None, None, caveat)

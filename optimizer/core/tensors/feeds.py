@@ -10,7 +10,7 @@ from optimizer.runtime import Array, Feed, InputError, Signature, np
 from optimizer.runtime.batching import batch_size, rebatch
 from optimizer.runtime.generation import cache_inputs
 from optimizer.runtime.profiles import CORNERS, Profile, contains
-from optimizer.runtime.tensors import batch_axis
+from optimizer.runtime.tensors import batch_axis, spell
 
 _TRIAL_SIZES = (64, 32, 224, 256, 512, 16, 3, 1)
 # A short vector of fixed length beside other inputs holds thresholds and the like.
@@ -19,6 +19,14 @@ _SETTINGS = 8
 
 def is_mask(name: str, array: Array) -> bool:
     return "mask" in name.lower() and len(np.unique(array)) <= 2
+
+
+def has_nan(feed: Feed) -> bool:
+    return any(array.dtype.kind == "f" and np.isnan(array).any() for array in feed.values())
+
+
+def format_shapes(feed: Feed) -> str:
+    return ", ".join(f"{name} {spell(array.shape)}" for name, array in feed.items())
 
 
 def stretch(array: Array, shape: Sequence[int]) -> Array:

@@ -25,7 +25,7 @@ def find(model: Path, inputs: Signature, shapes: Mapping[str, Sequence[int]] | N
         except Exception as error:
             print(f"The model refuses {[array.shape for array in feed.values()]}: {error}")
             continue
-        if not any(array.dtype.kind == "f" and np.isnan(array).any() for array in outputs.values()):
+        if not feeds.has_nan(outputs):
             return _with_detections(session, feed, outputs)
     return None
 
