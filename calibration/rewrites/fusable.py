@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graphs import graph
-from calibration.graphs.graph import attribute, constant, data_input, producer_of, set_operator, sole_consumer, tidy
+from calibration.graphs.graph import Editor, attribute, constant, data_input, producer_of, set_operator, sole_consumer
 
 _BROADCASTS = ("Expand", "Unsqueeze", "Reshape", "Identity", "Cast", "Tile")
 
@@ -30,7 +30,7 @@ def _uniform_value(value: ir.Value | None) -> float | None:
     return _uniform_value(node.inputs[1 if first else 2]) if node.op_type == "Where" and first is not None else first
 
 
-def _drop_zero_mask(node: ir.Node) -> bool:
+def _drop_zero_mask(editor: Editor, node: ir.Node) -> bool:
     """Drop an attention mask that is zero everywhere."""
     add = producer_of(node.inputs[0], "Add") if node.op_type == "Softmax" else None
     if add is None or _uniform_value(add.inputs[1]) != 0 or data_input(add).shape is None:
@@ -47,7 +47,7 @@ def _is_scores(add: ir.Node) -> bool:
     return product is not None and len(data_input(add).shape or ()) == 4
 
 
-def _reorder_gelu(node: ir.Node) -> bool:
+def _reorder_gelu(editor: Editor, node: ir.Node) -> bool:
     """Rewrite x * (0.5 * (1 + erf)) as (x * (1 + erf)) * 0.5, the order that is recognised as GELU."""
     total = sole_consumer(node.outputs[0], "Add") if node.op_type == "Erf" else None
     halving = total and sole_consumer(total.outputs[0], "Mul")
@@ -65,7 +65,7 @@ def _reorder_gelu(node: ir.Node) -> bool:
     return True
 
 
-def _mean_to_pool(node: ir.Node) -> bool:
+def _mean_to_pool(editor: Editor, node: ir.Node) -> bool:
     """Rewrite a mean over height and width as a pooling, which has integer and channel-last kernels."""
     if node.op_type != "ReduceMean" or len(data_input(node).shape or ()) != 4 or not attribute(node, "keepdims", 1):
         return False
@@ -87,7 +87,7 @@ def _counter_shape(index: ir.Value | None) -> list[Any] | None:
     return list(placed.outputs[0].shape or ())
 
 
-def _simplify_mask_gather(node: ir.Node) -> bool:
+def _simplify_mask_gather(editor: Editor, node: ir.Node) -> bool:
     """Replace the GatherND by which Transformers reads a whole padding mask in order: no CUDA graph can hold it."""
     pairs = producer_of(node.inputs[1], "Concat") if node.op_type == "GatherND" else None
     shape = data_input(node).shape if pairs else None
@@ -97,11 +97,8 @@ def _simplify_mask_gather(node: ir.Node) -> bool:
     in_order = list(map(_counter_shape, pairs.inputs)) == [[rows, 1, 1, 1], [1, 1, 1, columns]]
     if not in_order or shape.has_unknown_dim() or list(node.outputs[0].shape or ()) != [rows, 1, 1, columns]:
         return False
-    axes = ir.tensor(np.array([1, 2], np.int64), name=f"{node.outputs[0].name}/axes")
     set_operator(node, "Unsqueeze", inputs=2)
-    node.replace_input_with(1, ir.val(axes.name, axes.dtype, [2], const_value=axes))
-    assert node.graph is not None
-    node.graph.register_initializer(data_input(node, 1))
+    editor.set_input(node, 1, np.array([1, 2], np.int64), f"{node.outputs[0].name}/axes")
     return True
 
 
@@ -110,22 +107,19 @@ def _scalar(value: ir.Value | None) -> float | None:
     return float(array.flat[0]) if array is not None and array.shape in ((), (1,)) else None
 
 
-def _add_into_bias(node: ir.Node) -> bool:
+def _add_into_bias(editor: Editor, node: ir.Node) -> bool:
     """Fold a number that is added to a convolution into its bias, so that the activation can join it."""
     conv = producer_of(node.inputs[0], "Conv") if node.op_type == "Add" else None
     if conv is None or sole_consumer(conv.outputs[0], "Add") is None or node.outputs[0].is_graph_output():
         return False
     if (shift := _scalar(node.inputs[1])) is None or (bias := constant(graph.operand(conv, 2))) is None:
         return False
-    shifted = ir.tensor((bias + shift).astype(bias.dtype), name=f"{node.outputs[0].name}/bias")
-    conv.replace_input_with(2, ir.val(shifted.name, shifted.dtype, bias.shape, const_value=shifted))
-    assert node.graph is not None
-    node.graph.register_initializer(data_input(conv, 2))
+    editor.set_input(conv, 2, (bias + shift).astype(bias.dtype), f"{node.outputs[0].name}/bias")
     node.outputs[0].replace_all_uses_with(conv.outputs[0])
     return True
 
 
-def _spelt_out_hard_swish(node: ir.Node) -> bool:
+def _spelt_out_hard_swish(editor: Editor, node: ir.Node) -> bool:
     """Rewrite x * clip(x + 3, 0, 6) / 6 as x * HardSigmoid(x), which reads the tensor half as often."""
     product = producer_of(node.inputs[0], "Mul") if node.op_type == "Div" else None
     clip = product and producer_of(product.inputs[1], "Clip")
@@ -146,7 +140,7 @@ def _spelt_out_hard_swish(node: ir.Node) -> bool:
     return True
 
 
-RULES: tuple[Callable[[ir.Node], bool], ...] = (
+RULES: tuple[Callable[[Editor, ir.Node], bool], ...] = (
     _drop_zero_mask,
     _reorder_gelu,
     _mean_to_pool,
@@ -158,8 +152,9 @@ RULES: tuple[Callable[[ir.Node], bool], ...] = (
 
 def rewrite(model: ir.Model) -> ir.Model:
     """Apply to each node the first rule that fits, in place. Returns `model`."""
+    editor = Editor(model)
     for node in list(model.graph):
         for rule in RULES:
-            if rule(node):
+            if rule(editor, node):
                 break
-    return tidy(model)
+    return graph.tidy(model)

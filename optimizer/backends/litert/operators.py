@@ -117,7 +117,7 @@ def _pool(converter: Converter, node: ir.Node) -> None:
 
 def _mean(converter: Converter, node: ir.Node) -> None:
     rank, kept = len(converter.source(node).shape), bool(attribute(node, "keepdims", 1))
-    axes = attribute(node, "axes") if operand(node, 1) is None else constant(node.inputs[1])
+    axes = graph.reduction_axes(node)
     if node.op_type == "ReduceMean" and axes is None:
         raise Unsupported("without constant axes")
     axes = list(range(2, rank)) if axes is None else sorted(int(axis) % rank for axis in axes)
