@@ -25,11 +25,9 @@ def build(request: BuildRequest[BuildOptions]) -> Built:
     if BF16.name in precision.node_precisions(request.model).values():
         raise InputError("ONNX Runtime has no BF16 kernels for the CPU. Use `dtype: fp16`, or a GPU target.")
     simulate = FP8.name in precision.quantized_in(request.model)
-    model, settings, more = (
-        request.model,
-        CpuSettings(threads=request.options.threads, simulate=simulate),
-        dict[str, Any](),
-    )
+    model = request.model
+    settings = CpuSettings(threads=request.options.threads, simulate=simulate)
+    more: dict[str, Any] = {}
     if request.context and not simulate:
         decoder = decoders.rewrite(model, request.context, ir.DataType.FLOAT, joins_projections=False)
         model = attention.read_joined(products.join_blocks(decoder.model, decoder.merged))

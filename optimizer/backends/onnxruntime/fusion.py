@@ -214,7 +214,7 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
     old.name, new.name = new.name, old.name
 
 
-def fuse(model: ir.Model, *, packed: bool = True) -> Rewritten | None:
+def fuse(model: ir.Model, *, packed: bool) -> Rewritten | None:
     """Return a copy of `model` with attention and residual norms fused, or None if there is nothing to fuse.
 
     `packed` attention has one projection for queries, keys and values. Apart, they can go straight to cuDNN's kernel.

@@ -57,8 +57,8 @@ def inspect(path: Path, cuda: dict[str, Any] | None, merged: Mapping[str, Sequen
             # A fusion appends its own name to that of the node it replaces.
             prefixes = [f"node {name[:end]}" for end, letter in enumerate(name) if letter == "/"]
             built = INT8.name if integer else precision.float_type(node.inputs[0])
+            kind = precision.packed_precision(node) if node.op_type == "MatMulNBits" else built
             for mark in _aliases(node) + prefixes:
-                kind = precision.packed_precision(node) if node.op_type == "MatMulNBits" else built
                 found.setdefault(mark, set()).add(kind)
         elif node.op_type in _CONVERSIONS and not graph.is_constant(node.inputs[0]):
             conversions.append(Conversion(name=graph.name_of(node), kind=_CONVERSIONS[node.op_type]))

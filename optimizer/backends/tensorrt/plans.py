@@ -74,9 +74,8 @@ def _parse(lowered: LoweredModel, path: Path, library: TensorRtLibrary, request:
             name = error.node_name() if hasattr(error, "node_name") else f"node {error.node()}"
             if not (name and any(name in problem for problem in problems)):
                 problems.append(f"{name}: {error.desc()}")
-        listed = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems)) + _qdq_advice(
-            lowered, request, library
-        )
+        listed = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems))
+        listed += _qdq_advice(lowered, request, library)
         raise InputError(f"{library.name} cannot build these. Replace them in the model, or give `plugins`:{listed}")
     return builder, network, parser
 

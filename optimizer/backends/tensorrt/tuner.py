@@ -59,7 +59,7 @@ class _PlanTrial:
 
 
 def _has_attention(model: ir.Model) -> bool:
-    products = (n for n in model.graph if n.op_type == "MatMul" and not graph.is_constant(n.inputs[1]))
+    products = (node for node in model.graph if node.op_type == "MatMul")
     has_softmax = any(node.op_type == "Softmax" for node in model.graph)
     return has_softmax and any(not qdq_pairs.is_weight(node.inputs[1]) for node in products)
 

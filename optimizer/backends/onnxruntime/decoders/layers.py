@@ -52,9 +52,8 @@ class Attention:
             scores = add.inputs[0]
             biases.append(data_input(add, 1))
         scores, scale = split_scale(scores)
-        if (scoring := producer_of(scores, "MatMul")) is None or before_transpose(
-            joining.outputs[0], HEADS_FIRST
-        ) is None:
+        scoring = producer_of(scores, "MatMul")
+        if scoring is None or tuple(attribute(joining, "perm", ())) != HEADS_FIRST:
             return None
         (query, query_scale), (turned, key_scale) = map(split_scale, scoring.inputs)
         keys, values = _extension(before_transpose(turned, LAST_TWO_SWAPPED)), _extension(mixing.inputs[1])
