@@ -127,7 +127,8 @@ def _measure_job(
 
 def run(options: BenchmarkOptions, context: Context) -> None:
     engine = context.inputs["engine"].engine
-    sample = next(context.data["validation"].batches(engine.inputs)).feed
+    data = context.data["validation"]
+    sample = next(data.batches(engine.inputs)).feed
     sizes = (None, *options.batch_sizes)
     main, *others = (feeds.typical_feed(sample, engine.inputs, engine.profiles, size) for size in sizes)
     gpu = engine.definition.gpu
@@ -140,11 +141,10 @@ def run(options: BenchmarkOptions, context: Context) -> None:
         runners = [(engine, stack.enter_context(closing(engine.load())))]
         engine.timed_call(runners[0][1], main)()
         memory = max(_memory_in_use(gpu) - before, 0) / 1e6
-        is_baseline = (
-            "baseline" in context.inputs and context.inputs["baseline"].digest == context.inputs["engine"].digest
-        )
-        if "baseline" in context.inputs and not is_baseline:
-            baseline = context.inputs["baseline"].engine
+        fp32 = context.inputs.get("baseline")
+        is_baseline = fp32 is not None and fp32.digest == context.inputs["engine"].digest
+        if fp32 is not None and not is_baseline:
+            baseline = fp32.engine
             runners.append((baseline, stack.enter_context(closing(baseline.load()))))
         measured = _measure(runners, main, options)
         sweep = [_measure(runners, feed, options) for feed in others]
@@ -154,9 +154,7 @@ def run(options: BenchmarkOptions, context: Context) -> None:
             times.fp32, times.speedup = times.model_copy(), 1.0
     found = Benchmark(**measured.to_json(), memory_mb=memory, sweep=sweep)
     # Generating whole texts takes long, so it is timed only for a gate.
-    if isinstance(data := context.data["validation"], RawDataSet) and (
-        context.facts["gates_job"] or not engine.generation
-    ):
+    if isinstance(data, RawDataSet) and (context.facts["gates_job"] or not engine.generation):
         try:
             found.items_per_second, found.stages = _measure_job(engine, data, options, context)
         except jobs.JobError as error:

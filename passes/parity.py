@@ -227,25 +227,25 @@ def with_pictures(verdict: Verdict, folder: Path) -> Verdict:
 def judge(options: ParityOptions, artifacts: Mapping[str, Artifact]) -> Verdict:
     recording, engine = open_recording(options, artifacts, artifacts["gate"].folder), artifacts["engine"].engine
     verdict, caveats = with_pictures(recording.verdict(), recording.folder), []
-    if (error := artifacts["gate"].meta.get("cache_error")) is not None:
+    gates, errors = list(verdict.gates), artifacts["gate"].meta
+    if (error := errors.get("cache_error")) is not None:
         limit = engine.description.tolerance.kl
         failure = f"decoding through the cache differs from a full pass by a KL of {error:.3g}; the limit is {limit:g}."
-        verdict = replace(verdict, gates=[*verdict.gates, Gate("cache_error", error, "max", limit, failure)])
-    if (error := artifacts["gate"].meta.get("neighbour_error")) is not None:
-        verdict = replace(verdict, gates=[*verdict.gates, neighbour_gate(error)])
-    long = long_recording.gates(artifacts["gate"].meta.get(long_recording.NAME), verdict.measured["metrics"])
-    verdict, failed = replace(verdict, gates=[*verdict.gates, *long]), fidelity.failed_gates(artifacts)
+        gates.append(Gate("cache_error", error, "max", limit, failure))
+    if (error := errors.get("neighbour_error")) is not None:
+        gates.append(neighbour_gate(error))
+    gates += long_recording.gates(errors.get(long_recording.NAME), verdict.measured["metrics"])
+    failed = fidelity.failed_gates(artifacts)
     if options.metrics and not (options.keep_defaults or options.within is not None or options.metrics.reads_labels()):
         # The recipe gates on tensors alone, so its folders or columns need not be this model's classes.
         caveats += [gate.failure.removesuffix(".") for gate in failed if gate.name == fidelity.ABOVE_CHANCE]
         failed = [gate for gate in failed if gate.name != fidelity.ABOVE_CHANCE]
-    verdict = replace(verdict, gates=[*failed, *verdict.gates])
     calibrated = set(artifacts["statistics"].meta["fingerprints"]) if "statistics" in artifacts else set()
     if shared := sum(sample in calibrated for sample in recording.reference.description.fingerprints):
         caveats.append(f"{shared} of the samples that parity reads are calibration samples, which flatters it")
     if engine.description.emulated and not _can_simulate_rounding(engine):
         caveats.append("judged with FP16 weights and FP32 arithmetic: run `optimize verify --run` on an FP16 device")
-    return replace(verdict, caveats=verdict.caveats + caveats)
+    return replace(verdict, gates=failed + gates, caveats=verdict.caveats + caveats)
 
 
 # The reference and its device reach the key through the reference's outputs.
