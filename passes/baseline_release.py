@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-from optimizer.api import Context, Setting
+from optimizer.api import Context, Setting, Uses
 from optimizer.backends import jobs
 from optimizer.backends.description import EngineDescription
 from optimizer.backends.engine import BuiltEngine
-from optimizer.core.system.targets import Target
 from optimizer.data.beir import Beir
 from optimizer.data.raw import RawDataSet
 from optimizer.release.manifest import EngineEntry
@@ -72,15 +71,15 @@ def describe_baseline(engine: EngineEntry, release: Path) -> BaselineFacts:
     if problems := engine_problems(release, engine.to_json()):
         raise InputError(f"the baseline is damaged: {'; '.join(problems)}. Copy it again.")
     described = {key: value for key, value in engine.to_json().items() if key in EngineDescription.model_fields}
-    task, job = (
-        (release / engine.task).absolute() if engine.task else None,
-        engine.job.to_json() if engine.job else None,
-    )
+    task = (release / engine.task).absolute() if engine.task else None
+    job = engine.job.to_json() if engine.job else None
     return BaselineFacts(published_engine(release, engine).folder.absolute(), engine.id, described, None, task, job)
 
 
-def baseline_target(facts: BaselineFacts, setting: Setting) -> Target:
-    return replace(facts.engine.target, node=setting.targets[0].node)
+def with_baseline(uses: Uses, facts: BaselineFacts, setting: Setting) -> Uses:
+    """Return `uses` with what running and timing the baseline's engine needs."""
+    target = replace(facts.engine.target, node=setting.targets[0].node)
+    return replace(uses, tools=[*uses.tools, *target.definition.tools], alone=True, require=target.require)
 
 
 def _widths(engine: EngineDescription) -> list[int | str]:
@@ -102,8 +101,8 @@ def baseline_processor(baseline: EngineDescription, context: Context[BaselineFac
         )
         return None
     theirs, ours = Processor.load(folder), context.processor.task
+    own = context.inputs["engine"].engine.description
     if theirs.task.name != ours.name:
-        own = context.inputs["engine"].engine.description
         if (
             (own.output_names, _widths(own)) != (baseline.output_names, _widths(baseline))
             or own.folded != baseline.folded
@@ -116,7 +115,7 @@ def baseline_processor(baseline: EngineDescription, context: Context[BaselineFac
         theirs = replace(theirs, task=ours)
     if isinstance(theirs.task, Embedding) and isinstance(ours, Embedding) and not isinstance(data, Beir):
         theirs = replace(theirs, task=replace(theirs.task, prompts=ours.prompts, similarity=ours.similarity))
-    differs = theirs != context.processor or _widths(baseline) != _widths(context.inputs["engine"].engine.description)
+    differs = theirs != context.processor or _widths(baseline) != _widths(own)
     return theirs if differs and theirs.preprocessor.kind == data.kind else None
 
 

@@ -17,7 +17,7 @@ from optimizer.runtime import InputError
 from optimizer.runtime.job import JobSettings
 from optimizer.runtime.processor import Processor
 from passes import chain, regression, stage_inputs
-from passes.baseline_release import BaselineFacts, baseline_target, choose_engine, describe_baseline
+from passes.baseline_release import BaselineFacts, choose_engine, describe_baseline, with_baseline
 from passes.regression import RegressionOptions
 
 if TYPE_CHECKING:
@@ -38,11 +38,7 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
     ]
     entries = [first, *(by_id[stage.engine] for stage in first.stages)]
     facts = [describe_baseline(entry, setting.baseline) for entry in entries]
-    target = baseline_target(facts[0], setting)
-    tools = [*uses.tools, *target.definition.tools]
-    return replace(
-        uses, facts={"baseline": list(zip(roles, facts, strict=True))}, tools=tools, alone=True, require=target.require
-    )
+    return replace(with_baseline(uses, facts[0], setting), facts={"baseline": list(zip(roles, facts, strict=True))})
 
 
 def _baseline_stage(role: StageRole, facts: BaselineFacts) -> BuiltStage:

@@ -47,9 +47,9 @@ from passes.baseline_release import (
     baseline_batches,
     baseline_job,
     baseline_processor,
-    baseline_target,
     choose_engine,
     describe_baseline,
+    with_baseline,
 )
 from passes.parity import AccuracyOptions, ParityOptions
 
@@ -94,9 +94,7 @@ def prepare(options: RegressionOptions, setting: Setting) -> Uses:
         return replace(uses, facts=BaselineFacts())
     chosen = choose_engine(read_manifest(setting.baseline).engines, options.engine, setting)
     facts = describe_baseline(chosen, setting.baseline)
-    target = baseline_target(facts, setting)
-    tools = [*uses.tools, *target.definition.tools]
-    return replace(uses, facts=replace(facts, measuring=uses.facts), tools=tools, alone=True, require=target.require)
+    return replace(with_baseline(uses, facts, setting), facts=replace(facts, measuring=uses.facts))
 
 
 def judge_accuracy(
