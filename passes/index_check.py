@@ -99,10 +99,9 @@ def _gates(evaluation: Evaluation, metrics: Metrics | None, allowed: Tolerance, 
     written = dict(metrics.each() if metrics else ())
     limits = [(metric.name, written.get(metric.name, Floor(max_drop=0.01))) for metric in (NDCG, RECALL)]
     if (stats := evaluation.stats(evaluation.metric(NDCG.name))) is None or NDCG.reduce(stats) is None:
-        limits = [(NEIGHBOUR_RECALL.name, written.get(NEIGHBOUR_RECALL.name, Floor(min=allowed.recall)))]
-        limits = [
-            (name, limit if limit.thresholds().get("min") else Floor(min=allowed.recall)) for name, limit in limits
-        ]
+        default = Floor(min=allowed.recall)
+        limit = written.get(NEIGHBOUR_RECALL.name, default)
+        limits = [(NEIGHBOUR_RECALL.name, limit if limit.thresholds().get("min") else default)]
     return [
         replace(
             gate,
