@@ -82,20 +82,17 @@ def _rewrite_lookup(editor: Editor, node: ir.Node, packed: _PackedWeights) -> No
     name, dtype = name_of(node), packed.scales.dtype
     assert dtype is not None
 
-    def add(op_type: str, *inputs: ir.Value | Array, **attributes: Any) -> ir.Value:
+    def add(op_type: str, *inputs: ir.Value | Array | list[int], **attributes: Any) -> ir.Value:
         values = [each if isinstance(each, ir.Value) else editor.constant(f"{name}/constant", each) for each in inputs]
         return editor.add(op_type, values, f"{name}/{op_type.lower()}", None, graph=node.graph, **attributes)
 
-    def sizes(*numbers: int) -> Array:
-        return np.array(numbers, np.int64)
-
     indices = data_input(node, 1)
     levels = add("Sub", add("Cast", add("Gather", packed.integers, indices), to=dtype), np.array(128, dtype.numpy()))
-    values = add("Mul", levels, add("Unsqueeze", add("Gather", packed.scales, indices), sizes(-1)))
+    values = add("Mul", levels, add("Unsqueeze", add("Gather", packed.scales, indices), [-1]))
     padded_width = -(-packed.width // packed.block) * packed.block
-    values = add("Reshape", values, add("Concat", add("Shape", indices), sizes(padded_width), axis=0))
+    values = add("Reshape", values, add("Concat", add("Shape", indices), [padded_width], axis=0))
     if packed.width % packed.block:
-        values = add("Slice", values, sizes(0), sizes(packed.width), sizes(-1))
+        values = add("Slice", values, [0], [packed.width], [-1])
     values.dtype = dtype
     editor.redirect_uses(node.outputs[0], values)
 
