@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,7 @@ def verify(
     if run or out:
         raise InputError("--run judges this host, and --url a server. Give one at a time.")
     from optimizer.deployed.client import Client
+    from optimizer.deployed.gates import run_gates
     from optimizer.deployed.judging import judge_server
     from optimizer.recipe.parse import read_recipe
 
@@ -60,6 +62,5 @@ def verify(
     root, manifest = check_release(folder, key)
     for entry in manifest.engines:
         require_trust(entry, trusted=bool(key or trust_code))
-    return judge_server(
-        root, manifest, client, model, engine, decrypt=decrypt, recipe=parsed, cache_dir=cache_dir, listener=listener
-    )
+    gates = partial(run_gates, recipe=parsed, cache_dir=cache_dir, listener=listener) if parsed else None
+    return judge_server(root, manifest, client, model, engine, decrypt=decrypt, recipe_gates=gates)

@@ -93,11 +93,8 @@ class Client:
     def _graph_runner(self, graph: Engine, model: str) -> Runner:
         metadata, config = self.describe(model), self.describe(model, "/config")
         types = {port["name"]: DTYPES.get(port["datatype"]) for port in metadata["inputs"]}
-        lacking = {t.name for t in (*graph.inputs, *graph.outputs)} - {
-            *types,
-            *(t["name"] for t in metadata["outputs"]),
-        }
-        if lacking:
+        offered = {port["name"] for port in (*metadata["inputs"], *metadata["outputs"])}
+        if lacking := {t.name for t in (*graph.inputs, *graph.outputs)} - offered:
             raise GateError(f"`{model}` at {self.url} has no tensor `{min(lacking)}`. Deploy this release there.")
         stored = {t.dtype: types[t.name] or t.dtype for t in graph.inputs}
         served = ServedGraph(model=model, max_batch_size=config.get("max_batch_size", 0), types=stored)

@@ -1,17 +1,14 @@
 """Finds a release's engine in a server, and judges it there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from optimizer.deployed.client import Client
-from optimizer.deployed.gates import run_gates
 from optimizer.deployed.probes import Deployment
 from optimizer.evaluation.verdicts import Gate, Verdict
-from optimizer.pipeline.scheduler import Listener
-from optimizer.recipe.parse import Recipe
 from optimizer.release.engines import apply_verdict, gate_failures
 from optimizer.release.manifest import EngineEntry, Manifest
 from optimizer.release.reading import open_decrypted
@@ -24,6 +21,8 @@ from optimizer.runtime.served_runner import ModelError
 _STEP = "verify"
 # A model of a Triton package. Its encoder, and the one for raw items, have longer names.
 _TRITON_MODEL = re.compile(r"(?:packages|oci)/[^/]+/(?:models/)?([^/]+)/config\.pbtxt")
+# Runs a recipe's gates on a server.
+_RecipeGates = Callable[[Deployment], Iterator[Verdict]]
 
 
 def _find_name(manifest: Manifest, client: Client, given: str | None) -> str:
@@ -48,14 +47,12 @@ def _find_engine(manifest: Manifest, client: Client, given: str | None) -> Engin
     return engine
 
 
-def _verdicts(
-    deployment: Deployment, recipe: Recipe | None, cache_dir: Location | None, listener: Listener | None
-) -> Iterator[Verdict]:
+def _verdicts(deployment: Deployment, recipe_gates: _RecipeGates | None) -> Iterator[Verdict]:
     try:
         yield deployment.replay()
         yield deployment.raw_results()
-        if recipe:
-            yield from run_gates(deployment, recipe, cache_dir, listener)
+        if recipe_gates:
+            yield from recipe_gates(deployment)
     except ModelError as error:
         failure = f"the server refuses inputs that the engine was validated on: {error}"
         yield Verdict([Gate("refusals", 1, "max", 0, failure)])
@@ -76,14 +73,12 @@ def judge_server(
     engine: str | None,
     *,
     decrypt: Location | None,
-    recipe: Recipe | None,
-    cache_dir: Location | None,
-    listener: Listener | None,
+    recipe_gates: _RecipeGates | None,
 ) -> dict[str, Any]:
     """Return the release's manifest with the server's gates added, or raise an error that carries it."""
     name = _find_name(manifest, client, model)
     entry = _find_engine(manifest, client, engine)
-    if not (entry.samples or recipe or client.releases):
+    if not (entry.samples or recipe_gates or client.releases):
         raise InputError(
             f"{entry.id} has no stored samples, so nothing here can judge the server's engine. Add --recipe."
         )
@@ -93,11 +88,9 @@ def judge_server(
             (stage, Deployment(clear, entries[stage.engine].model_copy(deep=True), client, f"{name}-{stage.name}"))
             for stage in entry.stages
         ]
-        for deployment in (
-            Deployment(clear, entry.model_copy(deep=True), client, name, later),
-            *(own for _, own in later),
-        ):
-            for verdict in _verdicts(deployment, recipe, cache_dir, listener):
+        first = Deployment(clear, entry.model_copy(deep=True), client, name, later)
+        for deployment in (first, *(own for _, own in later)):
+            for verdict in _verdicts(deployment, recipe_gates):
                 measured = {key: value for key, value in verdict.measured.items() if key != "changed"}
                 apply_verdict(entries[deployment.entry.id], _STEP, Verdict(verdict.gates, measured, verdict.caveats))
     apply_verdict(entry, _STEP, Verdict(_version_gate(client, read_index(root).digest)))

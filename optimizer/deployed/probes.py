@@ -177,11 +177,9 @@ class Deployment:
             )
         items = [item for item in data or made_up_items(self.processor, _MADE_UP_ITEMS) if not is_chat(item)]
         items = [item for item in items[: _GENERATED_ITEMS if self.engine.generation else None] if self._parts(item)]
-        caveats = (
-            [f"{len(items)} of the {len(data)} samples were sent as raw items"]
-            if data and len(items) < len(data)
-            else []
-        )
+        caveats = []
+        if data and len(items) < len(data):
+            caveats.append(f"{len(items)} of the {len(data)} samples were sent as raw items")
         if not items:
             return Verdict([], caveats=caveats)
         ours = list(self._predictor(self.processor).predict(Item(item, "here") for item in items))
