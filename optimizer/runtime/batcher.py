@@ -6,11 +6,10 @@ under way at a time, which bounds the memory.
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from threading import Event
 from typing import Any, Protocol, TypeVar
 
@@ -88,9 +87,6 @@ class Batcher:
             for item, found in zip(items, outcomes, strict=True)
         ]
 
-    def submit(self, items: Sequence[Item]) -> Future[list[Outcome]]:
-        return self._windows.submit(self.process, items)
-
     def map(self, items: Iterable[Item], *, live: bool) -> Iterator[Outcome]:
         """Yield the outcomes in order. Items are taken in the caller's thread, and `live` ones may be slow to come."""
         pending: deque[Future[list[Outcome]]] = deque()
@@ -110,7 +106,7 @@ class Batcher:
             size += window[-1].size
             starved = live and not pending and (took := time.monotonic() - began) > _PATIENCE
             if len(window) == self._stages.window or size >= _WINDOW_BYTES or starved:
-                pending.append(self.submit(window))
+                pending.append(self._windows.submit(self.process, window))
                 window, size = [], 0
             if starved:
                 # Once it asks for the next item, these results have to wait for that.
@@ -120,7 +116,7 @@ class Batcher:
         if window and not pending:
             yield from self.process(window)
         elif window:
-            pending.append(self.submit(window))
+            pending.append(self._windows.submit(self.process, window))
         while pending:
             yield from pending.popleft().result()
         if failure:
@@ -132,17 +128,11 @@ class Batcher:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-def run_job(stages: WindowedStages, items: Iterable[Item], *, live: bool) -> Generator[Outcome, None, None]:
-    with closing(Batcher(stages)) as batcher:
-        yield from batcher.map(items, live=live)
-
-
 def read_ahead(read: Callable[[T], R], parts: Iterable[T], threads: int) -> Iterator[R]:
     """Yield `read` of each part in order, with threads at the next few once the first has been taken."""
     rest = iter(parts)
-    for first in rest:
+    for first in islice(rest, 1):
         yield read(first)
-        break
     pool, pending = ThreadPoolExecutor(threads, "optimize-read"), deque[Future[R]]()
     try:
         for part in rest:

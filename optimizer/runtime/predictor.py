@@ -3,7 +3,7 @@
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple, Self
 
 from optimizer.runtime import EngineError, Feed, InputError, OptimizeError, Signature, np, suggest
-from optimizer.runtime.batcher import Outcome, Stopped, run_job
+from optimizer.runtime.batcher import Batcher, Outcome, Stopped
 from optimizer.runtime.batching import batch_size, run_batched
 from optimizer.runtime.cpu import cores
 from optimizer.runtime.engines import Engine, Runner
@@ -150,7 +150,8 @@ class Predictor:
 
     def predict(self, items: Iterable[Item], *, live: bool = False) -> Generator[Outcome, None, None]:
         """Yield a plain JSON value for each item, or the InputError that it caused, in order."""
-        return run_job(self, items, live=live)
+        with closing(Batcher(self)) as batcher:
+            yield from batcher.map(items, live=live)
 
     def stream(self, item: Item) -> Generator[str, None, None]:
         """Yield the pieces of one item's text, as they are written."""
@@ -192,10 +193,8 @@ class Predictor:
         return min(max(_SORTED_BATCHES * limit, _FEWEST_SORTED), _MOST_SORTED)
 
     def parts(self, items: Sequence[Item]) -> list[Sequence[Item]]:
-        size = min(
-            -(-len(items) // self.threads),
-            _TEXTS_A_PART if self.processor.preprocessor.kind == "text" else _FILES_A_PART,
-        )
+        most = _TEXTS_A_PART if self.processor.preprocessor.kind == "text" else _FILES_A_PART
+        size = min(-(-len(items) // self.threads), most)
         return [items[start : start + size] for start in range(0, len(items), size)]
 
     @property
