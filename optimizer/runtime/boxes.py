@@ -83,13 +83,8 @@ class Boxes:
 
 def overlaps(first: Array, second: Array, crowds: Array | bool = False) -> Array:
     """Return each pair's IoU. With a crowd in `second`, it is the share of the first box that lies in it."""
-    width, height = (
-        (
-            np.minimum(first[:, None, axis + 2], second[:, axis + 2])
-            - np.maximum(first[:, None, axis], second[:, axis])
-        ).clip(0)
-        for axis in (0, 1)
-    )
+    width = (np.minimum(first[:, None, 2], second[:, 2]) - np.maximum(first[:, None, 0], second[:, 0])).clip(0)
+    height = (np.minimum(first[:, None, 3], second[:, 3]) - np.maximum(first[:, None, 1], second[:, 1])).clip(0)
     shared = width * height
     own, other = ((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]) for boxes in (first, second))
     return np.asarray(shared / np.maximum(own[:, None] + np.where(crowds, 0, other - shared), 1e-12))

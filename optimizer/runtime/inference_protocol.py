@@ -9,9 +9,7 @@ from optimizer.runtime import Array, Feed, InputError, np, suggest
 JSON_LENGTH = "inference-header-content-length"
 # Headers of `optimize serve`: the digest of the release's manifest, and the id of its engine.
 RELEASE, ENGINE = "optimize-release", "optimize-engine"
-_NUMBERS = [
-    f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64) if (kind, bits) != ("float", 8)
-]
+_NUMBERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64")
 
 
 def datatype(dtype: str) -> str:

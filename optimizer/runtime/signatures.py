@@ -91,8 +91,7 @@ def signed_files(content: bytes | None, key: Path) -> dict[str, str]:
 def signature_problem(root: Path, manifest: bytes, key: Path) -> str | None:
     """Return what is wrong, unless the holder of `key` signed these bytes of the manifest in `root`."""
     envelope = root / envelope_name(manifest)
-    if signed_files(envelope.read_bytes() if envelope.is_file() else None, key).get(MANIFEST) == digests.of_bytes(
-        manifest
-    ):
+    signed = signed_files(envelope.read_bytes() if envelope.is_file() else None, key)
+    if signed.get(MANIFEST) == digests.of_bytes(manifest):
         return None
     return f"{MANIFEST} is not what this key signed" if any(root.glob("*.dsse.json")) else "there is no signature"

@@ -56,14 +56,9 @@ def batch_axis(tensor: Tensor, inputs: Signature) -> int:
     """Return 0, or for an input of fixed first size beside one with a free batch, its one dynamic axis."""
     free = [axis for axis, size in enumerate(tensor.shape or ()) if isinstance(size, str)]
     firsts = [other.shape[0] for other in inputs if other.shape and isinstance(other.shape[0], str)]
-    return (
-        free[0]
-        if len(free) == 1
-        and tensor.shape
-        and firsts
-        and (tensor.shape[free[0]] in ("?", *firsts) or tensor.shape[0] != 1)
-        else 0
-    )
+    if not (tensor.shape and len(free) == 1 and firsts):
+        return 0
+    return free[0] if tensor.shape[free[0]] in ("?", *firsts) or tensor.shape[0] != 1 else 0
 
 
 def tensors_from_json(entries: Iterable[dict[str, Any]]) -> list[Tensor]:

@@ -77,15 +77,11 @@ class ChainPredictor(Predictor):
     def with_options(self, *, batch_size: int | None = None, top_k: Any = ..., **others: Any) -> Self:
         ranking = [stage.name for stage in self.later if hasattr(stage.predictor.processor.task, "top_k")]
         first = self._first.with_options(batch_size=batch_size, top_k=... if ranking else top_k, **others)
-        later = (
-            stage._replace(
-                predictor=stage.predictor.with_options(
-                    batch_size=batch_size, top_k=top_k if stage.name in ranking else ...
-                )
-            )
-            for stage in self.later
-        )
-        return self.of(first, list(later))
+        later = []
+        for stage in self.later:
+            own = stage.predictor.with_options(batch_size=batch_size, top_k=top_k if stage.name in ranking else ...)
+            later.append(stage._replace(predictor=own))
+        return self.of(first, later)
 
     @cached_property
     def window(self) -> int:

@@ -117,11 +117,10 @@ class SpeechPredictor(Predictor):
             value, call = (encoded := self._encode_one(item.value)).value, Call(self.runner)
             if isinstance(value, dict):
                 raise InputError("`stream` needs a recording, and this is a model's input already.")
-            heard = (
-                self._hear_recording(value, call)
-                if isinstance(value, Recording)
-                else self._hear_clips([encoded], call)[0]
-            )
+            if isinstance(value, Recording):
+                heard: Iterable[Segment] = self._hear_recording(value, call)
+            else:
+                heard = self._hear_clips([encoded], call)[0]
             for number, text in enumerate(segment.text for segment in heard if segment.text.strip()):
                 yield self._speech.tidy(text) if number else self._speech.tidy(text).lstrip()
         except InputError as error:
