@@ -49,8 +49,7 @@ async def rerank(exchange: Exchange) -> Response:
     for index in np.argsort(-scores, kind="stable")[:top_n].tolist():
         results.append({"index": index, "relevance_score": float(shown[index])})
         if returns_documents:
-            results[-1]["document"] = (
-                documents[index] if isinstance(documents[index], dict) else {"text": documents[index]}
-            )
+            document = documents[index]
+            results[-1]["document"] = document if isinstance(document, dict) else {"text": document}
     meta = {"api_version": {"version": version}, "tokens": {"input_tokens": request.tokens}}
     return json_response({"id": str(uuid.uuid4()), "results": results, "meta": meta})

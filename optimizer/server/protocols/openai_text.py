@@ -62,8 +62,8 @@ class _Reply:
             seed=seed and seed % 2**64,
             stop=read_stops(fields),
         )
-        streams, stream_options = fields.take("stream", bool), fields.take("stream_options", dict)
-        if stream_options and not streams:
+        self.streams, stream_options = bool(fields.take("stream", bool)), fields.take("stream_options", dict)
+        if stream_options and not self.streams:
             refuse("stream_options", "needs `stream`. Add that, or remove this.")
         extras = Fields(stream_options or {}, "stream_options")
         self._streams_usage = extras.take("include_usage", bool)
@@ -72,7 +72,7 @@ class _Reply:
         fields.allow_only(_NEUTRAL)
         extras.finish()
         fields.finish()
-        self._exchange, self._request = exchange, queues.Request(predictor, items, streams_text=bool(streams))
+        self._exchange, self._request = exchange, queues.Request(predictor, items, streams_text=self.streams)
         self._head = {"created": int(time.time()), "model": model.name, "system_fingerprint": model.digest}
 
     def _usage(self) -> dict[str, int]:
@@ -113,7 +113,7 @@ class _Reply:
         """`choice` gives a choice's own keys from its text, or from a piece of that and whether it is the first."""
         self._head |= {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind}
         chunks = self._chunks(choice)
-        if self._request.streams_text:
+        if self.streams:
             # Until the first is there, a refusal can still have its status.
             lines = self._lines(await anext(chunks), chunks)
             return StreamingResponse(lines, media_type="text/event-stream", headers={"cache-control": "no-cache"})
@@ -125,19 +125,13 @@ class _Reply:
         ]
         return json_response(self._head | {"choices": choices, "usage": self._usage()})
 
-    @property
-    def streams(self) -> bool:
-        return self._request.streams_text
-
 
 async def completions(exchange: Exchange) -> Response:
     fields = await exchange.fields()
     use_model(exchange, fields, *_TASKS)
     fields.allow_only(_NEUTRAL_IN_COMPLETIONS)
-    items, most = (
-        exchange.items(read_texts(fields, "prompt"), "prompt"),
-        fields.take("max_tokens", int, within=_ANY_COUNT),
-    )
+    items = exchange.items(read_texts(fields, "prompt"), "prompt")
+    most = fields.take("max_tokens", int, within=_ANY_COUNT)
     reply = _Reply(exchange, fields, items, most, _COMPLETION_TOKENS)
     return await reply.send("cmpl", "text_completion", lambda text, first: {"text": text})
 
@@ -145,9 +139,8 @@ async def completions(exchange: Exchange) -> Response:
 def _read_message(given: Any, place: str) -> dict[str, Any]:
     """Return it as a chat template takes it. Its other keys, such as `name`, are the template's to read."""
     fields = Fields(given, place)
-    role = _ROLES.get(fields.take("role", str, required=True)) or refuse(
-        f"{place}.role", f"must be {' or '.join(_ROLES)}."
-    )
+    if (role := _ROLES.get(fields.take("role", str, required=True))) is None:
+        refuse(f"{place}.role", f"must be {' or '.join(_ROLES)}.")
     content = fields.take("content", str, list, required=not given.get("tool_calls")) or ""
     if isinstance(content, list):
         parts = [Fields(part, f"{place}.content[{number}]") for number, part in enumerate(content)]
