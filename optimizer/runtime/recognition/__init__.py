@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from optimizer.runtime import Array, Feed, Signature
+from optimizer.runtime import Array, Feed, InputError, Signature, suggest
 from optimizer.runtime.generation import GenerationConfig
 
 
@@ -111,6 +111,19 @@ class ModelInfo:
     def own_classes(self) -> tuple[str, ...]:
         """The class names in its metadata, or else in its files."""
         return metadata_classes(self.metadata) or self.files.classes()
+
+    @property
+    def paddle_postprocess(self) -> dict[str, Any]:
+        """What PaddlePaddle's `inference.yml` says of how the outputs are read."""
+        return self.files.settings("inference.yml").get("PostProcess") or {}
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(tensor.name for tensor in self.outputs)
+
+    def check_outputs(self, *names: str) -> None:
+        if unknown := [name for name in names if name not in self.output_names]:
+            raise InputError(f"there is no output `{unknown[0]}`. {suggest(unknown[0], self.output_names)}")
 
     def shape(self, name: str) -> tuple[int | str, ...]:
         """Return an output's shape: as it was in a trial, where the graph leaves more than its first axis open."""

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from optimizer.runtime import InputError, boxes, suggest
+from optimizer.runtime import InputError, boxes
 from optimizer.runtime.boxes import Layout
 from optimizer.runtime.recognition import ModelInfo, candidates
 
@@ -37,7 +37,7 @@ def anchors(model: ModelInfo, count: int | str) -> int | None:
 def _plain_outputs(model: ModelInfo) -> tuple[str, ...]:
     """Return the outputs that are named like boxes, scores and labels."""
     found = [[t.name for t in model.outputs if re.search(w, t.name, re.I)] for w in ("box", "score", "label|class")]
-    if set(boxes.PLAIN) <= {tensor.name for tensor in model.outputs}:
+    if set(boxes.PLAIN) <= set(model.output_names):
         return boxes.PLAIN
     if any(len(names) != 1 for names in found):
         return ()
@@ -85,9 +85,8 @@ def locate(
 
     Only a YOLO's rows may end in `extra` numbers.
     """
-    names = [tensor.name for tensor in model.outputs]
-    if unknown := [name for name in outputs if name not in names]:
-        raise InputError(f"there is no output `{unknown[0]}`. {suggest(unknown[0], names)}")
+    model.check_outputs(*outputs)
+    names = model.output_names
     found: dict[Layout, tuple[str, ...]] = {}
     if not extra and (plain := outputs if len(outputs) == 3 else _plain_outputs(model)):
         found["boxes"] = plain
@@ -129,14 +128,14 @@ def _yolo_version(
 
 def may_detect(model: ModelInfo) -> bool:
     """Whether the data has true boxes, or an output has the shape or the name of boxes."""
-    shapes = {tensor.name: model.shape(tensor.name) for tensor in model.outputs}
+    shapes = {name: model.shape(name) for name in model.output_names}
     boxed = (len(shape) > 2 and (shape[-1] == 4 or "box" in name.lower()) for name, shape in shapes.items())
     return model.items == "images" and ("rows" in model.annotations or any(boxed))
 
 
 def decode_advice(model: ModelInfo) -> str:
     """Return how to give a head that is not known a function, with the start of one."""
-    shapes = {tensor.name: model.shape(tensor.name) for tensor in model.outputs}
+    shapes = {name: model.shape(name) for name in model.output_names}
     rows = {
         name: shape[len(shape) > 2 or shape[:1] == (1,) or isinstance((*shape, 0)[0], str) :]
         for name, shape in shapes.items()

@@ -125,7 +125,7 @@ def settings_for(task: Any, model: ModelInfo) -> dict[str, Any]:
     if (head := model.metadata.get("task")) in _TASKS and head != task.head and not (task.outputs or task.function):
         raise InputError(f"its metadata says that its head is for `{head}`. Write `task: {_TASKS[head]}`.")
     labels, classes = tuple(task.labels or model.own_classes), None
-    layout, outputs, files = None, task.outputs or tuple(tensor.name for tensor in model.outputs), task.files
+    layout, outputs, files = None, task.outputs or model.output_names, task.files
     if task.function:
         files = {f"{task.function.name}.py": task.function.path.read_bytes()}
     else:

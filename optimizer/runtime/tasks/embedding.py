@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import field, replace
 from typing import Any, Literal, Self
 
-from optimizer.runtime import Array, InputError, np, suggest
+from optimizer.runtime import Array, InputError, np
 from optimizer.runtime.metrics import retrieval
 from optimizer.runtime.preprocess import TOKEN_MASK
 from optimizer.runtime.recognition import Certainty, ModelInfo, heads
@@ -19,7 +19,7 @@ def _vector_outputs(model: ModelInfo) -> list[str]:
 
     A text model's `pooler_output` was trained for another purpose, unless it is one tower of two."""
     rows = [name for name, width in heads.rows(model).items() if width > 1 and heads.named_as_features(name)]
-    tokens = [tensor.name for tensor in model.outputs if tensor.name in _TOKENS and len(model.shape(tensor.name)) == 3]
+    tokens = [name for name in model.output_names if name in _TOKENS and len(model.shape(name)) == 3]
     own = ("sentence_embedding", "image_embeds" if model.items == "images" else "text_embeds")
     for_other_purpose = model.items == "text" and not model.architecture.endswith("TextModel")
     return sorted([*rows, *tokens], key=lambda name: (name not in own, name == "pooler_output" and for_other_purpose))
@@ -45,7 +45,7 @@ class Embedding(Task):
     @classmethod
     def recognise(cls, model: ModelInfo) -> Certainty:
         outputs = _vector_outputs(model)
-        if not outputs or "logits" in (tensor.name for tensor in model.outputs) or heads.head(model):
+        if not outputs or "logits" in model.output_names or heads.head(model):
             return Certainty.NO
         return Certainty.SURE if outputs[0] in heads.rows(model) or not model.raw else Certainty.LIKELY
 
@@ -69,10 +69,9 @@ class Embedding(Task):
         return found._with_output(model)
 
     def _with_output(self, model: ModelInfo) -> Self:
-        names = [tensor.name for tensor in model.outputs]
-        if self.output is not None and self.output not in names:
-            raise InputError(f"there is no output `{self.output}`. {suggest(self.output, names)}")
-        output = self.output or next(iter(_vector_outputs(model) or heads.rows(model) or names))
+        if self.output is not None:
+            model.check_outputs(self.output)
+        output = self.output or next(iter(_vector_outputs(model) or heads.rows(model) or model.output_names))
         if output in heads.rows(model):
             if self.pooling:
                 raise InputError(f"`{output}` is one vector already. Remove `pooling`.")

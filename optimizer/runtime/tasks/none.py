@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Self
 
-from optimizer.runtime import Feed, InputError, suggest
+from optimizer.runtime import Feed
 from optimizer.runtime.tasks import ModelInfo, Names, Sample, Task
 
 
@@ -15,9 +15,7 @@ class NoTask(Task):
     """Outputs whose first axis is not the batch, even where it is as long. The default is read from the model."""
 
     def resolve_defaults(self, model: ModelInfo) -> Self:
-        names = [tensor.name for tensor in model.outputs]
-        if unknown := [name for name in self.unbatched if name not in names]:
-            raise InputError(f"there is no output `{unknown[0]}`. {suggest(unknown[0], names)}")
+        model.check_outputs(*self.unbatched)
         batch = next((tensor.shape[0] for tensor in model.inputs if tensor.shape), 1)
 
         def is_unbatched(rows: int | str) -> bool:

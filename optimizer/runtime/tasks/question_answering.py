@@ -55,7 +55,7 @@ def _agreement_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds:
 
 
 def _span_outputs(model: ModelInfo) -> tuple[str, ...]:
-    found = ([tensor.name for tensor in model.outputs if word in tensor.name.lower()] for word in ("start", "end"))
+    found = ([name for name in model.output_names if word in name.lower()] for word in ("start", "end"))
     return tuple(names[0] for names in found if len(names) == 1 and len(model.shape(names[0])) == 2)
 
 
@@ -95,7 +95,7 @@ class QuestionAnswering(Task):
 
     def resolve_defaults(self, model: ModelInfo) -> Self:
         outputs = self.outputs or _span_outputs(model)
-        if model.items != "text" or not len(outputs) == len({t.name for t in model.outputs} & set(outputs)) == 2:
+        if model.items != "text" or not len(outputs) == len(set(model.output_names) & set(outputs)) == 2:
             raise InputError("it needs a tokenizer, and two `outputs` that score each token as a start and as an end.")
         if model.raw and not model.paired:
             raise InputError("it reads a question with its context. Name both, as in `column: [question, context]`.")

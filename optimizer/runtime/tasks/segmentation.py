@@ -167,7 +167,7 @@ class Segmentation(Task):
         scored = "float" in next(tensor.dtype for tensor in model.outputs if tensor.name == outputs[0])
         if scored and shape[-1 if last else 1] == 1:
             trial = model.trial.get(outputs[0], np.zeros(1))
-            stated = (model.files.settings("inference.yml").get("PostProcess") or {}).get("thresh", 0.5)
+            stated = model.paddle_postprocess.get("thresh", 0.5)
             found["threshold"] = stated if self.threshold is None else self.threshold
             found["logits"] = bool(trial.min() < -1e-3 or trial.max() > 1.001) if self.logits is None else self.logits
         elif self.threshold is not None or self.logits is not None:

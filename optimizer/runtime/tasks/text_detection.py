@@ -189,18 +189,14 @@ class TextDetection(Task):
             return Certainty.NO
         if model.architecture or "task" in model.metadata or not image_input(model.inputs):
             return Certainty.NO
-        stated = (model.files.settings("inference.yml").get("PostProcess") or {}).get("name") == "DBPostProcess"
-        return (
-            Certainty.SURE
-            if stated or "rows" in model.annotations or _finds_text(model, _maps(model)[0])
-            else Certainty.NO
-        )
+        stated = model.paddle_postprocess.get("name") == "DBPostProcess" or "rows" in model.annotations
+        return Certainty.SURE if stated or _finds_text(model, _maps(model)[0]) else Certainty.NO
 
     def resolve_defaults(self, model: ModelInfo) -> Self:
         packages.require(self.packages, f"the task {self.name}")
         if not (maps := [name for name in _maps(model) if self.output in (None, name)]):
             raise InputError("no output is a map of one score a pixel, as `[batch, 1, height, width]`.")
-        if (model.files.settings("inference.yml").get("PostProcess") or {}).get("box_type", "quad") != "quad":
+        if model.paddle_postprocess.get("box_type", "quad") != "quad":
             raise InputError(
                 "inference.yml asks for curved outlines with `box_type`, and lines have four corners here."
             )

@@ -56,7 +56,7 @@ def _lines_of(text: str) -> list[str]:
 def _stated_characters(model: ModelInfo) -> list[str]:
     if "character" in model.metadata:
         return _lines_of(model.metadata["character"].replace("\r\n", "\n"))
-    return list(map(str, (model.files.settings("inference.yml").get("PostProcess") or {}).get("character_dict") or ()))
+    return list(map(str, model.paddle_postprocess.get("character_dict") or ()))
 
 
 class TextRecognition(Task):
