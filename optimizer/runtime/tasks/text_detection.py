@@ -8,23 +8,13 @@ from typing import Annotated, Any, Literal, Self
 from optimizer.runtime import Array, InputError, np, packages, polygons
 from optimizer.runtime.activations import sigmoid
 from optimizer.runtime.boxes import Boxes
+from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance
 from optimizer.runtime.metrics.measures import Mean, Measure, Ratio
 from optimizer.runtime.preprocess.decoders import PACKAGES
 from optimizer.runtime.preprocess.images import INPUT_SIZES, PLACEMENTS, Placement, image_input
 from optimizer.runtime.recognition.box_layouts import input_size
 from optimizer.runtime.settings import Range
-from optimizer.runtime.tasks import (
-    Certainty,
-    Count,
-    Metric,
-    ModelInfo,
-    Sample,
-    SampleStats,
-    Share,
-    Task,
-    Thresholds,
-    Tolerance,
-)
+from optimizer.runtime.tasks import Certainty, Count, ModelInfo, Sample, Share, Task
 from optimizer.runtime.truth import Truth
 
 # A line that falls below `score` by less than this share of it still counts as found, against the reference.

@@ -9,19 +9,9 @@ from typing import Any, Literal, NamedTuple, Self
 from optimizer.runtime import InputError, np
 from optimizer.runtime.activations import softmax
 from optimizer.runtime.files import read_text
-from optimizer.runtime.metrics import error_rates, ratio
+from optimizer.runtime.metrics import Metric, SampleStats, Thresholds, Tolerance, error_rates, ratio
 from optimizer.runtime.preprocess.image_sizes import line_defaults
-from optimizer.runtime.tasks import (
-    Certainty,
-    Metric,
-    ModelInfo,
-    Sample,
-    SampleStats,
-    Share,
-    Task,
-    Thresholds,
-    Tolerance,
-)
+from optimizer.runtime.tasks import Certainty, ModelInfo, Sample, Share, Task
 
 _CHARACTERS = "characters.json"
 # For a model whose input leaves them open: a line's height, and the least and the most that its width becomes.
@@ -40,7 +30,9 @@ class Line(NamedTuple):
 
 
 def _edits(task: "TextRecognition", line: Line, expected: Line | str) -> tuple[int, int]:
-    return task.count_edits(line.text, str(expected))
+    """Return how many characters are wrong, and how many are wanted."""
+    got, wanted = (text.casefold() if task.ignore_case else text for text in (line.text, str(expected)))
+    return error_rates.count_edits(got, wanted, "characters", exact=True)
 
 
 def _exact_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds:
@@ -150,10 +142,5 @@ class TextRecognition(Task):
     def read_label(self, sample: Sample) -> str | None:
         return sample.annotations.get("text")
 
-    def count_edits(self, got: str, wanted: str) -> tuple[int, int]:
-        """Return how many characters are wrong, and how many are wanted."""
-        got, wanted = (text.casefold() if self.ignore_case else text for text in (got, wanted))
-        return error_rates.count_edits(got, wanted, "characters", exact=True)
-
     def distance(self, result: Line, reference: Line) -> float:
-        return self.count_edits(result.text, reference.text)[0]
+        return _edits(self, result, reference)[0]
