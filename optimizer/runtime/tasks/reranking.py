@@ -77,29 +77,18 @@ def _order_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds | None:
     return {"min": min(allowed.decisions, 1 - 0.5 / len(ordered.rows))} if ordered else None
 
 
+def _against_labels(name: str, description: str, score: Callable[[Array, int], float]) -> Metric:
+    reduce = partial(_by_query, score)
+    return Metric(name, description, _with_query, reduce, _drop_limit, against="labels", needs=_RELEVANT)
+
+
 class Reranking(Task):
     name = "reranking"
     annotations = ()
     text_counts = (2,)
     metrics = (
-        Metric(
-            "ndcg",
-            "Each query's NDCG at `top_k`, with labels as gains.",
-            _with_query,
-            partial(_by_query, _ndcg),
-            _drop_limit,
-            against="labels",
-            needs=_RELEVANT,
-        ),
-        Metric(
-            "mrr",
-            "One over the rank of the first relevant passage.",
-            _with_query,
-            partial(_by_query, _reciprocal_rank),
-            _drop_limit,
-            against="labels",
-            needs=_RELEVANT,
-        ),
+        _against_labels("ndcg", "Each query's NDCG at `top_k`, with labels as gains.", _ndcg),
+        _against_labels("mrr", "One over the rank of the first relevant passage.", _reciprocal_rank),
         Metric(
             "order_agreement",
             "The share of each query's pairs of passages that are in the reference's order, near ties aside.",
