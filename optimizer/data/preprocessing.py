@@ -16,15 +16,13 @@ from optimizer.frameworks.stated.tokenizer import CHAT_TEMPLATE, read_tokenizer,
 from optimizer.runtime import InputError, Signature, digests, generation
 from optimizer.runtime.preprocess import Preprocessor
 from optimizer.runtime.preprocess.audio import AudioPreprocessor, audio_input
+from optimizer.runtime.preprocess.image_sizes import PADDING, RESIZING
 from optimizer.runtime.preprocess.images import ImagePreprocessor, image_input
 from optimizer.runtime.preprocess.text import TOKENIZER, TOKENIZER_CONFIG, TextPreprocessor
 from optimizer.runtime.preprocess.text_items import encoding_field
 
 # The recipe states each of these groups of an image's options, or leaves it to the model, as a whole.
-SIZES = (
-    *("precrop", "resize", "thumbnail", "crop", "letterbox", "min_side", "max_side", "multiple_of"),
-    *("pad_to", "pad_multiple", "mirror_multiple", "line_height"),
-)
+SIZES = ("precrop", "letterbox", "line_height", *RESIZING, *PADDING)
 FILTER, VALUES = ("interpolation", "antialias"), ("scale", "mean", "std")
 # These come with the model's sizes, and the recipe may still change each by itself.
 _SIZE_DETAILS = ("fit", "rounding", "multiple_rounding", "crop_fill", "fill", "placement", "line_widths", "pad_strips")

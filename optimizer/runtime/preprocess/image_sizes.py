@@ -10,6 +10,9 @@ from optimizer.runtime.settings import ONE_OR_MORE, Count, Range, Share
 
 Size = Count | tuple[Count, Count]
 Level = Annotated[int, Range(ge=0, le=255)]
+# The settings that change an image's size, before it is normalised and after.
+RESIZING = ("resize", "thumbnail", "crop", "min_side", "max_side", "multiple_of")
+PADDING = ("pad_to", "pad_multiple", "mirror_multiple")
 # Lines whose widths round up to the same multiple of this share a batch.
 _LINE_STEP = 32
 _ROUND: dict[str | None, Callable[[float], float]] = {"nearest": round, "down": math.floor, "up": math.ceil}
@@ -87,17 +90,7 @@ class ImageGeometry(Preprocessor):
     whole input over the whole image, as Transformers does."""
 
     def __post_init__(self) -> None:
-        others = (
-            "resize",
-            "thumbnail",
-            "crop",
-            "min_side",
-            "max_side",
-            "multiple_of",
-            "pad_to",
-            "pad_multiple",
-            "mirror_multiple",
-        )
+        others = (*RESIZING, *PADDING)
         for sole, rivals in (("letterbox", others), ("line_height", (*others, "letterbox"))):
             if getattr(self, sole) and (given := [key for key in rivals if getattr(self, key)]):
                 raise ValueError(f"`{sole}` sets the size by itself. Remove `{given[0]}`.")
