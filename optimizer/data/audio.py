@@ -17,7 +17,6 @@ from optimizer.frameworks.model_files import ModelFiles
 from optimizer.runtime.files import numbered_lines, read_text
 from optimizer.runtime.media import AUDIO
 
-_METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path", "audio", "audio_filepath")
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence", "normalized_text")
 # LJSpeech's table has bars, no header and no quoting. After a clip come its transcript, and that with numbers in words.
@@ -56,7 +55,7 @@ class Audio(LabelColumn, RawDataSet):
 
     @property
     def _table(self) -> Path | None:
-        found = (path for path in sorted(self.audio.iterdir()) if path.name.lower() in _METADATA_FILES)
+        found = (path for path in sorted(self.audio.iterdir()) if path.name.lower() in tables.METADATA_FILES)
         return self.labels or next(found, None)
 
     @property

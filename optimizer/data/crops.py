@@ -10,6 +10,7 @@ from optimizer.core.options import Options
 from optimizer.core.options.implied import Implied
 from optimizer.data.images import Images
 from optimizer.data.preprocessing import ImageOptions
+from optimizer.data.raw import RawDataSet
 from optimizer.frameworks.model_files import ModelFiles
 from optimizer.runtime.files import META
 
@@ -47,8 +48,7 @@ class Crops(Images):
         return crops
 
     def with_model_defaults(self, model: ModelFiles) -> Self:
-        with self._prefix_errors():
-            return self.model_copy(update={"preprocessing": self.preprocessing.with_model_defaults(model)})
+        return RawDataSet.with_model_defaults(self, model)
 
     def for_task(self, name: str) -> Self:
         return self

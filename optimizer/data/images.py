@@ -30,7 +30,7 @@ from optimizer.runtime.preprocess.image_files import EXTENSIONS
 from optimizer.runtime.preprocess.images import image_input, same_proportions
 
 _THUMBNAIL_SIDE = 256
-_TEXT, _METADATA_FILES = "text", ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+_TEXT = "text"
 
 
 class Images(LabelColumn, RawDataSet):
@@ -100,7 +100,7 @@ class Images(LabelColumn, RawDataSet):
     def for_task(self, name: str) -> Self:
         if name != "text-recognition" or self.annotated:
             return self
-        table = self.labels or next(filter(Path.is_file, (self.images / each for each in _METADATA_FILES)), None)
+        table = self.labels or next(filter(Path.is_file, (self.images / each for each in tables.METADATA_FILES)), None)
         column = self.label if "label" in self.model_fields_set else _TEXT
         return self.model_copy(update={"labels": table, "target": column}) if table else self
 

@@ -15,6 +15,8 @@ from optimizer.data.records import fold_case
 from optimizer.runtime import InputError, suggest
 from optimizer.runtime.files import has_surrogate, numbered_lines, read_text
 
+# The names of a table that lies in the folder whose files it lists.
+METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 _SEPARATORS = "\t,;|"
 # Titles and notes above the header are passed over, up to this many rows.
 _HEADER_WITHIN = 20
