@@ -84,6 +84,11 @@ def _terms(column: int, stats: SampleStats) -> Measure | None:
     return Ratio(part, whole) if whole.any() else None
 
 
+def _of_lines(metric: Metric) -> Metric:
+    """Return a character error rate, as measured on the lines that the `reader` gives."""
+    return replace(metric, per_sample=_read_errors, reduce=lambda stats: _terms(0, stats), setting="reader")
+
+
 def _exact_limit(stats: SampleStats, allowed: Tolerance) -> Thresholds:
     """Return a limit that lets one line change. A line is lost by any one character, so it is twice `cer`'s."""
     return {"max_drop": min(max(2 * allowed.drop, 1 / stats.columns[3].sum().item()), 1)}
@@ -118,13 +123,7 @@ class Chain(Task):
     name = "stages"
     has_classes = True
     metrics = (
-        replace(
-            error_rates.CER,
-            per_sample=_read_errors,
-            reduce=lambda stats: _terms(0, stats),
-            setting="reader",
-            needs="true lines with their texts",
-        ),
+        replace(_of_lines(error_rates.CER), needs="true lines with their texts"),
         Metric(
             "exact_match",
             "",
@@ -134,12 +133,7 @@ class Chain(Task):
             setting="reader",
             needs="true lines with their texts",
         ),
-        replace(
-            error_rates.TRANSCRIPT_ERROR,
-            per_sample=_read_errors,
-            reduce=lambda stats: _terms(0, stats),
-            setting="reader",
-        ),
+        _of_lines(error_rates.TRANSCRIPT_ERROR),
         Metric(
             "stage_f1",
             "F1 of the things that have a true one's place, and its class by the stage that is `labelled`.",
