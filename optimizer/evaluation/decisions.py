@@ -143,7 +143,7 @@ class RareValues:
     def worst(self) -> tuple[float, str]:
         """Return the lowest recall or precision that a value can be shown to have, and what became of it."""
         found = [_shown(repr(v), self._wanted[v], self._got[v], self._both[v]) for v in self._wanted | self._got]
-        if len(found) > 2 and self._wanted:
+        if len(found) > 2:
             found.append(self._all_but_commonest())
         return min(found, key=lambda pair: pair[0], default=(1.0, "every value"))
 

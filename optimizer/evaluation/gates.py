@@ -154,7 +154,7 @@ class Check:
         close = found is not None and found.scaled_error < CLOSE and self.metric.is_distance
         if not math.isfinite(judged) or not (near or close) or (found and found.scaled_error > _RUINED):
             return {}
-        return {ADVICE: f"{key}: {passing(judged, 'min' if key == 'min' else 'max')}"}
+        return {ADVICE: f"{key}: {passing(judged, key)}"}
 
     def _slices(self) -> Array:
         """Return the slice of each of the measure's units."""
@@ -263,7 +263,7 @@ def judge(
     return add_advice(misshapen + [gate for check in found for gate in check.gates()], offer=advise)
 
 
-def add_advice(gates: Sequence[Gate], *, offer: bool = True) -> list[Gate]:
+def add_advice(gates: Sequence[Gate], *, offer: bool) -> list[Gate]:
     """Return the gates with the thresholds that would have passed, if every failure is a near miss."""
     offer = offer and all(gate.passed or ADVICE in gate.details for gate in gates)
     worded = []

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from optimizer.evaluation.evaluation import Evaluation
+from optimizer.evaluation.scoring import MOST_CHANGED
 from optimizer.evaluation.verdicts import Gate, finite
 from optimizer.runtime import np
 from optimizer.runtime.generation import GENERATED
 from optimizer.runtime.preprocess import NAMES
-
-_CHANGED = 10
 
 
 def figures(evaluation: Evaluation, gates: list[Gate]) -> dict[str, Any]:
@@ -62,7 +61,7 @@ def most_changed(evaluation: Evaluation) -> list[dict[str, Any]]:
         changed = before != after
     return [
         {"index": int(row), "error": finite(errors[row])} | {n: column[row].item() for n, column in columns.items()}
-        for row in np.lexsort((-errors, -main.sample_errors, ~changed))[:_CHANGED]
+        for row in np.lexsort((-errors, -main.sample_errors, ~changed))[:MOST_CHANGED]
         if errors[row]
     ]
 

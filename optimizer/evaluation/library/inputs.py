@@ -17,6 +17,8 @@ from optimizer.runtime.tensors import spell
 _MEAN_LEVELS, _MOST_LEVELS = 0.6, 4
 _TIED_PIXELS = 0.05
 _FLAT_COLOURS = ((200, 90, 30), (20, 150, 240))
+_VALUE_KEYS = (*VALUES, "color", "pixel_range")
+_GEOMETRY_KEYS = (*SIZES, *FILTER, "fit", "rounding", "multiple_rounding", "centering", "fill", "crop_fill")
 _LIBRARY_NAMES = {"ids": "input_ids", "type_ids": "token_type_ids", "attention_mask": "attention_mask"}
 _AUDIO_TOLERANCE = 2e-3
 
@@ -76,14 +78,10 @@ def _compare_images(
     got, wanted = _planes(ours, inputs, feed), theirs.get(PIXELS, np.zeros((1, 0)))
     if wanted.ndim != 4 or len(wanted) != 1:
         return Difference(PREPROCESSING, f"its processor gives {spell(wanted.shape)}, which is not one image")
-    own_values = stated.isdisjoint((*VALUES, "color", "pixel_range")) and np.issubdtype(
-        feed[inputs[0].name].dtype, np.floating
-    )
+    own_values = stated.isdisjoint(_VALUE_KEYS) and np.issubdtype(feed[inputs[0].name].dtype, np.floating)
     if own_values and (found := _compare_values(ours, inputs, prepare)):
         return found
-    if not stated.isdisjoint(
-        {*SIZES, *FILTER, "fit", "rounding", "multiple_rounding", "centering", "fill", "crop_fill"}
-    ):
+    if not stated.isdisjoint(_GEOMETRY_KEYS):
         return None
     if ours.line_height and got.shape[1:] == ours.padded_size(*wanted.shape[2:]):
         got = got[..., : wanted.shape[3]]
