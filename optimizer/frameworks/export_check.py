@@ -127,11 +127,9 @@ class ExportChecker:
         perturbed = [array for array in perturbed if array.shape == got.shape and array.size]
         if got.dtype.kind != "f":
             error = rounding_error.mismatch_rate(wanted, got, np.any([array != got for array in perturbed], axis=0))
-        elif perturbed:
-            moved = np.nan_to_num(np.max([np.abs(array - got) for array in perturbed], axis=0), posinf=0)
-            error = rounding_error.relative_error(wanted, got, self._earlier[name], _NOISE_FACTOR * moved)
         else:
-            error = rounding_error.relative_error(wanted, got, self._earlier[name])
+            moved = np.nan_to_num(np.max([np.abs(array - got) for array in perturbed], axis=0, initial=0), posinf=0)
+            error = rounding_error.relative_error(wanted, got, self._earlier[name], _NOISE_FACTOR * moved)
         if math.isinf(error):
             return Difference(error, f"`{name}` is NaN or infinite in one and not in the other")
         text = f"`{name}` is off by {error:.3g} of what varies, and `tolerance` is {self.tolerance:g}"
