@@ -54,10 +54,9 @@ class ModelFiles:
             return None
         config = read_settings(path)
         named = str(config.get("base_model_name_or_path") or "")
-        if local := next(
-            (home / named for home in (self.folder, path.parent) if named and (home / named).is_dir()), None
-        ):
-            return ModelFiles(str(local), self.folder, self.looked_for)
+        for local in (self.folder / named, path.parent / named):
+            if named and local.is_dir():
+                return ModelFiles(str(local), self.folder, self.looked_for)
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", named):
             raise InputError(f"{path}: the adapter's base `{named}` is not here. Correct `base_model_name_or_path`.")
         revision = f"@{config['revision']}" if config.get("revision") else ""

@@ -47,10 +47,6 @@ class _HeadWriter:
         values = [v if isinstance(v, ir.Value) else self._editor.constant("pooling/constant", v) for v in constants]
         return self._editor.add(op_type, values, f"pooling/{op_type.lower()}", dtype, **attributes)
 
-    def _weighted_sum(self, tokens: ir.Value, weights: ir.Value) -> tuple[ir.Value, ir.Value]:
-        total = self.op("Max", self.op("ReduceSum", weights, [1], keepdims=0), 1e-4)
-        return self.op("ReduceSum", self.op("Mul", tokens, weights), [1], keepdims=0), total
-
     def pool(self, mode: str, tokens: ir.Value, real: ir.Value, pooled: ir.Value) -> ir.Value:
         """`real` and `pooled` are masks of `[batch, tokens, 1]`."""
         if mode in ("cls", "lasttoken"):
@@ -62,7 +58,8 @@ class _HeadWriter:
             return self.op("ReduceMax", self.op("Add", self.op("Mul", tokens, pooled), hidden), [1], keepdims=0)
         if mode == "weightedmean":
             pooled = self.op("Mul", pooled, self.op("CumSum", real, np.int64(1)))
-        total, count = self._weighted_sum(tokens, pooled)
+        count = self.op("Max", self.op("ReduceSum", pooled, [1], keepdims=0), 1e-4)
+        total = self.op("ReduceSum", self.op("Mul", tokens, pooled), [1], keepdims=0)
         return self.op("Div", total, self.op("Sqrt", count) if mode == "mean_sqrt_len_tokens" else count)
 
     def _dense(self, vector: ir.Value, layer: Layer, weights: Mapping[str, Array]) -> ir.Value:
@@ -97,14 +94,11 @@ class _HeadWriter:
         return vector
 
 
-def _mask_names(head: SentenceHead) -> list[str]:
-    return [MASK, POOLING_MASK] if head.skips_prompt else [MASK]
-
-
 def _head_runner(head: SentenceHead, files: ModelFiles) -> Any:
     """Return a function from a feed and an encoder's tokens to the embedding. The library judges the head itself."""
     tokens = ir.val(_TOKENS, ir.DataType.FLOAT, ["batch", "sequence", "width"])
-    masks = {name: ir.val(name, ir.DataType.INT64, ["batch", "sequence"]) for name in _mask_names(head)}
+    names = [MASK, POOLING_MASK] if head.skips_prompt else [MASK]
+    masks = {name: ir.val(name, ir.DataType.INT64, ["batch", "sequence"]) for name in names}
     model = ir.Model(
         ir.Graph([tokens, *masks.values()], [], nodes=[], opset_imports={"": _OPSET}, name="head"), ir_version=10
     )

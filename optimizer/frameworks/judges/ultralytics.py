@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from optimizer.frameworks.judges import Case, Judge
 from optimizer.frameworks.pytorch import tolerate_torchvision
@@ -51,8 +52,6 @@ def _things(found: Any) -> Boxes:
 
 
 def load(case: Case) -> Judge:
-    import torch
-
     predictor, task, preprocessor = _predictor(case), case.processor.task, case.processor.preprocessor
 
     def as_read(image: Any) -> list[Any]:
