@@ -58,10 +58,6 @@ class Document:
             return None
         return value
 
-    def redact(self, value: Any) -> Any:
-        """Return text or JSON without the values that came from the environment."""
-        return self.secrets.redact(value)
-
 
 def read(path: Path, overrides: Mapping[str, Any]) -> Document:
     if path.is_file() and path.stat().st_size > MAX_BYTES:

@@ -53,7 +53,7 @@ def this_host(packages: Mapping[str, str | None], *, gpu: bool) -> dict[str, Any
 def assemble(plan: RunPlan, key: Key | None, scratch: Path, *, signed: bool) -> Release:
     """Return what to publish of a plan that has run: its manifest with its files, or with its error and logs."""
     store, steps, recipe = plan.store, plan.steps, plan.store.recipe
-    redact = recipe.document.redact
+    redact = recipe.document.secrets.redact
     results = {name: plan.results.get(name) or Result("skipped", reason="the run stopped first") for name in steps}
     plan = replace(plan, results=results)
     published, rejected = judged_engines(steps, results)
@@ -172,7 +172,7 @@ def _redact_gate(gate: dict[str, Any], secrets: Secrets) -> Any:
 
 def _sanitize(text: str, store: StepStore) -> str:
     """Return `text` without this host's folders or the recipe's secrets."""
-    text = str(store.recipe.document.redact(text))
+    text = str(store.recipe.document.secrets.redact(text))
     return text.replace(str(store.cache.folder), "CACHE").replace(str(store.recipe.folder), ".")
 
 
@@ -210,7 +210,7 @@ def _source_entry(recipe: Recipe, steps: dict[str, Step], results: dict[str, Res
     reader = export.inputs["program"].step if "program" in export.inputs else export.id
     digest = results[reader].fingerprint.get("files", {}).get("model")
     model = recipe.url or (recipe.model if "://" in recipe.model else Path(recipe.model).name)
-    notes = recipe.document.redact(results[export.id].notes)
+    notes = recipe.document.secrets.redact(results[export.id].notes)
     return {"model": recipe.shown("model", model), "sha256": digest, **notes}
 
 
@@ -220,7 +220,7 @@ def _task_entry(results: dict[str, Result], recipe: Recipe) -> Any:
     if meta is None:
         return None
     settings = {key: value for key, value in meta["task"].items() if key != "labels"}
-    return recipe.document.redact(settings) | {"choices": meta["choices"], "guessed": []}
+    return recipe.document.secrets.redact(settings) | {"choices": meta["choices"], "guessed": []}
 
 
 def _fidelity_entry(steps: dict[str, Step], results: dict[str, Result]) -> Any:
@@ -266,7 +266,7 @@ def _step_entry(step: Step, result: Result, store: StepStore) -> dict[str, Any]:
         "outputs": {kind: artifact.digest for kind, artifact in result.outputs.items()},
         "tools": fingerprint.get("tools", {}),
         "device": step.uses.device,
-        "notes": store.recipe.document.redact(result.notes),
+        "notes": store.recipe.document.secrets.redact(result.notes),
     }
     error = result.error and _sanitize(str(result.error), store)
     return record | _without_none(passed=result.verdict and result.verdict.passed, reason=result.reason, error=error)

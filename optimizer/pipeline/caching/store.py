@@ -68,7 +68,7 @@ class StepStore:
         return _fail_if_missed(result, step, record.get("missed"))
 
     def save(self, step: Step, inputs: Mapping[str, Artifact], outcome: Outcome) -> Result:
-        context, redact = outcome.context, self.recipe.document.redact
+        context, redact = outcome.context, self.recipe.document.secrets.redact
         outputs: dict[str, Artifact] = {}
         for kind in sorted(() if context.missed else step.definition.gives, key=context.unchanged.__contains__):
             if kind in context.unchanged:
