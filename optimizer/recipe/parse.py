@@ -106,10 +106,8 @@ class Recipe:
 
     def shown(self, key: str, value: str) -> str:
         """Return `value`, which was made from its `key`, without what came from the environment."""
-        written, block = (
-            self.document.written_at((*self.place, key)),
-            reduce(getitem, self.place, cast("Any", self.document.root)),
-        )
+        written = self.document.written_at((*self.place, key))
+        block = reduce(getitem, self.place, cast("Any", self.document.root))
         return value if written == block.get(key) else remote.without_credentials(str(written))
 
 

@@ -41,19 +41,8 @@ def _allow_variables(rule: dict[str, Any]) -> None:
 def json_schema() -> dict[str, Any]:
     passes = {name: registry.get(name).options for name in registry.names() if not registry.get(name).internal}
     tasks = {name: options_for(task_named(name), Options) for name in task_names()}
-    models: dict[Any, None] = dict.fromkeys(
-        [
-            RecipeOptions,
-            StageOptions,
-            ImageOptions,
-            Goal,
-            TargetOptions,
-            EntryOptions,
-            *SOURCES.values(),
-            *passes.values(),
-            *tasks.values(),
-        ]
-    )
+    blocks = (RecipeOptions, StageOptions, ImageOptions, Goal, TargetOptions, EntryOptions)
+    models: list[Any] = [*blocks, *SOURCES.values(), *passes.values(), *tasks.values()]
     found, shared = models_json_schema([(model, "validation") for model in models])
     references, definitions = {model: found[model, "validation"] for model in models}, shared["$defs"]
     for definition in definitions.values():

@@ -60,18 +60,13 @@ def check_roles(roles: list[StageRole], document: Document) -> None:
     if len(roles) < 2:
         raise document.error(("stages",), " needs two stages or more. For one, write `model`.")
     for number, role in enumerate(roles):
-        problems = {
-            "name": f"`{role.name}` is taken. Give it another."
-            if role.name in (*(r.name for r in roles[:number]), *_OWN_KEYS * bool(number))
-            else None,
-            "only": "it is for a later stage. Remove it." if role.only and not number else None,
-            "labelled": "it is for one later stage. Remove it."
-            if role.labelled and (not number or any(r.labelled for r in roles[:number]))
-            else None,
-        }
-        for key, problem in problems.items():
-            if problem:
-                raise document.error(("stages", number, key), f": {problem}")
+        place, earlier = ("stages", number), roles[:number]
+        if earlier and role.name in (*(other.name for other in earlier), *_OWN_KEYS):
+            raise document.error((*place, "name"), f": `{role.name}` is taken. Give it another.")
+        if role.only and not earlier:
+            raise document.error((*place, "only"), ": it is for a later stage. Remove it.")
+        if role.labelled and (not earlier or any(other.labelled for other in earlier)):
+            raise document.error((*place, "labelled"), ": it is for one later stage. Remove it.")
 
 
 def whole_images(data: Mapping[str, DataSet], document: Document) -> dict[str, Images]:
@@ -133,8 +128,7 @@ def _shared_options(entry: Entry, *, first: bool) -> Options:
         changes = {"min_items_per_second": None}
     elif entry.name == "package" and not first:
         changes = {"name": None, "network": None, "labels": None, "properties": {}}
-    given = options.model_copy(update={key: value for key, value in changes.items() if getattr(options, key) != value})
-    return entry.options if not changes else given
+    return entry.options.model_copy(update={key: new for key, new in changes.items() if getattr(options, key) != new})
 
 
 def entries_for(entries: Mapping[str, Entry], document: Document, *, first: bool, shared: bool) -> dict[str, Entry]:
