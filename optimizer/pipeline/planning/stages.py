@@ -73,11 +73,10 @@ class _ChainPlanner:
 
     def _exact_models(self, count: int) -> dict[str, Link]:
         """Return what runs the first so many stages in FP32."""
-        return {
-            k: link
-            for name in self._names[:count]
-            for k, link in self._links(name, "original", "task", "preprocessing").items()
-        }
+        links: dict[str, Link] = {}
+        for name in self._names[:count]:
+            links |= self._links(name, "original", "task", "preprocessing")
+        return links
 
     def link_crops(self) -> None:
         """Give each later stage's `crops` the stages before it, and the whole images."""
@@ -91,7 +90,7 @@ class _ChainPlanner:
                 step.inputs = self._exact_models(number) | self._links(name, "original")
 
     def _selection(self, stage: str) -> Step | None:
-        return next((step for step in reversed(self._of(stage)) if step.name == "select"), None)
+        return next(reversed(self._of(stage, "select")), None)
 
     def _final_engines(self) -> Iterable[tuple[Target | None, list[Step]]]:
         """Yield each chain's target, and the step that gives each of its stages' engines."""
@@ -116,12 +115,9 @@ class _ChainPlanner:
         for name, engine in zip(self._names, engines, strict=True):
             own = Link(engine.id, "engine")
             links |= {stage_input("engine", name): own} | self._links(name, "task", "fold")
-            jobs = (
-                s
-                for s in self._of(name)
-                if "job" in s.definition.gives and (s is engine or s.inputs.get("engine") == own)
-            )
-            links |= {stage_input("job", name): Link(step.id, "job") for step in jobs}
+            for step in self._of(name):
+                if "job" in step.definition.gives and (step is engine or step.inputs.get("engine") == own):
+                    links[stage_input("job", name)] = Link(step.id, "job")
         return links
 
     def _written(self, name: str) -> list[Any]:
@@ -133,9 +129,7 @@ class _ChainPlanner:
             return {"metrics": stages.chain_metrics(goal.metrics), "within": goal.drop}
         written = self._written(ACCURACY_GATE)
         found = {key: value for options in written for key, value in options if key in options.model_fields_set}
-        limits = Metrics.of(
-            limit for options in written for limit in (options.metrics.each() if options.metrics else ())
-        )
+        limits = Metrics.of(limit for options in written if options.metrics for limit in options.metrics.each())
         return found | {"metrics": stages.chain_metrics(limits), "postprocess": None, "reference": None}
 
     def _add_choice(
@@ -171,7 +165,7 @@ class _ChainPlanner:
     def _link_packages(self) -> None:
         (primary,) = self._links(self._names[0], "task").values()
         for number, role in enumerate(self._roles):
-            for step in (step for step in self._of(role.name) if step.name == "package"):
+            for step in self._of(role.name, "package"):
                 facts = replace(step.uses.facts, stage=number, only=role.only)
                 if number and "name" not in step.options.model_dump(exclude_none=True):
                     facts = replace(facts, name=f"{facts.name}-{role.name}")
