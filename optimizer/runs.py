@@ -89,7 +89,7 @@ def run_all(
     return manifests
 
 
-def output_folder(name: str, out: Location, several: bool = False) -> str:
+def output_folder(name: str, out: Location, several: bool) -> str:
     """Return where the recipe of this name is published, given `--out` and whether it is one of several."""
     if out is None:
         return f"out/{name}"

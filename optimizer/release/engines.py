@@ -21,12 +21,9 @@ def apply_verdict(engine: EngineEntry, step: str, verdict: Verdict) -> None:
     caveats = engine.caveats + verdict.caveats
     for key, value in verdict.measured.items():
         if key in MEASURED:
+            adds_to_earlier = engine.stage and key in ("metrics", "classes")
             try:
-                setattr(
-                    engine,
-                    key,
-                    (getattr(engine, key) or {}) | value if key in ("metrics", "classes") and engine.stage else value,
-                )
+                setattr(engine, key, (getattr(engine, key) or {}) | value if adds_to_earlier else value)
             except ValidationError as error:
                 caveats.append(f"{step} measured a `{key}` that does not fit, and is left out ({first_problem(error)})")
         elif key in EngineEntry.model_fields:

@@ -18,10 +18,8 @@ def link_engines(
 
     def entry(link: Link) -> EngineEntry:
         """A selection knows its engine only by content."""
-        digest, stage = results[link.step].outputs["engine"].digest, steps[link.step].stage
-        alike = [
-            each for each in published if (each.stage, results[each.id].outputs["engine"].digest) == (stage, digest)
-        ]
+        engine, stage = results[link.step].outputs["engine"], steps[link.step].stage
+        alike = [each for each in published if each.stage == stage and results[each.id].outputs["engine"] == engine]
         return next((each for each in alike if each.id == link.step), alike[0])
 
     for step in (step for step in steps.values() if step.name == CHAIN and results[step.id].done):

@@ -48,11 +48,11 @@ def _cases(manifest: Manifest) -> list[_TestCase]:
     return cases
 
 
-def junit(manifests: Sequence[Manifest], error: str | None = None) -> str:
+def junit(manifests: Sequence[Manifest], error: str) -> str:
     """Return the runs as JUnit XML. `error` is for a run that ended before it had any manifest."""
     suites = {manifest.recipe.name: _cases(manifest) for manifest in manifests}
     if not suites:
-        suites["optimize"] = [_TestCase("steps", "run", outcome="error", message=error or "")]
+        suites["optimize"] = [_TestCase("steps", "run", outcome="error", message=error)]
     root = ElementTree.Element("testsuites", name="optimize")
     for name, cases in suites.items():
         outcomes = [case.outcome for case in cases]
@@ -80,7 +80,7 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
     return [*lines, ""] if rows else []
 
 
-def markdown(manifests: Sequence[Manifest], error: str | None = None) -> str:
+def markdown(manifests: Sequence[Manifest], error: str) -> str:
     lines = [] if manifests else ["### optimize: failed", "", _escape_markdown(error), ""]
     for manifest in manifests:
         lines += [f"### {_escape_markdown(manifest.recipe.name)}: {manifest.status}", ""]
