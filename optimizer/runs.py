@@ -159,7 +159,7 @@ def partial_run(
     wanted: Collection[str],
     *,
     cache_dir: Location,
-    jobs: int | None,
+    jobs: int | None = None,
     listener: Listener | None,
 ) -> Iterator[RunPlan]:
     """Yield a plan in which only the `wanted` steps, and those that they wait for, have run. Nothing is published."""

@@ -22,6 +22,7 @@ from optimizer.runtime.tasks import to_plain
 _SUFFIXES = {"images": {*image_files.EXTENSIONS, *media.VIDEOS, media.PDF}, "audio": media.AUDIO}
 # A NUL, or a byte that did not decode.
 _NO_TEXT = re.compile("[\0\udc80-\udcff]")
+_WRONG_ENCODING = "this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
 
 
 class Entry(NamedTuple):
@@ -45,15 +46,13 @@ def _lines(file: str) -> Iterator[Item]:
             encoding = json.detect_encoding(stream.peek(4)[:4])
             text = io.TextIOWrapper(stream, encoding, "surrogateescape")
             for number, line in enumerate(text, 1):
-                problem = _NO_TEXT.search(line) and InputError(
-                    "this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
-                )
+                problem = _NO_TEXT.search(line) and InputError(_WRONG_ENCODING)
                 yield Item(problem or line.removesuffix("\n"), f"{name}:{number}")
             text.detach()
     except OSError as error:
         raise InputError(f"{name}: cannot be read ({error.strerror}).") from error
     except UnicodeError as error:
-        raise InputError(f"{name}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from error
+        raise InputError(f"{name}: {_WRONG_ENCODING}") from error
 
 
 def _parse_json(line: Item) -> Item:
@@ -155,8 +154,8 @@ class Inputs:
         if file := self.arguments.lines or self.arguments.jsonl:
             return None if file == "-" or not Path(file).is_file() else sum(1 for _ in _lines(file))
         total = 0
-        for number, entry in enumerate(self, 1):
+        for entry in self:
             if entry.frame is not None:
                 return None
-            total = number
+            total += 1
         return total

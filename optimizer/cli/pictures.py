@@ -33,18 +33,18 @@ class Pictures:
         self._open = cast("ImagePreprocessor", processor.preprocessor).open
         self._taken: set[str] = set()
         for given in map(Path, arguments.items or ()):
-            if given.resolve().is_relative_to(self._folder.resolve()):
-                raise self._refusal(given)
+            self._require_outside(given)
 
-    def _refusal(self, given: Path) -> InputError:
-        return InputError(f"--draw {self._folder} holds {given}, which pictures might overwrite. Name another folder.")
+    def _require_outside(self, given: Path) -> None:
+        if given.resolve().is_relative_to(self._folder.resolve()):
+            problem = f"--draw {self._folder} holds {given}, which pictures might overwrite"
+            raise InputError(f"{problem}. Name another folder.")
 
     def save(self, entry: Entry, result: Any) -> None:
         assert entry.item is not None
         if not entry.relative or is_array_file(entry.relative):
             raise InputError(f"{entry.item.place}: --draw needs an image's file. Remove it, or give one.")
-        if (source := Path(entry.name)).resolve().is_relative_to(self._folder.resolve()):
-            raise self._refusal(source)
+        self._require_outside(Path(entry.name))
         stem, suffix = os.path.splitext(entry.relative)  # noqa: PTH122  It keeps the folders.
         stem += "" if entry.frame is None else f"-{entry.frame:06}"
         suffix = suffix if suffix.lower() in (".jpg", ".jpeg", ".png") else ".jpg"

@@ -49,9 +49,7 @@ def compose_stages(
         with drafts.draft_recipe(path, [*head, *_stage_lines(stages), *drafts.data_lines(sets, home)]) as recipe:
             steps, true = plan_steps(recipe), cast("Images", recipe.data["validation"]).categories().values()
             wanted = next(step.id for step in steps.values() if (step.name, step.stage) == (TASK, stage.name))
-            with partial_run(
-                recipe, steps, [wanted], cache_dir=arguments.cache_dir, jobs=None, listener=listener
-            ) as plan:
+            with partial_run(recipe, steps, [wanted], cache_dir=arguments.cache_dir, listener=listener) as plan:
                 notes, artifact = plan.results[wanted].notes, plan.results[wanted].outputs["task"]
                 task, stage.lines = artifact.processor.task, drafts.task_lines(artifact, notes, remarks)
         usual = _NAMES.get(task.name, task.name.replace("none", "outputs") if number else "objects")
@@ -62,11 +60,8 @@ def compose_stages(
         else:
             stage.lines += [*as_yaml(chosen), *map(str.strip, unanswered)]
             classes = {name.casefold() for name in getattr(task, "labels", ())}
-            if (
-                true
-                and classes.issuperset(map(str.casefold, true))
-                and not any("labelled: true" in s.lines for s in stages)
-            ):
+            labels_taken = any("labelled: true" in each.lines for each in stages)
+            if true and classes.issuperset(map(str.casefold, true)) and not labels_taken:
                 stage.lines.append("labelled: true")
         if unanswered or "readings" in notes:
             # The later stages have no crops yet.

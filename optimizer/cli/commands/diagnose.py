@@ -17,9 +17,8 @@ from optimizer.runtime import InputError
 def _compare_data_sets(plan: RunPlan, subjects: list[Step]) -> None:
     from optimizer.pipeline.ranges import describe_mismatch
 
-    for name, step in {
-        step.inputs["statistics"].step: step for step in subjects if "statistics" in step.inputs
-    }.items():
+    by_statistics = {step.inputs["statistics"].step: step for step in subjects if "statistics" in step.inputs}
+    for name, step in by_statistics.items():
         calibration, validation = plan.steps[name].uses.data["calibration"], step.uses.data["validation"]
         if calibration != validation and (mismatch := describe_mismatch(plan.job(step).context)):
             print(f"\ndata.{calibration} does not match data.{validation}:\n{mismatch}")

@@ -61,12 +61,9 @@ def _completed(found: DiscoveredData, task: Artifact, preprocessing: Spec) -> Di
         ]
     if isinstance(first.get("column"), list) and processor.task.name == "embedding":
         extra["pairs"] = "separate"
-    given = (
-        {name: with_keypoints(spec) for name, spec in found.sets.items()}
-        if processor.task.name == "pose"
-        else found.sets
-    )
-    sets = {name: spec | extra for name, spec in given.items()}
+    sets = {name: spec | extra for name, spec in found.sets.items()}
+    if processor.task.name == "pose":
+        sets = {name: with_keypoints(spec) for name, spec in sets.items()}
     if "text" in first and not processor.task.name.endswith("generation") and processor.task.name != "text-to-text":
         sets = {name: {key: value for key, value in spec.items() if key != "target"} for name, spec in sets.items()}
     return DiscoveredData(sets, remarks)
@@ -81,7 +78,7 @@ def _compose(arguments: Namespace, found: DiscoveredData | None, listener: Liste
     with draft_recipe(path, [*head, *(data_lines(found.sets, home) if found else ())]) as recipe:
         steps, remarks = plan_steps(recipe), list[str]()
         wanted = [SOURCE, *(name for name, step in steps.items() if step.name == TASK)]
-        with partial_run(recipe, steps, wanted, cache_dir=arguments.cache_dir, jobs=None, listener=listener) as plan:
+        with partial_run(recipe, steps, wanted, cache_dir=arguments.cache_dir, listener=listener) as plan:
             exported, task = plan.results[SOURCE].outputs["model"], plan.results[wanted[-1]].outputs
             learnt, defaults = plan.results[wanted[-1]].notes, task["preprocessing"]
             head += task_lines(task["task"], learnt, remarks)
@@ -90,10 +87,9 @@ def _compose(arguments: Namespace, found: DiscoveredData | None, listener: Liste
             sides = {"input": exported.model.inputs, "output": exported.model.outputs}
             body, meta = list(data_lines(found.sets, home)), defaults.meta | {"question": None}
             with draft_recipe(path, [*head, *body]) as recipe:
+                raw = [data for data in recipe.data.values() if isinstance(data, RawDataSet)]
                 # `shapes` spans every size of a page by itself.
-                if not meta["pages"] and (
-                    raw := [data for data in recipe.data.values() if isinstance(data, RawDataSet)]
-                ):
+                if not meta["pages"] and raw:
                     sets = [data.completed(meta, defaults.folder) for data in raw]
                     spans = serving_shapes.infer_profiles(sets, exported.model, gpu=recipe.targets[0].definition.gpu)
     ports = [f"# {side:<6} {' '.join(str(tensor).split())}" for side, tensors in sides.items() for tensor in tensors]

@@ -101,9 +101,8 @@ def _print_results(predictor: Predictor, inputs: Inputs, arguments: Namespace) -
                 if save and entry.item:
                     save(entry, result)
             if inputs.named:
-                result = (
-                    {"item": entry.name} | ({} if entry.frame is None else {"frame": entry.frame}) | {"result": result}
-                )
+                frame = {} if entry.frame is None else {"frame": entry.frame}
+                result = {"item": entry.name, **frame, "result": result}
             print(json.dumps(result), flush=live)
             done += 1
     if unanswered and getattr(predictor.processor.preprocessor, "chat_template", None):
