@@ -97,9 +97,16 @@ def constant(value: ir.Value | None) -> Array | None:
     return None if tensor is None else tensor.numpy()
 
 
+def is_activation(value: ir.Value) -> bool:
+    """Whether it is FP32 and computed at run time. A transposed constant is not: the runtime folds it."""
+    source = value
+    while node := producer_of(source, "Transpose"):
+        source = data_input(node)
+    return value.dtype == ir.DataType.FLOAT and not is_constant(source)
+
+
 def activations(node: ir.Node) -> list[ir.Value]:
-    """Return the FP32 inputs of `node` that are computed at run time."""
-    return [v for v in node.inputs if v is not None and v.dtype == ir.DataType.FLOAT and not is_constant(v)]
+    return [value for value in node.inputs if value is not None and is_activation(value)]
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:

@@ -31,14 +31,10 @@ class Converted(NamedTuple):
 
 
 def needs(model: ir.Model) -> RequiredStats:
-    """Ask for each tensor's range, except a ReLU's own input: its output tells, and the two can stay fused.
-
-    Transposed weights are left out too, so that the runtime can fold them.
-    """
-    computing = (n for n in model.graph if not (n.op_type == "Transpose" and graph.is_constant(n.inputs[0])))
-    values = [*model.graph.inputs, *(value for node in computing for value in node.outputs)]
-    observed = [v for v in values if v.type == ir.TensorType(FLOAT) and v.name and not graph.sole_consumer(v, "Relu")]
-    return RequiredStats(ranges=frozenset(map(name_of, observed)))
+    """Ask for each activation's range, except a ReLU's own input: its output tells, and the two can stay fused."""
+    values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
+    tensors = [v for v in values if isinstance(v.type, ir.TensorType) and v.name and graph.is_activation(v)]
+    return RequiredStats(ranges=frozenset(name_of(v) for v in tensors if not graph.sole_consumer(v, "Relu")))
 
 
 @cache

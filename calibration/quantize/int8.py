@@ -64,9 +64,7 @@ class Int8Settings:
 def needs(model: ir.Model) -> RequiredStats:
     """Ask for all that any scheme, method or choice of layers can need to know about `model`."""
     layers = find_layers(model)
-    # A tied head multiplies by a table, whose transpose only looks like an activation.
-    tied = {head for table in find_tables(model) for head in table.heads}
-    everything = layers.keys() | {name_of(n) for n in model.graph if multiplies_activations(n) and n not in tied}
+    everything = layers.keys() | {name_of(node) for node in model.graph if multiplies_activations(node)}
     result = RequiredStats(moments=frozenset(filter(None, map(InputPatches.of, layers.values()))))
     result |= embeddings.needs(model)
     for scheme in SCHEMES.values():

@@ -103,6 +103,14 @@ def test_calibration_does_not_take_a_tied_table_for_an_activation():
     assert table not in {*needs.histograms, *needs.ranges}
 
 
+def test_nor_does_it_take_any_other_transposed_weight_for_one():
+    net = graphs.Net()
+    weight = net.op("Transpose", net.normal(8, 16))
+    model = graphs.loaded(net.model(y=net.op("MatMul", net.input("x", ["batch", 16]), weight)))
+    needs = int8.needs(model) | half.needs(model)
+    assert {*needs.histograms, *needs.ranges} == {"x", "y"}
+
+
 def test_a_tied_table_is_stored_once_in_8_bits_and_outliers_do_not_ruin_its_head():
     tied = embedding_tables.tie(graphs.loaded(language_model()))
     bench = Bench(graph.ir.to_proto(tied), graphs.tokens)
