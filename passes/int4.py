@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -45,16 +46,21 @@ def prepare(options: Int4Options, setting: Setting) -> Uses:
 
 
 def _find_sensitive_layers(quantizer: BlockQuantizer, share: float, context: Context[SearchFacts]) -> list[str]:
+    """Return the layers that get 8 bits. Those that read one tensor go together, so that one kernel can run them."""
     from calibration.search import sensitivity
     from optimizer.pipeline import search
 
     feeds = search.ranking_feeds(search.read_batches(context, "check", 8), quantizer.model, context)
-    errors = sensitivity.measure(quantizer, feeds, rough=True)
-    sizes = {name: quantizer.layers[name].weight.size for name in quantizer.chosen}
-    found, room, mean = [], share * sum(sizes.values()), sum(errors.values()) / sum(sizes.values())
+    readers = defaultdict(list)
+    for name in quantizer.chosen:
+        readers[quantizer.layers[name].input].append(name)
+    groups = sensitivity.GroupedLayers(quantizer, readers.values())
+    errors = sensitivity.measure(groups, feeds, rough=True)
+    sizes = {name: sum(quantizer.layers[each].weight.size for each in group) for name, group in groups.members.items()}
+    found, room, mean = list[str](), share * sum(sizes.values()), sum(errors.values()) / sum(sizes.values())
     for name in sensitivity.rank_layers(errors, sizes):
         if sizes[name] <= room and errors[name] > mean * sizes[name]:
-            found.append(name)
+            found += groups.members[name]
             room -= sizes[name]
     return found
 

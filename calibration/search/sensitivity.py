@@ -5,7 +5,7 @@ stored inputs, and runs the rest in sessions that all trials share.
 """
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -26,6 +26,22 @@ class LayerCompressor(Protocol):
 
     def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
         """Return a session of the model, or of a `part` cut from it, with only these layers changed."""
+
+
+class GroupedLayers:
+    """A compressor whose layers change in groups. Each group has the name of its first layer."""
+
+    def __init__(self, compressor: LayerCompressor, groups: Iterable[Sequence[str]]) -> None:
+        self._compressor, self.model = compressor, compressor.model
+        self.members = {group[0]: group for group in groups}
+        self.chosen = list(self.members)
+        # A segment starts only at a node that has a cost, and so never within a group.
+        self.costs = dict(compressor.costs)
+        for name, group in self.members.items():
+            self.costs[name] = sum(map(self.costs.pop, group))
+
+    def session(self, chosen: Collection[str], device: str, part: ir.Model | None = None) -> Session:
+        return self._compressor.session([member for name in chosen for member in self.members[name]], device, part)
 
 
 def _values_read(node: ir.Node) -> list[ir.Value]:

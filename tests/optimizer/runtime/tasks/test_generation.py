@@ -102,6 +102,14 @@ def test_int4_is_reported_from_the_built_engine(project, run, target):
     assert run("llama", passes, target=target)["engines"][0]["bytes"] < plain - 200_000
 
 
+def test_layers_that_read_one_tensor_get_8_bits_together(run):
+    manifest = run("llama", f"[simplify, calibrate, int4: {{max_8_bit: 50%}}, build, {ROUGH}]")
+    wide = next(step for step in manifest["steps"] if step["pass"] == "int4")["notes"]["in_8_bits"]
+    layers = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
+    together = {name.replace(a, b) for name in wide for group in layers for a in group for b in group if a in name}
+    assert together and together <= set(wide)
+
+
 def test_fitted_rounding_beats_nearest_and_a_budget_takes_8_bits(project, run):
     def divergence(options):
         manifest = run(
