@@ -3,6 +3,7 @@
 `trace` goes before it for `net.py:build`, and `fidelity` repeats the check on the recipe's data.
 """
 
+import gc
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -268,6 +269,8 @@ def _set_up_generation(inputs: Signature, request: ExportRequest, context: Conte
 def run(options: ExportOptions, context: Context[ExportFacts]) -> None:
     from optimizer.frameworks import export_check, pooling, reshaping
 
+    # Tracing makes millions of objects that last, and this step has its process to itself.
+    gc.set_threshold(50_000)
     facts, request = context.facts, request_for(options, context.facts, context)
     source = request.source
     if "program" in context.inputs:
