@@ -55,8 +55,7 @@ class Audio(LabelColumn, RawDataSet):
 
     @property
     def _table(self) -> Path | None:
-        found = (path for path in sorted(self.audio.iterdir()) if path.name.lower() in tables.METADATA_FILES)
-        return self.labels or next(found, None)
+        return self.labels or tables.find_metadata(self.audio)
 
     @property
     def _is_ljspeech(self) -> bool:

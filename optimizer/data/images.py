@@ -100,7 +100,7 @@ class Images(LabelColumn, RawDataSet):
     def for_task(self, name: str) -> Self:
         if name != "text-recognition" or self.annotated:
             return self
-        table = self.labels or next(filter(Path.is_file, (self.images / each for each in tables.METADATA_FILES)), None)
+        table = self.labels or tables.find_metadata(self.images)
         column = self.label if "label" in self.model_fields_set else _TEXT
         return self.model_copy(update={"labels": table, "target": column}) if table else self
 

@@ -15,8 +15,7 @@ from optimizer.data.records import fold_case
 from optimizer.runtime import InputError, suggest
 from optimizer.runtime.files import has_surrogate, numbered_lines, read_text
 
-# The names of a table that lies in the folder whose files it lists.
-METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+_METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 _SEPARATORS = "\t,;|"
 # Titles and notes above the header are passed over, up to this many rows.
 _HEADER_WITHIN = 20
@@ -40,6 +39,11 @@ class Table:
 
     def groups(self, column: str | None) -> list[str] | None:
         return [cell.strip() for cell in self.columns[column]] if column else None
+
+
+def find_metadata(folder: Path) -> Path | None:
+    """Return the table that lists a folder's files, if it holds one."""
+    return min((path for path in folder.glob("*") if path.name.lower() in _METADATA_FILES), default=None)
 
 
 def read(path: Path, wanted: Sequence[str], *optional: str | None, nested: Sequence[str | None] = ()) -> Table:

@@ -55,7 +55,7 @@ def write_words(project):
         line.save(project.file(f"words/{number}.png", b""))
     project.file("rec_gt.txt", "".join(f"words/{number}.png\t{text}\n" for number, text in enumerate(texts)))
     project.file(
-        "words/metadata.csv", "file_name,text\n" + "".join(f"{n}.png,{text}\n" for n, text in enumerate(texts))
+        "words/Metadata.csv", "file_name,text\n" + "".join(f"{n}.png,{text}\n" for n, text in enumerate(texts))
     )
     return texts
 
