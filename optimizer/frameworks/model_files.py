@@ -106,7 +106,7 @@ class ModelFiles:
     def positions(self) -> int | None:
         """Return how many tokens its config says that it holds."""
         config = self.settings("config.json")
-        config |= config.get("text_config", {})
+        config |= config.get("text_config") or {}
         return next((config[key] for key in _POSITIONS if isinstance(config.get(key), int) and config[key] > 0), None)
 
     def classes(self) -> tuple[str, ...]:

@@ -162,3 +162,9 @@ def test_paddles_detector_and_recogniser_state_their_settings():
     assert (stated.preprocessing["line_height"], stated.unread) == (32, [])
     stated = paddle.read({"PostProcess": {"name": "DBPostProcess", "box_thresh": 0.6, "unclip_ratio": 1.5}})
     assert {"score": 0.6, "unclip": 1.5}.items() <= stated.tasks["text-detection"].items()
+
+
+@pytest.mark.parametrize(("inner", "positions"), [(None, 512), ({"max_position_embeddings": 77}, 77)])
+def test_a_text_towers_positions_come_before_the_models(tmp_path, inner, positions):
+    (tmp_path / "config.json").write_text(json.dumps({"max_position_embeddings": 512, "text_config": inner}))
+    assert ModelFiles(".", tmp_path).positions() == positions
