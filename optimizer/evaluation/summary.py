@@ -34,7 +34,7 @@ def figures(evaluation: Evaluation, gates: list[Gate]) -> dict[str, Any]:
             continue
         if metric and metric not in values and evaluation.metric(metric).reported:
             values[metric] = gate.value
-            if before := gate.details.get("reference"):
+            if (before := gate.details.get("reference")) is not None:
                 values[f"reference_{metric}"] = before
     return {name: finite(value) for name, value in values.items()} | {"samples": evaluation.count}
 

@@ -5,8 +5,10 @@ import pytest
 from PIL import Image
 
 from optimizer import GateError, InputError
+from optimizer.evaluation import summary
+from optimizer.evaluation.verdicts import Gate
 from tests.support import graphs
-from tests.support.judging import judged
+from tests.support.judging import evaluated, judged
 
 
 def value(name, reference, engine, labels=None, **extras):
@@ -80,6 +82,12 @@ def test_an_error_rate_of_the_users_may_not_rise(project):
     passes = "[fp16, build, parity: {metrics: {custom: {function: 'own.py:error', max_drop: 0.05%s}}}]"
     project.fails(GateError, "error rose .* from 0.4 to 1.*the limit is 0.05", passes % ", lower_is_better: true")
     assert "`lower_is_better`" in project.run(passes % "")["engines"][0]["caveats"][-1]
+
+
+def test_a_references_error_rate_of_0_is_among_the_figures():
+    gate = Gate("wer", 0.1, "max", 0.2, "", details={"metric": "wer", "reference": 0.0})
+    figures = summary.figures(evaluated(np.eye(4), np.eye(4)), [gate])
+    assert (figures["wer"], figures["reference_wer"]) == (0.1, 0)
 
 
 ASKING = """
