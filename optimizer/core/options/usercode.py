@@ -165,7 +165,7 @@ class _SourceLoader(importlib.machinery.SourceFileLoader):
 
 
 def _is_library(folder: Path) -> bool:
-    ours = [Path(__file__).parents[2] / package for package in ("optimizer", "calibration", "passes")]
+    ours = [Path(__file__).parents[3] / package for package in ("optimizer", "calibration", "passes")]
     installed = not {"site-packages", "dist-packages"}.isdisjoint(folder.parts)
     return installed or any(folder.is_relative_to(home) for home in (*ours, Path(sysconfig.get_path("stdlib"))))
 
