@@ -17,6 +17,7 @@ from passes.calibrate import load_statistics
 
 if TYPE_CHECKING:
     from calibration.quantize.blocks import BlockQuantizer
+    from calibration.search.sensitivity import GroupedLayers
 
 
 class Int4Options(SearchOptions):
@@ -45,22 +46,36 @@ def prepare(options: Int4Options, setting: Setting) -> Uses:
     return budget_search.prepare(options, setting, checks=options.max_8_bit != 0)
 
 
-def _find_sensitive_layers(quantizer: BlockQuantizer, share: float, context: Context[SearchFacts]) -> list[str]:
-    """Return the layers that get 8 bits. Those that read one tensor go together, so that one kernel can run them."""
+def _choose_8_bit_layers(
+    options: Int4Options, quantizer: BlockQuantizer, context: Context[SearchFacts]
+) -> list[str] | None:
+    """Return them, or None for a missed budget. Layers that read one tensor go together, so one kernel can run them."""
+    from calibration.search.sensitivity import GroupedLayers
+
+    readers = defaultdict(list)
+    for name in quantizer.chosen:
+        readers[quantizer.layers[name].input].append(name)
+    groups, share = GroupedLayers(quantizer, readers.values()), options.max_8_bit
+    if options.searches:
+        found = budget_search.search_for_budget(options, groups, context, "in 8 bits", 1 if share is None else share)
+    else:
+        found = _find_sensitive_groups(quantizer, groups, share or 0.1, context) if "check" in context.data else []
+    return None if found is None else [layer for name in found for layer in groups.members[name]]
+
+
+def _find_sensitive_groups(
+    quantizer: BlockQuantizer, groups: GroupedLayers, share: float, context: Context[SearchFacts]
+) -> list[str]:
     from calibration.search import sensitivity
     from optimizer.pipeline import search
 
     feeds = search.ranking_feeds(search.read_batches(context, "check", 8), quantizer.model, context)
-    readers = defaultdict(list)
-    for name in quantizer.chosen:
-        readers[quantizer.layers[name].input].append(name)
-    groups = sensitivity.GroupedLayers(quantizer, readers.values())
     errors = sensitivity.measure(groups, feeds, rough=True)
     sizes = {name: sum(quantizer.layers[each].weight.size for each in group) for name, group in groups.members.items()}
     found, room, mean = list[str](), share * sum(sizes.values()), sum(errors.values()) / sum(sizes.values())
     for name in sensitivity.rank_layers(errors, sizes):
         if sizes[name] <= room and errors[name] > mean * sizes[name]:
-            found += groups.members[name]
+            found.append(name)
             room -= sizes[name]
     return found
 
@@ -81,12 +96,7 @@ def run(options: Int4Options, context: Context[SearchFacts]) -> None:
         why = next(iter(quantizer.kept_in_float.values()), "it has no Gemm or MatMul")
         context.missed = f"no layer of the model can be INT4 ({why}). Use `int8`."
         return
-    share = options.max_8_bit
-    if options.searches:
-        wider = budget_search.search_for_budget(options, quantizer, context, "in 8 bits", 1 if share is None else share)
-    else:
-        wider = _find_sensitive_layers(quantizer, share or 0.1, context) if "check" in context.data else []
-    if wider is None:
+    if (wider := _choose_8_bit_layers(options, quantizer, context)) is None:
         return
     model, kept = quantizer.finish([name for name in quantizer.chosen if name not in wider])
     reasons = quantizer.kept_in_float | dict.fromkeys(wider, "in 4 bits it causes much of the error")

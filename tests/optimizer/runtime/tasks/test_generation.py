@@ -102,25 +102,31 @@ def test_int4_is_reported_from_the_built_engine(project, run, target):
     assert run("llama", passes, target=target)["engines"][0]["bytes"] < plain - 200_000
 
 
-def test_layers_that_read_one_tensor_get_8_bits_together(run):
-    manifest = run("llama", f"[simplify, calibrate, int4: {{max_8_bit: 50%}}, build, {ROUGH}]")
+def in_whole_groups(manifest):
+    """Whether some layers that share an input have 8 bits, and with each, all the others that read it."""
     wide = next(step for step in manifest["steps"] if step["pass"] == "int4")["notes"]["in_8_bits"]
     layers = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
     together = {name.replace(a, b) for name in wide for group in layers for a in group for b in group if a in name}
-    assert together and together <= set(wide)
+    return together and together <= set(wide)
+
+
+def test_layers_that_read_one_tensor_get_8_bits_together(run):
+    assert in_whole_groups(run("llama", f"[simplify, calibrate, int4: {{max_8_bit: 50%}}, build, {ROUGH}]"))
 
 
 def test_fitted_rounding_beats_nearest_and_a_budget_takes_8_bits(project, run):
-    def divergence(options):
-        manifest = run(
-            "llama", f"[simplify, calibrate, int4: {options}, build, parity: {{metrics: {{token_kl: {{max: 9}}}}}}]"
-        )
+    def build(options):
+        parity = "parity: {metrics: {token_kl: {max: 9}}}"
+        return run("llama", f"[simplify, calibrate, int4: {options}, build, {parity}]")
+
+    def divergence(manifest):
         return project.gates(manifest)["token_kl"]["value"]
 
-    fitted = divergence("{max_8_bit: 0}")
-    assert fitted < divergence("{max_8_bit: 0, zero_points: false}")
-    assert fitted < divergence("{max_8_bit: 0, scaling: false, rounding: nearest}")
-    assert divergence(f"{{budget: {{token_kl: {{max: {fitted / 2}}}}}}}") < fitted / 2
+    fitted = divergence(build("{max_8_bit: 0}"))
+    assert fitted < divergence(build("{max_8_bit: 0, zero_points: false}"))
+    assert fitted < divergence(build("{max_8_bit: 0, scaling: false, rounding: nearest}"))
+    budgeted = build(f"{{budget: {{token_kl: {{max: {0.75 * fitted}}}}}}}")
+    assert divergence(budgeted) < 0.75 * fitted and in_whole_groups(budgeted)
 
 
 @pytest.mark.parametrize(("name", "lowering"), [("llama", "int4"), ("gpt2", "fp16"), ("t5", "fp16")])
