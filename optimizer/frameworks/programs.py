@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch
 from torch.utils import _pytree
 
+from optimizer.core.tensors.feeds import format_shapes
 from optimizer.runtime import Feed, InputError
 
 _DOMAIN = "org.pytorch"
@@ -75,6 +76,6 @@ class ProgramSession:
             with torch.no_grad():
                 results = self._call(*(torch.tensor(feed[name]) for name in self.inputs))
         except (RuntimeError, AssertionError, IndexError) as error:
-            shapes = ", ".join(f"{name} {list(feed[name].shape)}" for name in self.inputs)
+            shapes = format_shapes(feed)
             raise InputError(f"the traced model fails on {shapes}. Check the data and the profiles. {error}") from error
         return {name: tensor.numpy() for name, tensor in zip(self.outputs, results, strict=True)}

@@ -187,9 +187,8 @@ def prepare(module: Any, example: Mapping[str, Any], axes: Axes, options: Export
         with torch.no_grad():
             result = module(*map(torch.tensor, feed.values()))
     except Exception as error:
-        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
         way_out = "Describe its inputs with `export: {inputs: ...}`"
-        raise InputError(f"the model fails on {shapes}: {error}\n  {way_out}.") from error
+        raise InputError(f"the model fails on {feeds.format_shapes(feed)}: {error}\n  {way_out}.") from error
     if by_sample := _is_by_sample(result):
         # Its outputs have no batch axis. It resizes an image itself, so it takes any.
         feed, result = {name: array[:1] for name, array in feed.items()}, result[:1]
