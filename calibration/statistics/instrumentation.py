@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graphs.graph import MOVEMENT, Array, Editor, name_of, opset, producer_of
+from calibration.graphs.graph import MOVEMENT, Array, Editor, name_of, opset
 from calibration.graphs.layers import ConvWindow
 from calibration.statistics import RequiredStats
 
@@ -20,8 +20,6 @@ _PADDING_WEIGHT = 0.05
 _TOKEN_SHARE, _MAX_GROWTH = 0.5, 4
 # The extremes of no values, which the CUDA provider refuses to compute.
 _EMPTY = {"ReduceMin": np.inf, "ReduceMax": -np.inf}
-# Their output has every value of their input, and no other.
-_SAME_VALUES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand")
 
 
 class Positions(NamedTuple):
@@ -143,10 +141,6 @@ class InstrumentedModel:
     ) -> None:
         name, axis = name_of(value), needs.histograms.get(name_of(value))
         self.shapes[name] = self.add_output(self.editor.add("Shape", [value], f"{name}/shape", ir.DataType.INT64))
-        moved = producer_of(value, *_SAME_VALUES)
-        if moved and name not in needs.histograms and not windows and name_of(moved.inputs[0]) in self.extremes:
-            self.extremes[name] = self.extremes[name_of(moved.inputs[0])]
-            return
         flat = self._flatten(value, axis)
         low, high = (self.add_output(self._extreme(op, value, flat, axis)) for op in _EMPTY)
         self.extremes[name] = (low, high)
