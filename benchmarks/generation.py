@@ -161,12 +161,13 @@ def tokens(data: Path, work: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def _generating(folder: Path, prompt: Any) -> Callable[[], None]:
+def _generating(folder: Path, prompt: Any, *, all_cores: bool = True) -> Callable[[], None]:
     import onnxruntime_genai as genai
 
     # Ours asks for this itself. The builder's would get half of the cores.
     config = genai.Config(str(folder))
-    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": 0}}}}))
+    if all_cores:
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": 0}}}}))
     model = genai.Model(config)
 
     def generate() -> None:
@@ -222,14 +223,16 @@ runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")"""
     }
     rows = [_scored(tool, path, windows) for tool, path in paths.items()]
     prompt = windows[0][:, :PROMPT]
-    calls = [_generating(path.parent, prompt[0]) for path in paths.values()] + [
-        ours.timed_call(ours.load(), _feed(prompt, ours.inputs), NEW)
+    calls = [_generating(path.parent, prompt[0]) for path in paths.values()]
+    rows += [{"tool": "the builder's, as its folder opens"}, {"tool": "through load"}]
+    calls += [
+        _generating(theirs, prompt[0], all_cores=False),
+        ours.timed_call(ours.load(), _feed(prompt, ours.inputs), NEW),
     ]
-    times = timing.time_interleaved(list(map(timing.wall_clock, calls)), seconds=1, warmup=0)
+    # Each is bound by the memory's bandwidth, which a shared host varies from second to second.
+    times = timing.time_interleaved(list(map(timing.wall_clock, calls)), seconds=120, warmup=0)
     rows[1] |= cost
-    return [
-        row | {"tokens/s": NEW / median(own)} for row, own in zip([*rows, {"tool": "through load"}], times, strict=True)
-    ]
+    return [row | {"tokens/s": NEW / median(own)} for row, own in zip(rows, times, strict=True)]
 
 
 def int4_gpt2(data: Path, work: Path) -> list[dict[str, Any]]:
