@@ -20,6 +20,7 @@ from optimizer.backends.litert.converter import (
     shape_of,
 )
 from optimizer.backends.litert.flatbuffer import TO_NCHW, TO_NHWC, LiteTensor
+from optimizer.backends.litert.resizing import resize_options
 from optimizer.runtime import InputError
 
 _VALID, _SAME = 1, 0
@@ -196,14 +197,13 @@ def _resize(converter: Converter, node: ir.Node) -> None:
     source = converter.read(node, nhwc=True)
     shape = shape_of(node.outputs[0])
     mode = attribute(node, "mode", "nearest")
-    placing = attribute(node, "coordinate_transformation_mode", "half_pixel")
-    if min(shape[1:]) < 0:
+    if min(*shape[1:], *source.shape[1:]) < 0:
         raise Unsupported(_DYNAMIC_SIZE)
     if mode == "cubic" or shape[1] != source.shape[1]:
         raise Unsupported("that is cubic or changes the channels")
     name = "RESIZE_BILINEAR" if mode == "linear" else "RESIZE_NEAREST_NEIGHBOR"
     kind = "ResizeBilinear" if mode == "linear" else "ResizeNearestNeighbor"
-    options = {"alignCorners": placing == "align_corners", "halfPixelCenters": "half_pixel" in placing}
+    options = resize_options(node, source.shape[2:], shape[2:])
     inputs = [source.index, converter.file.constant(shape[2:])]
     converter.file.operator(name, inputs, converter.write(node.outputs, True), kind, **options)
 

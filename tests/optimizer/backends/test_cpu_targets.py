@@ -65,6 +65,21 @@ def test_litert_converts_the_other_operators_of_image_models(project):
     )
 
 
+def test_litert_resizes_from_the_pixels_that_onnx_names_or_refuses(project):
+    def resizing(*ways):
+        net = graphs.Net()
+        x = net.input("x", ["batch", 3, 16, 16])
+        for scale, placing, rounding in ways:
+            how = {"mode": "linear"} if rounding == "linear" else {"nearest_mode": rounding}
+            x = net.op("Resize", x, "", [1.0, 1, scale, scale], coordinate_transformation_mode=placing, **how)
+        return project.use(net.model(y=x), graphs.images)
+
+    ways = [(0.5, "half_pixel", "round_prefer_floor"), (1.5, "align_corners", "linear"), (0.5, "half_pixel", "ceil")]
+    (engine,) = resizing(*ways).run("[build]", target="litert", data=None)["engines"]
+    assert engine["metrics"]["relative_error"] < 1e-5
+    resizing((2, "asymmetric", "ceil")).fails(InputError, "Resize by asymmetric and ceil", "[build]", target="litert")
+
+
 def test_what_a_converter_lacks_is_refused_by_name(project):
     project.use(graphs.transformer(), graphs.tokens).fails(
         InputError, "(?s)Gather, at .*LayerNormalization, at", "[build]", target="litert"
