@@ -166,7 +166,7 @@ class _ResultPool:
         self._idle[size].append(address)
 
     def new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
-        size = 1 << (prod(shape) * dtype.itemsize).bit_length()
+        size = 1 << (prod(shape) * dtype.itemsize - 1).bit_length()
         try:
             address = self._idle[size].pop()
         except IndexError:
