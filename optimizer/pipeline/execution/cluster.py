@@ -111,11 +111,11 @@ class RayExecutor:
                 sent = [self._send(path, job) for path in paths]
                 task = self._run_packed.options(**needs, **_pin_to(job.demand.nodes)).remote(packed, *sent)
                 while not self._ray.wait([task], timeout=2)[0]:
-                    if job.log in self._cancelled:
+                    if job.log in self._cancelled or self._closed.is_set():
                         self._ray.cancel(task, force=True)
                         return Outcome(job.context, 0, StepError("the run was stopped."), cancelled=True)
                     alive = {node["NodeID"] for node in self._ray.nodes() if node["Alive"]}
-                    if self._closed.is_set() or alive.isdisjoint(job.demand.nodes):
+                    if alive.isdisjoint(job.demand.nodes):
                         self._ray.cancel(task, force=True)
                         return Outcome(job.context, 0, StepError("every node that could run it has left the cluster."))
                 return transfer.receive(job, self._ray.get(task))
