@@ -108,13 +108,18 @@ def _scalar(value: ir.Value | None) -> float | None:
 
 
 def _add_into_bias(editor: Editor, node: ir.Node) -> bool:
-    """Fold a number that is added to a convolution into its bias, so that the activation can join it."""
+    """Fold what is added to each of a convolution's channels into its bias, so that the activation can join it."""
     conv = producer_of(node.inputs[0], "Conv") if node.op_type == "Add" else None
     if conv is None or sole_consumer(conv.outputs[0], "Add") is None or node.outputs[0].is_graph_output():
         return False
-    if (shift := _scalar(node.inputs[1])) is None or (bias := constant(graph.operand(conv, 2))) is None:
+    weight, shift, given = constant(conv.inputs[1]), constant(node.inputs[1]), graph.operand(conv, 2)
+    if weight is None or shift is None:
         return False
-    editor.set_input(conv, 2, (bias + shift).astype(bias.dtype), f"{node.outputs[0].name}/bias")
+    bias = np.zeros(len(weight), weight.dtype) if given is None else constant(given)
+    channels = (1, len(weight), *[1] * (weight.ndim - 2))
+    if bias is None or np.broadcast_shapes(shift.shape, channels) != channels:
+        return False
+    editor.set_input(conv, 2, bias + shift.reshape(-1), f"{node.outputs[0].name}/bias")
     node.outputs[0].replace_all_uses_with(conv.outputs[0])
     return True
 

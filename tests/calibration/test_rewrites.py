@@ -50,6 +50,18 @@ def test_a_mask_that_is_indexed_in_order_is_read_whole(start, left):
     assert rewrite_error(graphs.loaded(proto), rewritten, {"x": net.normal(4, 6).astype("f")}) == 0
 
 
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("shape", "left"), [((1, 4, 1, 1), 0), ((4, 1, 1), 0), ((4,), 1), ((1, 4, 4, 1), 1)])
+def test_only_a_number_for_each_channel_joins_a_convolutions_bias(shape, left, biased):
+    net = graphs.Net()
+    bias = [net.normal(4)] if biased else []
+    x = net.op("Conv", net.input("x", ["batch", 3, 4, 4]), net.normal(4, 3, 1, 1), *bias)
+    model = net.model(y=net.op("Relu", net.op("Add", x, net.normal(*shape))))
+    changed = fusable.rewrite(graphs.loaded(model))
+    assert count(changed, "Add") == left
+    assert rewrite_error(graphs.loaded(model), changed, graphs.images(2, 0, (3, 4, 4))) < 1e-6
+
+
 @pytest.mark.parametrize(("top", "fused"), [(6.0, 1), (5.0, 0)])
 def test_a_spelt_out_hard_swish_joins_its_convolution(top, fused):
     net = graphs.Net()
