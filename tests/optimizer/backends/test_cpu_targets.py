@@ -101,6 +101,22 @@ def test_threads_share_an_engine(project, target):
         np.testing.assert_allclose(np.concatenate(list(got)), project.expected["y"], atol=1e-3)
 
 
+@pytest.mark.parametrize("sides", [(16, 16), ("height", "width")])
+def test_convolutions_of_a_single_point_are_right_for_one_sample_on_openvino(project, sides):
+    """Only a CPU with AVX-512 gets the kernel that is wrong there, so the poolings that avoid it are counted too."""
+    net, gains = graphs.Net(), np.geomspace(1, 100, 32)
+    x = net.op("GlobalAveragePool", net.op("Relu", net.conv(net.input("x", ["batch", 3, *sides]), 3, 32)))
+    x = net.op("HardSwish", net.conv(x, 32, 32, 1, gains=gains))
+    x = net.op("PRelu", net.conv(x, 32, 32, 1, reads=1 / gains), net.normal(32, 1, 1))
+    project.use(net.model(y=net.conv(x, 32, 32, 1)), graphs.images)
+    (built,) = project.run(f"[calibrate, int8: {{check: false}}, build, {OPEN}]", target="openvino")["engines"]
+    with optimizer.load(project.out) as engine:
+        for size in (1, 8):
+            got = engine.run({"x": project.samples["x"][:size]})
+            assert distance({"y": project.expected["y"][:size]}, got) < 0.1
+    assert (project.out / built["path"]).read_text().count('type="MaxPool"') == 2
+
+
 def test_a_depthwise_network_runs_in_int8_at_every_batch_size_on_openvino(project):
     """With AMX it gets the kernel for which each shape is compiled."""
     net = graphs.Net()
