@@ -25,8 +25,10 @@ from optimizer.runtime import digests
 from passes.build import build_trial
 
 _SECONDS, _PROFILED_RUNS, _MAX_CUTS = 1.0, 7, 4
-# A smaller speed-up may be the luck of one load, so the least of so many counts.
-_SURE_SPEEDUP, _LOADS = 1.15, 3
+# A smaller speed-up can turn into a loss when a virtual machine's cores are placed otherwise.
+_LEAST_SPEEDUP = 1.1
+# A smaller one may be the luck of one load, so the least of so many counts.
+_SURE_SPEEDUP, _LOADS = 1.25, 3
 
 
 class Autotuner:
@@ -79,7 +81,7 @@ class Autotuner:
     def _time_whole(self, chosen: Sequence[str]) -> dict[str, float]:
         with self._built(self._model(chosen)) as own:
             found = [self._time_loads([self._float_engine, own])]
-            while len(found) < _LOADS and 1 + timing.NOISE < found[-1]["speedup"] < _SURE_SPEEDUP:
+            while len(found) < _LOADS and _LEAST_SPEEDUP < found[-1]["speedup"] < _SURE_SPEEDUP:
                 found.append(self._time_loads([self._float_engine, own]))
         return min(found, key=lambda times: times["speedup"])
 
@@ -127,7 +129,7 @@ class Autotuner:
         allowed = [name for name in self._regions.layers if name in self._quantizer.chosen]
         best, speedup = list[str](), 1.0
         for chosen in (allowed, *(self._cuts(allowed) if self._profile else ())) if allowed else ():
-            if (own := self._trial(chosen)["speedup"]) > speedup * (1 + timing.NOISE):
+            if (own := self._trial(chosen)["speedup"]) > max(speedup * (1 + timing.NOISE), _LEAST_SPEEDUP):
                 best, speedup = chosen, own
         self._notes["speedup"] = speedup
         return {name: "timed, it gains nothing from INT8 on this target" for name in allowed if name not in best}

@@ -47,7 +47,7 @@ def test_the_fastest_choice_of_regions_is_built(timed, target):
     assert notes["trials"][0]["layers"] == len(every)
     assert all(ms > 0 for times in notes["regions"].values() for ms in times)
     stem = next(iter(notes["regions"]))
-    for speedups, wanted in (((0.9, 1.3), every[1:]), ((1.3, 1.31), every), ((0.9, 1.02), ())):
+    for speedups, wanted in (((0.9, 1.3), every[1:]), ((1.3, 1.31), every), ((0.9, 1.08), ())):
         choices = dict(zip((every, every[1:]), speedups, strict=True))
         rewrite_timings(timed, lambda kind: -5 if kind == stem else 9, choices)
         manifest = timed.run(options={"rerun": ["int8"]})
