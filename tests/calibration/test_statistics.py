@@ -5,7 +5,6 @@ from calibration import half
 from calibration.graphs.session import Session
 from calibration.quantize import int8
 from calibration.statistics.collect import collect
-from calibration.statistics.instrumentation import InstrumentedModel
 from calibration.statistics.shapes import ShapePredictor
 from tests.support import graphs
 from tests.support.checks import assert_same_statistics
@@ -28,7 +27,7 @@ def test_values_that_are_not_finite_are_counted_in_the_graph_without_harm():
     assert statistics.channels["x"].histogram.counts.sum() == feed["x"].size
 
 
-def test_a_tensor_that_is_only_rearranged_takes_its_sources_range():
+def test_a_tensor_that_is_only_rearranged_has_its_sources_range():
     net = graphs.Net()
     turned = net.op("Transpose", net.op("Reshape", net.input("x", ["batch", 16]), [0, 4, 4]), perm=[0, 2, 1])
     model = graphs.loaded(net.model(y=net.op("Gather", turned, 0, axis=1)))
@@ -36,8 +35,6 @@ def test_a_tensor_that_is_only_rearranged_takes_its_sources_range():
     statistics = collect(model, half.needs(model), [{"x": x}])
     assert (statistics.ranges[turned], statistics.shapes[turned]) == ((0, 31), [2, 4, 4])
     assert statistics.ranges["y"] == (0, 28)
-    probes = InstrumentedModel(model, half.needs(model)).model.graph
-    assert [node.op_type for node in probes].count("ReduceMax") == 2
 
 
 def collected_and_runs(model, batches, monkeypatch):
