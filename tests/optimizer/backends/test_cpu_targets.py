@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import optimizer
+from calibration.graphs.session import Session
 from optimizer import InputError
 from optimizer.core.tensors.comparison import distance
 from tests.support import graphs
@@ -115,6 +116,20 @@ def test_convolutions_of_a_single_point_are_right_for_one_sample_on_openvino(pro
             got = engine.run({"x": project.samples["x"][:size]})
             assert distance({"y": project.expected["y"][:size]}, got) < 0.1
     assert (project.out / built["path"]).read_text().count('type="MaxPool"') == 2
+
+
+def test_an_input_that_shrinks_to_a_single_point_is_right_on_openvino(project):
+    net, gains = graphs.Net(), np.geomspace(1, 100, 32)
+    x = net.op("Relu", net.conv(net.input("x", ["batch", 3, "height", "width"]), 3, 32))
+    x = net.op("HardSwish", net.conv(net.op("MaxPool", x, kernel_shape=[4, 4], strides=[4, 4]), 32, 32, 1, gains=gains))
+    x = net.op("PRelu", net.conv(x, 32, 32, 1, reads=1 / gains), net.normal(32, 1, 1))
+    project.use(net.model(y=net.conv(x, 32, 32, 1)), graphs.images)
+    project.run(f"[calibrate, int8: {{check: false}}, build, {OPEN}]", target="openvino")
+    reference = Session(project.folder / "model.onnx")
+    with optimizer.load(project.out) as engine:
+        for size, height, width in ((8, 4, 4), (1, 16, 16), (1, 4, 8), (1, 8, 4), (1, 4, 4), (1, 7, 5), (2, 4, 4)):
+            feed = {"x": project.samples["x"][:size, :, :height, :width]}
+            assert distance(reference.run(feed), engine.run(feed)) < 0.1, (size, height, width)
 
 
 def test_a_depthwise_network_runs_in_int8_at_every_batch_size_on_openvino(project):
