@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -30,6 +31,7 @@ def _connect(address: str) -> Any:
     tools.require(["ray"], "--ray")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     name, _, port = address.removeprefix("ray://").rpartition(":")
+    on_stop = signal.getsignal(signal.SIGTERM)
     try:
         # Ray itself would keep trying for many minutes, or start a cluster of its own.
         if address != "auto":
@@ -40,6 +42,9 @@ def _connect(address: str) -> Any:
     except (OSError, ValueError, RuntimeError) as error:
         problem = f"no cluster answers at {address} ({remote.cause(error)})"
         raise SetupError(f"--ray: {problem}. Give the head's HOST:PORT, or `auto`.") from error
+    # Ray sets a handler of its own, which exits with 15 and no message.
+    if on_stop not in (None, signal.getsignal(signal.SIGTERM)):
+        signal.signal(signal.SIGTERM, on_stop)
     return ray
 
 

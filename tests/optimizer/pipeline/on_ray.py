@@ -102,6 +102,18 @@ def test_a_budget_that_cannot_be_met_fails_as_a_gate(isolated, cluster):
     assert ("the budget cannot be met" in process.communicate(timeout=120)[1], process.returncode) == (True, 1)
 
 
+def test_a_run_that_is_stopped_ends_its_steps_on_the_nodes(isolated, cluster):
+    def running():
+        return [step for node in cluster[0] for step in steps_under(node)]
+
+    process = on_ray(isolated.write("[build, benchmark: {seconds: 300}]"), cluster)
+    assert any(line.startswith("started  benchmark") for line in process.stderr)
+    wait_for(running)
+    process.terminate()
+    assert ("Traceback" in process.communicate(timeout=60)[1], process.returncode) == (False, 130)
+    wait_for(lambda: not running())
+
+
 def test_a_worker_and_then_a_whole_node_are_killed_mid_step(isolated, cluster):
     process, node = on_ray(isolated.write(PASSES), cluster), cluster[0][1]
     (step, *_) = wait_for(lambda: steps_under(node))
