@@ -22,6 +22,7 @@ def test_a_classifier_at_chance_fails_and_one_above_it_is_judged_by_the_labels(p
     outputs = heads.use(project, heads.linear(4), lambda scores: scores.argmax(axis=1))
     judged = project.run("[build]", data=project.data)["fidelity"]
     assert (judged["judge"], judged["labels"]["value"]) == ("labels", 1)
+    assert f"on {judged['labels']['samples']} labelled samples" in (project.out / "report.html").read_text()
     np.savez(project.folder / "validation.npz", x=heads.X, label=np.roll(outputs.argmax(axis=1), 1))
     project.fails(GateError, "no better than chance: its top1")
     project.fails(

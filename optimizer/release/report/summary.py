@@ -165,9 +165,8 @@ def _judgement(entry: FidelityEntry) -> str:
     if entry.harmless:
         found.append(f"not obeyed, and without effect there: {', '.join(entry.harmless)}")
     if score := entry.labels:
-        found.append(
-            f"on the labels, FP32's {score['metric']} is {score['value']:.3g}, and {score['chance']:.3g} by chance"
-        )
+        scores = f"{score['metric']} is {score['value']:.3g}, and {score['chance']:.3g} by chance"
+        found.append(f"on {score['samples']} labelled samples, FP32's {scores}")
     return f"fidelity: {'; '.join(found)}"
 
 
