@@ -108,3 +108,10 @@ def test_no_module_of_the_user_comes_from_a_stale_pyc(isolated):
     imports = "import sys\nsys.path.append('lib')\nfrom pack.deep.size import COUNT\n"
     isolated.file("load.py", imports + LOADER.replace('"COUNT", 64', '"COUNT", COUNT'))
     assert samples(isolated.run("[build]", data="{validation: {loader: load.py}}")) == 5
+
+
+def test_our_own_modules_are_not_compiled_again_after_the_users_code(isolated):
+    check = "import importlib.util\nspec = importlib.util.find_spec('passes.prune')\n"
+    check += "assert type(spec.loader) is importlib.machinery.SourceFileLoader, spec\n"
+    isolated.file("load.py", check + LOADER)
+    assert samples(isolated.run("[build]", data="{validation: {loader: load.py}}")) == 64
