@@ -37,12 +37,14 @@ def start(title: str, peer: str, model: Any, items: Path, python: str = sys.exec
 def compare(
     ours: Contender, *peers: tuple[Contender, str], turns: int = 3, unit: tuple[str, float] = ("items", 1)
 ) -> None:
-    """Each peer comes with the target for our speed over its own. One that fails to start is left out.
+    """Each peer comes with the target for our speed over its own. One that fails to start has no figures.
 
     `unit` names what the rate counts, and says how many of it an item is.
     """
     targets = {ours: ""} | dict(peers)
     runs: dict[Contender, list[list[float]]] = {each: [] for each in targets if each[1].stdout.readline()}
+    if ours not in runs:
+        sys.exit(f"{ours[0]} did not start.")
     for _ in range(turns + 1):
         for (_, process), own in runs.items():
             print(file=process.stdin, flush=True)
@@ -55,5 +57,5 @@ def compare(
         rows.append(
             row | {"the first row's speed": (rows or [row])[0][rate] * wall / size, "target": targets[title, process]}
         )
-    measuring.print_table(rows)
+    measuring.print_table(rows + [{"job": each[0], rate: "did not start"} for each in targets if each not in runs])
     print()
