@@ -12,6 +12,9 @@ from optimizer.core.storage.records import Record
 from optimizer.release.manifest import EngineEntry, StepEntry
 from optimizer.release.report import summary
 
+# In pixels: a line of a label, and the width of its letters.
+_LINE, _LETTER = 14, 7
+
 
 class StepBox(NamedTuple):
     step: StepEntry
@@ -82,6 +85,17 @@ def trade_off(engines: Sequence[EngineEntry]) -> tuple[str, list[Point]]:
             itself = 0.0 if metric.endswith("error") else 1.0
             points.setdefault(label, Point(label, latency, found.get(f"reference_{metric}", itself), "reference"))
     return metric, sorted(points.values(), key=lambda point: point.latency)
+
+
+def label_baselines(labels: Sequence[tuple[str, float, float]]) -> list[float]:
+    """Return a y for each name at its x and y: the nearest line above or below where it meets no earlier name."""
+    placed: list[tuple[str, float, float]] = []
+    for name, x, y in labels:
+        taken = [at for other, middle, at in placed if abs(x - middle) < _LETTER * (len(name) + len(other)) / 2]
+        lines = [line for step in range(len(labels)) for line in (y - 10 - step * _LINE, y + 19 + step * _LINE)]
+        free = (line for line in lines if line > _LINE and all(abs(line - at) >= _LINE for at in taken))
+        placed.append((name, x, next(free, lines[0])))
+    return [line for _, _, line in placed]
 
 
 def widths(layers: Sequence[Layer]) -> list[float]:

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 from PIL import Image
 
-from optimizer.release.report import summary
+from optimizer.release.report import charts, summary
 from tests.support import graphs
 from tests.support.programs import tool
 
@@ -56,6 +56,11 @@ def test_the_report_renders_in_a_browser_with_its_pictures_and_users_text_as_tex
         colour: count for count, colour in Image.open(project.folder / "page.png").convert("RGB").getcolors(2**20)
     }
     assert colours[0x25, 0x63, 0xB0] > 10_000
+
+
+def test_names_of_engines_that_score_alike_get_a_line_each():
+    close = [("fp32-engine@openvino", 500, 113), ("int8-engine@openvino", 505, 113), ("FP32@openvino", 510, 113)]
+    assert charts.label_baselines([("far", 100, 113), *close]) == [103, 103, 132, 89]
 
 
 def test_a_slow_engines_latency_is_written_without_an_exponent():
