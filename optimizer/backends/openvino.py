@@ -97,10 +97,11 @@ def build(request: BuildRequest[OpenVinoOptions]) -> Built:
     from openvino._offline_transformations import apply_moc_transformations
 
     from calibration.graphs import graph, precision
-    from calibration.rewrites import channels_last, single_points
+    from calibration.rewrites import channels_last, single_points, whole_rows
     from optimizer.runtime.engines.openvino import OpenVinoSettings
 
-    prepared = single_points.rewrite(channels_last.rewrite(_copy_shared_tables(_vectors_to_rows(request.model))))
+    prepared = _copy_shared_tables(_vectors_to_rows(request.model))
+    prepared = single_points.rewrite(channels_last.rewrite(whole_rows.rewrite(prepared)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         graph.save(prepared, Path(folder, "model.onnx"))
         try:

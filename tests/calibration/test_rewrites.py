@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from calibration import half
-from calibration.rewrites import channels_last, fusable, one_token
+from calibration.rewrites import channels_last, fusable, one_token, whole_rows
 from tests.support import graphs
 from tests.support.checks import count, on_one_token, rewrite_error
 from tests.support.models import Bench
@@ -91,3 +91,25 @@ def test_a_head_moves_its_channels_last_before_it_splits_them(shape, order, tran
     moved = channels_last.rewrite(model.clone())
     assert count(moved, "Transpose") == transposes
     assert rewrite_error(model, moved, {"x": net.normal(2, 3, 6, 8).astype("f")}) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("head", "splits"),
+    [
+        ({}, 0),
+        ({"widths": (1, 3, 8)}, 0),
+        ({"order": (1, 0, 2)}, 1),
+        ({"order": (0, 1)}, 1),
+        ({"factor": "part0"}, 1),
+        ({"shape": (2, 12, 2), "axis": 1}, 1),
+        ({"shape": ("batch", 6, 12)}, 1),
+        ({"widths": (5, 5, 2)}, 1),
+        ({"shape": (2, 6, 300), "widths": (2, 2, 296)}, 1),
+    ],
+)
+def test_a_few_columns_of_short_rows_are_decoded_without_a_split(head, splits):
+    model = graphs.loaded(graphs.split_head(**head))
+    changed = whole_rows.rewrite(model.clone())
+    assert count(changed, "Split") == splits
+    rows = np.random.default_rng(0).uniform(1, 2, (2, *head.get("shape", (2, 6, 12))[1:]))
+    assert rewrite_error(model, changed, {"x": rows.astype("f")}) == 0

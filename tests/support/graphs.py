@@ -57,6 +57,17 @@ class Net:
         return onnx.shape_inference.infer_shapes(model, data_prop=True)
 
 
+def split_head(shape=(2, 6, 12), widths=(2, 2, 8), axis=-1, order=(0, 1, 2), factor="part1"):
+    """Decodes two parts of each row and joins them to the third. The first has to be positive."""
+    net = Net()
+    net.op("Split", net.input("x", list(shape)), np.array(widths), axis=axis)
+    net.nodes[-1].output[:] = ["part0", "part1", "part2"]
+    grid = net.normal(shape[1] if axis == -1 else 1, widths[0])
+    centres = net.op("Div", grid, net.op("Pow", "part0", 0.5))
+    sizes = net.op("Sub", net.op("Mul", "part1", factor), net.normal(widths[1]))
+    return net.model(y=net.op("Concat", *((centres, sizes, "part2")[n] for n in order), axis=axis))
+
+
 def cnn(shape=("batch", 3, 16, 16), uneven=30.0):
     """A residual network whose middle channels differ in size by a factor of `uneven`, as trained ones do."""
     net, gains = Net(), np.geomspace(1, uneven, 32)

@@ -132,6 +132,19 @@ def test_an_input_that_shrinks_to_a_single_point_is_right_on_openvino(project):
             assert distance(reference.run(feed), engine.run(feed)) < 0.1, (size, height, width)
 
 
+def test_a_head_that_is_decoded_on_whole_rows_is_right_on_openvino(project):
+    """The root of the other columns is NaN, and must not reach the result."""
+
+    def rows(count, seed):
+        values = np.random.default_rng(seed).standard_normal((count, 6, 12), np.float32)
+        values[..., :2] = np.exp(values[..., :2])
+        return {"x": values}
+
+    (built,) = project.use(graphs.split_head((64, 6, 12)), rows).run("[build, parity]", target="openvino")["engines"]
+    assert built["metrics"]["relative_error"] < 1e-6
+    assert "Split" not in (project.out / built["path"]).read_text()
+
+
 def test_a_depthwise_network_runs_in_int8_at_every_batch_size_on_openvino(project):
     """With AMX it gets the kernel for which each shape is compiled."""
     net = graphs.Net()
