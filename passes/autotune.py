@@ -27,7 +27,7 @@ from passes.build import build_trial
 _SECONDS, _PROFILED_RUNS, _MAX_CUTS = 1.0, 7, 4
 # A smaller speed-up can turn into a loss when a virtual machine's cores are placed otherwise.
 _LEAST_SPEEDUP = 1.1
-# A smaller one may be the luck of one load, so the least of so many counts.
+# A smaller one, over float or over another choice, may be the luck of one load, so it is timed in so many.
 _SURE_SPEEDUP, _LOADS = 1.25, 3
 
 
@@ -75,8 +75,8 @@ class Autotuner:
     def _time_loads(self, engines: Sequence[BuiltEngine]) -> dict[str, float]:
         with ExitStack() as stack:
             calls = [engine.timed_call(stack.enter_context(closing(engine.load())), self._feed) for engine in engines]
-            exact, own = timing.time_interleaved(list(map(timing.wall_clock, calls)), seconds=_SECONDS, warmup=1)
-        return {"float_ms": 1000 * median(exact), "speedup": median(exact) / median(own)}
+            first, own = timing.time_interleaved(list(map(timing.wall_clock, calls)), seconds=_SECONDS, warmup=1)
+        return {"float_ms": 1000 * median(first), "speedup": median(first) / median(own)}
 
     def _time_whole(self, chosen: Sequence[str]) -> dict[str, float]:
         with self._built(self._model(chosen)) as own:
@@ -91,6 +91,18 @@ class Autotuner:
         if (entry := found | {"layers": len(chosen)}) not in self._notes["trials"]:
             self._notes["trials"].append(entry)
         return found
+
+    def _time_lead(self, chosen: Sequence[str], rival: Sequence[str]) -> float:
+        with self._built(self._model(rival)) as theirs, self._built(self._model(chosen)) as own:
+            return median(self._time_loads([theirs, own])["speedup"] for _ in range(_LOADS))
+
+    def _beats(self, chosen: Sequence[str], rival: Sequence[str]) -> bool:
+        """Whether one choice is faster than another. Close ones are timed against each other."""
+        lead = self._trial(chosen)["speedup"] / self._trial(rival)["speedup"]
+        if 1 + timing.NOISE < lead < _SURE_SPEEDUP:
+            lead = self._cached(digests.of_value([chosen, rival]), lambda: self._time_lead(chosen, rival))
+            self._notes.setdefault("leads", []).append({"layers": len(chosen), "over": len(rival), "speedup": lead})
+        return lead > 1 + timing.NOISE
 
     def _time_kinds(self) -> dict[str, list[float]]:
         """Return the milliseconds of each kind of region, in float and in INT8."""
@@ -129,7 +141,7 @@ class Autotuner:
         allowed = [name for name in self._regions.layers if name in self._quantizer.chosen]
         best, speedup = list[str](), 1.0
         for chosen in (allowed, *(self._cuts(allowed) if self._profile else ())) if allowed else ():
-            if (own := self._trial(chosen)["speedup"]) > max(speedup * (1 + timing.NOISE), _LEAST_SPEEDUP):
+            if (own := self._trial(chosen)["speedup"]) > _LEAST_SPEEDUP and (not best or self._beats(chosen, best)):
                 best, speedup = chosen, own
         self._notes["speedup"] = speedup
         return {name: "timed, it gains nothing from INT8 on this target" for name in allowed if name not in best}

@@ -56,6 +56,19 @@ def test_the_fastest_choice_of_regions_is_built(timed, target):
         assert (wanted == every[1:]) == ("gains nothing" in str(reasons))
 
 
+def test_a_lead_that_one_load_showed_must_hold_when_the_two_choices_take_turns(timed):
+    every = in_int8(timed.run(f"[calibrate, int8: {{check: false}}, build, {OPEN}]"))
+    stem = next(iter(timed.step(timed.run(TUNED), "int8")["notes"]["autotune"]["regions"]))
+    rewrite_timings(timed, lambda kind: -5 if kind == stem else 9, {every: 1.2, every[1:]: 1.3})
+    (measured,) = timed.step(timed.run(options={"rerun": ["int8"]}), "int8")["notes"]["autotune"]["leads"]
+    (path,) = timed.cache.glob("hints/timings/*.json")
+    timings, pair = json.loads(path.read_text()), digests.of_value([every[1:], every])
+    assert measured == {"layers": len(every) - 1, "over": len(every), "speedup": timings[pair]}
+    for lead, wanted in ((1.01, every), (1.08, every[1:])):
+        path.write_text(json.dumps(timings | {pair: lead}))
+        assert in_int8(timed.run(options={"rerun": ["int8"]})) == wanted
+
+
 def test_where_nothing_gains_the_default_pipeline_publishes_float_and_says_so_once(timed):
     every = in_int8(timed.run(f"[simplify, calibrate, int8: {{check: false}}, build, {OPEN}]"))
     timed.write().run()
