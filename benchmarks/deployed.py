@@ -3,8 +3,8 @@
     python benchmarks/deployed.py --data DIR --work DIR [--target T] [--goal] [MODEL ...]
 
 Both models are built and scored by `optimize`, from raw samples. Speed is over FP32 on the same target at batch 1,
-taking turns. On OpenVINO, NNCF's model is also timed as OpenVINO alone converts it. `verdict` is that of the default
-gates. With --goal, only `goal: {within: 1%}` is run.
+taking turns. On OpenVINO, NNCF's model is also timed as OpenVINO alone converts it, and ours with NNCF's 8-bit weights.
+`verdict` is that of the default gates. With --goal, only `goal: {within: 1%}` is run.
 """
 
 import os
@@ -125,6 +125,9 @@ def _rows(name: str, folder: Path, data: Path, target: str, *, goal: bool) -> li
         "fp32": recipe("fp32", "simplify", "build", {"parity": gate}),
         "optimize": recipe("ours", *lowering, {"parity": gate}),
     }
+    if target == "openvino":
+        wide = {"int8": {"autotune": True, "weight_bits": 8}}
+        recipes["weight_bits: 8"] = recipe("wide", "simplify", "calibrate", wide, "build", {"parity": gate})
     # NNCF gets the same simplified graph. It is left out where a model needs its tokenizer's files beside it.
     if not common["model"].startswith("hf://"):
         if not (folder / "nncf.onnx").exists():
