@@ -45,7 +45,7 @@ class Int8Options(SearchOptions):
     mode: Annotated[Literal["auto", "static", "dynamic"], AnyCase] = "auto"
     """`dynamic` finds a range for each row of a MatMul's input as it runs. `auto` does so on a CPU where it varies."""
     weight_bits: Literal[7, 8] | None = None
-    """The default is 7 on the CPU, where 8 saturates without VNNI, and 8 on GPUs."""
+    """8 saturates on a CPU without VNNI. The default is as near to 8 as is safe on a CPU, and 8 on GPUs."""
     include: Names = ()
     """Operators, node names or wildcards to quantise although the target's rules would not."""
     exclude: Names = ()
@@ -126,7 +126,8 @@ def _make_quantizer(options: Int8Options, context: Context[SearchFacts]) -> Quan
     if options.scales:
         _check_scales_coverage(model, imported, context)
     if options.weight_bits:
-        scheme = replace(scheme, weights=replace(scheme.weights, reduced_range=options.weight_bits < INT8.bits))
+        weights = replace(scheme.weights, reduced_range=options.weight_bits < INT8.bits, in_pairs=False)
+        scheme = replace(scheme, weights=weights)
     settings = Int8Settings(
         method=options.method,
         percentile=options.percentile,

@@ -175,13 +175,14 @@ class BlockQuantizer:
         scales = round_scale(scales, FP16)
         exact = blocks.reshape(1, len(blocks), -1)
         steps, offsets = (each.repeat(blocks.shape[2], axis=1)[None] for each in (scales, zeros))
+        low, high = _limits(stored)
         if (moments := self._moments(layer)) is None:
-            integers = (np.rint(exact / steps) + offsets).clip(*_limits(stored))
+            integers = (np.rint(exact / steps) + offsets).clip(low, high)
         else:
             shrink = (1 / self._divisors.get(tensor, ones)).reshape(moments.total.shape)
             second = moments.second(centred=False) * shrink[:, :, None] * shrink[:, None, :]
             integers = offsets + round_compensating(
-                exact, second, moments.rows, 0, _limits(stored), steps, offsets, damping=_DAMPING
+                exact, second, moments.rows, 0, (low - offsets, high - offsets), steps, damping=_DAMPING
             )
         return BlockWeights(
             integers[0].astype(np.int8), scales, stored, None if stored.signed else zeros.astype(np.int8)

@@ -30,13 +30,15 @@ class Encoding:
     granularity: PerTensor | PerChannel | PerBlock
     # For weights: use half of the format's range.
     reduced_range: bool = False
+    # Whether that holds only for the mean of each two neighbouring inputs' weights, so that one of them may be larger.
+    in_pairs: bool = False
 
     def __str__(self) -> str:
         return f"{self.format.name}, {self.granularity}" + (", reduced range" if self.reduced_range else "")
 
     @property
     def limit(self) -> float:
-        """The largest magnitude that is stored."""
+        """The largest magnitude of a stored value, or of a pair's mean."""
         return self.format.levels // 4 if self.reduced_range else self.format.largest
 
 
@@ -77,7 +79,7 @@ SCHEMES = {
     "cpu": Scheme(
         frozenset({"Conv", "Gemm", "MatMul"}),
         # Without VNNI, x86 kernels add two uint8 x int8 products in 16 bits: 2 x 255 x 64 is the most that fits.
-        weights=Encoding(INT8, PerChannel(), reduced_range=True),
+        weights=Encoding(INT8, PerChannel(), reduced_range=True, in_pairs=True),
         activations=Encoding(UINT8, PerTensor()),
         float_format=FP32,
         integer_outputs=True,

@@ -9,10 +9,12 @@ from calibration.graphs.graph import Array
 from calibration.graphs.precision import data_type
 from calibration.precisions import FP8
 from calibration.quantize.scales import round_scale
-from calibration.quantize.schemes import PerTensor, Scheme
+from calibration.quantize.schemes import Encoding, PerTensor, Scheme
 from calibration.statistics.moments import Moments
 
 _STRIP = 32
+# The least and the most that weights may be rounded to: for all of them, or for each.
+Limits = tuple[float | Array, float | Array]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,38 @@ class QuantizedWeights:
 
 def _nearest_fp8(values: Array) -> Array:
     return values.clip(-FP8.largest, FP8.largest).astype(data_type(FP8).numpy()).astype(np.float32)
+
+
+def _has_pairs(matrix: Array, encoding: Encoding) -> bool:
+    """Whether every kernel adds inputs 0 and 1 of a tap, then 2 and 3, and so on.
+
+    Some join all taps into one row, and oneDNN's GEMM may then cut that in half. Each part must start at a pair.
+    """
+    return encoding.in_pairs and matrix.shape[2] % 4 == 0
+
+
+def _peaks(matrix: Array) -> Array:
+    return np.asarray(np.maximum(matrix.max(axis=(2, 3)), -matrix.min(axis=(2, 3))))
+
+
+def _least_scales(matrix: Array, encoding: Encoding) -> Array:
+    """Return the scale of each output at which its weights just fit."""
+    if not _has_pairs(matrix, encoding):
+        return _peaks(matrix) / encoding.limit
+    means = _peaks(matrix[:, :, ::2] + matrix[:, :, 1::2]) / 2
+    return np.asarray(np.maximum(means / encoding.limit, _peaks(matrix) / encoding.format.largest))
+
+
+def _limits(exact: Array, encoding: Encoding) -> Limits:
+    """Return the least and the most that each weight may be rounded to, whatever becomes of the others."""
+    if not _has_pairs(exact, encoding):
+        return -encoding.limit, encoding.limit
+    # One weight's range moves up by as much as its partner's moves down.
+    shift = np.rint((exact[:, :, ::2] - exact[:, :, 1::2]) / 2)
+    centres = np.stack([shift, -shift], axis=3).reshape(*exact.shape[:2], -1)
+    largest = encoding.format.largest
+    low, high = ((centres + side * encoding.limit).clip(-largest, largest).astype(np.int8) for side in (-1, 1))
+    return low, high
 
 
 def quantize_weights(
@@ -40,8 +74,7 @@ def quantize_weights(
     """Round `matrix`. `moments` describe the input as calibrated, and `divisors` what it has been divided by since."""
     groups, outputs, _, taps = matrix.shape
     rows = matrix.reshape(groups, outputs, -1)
-    limit = scheme.weights.limit
-    scales = np.maximum(rows.max(axis=2), -rows.min(axis=2)) / limit
+    scales = _least_scales(matrix, scheme.weights)
     if bias is not None and scheme.integers_only:
         # The bias is an int32 in units of both scales, which a channel of near-zero weights would overflow.
         scales = np.maximum(scales, np.abs(bias).reshape(scales.shape) / (input_scale * 2**29))
@@ -49,6 +82,7 @@ def quantize_weights(
         scales = np.full_like(scales, scales.max())
     scales = round_scale(scales, scheme.float_format)
     exact = rows / scales[..., None]
+    limits = _limits(exact.reshape(matrix.shape), scheme.weights)
     correct_bias = correct_bias and bias is not None
     nearest = _nearest_fp8 if scheme.weights.format == FP8 else np.rint
     if moments is not None and compensate:
@@ -56,9 +90,9 @@ def quantize_weights(
         second = moments.second(centred=correct_bias)
         second *= shrink[:, :, None]
         second *= shrink[:, None, :]
-        integers = round_compensating(exact, second, moments.rows, input_scale, (-limit, limit), nearest=nearest)
+        integers = round_compensating(exact, second, moments.rows, input_scale, limits, nearest=nearest)
     else:
-        integers = nearest(exact).clip(-limit, limit)
+        integers = nearest(exact).clip(*limits)
     result = np.zeros(groups * outputs, np.float32) if bias is None else bias
     if moments is not None and correct_bias:
         mean = (moments.mean.reshape(-1) / divisors.repeat(taps)).reshape(groups, -1, 1).astype(np.float32)
@@ -91,24 +125,22 @@ def round_compensating(
     second: Array,
     rows: int,
     input_scale: float,
-    limits: tuple[float, float],
+    limits: Limits,
     steps: Array | None = None,
-    zeros: Array | None = None,
     nearest: Callable[[Array], Array] = np.rint,
     damping: float = 0.01,
 ) -> Array:
     """Round one input's weights at a time, and let the inputs that correlate with it make up for the error.
 
     This is GPTQ's objective, solved from one Cholesky factor with no inverse, for all blocks at once.
-    Each integer stands for its weight's `steps`, or else for 1. With any `zeros` added, it lies within `limits`.
+    Each integer stands for its weight's `steps`, or else for 1.
     """
     groups, outputs, _ = exact.shape
-    low, high = limits if zeros is None else (limits[0] - zeros, limits[1] - zeros)
     blocks, size, _ = second.shape
     try:
         backwards, factor = _factorize(second, rows, damping, input_scale)
     except np.linalg.LinAlgError:
-        return np.asarray(nearest(exact if steps is None else exact / steps).clip(low, high))
+        return np.asarray(nearest(exact if steps is None else exact / steps).clip(*limits))
     factor /= factor.diagonal(axis1=1, axis2=2)[:, None, :].copy()
     feedback = np.ascontiguousarray(factor[:, ::-1, ::-1].transpose(0, 2, 1))
     order = (np.arange(blocks)[:, None], backwards[:, ::-1])
@@ -118,7 +150,7 @@ def round_compensating(
             return np.broadcast_to(np.float32(values), (1, size, 1))
         return np.asarray(values.transpose(0, 2, 1).reshape(blocks, size, outputs)[order])
 
-    wanted, sizes, lows, highs = map(by_input, (exact, 1 if steps is None else steps, low, high))
+    wanted, sizes, lows, highs = map(by_input, (exact, 1 if steps is None else steps, *limits))
     rounded, errors = np.empty_like(wanted), np.empty_like(wanted)
     for start in range(0, size, _STRIP):
         strip = slice(start, min(start + _STRIP, size))

@@ -62,10 +62,16 @@ def test_channels_that_were_quiet_by_chance_are_not_clipped_later():
     assert Bench(net.model(y=net.conv(passed, 256, 32, 1)), rare).error("tensorrt", exclude=("copy",)) < 0.08
 
 
-def test_cpu_weights_cannot_saturate_without_vnni(benches):
-    quantizer = benches["mobile"].quantizer()
-    arrays = [value.const_value.numpy() for value in quantizer.emit(quantizer.chosen).graph.initializers.values()]
-    assert max(np.abs(array.astype(int)).max() for array in arrays if array.dtype == np.int8) == 64
+@pytest.mark.parametrize("compensate", [True, False])
+@pytest.mark.parametrize("name", MODELS)
+def test_no_two_cpu_weights_that_a_kernel_adds_can_saturate(benches, name, compensate):
+    largest = 0
+    for weights in benches[name].quantizer(compensate=compensate)._weights.values():
+        integers = weights.integers.astype(int)
+        largest = max(largest, abs(integers).max())
+        pairs = 2 * integers if integers.shape[2] % 4 else integers[:, :, ::2] + integers[:, :, 1::2]
+        assert 126 <= abs(pairs).max() <= 128
+    assert 100 < largest <= 127
 
 
 @pytest.mark.parametrize("name", ["cpu", "tensorrt"])
