@@ -114,6 +114,8 @@ class Quantizer:
         if scheme.dynamic and settings.mode == "auto" and not settings.ranges:
             self.dynamic = {name for name in products if self._prefers_dynamic(name_of(self.layers[name].input), grids)}
         layers = [self.layers[name] for name in self.chosen if name in self.layers]
+        offset = [x.name for x in layers if x.node.op_type == "ConvTranspose" and grids[name_of(x.input)].zero_point]
+        self.leave_in_float(dict.fromkeys(offset, "the target has no INT8 ConvTranspose for inputs below zero"))
         # One BLAS thread for each layer makes the result the same on any number of cores.
         with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             rounded = pool.map(lambda layer: self._round(layer, grids[name_of(layer.input)]), layers)

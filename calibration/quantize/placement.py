@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import le
 
 import networkx as nx
 import onnx_ir as ir
@@ -64,6 +65,15 @@ def in_attention(node: ir.Node) -> bool:
     return bool(sole_consumer(scores, "Softmax") or producer_of(weights, "Softmax"))
 
 
+def _reaches_every_point(layer: WeightedLayer) -> bool:
+    """Whether a ConvTranspose is sure to leave no point of its output with the bias alone."""
+    node, kernel = layer.node, layer.weight.shape[2:]
+    if "output_shape" in node.attributes or max(attribute(node, "dilations", [1])) > 1:
+        return False
+    added, removed = max(attribute(node, "output_padding", [0])), min(attribute(node, "pads", [0]))
+    return added <= removed and all(map(le, attribute(node, "strides", [1]), kernel))
+
+
 def why_unsupported(layer: WeightedLayer, scheme: Scheme) -> str | None:
     """Return why the runtime has no integer kernel for `layer`, or None if it has one."""
     if layer.node.op_type not in scheme.operators:
@@ -72,6 +82,8 @@ def why_unsupported(layer: WeightedLayer, scheme: Scheme) -> str | None:
         return "FP8 kernels need channels in multiples of 16, and no groups"
     if layer.node.op_type == "ConvTranspose" and layer.groups > 1:
         return "a grouped ConvTranspose has no axis for per-channel scales"
+    if layer.node.op_type == "ConvTranspose" and scheme.fuses_activations and not _reaches_every_point(layer):
+        return "the target's INT8 ConvTranspose is wrong at points that no input reaches"
     return None
 
 

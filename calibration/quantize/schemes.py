@@ -100,7 +100,13 @@ SCHEMES = {
         dynamic=False,
     ),
 }
-SCHEMES["openvino"] = replace(SCHEMES["cpu"], dynamic=False, fuses_activations=True, integer_gates=False)
+SCHEMES["openvino"] = replace(
+    SCHEMES["cpu"],
+    operators=SCHEMES["cpu"].operators | {"ConvTranspose"},
+    dynamic=False,
+    fuses_activations=True,
+    integer_gates=False,
+)
 SCHEMES["litert"] = replace(
     SCHEMES["cpu"],
     dynamic=False,

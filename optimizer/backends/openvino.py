@@ -23,6 +23,7 @@ _TYPES = {"u8": INT8.name, "i8": INT8.name, "f32": FP32.name, "f16": FP16.name, 
 _TYPES |= dict.fromkeys(("u4", "i4"), INT4.name)
 _COMPUTES = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell"})
 _FUSED = frozenset({"Subgraph", "ScaledDotProductAttention"})
+_JOINED = ("Add", "Mul", "Div", "BatchNormalization", "Relu", "Softmax")
 _CONVERSIONS: dict[str, ConversionKind] = {"FakeQuantize": "quantize", "Reorder": "reformat", "Convert": "reformat"}
 
 
@@ -52,7 +53,7 @@ def _node_aliases(model: ir.Model) -> dict[str, list[str]]:
     names = {}
     for node in (node for node in model.graph.all_nodes() if node.op_type in COMPUTE):
         chain = [node]
-        while len(chain) < 4 and (after := sole_consumer(chain[-1].outputs[0], "Add", "Mul", "Div", "Relu", "Softmax")):
+        while len(chain) < 4 and (after := sole_consumer(chain[-1].outputs[0], *_JOINED)):
             chain.append(after)
         names[name_of(node)] = [name_of(n.outputs[0] if n.outputs[0].is_graph_output() else n) for n in chain]
     return names
@@ -92,6 +93,16 @@ def _copy_shared_tables(model: ir.Model) -> ir.Model:
     return model
 
 
+def _drop_zero_biases(model: ir.Model) -> ir.Model:
+    """Remove each ConvTranspose's bias of zeros, in place. OpenVINO would remove the node's name with it."""
+    from calibration.graphs import graph
+
+    for node in [node for node in model.graph if node.op_type == "ConvTranspose"]:
+        if (bias := graph.constant(graph.operand(node, 2))) is not None and not bias.any():
+            node.resize_inputs(2)
+    return model
+
+
 def build(request: BuildRequest[OpenVinoOptions]) -> Built:
     import openvino as ov
     from openvino._offline_transformations import apply_moc_transformations
@@ -100,7 +111,7 @@ def build(request: BuildRequest[OpenVinoOptions]) -> Built:
     from calibration.rewrites import channels_last, single_points, whole_rows
     from optimizer.runtime.engines.openvino import OpenVinoSettings
 
-    prepared = _copy_shared_tables(_vectors_to_rows(request.model))
+    prepared = _copy_shared_tables(_vectors_to_rows(_drop_zero_biases(request.model)))
     prepared = single_points.rewrite(channels_last.rewrite(whole_rows.rewrite(prepared)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         graph.save(prepared, Path(folder, "model.onnx"))

@@ -63,10 +63,11 @@ def test_channels_that_were_quiet_by_chance_are_not_clipped_later():
 
 
 @pytest.mark.parametrize("compensate", [True, False])
+@pytest.mark.parametrize("scheme", ["cpu", "openvino"])
 @pytest.mark.parametrize("name", MODELS)
-def test_no_two_cpu_weights_that_a_kernel_adds_can_saturate(benches, name, compensate):
+def test_no_two_cpu_weights_that_a_kernel_adds_can_saturate(benches, name, scheme, compensate):
     largest = 0
-    for weights in benches[name].quantizer(compensate=compensate)._weights.values():
+    for weights in benches[name].quantizer(scheme, compensate=compensate)._weights.values():
         integers = weights.integers.astype(int)
         largest = max(largest, abs(integers).max())
         pairs = 2 * integers if integers.shape[2] % 4 else integers[:, :, ::2] + integers[:, :, 1::2]

@@ -132,6 +132,36 @@ def test_an_input_that_shrinks_to_a_single_point_is_right_on_openvino(project):
             assert distance(reference.run(feed), engine.run(feed)) < 0.1, (size, height, width)
 
 
+@pytest.mark.parametrize("sides", [(16, 16), ("height", "width")])
+def test_transposed_convolutions_are_int8_on_openvino_where_it_has_a_right_kernel(project, sides):
+    net = graphs.Net()
+    signed = net.conv(net.input("x", ["batch", 3, *sides]), 3, 32)
+    positive = net.op("Relu", signed)
+
+    def up(name, x=positive, size=2, bias=(), **attributes):
+        weights = net.normal(32, 8, size, size, fan=32)
+        return net.op("ConvTranspose", x, weights, *bias, strides=[2, 2], name=name, **attributes)
+
+    moments = net.normal(8), net.normal(8), net.normal(8), np.ones(8)
+    branches = {
+        "plain": up("plain"),
+        "overlapping": up("overlapping", size=3, bias=[net.normal(8)], pads=[1] * 4, output_padding=[1, 1]),
+        "normalised": net.op("BatchNormalization", up("normalised"), *moments),
+        "signed": up("signed", signed),
+        "gaps": up("gaps", size=1, bias=[net.normal(8)]),
+        "margin": up("margin", bias=[net.normal(8)], output_padding=[1, 1]),
+    }
+    outputs = {f"{name}_y": net.conv(net.op("Relu", y), 8, 8, 1) for name, y in branches.items()}
+    passes = f"[calibrate, int8: {{check: false}}, build, inspect, {OPEN}]"
+    (built,) = project.use(net.model(**outputs), graphs.images).run(passes, target="openvino")["engines"]
+    layers = {layer["name"]: layer["built"] for layer in built["layers"]}
+    assert [layers[name] for name in branches] == ["int8"] * 3 + ["fp32"] * 3
+    with optimizer.load(project.out) as engine:
+        for size in (1, 8):
+            got = engine.run({"x": project.samples["x"][:size]})
+            assert all(distance({name: project.expected[name][:size]}, {name: got[name]}) < 0.05 for name in outputs)
+
+
 def test_a_head_that_is_decoded_on_whole_rows_is_right_on_openvino(project):
     """The root of the other columns is NaN, and must not reach the result."""
 
