@@ -19,14 +19,13 @@ from calibration.rewrites import one_token, qdq_pairs, widen
 from optimizer.backends import BuildRequest, Built, timing
 from optimizer.backends.tensorrt import plans
 from optimizer.backends.tensorrt.options import TensorRtOptions
+from optimizer.backends.tensorrt.profiles import build_plan
 from optimizer.core.tensors.comparison import distance
 from optimizer.core.tensors.description import describe_model
 from optimizer.runtime import InputError, OptimizeError, StepError
 from optimizer.runtime.engines import cuda
 from optimizer.runtime.engines.tensorrt import PlanFile, PlanRunner, load_plugins
 from optimizer.runtime.engines.tensorrt_library import TensorRtLibrary, TensorRtSettings, import_tensorrt
-from optimizer.runtime.generation import PAST
-from optimizer.runtime.profiles import CORNERS, Profile
 from optimizer.runtime.tensors import spell
 
 _MIN_SPEEDUP = 1.015
@@ -56,29 +55,6 @@ class _PlanTrial:
     plan: plans.BuiltPlan
     error: float
     seconds: float
-
-
-def _has_attention(model: ir.Model) -> bool:
-    products = (node for node in model.graph if node.op_type == "MatMul")
-    has_softmax = any(node.op_type == "Softmax" for node in model.graph)
-    return has_softmax and any(not qdq_pairs.is_weight(node.inputs[1]) for node in products)
-
-
-def _tuned_profiles(request: BuildRequest[TensorRtOptions]) -> list[Profile]:
-    """Return the profiles, with one of a single shape if there is attention, which TensorRT fuses in no other."""
-    profiles = list(request.profiles)
-
-    def at_opt(profile: Profile) -> Profile:
-        return {name: span | dict.fromkeys(CORNERS, span["opt"]) for name, span in profile.items()}
-
-    grows = any(value.name.startswith(PAST) for value in request.model.graph.inputs if value.name)
-    may_add = profiles and request.options.tune and not grows
-    if may_add and at_opt(profiles[0]) not in profiles and _has_attention(request.model):
-        profiles.append(at_opt(profiles[0]))
-    if request.ties_to_first:
-        typical = list(map(at_opt, profiles))
-        profiles.sort(key=lambda profile: (typical.index(at_opt(profile)), profile != at_opt(profile)))
-    return profiles
 
 
 def _float_groups(model: ir.Model, shares: Mapping[str, float]) -> dict[str, list[str]]:
@@ -112,7 +88,7 @@ class _PlanTuner:
     def attempt(self, name: str, form: _QdqForm) -> None:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         try:
-            plan = plans.serialize(form.apply(self._model), self._request, self._file.found, folder)
+            plan = build_plan(form.apply(self._model), self._request, self._file, folder)
             with closing(PlanRunner(replace(self._file, path=plan.path, profiles=plan.profiles))) as runner:
                 outputs = list(map(runner.run, self._request.samples))
                 timer = runner.device_timer(self._request.samples[0])
@@ -172,23 +148,22 @@ def build(request: BuildRequest[TensorRtOptions]) -> Built:
     if not request.offline:
         cuda.use(request.target.index or 0)
     load_plugins(options.plugins)
-    request = replace(request, profiles=_tuned_profiles(request))
     model = (options.tune and one_token.narrow(request.model)) or request.model
     settings = _run_settings(model, options, library)
+    outputs = {tensor["name"]: tensor["dtype"] for tensor in describe_model(model)["outputs"]}
+    file = PlanFile(Path(), library, request.target.index or 0, settings, (), outputs)
     notes: dict[str, Any] = {}
     # With FP16 scales, some releases keep an integer product's sums in FP16, where they overflow.
     chooses_scales = library.strongly_typed and qdq_pairs.has_narrow_scales(model)
     form = _QdqForm(_WIDE_SCALES if chooses_scales else "the model's")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if request.samples and qdq_pairs.readers(model) and not options.plugins:
-            outputs = {tensor["name"]: tensor["dtype"] for tensor in describe_model(model)["outputs"]}
-            file = PlanFile(Path(), library, request.target.index or 0, settings, (), outputs)
             tuner = _PlanTuner(model, request, file, Path(scratch))
             for name, candidate in tuner.forms(form):
                 tuner.attempt(name, candidate)
             form, plan, notes = tuner.best.form, tuner.best.plan, {"trials": tuner.notes}
         else:
-            plan = plans.serialize(form.apply(model), request, library, Path(scratch))
+            plan = build_plan(form.apply(model), request, file, Path(scratch))
         for path in (plan.path, *(plan.path.parent.glob(f"{plan.parsed.name}*") if options.keep_onnx else ())):
             shutil.move(path, request.folder / path.name)
     for path in options.plugins:

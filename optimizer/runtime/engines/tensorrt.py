@@ -120,8 +120,11 @@ class PlanRunner(streams.StreamRunner):
         best = nearest(self._profiles, feed)
         if best is None:
             raise InputError(f"{outside(feed, self._profiles)}.")
-        if best != self._context.active_optimization_profile:
-            self._context.set_optimization_profile_async(best, self._stream.address)
+        self.use_profile(best)
+
+    def use_profile(self, index: int) -> None:
+        if index != self._context.active_optimization_profile:
+            self._context.set_optimization_profile_async(index, self._stream.address)
 
     def _in_plan_type(self, name: str, array: Any) -> Any:
         if isinstance(array, DeviceArray) and array.dtype == self._dtypes[name]:

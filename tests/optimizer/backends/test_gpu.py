@@ -15,6 +15,7 @@ from calibration.quantize import int8
 from calibration.statistics.collect import collect
 from optimizer import InputError, SetupError
 from optimizer.core.tensors.comparison import distance
+from optimizer.runtime import StepError
 from tests.support import graphs
 from tests.support.checks import assert_same_statistics
 from tests.support.models import MODELS, OPEN, overflowing, vectors
@@ -134,6 +135,24 @@ def test_several_profiles_are_each_validated_and_bound_the_inputs(project):
     assert sum(name.startswith("corner") for name in project.gates(manifest)) == 4
     with optimizer.load(project.out) as engine, pytest.raises(InputError, match="outside every profile"):
         engine.run(graphs.images(2, 0))
+
+
+@only("tensorrt")
+def test_a_plan_that_does_not_start_is_built_without_the_added_profile_or_refused(project, monkeypatch):
+    from optimizer.backends.tensorrt import profiles
+
+    monkeypatch.setattr(profiles, "_starts", lambda plan, file: len(plan.profiles) == 1)
+    net = graphs.Net()
+    x = net.input("x", ["batch", 4, 4])
+    project.use(
+        net.model(y=net.op("MatMul", net.op("Softmax", x), x)),
+        lambda count, seed: {"x": np.random.default_rng(seed).random((count, 4, 4), np.float32)},
+    )
+    manifest = project.run("[build, parity]", target=TARGET)
+    assert len(manifest["engines"][0]["profiles"]) == 1
+    assert "with a profile for fused attention" in json.dumps(manifest)
+    with pytest.raises(StepError, match="Give `shapes` one profile"):
+        project.run("[shapes: {profiles: ['x:1x4x4', 'x:8x4x4']}, build]", target=TARGET)
 
 
 @only("tensorrt", "onnxruntime-cuda")
