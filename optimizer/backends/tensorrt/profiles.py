@@ -61,7 +61,7 @@ def _starts(plan: plans.BuiltPlan, file: PlanFile) -> bool:
 def build_plan(model: ir.Model, request: _Request, file: PlanFile, folder: Path) -> plans.BuiltPlan:
     """Build `model`, in place of the request's, into `folder`. `file` says how it will be run."""
     wanted = _for_attention(request)
-    # Whether it starts depends on the kernels that won their timings, so another build may.
+    # No two builds are alike, so a second one often starts where the first did not.
     for added in [wanted, wanted, []]:
         plan = plans.serialize(model, _with_profiles(request, added), file.found, folder)
         if _starts(plan, file):
