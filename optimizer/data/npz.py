@@ -3,9 +3,11 @@
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from math import prod
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 from optimizer.core.options import InputPath
 from optimizer.data.base import DataSet
@@ -16,13 +18,20 @@ from optimizer.runtime.preprocess import GROUPS, NAMES, Batch, missing_input
 class _NpyReader:
     """One array of an archive, read forwards along its first axis."""
 
-    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
-        self._file = archive.open(name)
-        version = np.lib.format.read_magic(self._file)
-        header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        self.shape, self._fortran_order, self.dtype = header(self._file)
-        self._start = self._file.tell()
+    def __init__(self, path: Path, archive: zipfile.ZipFile, name: str, opened: ExitStack) -> None:
+        self._path, self._name, self._opened = path, name, opened
+        with archive.open(name) as file:
+            version = np.lib.format.read_magic(file)
+            header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+            self.shape, self._fortran_order, self.dtype = header(file)
+            self._start = file.tell()
         self._whole: Array | None = None
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        # Members share no ZipFile: in Python 3.12.3, each would seek from where another one has just read.
+        archive = self._opened.enter_context(zipfile.ZipFile(self._path))
+        return self._opened.enter_context(archive.open(self._name))
 
     def _read_values(self, offset: int, count: int) -> Array:
         if self.dtype.hasobject:
@@ -50,8 +59,9 @@ class Npz(DataSet):
     @contextmanager
     def _open_arrays(self) -> Iterator[dict[str, _NpyReader]]:
         try:
-            with zipfile.ZipFile(self.npz) as archive:
-                yield {n.removesuffix(".npy"): _NpyReader(archive, n) for n in archive.namelist() if n.endswith(".npy")}
+            with zipfile.ZipFile(self.npz) as archive, ExitStack() as opened:
+                names = [name for name in archive.namelist() if name.endswith(".npy")]
+                yield {name.removesuffix(".npy"): _NpyReader(self.npz, archive, name, opened) for name in names}
         except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError) as error:
             raise self.error(f"{self.npz} is not a readable .npz archive ({error}). Use `numpy.savez`.") from error
 
