@@ -16,6 +16,8 @@ PACKAGES = ("paddlepaddle==3.2.2", "paddle2onnx==2.1.0", "packaging", "setuptool
 # It converts old `.pdmodel` programs that the current one gets wrong, and lies in a folder of this name.
 LEGACY = "paddle2onnx==1.3.1"
 LEGACY_FOLDER = "legacy"
+# The last Python that these have wheels for.
+NEWEST_PYTHON = (3, 12)
 VARIABLE = "OPTIMIZE_PADDLE_PYTHON"
 _PYTHON = "Scripts/python.exe" if sys.platform == "win32" else "bin/python"
 
@@ -57,6 +59,12 @@ def find_interpreter(option: str | None, folder: Path) -> PaddleInterpreter | No
 
 def ensure_interpreter(hints: Path) -> tuple[PaddleInterpreter, bool]:
     """Return an interpreter of our own under `hints`, and whether it had to be set up now."""
+    by_hand = f"install {' '.join(PACKAGES)} there, and name its interpreter in {VARIABLE} or `export.python`."
+    if sys.version_info[:2] > NEWEST_PYTHON:
+        newest = ".".join(map(str, NEWEST_PYTHON))
+        raise SetupError(
+            f"paddle2onnx has no build for this Python. Make an environment with Python {newest}, {by_hand}"
+        )
     home = hints / f"paddle-{digests.of_value([PACKAGES, LEGACY, sys.version_info[:2], sys.platform])[:12]}"
     found = PaddleInterpreter(home / _PYTHON)
     hints.mkdir(parents=True, exist_ok=True)
@@ -72,8 +80,7 @@ def ensure_interpreter(hints: Path) -> tuple[PaddleInterpreter, bool]:
             if (done := interpreter.run(*words)).returncode:
                 cause = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
                 raise SetupError(
-                    f"an environment for Paddle could not be set up ({cause}). Without a network, install "
-                    f"{' '.join(PACKAGES)} in one, and name its interpreter in {VARIABLE} or `export.python`."
+                    f"an environment for Paddle could not be set up ({cause}). Without a network, make one, {by_hand}"
                 )
         (home / "ready").touch()
     return found, True

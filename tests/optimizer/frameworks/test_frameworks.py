@@ -151,9 +151,18 @@ def test_keras_files_and_saved_models(isolated):
     np.testing.assert_allclose(*results, atol=1e-5)
 
 
+def test_a_python_that_is_too_new_for_paddle_is_refused_before_any_download(tmp_path, monkeypatch):
+    monkeypatch.setattr(paddle_setup, "NEWEST_PYTHON", (3, 10))
+    with pytest.raises(SetupError, match=r"no build for this Python.*Python 3\.10.*OPTIMIZE_PADDLE_PYTHON"):
+        paddle_setup.ensure_interpreter(tmp_path / "hints")
+    assert not (tmp_path / "hints").exists()
+
+
 @pytest.fixture(scope="module")
 def paddle(tmp_path_factory):
     """The environment that the product sets up by itself, and two models made in it."""
+    if sys.version_info[:2] > paddle_setup.NEWEST_PYTHON:
+        pytest.skip("paddle2onnx has no build for this Python")
     folder = tmp_path_factory.mktemp("paddle")
     python, fresh = paddle_setup.ensure_interpreter(folder / "cache" / "hints")
     (folder / "make.py").write_text(PADDLE)
