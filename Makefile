@@ -34,7 +34,8 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	touch $@
 
 # Ultralytics' and RapidOCR's own requirements would add a second OpenCV, and clients of Ultralytics' services.
+# RapidOCR is pure Python, and runs on later Pythons than it declares.
 $(VENV)/.test: $(VENV)/.core
 	$(INSTALL) --editable ".[dev]"
-	$(INSTALL) --no-deps ultralytics rapidocr-onnxruntime
+	$(INSTALL) --no-deps --ignore-requires-python ultralytics rapidocr-onnxruntime
 	touch $@
