@@ -10,7 +10,6 @@ import onnx
 import pytest
 
 from tests.support import graphs
-from tests.support.models import OPEN
 from tests.support.programs import tool
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="for x86")
@@ -32,6 +31,8 @@ CONVS = {
 PRODUCTS = {"vector": (68,), "rows": (5, 1028), "halves": (7, 412), "odd_halves": (7, 410), "odd_rows": (5, 33)}
 SHAPES = PRODUCTS | {name: (each * groups, *[8] * len(kernel)) for name, (each, groups, kernel, _) in CONVS.items()}
 SATURATING = SHAPES.keys() - {"depthwise"}
+# Parity runs on the host's kernels. Where those saturate too, it would withhold the engines that are meant to be wrong.
+OPEN = "parity: {may_lose: '*', metrics: {cosine: {min: -1}}}"
 RUN = """
 import sys, numpy as np
 engine, inputs, outputs = sys.argv[1:]
