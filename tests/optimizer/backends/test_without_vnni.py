@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from tests.support import graphs
+from tests.support.models import OPEN
 from tests.support.programs import tool
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="for x86")
@@ -31,8 +32,6 @@ CONVS = {
 PRODUCTS = {"vector": (68,), "rows": (5, 1028), "halves": (7, 412), "odd_halves": (7, 410), "odd_rows": (5, 33)}
 SHAPES = PRODUCTS | {name: (each * groups, *[8] * len(kernel)) for name, (each, groups, kernel, _) in CONVS.items()}
 SATURATING = SHAPES.keys() - {"depthwise"}
-# Parity runs on the host's kernels. Where those saturate too, it would withhold the engines that are meant to be wrong.
-OPEN = "parity: {may_lose: '*', metrics: {cosine: {min: -1}}}"
 RUN = """
 import sys, numpy as np
 engine, inputs, outputs = sys.argv[1:]
@@ -75,7 +74,9 @@ def extremes(count, seed):
 
 def build(project, target, options):
     lowering = f"int8: {{equalize: false, check: false, method: minmax, include: [Conv], {options}}}"
-    (engine,) = project.use(layers(), extremes).run(f"[calibrate, {lowering}, build, {OPEN}]", target=target)["engines"]
+    # On a host without VNNI, 8 bits saturate in parity too, which would withhold the engine for its lost classes.
+    gate = OPEN.replace("parity: {", "parity: {may_lose: '*', ") if options == "weight_bits: 8" else OPEN
+    (engine,) = project.use(layers(), extremes).run(f"[calibrate, {lowering}, build, {gate}]", target=target)["engines"]
     assert engine["precision"] == {"int8": 1}
     return engine
 
